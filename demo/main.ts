@@ -1,0 +1,24 @@
+import { parseArgs } from 'node:util';
+import { type Deployment, startCluster, startStandalone } from '../test/support/deployment';
+import { FULL_SIZE } from './online-users';
+import { splitScene } from './split-scene';
+
+async function on(
+  start: () => Promise<Deployment>,
+  scene: (deployment: Deployment) => Promise<boolean>,
+): Promise<void> {
+  const deployment = await start();
+  const isRight = await scene(deployment).finally(() => deployment.stop());
+  if (!isRight) throw new Error('The scene did not end as it should.');
+}
+
+async function main(): Promise<void> {
+  const { full } = parseArgs({ options: { full: { type: 'boolean' } } }).values;
+  if (full) return on(startCluster, (deployment) => splitScene(deployment, FULL_SIZE));
+  await on(startStandalone, (deployment) => splitScene(deployment, 300_000));
+}
+
+main().catch((error: unknown) => {
+  console.error(error);
+  process.exit(1);
+});

@@ -1,0 +1,51 @@
+import { KeyshardError } from './errors';
+
+/** Names a value's kind for an error message. Text and objects are not shown: they may be private. */
+export function describe(value: unknown): string {
+  if (value === null || value === undefined || typeof value === 'number' || typeof value === 'boolean') {
+    return String(value);
+  }
+  if (Array.isArray(value)) return 'an array';
+  return typeof value === 'object' ? 'an object' : `a ${typeof value}`;
+}
+
+export function invalidArgument(message: string): KeyshardError {
+  return new KeyshardError('INVALID_ARGUMENT', message);
+}
+
+export function wholeNumber(
+  name: string,
+  value: unknown,
+  min: number,
+  max = Number.MAX_SAFE_INTEGER,
+): number {
+  if (typeof value === 'number' && Number.isInteger(value) && value >= min && value <= max) return value;
+  const range =
+    max === Number.MAX_SAFE_INTEGER ? `of ${min} or more` : `from ${min} to ${max.toLocaleString('en-US')}`;
+  throw invalidArgument(`${name} must be a whole number ${range}, not ${describe(value)}.`);
+}
+
+/** A safe integer given as ioredis takes it: a number, or its digits. */
+export function integer(name: string, value: unknown): number {
+  const parsed = typeof value === 'string' && /^-?\d+$/.test(value) ? Number(value) : value;
+  if (Number.isSafeInteger(parsed)) return parsed as number;
+  throw invalidArgument(`${name} must be an integer, not ${describe(value)}.`);
+}
+
+/** A misspelt option would otherwise be ignored in silence. */
+export function onlyKnownOptions(owner: string, options: object, known: readonly string[]): void {
+  if (typeof options !== 'object' || options === null) {
+    throw invalidArgument(`${owner} takes an object of options, not ${describe(options)}.`);
+  }
+  for (const name in options) {
+    if (!known.includes(name)) {
+      throw invalidArgument(`${owner} has no option ${JSON.stringify(name)}. It takes ${known.join(', ')}.`);
+    }
+  }
+}
+
+/** ioredis takes a list either spread or as one array. */
+export function listFrom(call: string, args: readonly unknown[]): readonly unknown[] {
+  if (args.length === 0) throw invalidArgument(`${call} needs at least one argument.`);
+  return args.length === 1 && Array.isArray(args[0]) ? (args[0] as unknown[]) : args;
+}

@@ -1,0 +1,26 @@
+import type { Command } from 'commander';
+import { keyStatus } from '../../move/status';
+import { abortMove } from '../../move/steer';
+import { defineAction } from '../context';
+import { show, suggest } from '../output';
+import { layoutName } from '../plan-text';
+
+export function addAbort(program: Command): void {
+  const command = program
+    .command('abort <key>')
+    .description('take a moving key back to its old layout, keeping every write');
+  defineAction(command, { changesData: true }, async (context, name) => {
+    const [client, key] = [await context.connect(), context.key(name)];
+    const { move, shards } = await keyStatus(client, key);
+    if (!move)
+      return context.result({ key, aborted: false, shards }, [`${show(key)} is not moving. Nothing to do.`]);
+
+    await context.confirm([`Abort the move of ${show(key)}. Writes made since it began are carried back.`]);
+    const result = await abortMove(client, key, context.observers);
+    context.result({ key, ...result }, [
+      result.aborted
+        ? `Aborted: ${show(key)} is back to ${layoutName(result.shards)}. ${suggest('cleanup', key)} frees the partial copy.`
+        : `The move of ${show(key)} had already ended, on ${layoutName(result.shards)}.`,
+    ]);
+  });
+}

@@ -1,0 +1,21 @@
+import type { Command } from 'commander';
+import { plural } from '../../format';
+import { keyStatus } from '../../move/status';
+import { cleanupKey } from '../../move/steer';
+import { defineAction } from '../context';
+import { show } from '../output';
+
+export function addCleanup(program: Command): void {
+  const command = program.command('cleanup <key>').description('free the copies that finished moves kept');
+  defineAction(command, { changesData: true }, async (context, name) => {
+    const [client, key] = [await context.connect(), context.key(name)];
+    const copies = (count: number): string => `${plural(count, 'old copy', 'old copies')} of ${show(key)}`;
+    const { copiesAwaitingCleanup } = await keyStatus(client, key);
+    if (copiesAwaitingCleanup === 0)
+      return context.result({ key, freed: 0 }, [`${show(key)} has no old copy. Nothing to do.`]);
+
+    await context.confirm([`Free ${copies(copiesAwaitingCleanup)}. Its live data is not touched.`]);
+    const { freed } = await cleanupKey(client, key);
+    context.result({ key, freed }, [`Freed ${copies(freed)}.`]);
+  });
+}

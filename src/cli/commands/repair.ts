@@ -1,0 +1,49 @@
+import { type Command, Option } from 'commander';
+import { diagnoseKey, repairKey } from '../../move/repair';
+import { defineAction } from '../context';
+import { show, suggest } from '../output';
+
+interface Flags {
+  restore?: boolean;
+  acceptDelete?: boolean;
+}
+
+export function addRepair(program: Command): void {
+  const command = program
+    .command('repair <key>')
+    .description('mend a key whose fence or manifest was removed')
+    .option('--restore', 'put the fence back and keep the sharded data')
+    .addOption(
+      new Option('--accept-delete', 'keep what the key is now, and retire the sharded data').conflicts(
+        'restore',
+      ),
+    );
+
+  defineAction<Flags>(command, { changesData: true }, async (context, name) => {
+    const [client, key] = [await context.connect(), context.key(name)];
+    const choice = context.flags.acceptDelete
+      ? 'accept-delete'
+      : context.flags.restore
+        ? 'restore'
+        : undefined;
+    const diagnosis = await diagnoseKey(client, key);
+    if (diagnosis.damage === null)
+      return context.result(diagnosis, [`${show(key)} is sound. Nothing to do.`]);
+
+    // Without a choice that it needs, the repair refuses and changes nothing.
+    if (choice || !diagnosis.needsChoice) {
+      const action =
+        choice === 'accept-delete'
+          ? 'Retire its shards; they stay until cleanup.'
+          : 'Restore it, with the data in its shards.';
+      await context.confirm([`${show(key)}: ${diagnosis.damage}.`, action]);
+    }
+    const result = await repairKey(client, key, { ...context.observers, choice });
+    context.result(result, [
+      `Repaired ${show(key)}. See ${suggest('status', key)}.`,
+      ...(result.setAside
+        ? [`What other code had written to the key is now at ${show(result.setAside)}.`]
+        : []),
+    ]);
+  });
+}

@@ -1,0 +1,60 @@
+import { type Command, InvalidArgumentError } from 'commander';
+import { formatCount } from '../../format';
+import { MAX_SHARDS } from '../../layout/routing';
+import { planSplit, splitKey } from '../../move/split';
+import { defineAction, parseCount } from '../context';
+import { show, suggest } from '../output';
+import { describeSplitPlan, layoutName } from '../plan-text';
+
+interface Flags {
+  shards: number | 'auto';
+  rate?: number;
+  expiring?: boolean;
+  cache?: boolean;
+  allowDirectCalls?: boolean;
+  dryRun?: boolean;
+}
+
+export function parseShards(text: string): number {
+  if (/^\d+$/.test(text) && Number(text) >= 1 && Number(text) <= MAX_SHARDS) return Number(text);
+  throw new InvalidArgumentError(`A shard count is a whole number from 1 to ${formatCount(MAX_SHARDS)}.`);
+}
+
+export function addSplit(program: Command): void {
+  const command = program
+    .command('split <key>')
+    .description('move a live hash, set or sorted set to n shards, or resume that move')
+    .requiredOption('--shards <n|auto>', 'the new shard count; 1 makes it a plain key', (text) =>
+      text === 'auto' ? text : parseShards(text),
+    )
+    .option('--rate <elements/s>', 'copy and verify no faster than this', parseCount)
+    .option('--expiring', 'allow a TTL on the sharded key')
+    .option('--cache', 'the data may be lost: allow a server that evicts keys')
+    .option('--allow-direct-calls', 'go on even if old code keeps calling the key directly')
+    .option('--dry-run', 'print the plan and change nothing');
+
+  defineAction<Flags>(command, { changesData: true }, async (context, name) => {
+    const { shards, rate, expiring, cache, allowDirectCalls, dryRun } = context.flags;
+    const [client, key] = [await context.connect(), context.key(name)];
+    const plan = await planSplit(client, key, { shards, expiring, cache });
+    const planText = describeSplitPlan(plan);
+    if (dryRun || plan.action === 'none')
+      return context.result({ ...plan, moved: false }, [...planText, ...plan.notices]);
+
+    await context.confirm([...planText, ...plan.notices]);
+    const { onNotice, ...observers } = context.observers;
+    const result = await splitKey(client, key, {
+      ...observers,
+      onNotice: (notice) => plan.notices.includes(notice) || onNotice(notice),
+      shards: plan.shards,
+      rate,
+      expiring,
+      cache,
+      allowDirectCalls,
+    });
+    context.result(result, [
+      `Done: ${show(key)} is ${result.shards === 1 ? '' : 'in '}${layoutName(result.shards)}.`,
+      ...(result.copiesAwaitingCleanup > 0 ? [`The old copy stays until ${suggest('cleanup', key)}.`] : []),
+    ]);
+  });
+}

@@ -1,0 +1,76 @@
+import type { Command } from 'commander';
+import { formatCount, plural } from '../../format';
+import { type KeyStatus, keyStatus, listKeys, type UnreadableKey } from '../../move/status';
+import { defineAction } from '../context';
+import { facts, show, suggest, table } from '../output';
+import { layoutName } from '../plan-text';
+import { describeProgress } from '../progress';
+
+function describeKey(status: KeyStatus): string[] {
+  const { key, type, phase, shards, size, move, deadline, copiesAwaitingCleanup: copies } = status;
+  const wayOn = phase === 'reverting' ? suggest('abort', key) : suggest('split', key, `--shards ${shards}`);
+  const balance =
+    size && shards > 1
+      ? `, ${formatCount(size.emptiestShard)} to ${formatCount(size.fullestShard)} a shard`
+      : '';
+  return [
+    `${show(key)} (${type})`,
+    ...facts([
+      ['phase', move?.paused ? `${phase}, paused until ${suggest('resume', key)}` : phase],
+      ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : layoutName(shards)],
+      size && ['size', plural(size.elements, 'element') + balance],
+      move && ['progress', move.progress ? describeProgress(move.progress) : 'none reported'],
+      move && ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],
+      status.expiring && [
+        'deadline',
+        deadline === null ? 'none' : new Date(Math.min(deadline, 8.64e15)).toISOString(),
+      ],
+      status.cache && ['cache', 'Redis may evict any part of this key'],
+      copies > 0 && [
+        'cleanup',
+        `${plural(copies, 'old copy', 'old copies')} to free with ${suggest('cleanup', key)}`,
+      ],
+    ]),
+  ];
+}
+
+function row(status: KeyStatus | UnreadableKey): string[] {
+  if (status.phase === 'unreadable')
+    return [show(status.key), '-', status.phase, '-', '-', '-', status.problem];
+  const { key, type, phase, shards, size, move, copiesAwaitingCleanup } = status;
+  const notes = [
+    move?.paused && 'paused',
+    move && !move.runner && 'no runner',
+    move?.progress && describeProgress(move.progress),
+  ];
+  const elements = size ? formatCount(size.elements) : '-';
+  return [
+    show(key),
+    type,
+    phase,
+    formatCount(shards),
+    elements,
+    String(copiesAwaitingCleanup),
+    notes.filter(Boolean).join('; '),
+  ];
+}
+
+export function addStatus(program: Command): void {
+  const command = program
+    .command('status [key]')
+    .description("show a key's layout and move, or list every key that has been sharded");
+  defineAction(command, {}, async (context, name?: string) => {
+    const client = await context.connect();
+    if (name !== undefined) {
+      const status = await keyStatus(client, context.key(name));
+      return context.result(status, describeKey(status));
+    }
+    const keys = await listKeys(client);
+    const header = ['key', 'type', 'phase', 'shards', 'elements', 'old copies', ''];
+    context.result(
+      { keys },
+      keys.length > 0 ? table([header, ...keys.map(row)]) : ['No key has been sharded here.'],
+    );
+    if (keys.some((key) => key.phase === 'unreadable')) process.exitCode = 1;
+  });
+}

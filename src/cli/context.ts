@@ -1,0 +1,100 @@
+import { createInterface } from 'node:readline/promises';
+import { type Command, InvalidArgumentError, Option } from 'commander';
+import { invalidArgument } from '../arguments';
+import { KeyshardError } from '../errors';
+import type { Observers } from '../move/runner/supervisor';
+import { toName } from '../redis/bytes';
+import { unescapeName } from '../redis/quoting';
+import { parseAddress } from './address';
+import { type Client, connect } from './connect';
+import { printLines, toJson } from './output';
+import { ProgressDisplay } from './progress';
+
+export interface CommonFlags {
+  url?: string;
+  json?: boolean;
+  yes?: boolean;
+  escaped?: boolean;
+}
+
+/** What a command works with: its connection, its output and the operator. */
+export class Context<Flags extends object = object> {
+  readonly display = new ProgressDisplay();
+  private readonly interruption = new AbortController();
+  private client: Client | undefined;
+
+  constructor(readonly flags: Flags & CommonFlags) {}
+
+  async connect(): Promise<Client> {
+    if (!this.flags.url)
+      throw invalidArgument('Say which Redis: pass --url redis://host:port, or set REDIS_URL.');
+    return (this.client ??= await connect(parseAddress(this.flags.url)));
+  }
+
+  key(argument: string): string | Buffer {
+    return this.flags.escaped ? toName(unescapeName(argument)) : argument;
+  }
+
+  /** From now on the first Ctrl-C stops the work cleanly, and the second ends the process. */
+  get signal(): AbortSignal {
+    for (const name of ['SIGINT', 'SIGTERM'] as const) {
+      if (!process.listeners(name).includes(this.interrupt)) process.once(name, this.interrupt);
+    }
+    return this.interruption.signal;
+  }
+
+  get observers(): Required<Observers> {
+    return { signal: this.signal, onProgress: this.display.onProgress, onNotice: this.display.onNotice };
+  }
+
+  /** Prints the plan, and returns only if the operator agrees. With --json, stdout is kept for the result. */
+  async confirm(plan: readonly string[]): Promise<void> {
+    printLines(this.flags.json ? process.stderr : process.stdout, plan);
+    if (this.flags.yes) return;
+    if (!process.stdin.isTTY || !process.stderr.isTTY)
+      throw invalidArgument('Nothing was changed. Pass --yes to go ahead without a terminal.');
+    const terminal = createInterface({ input: process.stdin, output: process.stderr });
+    const closed = new Promise<string>((resolve) => terminal.once('close', () => resolve('')));
+    const answer = await Promise.race([terminal.question('Go ahead? [y/N] ').catch(() => ''), closed]);
+    terminal.close();
+    if (!/^y(es)?$/i.test(answer.trim())) throw new KeyshardError('INTERRUPTED', 'Nothing was changed.');
+  }
+
+  result(value: unknown, lines: readonly string[]): void {
+    this.display.stop();
+    if (this.flags.json) process.stdout.write(`${toJson(value)}\n`);
+    else printLines(process.stdout, lines);
+  }
+
+  close(): void {
+    this.display.stop();
+    this.client?.disconnect();
+  }
+
+  private readonly interrupt = (): void => this.interruption.abort();
+}
+
+/** Adds the options that all commands share, and runs `action` with a context that is always closed. */
+export function defineAction<Flags extends object = object>(
+  command: Command,
+  { changesData = false },
+  action: (context: Context<Flags>, ...operands: string[]) => Promise<void>,
+): void {
+  command.addOption(
+    new Option('--url <url>', 'redis://, rediss:// or redis+sentinel:// address').env('REDIS_URL'),
+  );
+  command.option('--json', 'print the result as JSON');
+  command.addOption(new Option('-y, --yes', 'do not ask before changing data').hideHelp(!changesData));
+  if (command.registeredArguments.some((argument) => argument.name() === 'key')) {
+    command.option('--escaped', 'read \\xNN and \\\\ in the key as bytes');
+  }
+  command.action(async () => {
+    const context = new Context(command.opts<Flags & CommonFlags>());
+    await action(context, ...command.args).finally(() => context.close());
+  });
+}
+
+export function parseCount(text: string): number {
+  if (/^\d{1,15}$/.test(text) && Number(text) > 0) return Number(text);
+  throw new InvalidArgumentError('It must be a whole number above 0.');
+}

@@ -1,0 +1,57 @@
+#!/usr/bin/env node
+import { readFileSync } from 'node:fs';
+import { Command, CommanderError } from 'commander';
+import { hasCode, KeyshardError, messageOf } from '../errors';
+import { isConnectionFailure, isReplyError } from '../redis/failures';
+import { hideCredentials } from './address';
+import { addAbort } from './commands/abort';
+import { addCleanup } from './commands/cleanup';
+import { addPauseAndResume } from './commands/pause';
+import { addRepair } from './commands/repair';
+import { addSplit } from './commands/split';
+import { addStatus } from './commands/status';
+import { printLines } from './output';
+
+const REFUSED = 1;
+const BAD_USAGE_OR_NO_CONNECTION = 2;
+
+function complain(message: string): void {
+  printLines(process.stderr, [`keyshard: ${hideCredentials(message)}`]);
+}
+
+function createProgram(): Command {
+  const { version } = JSON.parse(readFileSync(require.resolve('keyshard/package.json'), 'utf8')) as {
+    version: string;
+  };
+  const program = new Command('keyshard')
+    .description('Cure Redis big keys and hot keys')
+    .version(version)
+    .exitOverride()
+    .configureOutput({
+      outputError: (text) =>
+        complain(
+          text
+            .replace(/^error: /, '')
+            .trim()
+            .replaceAll('\n', ' '),
+        ),
+    });
+  for (const add of [addSplit, addStatus, addPauseAndResume, addAbort, addCleanup, addRepair]) add(program);
+  return program;
+}
+
+function exitCodeFor(error: unknown): number {
+  if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : BAD_USAGE_OR_NO_CONNECTION;
+  const isExpected = error instanceof KeyshardError || isReplyError(error) || isConnectionFailure(error);
+  if (isExpected) complain(messageOf(error));
+  else console.error(hideCredentials((error as Error).stack ?? messageOf(error)));
+  const isUsageOrConnection = hasCode(error, 'INVALID_ARGUMENT', 'UNAVAILABLE') || isConnectionFailure(error);
+  return isUsageOrConnection ? BAD_USAGE_OR_NO_CONNECTION : REFUSED;
+}
+
+// A reader such as `head` may leave early. That must not kill a move halfway.
+for (const stream of [process.stdout, process.stderr]) stream.on('error', () => undefined);
+
+createProgram()
+  .parseAsync()
+  .catch((error: unknown) => (process.exitCode = exitCodeFor(error)));

@@ -1,0 +1,187 @@
+import { wholeNumber } from '../../arguments';
+import { KeyshardError } from '../../errors';
+import { plural } from '../../format';
+import { evictingNode, mayEvict, reportsEviction } from '../../layout/eviction';
+import {
+  destination,
+  freshGeneration,
+  type Generation,
+  type Manifest,
+  restsOnPlain,
+} from '../../layout/manifest';
+import { MAX_SHARDS, shardSlot } from '../../layout/routing';
+import type { Layout, StoredKey } from '../../layout/stored-key';
+import { toName } from '../../redis/bytes';
+import { infoOfPrimaries, owns, type PrimaryInfo } from '../../redis/nodes';
+import { Collection } from '../access/collection';
+import { type CollectionType, collectionType } from '../protocol/collection-types';
+import { forecastBytes, fullestShard } from './memory-model';
+import { checkMemory, checkNotRebalancing, checkRights } from './preflight';
+import { recommendShards } from './shard-count';
+import { packingLimits, surveyShape } from './survey';
+
+export interface Goal {
+  /** 1 to 65,536, where 1 is a plain key. */
+  shards: number | 'auto';
+  /** Allow a TTL on the sharded key. Implied if the key has one, or allowed one before. */
+  expiring?: boolean;
+  /** The data may be lost: allow a server that evicts keys, giving up every guarantee. */
+  cache?: boolean;
+}
+
+export interface Forecast {
+  elements: number;
+  fullestShard: number;
+  bytesNow: number;
+  /** The old copy and the new, until cleanup. */
+  bytesDuring: number;
+  bytesAfter: number;
+  nodes: { address: string; shards: number; bytes: number }[];
+}
+
+export interface SplitPlan {
+  key: string | Buffer;
+  type: CollectionType['name'];
+  /** `resume` finishes a move that is under way. */
+  action: 'move' | 'resume' | 'none';
+  fromShards: number;
+  shards: number;
+  expiring: boolean;
+  cache: boolean;
+  /** Why `auto` chose this count. */
+  reason?: string;
+  /** Only for a new move. */
+  forecast?: Forecast;
+  /** What could not be checked. */
+  notices: string[];
+}
+
+/** Each source shard leaves a gate and a fence. */
+const BYTES_PER_FROZEN_SHARD = 300;
+
+export function checkShardCount(shards: unknown): void {
+  if (shards !== 'auto') wholeNumber('shards', shards, 1, MAX_SHARDS);
+}
+
+export function typeOfLayout({ key, manifest, keyType }: Layout): CollectionType {
+  const isEmptyPlain = restsOnPlain(manifest) && keyType === 'none';
+  const type = collectionType(restsOnPlain(manifest) && !isEmptyPlain ? keyType : manifest.type);
+  if (type) return type;
+  if (isEmptyPlain) throw missingKey(key);
+  const remedy = {
+    list: ' Bound it with a boundList migration.',
+    string: ' Use a splitObjects or chunkString migration.',
+  }[keyType];
+  throw new KeyshardError(
+    'WRONG_TYPE',
+    `${key.label} is a ${keyType}, and only a hash, set or sorted set can be split.${remedy ?? ''}`,
+  );
+}
+
+export function missingKey(key: StoredKey): KeyshardError {
+  return new KeyshardError(
+    'KEY_NOT_FOUND',
+    `${key.label} does not exist. Check the database, and give the key in full, prefix included.`,
+  );
+}
+
+export function satisfies(manifest: Manifest, place: Generation | null, goal: Goal): boolean {
+  if (goal.shards !== 'auto' && goal.shards !== (place?.shards ?? 1)) return false;
+  return !place || place.plain || ((place.expiring || !goal.expiring) && (manifest.cache || !goal.cache));
+}
+
+/** Writes nothing. Throws if the move would be refused. */
+export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
+  const { key, manifest } = layout;
+  const type = typeOfLayout(layout);
+  const home = destination(manifest);
+  const hasTtl = !home && Number(await key.connection.call('PTTL', key.name)) >= 0;
+  const plan: SplitPlan = {
+    key: toName(key.name),
+    type: type.name,
+    action: 'none',
+    fromShards: (manifest.phase === 'copying' ? manifest.source : home)?.shards ?? 1,
+    shards: goal.shards === 'auto' ? (home?.shards ?? 1) : goal.shards,
+    expiring: Boolean(goal.expiring) || Boolean(home?.expiring) || hasTtl,
+    cache: Boolean(goal.cache) || manifest.cache,
+    notices: [],
+  };
+  if (manifest.phase === 'copying' && !satisfies(manifest, home, goal)) {
+    throw new KeyshardError(
+      'MOVE_IN_PROGRESS',
+      `${key.label} is already moving to ${plural(manifest.target.shards, 'shard')}, with other settings. ` +
+        `Finish that with ${key.command('split', `--shards ${manifest.target.shards}`)}, or run ${key.command('abort')}.`,
+    );
+  }
+  if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };
+  if (goal.shards !== 'auto' && satisfies(manifest, home, goal)) return plan;
+  if (layout.keyType === 'none') throw missingKey(key);
+
+  const shape = await surveyShape(new Collection(key.connection, key.name, type));
+  const limits = await packingLimits(key.connection, type.name);
+  if (limits.isAssumed)
+    plan.notices.push('CONFIG is blocked, so the forecast assumes the default listpack limits.');
+  if (goal.shards === 'auto') Object.assign(plan, recommendShards(shape, limits));
+  if (satisfies(manifest, home, { ...goal, shards: plan.shards })) return plan;
+
+  const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
+  const [bytesNow, bytesAfter] = [
+    forecastBytes(shape, plan.fromShards, limits),
+    forecastBytes(shape, plan.shards, limits),
+  ];
+  const forecast: Forecast = {
+    elements: shape.elements,
+    fullestShard: fullestShard(shape.elements, plan.shards),
+    bytesNow,
+    bytesDuring: bytesNow + bytesAfter + plan.fromShards * BYTES_PER_FROZEN_SHARD,
+    bytesAfter,
+    nodes: nodes.map((node) => {
+      const shards = shardsOn(node, key, plan.shards).length;
+      return { address: node.address, shards, bytes: Math.round((bytesAfter * shards) / plan.shards) };
+    }),
+  };
+  plan.notices.push(...(await checkServers(key, type, plan, forecast, nodes)));
+  return { ...plan, action: 'move', forecast };
+}
+
+function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): number[] {
+  return Array.from({ length: shards }, (_, shard) => shard).filter((shard) =>
+    owns(node, shardSlot(key.names.slot, shards, shard)),
+  );
+}
+
+async function checkServers(
+  key: StoredKey,
+  type: CollectionType,
+  plan: SplitPlan,
+  forecast: Forecast,
+  nodes: PrimaryInfo[],
+): Promise<string[]> {
+  const evicting = evictingNode(nodes, plan.expiring);
+  if (evicting && !plan.cache) throw mayEvict(evicting, key.label, '--cache');
+
+  const example = freshGeneration(plan.shards, false);
+  const notices = nodes.every(reportsEviction)
+    ? []
+    : ['The eviction policy could not be checked: INFO does not show it.'];
+  for (const [index, node] of nodes.entries()) {
+    const shards = shardsOn(node, key, plan.shards);
+    const shardNames = [...shards.slice(0, 2), ...shards.slice(-1)].map((shard) =>
+      key.names.shardKeys(example, shard),
+    );
+    const names = [
+      key.name,
+      key.names.manifest,
+      key.names.progress,
+      ...shardNames.flatMap(({ data, gate }) => [data, gate]),
+    ];
+    const found = [
+      await checkRights(key, type, node, names),
+      await checkNotRebalancing(key, node),
+      // A cache is always full, and makes room by itself.
+      evicting ? undefined : checkMemory(key, node, forecast.nodes[index]!.bytes),
+    ];
+    notices.push(...found.filter((notice) => notice !== undefined));
+  }
+  return [...new Set(notices)];
+}

@@ -1,0 +1,70 @@
+import { formatCount, plural } from '../../format';
+import { MAX_SHARDS } from '../../layout/routing';
+import {
+  fullestShard,
+  packableShare,
+  type PackingLimits,
+  type Shape,
+  tableBytesPerElement,
+} from './memory-model';
+
+export const MAX_SHARD_ELEMENTS = 10_000;
+export const MAX_SHARD_BYTES = 10_000_000;
+export const ROOM_TO_GROW = 1.5;
+
+export interface Recommendation {
+  readonly shards: number;
+  readonly reason: string;
+}
+
+/** Powers of two and the counts halfway between, so that a small change in size keeps the same answer. */
+export const CANDIDATE_COUNTS: readonly number[] = Array.from(
+  { length: Math.log2(MAX_SHARDS) + 1 },
+  (_, power) => 2 ** power,
+)
+  .flatMap((count) => [count, count * 1.5])
+  .filter((count) => Number.isInteger(count) && count <= MAX_SHARDS);
+
+/** The fewest of `counts` (ascending) that stay small after growth, and packed if the elements allow it. */
+export function recommendShards(
+  shape: Shape,
+  limits: PackingLimits,
+  counts = CANDIDATE_COUNTS,
+): Recommendation {
+  const grown = shape.elements * ROOM_TO_GROW;
+  const fewestHolding = (most: number): number | undefined =>
+    counts.find((count) => fullestShard(grown, count) <= most);
+  const afterGrowth = `after growing by ${Math.round((ROOM_TO_GROW - 1) * 100)}%`;
+  const most = Math.max(
+    1,
+    Math.min(MAX_SHARD_ELEMENTS - 1, Math.floor(MAX_SHARD_BYTES / tableBytesPerElement(shape))),
+  );
+  const small = fewestHolding(most);
+  if (small === undefined) {
+    const shards = counts.at(-1)!;
+    return {
+      shards,
+      reason: `Even ${plural(shards, 'shard')} will pass ${plural(most, 'element')} each ${afterGrowth}.`,
+    };
+  }
+  if (small === 1) return { shards: 1, reason: `It stays small as one key, even ${afterGrowth}.` };
+
+  // Range and rank queries visit every shard, so a sorted set gets as few as possible.
+  const packed =
+    shape.type !== 'zset' && packableShare(shape, limits) === 1
+      ? fewestHolding(Math.min(most, limits.entries))
+      : undefined;
+  const shards = packed ?? small;
+  const goal = packed
+    ? `stay packed (listpacks of up to ${formatCount(limits.entries)} elements, which save memory)`
+    : `stay under ${formatCount(MAX_SHARD_ELEMENTS)} elements and 10 MB`;
+  const calls = { hash: 'hlen', set: 'scard', zset: 'zcard, a range or a rank' }[shape.type];
+  const alternative =
+    packed && packed > small
+      ? ` If you call it often, ${formatCount(small)} shards are small enough but take more memory.`
+      : '';
+  return {
+    shards,
+    reason: `${plural(shards, 'shard')} are the fewest that ${goal} ${afterGrowth}. Each ${calls} will send ${formatCount(shards)} commands.${alternative}`,
+  };
+}

@@ -1,0 +1,45 @@
+import type { CollectionName } from '../../layout/manifest';
+import type { Connection } from '../../redis/connection';
+import { readConfig } from '../../redis/nodes';
+import type { Collection } from '../access/collection';
+import { type Element, Scan } from '../access/scan';
+import { length } from '../access/whole';
+import type { PackingLimits, Shape } from './memory-model';
+
+const SAMPLE_ELEMENTS = 2000;
+const SAMPLE_BYTES = 8_000_000;
+
+const DEFAULT_ENTRIES: Record<CollectionName, number> = { hash: 512, set: 0, zset: 128 };
+const DEFAULT_VALUE_BYTES = 64;
+
+/** A scan goes in hash order, so its first pages are a fair sample. */
+export async function surveyShape(collection: Collection): Promise<Shape> {
+  const elements = await length(collection);
+  const sample: Element[] = [];
+  let bytes = 0;
+  for await (const page of new Scan(collection).pages()) {
+    for (const element of page) {
+      sample.push(element);
+      bytes += element[0].length + element[1].length;
+    }
+    if (sample.length >= SAMPLE_ELEMENTS || bytes >= SAMPLE_BYTES) break;
+  }
+  return { type: collection.type.name, elements, keyBytes: collection.name.length, sample };
+}
+
+/** Falls back on Redis 7.0's defaults, in which sets of text are never packed. */
+export async function packingLimits(
+  connection: Connection,
+  type: CollectionName,
+): Promise<PackingLimits & { isAssumed: boolean }> {
+  const [entries, valueBytes, anySetting] = await Promise.all(
+    [`${type}-max-listpack-entries`, `${type}-max-listpack-value`, 'hash-max-listpack-entries'].map(
+      (setting) => readConfig(connection, 0, setting),
+    ),
+  );
+  return {
+    entries: Number(entries ?? DEFAULT_ENTRIES[type]),
+    valueBytes: Number(valueBytes ?? DEFAULT_VALUE_BYTES),
+    isAssumed: anySetting === undefined,
+  };
+}

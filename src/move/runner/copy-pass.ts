@@ -1,0 +1,172 @@
+import { KeyshardError } from '../../errors';
+import { plural, sum } from '../../format';
+import { BATCH_BYTES, BATCH_ELEMENTS, inBatches } from '../../redis/batches';
+import { type Bytes, NO_BYTES } from '../../redis/bytes';
+import type { Arg } from '../../redis/command';
+import { fanOutOver } from '../../redis/fan-out';
+import { anyFieldTtl, FIELD_TTL_REMEDY } from '../plan/field-ttls';
+import type { CopyResult, FrozenShard, Move } from '../protocol/move';
+import {
+  fieldsOf,
+  type Page,
+  type ScanReply,
+  ShardWalk,
+  START,
+  type WalkPosition,
+} from '../protocol/shard-walk';
+import { BatchSizer } from './batch-sizer';
+import type { Checkpoint, Pacer } from './pacer';
+
+// A page scatters over all target shards, so pages are gathered until each shard has a batch worth sending.
+const ELEMENTS_PER_SHARD = 200;
+const MAX_GATHERED_ELEMENTS = 150_000;
+const MAX_GATHERED_BYTES = 16_000_000;
+/** A script call costs about as much as this many elements. */
+const CALL_COST = 8;
+
+interface Batch {
+  readonly shard: number;
+  readonly expiresAt: number;
+  readonly fields: Bytes[];
+  readonly values: Bytes[];
+}
+
+export interface PassEvents {
+  readonly checkpoint: Checkpoint;
+  onElements(count: number): void;
+  /** All that comes before `position` has reached its target. */
+  onPosition(position: WalkPosition, elements: number): void;
+}
+
+/** Reads the frozen sources, inserts what the targets lack and compares the rest. */
+export class CopyPass {
+  private readonly readSizer = new BatchSizer(2 * BATCH_ELEMENTS);
+  private readonly writeSizer = new BatchSizer(2 * BATCH_ELEMENTS);
+
+  constructor(
+    private readonly move: Move,
+    private readonly frozen: readonly FrozenShard[],
+    private readonly checksFieldTtls: boolean,
+    private readonly pacer: Pacer,
+    private readonly events: PassEvents,
+  ) {}
+
+  /** Resolves to the number of elements that were missing. */
+  async run(from?: WalkPosition): Promise<number> {
+    const { source, type } = this.move;
+    const walk = new ShardWalk(source.shards, type.scanWidth, (...page) => this.readPage(...page), from);
+    let missing = 0;
+    while (!walk.isDone) {
+      const buckets = await this.gather(walk);
+      for (const wave of this.wavesOf(buckets)) missing += await this.send(wave);
+      this.events.onPosition(walk.position, elementsIn(buckets));
+    }
+    return missing;
+  }
+
+  /** Unguarded: if the move has ended meanwhile, the targets refuse and the sums are never compared. */
+  private async readPage(shard: number, cursor: Bytes, count: number): Promise<ScanReply> {
+    if (this.frozen[shard]!.length === 0) return [START, []];
+    const { key, type } = this.move;
+    const { slot, frozen } = this.move.sourceKeys(shard);
+    const page = await key.connection.send<ScanReply>(slot, type.scan, [frozen, cursor, 'COUNT', count]);
+    const ask = (args: Arg[]): Promise<number[]> =>
+      key.connection.send(slot, 'HPEXPIRETIME', [frozen, ...args]);
+    if (this.checksFieldTtls && (await anyFieldTtl(fieldsOf(page[1], type.scanWidth), ask)))
+      throw this.stop(FIELD_TTL_REMEDY);
+    return page;
+  }
+
+  private async gather(walk: ShardWalk): Promise<Batch[]> {
+    const { move, pacer, readSizer } = this;
+    const { checkpoint } = this.events;
+    const { scanWidth } = move.type;
+    const enough = Math.min(move.target.shards * ELEMENTS_PER_SHARD, MAX_GATHERED_ELEMENTS, pacer.rate / 2);
+    const bucketsByExpiry = new Map<number, (Batch | undefined)[]>();
+    const buckets: Batch[] = [];
+    const sizeOf = (pages: Page[]): number => sum(pages.map(({ items }) => items.length / scanWidth));
+
+    for (let elements = 0, bytes = 0; !walk.isDone && elements < enough && bytes < MAX_GATHERED_BYTES;) {
+      await pacer.turn(0, checkpoint);
+      const pages = await pacer.timed(
+        readSizer,
+        () => walk.next(pacer.sizeFrom(readSizer)),
+        sizeOf,
+        checkpoint,
+      );
+      for (const { shard: sourceShard, items } of pages) {
+        const { expiresAt } = this.frozen[sourceShard]!;
+        if (!bucketsByExpiry.has(expiresAt))
+          bucketsByExpiry.set(expiresAt, new Array<undefined>(move.target.shards));
+        const byShard = bucketsByExpiry.get(expiresAt)!;
+        for (let i = 0; i < items.length; i += scanWidth) {
+          const [field, value] = [items[i]!, scanWidth === 2 ? items[i + 1]! : NO_BYTES];
+          const shard = move.targetOf(field);
+          let bucket = byShard[shard];
+          if (!bucket) buckets.push((bucket = byShard[shard] = { shard, expiresAt, fields: [], values: [] }));
+          bucket.fields.push(field);
+          bucket.values.push(value);
+          bytes += field.length + value.length;
+        }
+      }
+      elements += sizeOf(pages);
+    }
+    return buckets;
+  }
+
+  /** A wave is the batches that are sent together: about a millisecond of work, in one script or many. */
+  private *wavesOf(buckets: Batch[]): Generator<Batch[]> {
+    const size = (): number => this.pacer.sizeFrom(this.writeSizer);
+    let wave: Batch[] = [];
+    let [cost, bytes] = [0, 0];
+    for (const { shard, expiresAt, fields, values } of buckets) {
+      const bytesAt = (index: number): number => fields[index]!.length + values[index]!.length;
+      for (const indexes of inBatches([...fields.keys()], bytesAt, () => Math.min(size(), BATCH_ELEMENTS))) {
+        const [start, end, batchBytes] = [indexes[0]!, indexes.at(-1)! + 1, sum(indexes.map(bytesAt))];
+        if (wave.length > 0 && (cost + indexes.length > size() || bytes + batchBytes > BATCH_BYTES)) {
+          yield wave;
+          [wave, cost, bytes] = [[], 0, 0];
+        }
+        wave.push({ shard, expiresAt, fields: fields.slice(start, end), values: values.slice(start, end) });
+        cost += indexes.length + CALL_COST;
+        bytes += batchBytes;
+      }
+    }
+    if (wave.length > 0) yield wave;
+  }
+
+  private async send(wave: Batch[]): Promise<number> {
+    const { move, pacer, events } = this;
+    const elements = elementsIn(wave);
+    await pacer.turn(elements, events.checkpoint);
+    const sendAll = (): Promise<CopyResult[]> =>
+      fanOutOver(wave, ({ shard, fields, values, expiresAt }) => move.copy(shard, fields, values, expiresAt));
+    const results = await pacer.timed(
+      this.writeSizer,
+      sendAll,
+      () => elements + wave.length * CALL_COST,
+      events.checkpoint,
+    );
+
+    const different = sum(results.map((result) => result.different));
+    if (different > 0 && !move.manifest.cache) {
+      throw this.stop(
+        `verification found ${plural(different, move.type.elementNoun)} with another value in the new shards. Something else is writing to them.`,
+      );
+    }
+    events.onElements(elements);
+    return sum(results.map((result) => result.missing));
+  }
+
+  private stop(reason: string): KeyshardError {
+    const { key } = this.move;
+    return new KeyshardError(
+      'MOVE_STOPPED',
+      `The move of ${key.label} stopped: ${reason} Run ${key.command('abort')} to go back.`,
+    );
+  }
+}
+
+function elementsIn(batches: Batch[]): number {
+  return sum(batches.map((batch) => batch.fields.length));
+}

@@ -1,0 +1,64 @@
+import { sum } from '../../format';
+import type { Layout } from '../../layout/stored-key';
+import { mayHaveFieldTtls } from '../plan/field-ttls';
+import type { Barrier } from '../protocol/barrier';
+import { untilSumsAgree } from '../protocol/finish';
+import type { FrozenShard, Move } from '../protocol/move';
+import type { Bookmark } from '../protocol/progress-record';
+import { START } from '../protocol/shard-walk';
+import { commit, STEPS_IN_FLIGHT } from '../protocol/transitions';
+import { CopyPass } from './copy-pass';
+import type { Pacer } from './pacer';
+import type { Supervisor } from './supervisor';
+
+const MAX_VERIFY_PASSES = 3;
+
+function startOf(stage: Bookmark['stage']): Bookmark {
+  return { stage, done: 0, position: { shard: 0, cursor: START } };
+}
+
+function totalOf(frozen: FrozenShard[]): number {
+  return sum(frozen.map((shard) => shard.length));
+}
+
+/** Takes a move from copying to its commit: freeze, copy, verify, compare the sums. */
+export async function copyForward(
+  layout: Layout,
+  move: Move,
+  barrier: Barrier,
+  pacer: Pacer,
+  supervisor: Supervisor,
+): Promise<void> {
+  const { meter, checkpoint } = supervisor;
+  await supervisor.takeOver();
+  const frozen = await barrier.after(() => move.frozenShards(STEPS_IN_FLIGHT));
+
+  const pass = new CopyPass(move, frozen, await mayHaveFieldTtls(move.key, move.type), pacer, {
+    checkpoint,
+    onElements: (count) => meter.add(count),
+    onPosition: (position, elements) => {
+      const { stage, done } = supervisor.bookmark!;
+      supervisor.bookmark = { stage, done: done + elements, position };
+    },
+  });
+  const runFrom = (bookmark: Bookmark): Promise<number> => {
+    supervisor.bookmark = bookmark;
+    meter.begin(bookmark.stage, totalOf(frozen), bookmark.done);
+    return pass.run(bookmark.position);
+  };
+
+  const copyAndVerify = async (round: number): Promise<void> => {
+    const first = (round === 1 && supervisor.bookmark) || startOf('copy');
+    let missing = await runFrom(first);
+    // What a verifying pass has to insert is not verified until the next. In a cache that may never end.
+    const passes = move.manifest.cache ? 1 : MAX_VERIFY_PASSES;
+    for (let done = 0; done < passes && (missing > 0 || (done === 0 && first.stage === 'copy')); done++) {
+      missing = await runFrom(startOf('verify'));
+    }
+    await supervisor.clearance();
+  };
+  await untilSumsAgree(move, barrier, copyAndVerify, async () =>
+    totalOf(await move.frozenShards(STEPS_IN_FLIGHT)),
+  );
+  await commit(layout, move.manifest);
+}

@@ -1,0 +1,134 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { KeyshardError, messageOf } from '../../errors';
+import { formatDuration } from '../../format';
+import { type Copying, destination, type Manifest } from '../../layout/manifest';
+import type { Layout, StoredKey } from '../../layout/stored-key';
+import { isTransient } from '../../redis/failures';
+import { neutralize } from '../../redis/quoting';
+import { typeOfLayout } from '../plan/plan';
+import { Barrier } from '../protocol/barrier';
+import { finishClosing, finishRevert, repeatLostSwap } from '../protocol/finish';
+import { isRefusal, Move } from '../protocol/move';
+import { dropFinishedRecord } from '../protocol/progress-record';
+import { beginRevert } from '../protocol/transitions';
+import { copyForward } from './forward';
+import { Lease } from './lease';
+import { Meter } from './meter';
+import { DEFAULT_MAX_WAIT_MS, type PaceOptions, Pacer } from './pacer';
+import { DirectCallsSeen, MoveChanged, type Observers, Supervisor, throwIfInterrupted } from './supervisor';
+
+export interface RunnerOptions extends Observers, PaceOptions {
+  /** Go on even if code keeps calling the key directly and getting WRONGTYPE. By default that aborts the move. */
+  allowDirectCalls?: boolean;
+  /** @internal One pacer for several keys that move at once. */
+  pacer?: Pacer;
+}
+
+/** Looks at a layout, and says whether to stop there, look again, or take the phase's next step. */
+export type Decision<Result> = { result: Result } | 'look again' | 'advance';
+
+const RETRY_MS = 200;
+
+/** Drives one key through its phases. It keeps no state that matters, so any number may run or die. */
+export class Runner {
+  sawDirectCalls = false;
+  private readonly barrier: Barrier;
+  private readonly notices = new Set<string>();
+
+  constructor(
+    private readonly key: StoredKey,
+    private readonly options: RunnerOptions,
+  ) {
+    this.barrier = new Barrier(key, (notice) => this.noticeOnce(notice));
+  }
+
+  async drive<Result>(decide: (layout: Layout) => Promise<Decision<Result>>): Promise<Result> {
+    const { key, barrier } = this;
+    let failingSince: number | undefined;
+    try {
+      for (let isFirstLook = true; ; isFirstLook = false) {
+        throwIfInterrupted(key, this.options.signal);
+        try {
+          // No step builds on a swap that the replicas have not got.
+          const layout = await barrier.after(() => key.load());
+          failingSince = undefined;
+          if (!isFirstLook && layout.manifest.phase === 'rest') await dropFinishedRecord(key);
+          const decision = await decide(layout);
+          if (typeof decision === 'object') return decision.result;
+          if (decision === 'advance') await this.advance(layout);
+        } catch (error) {
+          if (error instanceof MoveChanged) continue;
+          if (!isTransient(error)) throw error;
+          await this.outwait(error, (failingSince ??= performance.now()));
+        }
+      }
+    } finally {
+      barrier.close();
+    }
+  }
+
+  noticeOnce(notice: string): void {
+    if (!this.notices.has(notice)) this.options.onNotice?.(notice);
+    this.notices.add(notice);
+  }
+
+  private async advance(layout: Layout): Promise<void> {
+    const { manifest } = layout;
+    if (manifest.phase === 'rest') return;
+    if (manifest.phase === 'closing') {
+      return this.reporting(manifest, (meter) => finishClosing(layout, manifest, this.barrier, meter));
+    }
+    const move = new Move(layout, manifest, typeOfLayout(layout));
+    try {
+      if (manifest.phase === 'copying') await this.copy(layout, move, manifest);
+      else await this.reporting(manifest, (meter) => finishRevert(layout, move, this.barrier, meter));
+    } catch (error) {
+      if (!isRefusal(error)) throw error;
+      const isUnchanged = (await this.key.load()).stored === layout.stored;
+      if (isUnchanged && !(await repeatLostSwap(layout, move)))
+        throw this.key.damaged('its shards refuse its manifest');
+    }
+  }
+
+  private async copy(layout: Layout, move: Move, manifest: Manifest & Copying): Promise<void> {
+    const { key, options } = this;
+    // Old code has been failing since the key was first sharded, so a later move has nothing to watch for.
+    const watchesFence = manifest.source.plain && !options.allowDirectCalls;
+    const supervisor = new Supervisor(key, manifest.target.id, options, watchesFence);
+    const pacer = options.pacer ?? new Pacer(key.connection, { ...options, ignoreMemory: manifest.cache });
+    try {
+      await copyForward(layout, move, this.barrier, pacer, supervisor);
+    } catch (error) {
+      if (!(error instanceof DirectCallsSeen)) throw error;
+      this.sawDirectCalls = true;
+      await beginRevert(layout, manifest);
+    } finally {
+      await supervisor.release();
+    }
+  }
+
+  /** These steps wait for nobody. The lease only lets `status` show them. */
+  private async reporting(manifest: Manifest, step: (meter: Meter) => Promise<void>): Promise<void> {
+    const meter = new Meter(this.options.onProgress ?? (() => undefined));
+    const lease = new Lease(this.key, destination(manifest)!.id, () => ({ progress: meter.progress }));
+    await step(meter).finally(() => lease.release());
+  }
+
+  private async outwait(error: unknown, since: number): Promise<void> {
+    const { maxWaitMs = DEFAULT_MAX_WAIT_MS } = this.options;
+    const reason = neutralize(messageOf(error));
+    const hasEnded = this.key.connection.client.status === 'end';
+    if (hasEnded || performance.now() - since > maxWaitMs) {
+      const waited = hasEnded
+        ? 'its connection was closed'
+        : `Redis kept failing for ${formatDuration(maxWaitMs)}`;
+      throw new KeyshardError(
+        'MOVE_STOPPED',
+        `Work on ${this.key.label} stopped: ${waited} (${reason}). Run the same command again to resume.`,
+        { cause: error },
+      );
+    }
+    this.noticeOnce(`Waiting for Redis: ${reason}`);
+    await sleep(RETRY_MS);
+  }
+}

@@ -1,0 +1,106 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { KeyshardError } from '../../errors';
+import type { StoredKey } from '../../layout/stored-key';
+import { neutralize } from '../../redis/quoting';
+import type { Bookmark, Progress } from '../protocol/progress-record';
+import { DirectCallWatch } from './direct-calls';
+import { Lease } from './lease';
+import { Meter } from './meter';
+import type { Checkpoint } from './pacer';
+
+export interface Observers {
+  /** Stops the work between two batches, leaving it safe to resume. */
+  signal?: AbortSignal;
+  onProgress?: (progress: Progress) => void;
+  /** What could not be checked, and why the runner is holding back. */
+  onNotice?: (notice: string) => void;
+}
+
+/** Thrown to leave a step whose move has ended or changed phase; the runner then looks again. */
+export class MoveChanged extends Error {}
+
+/** Thrown when old code keeps calling the user's key. */
+export class DirectCallsSeen extends Error {}
+
+const NAP_MS = 50;
+const REPEAT_NOTICE_MS = 10_000;
+
+export function throwIfInterrupted(key: StoredKey, signal: AbortSignal | undefined): void {
+  if (!signal?.aborted) return;
+  throw new KeyshardError(
+    'INTERRUPTED',
+    `Interrupted. ${key.label} works and no write is lost. Run the same command again to resume, or ${key.command('abort')} to go back.`,
+  );
+}
+
+/** All that can hold up or end a runner's work on one move: operators, rival runners and old code. */
+export class Supervisor {
+  readonly meter: Meter;
+  bookmark: Bookmark | undefined;
+  private readonly lease: Lease;
+  private readonly watch: DirectCallWatch | undefined;
+  private readonly noticedAt = new Map<string, number>();
+
+  constructor(
+    private readonly key: StoredKey,
+    moveId: string,
+    private readonly observers: Observers,
+    watchesFence: boolean,
+  ) {
+    this.meter = new Meter(observers.onProgress ?? (() => undefined));
+    this.lease = new Lease(
+      key,
+      moveId,
+      () => this.meter.progress && { progress: this.meter.progress, bookmark: this.bookmark },
+    );
+    if (watchesFence) this.watch = new DirectCallWatch(key, moveId, (notice) => observers.onNotice?.(notice));
+  }
+
+  /** Waits for the lease, and picks up where its last holder left off. */
+  async takeOver(): Promise<void> {
+    await this.lease.renew();
+    await this.checkpoint(null);
+    this.bookmark = this.lease.record?.report.bookmark;
+  }
+
+  readonly checkpoint: Checkpoint = async (waitingFor) => {
+    for (;;) {
+      throwIfInterrupted(this.key, this.observers.signal);
+      if (!this.lease.record) throw new MoveChanged();
+      if (await this.watch?.poll()) throw new DirectCallsSeen();
+      const held = this.reasonToStand();
+      this.tell(held ?? waitingFor);
+      if (!held) return;
+      await sleep(NAP_MS);
+    }
+  };
+
+  /** The last stop before a move can no longer be aborted. */
+  async clearance(): Promise<void> {
+    while (this.watch && !this.watch.isQuiet) {
+      await this.checkpoint(null);
+      await sleep(NAP_MS);
+    }
+    await this.lease.renew();
+    await this.checkpoint(null);
+  }
+
+  release(): Promise<void> {
+    return this.lease.release();
+  }
+
+  private reasonToStand(): string | undefined {
+    const { record, isHeld } = this.lease;
+    if (record?.paused) return `the move is paused until ${this.key.command('resume')}`;
+    return isHeld ? undefined : `another runner has the move (${neutralize(record?.runner ?? 'unknown')})`;
+  }
+
+  private tell(waitingFor: string | null): void {
+    const isNew = waitingFor !== null && waitingFor !== this.meter.waitingFor;
+    if (isNew && performance.now() - (this.noticedAt.get(waitingFor) ?? -Infinity) > REPEAT_NOTICE_MS) {
+      this.noticedAt.set(waitingFor, performance.now());
+      this.observers.onNotice?.(`Backing off: ${waitingFor}.`);
+    }
+    this.meter.wait(waitingFor);
+  }
+}

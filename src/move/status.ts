@@ -1,0 +1,126 @@
+import { hasCode } from '../errors';
+import { type CollectionName, destination, type Manifest, restsOnPlain } from '../layout/manifest';
+import { parseCompanion } from '../layout/names';
+import { type Layout, StoredKey } from '../layout/stored-key';
+import { type Bytes, toName } from '../redis/bytes';
+import type { RedisClient } from '../redis/client';
+import { Connection } from '../redis/connection';
+import { fanOutOver } from '../redis/fan-out';
+import { scanKeyspace } from '../redis/keyspace';
+import { Collection } from './access/collection';
+import { Shards } from './access/placement';
+import { shardLengths } from './access/whole';
+import { collectionType } from './protocol/collection-types';
+import { type Progress, readRecord } from './protocol/progress-record';
+import { assertExists, onKey } from './steer';
+
+export interface KeyStatus {
+  key: string | Buffer;
+  type: string;
+  phase: Manifest['phase'];
+  /** Now, or at the end of the move under way. 1 is a plain key. */
+  shards: number;
+  expiring: boolean;
+  cache: boolean;
+  /** Epoch milliseconds. */
+  deadline: number | null;
+  copiesAwaitingCleanup: number;
+  /** Only at rest. */
+  size?: { elements: number; emptiestShard: number; fullestShard: number };
+  /** Only during a move. `runner` names the live runner, if there is one. */
+  move?: { fromShards: number; paused: boolean; runner: string | null; progress: Progress | null };
+}
+
+export interface UnreadableKey {
+  key: string | Buffer;
+  phase: 'unreadable';
+  problem: string;
+}
+
+export function keyStatus(client: RedisClient, key: string | Buffer): Promise<KeyStatus> {
+  return onKey(client, key, statusOf);
+}
+
+export async function statusOf(key: StoredKey): Promise<KeyStatus> {
+  const layout = await key.load();
+  assertExists(layout);
+  const { manifest, keyType } = layout;
+  const place = destination(manifest);
+  const type = restsOnPlain(manifest) && keyType !== 'none' ? keyType : (manifest.type as CollectionName);
+  return {
+    key: toName(key.name),
+    type,
+    phase: manifest.phase,
+    shards: place?.shards ?? 1,
+    expiring: place?.expiring ?? false,
+    cache: manifest.cache,
+    deadline: manifest.deadline,
+    copiesAwaitingCleanup: manifest.retired.length,
+    ...(manifest.phase === 'rest' ? { size: await sizeOf(key, type) } : { move: await moveOf(layout) }),
+  };
+}
+
+async function sizeOf(key: StoredKey, typeName: string): Promise<KeyStatus['size']> {
+  const type = collectionType(typeName);
+  if (!type) return undefined;
+  const collection = new Collection(key.connection, key.name, type);
+  const lengths = await collection.run(
+    'read',
+    async (placement) => (placement instanceof Shards ? shardLengths(placement) : undefined),
+    { fresh: true },
+  );
+  return (
+    lengths && {
+      elements: lengths.reduce((a, b) => a + b),
+      emptiestShard: lengths.reduce((a, b) => Math.min(a, b)),
+      fullestShard: lengths.reduce((a, b) => Math.max(a, b)),
+    }
+  );
+}
+
+async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
+  if (manifest.phase === 'rest') return undefined;
+  const record = await readRecord(key, destination(manifest)!.id);
+  const runner = record?.runner ?? null;
+  // With no runner watching its idle time, the fence can be read for a raw SET.
+  if (runner === null) await key.load({ thorough: true });
+  const progress = record?.report.progress;
+  return {
+    fromShards: (manifest.phase === 'closing' ? manifest.outgoing.at(-1)! : manifest.source).shards,
+    paused: record?.paused ?? false,
+    runner,
+    progress: progress
+      ? runner
+        ? progress
+        : { ...progress, rate: 0, timeLeftMs: null, waitingFor: null }
+      : null,
+  };
+}
+
+/** Every key that has a manifest, by full name. This scans the whole keyspace. */
+export async function listKeys(client: RedisClient): Promise<(KeyStatus | UnreadableKey)[]> {
+  const connection = Connection.of(client);
+  const names = new Set<Bytes>();
+  for await (const page of scanKeyspace(connection, '*:ks*:manifest' as Bytes)) {
+    for (const companion of page.map(parseCompanion)) {
+      if (companion?.suffix === 'manifest' && companion.key.startsWith(connection.prefix))
+        names.add(companion.key);
+    }
+  }
+  const statuses = await fanOutOver(
+    [...names].sort(),
+    (name) => statusOrProblem(new StoredKey(connection, name)),
+    4,
+  );
+  return statuses.filter((status) => status !== undefined);
+}
+
+export async function statusOrProblem(key: StoredKey): Promise<KeyStatus | UnreadableKey | undefined> {
+  try {
+    return await statusOf(key);
+  } catch (error) {
+    if (hasCode(error, 'KEY_NOT_FOUND')) return undefined;
+    if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
+    return { key: toName(key.name), phase: 'unreadable', problem: error.message };
+  }
+}

@@ -1,0 +1,19 @@
+/** Keeps a script call, at up to 5 arguments an element, under the 3,999 that ElastiCache Serverless takes. */
+export const BATCH_ELEMENTS = 500;
+export const BATCH_BYTES = 256 * 1024;
+
+/** Cuts `items` into runs within both limits. An item over the byte limit travels alone. */
+export function* inBatches<Item>(
+  items: readonly Item[],
+  bytesOf: (item: Item) => number,
+  maxItems: () => number = () => BATCH_ELEMENTS,
+): Generator<Item[]> {
+  for (let start = 0; start < items.length;) {
+    const limit = Math.min(items.length, start + maxItems());
+    let end = start + 1;
+    let bytes = bytesOf(items[start]!);
+    while (end < limit && (bytes += bytesOf(items[end]!)) <= BATCH_BYTES) end++;
+    yield items.slice(start, end);
+    start = end;
+  }
+}

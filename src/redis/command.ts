@@ -1,0 +1,90 @@
+import type { Writable } from 'node:stream';
+import type { Bytes } from './bytes';
+import type { RedisClient } from './client';
+import type { Script } from './script';
+
+/** An ASCII literal. Command names must be upper case: ioredis then neither reshapes nor reroutes them. */
+export type Keyword = Uppercase<string>;
+export type Arg = Bytes | Keyword | number;
+
+/** Told of each socket that a command is written to; answers which scripts that socket has carried. */
+export type SocketObserver = (socket: Writable) => Set<Script>;
+
+interface IoredisCommand {
+  name: string;
+  args: unknown[];
+}
+type IoredisCommandClass = new (name: string, args: never[], options: object) => IoredisCommand;
+export type CommandClass = new (
+  slot: number,
+  name: Keyword,
+  args: Arg[],
+  observe: SocketObserver,
+  script?: Script,
+) => IoredisCommand;
+
+const REPLY_AS_BYTES = { replyEncoding: 'latin1' };
+
+/** A Command from another copy of ioredis does not work, and Cluster does not expose its class. */
+function commandClassOf(client: RedisClient): IoredisCommandClass {
+  const recorder = { options: {}, sendCommand: (command: object) => command };
+  const { ping } = client as unknown as { ping: (this: object) => object };
+  return ping.call(recorder).constructor as IoredisCommandClass;
+}
+
+function uncork(socket: Writable): void {
+  socket.uncork();
+}
+
+function extend(Base: IoredisCommandClass): CommandClass {
+  return class extends Base {
+    constructor(
+      private readonly targetSlot: number,
+      name: Keyword,
+      args: Arg[],
+      private readonly observe: SocketObserver,
+      private readonly script?: Script,
+    ) {
+      super(name, [], REPLY_AS_BYTES);
+      this.args = args;
+    }
+
+    getSlot(): number {
+      return this.targetSlot;
+    }
+
+    toWritable(socket: Writable): Buffer {
+      // One system call carries all the commands of a tick, in the order they were made.
+      if (socket.writableCorked === 0) {
+        socket.cork();
+        process.nextTick(uncork, socket);
+      }
+      const scriptsSent = this.observe(socket);
+      let { name, args } = this;
+      // Recovering from NOSCRIPT reorders calls, so a socket's first use of a script carries the source.
+      if (this.script && !scriptsSent.has(this.script)) {
+        scriptsSent.add(this.script);
+        name = 'EVAL';
+        args = args.with(0, this.script.source);
+      }
+      let request = `*${args.length + 1}\r\n$${name.length}\r\n${name}\r\n`;
+      for (const arg of args as Arg[]) {
+        const bytes = typeof arg === 'string' ? arg : String(arg);
+        request += `$${bytes.length}\r\n${bytes}\r\n`;
+      }
+      return Buffer.from(request, 'latin1');
+    }
+  };
+}
+
+const classes = new WeakMap<IoredisCommandClass, CommandClass>();
+
+/**
+ * Commands that go to a given slot's primary, with full key names, and with bytes in both directions,
+ * whatever the client's keyPrefix, scaleReads or auto-pipelining.
+ */
+export function commandClassFor(client: RedisClient): CommandClass {
+  const Base = commandClassOf(client);
+  if (!classes.has(Base)) classes.set(Base, extend(Base));
+  return classes.get(Base)!;
+}

@@ -1,0 +1,134 @@
+import type { Writable } from 'node:stream';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { describe, invalidArgument } from '../arguments';
+import { KeyshardError } from '../errors';
+import { type Bytes, nameToBytes, toBytes } from './bytes';
+import type { ClientSettings, RedisClient } from './client';
+import { type Arg, type CommandClass, commandClassFor, type Keyword } from './command';
+import { isReplyError, isSlotMigrating } from './failures';
+import type { Script } from './script';
+import { slotOf } from './slots';
+
+const SLOT_WAIT_MS = 30_000;
+const SLOT_RETRY_MS = 50;
+
+/** A slot stands for the primary that owns it. A command with no key needs the address too: nothing redirects it. */
+export type Target = number | { readonly address: string; readonly slot: number };
+
+const connections = new WeakMap<RedisClient, Connection>();
+
+/**
+ * The one way to Redis. Strings in replies are Bytes. Integers are strings under `stringNumbers`, so read
+ * them with Number(). Maps and scores change shape with the protocol, so fetch those by SCAN or in Lua.
+ */
+export class Connection {
+  readonly prefix: Bytes;
+  readonly stringNumbers: boolean;
+  /** Rises with each new socket, so a change means that something may have been missed. */
+  socketsSeen = 0;
+  private readonly Command: CommandClass;
+  private readonly scriptsBySocket = new WeakMap<Writable, Set<Script>>();
+
+  private constructor(readonly client: RedisClient) {
+    const settings: ClientSettings = client.options;
+    this.prefix = toBytes(settings.keyPrefix ?? '');
+    this.stringNumbers = (settings.redisOptions ?? settings).stringNumbers ?? false;
+    this.Command = commandClassFor(client);
+  }
+
+  static of(client: RedisClient): Connection {
+    let connection = connections.get(client);
+    if (!connection) {
+      if (typeof client?.sendCommand !== 'function' || typeof client.isCluster !== 'boolean') {
+        throw invalidArgument(`The first argument must be an ioredis client, not ${describe(client)}.`);
+      }
+      connections.set(client, (connection = new Connection(client)));
+    }
+    return connection;
+  }
+
+  /** The selected database, which `select()` can change at any time. */
+  get database(): number {
+    const { condition } = this.client as { condition?: { select: number } | null };
+    return condition?.select ?? (this.client.options as ClientSettings).db ?? 0;
+  }
+
+  fullKey(key: unknown): Bytes {
+    return (this.prefix + nameToBytes('A key', key)) as Bytes;
+  }
+
+  /** A second connection to the same servers, for commands that would hold this one up. The caller closes it. */
+  duplicate(): Connection {
+    const overrides = { enableOfflineQueue: true, lazyConnect: true };
+    const { client } = this;
+    const copy = client.isCluster
+      ? client.duplicate([], overrides)
+      : client.duplicate({ ...overrides, db: this.database });
+    // Failures reach the caller through its commands.
+    copy.on('error', () => undefined);
+    return Connection.of(copy);
+  }
+
+  send<Reply>(target: Target, name: Keyword, args: Arg[]): Promise<Reply> {
+    return this.outlastingMigration(() => this.dispatch<Reply>(target, name, args));
+  }
+
+  /** Sends a command whose first argument is its key. */
+  call<Reply>(name: Keyword, key: Bytes, ...args: Arg[]): Promise<Reply> {
+    return this.send(slotOf(key), name, [key, ...args]);
+  }
+
+  run<Reply>(script: Script, target: Target, keys: Bytes[], args: Arg[] = []): Promise<Reply> {
+    return this.outlastingMigration(() => this.runOnce<Reply>(script, target, keys, args));
+  }
+
+  /** As `run`, but rejects instead of waiting for a slot that is migrating. */
+  runOnce<Reply>(script: Script, target: Target, keys: Bytes[], args: Arg[] = []): Promise<Reply> {
+    const request = [script.sha, keys.length, ...keys, ...args];
+    return this.dispatch<Reply>(target, 'EVALSHA', request, script).catch((error: unknown) => {
+      if (!isReplyError(error, 'NOSCRIPT')) throw error;
+      return this.dispatch<Reply>(target, 'EVAL', request.with(0, script.source));
+    });
+  }
+
+  private dispatch<Reply>(target: Target, name: Keyword, args: Arg[], script?: Script): Promise<Reply> {
+    const isSlot = typeof target === 'number';
+    const command = new this.Command(isSlot ? target : target.slot, name, args, this.observe, script);
+    return (isSlot ? this.client : this.clientAt(target.address)).sendCommand(
+      command as never,
+    ) as Promise<Reply>;
+  }
+
+  /** Behind a natMap no address matches, and the cluster's slot table has to do. */
+  private clientAt(address: string): RedisClient {
+    const { client } = this;
+    const nodes = client.isCluster ? (client as unknown as { nodes(): RedisClient[] }).nodes() : [];
+    const isAt = ({ host, port }: ClientSettings): boolean => `${host}:${port}` === address;
+    return nodes.find((node) => isAt(node.options)) ?? client;
+  }
+
+  private readonly observe = (socket: Writable): Set<Script> => {
+    let scripts = this.scriptsBySocket.get(socket);
+    if (!scripts) {
+      this.scriptsBySocket.set(socket, (scripts = new Set()));
+      this.socketsSeen++;
+    }
+    return scripts;
+  };
+
+  private outlastingMigration<Reply>(attempt: () => Promise<Reply>): Promise<Reply> {
+    if (!this.client.isCluster) return attempt();
+    let giveUpAt: number | undefined;
+    const retry = async (error: unknown): Promise<Reply> => {
+      if (!isSlotMigrating(error)) throw error;
+      giveUpAt ??= performance.now() + SLOT_WAIT_MS;
+      if (performance.now() > giveUpAt) {
+        const message = `A cluster slot has been migrating for ${SLOT_WAIT_MS / 1000} s, and the command was not applied. Finish the rebalance.`;
+        throw new KeyshardError('SLOT_MIGRATING', message, { cause: error });
+      }
+      await sleep(SLOT_RETRY_MS);
+      return attempt().catch(retry);
+    };
+    return attempt().catch(retry);
+  }
+}

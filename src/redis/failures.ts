@@ -1,0 +1,66 @@
+import { KeyshardError, messageOf } from '../errors';
+import type { Bytes } from './bytes';
+import { neutralize, quoted } from './quoting';
+
+/** Redis answered with an error. With `prefixes`, one that starts with any of them. */
+export function isReplyError(error: unknown, ...prefixes: string[]): error is Error {
+  if (!(error instanceof Error) || error.name !== 'ReplyError') return false;
+  return prefixes.length === 0 || prefixes.some((prefix) => error.message.startsWith(prefix));
+}
+
+/** ioredis gave up on a slot that is migrating. The command was not applied. */
+export function isSlotMigrating(error: unknown): boolean {
+  return /^(Too many Cluster redirections\. Last error: \w+: )?(TRYAGAIN|ASK|MOVED) /.test(messageOf(error));
+}
+
+/** ioredis has no error class for a lost connection, so this is every failure that has no other author. */
+export function isConnectionFailure(error: unknown): boolean {
+  const isBug = [TypeError, RangeError, ReferenceError, SyntaxError].some((kind) => error instanceof kind);
+  return !isBug && !(error instanceof KeyshardError) && !isReplyError(error);
+}
+
+/** A failure that a reconnect, a failover or the end of a rebalance cures. */
+export function isTransient(error: unknown): boolean {
+  if (error instanceof KeyshardError) return error.code === 'SLOT_MIGRATING' || error.code === 'UNAVAILABLE';
+  return (
+    isConnectionFailure(error) ||
+    isReplyError(
+      error,
+      'LOADING',
+      'READONLY',
+      'CLUSTERDOWN',
+      'MASTERDOWN',
+      'BUSY ',
+      'UNBLOCKED',
+      'NOREPLICAS',
+    )
+  );
+}
+
+/** Resolves to undefined where an ACL or a managed service blocks the command, or the server lacks it. */
+export async function unlessBlocked<T>(request: Promise<T>): Promise<T | undefined> {
+  try {
+    return await request;
+  } catch (error) {
+    if (isReplyError(error, 'NOPERM', 'ERR')) return undefined;
+    throw error;
+  }
+}
+
+/** Gives a failure from ioredis a code, and names the key. */
+export function explain(error: unknown, key: Bytes, effect: 'read' | 'write'): unknown {
+  const reason = neutralize(messageOf(error));
+  if (isReplyError(error)) {
+    return new KeyshardError('REDIS_ERROR', `${reason} (key ${quoted(key)})`, { cause: error });
+  }
+  if (!isConnectionFailure(error)) return error;
+  return effect === 'read'
+    ? new KeyshardError('UNAVAILABLE', `Redis did not answer for ${quoted(key)} (${reason}). Try again.`, {
+        cause: error,
+      })
+    : new KeyshardError(
+        'OUTCOME_UNKNOWN',
+        `Outcome unknown: Redis did not answer a write to ${quoted(key)} (${reason}). Read the key before repeating it.`,
+        { cause: error },
+      );
+}

@@ -1,0 +1,94 @@
+import { type Bytes, toText } from './bytes';
+import type { Keyword } from './command';
+import type { Connection } from './connection';
+import { unlessBlocked } from './failures';
+import { SLOT_COUNT } from './slots';
+
+export interface Primary {
+  readonly address: string;
+  /** One of its slots. */
+  readonly slot: number;
+  readonly ranges: [first: number, last: number][];
+}
+
+export type Info = Partial<Record<string, string>>;
+
+type SlotsReply = [first: number, last: number, primary: [host: Bytes | null, port: number]][];
+
+/** The primaries that own slots, in slot order. A single server owns them all. */
+export async function primaries(connection: Connection): Promise<Primary[]> {
+  if (!connection.client.isCluster)
+    return [{ address: 'the server', slot: 0, ranges: [[0, SLOT_COUNT - 1]] }];
+  const reply = await connection.send<SlotsReply>(randomSlot(), 'CLUSTER', ['SLOTS']);
+  const byAddress = new Map<string, Primary>();
+  for (const [first, last, [host, port]] of reply.sort((a, b) => a[0] - b[0])) {
+    const address = `${host ?? ''}:${port}`;
+    if (!byAddress.has(address)) byAddress.set(address, { address, slot: Number(first), ranges: [] });
+    byAddress.get(address)!.ranges.push([Number(first), Number(last)]);
+  }
+  return [...byAddress.values()];
+}
+
+/** Any node knows the topology, and a retry should not keep asking a dead one. */
+function randomSlot(): number {
+  return Math.floor(Math.random() * SLOT_COUNT);
+}
+
+export function owns(primary: Primary, slot: number): boolean {
+  return primary.ranges.some(([first, last]) => slot >= first && slot <= last);
+}
+
+/** Undefined where INFO is blocked. */
+export async function readInfo(
+  connection: Connection,
+  node: Primary,
+  section?: Keyword,
+): Promise<Info | undefined> {
+  const reply = await unlessBlocked(connection.send<Bytes>(node, 'INFO', section ? [section] : []));
+  if (reply === undefined) return undefined;
+  const lines = toText(reply).matchAll(/^([^#:\r\n]+):(.*)$/gm);
+  return Object.fromEntries(Array.from(lines, ([, name, value]) => [name!, value]));
+}
+
+/** Reads a value such as `keys=3,expires=0`. */
+export function infoFields(value: string | undefined): Info {
+  return Object.fromEntries((value ?? '').split(',').map((pair) => pair.split('=') as [string, string]));
+}
+
+export interface PrimaryInfo extends Primary {
+  readonly info: Info | undefined;
+}
+
+export async function infoOfPrimaries(connection: Connection, section?: Keyword): Promise<PrimaryInfo[]> {
+  const nodes = await primaries(connection);
+  return Promise.all(
+    nodes.map(async (node) => ({ ...node, info: await readInfo(connection, node, section) })),
+  );
+}
+
+/** The acknowledged replication offset of each replica that is in sync. */
+export function replicaOffsets(info: Info): number[] {
+  return Object.entries(info)
+    .filter(([name]) => /^slave\d+$/.test(name))
+    .map(([, value]) => infoFields(value))
+    .filter((replica) => replica.state === 'online')
+    .map((replica) => Number(replica.offset));
+}
+
+/** Epoch milliseconds on the node that owns `slot`. */
+export async function serverTime(connection: Connection, slot: number): Promise<number> {
+  const [seconds, micros] = await connection.send<[Bytes, Bytes]>(slot, 'TIME', []);
+  return Number(seconds) * 1000 + Math.floor(Number(micros) / 1000);
+}
+
+/** Undefined where CONFIG is blocked, or the server has no such setting. */
+export async function readConfig(
+  connection: Connection,
+  slot: number,
+  setting: string,
+): Promise<string | undefined> {
+  const reply = await unlessBlocked(
+    connection.send<Bytes[] | Info>(slot, 'CONFIG', ['GET', setting as Bytes]),
+  );
+  return Array.isArray(reply) ? reply[1] : reply?.[setting];
+}

@@ -1,0 +1,40 @@
+import { type Bytes, toBuffer, toBytes, toName } from './bytes';
+
+// Controls, bidirectional overrides and line separators: all that could make a terminal act or lie.
+const UNSAFE_IN_TEXT = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+const UNSAFE_IN_BINARY = /[^\x20-\x7e]/g;
+
+function hexEscapes(bytes: Bytes): string {
+  return toBuffer(bytes).toString('hex').replace(/../g, '\\x$&');
+}
+
+/** Text that is safe to print on one line. */
+export function neutralize(text: string): string {
+  return text.replace(UNSAFE_IN_TEXT, (character) => hexEscapes(toBytes(character)));
+}
+
+/** A name as readable text, with \xNN for unsafe bytes and \\ for a backslash. `unescapeName` reverses it. */
+export function printable(bytes: Bytes): string {
+  const name = toName(bytes.replaceAll('\\', '\\\\') as Bytes);
+  if (typeof name === 'string') return neutralize(name);
+  return toBytes(name).replace(UNSAFE_IN_BINARY, (byte) => hexEscapes(byte as Bytes));
+}
+
+export function unescapeName(text: string): Bytes {
+  return toBytes(text).replace(/\\(?:\\|x([0-9a-f]{2}))/gi, (_, hex?: string) =>
+    hex ? String.fromCharCode(parseInt(hex, 16)) : '\\',
+  ) as Bytes;
+}
+
+export function quoted(bytes: Bytes): string {
+  return `"${printable(bytes)}"`;
+}
+
+/** A keyshard command line about `key` that is safe to paste into a POSIX shell. */
+export function commandLine(command: string, key: Bytes, flags = ''): string {
+  const text = printable(key);
+  const word = /^[\w:.@/-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+  const options = [flags, text.includes('\\') ? '--escaped' : ''].filter(Boolean);
+  const words = text.startsWith('-') ? [...options, '--', word] : [word, ...options];
+  return `keyshard ${command} ${words.join(' ')}`;
+}

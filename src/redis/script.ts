@@ -1,0 +1,35 @@
+import { createHash } from 'node:crypto';
+import type { Bytes } from './bytes';
+
+/**
+ * What a script may do when the server is over maxmemory. A `grows` script is refused before it starts,
+ * so it never stops halfway; the others always run. Only `reads` scripts run on a replica.
+ */
+export type MemoryUse = 'grows' | 'frees' | 'reads';
+
+const SHEBANG: Record<MemoryUse, string> = {
+  grows: '#!lua',
+  frees: '#!lua flags=allow-oom',
+  reads: '#!lua flags=no-writes',
+};
+
+export interface Script {
+  readonly source: Bytes;
+  readonly sha: Bytes;
+}
+
+/** `parts` are ASCII Lua, joined in order. */
+export function defineScript(use: MemoryUse, ...parts: string[]): Script {
+  const source = [SHEBANG[use], ...parts].join('\n') as Bytes;
+  return { source, sha: createHash('sha1').update(source).digest('hex') as Bytes };
+}
+
+/** Call it once per script: two readings can fall on both sides of a deadline. */
+export const NOW_MS = `
+local function nowMs()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end`;
+
+export const TYPE_OF = `
+local function typeOf(key) return redis.call('TYPE', key).ok end`;

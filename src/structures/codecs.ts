@@ -1,0 +1,98 @@
+import type { StandardSchemaV1 } from '@standard-schema/spec';
+import { describe } from '../arguments';
+import { isRounded, parseJson, stringifyJson } from './json-text';
+
+type MaybePromise<T> = T | Promise<T>;
+
+/** Turns values into what Redis stores, and back. Either function throws to reject a value. */
+export type Codec<T> =
+  | {
+      readonly binary?: false;
+      encode(value: T): MaybePromise<string | Buffer>;
+      decode(stored: string): MaybePromise<T>;
+    }
+  | {
+      readonly binary: true;
+      encode(value: T): MaybePromise<string | Buffer>;
+      decode(stored: Buffer): MaybePromise<T>;
+    };
+
+export function andThen<T, Next>(
+  value: MaybePromise<T>,
+  next: (value: T) => MaybePromise<Next>,
+): MaybePromise<Next> {
+  return value instanceof Promise ? value.then(next) : next(value);
+}
+
+const STRING: Codec<string> = {
+  encode(value: unknown) {
+    if (typeof value === 'string' || Buffer.isBuffer(value)) return value;
+    if (Number.isFinite(value) || typeof value === 'bigint') return String(value);
+    throw new Error(
+      `expected a string, got ${describe(value)}; for other values pass a codec such as json()`,
+    );
+  },
+  decode: (stored: string) => stored,
+};
+
+/** The default. As in ioredis, finite numbers and Buffers may be written too. */
+export function string(): Codec<string> {
+  return STRING;
+}
+
+const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
+
+/** Finite numbers, as text that HINCRBY understands. A stored integer that a number cannot hold is an error. */
+export function number(): Codec<number> {
+  return {
+    encode(value: number) {
+      if (Number.isFinite(value)) return String(value);
+      throw new Error(`expected a finite number, got ${describe(value)}`);
+    },
+    decode(stored: string) {
+      const value = Number(stored);
+      if (!DECIMAL.test(stored) || !Number.isFinite(value)) throw new Error('it is not a number');
+      if (isRounded(stored, value))
+        throw new Error('it has more digits than a number holds; read it as a string');
+      return value;
+    },
+  };
+}
+
+export function buffer(): Codec<Buffer> {
+  return {
+    binary: true,
+    encode(value: Buffer) {
+      if (value instanceof Uint8Array) return Buffer.from(value.buffer, value.byteOffset, value.byteLength);
+      throw new Error(`expected a Buffer, got ${describe(value)}`);
+    },
+    decode: (stored: Buffer) => stored,
+  };
+}
+
+function validate<T>(schema: StandardSchemaV1<unknown, T>, value: unknown): MaybePromise<T> {
+  return andThen(schema['~standard'].validate(value), (result) => {
+    if (!result.issues) return result.value;
+    const describeIssue = ({ path = [], message }: StandardSchemaV1.Issue): string =>
+      [path.map((step) => String(typeof step === 'object' ? step.key : step)).join('.'), message]
+        .filter(Boolean)
+        .join(': ');
+    throw new Error(result.issues.slice(0, 3).map(describeIssue).join('; '));
+  });
+}
+
+export const UNCHECKED_JSON: Codec<unknown> = { encode: stringifyJson, decode: parseJson };
+
+/** JSON. With a Standard Schema validator, values are checked when read, and before they are written. */
+export function json<T = unknown>(schema?: StandardSchemaV1<unknown, T>): Codec<T> {
+  if (!schema) return UNCHECKED_JSON as Codec<T>;
+  const decode = (stored: string): MaybePromise<T> => validate(schema, parseJson(stored));
+  return {
+    // The text is what gets checked, so nothing is stored that could not be read back.
+    encode(value: T) {
+      const text = stringifyJson(value);
+      return andThen(decode(text), () => text);
+    },
+    decode,
+  };
+}

@@ -1,0 +1,88 @@
+import { describe, invalidArgument } from '../arguments';
+import { KeyshardError, messageOf } from '../errors';
+import { type Bytes, toBuffer, toBytes, toText } from '../redis/bytes';
+import { neutralize, quoted } from '../redis/quoting';
+import type { Codec } from './codecs';
+
+/** Where values are strings, ioredis takes numbers and Buffers too. */
+export type Input<T> = string extends T ? T | number | Buffer : T;
+
+export function checkCodec<T>(codec: Codec<T>): Codec<T> {
+  if (typeof codec?.encode === 'function' && typeof codec.decode === 'function') return codec;
+  throw invalidArgument(`codec must have encode and decode, as json() does; it is ${describe(codec)}.`);
+}
+
+function mapAll<Item, Result>(
+  items: readonly Item[],
+  convert: (item: Item, index: number) => Result | Promise<Result>,
+): Result[] | Promise<Result[]> {
+  const results: (Result | Promise<Result>)[] = [];
+  try {
+    for (let index = 0; index < items.length; index++) results.push(convert(items[index]!, index));
+  } catch (error) {
+    // Checks that are already under way must not be left to reject unobserved.
+    void Promise.allSettled(results.filter((result) => result instanceof Promise));
+    throw error;
+  }
+  return results.some((result) => result instanceof Promise) ? Promise.all(results) : (results as Result[]);
+}
+
+/** A codec at work on one key: bytes in and out, and errors that say where. It stays synchronous if it can. */
+export class Values<T> {
+  constructor(
+    private readonly codec: Codec<T>,
+    private readonly key: Bytes,
+  ) {
+    checkCodec(codec);
+  }
+
+  encode(value: unknown, field?: Bytes): Bytes | Promise<Bytes> {
+    try {
+      const stored = this.codec.encode(value as T);
+      return stored instanceof Promise
+        ? stored.then(toBytes).catch((error: unknown) => this.fail('write', error, field))
+        : toBytes(stored);
+    } catch (error) {
+      return this.fail('write', error, field);
+    }
+  }
+
+  decode(stored: Bytes, field?: Bytes): T | Promise<T> {
+    const { codec } = this;
+    try {
+      const value = codec.binary ? codec.decode(toBuffer(stored)) : codec.decode(toText(stored));
+      return value instanceof Promise
+        ? value.catch((error: unknown) => this.fail('read', error, field))
+        : value;
+    } catch (error) {
+      return this.fail('read', error, field);
+    }
+  }
+
+  decodeOrNull(stored: Bytes | null, field?: Bytes): T | null | Promise<T> {
+    return stored === null ? null : this.decode(stored, field);
+  }
+
+  encodeAll(values: readonly unknown[], fields?: readonly Bytes[]): Bytes[] | Promise<Bytes[]> {
+    return mapAll(values, (value, index) => this.encode(value, fields?.[index]));
+  }
+
+  decodeAll(stored: readonly Bytes[], fields?: readonly Bytes[]): T[] | Promise<T[]> {
+    return mapAll(stored, (value, index) => this.decode(value, fields?.[index]));
+  }
+
+  decodeAllOrNull(
+    stored: readonly (Bytes | null)[],
+    fields?: readonly Bytes[],
+  ): (T | null)[] | Promise<(T | null)[]> {
+    return mapAll<Bytes | null, T | null>(stored, (value, index) =>
+      this.decodeOrNull(value, fields?.[index]),
+    );
+  }
+
+  private fail(action: 'read' | 'write', cause: unknown, field: Bytes | undefined): never {
+    const place = `${field === undefined ? '' : `${quoted(field)} in `}${quoted(this.key)}`;
+    const lead = action === 'read' ? `The codec cannot read ${place}` : `Nothing was written to ${place}`;
+    throw new KeyshardError('INVALID_VALUE', `${lead}: ${neutralize(messageOf(cause))}.`, { cause });
+  }
+}

@@ -1,0 +1,90 @@
+import assert from 'node:assert/strict';
+import { keyStatus, ShardedHash } from '../../src';
+import { StoredKey } from '../../src/layout/stored-key';
+import { digest, fields, fillHash, halfSplit, rejects, split } from '../support/data';
+import { suite } from '../support/suite';
+
+const EVICTING = ['maxmemory', '100mb', 'maxmemory-policy', 'allkeys-lru'];
+
+suite('eviction', (test) => {
+  test.both('one node that may evict is enough to refuse', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 10);
+    await deployment.servers.at(-1)!.admin.call('CONFIG', 'SET', ...EVICTING);
+    const before = await digest(deployment);
+    await rejects(split(redis, 'h', 4), 'MAY_EVICT', /allkeys-lru.*--cache/);
+    await rejects(
+      new ShardedHash(deployment.connect(), 'new', { shards: 4 }).hset('f', 'v'),
+      'MAY_EVICT',
+      /cache: true/,
+    );
+    assert.deepEqual(await digest(deployment), before);
+    assert.equal(await new ShardedHash(redis, 'plain').hset('f', 'v'), 1);
+  });
+
+  test.standalone(
+    'a volatile policy refuses only layouts with a TTL, and no limit refuses none',
+    async (deployment) => {
+      const { redis } = deployment;
+      await Promise.all(['a', 'b', 'ttl'].map((key) => fillHash(redis, key, 10)));
+      await redis.expire('ttl', 100);
+      await deployment.configure('maxmemory', '100mb', 'maxmemory-policy', 'volatile-lru');
+      await rejects(split(redis, 'a', 4, { expiring: true }), 'MAY_EVICT');
+      await rejects(split(redis, 'ttl', 4), 'MAY_EVICT');
+      await split(redis, 'a', 4);
+      await deployment.configure('maxmemory', 0, 'maxmemory-policy', 'allkeys-lru');
+      await split(redis, 'b', 4);
+    },
+  );
+
+  test.both('a cache puts back an evicted fence or manifest', async (deployment) => {
+    const { redis } = deployment;
+    await deployment.configure(...EVICTING);
+    const contents = await fillHash(redis, 'h', 100);
+    await split(redis, 'h', 4, { cache: true });
+    for (const evicted of ['h', StoredKey.of(redis, 'h').names.manifest]) {
+      await redis.del(evicted);
+      assert.deepEqual(await new ShardedHash(deployment.connect(), 'h').hgetall(), contents);
+      assert.equal(await redis.exists(evicted), 1);
+    }
+  });
+
+  test.standalone(
+    'a cache works, and its move ends, whichever key is evicted during it',
+    async (deployment) => {
+      const { redis } = deployment;
+      for (const role of ['gate', 'frozen', 'touched', 'count', 'manifest', 'progress', '[0-9]']) {
+        await new ShardedHash(deployment.connect(), 'h', { shards: 2, cache: true }).hset(fields(600));
+        const runner = await halfSplit(deployment, 'h', 3);
+        const hash = new ShardedHash(deployment.connect(), 'h');
+        await hash.hset('f1', 'new');
+        await redis.del(await deployment.keys(`*:${role}`));
+        await hash.hset('f2', 'new');
+        assert.equal(await hash.hget('f2'), 'new');
+        assert.equal((await runner.finish()).shards, 3);
+        await redis.flushall();
+      }
+    },
+  );
+
+  test.standalone('a cache keeps working while Redis really evicts', async (deployment) => {
+    const { redis } = deployment;
+    const hash = new ShardedHash(redis, 'h', { shards: 8, cache: true });
+    await hash.hset(fields(100));
+    await split(redis, 'h', 4);
+    const used = Number(await deployment.servers[0]!.info('used_memory'));
+    await deployment.configure('maxmemory', used + 3_000_000, 'maxmemory-policy', 'allkeys-random');
+    for (let round = 0; round < 25; round++) {
+      await Promise.all(
+        Array.from({ length: 50 }, (_, index) => redis.set(`flood:${round}:${index}`, 'x'.repeat(20_000))),
+      );
+      const fresh = new ShardedHash(deployment.connect(), 'h', { shards: 8, cache: true });
+      await fresh.hset('f', round);
+      assert.ok([String(round), null].includes(await fresh.hget('f')));
+    }
+    assert.ok(Number(await deployment.servers[0]!.info('evicted_keys')) > 500);
+    await deployment.configure('maxmemory', 0);
+    await new ShardedHash(deployment.connect(), 'h', { shards: 8, cache: true }).hset('f', 'v');
+    assert.equal((await keyStatus(redis, 'h')).cache, true);
+  });
+});

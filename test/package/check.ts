@@ -1,0 +1,69 @@
+// Installs keyshard as users do, from the packed tarball and from a git URL, and splits a key with each.
+import assert from 'node:assert/strict';
+import { execFileSync } from 'node:child_process';
+import { readdirSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { pathToFileURL } from 'node:url';
+import { scratchFolder } from '../support/children';
+import { fillHash } from '../support/data';
+import { type Deployment, startStandalone } from '../support/deployment';
+import { ROOT } from '../support/paths';
+
+const PROGRAM = `import { Redis } from 'ioredis';
+import { ShardedHash } from 'keyshard';
+const redis = new Redis(process.env.REDIS_URL ?? '');
+const value: string | null = await new ShardedHash(redis, 'h').hget('f7');
+console.log(value);
+redis.disconnect();
+`;
+
+function run(cwd: string, command: string, args: string[], env = {}) {
+  return execFileSync(command, args, {
+    cwd,
+    encoding: 'utf8',
+    timeout: 300_000,
+    env: { ...process.env, ...env },
+    stdio: ['ignore', 'pipe', 'inherit'],
+  });
+}
+
+async function installAndSplit({ redis, url }: Deployment, ...packages: string[]) {
+  const project = scratchFolder();
+  writeFileSync(join(project, 'package.json'), '{}');
+  writeFileSync(join(project, 'app.mts'), PROGRAM);
+  run(project, 'npm', ['install', '--prefer-offline', '@types/node@20', ...packages]);
+  await redis.flushall();
+  await fillHash(redis, 'h', 2000);
+
+  run(project, join(project, 'node_modules/.bin/keyshard'), ['split', 'h', '--shards', '4', '--yes'], {
+    REDIS_URL: url,
+  });
+  assert.equal(await redis.type('h'), 'string');
+  run(project, join(ROOT, 'node_modules/.bin/tsc'), [
+    '--strict',
+    '--module',
+    'node20',
+    '--types',
+    'node',
+    'app.mts',
+  ]);
+  assert.equal(run(project, process.execPath, ['app.mjs'], { REDIS_URL: url }), 'v7\n');
+}
+
+async function main() {
+  const packed = scratchFolder();
+  run(ROOT, 'npm', ['pack', '--silent', '--pack-destination', packed]);
+  const tarball = join(packed, readdirSync(packed)[0]!);
+  console.log(run(ROOT, 'npx', ['publint', '--strict', tarball]), run(ROOT, 'npx', ['attw', tarball]));
+
+  const deployment = await startStandalone();
+  await installAndSplit(deployment, tarball, 'ioredis@5.11.1');
+  await installAndSplit(deployment, `git+${pathToFileURL(ROOT).href}`);
+  await deployment.stop();
+  console.log('The tarball and the git URL each install and split a key.');
+}
+
+main().catch((error: unknown) => {
+  console.error(error);
+  process.exit(1);
+});

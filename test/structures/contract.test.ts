@@ -1,0 +1,102 @@
+import assert from 'node:assert/strict';
+import * as v6 from 'ioredis';
+import * as v5 from 'ioredis5';
+import * as v60 from 'ioredis60';
+import { abortMove, buffer, cleanupKey, keyStatus, listKeys, planSplit, ShardedHash } from '../../src';
+import { fields, split } from '../support/data';
+import { type Deployment, startCluster, startSentinel } from '../support/deployment';
+import { Stepper } from '../support/stepper';
+import { suite } from '../support/suite';
+
+const EVERYTHING = { keyPrefix: '{app}:', stringNumbers: true, enableAutoPipelining: true };
+const CLIENTS: [string, object, Record<string, any>][] = [
+  ['ioredis 5', v5, {}],
+  ['ioredis 5, prefix', v5, { keyPrefix: 'a{}b{c}用:' }],
+  ['ioredis 5, all options', v5, EVERYTHING],
+  ['ioredis 6.0, all options', v60, { ...EVERYTHING, replyMapping: 'resp3' }],
+  ['ioredis 6', v6, {}],
+  ['ioredis 6, RESP2', v6, { protocol: 2, keyPrefix: 'p:' }],
+  ['ioredis 6, RESP3 shapes', v6, { replyMapping: 'resp3' }],
+  ['ioredis 6, all options', v6, { ...EVERYTHING, replyMapping: 'resp3' }],
+];
+
+const BINARY = Buffer.from([0xff, 0, 0xfe]);
+
+async function useHash(redis: v6.Redis, contents: Record<string, string>) {
+  const hash = new ShardedHash(redis, 'h');
+  const replies = await Promise.all([
+    hash.hget('f1'),
+    hash.hmget('f2', 'none'),
+    hash.hexists('f3'),
+    hash.hstrlen('f10'),
+    hash.hlen(),
+    hash.ttl(),
+  ]);
+  assert.deepEqual(replies, ['v1', ['v2', null], 1, 3, 300, -1]);
+  assert.equal(await hash.hset({ 名: '值', n: 1 }), 2);
+  assert.deepEqual(
+    [await hash.hincrby('n', 2), await hash.hincrbyfloat('n', 0.5), await hash.hsetnx('n', 'x')],
+    [3, '3.5', 0],
+  );
+  assert.deepEqual(await hash.hgetall(), { ...contents, 名: '值', n: '3.5' });
+  assert.equal((await hash.hrandfield(5, 'WITHVALUES')).length, 10);
+  const bytes = new ShardedHash(redis, 'h', { codec: buffer() });
+  await bytes.hset(BINARY, BINARY);
+  assert.deepEqual(await bytes.hget(BINARY), BINARY);
+  assert.equal(await hash.hdel('名', 'n', BINARY, 'none'), 3);
+}
+
+async function hashContract(deployment: Deployment, connect: () => v6.Redis, prefix = '') {
+  const redis = connect();
+  const contents = fields(300);
+  await deployment.redis.hset(`${prefix}h`, contents);
+  await useHash(redis, contents);
+  assert.deepEqual((await planSplit(redis, 'h', { shards: 7 })).notices, []);
+
+  const runner = new Stepper(connect(), (client) => split(client, 'h', 7));
+  await runner.stepUntil(async () => (await keyStatus(redis, 'h')).phase === 'copying');
+  await useHash(redis, contents);
+  await abortMove(redis, 'h');
+  await assert.rejects(runner.finish(), { code: 'MOVE_ABORTED' });
+
+  await split(redis, 'h', 7, { expiring: true });
+  await cleanupKey(redis, 'h');
+  await useHash(redis, contents);
+  assert.deepEqual(
+    (await listKeys(redis)).map(({ key }) => key),
+    [`${prefix}h`],
+  );
+  assert.deepEqual(await new ShardedHash(deployment.redis, `${prefix}h`).hgetall(), contents);
+
+  const created = new ShardedHash(redis, 'new', { shards: 4, expiring: true });
+  await created.hset('a', '1');
+  assert.deepEqual([await created.expire(100), await created.ttl(), await created.persist()], [1, 100, 1]);
+  await created.clear();
+  assert.equal(await created.hlen(), 0);
+}
+
+async function contract(deployment: Deployment, library: object, options: Record<string, any>) {
+  const connect = () => deployment.connect(options, library);
+  await hashContract(deployment, connect, options.keyPrefix);
+}
+
+suite('contract with ioredis', (test) => {
+  for (const [name, library, options] of CLIENTS)
+    test.both(name, (deployment) => contract(deployment, library, options));
+
+  test.on(startSentinel, 'Sentinel', async (deployment) => {
+    await contract(deployment, v5, { keyPrefix: 'five:' });
+    await contract(deployment, v6, { keyPrefix: 'six:' });
+  });
+
+  test.on(
+    () => startCluster({ replicas: true }),
+    'scaleReads sends no read to a replica',
+    async (deployment) => {
+      await contract(deployment, v5, { scaleReads: 'slave', keyPrefix: 'five:' });
+      await contract(deployment, v6, { scaleReads: 'all', keyPrefix: 'six:' });
+      for (const replica of deployment.servers.slice(3))
+        assert.doesNotMatch(await replica.admin.info('commandstats'), /hget|hscan|hlen/);
+    },
+  );
+});

@@ -1,0 +1,99 @@
+import assert from 'node:assert/strict';
+import type { Redis } from 'ioredis';
+import { KeyshardError, keyStatus, splitKey, type SplitOptions } from '../../src';
+import { StoredKey } from '../../src/layout/stored-key';
+import type { Deployment } from './deployment';
+import { Stepper } from './stepper';
+
+export function fields(count: number, valueOf = (index: number) => `v${index}`) {
+  return Object.fromEntries(Array.from({ length: count }, (_, index) => [`f${index}`, valueOf(index)]));
+}
+
+export async function fillHash(
+  redis: Redis,
+  key: string,
+  count: number,
+  valueOf?: (index: number) => string,
+) {
+  const contents = fields(count, valueOf);
+  await redis.hset(key, Object.entries(contents).flat());
+  return contents;
+}
+
+/** A split that does not stay to watch for old code. */
+export function split(
+  redis: Redis,
+  key: string | Buffer,
+  shards: number,
+  options: Partial<SplitOptions> = {},
+) {
+  return splitKey(redis, key, { shards, allowDirectCalls: true, ...options });
+}
+
+export async function manifestOf(redis: Redis, key: string): Promise<any> {
+  return (await StoredKey.of(redis, key).load()).manifest;
+}
+
+/** A split that is held just after it has published, or has reached `phase`. */
+export async function heldSplit(
+  deployment: Deployment,
+  key: string,
+  shards: number,
+  { phase = 'copying', ...options }: any = {},
+) {
+  const runner = new Stepper(deployment.connect(), (client) => split(client, key, shards, options));
+  await runner.stepUntil(async () => (await manifestOf(deployment.redis, key)).phase === phase);
+  return runner;
+}
+
+/** A split that is held once some elements have been copied. */
+export async function halfSplit(deployment: Deployment, key: string, shards: number, options: any = {}) {
+  let copied = 0;
+  const runner = await heldSplit(deployment, key, shards, options);
+  const { target } = await manifestOf(deployment.redis, key);
+  await runner.stepUntil(async () => (copied ||= (await deployment.keys(`*:${target.id}:*:count`)).length));
+  return runner;
+}
+
+export async function phaseOf(redis: Redis, key: string) {
+  return (await keyStatus(redis, key)).phase;
+}
+
+export async function rejects(work: Promise<unknown> | (() => unknown), code: string, message = /./) {
+  await assert.rejects(
+    async () => (typeof work === 'function' ? work() : work),
+    (error: any) => {
+      assert.ok(error instanceof KeyshardError, error);
+      assert.equal(error.code, code, error.stack);
+      assert.match(error.message, message);
+      return true;
+    },
+  );
+}
+
+export async function collect<T>(items: AsyncIterable<T>) {
+  const all: T[] = [];
+  for await (const item of items) all.push(item);
+  return all;
+}
+
+/** How often the primaries ran each command during `work`, those inside scripts included. */
+export async function commandsDuring(deployment: Deployment, work: () => Promise<unknown>) {
+  const admins = (await deployment.primaries()).map((server) => server.admin);
+  await Promise.all(admins.map((admin) => admin.config('RESETSTAT')));
+  await work();
+  const calls: Record<string, number> = {};
+  for (const admin of admins) {
+    for (const [, name, count] of (await admin.info('commandstats')).matchAll(
+      /cmdstat_([^:]+):calls=(\d+)/g,
+    )) {
+      if (name !== 'config|resetstat') calls[name!] = (calls[name!] ?? 0) + Number(count);
+    }
+  }
+  return calls;
+}
+
+/** Every key with its exact contents, for showing that nothing changed. */
+export async function digest(deployment: Deployment) {
+  return deployment.onPrimaries((admin) => admin.call('DEBUG', 'DIGEST'));
+}

@@ -1,0 +1,160 @@
+import * as ioredis from 'ioredis';
+import { freePort, HOST, quiet, Server } from './server';
+import { until } from './wait';
+
+export interface Site {
+  kind: 'standalone' | 'cluster' | 'sentinel';
+  ports: number[];
+}
+
+const SENTINEL_NAME = 'main';
+
+/** `library` is a copy of ioredis. Options that belong to a cluster's nodes are put there. */
+export function connectTo(
+  { kind, ports }: Site,
+  options: Record<string, any> = {},
+  library: any = ioredis,
+): ioredis.Redis {
+  const endpoints = ports.map((port) => ({ host: HOST, port }));
+  if (kind === 'standalone') return quiet(new library.Redis({ ...endpoints[0], ...options }));
+  if (kind === 'sentinel')
+    return quiet(
+      new library.Redis({ sentinels: endpoints, name: SENTINEL_NAME, failoverDetector: true, ...options }),
+    );
+  const {
+    keyPrefix,
+    scaleReads = 'master',
+    enableAutoPipelining,
+    retryDelayOnFailover = 100,
+    ...redisOptions
+  } = options;
+  const clusterOptions = {
+    ...(keyPrefix && { keyPrefix }),
+    scaleReads,
+    enableAutoPipelining,
+    retryDelayOnFailover,
+  };
+  return quiet(new library.Cluster(endpoints, { ...clusterOptions, redisOptions }));
+}
+
+/** Servers that a test, the demo or a benchmark has started, and the clients that it has made for them. */
+export class Deployment {
+  readonly site: Site;
+  redis: ioredis.Redis;
+  private readonly clients: ioredis.Redis[] = [];
+
+  constructor(
+    kind: Site['kind'],
+    readonly servers: Server[],
+    readonly sentinels: Server[] = [],
+  ) {
+    this.site = { kind, ports: (kind === 'sentinel' ? sentinels : servers).map((server) => server.port) };
+    this.redis = this.connect();
+  }
+
+  get url() {
+    const { kind, ports } = this.site;
+    return kind === 'sentinel'
+      ? `redis+sentinel://${HOST}:${ports[0]}/${SENTINEL_NAME}`
+      : `redis://${HOST}:${ports[0]}`;
+  }
+
+  connect(options?: Record<string, any>, library?: any) {
+    const client = connectTo(this.site, options, library);
+    this.clients.push(client);
+    return client;
+  }
+
+  async primaries() {
+    const alive = this.servers.filter((server) => server.process.signalCode === null);
+    const roles = await Promise.all(alive.map((server) => server.info('role')));
+    return alive.filter((_, index) => roles[index] === 'master');
+  }
+
+  async onPrimaries<T>(action: (admin: ioredis.Redis) => Promise<T>) {
+    return Promise.all((await this.primaries()).map((server) => action(server.admin)));
+  }
+
+  async keys(pattern = '*') {
+    return (await this.onPrimaries((admin) => admin.keys(pattern))).flat().sort();
+  }
+
+  configure(...settings: (string | number)[]) {
+    return Promise.all(this.servers.map((server) => server.admin.call('CONFIG', 'SET', ...settings)));
+  }
+
+  /** Closes every client, so that no cached layout is left, and empties the servers. */
+  async reset() {
+    for (const client of this.clients.splice(0)) client.disconnect();
+    await this.configure('maxmemory', 0, 'maxmemory-policy', 'noeviction');
+    await this.onPrimaries((admin) => admin.flushall());
+    this.redis = this.connect();
+  }
+
+  async stop() {
+    for (const client of this.clients) client.disconnect();
+    await Promise.all([...this.sentinels, ...this.servers].map((server) => server.stop()));
+  }
+}
+
+export async function startStandalone(config: string[] = []) {
+  return new Deployment('standalone', [await Server.start(config)]);
+}
+
+export function replicaInSync(replica: Server) {
+  return until('the replica is in sync', async () => (await replica.info('master_link_status')) === 'up');
+}
+
+export async function startCluster({ replicas = false, config = [] as string[] } = {}) {
+  const settings = [
+    'cluster-enabled yes',
+    `cluster-node-timeout ${replicas ? 1000 : 15_000}`,
+    'cluster-replica-validity-factor 0',
+    ...config,
+  ];
+  const start = () => Server.start(async () => [...settings, `cluster-port ${await freePort()}`]);
+  const servers = await Promise.all(Array.from({ length: replicas ? 6 : 3 }, start));
+  const firstSlots = [0, 5461, 10_923, 16_384];
+
+  for (const [index, { admin }] of servers.entries()) {
+    await admin.call('CLUSTER', 'SET-CONFIG-EPOCH', index + 1);
+    if (index < 3)
+      await admin.call('CLUSTER', 'ADDSLOTSRANGE', firstSlots[index]!, firstSlots[index + 1]! - 1);
+  }
+  for (const [index, server] of servers.entries()) {
+    const [, busPort] = (await server.admin.config('GET', 'cluster-port')) as string[];
+    for (const other of servers.slice(0, index))
+      await other.admin.call('CLUSTER', 'MEET', HOST, server.port, busPort!);
+  }
+  for (const [index, replica] of servers.slice(3).entries()) {
+    const primaryId = await servers[index]!.admin.cluster('MYID');
+    await until('the replica knows its primary', () => replica.admin.cluster('REPLICATE', primaryId));
+  }
+  await Promise.all(servers.slice(3).map(replicaInSync));
+  for (const { admin } of servers) {
+    await until('the cluster is up', async () => {
+      const knownReplicas = ((await admin.cluster('NODES')) as string).match(/slave/g)?.length ?? 0;
+      return (
+        knownReplicas === servers.length - 3 && (await admin.cluster('INFO')).includes('cluster_state:ok')
+      );
+    });
+  }
+  return new Deployment('cluster', servers);
+}
+
+export async function startSentinel() {
+  const primary = await Server.start();
+  const replica = await Server.start([`replicaof ${HOST} ${primary.port}`]);
+  await replicaInSync(replica);
+  const config = [
+    `sentinel monitor ${SENTINEL_NAME} ${HOST} ${primary.port} 1`,
+    `sentinel down-after-milliseconds ${SENTINEL_NAME} 1000`,
+    `sentinel failover-timeout ${SENTINEL_NAME} 2000`,
+  ];
+  const sentinel = await Server.start(config, ['--sentinel']);
+  await until('the Sentinel sees the replica', async () => {
+    const [known] = (await sentinel.admin.call('SENTINEL', 'REPLICAS', SENTINEL_NAME)) as string[][];
+    return known?.[known.indexOf('master-link-status') + 1] === 'ok';
+  });
+  return new Deployment('sentinel', [primary, replica], [sentinel]);
+}

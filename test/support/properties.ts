@@ -1,0 +1,15 @@
+import fc from 'fast-check';
+
+export const SEED = Number(process.env.SEED ?? 20_260_101);
+
+export function check(property: fc.IRawProperty<any>, numRuns = 200) {
+  return fc.assert(property, { seed: SEED, numRuns: numRuns * Number(process.env.RUNS ?? 1) });
+}
+
+/** Short names, thick with the characters that key naming has to get right. */
+export const awkwardKey = fc
+  .array(
+    fc.constantFrom('{', '}', '{}', 'a', 'b', ':', '0', '{0}', ':ks:', ':kso:', 'manifest', '用', '\n', '*'),
+    { maxLength: 6 },
+  )
+  .map((parts) => parts.join(''));

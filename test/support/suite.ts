@@ -1,0 +1,70 @@
+import { inspect } from 'node:util';
+import { suite as uvuSuite } from 'uvu';
+import { type Deployment, startCluster, startStandalone } from './deployment';
+import { tally } from './tally';
+
+const TIME_LIMIT_MS = 90_000;
+
+type Body<Argument = void> = (argument: Argument) => unknown;
+
+const started: Partial<Record<'standalone' | 'cluster', Promise<Deployment>>> = {};
+
+/** uvu hides `cause`, takes a rejection with a non-Error for a pass, and has no time limit. */
+async function guarded(name: string, body: Body) {
+  const startedAt = performance.now();
+  let timer: NodeJS.Timeout | undefined;
+  const limit = new Promise(
+    (_, reject) => (timer = setTimeout(reject, TIME_LIMIT_MS, new Error('The test ran out of time'))),
+  );
+  try {
+    await Promise.race([body(), limit]);
+    tally.passed++;
+  } catch (error) {
+    throw Object.assign(new Error(inspect(error, { depth: 4 })), { stack: '\n' });
+  } finally {
+    clearTimeout(timer);
+    if (process.env.TIMES) console.log(`${Math.round(performance.now() - startedAt)} ms: ${name}`);
+  }
+}
+
+export interface Test {
+  (name: string, body: Body): void;
+  /** On the shared, emptied standalone server. */
+  standalone(name: string, body: Body<Deployment>): void;
+  /** On the shared, emptied cluster of three primaries. */
+  cluster(name: string, body: Body<Deployment>): void;
+  both(name: string, body: Body<Deployment>): void;
+  /** On servers of its own. */
+  on(start: () => Promise<Deployment>, name: string, body: Body<Deployment>): void;
+}
+
+export function suite(title: string, define: (test: Test) => void) {
+  const uvuTest = uvuSuite(title);
+  const test = (name: string, body: Body) => {
+    if (!new RegExp(process.env.ONLY ?? '').test(name)) return;
+    tally.declared++;
+    uvuTest(name, () => guarded(name, body));
+  };
+  const shared = (kind: 'standalone' | 'cluster') => (name: string, body: Body<Deployment>) =>
+    test(`${name} (${kind})`, async () => {
+      const deployment = await (started[kind] ??= kind === 'cluster' ? startCluster() : startStandalone());
+      try {
+        await body(deployment);
+      } finally {
+        await deployment.reset();
+      }
+    });
+  const [standalone, cluster] = [shared('standalone'), shared('cluster')];
+  const both: Test['both'] = (name, body) => [standalone, cluster].forEach((on) => on(name, body));
+  const on: Test['on'] = (start, name, body) =>
+    test(name, async () => {
+      const deployment = await start();
+      try {
+        await body(deployment);
+      } finally {
+        await deployment.stop();
+      }
+    });
+  define(Object.assign(test, { standalone, cluster, both, on }));
+  uvuTest.run();
+}

@@ -1,0 +1,1 @@
+export const tally = { declared: 0, passed: 0 };
