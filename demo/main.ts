@@ -1,5 +1,6 @@
 import { parseArgs } from 'node:util';
 import { type Deployment, startCluster, startStandalone } from '../test/support/deployment';
+import { migrationScene } from './migration-scene';
 import { FULL_SIZE } from './online-users';
 import { splitScene } from './split-scene';
 
@@ -16,6 +17,7 @@ async function main(): Promise<void> {
   const { full } = parseArgs({ options: { full: { type: 'boolean' } } }).values;
   if (full) return on(startCluster, (deployment) => splitScene(deployment, FULL_SIZE));
   await on(startStandalone, (deployment) => splitScene(deployment, 300_000));
+  await on(startStandalone, migrationScene);
 }
 
 main().catch((error: unknown) => {

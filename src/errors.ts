@@ -36,7 +36,7 @@ export class KeyshardError extends Error {
   }
 }
 
-export function hasCode(error: unknown, ...codes: ErrorCode[]): error is KeyshardError {
+export function hasCode(error: unknown, ...codes: ErrorCode[]): boolean {
   return error instanceof KeyshardError && codes.includes(error.code);
 }
 

@@ -1,9 +1,11 @@
 export { type ErrorCode, KeyshardError } from './errors';
 export type { RedisClient } from './redis/client';
 
+export { BoundedList, type BoundedListOptions } from './structures/bounded-list';
 export { buffer, type Codec, json, number, string } from './structures/codecs';
 export type { ShardedOptions } from './structures/sharded-collection';
 export { ShardedHash, type ShardedHashOptions } from './structures/sharded-hash';
+export { SplitObject, type SplitObjectOptions } from './structures/split-object';
 
 export type { Forecast, SplitPlan } from './move/plan/plan';
 export type { Progress } from './move/protocol/progress-record';
@@ -18,3 +20,11 @@ export {
   pauseMove,
   resumeMove,
 } from './move/steer';
+
+export { boundList, type BoundListOptions } from './migrations/kinds/bound-list';
+export { shardHash, type ShardOptions } from './migrations/kinds/shard-collection';
+export { splitObjects, type SplitObjectsOptions } from './migrations/kinds/split-objects';
+export type { Migration } from './migrations/migration';
+export { type MigrationOutcome, Migrator, type MigratorOptions } from './migrations/migrator';
+export type { MigrationStatus } from './migrations/order';
+export { createMigration } from './migrations/template';

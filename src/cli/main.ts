@@ -6,6 +6,7 @@ import { isConnectionFailure, isReplyError } from '../redis/failures';
 import { hideCredentials } from './address';
 import { addAbort } from './commands/abort';
 import { addCleanup } from './commands/cleanup';
+import { addMigrate } from './commands/migrate';
 import { addPauseAndResume } from './commands/pause';
 import { addRepair } from './commands/repair';
 import { addSplit } from './commands/split';
@@ -36,7 +37,8 @@ function createProgram(): Command {
             .replaceAll('\n', ' '),
         ),
     });
-  for (const add of [addSplit, addStatus, addPauseAndResume, addAbort, addCleanup, addRepair]) add(program);
+  for (const add of [addSplit, addStatus, addPauseAndResume, addAbort, addCleanup, addRepair, addMigrate])
+    add(program);
   return program;
 }
 
@@ -45,7 +47,8 @@ function exitCodeFor(error: unknown): number {
   const isExpected = error instanceof KeyshardError || isReplyError(error) || isConnectionFailure(error);
   if (isExpected) complain(messageOf(error));
   else console.error(hideCredentials((error as Error).stack ?? messageOf(error)));
-  const isUsageOrConnection = hasCode(error, 'INVALID_ARGUMENT', 'UNAVAILABLE') || isConnectionFailure(error);
+  const isUsageOrConnection =
+    hasCode(error, 'INVALID_ARGUMENT', 'BAD_MIGRATION', 'UNAVAILABLE') || isConnectionFailure(error);
   return isUsageOrConnection ? BAD_USAGE_OR_NO_CONNECTION : REFUSED;
 }
 

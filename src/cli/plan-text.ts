@@ -1,4 +1,6 @@
 import { formatBytes, formatCount, plural } from '../format';
+import type { ListPlan } from '../migrations/migration';
+import type { MigrationOutcome } from '../migrations/migrator';
 import type { SplitPlan } from '../move/plan/plan';
 import { facts, show, table } from './output';
 
@@ -11,6 +13,8 @@ export function describeSplitPlan(plan: SplitPlan): string[] {
   const subject = `${type} ${show(key)}`;
   if (action === 'none')
     return [`The ${subject} is already ${shards === 1 ? '' : 'in '}${layoutName(shards)}. Nothing to do.`];
+  if (action === 'create')
+    return [`The ${subject} does not exist. Create it empty, in ${layoutName(shards)}.`];
   if (!forecast) return [`Resume the move of the ${subject}, to ${layoutName(shards)}.`];
 
   const { elements, fullestShard, bytesNow, bytesDuring, bytesAfter, nodes } = forecast;
@@ -31,4 +35,75 @@ export function describeSplitPlan(plan: SplitPlan): string[] {
     ]),
     ...(nodes.length > 1 ? table([['node', 'shards', 'memory'], ...spread], '  ') : []),
   ];
+}
+
+const MAX_KEYS_SHOWN = 20;
+
+function describeListPlan({
+  key,
+  length,
+  keep,
+  max,
+  cut,
+  head,
+  tail,
+  bytesNow,
+  bytesAfter,
+}: ListPlan): string[] {
+  const end = (name: string, sample: string[]): [string, string] => [
+    `${name} (${name === keep ? 'kept' : 'goes'})`,
+    sample.map((element) => `"${element}"`).join(', '),
+  ];
+  return [
+    `Cut the list ${show(key)} from ${formatCount(length)} to ${plural(max, 'element')}: ${formatCount(cut)} go.`,
+    ...facts([
+      end('head', head),
+      end('tail', tail),
+      [
+        'memory',
+        `about ${formatBytes(bytesNow)} now and during the migration, ${formatBytes(bytesAfter)} after cleanup`,
+      ],
+    ]),
+  ];
+}
+
+function describeSkipped({ skipped, skippedCount }: MigrationOutcome): string[] {
+  const more =
+    skippedCount > skipped.length
+      ? [`...and ${formatCount(skippedCount - skipped.length)} more left untouched.`]
+      : [];
+  return [...skipped.map(({ key, reason }) => `Left untouched: ${show(key)}: ${reason}.`), ...more];
+}
+
+function section({ name, kind, summary }: MigrationOutcome, lines: string[]): string[] {
+  return [`${name}: ${kind}, ${summary}`, ...lines.map((line) => `  ${line}`)];
+}
+
+export function describeMigrationPlan(outcome: MigrationOutcome): string[] {
+  const { changed, splits, lists, bytesByPart, refusal } = outcome;
+  if (refusal) return section(outcome, [`Would be refused: ${refusal}`]);
+  const keys = [...splits.map(describeSplitPlan), ...lists.map(describeListPlan)].slice(0, MAX_KEYS_SHOWN);
+  const parts = Object.entries(bytesByPart).map(([part, bytes]): [string, string] => [
+    part,
+    `${formatBytes(bytes / changed)} on average, ${formatBytes(bytes)} in all`,
+  ]);
+  return section(outcome, [
+    ...(changed === 0 ? ['No key changes.'] : []),
+    ...keys.flat(),
+    ...(keys.length > 0 && changed > keys.length
+      ? [`...and ${plural(changed - keys.length, 'more key')}; --json lists more.`]
+      : []),
+    ...(parts.length > 0
+      ? [`Convert ${plural(changed, 'key')}, each in place, with no second copy.`, ...facts(parts)]
+      : []),
+    ...new Set(splits.flatMap((split) => split.notices)),
+    ...describeSkipped(outcome),
+  ]);
+}
+
+export function describeMigrationResult(outcome: MigrationOutcome, verb: string): string[] {
+  return section(outcome, [
+    `${verb}: ${plural(outcome.changed, 'key')} changed.`,
+    ...describeSkipped(outcome),
+  ]);
 }

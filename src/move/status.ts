@@ -1,4 +1,4 @@
-import { hasCode } from '../errors';
+import { hasCode, messageOf } from '../errors';
 import { type CollectionName, destination, type Manifest, restsOnPlain } from '../layout/manifest';
 import { parseCompanion } from '../layout/names';
 import { type Layout, StoredKey } from '../layout/stored-key';
@@ -121,6 +121,6 @@ export async function statusOrProblem(key: StoredKey): Promise<KeyStatus | Unrea
   } catch (error) {
     if (hasCode(error, 'KEY_NOT_FOUND')) return undefined;
     if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
-    return { key: toName(key.name), phase: 'unreadable', problem: error.message };
+    return { key: toName(key.name), phase: 'unreadable', problem: messageOf(error) };
   }
 }

@@ -7,7 +7,7 @@ export interface RedisClient {
   // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Redis and Cluster take different overrides
   duplicate(...overrides: any[]): RedisClient;
   disconnect(): void;
-  on(event: string, listener: (...args: never[]) => void): unknown;
+  on(event: string, listener: () => void): unknown;
 }
 
 /** The settings of a client that keyshard has to know about. */

@@ -1,6 +1,6 @@
 import { type Bytes, toText } from './bytes';
 import type { Keyword } from './command';
-import type { Connection } from './connection';
+import type { Connection, Target } from './connection';
 import { unlessBlocked } from './failures';
 import { SLOT_COUNT } from './slots';
 
@@ -84,11 +84,11 @@ export async function serverTime(connection: Connection, slot: number): Promise<
 /** Undefined where CONFIG is blocked, or the server has no such setting. */
 export async function readConfig(
   connection: Connection,
-  slot: number,
+  target: Target,
   setting: string,
 ): Promise<string | undefined> {
   const reply = await unlessBlocked(
-    connection.send<Bytes[] | Info>(slot, 'CONFIG', ['GET', setting as Bytes]),
+    connection.send<Bytes[] | Info>(target, 'CONFIG', ['GET', setting as Bytes]),
   );
   return Array.isArray(reply) ? reply[1] : reply?.[setting];
 }

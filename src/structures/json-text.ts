@@ -38,7 +38,7 @@ function endOfString(text: string, openingQuote: number): number {
 /** The punctuation and numbers of valid JSON, each with its position. */
 function* tokensOutsideStrings(text: string): Generator<[token: string, at: number]> {
   const pattern = /["{}[\],:]|-?\d[\d.eE+-]*/g;
-  for (let match; (match = pattern.exec(text)); ) {
+  for (let match; (match = pattern.exec(text));) {
     if (match[0] === '"') pattern.lastIndex = endOfString(text, match.index);
     else yield [match[0], match.index];
   }
@@ -69,7 +69,8 @@ export function parseJson(text: string): unknown {
 /** The members of a JSON object, each value as the very text that it has there. */
 export function splitMembers(text: string): [name: string, json: string][] {
   const value = parseLoosely(text);
-  if (typeof value !== 'object' || value === null || Array.isArray(value)) throw new Error('it is not a JSON object');
+  if (typeof value !== 'object' || value === null || Array.isArray(value))
+    throw new Error('it is not a JSON object');
   const members: [string, string][] = [];
   let [depth, start, colon] = [0, 0, -1];
   for (const [token, at] of tokensOutsideStrings(text)) {

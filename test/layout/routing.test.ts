@@ -75,8 +75,8 @@ suite('routing', (test) => {
     check(
       fc.property(awkwardKey, shard, (key, { generation, index }) => {
         const names = new KeyNames(toBytes(key));
-        const { slot: _slot, ...keys } = names.shardKeys(generation, index);
-        for (const [role, name] of Object.entries(keys)) {
+        const { data, gate, frozen, touched, count } = names.shardKeys(generation, index);
+        for (const [role, name] of Object.entries({ data, gate, frozen, touched, count })) {
           const suffix = `${generation.id}:${index}${role === 'data' ? '' : `:${role}`}`;
           assert.deepEqual(parseCompanion(name), { key: toBytes(key), suffix });
         }

@@ -1,6 +1,5 @@
 // Installs keyshard as users do, from the packed tarball and from a git URL, and splits a key with each.
 import assert from 'node:assert/strict';
-import { execFileSync } from 'node:child_process';
 import { readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { pathToFileURL } from 'node:url';
@@ -8,6 +7,8 @@ import { scratchFolder } from '../support/children';
 import { fillHash } from '../support/data';
 import { type Deployment, startStandalone } from '../support/deployment';
 import { ROOT } from '../support/paths';
+import { checkDocs } from './docs';
+import { run } from './run';
 
 const PROGRAM = `import { Redis } from 'ioredis';
 import { ShardedHash } from 'keyshard';
@@ -16,16 +17,6 @@ const value: string | null = await new ShardedHash(redis, 'h').hget('f7');
 console.log(value);
 redis.disconnect();
 `;
-
-function run(cwd: string, command: string, args: string[], env = {}) {
-  return execFileSync(command, args, {
-    cwd,
-    encoding: 'utf8',
-    timeout: 300_000,
-    env: { ...process.env, ...env },
-    stdio: ['ignore', 'pipe', 'inherit'],
-  });
-}
 
 async function installAndSplit({ redis, url }: Deployment, ...packages: string[]) {
   const project = scratchFolder();
@@ -48,6 +39,7 @@ async function installAndSplit({ redis, url }: Deployment, ...packages: string[]
     'app.mts',
   ]);
   assert.equal(run(project, process.execPath, ['app.mjs'], { REDIS_URL: url }), 'v7\n');
+  return project;
 }
 
 async function main() {
@@ -57,10 +49,12 @@ async function main() {
   console.log(run(ROOT, 'npx', ['publint', '--strict', tarball]), run(ROOT, 'npx', ['attw', tarball]));
 
   const deployment = await startStandalone();
-  await installAndSplit(deployment, tarball, 'ioredis@5.11.1');
+  const project = await installAndSplit(deployment, tarball, 'ioredis@5.11.1', 'typescript@~6.0.3');
+  await deployment.redis.flushall();
+  checkDocs(project, deployment.url);
   await installAndSplit(deployment, `git+${pathToFileURL(ROOT).href}`);
   await deployment.stop();
-  console.log('The tarball and the git URL each install and split a key.');
+  console.log('The tarball and the git URL each install and split a key, and the examples in the docs work.');
 }
 
 main().catch((error: unknown) => {

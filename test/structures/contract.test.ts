@@ -2,9 +2,21 @@ import assert from 'node:assert/strict';
 import * as v6 from 'ioredis';
 import * as v5 from 'ioredis5';
 import * as v60 from 'ioredis60';
-import { abortMove, buffer, cleanupKey, keyStatus, listKeys, planSplit, ShardedHash } from '../../src';
+import {
+  abortMove,
+  buffer,
+  cleanupKey,
+  keyStatus,
+  listKeys,
+  planSplit,
+  ShardedHash,
+  SplitObject,
+  BoundedList,
+  number,
+} from '../../src';
 import { fields, split } from '../support/data';
 import { type Deployment, startCluster, startSentinel } from '../support/deployment';
+import { migrationFolder, migrator } from '../support/migrations';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 
@@ -20,6 +32,10 @@ const CLIENTS: [string, object, Record<string, any>][] = [
   ['ioredis 6, all options', v6, { ...EVERYTHING, replyMapping: 'resp3' }],
 ];
 
+const FOLDER = migrationFolder(
+  "boundList({ key: 'list', max: 2, keep: 'head' })",
+  "splitObjects({ prefix: 'p', hot: ['stock'] })",
+);
 const BINARY = Buffer.from([0xff, 0, 0xfe]);
 
 async function useHash(redis: v6.Redis, contents: Record<string, string>) {
@@ -75,9 +91,41 @@ async function hashContract(deployment: Deployment, connect: () => v6.Redis, pre
   assert.equal(await created.hlen(), 0);
 }
 
+async function listAndObjectContract(redis: v6.Redis, raw: v6.Redis) {
+  await Promise.all([
+    raw.lpush('list', 'a', 'b', 'c'),
+    raw.set('p:1', '{"stock":2,"名":"值"}'),
+    raw.hset('p:2', 'stock', 2, '名', '值'),
+  ]);
+  const list = new BoundedList(redis, 'list', { max: 2 });
+  const objects = new SplitObject<any, string>(redis, 'p', { hot: ['stock'], fields: { stock: number() } });
+  const migrations = migrator(redis, FOLDER);
+  for (const [stock, migrate] of [
+    [3, () => migrations.up()],
+    [4, () => migrations.down({ to: 0 })],
+  ] as const) {
+    assert.deepEqual([await list.lpush('d'), await list.llen(), await list.lindex(0)], [2, 2, 'd']);
+    assert.deepEqual(
+      [await objects.increment(1, 'stock'), await objects.increment(2, 'stock')],
+      [stock, stock],
+    );
+    assert.deepEqual(await objects.getManyHot([1, 2, 3]), [{ stock }, { stock }, null]);
+    assert.deepEqual((await migrate()).map(({ changed }) => changed).sort(), [1, 2]);
+  }
+  assert.deepEqual(await objects.getMany([1, 2]), [
+    { stock: 4, 名: '值' },
+    { stock: 4, 名: '值' },
+  ]);
+  assert.deepEqual(
+    [await objects.delete(1), await objects.delete(1), await list.lrem(0, 'd')],
+    [true, false, 2],
+  );
+}
+
 async function contract(deployment: Deployment, library: object, options: Record<string, any>) {
   const connect = () => deployment.connect(options, library);
   await hashContract(deployment, connect, options.keyPrefix);
+  await listAndObjectContract(connect(), deployment.connect({ keyPrefix: options.keyPrefix }));
 }
 
 suite('contract with ioredis', (test) => {

@@ -1,16 +1,7 @@
 import assert from 'node:assert/strict';
 import { z } from 'zod';
 import { buffer, json, keyStatus, number, ShardedHash } from '../../src';
-import {
-  collect,
-  commandsDuring,
-  digest,
-  fields,
-  fillHash,
-  halfSplit,
-  rejects,
-  split,
-} from '../support/data';
+import { collect, commandsDuring, digest, fields, fillHash, halfSplit, rejects } from '../support/data';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 

@@ -61,7 +61,7 @@ export async function phaseOf(redis: Redis, key: string) {
 
 export async function rejects(work: Promise<unknown> | (() => unknown), code: string, message = /./) {
   await assert.rejects(
-    async () => (typeof work === 'function' ? work() : work),
+    async () => await (typeof work === 'function' ? work() : work),
     (error: any) => {
       assert.ok(error instanceof KeyshardError, error);
       assert.equal(error.code, code, error.stack);

@@ -1,3 +1,4 @@
+import { randomUUID } from 'node:crypto';
 import * as ioredis from 'ioredis';
 import { freePort, HOST, quiet, Server } from './server';
 import { until } from './wait';
@@ -40,7 +41,7 @@ export function connectTo(
 /** Servers that a test, the demo or a benchmark has started, and the clients that it has made for them. */
 export class Deployment {
   readonly site: Site;
-  redis: ioredis.Redis;
+  private shared: ioredis.Redis | undefined;
   private readonly clients: ioredis.Redis[] = [];
 
   constructor(
@@ -49,7 +50,11 @@ export class Deployment {
     readonly sentinels: Server[] = [],
   ) {
     this.site = { kind, ports: (kind === 'sentinel' ? sentinels : servers).map((server) => server.port) };
-    this.redis = this.connect();
+  }
+
+  /** A client with default options. */
+  get redis() {
+    return (this.shared ??= this.connect());
   }
 
   get url() {
@@ -63,6 +68,19 @@ export class Deployment {
     const client = connectTo(this.site, options, library);
     this.clients.push(client);
     return client;
+  }
+
+  /** Makes an ACL user with `rules`, and resolves to its name. Its password is "secret". */
+  async addUser(rules: string) {
+    const username = `user-${randomUUID()}`;
+    await this.onPrimaries((admin) =>
+      admin.call('ACL', 'SETUSER', username, 'on', '>secret', ...rules.trim().split(/\s+/)),
+    );
+    return username;
+  }
+
+  async connectAs(rules: string) {
+    return this.connect({ username: await this.addUser(rules), password: 'secret', enableReadyCheck: false });
   }
 
   async primaries() {
@@ -83,12 +101,45 @@ export class Deployment {
     return Promise.all(this.servers.map((server) => server.admin.call('CONFIG', 'SET', ...settings)));
   }
 
+  /** Waits until the replicas have all that was written so far. */
+  async replicated() {
+    for (const primary of await this.primaries()) {
+      const due = Number(await primary.info('master_repl_offset'));
+      const replicas = Number(await primary.info('connected_slaves'));
+      await primary.admin.call('WAIT', replicas, 100);
+      await until(
+        'the replica has caught up',
+        async () => replicas === 0 || Number(/offset=(\d+)/.exec((await primary.info('slave0'))!)![1]) >= due,
+      );
+    }
+  }
+
+  /** Waits until every primary has a replica that all who decide on a failover know of. */
+  async readyToFailOver() {
+    for (const { admin } of this.sentinels) {
+      await until('the Sentinel sees the replica', async () => {
+        const [known] = (await admin.call('SENTINEL', 'REPLICAS', SENTINEL_NAME)) as string[][];
+        const valueOf = (name: string) => known![known!.indexOf(name) + 1];
+        return valueOf('master-link-status') === 'ok' && valueOf('flags') === 'slave';
+      });
+    }
+    for (const { admin } of this.site.kind === 'cluster' ? this.servers : []) {
+      await until('the cluster is up', async () => {
+        const nodes = (await admin.cluster('NODES')) as string;
+        const isWhole =
+          (nodes.match(/slave/g)?.length ?? 0) === this.servers.length - 3 && !nodes.includes('fail');
+        return isWhole && (await admin.cluster('INFO')).includes('cluster_state:ok');
+      });
+    }
+    return this;
+  }
+
   /** Closes every client, so that no cached layout is left, and empties the servers. */
   async reset() {
     for (const client of this.clients.splice(0)) client.disconnect();
     await this.configure('maxmemory', 0, 'maxmemory-policy', 'noeviction');
     await this.onPrimaries((admin) => admin.flushall());
-    this.redis = this.connect();
+    this.shared = undefined;
   }
 
   async stop() {
@@ -122,7 +173,7 @@ export async function startCluster({ replicas = false, config = [] as string[] }
       await admin.call('CLUSTER', 'ADDSLOTSRANGE', firstSlots[index]!, firstSlots[index + 1]! - 1);
   }
   for (const [index, server] of servers.entries()) {
-    const [, busPort] = (await server.admin.config('GET', 'cluster-port')) as string[];
+    const [, busPort] = await server.admin.config('GET', 'cluster-port');
     for (const other of servers.slice(0, index))
       await other.admin.call('CLUSTER', 'MEET', HOST, server.port, busPort!);
   }
@@ -131,15 +182,7 @@ export async function startCluster({ replicas = false, config = [] as string[] }
     await until('the replica knows its primary', () => replica.admin.cluster('REPLICATE', primaryId));
   }
   await Promise.all(servers.slice(3).map(replicaInSync));
-  for (const { admin } of servers) {
-    await until('the cluster is up', async () => {
-      const knownReplicas = ((await admin.cluster('NODES')) as string).match(/slave/g)?.length ?? 0;
-      return (
-        knownReplicas === servers.length - 3 && (await admin.cluster('INFO')).includes('cluster_state:ok')
-      );
-    });
-  }
-  return new Deployment('cluster', servers);
+  return new Deployment('cluster', servers).readyToFailOver();
 }
 
 export async function startSentinel() {
@@ -152,9 +195,5 @@ export async function startSentinel() {
     `sentinel failover-timeout ${SENTINEL_NAME} 2000`,
   ];
   const sentinel = await Server.start(config, ['--sentinel']);
-  await until('the Sentinel sees the replica', async () => {
-    const [known] = (await sentinel.admin.call('SENTINEL', 'REPLICAS', SENTINEL_NAME)) as string[][];
-    return known?.[known.indexOf('master-link-status') + 1] === 'ok';
-  });
-  return new Deployment('sentinel', [primary, replica], [sentinel]);
+  return new Deployment('sentinel', [primary, replica], [sentinel]).readyToFailOver();
 }

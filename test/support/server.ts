@@ -62,10 +62,10 @@ export class Server {
   }
 
   /** Also starts it again after `crash`, from the same folder. */
-  async launch() {
+  async launch(flags: string[] = []) {
     const { command, env } = redisBinary();
     const child = (this.process = adopt(
-      spawn(command, [join(this.folder, 'redis.conf'), ...this.mode], { env }),
+      spawn(command, [join(this.folder, 'redis.conf'), ...this.mode, ...flags], { env }),
     ));
     let log = '';
     for (const stream of [child.stdout, child.stderr])

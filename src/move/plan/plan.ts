@@ -42,8 +42,8 @@ export interface Forecast {
 export interface SplitPlan {
   key: string | Buffer;
   type: CollectionType['name'];
-  /** `resume` finishes a move that is under way. */
-  action: 'move' | 'resume' | 'none';
+  /** `resume` finishes a move that is under way. Only a migration will `create` a key. */
+  action: 'move' | 'resume' | 'create' | 'none';
   fromShards: number;
   shards: number;
   expiring: boolean;

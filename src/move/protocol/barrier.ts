@@ -2,7 +2,14 @@ import { KeyshardError } from '../../errors';
 import type { StoredKey } from '../../layout/stored-key';
 import type { Connection } from '../../redis/connection';
 import { unlessBlocked } from '../../redis/failures';
-import { type Info, infoOfPrimaries, type PrimaryInfo, readInfo, replicaOffsets } from '../../redis/nodes';
+import {
+  type Info,
+  infoOfPrimaries,
+  type PrimaryInfo,
+  readConfig,
+  readInfo,
+  replicaOffsets,
+} from '../../redis/nodes';
 import { defineScript } from '../../redis/script';
 
 const WAIT_MS = 2000;
@@ -54,7 +61,9 @@ export class Barrier {
     this.replicasSeen.set(server, replicas);
 
     let connection = this.key.connection;
-    const hasLog = info.aof_enabled === '1';
+    // Under `appendfsync no`, WAITAOF would wait for a sync that Redis never asks for.
+    const hasLog =
+      info.aof_enabled === '1' && ((await readConfig(connection, node, 'appendfsync')) ?? 'no') !== 'no';
     if (replicas > 0 || hasLog) {
       connection = this.own ??= this.key.connection.duplicate();
       await this.waitFor(connection, node, replicas, hasLog);

@@ -42,6 +42,7 @@ export class Pacer {
   private networkMs: number | undefined;
   private latencyMs = 0;
   private isSlow = false;
+  private lastBatch: Promise<unknown> = Promise.resolve();
 
   constructor(
     private readonly connection: Connection,
@@ -83,20 +84,31 @@ export class Pacer {
   ): Promise<Result> {
     this.networkMs ??= await this.measureNetwork();
     for (const firstTriedAt = performance.now(); ;) {
-      const startedAt = performance.now();
+      // Keys that move at the same time share a pacer, and take turns.
+      const batch = this.lastBatch.then(() => this.measure(sizer, send, sizeOf));
+      this.lastBatch = batch.catch(() => undefined);
       try {
-        const result = await send();
-        const ms = Math.max(0, performance.now() - startedAt - this.networkMs);
-        sizer.record(sizeOf(result), ms);
-        // Capped, so that one stall of this process does not pass for a slow server.
-        this.latencyMs += (Math.min(ms, SLOW_MS * 5) - this.latencyMs) / 8;
-        this.isSlow = this.latencyMs > (this.isSlow ? SLOW_MS / 2 : SLOW_MS);
-        return result;
+        return await batch;
       } catch (error) {
         if (!isReplyError(error, 'OOM')) throw error;
         await this.hold('memory is full', firstTriedAt, checkpoint);
       }
     }
+  }
+
+  private async measure<Result>(
+    sizer: BatchSizer,
+    send: () => Promise<Result>,
+    sizeOf: (result: Result) => number,
+  ): Promise<Result> {
+    const startedAt = performance.now();
+    const result = await send();
+    const ms = Math.max(0, performance.now() - startedAt - this.networkMs!);
+    sizer.record(sizeOf(result), ms);
+    // Capped, so that one stall of this process does not pass for a slow server.
+    this.latencyMs += (Math.min(ms, SLOW_MS * 5) - this.latencyMs) / 8;
+    this.isSlow = this.latencyMs > (this.isSlow ? SLOW_MS / 2 : SLOW_MS);
+    return result;
   }
 
   private async untilHealthy(checkpoint: Checkpoint): Promise<void> {

@@ -1,0 +1,3 @@
+import { boundList } from 'keyshard';
+
+export default boundList({ key: 'feed', max: 100, keep: 'head' });

@@ -1,0 +1,3 @@
+import { splitObjects } from 'keyshard';
+
+export default splitObjects({ prefix: 'product', hot: ['price', 'stock'] });

@@ -1,0 +1,99 @@
+import { createHash } from 'node:crypto';
+import { readdir, readFile } from 'node:fs/promises';
+import { createRequire } from 'node:module';
+import { join, resolve } from 'node:path';
+import { KeyshardError, messageOf } from '../errors';
+import { neutralize } from '../redis/quoting';
+import { MIGRATION, type Migration } from './migration';
+
+export const DEFAULT_FOLDER = 'migrations';
+
+export interface MigrationFile {
+  /** The file's name without its extension, so that a compiled file is the same migration. */
+  readonly name: string;
+  readonly checksum: string;
+  readonly migration: Migration;
+}
+
+const EXTENSION = /\.[cm]?[jt]s$/i;
+
+export function nameOf(file: string): string {
+  return file.replace(EXTENSION, '');
+}
+
+function isMigrationFile(file: string): boolean {
+  return EXTENSION.test(file) && !/^[._]|\.d\.[cm]?ts$/.test(file);
+}
+
+function broken(path: string, problem: string, cause?: unknown): KeyshardError {
+  return new KeyshardError(
+    'BAD_MIGRATION',
+    neutralize(`${path}: ${problem.replace(/\s*\n\s*/g, ' ').replace(/\.$/, '')}. Nothing was run.`),
+    { cause },
+  );
+}
+
+/** Line endings and a byte order mark differ between checkouts of the same file, so they do not count. */
+async function readSource(path: string): Promise<string> {
+  const bytes = await readFile(path);
+  try {
+    return new TextDecoder('utf-8', { fatal: true }).decode(bytes).replace(/\r\n?/g, '\n');
+  } catch {
+    throw new Error('it is not UTF-8 text; save it as UTF-8');
+  }
+}
+
+async function evaluate(source: string, filename: string): Promise<unknown> {
+  // Loaded late: jiti is slow to load, and the library's index imports this file.
+  const load = createRequire(__filename);
+  const { createJiti } = load('jiti') as typeof import('jiti');
+  // A global CLI is not in the project's node_modules, so the running library stands in for the import.
+  const jiti = createJiti(filename, {
+    virtualModules: { keyshard: load('../index') },
+    fsCache: false,
+    moduleCache: false,
+    tryNative: false,
+  });
+  const exported = (await jiti.evalModule(source, { filename, async: true, forceTranspile: true })) as {
+    default?: unknown;
+  };
+  return exported?.default ?? exported;
+}
+
+async function loadFile(folder: string, file: string): Promise<MigrationFile> {
+  const path = join(folder, file);
+  try {
+    const source = await readSource(path);
+    const migration = (await evaluate(source, resolve(path))) as Migration | undefined;
+    if (!migration?.[MIGRATION])
+      throw new Error('its default export is not a migration, such as shardHash({ ... })');
+    const checksum = createHash('sha256')
+      .update(source.trimEnd())
+      .update(JSON.stringify(migration.options))
+      .digest('hex');
+    return { name: nameOf(file).normalize(), checksum, migration };
+  } catch (error) {
+    throw broken(path, messageOf(error), error);
+  }
+}
+
+/** Loads every file, so that a broken one is found before anything runs. */
+export async function loadMigrations(folder = DEFAULT_FOLDER): Promise<MigrationFile[]> {
+  const names = await readdir(folder).catch((error: NodeJS.ErrnoException) => {
+    throw broken(
+      folder,
+      error.code === 'ENOENT'
+        ? 'there is no such folder; pass --dir, or run `keyshard migrate create`'
+        : error.message,
+      error,
+    );
+  });
+  const files: MigrationFile[] = [];
+  for (const file of names.filter(isMigrationFile).sort()) {
+    const loaded = await loadFile(folder, file);
+    if (files.some(({ name }) => name === loaded.name))
+      throw broken(join(folder, file), 'another file has the same name, with another extension');
+    files.push(loaded);
+  }
+  return files;
+}

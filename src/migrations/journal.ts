@@ -1,0 +1,53 @@
+import type { KeyNames } from '../layout/names';
+import { shardOf } from '../layout/routing';
+import { type Element, elementsOf } from '../move/access/scan';
+import { ShardWalk } from '../move/protocol/shard-walk';
+import { BATCH_ELEMENTS } from '../redis/batches';
+import type { Bytes } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+
+/** Stored format. A pattern may match a million keys, and the journal must not become a big key itself. */
+const BUCKETS = 128;
+
+/** The keys that a migration has changed, each noted before the change with what `down` has to know. */
+export class Journal {
+  constructor(
+    private readonly connection: Connection,
+    private readonly ledger: KeyNames,
+    private readonly migrationId: string,
+  ) {}
+
+  /** Keeps an earlier note: a resumed run finds the key already changed. */
+  async note(key: Bytes, text: string): Promise<void> {
+    const bucket = this.bucket(shardOf(key, BUCKETS));
+    if (!(await this.connection.call<Bytes | null>('HGET', bucket, key)))
+      await this.connection.call('HSET', bucket, key, text as Bytes);
+  }
+
+  /** The key stays listed, with an empty note, so that cleanup still finds it. */
+  async markUndone(key: Bytes): Promise<void> {
+    await this.connection.call('HSET', this.bucket(shardOf(key, BUCKETS)), key, '');
+  }
+
+  async *pages(): AsyncGenerator<Element[]> {
+    const walk = new ShardWalk(BUCKETS, 2, (index, cursor, count) =>
+      this.connection.call('HSCAN', this.bucket(index), cursor, 'COUNT', count),
+    );
+    while (!walk.isDone) {
+      const notes = elementsOf(
+        (await walk.next(BATCH_ELEMENTS)).flatMap((page) => page.items),
+        2,
+      );
+      if (notes.length > 0) yield notes;
+    }
+  }
+
+  async erase(): Promise<void> {
+    const buckets = Array.from({ length: BUCKETS }, (_, index) => this.bucket(index));
+    await this.connection.send(this.ledger.slot, 'UNLINK', buckets);
+  }
+
+  private bucket(index: number): Bytes {
+    return this.ledger.companion(`journal.${this.migrationId}.${index}`);
+  }
+}

@@ -1,0 +1,199 @@
+import { invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
+import { KeyshardError } from '../../errors';
+import { formatCount, sum } from '../../format';
+import { KeyNames } from '../../layout/names';
+import { type Bytes, toName } from '../../redis/bytes';
+import type { Arg } from '../../redis/command';
+import { fanOutOver } from '../../redis/fan-out';
+import { printable, quoted } from '../../redis/quoting';
+import { defineScript, type Script, TYPE_OF } from '../../redis/script';
+import { checkKeptEnd, type KeptEnd, MAX_LIST_BOUND } from '../../structures/bounded-list';
+import {
+  addListed,
+  type Effects,
+  type ListPlan,
+  MIGRATION,
+  type Migration,
+  noEffects,
+  skip,
+  type Work,
+} from '../migration';
+import { checkSelection, selected, type Selection } from '../selection';
+
+export type BoundListOptions = Selection & {
+  max: number;
+  /** 'head' for a list that LPUSH fills, 'tail' for RPUSH. There is no default: the other end goes. */
+  keep: KeptEnd;
+};
+
+const SAMPLE_BYTES = 60;
+const LISTS_AT_ONCE = 4;
+
+/** KEYS: the list, the elements that were cut.  ARGV: max, the kept end as 'LEFT' or 'RIGHT'. */
+const LISTS = `${TYPE_OF}
+local list, cut, max, kept = KEYS[1], KEYS[2], tonumber(ARGV[1]), ARGV[2]
+local far = kept == 'LEFT' and 'RIGHT' or 'LEFT'
+if typeOf(list) ~= 'list' and typeOf(list) ~= 'none' then return typeOf(list) end
+local length, deadline = redis.call('LLEN', list), redis.call('PEXPIRETIME', list)
+local function keepDeadline()
+  if deadline >= 0 then redis.call('PEXPIREAT', list, string.format('%.0f', deadline))
+  elseif deadline == -1 then redis.call('PERSIST', list) end
+end`;
+
+/** Reply: another type's name, or the length and the first and last three elements, shortened, with their sizes. */
+const inspect = defineScript(
+  'reads',
+  LISTS,
+  `local function sample(first, last)
+  local elements = length > max and redis.call('LRANGE', list, first, last) or {}
+  for i, element in ipairs(elements) do elements[i] = { string.sub(element, 1, ${SAMPLE_BYTES}), #element } end
+  return elements
+end
+return { redis.call('EXISTS', cut) == 1 and 0 or length, sample(0, 2), sample(-3, -1) }`,
+);
+
+/** The long list is renamed and its kept end moved back, so the cost does not depend on its length. */
+const cutOff = defineScript(
+  'frees',
+  LISTS,
+  `if length <= max or redis.call('EXISTS', cut) == 1 then return 0 end
+redis.call('RENAME', list, cut)
+for _ = 1, max do redis.call('LMOVE', cut, list, kept, far) end
+keepDeadline()
+return 1`,
+);
+
+/** In one step if the list is still short, otherwise in batches.  Reply: how many elements are left to restore. */
+const restore = defineScript(
+  'frees',
+  LISTS,
+  `if redis.call('EXISTS', cut) == 0 then return 0 end
+if length <= math.max(max, 1000) then
+  for _ = 1, length do redis.call('LMOVE', list, cut, far, kept) end
+  redis.call('RENAME', cut, list)
+  keepDeadline()
+else
+  for _ = 1, 1000 do redis.call('LMOVE', cut, list, kept, far) end
+end
+return redis.call('LLEN', cut)`,
+);
+
+type Sample = [start: Bytes, size: number][];
+
+function cutKey(work: Work, name: Bytes): Bytes {
+  return new KeyNames(name).companion(`cut.${work.id}`);
+}
+
+class BoundList implements Migration {
+  readonly [MIGRATION] = true;
+  readonly kind = 'boundList';
+  readonly summary: string;
+  readonly isFinalAfterCleanup = true;
+  readonly needsMemory = false;
+
+  constructor(readonly options: BoundListOptions) {
+    onlyKnownOptions(this.kind, options, ['key', 'match', 'max', 'keep']);
+    const subject = checkSelection(options);
+    if (options.max === undefined)
+      throw invalidArgument('max is missing; fill in how many elements to keep.');
+    const max = wholeNumber('max', options.max, 1, MAX_LIST_BOUND);
+    this.summary = `${subject} to the ${formatCount(max)} elements at the ${checkKeptEnd(options.keep)}`;
+  }
+
+  plan(work: Work): Promise<Effects> {
+    return this.forEachLongList(work, () => Promise.resolve());
+  }
+
+  up(work: Work): Promise<Effects> {
+    return this.forEachLongList(work, async (name) => {
+      await work.pacer.turn(this.options.max, work.checkpoint);
+      await work.journal.note(name, this.options.keep);
+      await this.run(work, cutOff, name);
+    });
+  }
+
+  async down(work: Work): Promise<Effects> {
+    const effects = noEffects();
+    for await (const notes of work.journal.pages()) {
+      for (const [name, keep] of notes.filter(([, note]) => note !== '')) {
+        let left: number | string;
+        do {
+          await work.pacer.turn(this.options.max, work.checkpoint);
+          left = await this.run<number | string>(work, restore, name, keep as KeptEnd);
+        } while (Number(left) > 0);
+        if (Number.isNaN(Number(left)))
+          skip(effects, {
+            key: toName(name),
+            reason: `it is now a ${left}; its old elements stay until cleanup`,
+          });
+        else effects.changed++;
+        await work.journal.markUndone(name);
+      }
+    }
+    return effects;
+  }
+
+  async cleanup(work: Work): Promise<Effects> {
+    const effects = noEffects();
+    for await (const notes of work.journal.pages()) {
+      await work.checkpoint(null);
+      effects.changed += sum(
+        (await fanOutOver(notes, ([name]) => work.connection.call('UNLINK', cutKey(work, name)))).map(Number),
+      );
+    }
+    return effects;
+  }
+
+  private async forEachLongList(work: Work, change: (name: Bytes) => Promise<void>): Promise<Effects> {
+    const effects = noEffects();
+    for await (const names of selected(work, this.options)) {
+      const plans = await fanOutOver(names, (name) => this.planList(work, name));
+      const visit = async (index: number): Promise<void> => {
+        await change(names[index]!);
+        effects.changed++;
+        addListed(effects.lists, plans[index]!);
+      };
+      await fanOutOver(
+        [...plans.keys()].filter((index) => plans[index]),
+        visit,
+        LISTS_AT_ONCE,
+      );
+    }
+    return effects;
+  }
+
+  private async planList(work: Work, name: Bytes): Promise<ListPlan | undefined> {
+    const { max, keep, match } = this.options;
+    const reply = await this.run<Bytes | [number, Sample, Sample]>(work, inspect, name);
+    if (typeof reply === 'string' && match === undefined)
+      throw new KeyshardError('WRONG_TYPE', `${quoted(name)} is a ${reply}, not a list. Check the key name.`);
+    if (typeof reply === 'string' || reply[0] <= max) return undefined;
+
+    const [length, head, tail] = [Number(reply[0]), reply[1], reply[2]];
+    const show = (sample: Sample): string[] =>
+      sample.map(([start, size]) => printable(start) + (size > SAMPLE_BYTES ? '...' : ''));
+    const bytesEach =
+      sum([...head, ...tail].map(([, size]) => Number(size) + 3)) / (head.length + tail.length);
+    return {
+      key: toName(name),
+      length,
+      keep,
+      max,
+      cut: length - max,
+      head: show(head),
+      tail: show(tail),
+      bytesNow: Math.round(length * bytesEach),
+      bytesAfter: Math.round(max * bytesEach),
+    };
+  }
+
+  private run<Reply>(work: Work, script: Script, name: Bytes, keep = this.options.keep): Promise<Reply> {
+    const args: Arg[] = [this.options.max, keep === 'head' ? 'LEFT' : 'RIGHT'];
+    return work.connection.run(script, new KeyNames(name).slot, [name, cutKey(work, name)], args);
+  }
+}
+
+/** Cuts live lists down to `max`. What is cut stays recoverable by `down` until cleanup. */
+export function boundList(options: BoundListOptions): Migration {
+  return new BoundList(options);
+}

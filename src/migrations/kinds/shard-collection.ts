@@ -1,0 +1,192 @@
+import { onlyKnownOptions, wholeNumber } from '../../arguments';
+import { plural } from '../../format';
+import { destination, restsOnPlain } from '../../layout/manifest';
+import { type Layout, StoredKey } from '../../layout/stored-key';
+import { Collection } from '../../move/access/collection';
+import { createSharded, isAbsent } from '../../move/access/creation';
+import { wrongType } from '../../move/access/placement';
+import { length } from '../../move/access/whole';
+import { checkShardCount, type Goal, type SplitPlan } from '../../move/plan/plan';
+import { type CollectionType, HASH } from '../../move/protocol/collection-types';
+import { planStoredKey, Split } from '../../move/split';
+import { abortStoredKey, cleanupStoredKey } from '../../move/steer';
+import { type Bytes, toName } from '../../redis/bytes';
+import { fanOutOver } from '../../redis/fan-out';
+import { addListed, type Effects, MIGRATION, type Migration, noEffects, skip, type Work } from '../migration';
+import { checkSelection, selected, type Selection } from '../selection';
+
+export type ShardOptions = Selection &
+  Goal & {
+    /** Leave keys with fewer elements than this as they are. */
+    minSize?: number;
+  };
+
+// A move of a plain key watches for old code for two seconds, so small keys move side by side.
+const SMALL_KEY_ELEMENTS = 10_000;
+const SMALL_KEYS_AT_ONCE = 32;
+
+interface Candidate {
+  readonly key: StoredKey;
+  readonly layout: Layout;
+  readonly elements: number;
+}
+
+async function visitAll(
+  candidates: Candidate[],
+  visit: (candidate: Candidate) => Promise<void>,
+): Promise<void> {
+  await fanOutOver(
+    candidates.filter(({ elements }) => elements <= SMALL_KEY_ELEMENTS),
+    visit,
+    SMALL_KEYS_AT_ONCE,
+  );
+  await fanOutOver(
+    candidates.filter(({ elements }) => elements > SMALL_KEY_ELEMENTS),
+    visit,
+    1,
+  );
+}
+
+class ShardCollection implements Migration {
+  readonly [MIGRATION] = true;
+  readonly summary: string;
+  readonly isFinalAfterCleanup = false;
+  readonly needsMemory: boolean;
+  private readonly goal: Goal;
+
+  constructor(
+    readonly kind: string,
+    private readonly type: CollectionType,
+    readonly options: ShardOptions,
+  ) {
+    onlyKnownOptions(kind, options, ['key', 'match', 'shards', 'minSize', 'expiring', 'cache']);
+    const { shards, expiring, cache, minSize } = options;
+    const subject = checkSelection(options);
+    checkShardCount(shards);
+    if (minSize !== undefined) wholeNumber('minSize', minSize, 0);
+    this.needsMemory = !cache;
+    this.goal = { shards, expiring, cache };
+    this.summary = `${subject} into ${shards === 'auto' ? 'a fitting number of shards' : plural(shards, 'shard')}`;
+  }
+
+  async plan(work: Work): Promise<Effects> {
+    return this.forEachChange(work, () => Promise.resolve());
+  }
+
+  up(work: Work): Promise<Effects> {
+    return this.forEachChange(work, async (layout, plan) => {
+      const { key, manifest } = layout;
+      const before = manifest.phase === 'copying' ? manifest.source : destination(manifest);
+      await work.journal.note(key.name, String(before?.shards ?? 1));
+      const { shards, expiring, cache } = plan;
+      if (isAbsent(layout))
+        await createSharded(layout, this.type, { shards, expiring, cache, assumeNoEviction: true });
+      await new Split(key, { ...work.runnerOptions(key.name), ...this.goal, shards }).run();
+    });
+  }
+
+  async down(work: Work): Promise<Effects> {
+    const effects = noEffects();
+    for await (const notes of work.journal.pages()) {
+      const shardsBefore = new Map(notes.filter(([, shards]) => shards !== ''));
+      await visitAll(await this.candidates(work, [...shardsBefore.keys()]), async ({ key, layout }) => {
+        const [shards, options] = [Number(shardsBefore.get(key.name)), work.runnerOptions(key.name)];
+        const { manifest } = layout;
+        if (manifest.phase === 'copying' && manifest.target.shards !== shards)
+          await abortStoredKey(key, options);
+        if (!isAbsent(layout)) await new Split(key, { ...options, shards }).run();
+        await work.journal.markUndone(key.name);
+        effects.changed++;
+      });
+    }
+    return effects;
+  }
+
+  async cleanup(work: Work): Promise<Effects> {
+    const effects = noEffects();
+    for await (const notes of work.journal.pages()) {
+      const cleanUp = async ([name]: [Bytes, Bytes]): Promise<void> => {
+        await work.checkpoint(null);
+        const key = new StoredKey(work.connection, name);
+        if ((await key.load()).manifest.retired.length > 0 && (await cleanupStoredKey(key)).freed > 0)
+          effects.changed++;
+      };
+      await fanOutOver(notes, cleanUp, 4);
+    }
+    return effects;
+  }
+
+  private async forEachChange(
+    work: Work,
+    change: (layout: Layout, plan: SplitPlan) => Promise<void>,
+  ): Promise<Effects> {
+    const { minSize = 0, match } = this.options;
+    const effects = noEffects();
+    for await (const names of selected(work, this.options)) {
+      await visitAll(
+        await this.candidates(work, names, match === undefined),
+        async ({ key, layout, elements }) => {
+          const isTooSmall = elements < minSize && layout.manifest.phase === 'rest';
+          const plan = isTooSmall ? undefined : await this.planKey(layout);
+          if (!plan && match === undefined)
+            skip(effects, {
+              key: toName(key.name),
+              reason: `it has only ${plural(elements, this.type.elementNoun)}`,
+            });
+          if (!plan || plan.action === 'none') return;
+          await work.checkpoint(null);
+          await change(layout, plan);
+          effects.changed++;
+          addListed(effects.splits, plan);
+        },
+      );
+    }
+    return effects;
+  }
+
+  /** A named key that does not exist is created empty, so that a new environment ends up like an old one. */
+  private async planKey(layout: Layout): Promise<SplitPlan | undefined> {
+    if (layout.keyType !== 'none') return planStoredKey(layout.key, this.goal);
+    const { shards, expiring = false, cache = false } = this.goal;
+    if (this.options.match !== undefined || shards === 'auto' || shards === 1 || !isAbsent(layout))
+      return undefined;
+    return {
+      key: toName(layout.key.name),
+      type: this.type.name,
+      action: 'create',
+      fromShards: 1,
+      shards,
+      expiring,
+      cache,
+      notices: [],
+    };
+  }
+
+  /** The keys of this migration's type. Another type is an error only if the key was named. */
+  private async candidates(work: Work, names: Bytes[], isNamed = false): Promise<Candidate[]> {
+    const examine = async (name: Bytes): Promise<Candidate[]> => {
+      const key = new StoredKey(work.connection, name);
+      const layout = await key.load();
+      const actual = restsOnPlain(layout.manifest) ? layout.keyType : layout.manifest.type!;
+      if (actual !== this.type.name && actual !== 'none') {
+        if (isNamed) throw wrongType(key, actual, this.type.noun);
+        return [];
+      }
+      // Counting a key that is on the move would take steps of that move, and a plan writes nothing.
+      const isResting = layout.manifest.phase === 'rest';
+      return [
+        {
+          key,
+          layout,
+          elements: isResting ? await length(new Collection(work.connection, name, this.type)) : Infinity,
+        },
+      ];
+    };
+    return (await fanOutOver(names, examine, SMALL_KEYS_AT_ONCE)).flat();
+  }
+}
+
+/** Moves live hashes to `shards` shards. `down` moves each back to the count that it had. */
+export function shardHash(options: ShardOptions): Migration {
+  return new ShardCollection('shardHash', HASH, options);
+}

@@ -1,0 +1,133 @@
+import { invalidArgument, onlyKnownOptions } from '../../arguments';
+import { KeyshardError } from '../../errors';
+import { plural } from '../../format';
+import { KeyNames, parseCompanion } from '../../layout/names';
+import { type Bytes, toName } from '../../redis/bytes';
+import { fanOutOver } from '../../redis/fan-out';
+import { escapeGlob } from '../../redis/keyspace';
+import { printable, quoted } from '../../redis/quoting';
+import type { Codec } from '../../structures/codecs';
+import { convert, type Planner, toOld, toSplit } from '../../structures/object/conversion';
+import { HashFields, type Members, membersOf } from '../../structures/object/members';
+import { type PartDefinition, Partition } from '../../structures/object/partition';
+import { type Family, StoredObject } from '../../structures/object/stored-object';
+import { type Effects, MIGRATION, type Migration, noEffects, skip, type Work } from '../migration';
+import { checkName, matching } from '../selection';
+
+export interface SplitObjectsOptions {
+  prefix: string | Buffer;
+  /** These four are as for SplitObject, and should be the same as there. */
+  hot?: readonly string[];
+  parts?: Readonly<Record<string, PartDefinition>>;
+  // eslint-disable-next-line @typescript-eslint/no-explicit-any -- each field has a type of its own
+  fields?: Readonly<Record<string, Codec<any>>>;
+  defaults?: object;
+  /** What `down` makes of an object that was created split. Default 'json'. */
+  revertAs?: 'json' | 'hash';
+}
+
+const OBJECTS_AT_ONCE = 4;
+
+class SplitObjects implements Migration {
+  readonly [MIGRATION] = true;
+  readonly kind = 'splitObjects';
+  readonly summary: string;
+  readonly isFinalAfterCleanup = false;
+  readonly needsMemory = false;
+  private readonly prefix: Bytes;
+  private readonly partition: Partition;
+  private readonly hashFields: HashFields;
+  private readonly defaults: Members;
+
+  constructor(readonly options: SplitObjectsOptions) {
+    onlyKnownOptions(this.kind, options, ['prefix', 'hot', 'parts', 'fields', 'defaults', 'revertAs']);
+    this.prefix = `${checkName('prefix', options.prefix)}:` as Bytes;
+    if (this.prefix.endsWith('::'))
+      throw invalidArgument("Give prefix without its colon: 'product' stands for product:<id>.");
+    if (![undefined, 'json', 'hash'].includes(options.revertAs))
+      throw invalidArgument(`revertAs must be 'json' or 'hash'.`);
+    this.partition = Partition.define(options.hot, options.parts);
+    this.hashFields = new HashFields(options.fields);
+    this.defaults = membersOf(options.defaults ?? {});
+    this.summary = `${printable(this.prefix)}<id> into the parts ${this.partition.parts.join(', ')}`;
+  }
+
+  plan(work: Work): Promise<Effects> {
+    return this.convertAll(work, toSplit(this.partition, this.hashFields), true);
+  }
+
+  up(work: Work): Promise<Effects> {
+    return this.convertAll(work, toSplit(this.partition, this.hashFields), false);
+  }
+
+  down(work: Work): Promise<Effects> {
+    return this.convertAll(
+      work,
+      toOld(this.options.revertAs === 'hash' ? 'hash' : 'string', this.hashFields, this.defaults),
+      false,
+    );
+  }
+
+  /** A conversion keeps no copy. This frees the parts that old code's DEL or SET has left behind. */
+  async cleanup(work: Work): Promise<Effects> {
+    const [effects, family] = [noEffects(), this.family(work)];
+    for await (const names of matching(work, `${escapeGlob(this.prefix)}*:part.*` as Bytes, true)) {
+      await fanOutOver(names.map(parseCompanion), async (companion) => {
+        if (!companion?.suffix.startsWith('part.') || !isObjectOf(family, companion.key)) return;
+        const swept = await new StoredObject(family, companion.key).sweep([
+          companion.suffix.slice('part.'.length),
+        ]);
+        effects.changed += swept;
+      });
+    }
+    return effects;
+  }
+
+  private family({ connection }: Work): Family {
+    return {
+      connection,
+      names: new KeyNames((connection.prefix + this.prefix) as Bytes),
+      partition: this.partition,
+      lastForm: this.partition,
+    };
+  }
+
+  private async convertAll(work: Work, planner: Planner, dryRun: boolean): Promise<Effects> {
+    const [effects, family] = [noEffects(), this.family(work)];
+    const busy: Bytes[] = [];
+    const visit = async (name: Bytes): Promise<void> => {
+      await work.pacer.turn(1, work.checkpoint);
+      const conversion = await convert(new StoredObject(family, name), planner, dryRun);
+      if (conversion.status === 'busy') busy.push(name);
+      if (conversion.status === 'unconvertible')
+        skip(effects, { key: toName(name), reason: conversion.reason });
+      if (conversion.status !== 'converted') return;
+      effects.changed++;
+      for (const [part, bytes] of conversion.bytesByPart)
+        effects.bytesByPart[part] = (effects.bytesByPart[part] ?? 0) + bytes;
+    };
+    for await (const names of matching(work, `${escapeGlob(this.prefix)}*` as Bytes)) {
+      await fanOutOver(
+        names.filter((name) => isObjectOf(family, name)),
+        visit,
+        OBJECTS_AT_ONCE,
+      );
+    }
+    if (busy.length === 0) return effects;
+    throw new KeyshardError(
+      'MOVE_STOPPED',
+      `${plural(busy.length, 'object')} never stopped changing, such as ${quoted(busy[0]!)}: code without keyshard is still writing. Deploy keyshard there, then run this again.`,
+    );
+  }
+}
+
+function isObjectOf({ names }: Family, name: Bytes): boolean {
+  return (
+    name.startsWith(names.key) && name.length > names.key.length && !name.includes(':', names.key.length)
+  );
+}
+
+/** Converts live objects, stored as JSON strings or hashes, to the parts that SplitObject uses. */
+export function splitObjects(options: SplitObjectsOptions): Migration {
+  return new SplitObjects(options);
+}

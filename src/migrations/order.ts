@@ -1,0 +1,129 @@
+import { invalidArgument, wholeNumber } from '../arguments';
+import { KeyshardError } from '../errors';
+import { type MigrationFile, nameOf } from './files';
+import type { Entry } from './ledger';
+
+// Which migrations a command takes, given the files and the ledger.
+
+export interface Range {
+  /** `up`: stop after this migration. `down`: revert back to and including it; 0 reverts all. */
+  to?: string | 0;
+  /** How many migrations to take. By default `up` takes all, and `down` one. */
+  step?: number;
+}
+
+export interface MigrationStatus {
+  name: string;
+  kind: string;
+  state: 'pending' | 'applying' | 'applied' | 'reverting';
+  /** Old copies may be left for `cleanup` to free. */
+  awaitsCleanup: boolean;
+  /** The file is not the one that ran. */
+  edited: boolean;
+  /** The ledger has it, and the folder does not. */
+  fileMissing: boolean;
+  /** Epoch milliseconds of the last change of state. */
+  at: number | null;
+}
+
+export interface Known {
+  readonly name: string;
+  readonly file?: MigrationFile;
+  readonly entry?: Entry;
+}
+
+export type Runnable = Known & { readonly file: MigrationFile };
+
+export function combine(files: MigrationFile[], entries: Map<string, Entry>): Known[] {
+  const known: Known[] = files.map((file) => ({ name: file.name, file, entry: entries.get(file.name) }));
+  for (const [name, entry] of [...entries].sort(([a], [b]) => (a < b ? -1 : 1))) {
+    if (files.some((file) => file.name === name)) continue;
+    const before = known.findIndex((other) => other.name > name);
+    known.splice(before < 0 ? known.length : before, 0, { name, entry });
+  }
+  return known;
+}
+
+export function statusOf({ name, file, entry }: Known): MigrationStatus {
+  const state = !entry || entry.state === 'reverted' ? 'pending' : entry.state;
+  return {
+    name,
+    kind: file?.migration.kind ?? entry!.kind,
+    state,
+    awaitsCleanup: (entry?.state === 'applied' || entry?.state === 'reverted') && entry.cleanup !== 'done',
+    // One that failed halfway may be corrected and run again.
+    edited:
+      file !== undefined &&
+      (state === 'applied' || state === 'reverting') &&
+      entry!.checksum !== file.checksum,
+    fileMissing: !file,
+    at: entry?.at ?? null,
+  };
+}
+
+export function refuseEdited(known: Known[]): void {
+  const edited = known.filter((one) => statusOf(one).edited).map(({ name }) => name);
+  if (edited.length === 0) return;
+  throw new KeyshardError(
+    'MIGRATION_EDITED',
+    `${edited.join(', ')} changed after it ran. Put the file back and add a new migration, or pass --accept-edits if its meaning is the same.`,
+  );
+}
+
+function within(all: Known[], candidates: Known[], { to, step }: Range, defaultStep: number): Known[] {
+  if (to !== undefined && step !== undefined) throw invalidArgument('Give either --to or --step.');
+  if (to === undefined)
+    return candidates.slice(0, step === undefined ? defaultStep : wholeNumber('step', step, 1));
+  const last = to === 0 ? all.length : all.findIndex(({ name }) => name === nameOf(to).normalize());
+  if (last < 0)
+    throw invalidArgument(
+      `There is no migration named ${JSON.stringify(to)}. See \`keyshard migrate status\`.`,
+    );
+  return candidates.filter((candidate) => all.indexOf(candidate) <= last);
+}
+
+function withFile(known: Known): Runnable {
+  if (known.file) return known as Runnable;
+  throw new KeyshardError(
+    'BAD_MIGRATION',
+    `The ledger has ${known.name}, and the folder does not. Put the file back. Nothing was run.`,
+  );
+}
+
+export function toApply(known: Known[], range: Range): Runnable[] {
+  if (range.to === 0) throw invalidArgument('--to 0 is only for down.');
+  return within(
+    known,
+    known.filter(({ file, entry }) => file && entry?.state !== 'applied'),
+    range,
+    Infinity,
+  ).map(withFile);
+}
+
+export function toRevert(known: Known[], range: Range): Runnable[] {
+  const newestFirst = known.toReversed();
+  const chosen = within(
+    newestFirst,
+    newestFirst.filter((one) => statusOf(one).state !== 'pending'),
+    range,
+    1,
+  ).map(withFile);
+  const final = chosen.find(
+    ({ file, entry }) => file.migration.isFinalAfterCleanup && entry!.cleanup !== 'due',
+  );
+  if (final)
+    throw new KeyshardError(
+      'IRREVERSIBLE',
+      `${final.name} cannot be reverted: cleanup has freed its old data. Nothing was run.`,
+    );
+  return chosen;
+}
+
+export function toCleanUp(known: Known[], range: Range): Runnable[] {
+  return within(
+    known,
+    known.filter((one) => one.file && statusOf(one).awaitsCleanup),
+    range,
+    Infinity,
+  ).map(withFile);
+}

@@ -1,0 +1,63 @@
+import { mkdir, writeFile } from 'node:fs/promises';
+import { join } from 'node:path';
+import { invalidArgument } from '../arguments';
+
+/** For each kind, the options that a new file starts with. An empty name keeps it from running unedited. */
+const BLANK_OPTIONS = {
+  shardHash: ["key: '', // or match: 'cart:*', with minSize", "shards: 'auto',"],
+  boundList: [
+    "key: '', // or match: 'recent:*'",
+    'max: 100,',
+    "keep: 'head', // 'head' if LPUSH fills it, 'tail' if RPUSH does",
+  ],
+  splitObjects: ["prefix: '',", 'hot: [],'],
+};
+
+export type Kind = keyof typeof BLANK_OPTIONS;
+export const KINDS = Object.keys(BLANK_OPTIONS) as Kind[];
+
+/** `optionLines` are source code. */
+export function migrationSource(kind: Kind, optionLines: readonly string[]): string {
+  return `import { ${kind} } from 'keyshard';\n\nexport default ${kind}({\n${optionLines.map((line) => `  ${line}\n`).join('')}});\n`;
+}
+
+/** UTC, so that files from different people sort by when they were made. */
+export function timestamp(): string {
+  return new Date().toISOString().replace(/\D/g, '').slice(0, 14);
+}
+
+/** Never overwrites a file. Resolves to the path. */
+export async function writeMigration(folder: string, file: string, source: string): Promise<string> {
+  const path = join(folder, file);
+  try {
+    await mkdir(folder, { recursive: true });
+    await writeFile(path, source, { flag: 'wx' });
+  } catch (error) {
+    throw invalidArgument(`Cannot write ${path}: ${(error as Error).message}`);
+  }
+  return path;
+}
+
+export interface CreateOptions {
+  dir?: string;
+  /** Default 'shardHash'. */
+  kind?: Kind;
+  /** Write a .mjs file instead of TypeScript. */
+  js?: boolean;
+}
+
+/** Writes a new migration file to be filled in. Resolves to its path. */
+export async function createMigration(
+  name: string,
+  { dir = 'migrations', kind = 'shardHash', js = false }: CreateOptions = {},
+): Promise<string> {
+  const slug = name.trim().replace(/\s+/g, '-');
+  if (!/^[\p{L}\p{N}_-]{1,100}$/u.test(slug))
+    throw invalidArgument("A migration's name is up to 100 letters, digits, _ and -.");
+  if (!KINDS.includes(kind)) throw invalidArgument(`kind must be one of ${KINDS.join(', ')}.`);
+  return writeMigration(
+    dir,
+    `${timestamp()}-${slug}.${js ? 'mjs' : 'ts'}`,
+    migrationSource(kind, BLANK_OPTIONS[kind]),
+  );
+}

@@ -1,0 +1,162 @@
+import { randomUUID } from 'node:crypto';
+import { integer, invalidArgument, onlyKnownOptions, wholeNumber } from '../arguments';
+import { KeyshardError } from '../errors';
+import type { Bytes } from '../redis/bytes';
+import type { RedisClient } from '../redis/client';
+import type { Arg } from '../redis/command';
+import { Connection } from '../redis/connection';
+import { explain, isReplyError } from '../redis/failures';
+import { quoted } from '../redis/quoting';
+import type { Script } from '../redis/script';
+import { slotOf } from '../redis/slots';
+import { type Codec, string } from './codecs';
+import * as scripts from './list-scripts';
+import { type Input, Values } from './values';
+
+export type KeptEnd = 'head' | 'tail';
+
+export interface BoundedListOptions<T> {
+  /** How many elements to keep, up to 100,000. */
+  max: number;
+  /** The end that gets new elements and is kept: 'head' with lpush (the default), or 'tail' with rpush. */
+  keep?: KeptEnd;
+  /** Default: strings. */
+  codec?: Codec<T>;
+  /** The list expires this long after its last push. */
+  ttlMs?: number;
+  /** Pushing an element that is already there moves it to the kept end. Elements are compared as stored. */
+  unique?: boolean;
+}
+
+export const MAX_LIST_BOUND = 100_000;
+
+export function checkKeptEnd(keep: unknown): KeptEnd {
+  if (keep === 'head' || keep === 'tail') return keep;
+  throw invalidArgument(`keep must be 'head' (for a list filled by LPUSH) or 'tail' (by RPUSH).`);
+}
+
+/** "The last n items": an ordinary list that cannot grow past `max`. Reads see only the `max` at the kept end. */
+export class BoundedList<T = string> {
+  private readonly connection: Connection;
+  private readonly key: Bytes;
+  private readonly slot: number;
+  private readonly codec: Values<T>;
+  private readonly max: number;
+  private readonly keep: KeptEnd;
+  private readonly ttlMs: number;
+  private readonly unique: boolean;
+
+  constructor(client: RedisClient, key: string | Buffer, options: BoundedListOptions<T>) {
+    onlyKnownOptions('BoundedList', options, ['max', 'keep', 'codec', 'ttlMs', 'unique']);
+    this.connection = Connection.of(client);
+    this.key = this.connection.fullKey(key);
+    this.slot = slotOf(this.key);
+    this.codec = new Values(options.codec ?? (string() as Codec<T>), this.key);
+    this.max = wholeNumber('max', options.max, 1, MAX_LIST_BOUND);
+    this.keep = checkKeptEnd(options.keep ?? 'head');
+    this.ttlMs = options.ttlMs === undefined ? 0 : wholeNumber('ttlMs', options.ttlMs, 1);
+    this.unique = options.unique ?? false;
+  }
+
+  /** Pushes and trims in one atomic step. Resolves to the length after the trim. */
+  lpush(...values: Input<T>[]): Promise<number> {
+    return this.push('head', values);
+  }
+
+  rpush(...values: Input<T>[]): Promise<number> {
+    return this.push('tail', values);
+  }
+
+  async lrange(start: number | string, stop: number | string): Promise<T[]> {
+    return this.codec.decodeAll(
+      await this.run<Bytes[]>('read', scripts.range, [integer('start', start), integer('stop', stop)]),
+    );
+  }
+
+  async lindex(index: number | string): Promise<T | null> {
+    const elements = await this.lrange(index, index);
+    return elements.length > 0 ? elements[0]! : null;
+  }
+
+  async llen(): Promise<number> {
+    return Math.min(
+      this.max,
+      Number(await this.explained('read', this.connection.send(this.slot, 'LLEN', [this.key]))),
+    );
+  }
+
+  async lrem(count: number | string, value: Input<T>): Promise<number> {
+    const encoded = this.codec.encode(value);
+    const args = [tombstone(), integer('count', count), encoded instanceof Promise ? await encoded : encoded];
+    for (let total = 0; ;) {
+      const [removed, length] = (await this.run<number[]>('write', scripts.remove, args)).map(Number) as [
+        number,
+        number,
+      ];
+      total += removed;
+      // On an overlong list, a removal brings more elements into view.
+      if (Number(count) !== 0 || removed === 0 || length <= this.max) return total;
+    }
+  }
+
+  lpop(): Promise<T | null>;
+  lpop(count: number | string): Promise<T[] | null>;
+  lpop(count?: number | string): Promise<T | T[] | null> {
+    return this.pop('LPOP', count);
+  }
+
+  rpop(): Promise<T | null>;
+  rpop(count: number | string): Promise<T[] | null>;
+  rpop(count?: number | string): Promise<T | T[] | null> {
+    return this.pop('RPOP', count);
+  }
+
+  /** Removes the list without blocking the server. */
+  async clear(): Promise<void> {
+    await this.run('write', scripts.clear, []);
+  }
+
+  private async push(end: KeptEnd, values: unknown[]): Promise<number> {
+    if (end !== this.keep) {
+      throw invalidArgument(
+        `${quoted(this.key)} keeps its ${this.keep}, so an element pushed at the ${end} would be dropped. Use ${end === 'head' ? 'rpush' : 'lpush'}, or keep: '${end}'.`,
+      );
+    }
+    if (values.length === 0) throw invalidArgument('A push needs at least one value.');
+    const encoded = this.codec.encodeAll(values);
+    let elements = encoded instanceof Promise ? await encoded : encoded;
+    if (this.unique) elements = [...new Set(elements.toReversed())].reverse();
+    return Number(
+      await this.run('write', scripts.push, [this.ttlMs, Number(this.unique), ...elements.slice(-this.max)]),
+    );
+  }
+
+  private async pop(command: 'LPOP' | 'RPOP', count: number | string | undefined): Promise<T | T[] | null> {
+    const wanted = wholeNumber('count', integer('count', count ?? 1), 0);
+    const popped = await this.run<Bytes[] | null>('write', scripts.pop, [tombstone(), command, wanted]);
+    if (popped === null) return null;
+    return count === undefined ? this.codec.decode(popped[0]!) : this.codec.decodeAll(popped);
+  }
+
+  private run<Reply>(effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {
+    return this.explained(
+      effect,
+      this.connection.run(script, this.slot, [this.key], [this.max, Number(this.keep === 'head'), ...args]),
+    );
+  }
+
+  private explained<Reply>(effect: 'read' | 'write', request: Promise<Reply>): Promise<Reply> {
+    return request.catch((error: unknown) => {
+      if (!isReplyError(error, 'WRONGTYPE')) throw explain(error, this.key, effect);
+      throw new KeyshardError(
+        'WRONG_TYPE',
+        `WRONGTYPE ${quoted(this.key)} is not a list. Check the key name.`,
+        { cause: error },
+      );
+    });
+  }
+}
+
+function tombstone(): Bytes {
+  return `keyshard:removed:${randomUUID()}` as Bytes;
+}

@@ -1,0 +1,93 @@
+import { isUtf8 } from 'node:buffer';
+import { isDeepStrictEqual } from 'node:util';
+import { describe } from '../../arguments';
+import { messageOf } from '../../errors';
+import { type Bytes, toBuffer, toBytes, toText } from '../../redis/bytes';
+import type { Codec } from '../codecs';
+import { parseJson, stringifyJson } from '../json-text';
+import { checkCodec } from '../values';
+
+/**
+ * An object's fields, each as JSON text. Text that came from an old hash with no codec to type it is kept
+ * as it was, behind UNTYPED, so that each reader's own field codecs still apply.
+ */
+export type Members = Map<string, string>;
+
+export const UNTYPED = '~';
+
+export type FieldCodecs<T> = { readonly [Field in keyof T]?: Codec<Exclude<T[Field], undefined>> };
+
+export function membersOf(fields: object): Members {
+  if (typeof fields !== 'object' || fields === null || Array.isArray(fields))
+    throw new Error(`expected an object, got ${describe(fields)}`);
+  return new Map(Object.entries(fields).map(([field, value]) => [field, stringifyJson(value)]));
+}
+
+/** Bytes that are not UTF-8 would be changed by being read as text. */
+export function strictText(bytes: Bytes): string {
+  const text = toText(bytes);
+  if (text.includes('\ufffd') && !isUtf8(toBuffer(bytes))) throw new Error('it is not UTF-8 text');
+  return text;
+}
+
+async function naming<Result>(field: string, work: () => Promise<Result>): Promise<Result> {
+  try {
+    return await work();
+  } catch (cause) {
+    throw new Error(`field ${JSON.stringify(field)}: ${messageOf(cause)}`, { cause });
+  }
+}
+
+/** Translates between JSON members and the strings of an old hash. It never guesses a type. */
+export class HashFields {
+  private readonly codecs: Map<string, Codec<unknown>>;
+
+  constructor(codecs: object = {}) {
+    this.codecs = new Map(
+      Object.entries(codecs as Record<string, Codec<unknown>>).map(([field, codec]) => [
+        field,
+        checkCodec(codec),
+      ]),
+    );
+  }
+
+  /** Types the members that have a codec. With `restAsStrings`, no UNTYPED member is left. */
+  async typed(members: Members, restAsStrings: boolean): Promise<Members> {
+    for (const [field, member] of members) {
+      if (!member.startsWith(UNTYPED)) continue;
+      const [codec, text] = [this.codecs.get(field), member.slice(1)];
+      if (codec) members.set(field, await naming(field, async () => exactJson(await decode(codec, text))));
+      else if (restAsStrings) members.set(field, JSON.stringify(text));
+    }
+    return members;
+  }
+
+  async toHash(members: Members): Promise<[Bytes, Bytes][]> {
+    const pairs: [Bytes, Bytes][] = [];
+    for (const [field, member] of members)
+      pairs.push([toBytes(field), toBytes(await naming(field, () => this.encode(field, member)))]);
+    return pairs;
+  }
+
+  private async encode(field: string, member: string): Promise<string | Buffer> {
+    if (member.startsWith(UNTYPED)) return member.slice(1);
+    const [codec, value] = [this.codecs.get(field), parseJson(member)];
+    if (!codec && typeof value === 'string') return value;
+    if (!codec) throw new Error('an old hash holds only strings; give this field a codec in `fields`');
+    const stored = await codec.encode(value);
+    if (!isDeepStrictEqual(await decode(codec, stored.toString()), value))
+      throw new Error('its codec in `fields` would change the value');
+    return stored;
+  }
+}
+
+function decode(codec: Codec<unknown>, text: string): unknown {
+  return codec.binary ? codec.decode(Buffer.from(text)) : codec.decode(text);
+}
+
+function exactJson(value: unknown): string {
+  const text = stringifyJson(value);
+  if (!isDeepStrictEqual(JSON.parse(text), value))
+    throw new Error('its codec in `fields` gives a value that JSON cannot hold');
+  return text;
+}

@@ -1,0 +1,78 @@
+import { invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
+import { assertKnownFormat, FORMAT } from '../../layout/manifest';
+import { type Bytes, toBytes, toText } from '../../redis/bytes';
+
+export const HOT = 'hot';
+export const COLD = 'cold';
+export const MARKER = 'keyshard:object ';
+
+export interface PartDefinition<Field extends string = string> {
+  fields: readonly Field[];
+  /** This part expires that long after `set`, or with the whole object if that is sooner. */
+  ttlMs?: number;
+}
+
+/** Which part each field is in. Fields that are not named are in the cold part. */
+export class Partition {
+  readonly parts: readonly string[];
+  /** Stored with each object, so that one written under another partition is still read rightly. */
+  readonly marker: Bytes;
+  private readonly partByField = new Map<string, string>();
+
+  constructor(private readonly fieldsByPart: Readonly<Record<string, readonly string[]>>) {
+    const named = Object.keys(fieldsByPart).sort();
+    this.parts = [...named, COLD];
+    for (const part of named) {
+      for (const field of fieldsByPart[part]!) {
+        if (this.partByField.has(field))
+          throw invalidArgument(
+            `The field ${JSON.stringify(field)} is listed twice. It can be in only one part.`,
+          );
+        this.partByField.set(field, part);
+      }
+    }
+    const parts = Object.fromEntries(named.map((part) => [part, fieldsByPart[part]!.toSorted()]));
+    this.marker = toBytes(MARKER + JSON.stringify({ format: FORMAT, parts }));
+  }
+
+  static define(
+    hot: readonly string[] | undefined,
+    parts: Readonly<Record<string, PartDefinition>> = {},
+  ): Partition {
+    for (const [name, part] of Object.entries(parts)) {
+      if (!/^[A-Za-z][\w-]*$/.test(name) || name === HOT || name === COLD) {
+        throw invalidArgument(
+          `A part's name is letters, digits, _ and -, and is not "hot" or "cold"; ${JSON.stringify(name)} is not.`,
+        );
+      }
+      onlyKnownOptions(`The part ${name}`, part, ['fields', 'ttlMs']);
+      if (part.ttlMs !== undefined) wholeNumber('ttlMs', part.ttlMs, 1);
+    }
+    const lists = Object.entries({ ...parts, ...(hot !== undefined && { [HOT]: { fields: hot } }) });
+    if (lists.length === 0) throw invalidArgument('Name the `hot` fields, or some `parts`.');
+    for (const [name, { fields }] of lists) {
+      const isList =
+        Array.isArray(fields) && fields.length > 0 && fields.every((field) => typeof field === 'string');
+      if (!isList) throw invalidArgument(`The ${name} fields must be a list of one or more names.`);
+    }
+    return new Partition(Object.fromEntries(lists.map(([name, { fields }]) => [name, fields])));
+  }
+
+  static fromMarker(marker: Bytes, label: string): Partition {
+    const { format, parts } = JSON.parse(toText(marker).slice(MARKER.length)) as {
+      format: number;
+      parts: Record<string, string[]>;
+    };
+    assertKnownFormat(format, label);
+    return new Partition(parts);
+  }
+
+  partOf(field: string): string {
+    return this.partByField.get(field) ?? COLD;
+  }
+
+  /** Undefined for the cold part, whose fields are not known in advance. */
+  fieldsOf(part: string): readonly string[] | undefined {
+    return Object.hasOwn(this.fieldsByPart, part) ? this.fieldsByPart[part] : undefined;
+  }
+}

@@ -1,0 +1,138 @@
+import { ONCE } from '../../layout/once';
+import { defineScript, TYPE_OF } from '../../redis/script';
+import { MARKER } from './partition';
+
+export const MAX_OLD_HASH_FIELDS = 10_000;
+
+/**
+ * A split object's own key is a list, which fails both GET and HGETALL: its marker, then its old form.
+ * An object's form is that marker, or else the key's type.
+ */
+const FORM = `${TYPE_OF}
+local key = KEYS[1]
+local form = typeOf(key)
+local marker = form == 'list' and redis.call('LINDEX', key, 0)
+local isSplit = marker and string.sub(marker, 1, ${MARKER.length}) == '${MARKER}'
+if isSplit then form = marker end`;
+
+const CONTENTS = `
+local function contents(firstPart, lastPart)
+  if form == 'string' then return { redis.call('GET', key) } end
+  if form == 'hash' then return { redis.call('HGETALL', key) } end
+  local parts = {}
+  for i = firstPart, isSplit and lastPart or 0 do parts[#parts + 1] = redis.call('HGETALL', KEYS[i]) end
+  return parts
+end
+local function digestOf(found) return redis.sha1hex(cjson.encode(found)) end
+local function isTooBig() return form == 'hash' and redis.call('HLEN', key) > ${MAX_OLD_HASH_FIELDS} end`;
+
+/**
+ * KEYS: the object, its parts.  ARGV: the expected marker, '1' for a digest.
+ * Reply: the form; then, unless it is another marker: contents, 1 if parts were left behind, digest, old form.
+ */
+export const readAll = defineScript(
+  'reads',
+  FORM,
+  CONTENTS,
+  `if isSplit and form ~= ARGV[1] then return { form } end
+if isTooBig() then return { 'hash of over ${MAX_OLD_HASH_FIELDS} fields' } end
+local found = contents(2, #KEYS)
+local hasOrphans = not isSplit and redis.call('EXISTS', KEYS[#KEYS]) == 1
+return { isSplit and 1 or form, found, hasOrphans, ARGV[2] == '1' and digestOf(found), isSplit and redis.call('LINDEX', key, 1) }`,
+);
+
+/**
+ * KEYS: the object, the parts that hold the fields.  ARGV: the expected marker, n, n names in a part, n in an old hash.
+ * Reply: as readAll, but a hash gives only those fields' values, and a part first says whether it exists.
+ */
+export const readSome = defineScript(
+  'reads',
+  `local n = tonumber(ARGV[2])
+if redis.pcall('LINDEX', KEYS[1], 0) == ARGV[1] then
+  local parts = {}
+  for i = 2, #KEYS do parts[i - 1] = redis.call('HMGET', KEYS[i], '', unpack(ARGV, 3, 2 + n)) end
+  return { 1, parts }
+end`,
+  FORM,
+  `if isSplit then return { form } end
+local found = form == 'string' and redis.call('GET', key) or form == 'hash' and redis.call('HMGET', key, unpack(ARGV, 3 + n))
+return { form, { found }, redis.call('EXISTS', KEYS[2]) == 1 }`,
+);
+
+/**
+ * Runs a list of commands, if the object is as expected. They were built for that form, so none can fail.
+ * KEYS: the object, its hold, its parts, the once record.
+ * ARGV: two acceptable forms, a digest or '', '1' to pass a hold, '1' to keep the TTL, a result to remember or '',
+ *   then per command: key index, condition, n, n words; then those of ONCE.
+ * Reply: 'done' and the result, 'held', 'missing' and a key index, or 'changed' and the form.
+ */
+const WRITE = [
+  FORM,
+  CONTENTS,
+  ONCE,
+  `local function storedParts()
+  local count = 1
+  for _ in pairs(isSplit and cjson.decode(string.sub(form, ${MARKER.length + 1})).parts or {}) do count = count + 1 end
+  return count
+end
+if earlier then return { 'done', earlier } end
+if ARGV[4] ~= '1' and redis.call('EXISTS', KEYS[2]) == 1 then return { 'held' } end
+if form ~= ARGV[1] and form ~= ARGV[2] then return { 'changed', form } end
+if ARGV[3] ~= '' and (isTooBig() or digestOf(contents(3, 2 + storedParts())) ~= ARGV[3]) then return { 'changed', form } end
+
+local commands, at = {}, 7
+while at <= #ARGV - 2 do
+  local target, condition, size = KEYS[tonumber(ARGV[at])], ARGV[at + 1], tonumber(ARGV[at + 2])
+  local isMissing = condition ~= '' and redis.call('EXISTS', target) == 0
+  if isMissing and condition == 'REQUIRED' then return { 'missing', ARGV[at] } end
+  if isMissing or condition ~= 'IF MISSING' then commands[#commands + 1] = { ARGV[at + 3], target, unpack(ARGV, at + 4, at + 2 + size) } end
+  at = at + 3 + size
+end
+
+local deadline = redis.call('PEXPIRETIME', key)
+for _, command in ipairs(commands) do redis.call(unpack(command)) end
+if ARGV[5] ~= '1' then deadline = redis.call('PEXPIRETIME', key) end
+if deadline >= 0 then
+  -- No part outlives its object.
+  for i = 1, #KEYS - 1 do redis.call('PEXPIREAT', KEYS[i], string.format('%.0f', deadline), 'LT') end
+end
+return { 'done', ARGV[6] ~= '' and remember(ARGV[6]) }`,
+];
+export const write = defineScript('grows', ...WRITE);
+export const remove = defineScript('frees', ...WRITE);
+
+/**
+ * KEYS: the object, its hold, the hash that has the field, the once record.
+ * ARGV: the expected form, the field, the amount, the floor or '', then those of ONCE.
+ * Reply: as write, or 'not a number', 'too large', or 'below' and the present value.
+ */
+export const increment = defineScript(
+  'grows',
+  FORM,
+  ONCE,
+  `if earlier then return { 'done', earlier } end
+if redis.call('EXISTS', KEYS[2]) == 1 then return { 'held' } end
+if form ~= ARGV[1] then return { 'changed', form } end
+if redis.call('EXISTS', KEYS[3]) == 0 then return { 'missing', 3 } end
+
+local mark, digits = string.match(redis.call('HGET', KEYS[3], ARGV[2]) or '0', '^(~?)(%-?%d[%d.eE+-]*)$')
+local before, amount = tonumber(digits or ''), tonumber(ARGV[3])
+if not before or (mark ~= '' and not isSplit) then return { 'not a number' } end
+local after = before + amount
+if math.max(math.abs(before), math.abs(after)) >= 2 ^ 53 then return { 'too large' } end
+if ARGV[4] ~= '' and amount < 0 and after < tonumber(ARGV[4]) then return { 'below', digits } end
+
+local text = string.format('%.0f', after + 0)
+for precision = 15, 17 do
+  if tonumber(text) ~= after then text = string.format('%.' .. precision .. 'g', after) end
+end
+redis.call('HSET', KEYS[3], ARGV[2], mark .. text)
+return { 'done', remember(text) }`,
+);
+
+/** Removes the parts that a raw DEL or SET left behind.  KEYS: the object, parts.  Reply: how many. */
+export const sweep = defineScript(
+  'frees',
+  FORM,
+  `return isSplit and 0 or redis.call('UNLINK', unpack(KEYS, 2))`,
+);

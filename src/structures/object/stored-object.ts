@@ -1,0 +1,308 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { KeyshardError, messageOf } from '../../errors';
+import { KeyNames } from '../../layout/names';
+import { exactlyOnce, type Ticket } from '../../layout/once';
+import { type Bytes, toBytes, toText } from '../../redis/bytes';
+import type { Arg, Keyword } from '../../redis/command';
+import type { Connection } from '../../redis/connection';
+import { neutralize, quoted } from '../../redis/quoting';
+import type { Script } from '../../redis/script';
+import { splitMembers } from '../json-text';
+import { type Members, strictText, UNTYPED } from './members';
+import { COLD, MARKER, Partition } from './partition';
+import * as scripts from './scripts';
+
+export type OldForm = 'string' | 'hash';
+export type Form = Partition | OldForm | 'none';
+
+/** All objects of one prefix, as one wrapper or migration sees them. */
+export interface Family {
+  readonly connection: Connection;
+  readonly names: KeyNames;
+  readonly partition: Partition;
+  /** The form of the last object seen: the best guess for the next. */
+  lastForm: Form;
+}
+
+export interface Found {
+  readonly form: Form;
+  readonly members: Members;
+  readonly missingParts: readonly string[];
+  readonly hasOrphans: boolean;
+  /** These two come only from `readAll`. */
+  readonly digest?: Bytes;
+  readonly oldForm?: string;
+  /** An old JSON string that names a member twice. */
+  readonly hasRepeats?: boolean;
+}
+
+export interface Command {
+  /** Undefined for the object's own key. */
+  readonly part?: string;
+  readonly condition?: 'REQUIRED' | 'IF MISSING';
+  readonly words: readonly [Keyword, ...Arg[]];
+}
+
+export interface Change {
+  readonly expects: readonly Form[];
+  readonly commands: readonly Command[];
+  readonly digest?: Bytes;
+  readonly keepsTtl?: boolean;
+  readonly onlyRemoves?: boolean;
+  readonly passesHold?: boolean;
+  /** Makes the change apply once, however often it is sent. */
+  readonly result?: string;
+}
+
+/** `detail` is the result, a missing part's name or a present value. `form` comes with 'changed'. */
+export interface Outcome {
+  readonly status: 'done' | 'changed' | 'missing' | 'not a number' | 'too large' | 'below';
+  readonly detail?: string;
+  readonly form?: Form;
+}
+
+type ReadReply = [
+  form: Bytes | number,
+  found?: unknown[],
+  hasOrphans?: number | null,
+  digest?: Bytes | null,
+  oldForm?: Bytes | null,
+];
+
+const HOLD_MS = 250;
+const HOLD_POLL_MS = 2;
+
+/** In a part, a field's name is its JSON text, which leaves the empty name to show that the part exists. */
+export function nameInPart(field: string): Bytes {
+  return toBytes(JSON.stringify(field));
+}
+
+function wire(form: Form): Bytes {
+  return form instanceof Partition ? form.marker : (form as Bytes);
+}
+
+/** The keys of one object, in whichever form it is stored. All are in one slot, so each call is atomic. */
+export class StoredObject {
+  private readonly names: KeyNames;
+
+  constructor(
+    readonly family: Family,
+    readonly key: Bytes,
+  ) {
+    this.names = new KeyNames(key);
+  }
+
+  get label(): string {
+    return quoted(this.key);
+  }
+
+  async readAll(withDigest = false): Promise<Found> {
+    for (let partition = this.guess(); ; partition = this.guess()) {
+      const reply = await this.run<ReadReply>(scripts.readAll, partition.parts, [
+        partition.marker,
+        Number(withDigest),
+      ]);
+      const form = this.learn(reply[0], partition);
+      if (reply[1]) return this.foundIn(reply, form);
+    }
+  }
+
+  /** As `readAll` with a digest, but of a split object it reads only the form. */
+  async readOld(): Promise<Found> {
+    const reply = await this.run<ReadReply>(scripts.readAll, [COLD], ['', 1]);
+    return this.foundIn(reply, this.learn(reply[0], this.family.partition));
+  }
+
+  /** Reads only the parts that hold `fields`. */
+  async readSome(fields: readonly string[]): Promise<Found> {
+    const names = [fields.length, ...fields.map(nameInPart), ...fields.map(toBytes)];
+    for (let partition = this.guess(); ; partition = this.guess()) {
+      const parts = [...new Set(fields.map((field) => partition.partOf(field)))];
+      const [wireForm, found, hasOrphans] = await this.run<ReadReply>(scripts.readSome, parts, [
+        partition.marker,
+        ...names,
+      ]);
+      const form = this.learn(wireForm, partition);
+      if (!found) continue;
+      const missingParts =
+        form === partition ? parts.filter((_, index) => (found[index] as Bytes[])[0] === null) : [];
+      return {
+        form,
+        members: this.decoding(() => someMembersOf(form, found, fields)),
+        missingParts,
+        hasOrphans: Boolean(hasOrphans),
+      };
+    }
+  }
+
+  async write(change: Change, ticket?: Ticket): Promise<Outcome> {
+    if (!ticket) return this.once((fresh) => this.write(change, fresh));
+    const [first, second = first] = change.expects as [Form, Form?];
+    // A digest covers the parts in their stored order, so those come first.
+    const stored = first instanceof Partition ? first.parts : [];
+    const parts = [...new Set([...stored, ...change.commands.flatMap(({ part }) => part ?? [])])];
+    const args: Arg[] = [
+      wire(first),
+      wire(second),
+      change.digest ?? '',
+      Number(!!change.passesHold),
+      Number(!!change.keepsTtl),
+      toBytes(change.result ?? ''),
+    ];
+    for (const { part, condition = '', words } of change.commands) {
+      args.push(part === undefined ? 1 : parts.indexOf(part) + 3, condition, words.length, ...words);
+    }
+    const outcome = await this.change(
+      change.onlyRemoves ? scripts.remove : scripts.write,
+      parts.map((part) => this.partKey(part)),
+      args,
+      ticket,
+    );
+    return outcome.status === 'missing'
+      ? { status: 'missing', detail: parts[Number(outcome.detail) - 3] }
+      : outcome;
+  }
+
+  async increment(
+    form: Partition | 'hash',
+    field: string,
+    amount: number,
+    floor: number | undefined,
+    ticket: Ticket,
+  ): Promise<Outcome> {
+    const part = form === 'hash' ? undefined : form.partOf(field);
+    const [holder, name] =
+      part === undefined ? [this.key, toBytes(field)] : [this.partKey(part), nameInPart(field)];
+    const outcome = await this.change(
+      scripts.increment,
+      [holder],
+      [wire(form), name, amount, floor ?? ''],
+      ticket,
+    );
+    return outcome.status === 'missing' ? { status: 'missing', detail: part } : outcome;
+  }
+
+  once<Result>(send: (ticket: Ticket) => Promise<Result>): Promise<Result> {
+    return exactlyOnce(this.family.connection, this.family.names, send);
+  }
+
+  /** Makes wrappers' writes wait for a moment, so that a conversion cannot lose the race for ever. */
+  async hold(): Promise<void> {
+    await this.family.connection.call('SET', this.names.companion('hold'), '', 'PX', HOLD_MS);
+  }
+
+  async release(): Promise<void> {
+    await this.family.connection.call('DEL', this.names.companion('hold'));
+  }
+
+  async sweep(parts: readonly string[]): Promise<number> {
+    return Number(await this.run(scripts.sweep, parts, []));
+  }
+
+  /** Turns a codec's or a parser's complaint into an error that names the object. */
+  invalid(action: 'read' | 'write', cause: unknown): KeyshardError {
+    const lead = action === 'read' ? `${this.label} cannot be read` : `Nothing was written to ${this.label}`;
+    return new KeyshardError('INVALID_VALUE', `${lead}: ${neutralize(messageOf(cause))}.`, { cause });
+  }
+
+  private foundIn([, found = [], hasOrphans, digest, oldForm]: ReadReply, form: Form): Found {
+    const missingParts =
+      form instanceof Partition
+        ? form.parts.filter((_, index) => (found[index] as Bytes[] | undefined)?.length === 0)
+        : [];
+    const entries = this.decoding(() => entriesOf(form, found));
+    const members = new Map(entries);
+    return {
+      form,
+      members,
+      missingParts,
+      hasOrphans: Boolean(hasOrphans),
+      digest: digest ?? undefined,
+      oldForm: oldForm ?? undefined,
+      hasRepeats: members.size < entries.length,
+    };
+  }
+
+  private decoding<Result>(decode: () => Result): Result {
+    try {
+      return decode();
+    } catch (error) {
+      throw this.invalid('read', error);
+    }
+  }
+
+  private async change(script: Script, partKeys: Bytes[], args: Arg[], ticket: Ticket): Promise<Outcome> {
+    const { slot } = this.names;
+    for (;;) {
+      const once = ticket.forSlot(slot);
+      const keys = [this.key, this.names.companion('hold'), ...partKeys, once.key];
+      const [status, detail] = await this.family.connection.run<[Outcome['status'] | 'held', Bytes?]>(
+        script,
+        slot,
+        keys,
+        args.concat(once.args),
+      );
+      if (status === 'changed') return { status, form: this.learn(detail!, this.family.partition) };
+      if (status !== 'held') return { status, detail };
+      await sleep(HOLD_POLL_MS);
+    }
+  }
+
+  private run<Reply>(script: Script, parts: readonly string[], args: Arg[]): Promise<Reply> {
+    return this.family.connection.run(
+      script,
+      this.names.slot,
+      [this.key, ...parts.map((part) => this.partKey(part))],
+      args,
+    );
+  }
+
+  private partKey(part: string): Bytes {
+    return this.names.companion(`part.${part}`);
+  }
+
+  private guess(): Partition {
+    const { lastForm, partition } = this.family;
+    return lastForm instanceof Partition ? lastForm : partition;
+  }
+
+  /** A script says 1 for "the marker that you expected". */
+  private learn(reply: Bytes | number, expected: Partition): Form {
+    const { family } = this;
+    const form = String(reply) as Bytes;
+    if (form === '1') return (family.lastForm = expected);
+    if (form.startsWith(MARKER))
+      return (family.lastForm =
+        form === family.partition.marker ? family.partition : Partition.fromMarker(form, this.label));
+    if (form === 'string' || form === 'hash' || form === 'none')
+      return (family.lastForm = form as OldForm | 'none');
+    throw new KeyshardError(
+      'WRONG_TYPE',
+      `WRONGTYPE ${this.label} holds a ${form}, not an object. Check the prefix and the id.`,
+    );
+  }
+}
+
+function entriesOf(form: Form, found: unknown[]): [string, string][] {
+  if (form === 'string') return splitMembers(strictText(found[0] as Bytes));
+  const entries: [string, string][] = [];
+  for (const flat of found as Bytes[][]) {
+    for (let i = 0; i < flat.length; i += 2) {
+      if (form === 'hash') entries.push([strictText(flat[i]!), UNTYPED + strictText(flat[i + 1]!)]);
+      else if (flat[i] !== '') entries.push([JSON.parse(toText(flat[i]!)) as string, toText(flat[i + 1]!)]);
+    }
+  }
+  return entries;
+}
+
+function someMembersOf(form: Form, found: unknown[], fields: readonly string[]): Members {
+  if (form === 'string') return new Map(entriesOf(form, found).filter(([field]) => fields.includes(field)));
+  const members: Members = new Map();
+  for (const values of form === 'none' ? [] : (found as (Bytes | null)[][])) {
+    fields.forEach((field, index) => {
+      const value = values[form === 'hash' ? index : index + 1]!;
+      if (value !== null) members.set(field, form === 'hash' ? UNTYPED + strictText(value) : toText(value));
+    });
+  }
+  return members;
+}

@@ -1,0 +1,242 @@
+import { isDeepStrictEqual } from 'node:util';
+import { invalidArgument, onlyKnownOptions, wholeNumber } from '../arguments';
+import { KeyNames } from '../layout/names';
+import { type Bytes, nameToBytes } from '../redis/bytes';
+import type { RedisClient } from '../redis/client';
+import { Connection } from '../redis/connection';
+import { explain } from '../redis/failures';
+import { fanOutOver } from '../redis/fan-out';
+import { quoted } from '../redis/quoting';
+import { type Codec, UNCHECKED_JSON } from './codecs';
+import { joinMembers, parseJson, splitMembers } from './json-text';
+import { type FieldCodecs, HashFields, type Members, membersOf } from './object/members';
+import { COLD, HOT, type PartDefinition, Partition } from './object/partition';
+import { type Family, type Found, StoredObject } from './object/stored-object';
+import { notFound, ObjectWriter, type WriteRules } from './object/writer';
+import { checkCodec } from './values';
+
+type Field<T> = keyof T & string;
+type NumericField<T> = { [Name in Field<T>]-?: number extends T[Name] ? Name : never }[Field<T>];
+export type PartsOf<T> = Readonly<Record<string, PartDefinition<Field<T>>>>;
+export type Id = string | number | bigint;
+
+export interface SplitObjectOptions<T, Hot extends Field<T>, Parts extends PartsOf<T>> {
+  /** A codec that writes a JSON object. Default: `json()`. */
+  codec?: Codec<T>;
+  /** The fields that `getHot` reads. */
+  hot?: readonly Hot[];
+  /** More groups of fields, each stored by itself. Fields named nowhere go to the cold part. */
+  parts?: Parts;
+  /** Stand in for the fields of a part that has expired. */
+  defaults?: NoInfer<Partial<T>>;
+  /** The types of an old hash's fields. One with no codec is a string. */
+  fields?: NoInfer<FieldCodecs<T>>;
+  /** The whole object expires this long after `set`. */
+  ttlMs?: number;
+  /** The form of a new object. Default 'split'; choose an old form while old code still reads new objects. */
+  createAs?: 'split' | 'json' | 'hash';
+}
+
+const OPTIONS = ['codec', 'hot', 'parts', 'defaults', 'fields', 'ttlMs', 'createAs'];
+const READS_IN_FLIGHT = 200;
+
+function optionalTtl(ttlMs: number | undefined): number | undefined {
+  return ttlMs === undefined ? undefined : wholeNumber('ttlMs', ttlMs, 1);
+}
+
+/** Objects at `<prefix>:<id>` whose often-read fields are stored apart from the rest. */
+export class SplitObject<
+  T extends object = Record<string, unknown>,
+  Hot extends Field<T> = never,
+  const Parts extends PartsOf<T> = Record<never, never>,
+> {
+  private readonly family: Family;
+  private readonly codec: Codec<T>;
+  private readonly rules: WriteRules;
+  private readonly ttlMs: number | undefined;
+
+  constructor(client: RedisClient, prefix: string | Buffer, options: SplitObjectOptions<T, Hot, Parts>) {
+    onlyKnownOptions('SplitObject', options, OPTIONS);
+    const { hot, parts, defaults = {}, createAs = 'split' } = options;
+    if (!['split', 'json', 'hash'].includes(createAs))
+      throw invalidArgument(`createAs must be 'split', 'json' or 'hash'.`);
+    const connection = Connection.of(client);
+    const partition = Partition.define(hot, parts);
+    this.family = {
+      connection,
+      names: new KeyNames(`${connection.fullKey(prefix)}:` as Bytes),
+      partition,
+      lastForm: partition,
+    };
+    this.codec = checkCodec(options.codec ?? (UNCHECKED_JSON as Codec<T>));
+    this.ttlMs = optionalTtl(options.ttlMs);
+    if (Object.values(defaults).includes(undefined))
+      throw invalidArgument('A default cannot be undefined. Use null.');
+    this.rules = {
+      createAs: createAs === 'json' ? 'string' : createAs,
+      ttlOf: (part) => parts?.[part]?.ttlMs,
+      defaults: membersOf(defaults),
+      hashFields: new HashFields(options.fields),
+    };
+  }
+
+  /** Null if there is no such object, or if a part is gone and has no defaults. */
+  get(id: Id): Promise<T | null> {
+    return this.on(id, 'read', async (object) =>
+      this.decode(object, await object.readAll(), undefined, (members) => this.decodeWhole(members)),
+    );
+  }
+
+  /** Reads no cold bytes of a split object. A schema in the codec is not run on part of an object. */
+  getHot(id: Id): Promise<Pick<T, Hot> | null> {
+    return this.readPart(id, HOT);
+  }
+
+  getPart<Name extends keyof Parts & string>(
+    id: Id,
+    part: Name,
+  ): Promise<Pick<T, Parts[Name]['fields'][number]> | null> {
+    return this.readPart(id, part);
+  }
+
+  getMany(ids: readonly Id[]): Promise<(T | null)[]> {
+    return fanOutOver(ids, (id) => this.get(id), READS_IN_FLIGHT);
+  }
+
+  getManyHot(ids: readonly Id[]): Promise<(Pick<T, Hot> | null)[]> {
+    return fanOutOver(ids, (id) => this.getHot(id), READS_IN_FLIGHT);
+  }
+
+  /** Replaces the object and its TTLs, atomically. */
+  set(id: Id, value: T, options: { ttlMs?: number } = {}): Promise<void> {
+    return this.on(id, 'write', async (object) => {
+      onlyKnownOptions('set', options, ['ttlMs']);
+      const ttlMs = optionalTtl(options.ttlMs) ?? this.ttlMs;
+      const members = await this.encodeWhole(value).catch((error: unknown) =>
+        Promise.reject(object.invalid('write', error)),
+      );
+      await new ObjectWriter(object, this.rules).set(members, ttlMs);
+    });
+  }
+
+  /** Replaces some fields, atomically, and keeps the TTLs. Rejects with KEY_NOT_FOUND if there is no object. */
+  update(id: Id, patch: Partial<T>): Promise<void> {
+    return this.on(id, 'write', async (object) => {
+      // Only a whole object can be checked against a schema.
+      const whole = this.codec === UNCHECKED_JSON ? undefined : await this.get(id);
+      if (whole === null) throw notFound(object);
+      const encode = async (): Promise<Members> => {
+        const members = membersOf(patch);
+        return whole
+          ? new Map(
+              [...(await this.encodeWhole({ ...whole, ...patch }))].filter(([field]) => members.has(field)),
+            )
+          : members;
+      };
+      await new ObjectWriter(object, this.rules).update(
+        await encode().catch((error: unknown) => Promise.reject(object.invalid('write', error))),
+      );
+    });
+  }
+
+  /**
+   * Adds to a number, atomically and once, even if ioredis resends the call. Resolves to the new value.
+   * A decrease that would end below `floor` changes nothing and rejects with BELOW_FLOOR.
+   */
+  increment(id: Id, field: NumericField<T>, amount = 1, options: { floor?: number } = {}): Promise<number> {
+    return this.on(id, 'write', (object) => {
+      onlyKnownOptions('increment', options, ['floor']);
+      const { floor } = options;
+      if (
+        typeof field !== 'string' ||
+        !Number.isFinite(amount) ||
+        (floor !== undefined && !Number.isFinite(floor))
+      ) {
+        throw invalidArgument("increment takes a field's name, a finite amount and perhaps a finite floor.");
+      }
+      return new ObjectWriter(object, this.rules).increment(field, amount, floor);
+    });
+  }
+
+  /** Resolves to whether there was an object. */
+  delete(id: Id): Promise<boolean> {
+    return this.on(id, 'write', (object) => new ObjectWriter(object, this.rules).delete());
+  }
+
+  private async on<Result>(
+    id: Id,
+    effect: 'read' | 'write',
+    work: (object: StoredObject) => Promise<Result>,
+  ): Promise<Result> {
+    const name = nameToBytes('An id', id);
+    const key = (this.family.names.key + name) as Bytes;
+    if (name === '' || name.includes(':'))
+      throw invalidArgument(
+        `${quoted(key)} is not an object of this prefix: an id is not empty and has no colon.`,
+      );
+    try {
+      return await work(new StoredObject(this.family, key));
+    } catch (error) {
+      throw explain(error, key, effect);
+    }
+  }
+
+  private readPart<Part>(id: Id, part: string): Promise<Part | null> {
+    return this.on(id, 'read', async (object) => {
+      const fields = this.family.partition.fieldsOf(part);
+      if (!fields) throw invalidArgument(`This SplitObject has no ${JSON.stringify(part)} fields.`);
+      return this.decode(
+        object,
+        await object.readSome(fields),
+        fields,
+        (members) => parseJson(joinMembers(members)) as Part,
+      );
+    });
+  }
+
+  private async decode<Value>(
+    object: StoredObject,
+    found: Found,
+    wanted: readonly string[] | undefined,
+    parse: (members: Members) => Value | Promise<Value>,
+  ): Promise<Value | null> {
+    const { form, members, missingParts } = found;
+    const { defaults, hashFields } = this.rules;
+    if (found.hasOrphans) object.sweep(this.family.partition.parts).catch(() => undefined);
+    if (form === 'none') return null;
+    for (const part of missingParts) {
+      const lost =
+        wanted?.filter((field) => (form as Partition).partOf(field) === part) ??
+        (form as Partition).fieldsOf(part);
+      if (!lost?.every((field) => defaults.has(field))) return null;
+      for (const field of lost) members.set(field, defaults.get(field)!);
+    }
+    try {
+      return await parse(await hashFields.typed(members, true));
+    } catch (error) {
+      throw object.invalid('read', error);
+    }
+  }
+
+  private decodeWhole(members: Members): T | Promise<T> {
+    const text = joinMembers(members);
+    return this.codec.binary ? this.codec.decode(Buffer.from(text)) : this.codec.decode(text);
+  }
+
+  private async encodeWhole(value: T): Promise<Members> {
+    const members = new Map(splitMembers((await this.codec.encode(value)).toString()));
+    if (this.codec === UNCHECKED_JSON) return members;
+    const decoded = (await this.decodeWhole(members)) as Record<string, unknown>;
+    for (const [field, json] of members) {
+      if (
+        this.family.partition.partOf(field) !== COLD &&
+        !isDeepStrictEqual(decoded[field], JSON.parse(json))
+      ) {
+        throw new Error(
+          `the codec transforms ${JSON.stringify(field)}, which a read of one part could not do; leave that field cold`,
+        );
+      }
+    }
+    return members;
+  }
+}

@@ -1,0 +1,40 @@
+import { once } from 'node:events';
+import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
+import { HOST } from './server';
+
+/** Sits between a client and a server, counts what comes back, and can lose a reply. */
+export async function startProxy(serverPort: number) {
+  const sockets = new Set<Socket>();
+  const proxy = {
+    port: 0,
+    bytesReceived: 0,
+    repliesLost: 0,
+    /** The connection is cut after the server has answered a request that this accepts. */
+    losesReplyTo: (request: string): boolean => request === '',
+    close() {
+      for (const socket of sockets) socket.destroy();
+      listener.close();
+    },
+  };
+  const listener = createServer({ noDelay: true }, (client) => {
+    const server = connect({ port: serverPort, host: HOST, noDelay: true });
+    let isDoomed = false;
+    for (const socket of [client, server]) {
+      sockets.add(socket);
+      socket.on('error', () => undefined).on('close', () => [client, server].forEach((end) => end.destroy()));
+    }
+    client.on('data', (request) => {
+      isDoomed ||= proxy.losesReplyTo(request.toString('latin1'));
+      server.write(request);
+    });
+    server.on('data', (reply) => {
+      proxy.bytesReceived += reply.length;
+      if (!isDoomed) return void client.write(reply);
+      proxy.repliesLost++;
+      server.destroy();
+    });
+  }).listen(0, HOST);
+  await once(listener, 'listening');
+  proxy.port = (listener.address() as AddressInfo).port;
+  return proxy;
+}
