@@ -1,0 +1,64 @@
+import assert from 'node:assert/strict';
+import { suite } from '../support/suite';
+import { FAULTS } from './faults';
+import { describeScenario, Harness, scenarioOf } from './harness';
+import { type Call, checkLinearizable, checkPlausible, Violation } from './history';
+import { MUTATIONS } from './mutations';
+
+const call = (
+  verb: Call['verb'],
+  value: number,
+  start: number,
+  end: number | null,
+  reply?: number | null,
+): Call => ({ field: 'f', verb, value, start, end, reply });
+
+suite('the checker', (test) => {
+  test('accepts either order of calls that overlap, and any fate of an unknown one', () => {
+    for (const reply of [1, 2])
+      checkLinearizable([call('write', 2, 0, 10, 0), call('read', 0, 5, 6, reply)], 1);
+    for (const reply of [1, 2])
+      checkLinearizable([call('add', 1, 0, null), call('read', 0, 5, 6, 1), call('read', 0, 7, 8, reply)], 1);
+  });
+
+  test('rejects a lost write, a stale read, a double increment and a revived field', () => {
+    const histories = [
+      [call('write', 2, 0, 1, 0), call('read', 0, 2, 3, 1)],
+      [call('write', 2, 0, 10, 0), call('read', 0, 2, 3, 2), call('read', 0, 4, 5, 1)],
+      [call('add', 1, 0, null), call('read', 0, 2, 3, 3)],
+      [call('remove', 0, 0, 1, 1), call('insert', 5, 2, 3, 0)],
+    ];
+    for (const history of histories) assert.throws(() => checkLinearizable(history, 1), Violation);
+    assert.throws(() => checkPlausible([call('write', 2, 0, 1, 0)], 1, null), Violation);
+  });
+
+  for (const mutation of Object.keys(MUTATIONS)) {
+    test(`catches it when ${mutation}`, async () => {
+      const harness = new Harness(mutation);
+      const scenario = {
+        ...scenarioOf(0),
+        subject: 'hash',
+        topology: 'standalone',
+        job: 'abort',
+        step: 'seal',
+        passing: 0,
+        from: 3,
+        to: 4,
+      } as const;
+      await assert.rejects(harness.run(scenario), Violation).finally(() => harness.stop());
+    });
+  }
+});
+
+suite('faults', (test) => {
+  let harness: Harness | undefined;
+  const count = Object.keys(FAULTS).length;
+  // Each fault once, each at another step. `npm run test:faults` tries every pair.
+  for (let seed = count * 2; seed < count * 3; seed++) {
+    test(describeScenario(scenarioOf(seed)), async () => {
+      const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
+      assert.ok(calls > 400);
+      if (seed === count * 3 - 1) await harness.stop();
+    });
+  }
+});

@@ -1,0 +1,196 @@
+import assert from 'node:assert/strict';
+import { repairKey } from '../../src';
+import { generationsInUse } from '../../src/layout/manifest';
+import { manifestOf } from '../support/data';
+import { replicaInSync } from '../support/deployment';
+import { HOST, type Server } from '../support/server';
+import { beginSlotMigration } from '../support/slots';
+import { until } from '../support/wait';
+import type { Scene } from './scene';
+
+export type Topology = 'standalone' | 'cluster' | 'logged' | 'replicated cluster' | 'sentinel';
+
+export interface Fault {
+  on: Topology[];
+  /** The errors that the writers may get. Without it, they may get none. */
+  errors?: RegExp;
+  /** Recent writes may be lost, as in any Redis failover. */
+  isFailover?: boolean;
+  /** Needs the user's key to be a fence: on a plain key this is no fault but a real delete. */
+  needsFence?: boolean;
+  /** Strikes while the runner is halted, and sees the runner's job to its end. */
+  strike(scene: Scene): Promise<void>;
+}
+
+const ANYWHERE: Topology[] = ['standalone', 'cluster'];
+const NO_ANSWER = /^(OUTCOME_UNKNOWN|UNAVAILABLE|REDIS_ERROR (LOADING|READONLY|CLUSTERDOWN))/;
+const OVERTAKEN = ['MOVE_IN_PROGRESS', 'MOVE_ABORTED', 'MOVE_REFUSED'];
+
+function rawCall(command: 'del' | 'expire'): Fault {
+  return {
+    on: ANYWHERE,
+    errors: /^LAYOUT_DAMAGED/,
+    needsFence: true,
+    async strike(scene) {
+      const { redis } = scene.deployment;
+      await (command === 'del' ? redis.del(scene.task.key) : redis.expire(scene.task.key, 1000));
+      scene.runner.go();
+      assert.match(await scene.runner.outcome, /^LAYOUT_DAMAGED.*keyshard repair/);
+      await scene.traffic('errors', 1);
+      await repairKey(redis, scene.task.key, { choice: 'restore' });
+      await scene.runAgain();
+    },
+  };
+}
+
+async function replicaOf(scene: Scene, primary: Server) {
+  const ports = await Promise.all(scene.deployment.servers.map((server) => server.info('master_port')));
+  return scene.deployment.servers[ports.indexOf(String(primary.port))]!;
+}
+
+/** Half the time the replica is cut off first, so that the failover really loses steps of the move. */
+async function failOver(scene: Scene) {
+  const { deployment, random } = scene;
+  const primary = random.pick(await deployment.primaries());
+  const replica = await replicaOf(scene, primary);
+  const isLossy = random.below(2) === 1;
+  if (isLossy) {
+    await replica.admin.config('SET', 'masterauth', 'cut off');
+    await replica.admin.call('CLIENT', 'KILL', 'TYPE', 'master');
+  }
+  scene.runner.go();
+  if (isLossy) await scene.traffic('calls', 150);
+  await primary.crash();
+  await until('the replica is promoted', async () => (await replica.info('role')) === 'master', 30_000);
+  await replica.admin.config('SET', 'masterauth', '');
+  await scene.expect(scene.runner, 'MOVE_STOPPED', 'MOVE_ABORTED', 'MOVE_REFUSED', 'LAYOUT_DAMAGED');
+  await until('the key is recovered', () => scene.recover().then(() => true));
+
+  await primary.launch(
+    deployment.site.kind === 'sentinel' ? ['--replicaof', HOST, String(replica.port)] : [],
+  );
+  await replicaInSync(primary);
+  await deployment.readyToFailOver();
+}
+
+export const FAULTS: Record<string, Fault> = {
+  'kill -9 of the runner': {
+    on: ANYWHERE,
+    async strike(scene) {
+      await scene.runner.kill();
+      await scene.runAgain();
+    },
+  },
+  'a frozen runner': {
+    on: ANYWHERE,
+    async strike(scene) {
+      scene.runner.child.kill('SIGSTOP');
+      await scene.runAgain();
+      await scene.laterMoves();
+      await scene.release(...OVERTAKEN);
+    },
+  },
+  'a frozen client': {
+    on: ANYWHERE,
+    errors: /timed out/,
+    async strike(scene) {
+      scene.writers[0]!.freeze(true);
+      await scene.release();
+      await scene.laterMoves();
+      scene.writers[0]!.freeze(false);
+    },
+  },
+  'two runners': {
+    on: ANYWHERE,
+    async strike(scene) {
+      const rival = scene.startRunner({ trap: scene.task.trap });
+      await until('the rival has caught up', () =>
+        Promise.race([rival.halted.catch(() => undefined).then(() => true), scene.dropLease()]),
+      );
+      rival.go();
+      await scene.release();
+      await scene.expect(rival);
+    },
+  },
+  'connections cut': {
+    on: ANYWHERE,
+    errors: NO_ANSWER,
+    async strike(scene) {
+      scene.runner.go();
+      for (let cuts = 0; cuts < 3; cuts++) {
+        await scene.deployment.onPrimaries((admin) => admin.call('CLIENT', 'KILL', 'TYPE', 'normal'));
+        await scene.traffic('calls', 10);
+      }
+      await scene.release();
+    },
+  },
+  'SCRIPT FLUSH': {
+    on: ANYWHERE,
+    async strike(scene) {
+      scene.runner.go();
+      await until('the runner ends', () =>
+        scene.deployment.onPrimaries((admin) => admin.script('FLUSH')).then(() => scene.runner.isOver),
+      );
+      await scene.release();
+    },
+  },
+  'a raw DEL of the key': rawCall('del'),
+  'a raw EXPIRE of the key': rawCall('expire'),
+  'a restart from AOF': {
+    on: ['logged'],
+    errors: NO_ANSWER,
+    async strike(scene) {
+      const [server] = scene.deployment.servers;
+      scene.runner.go();
+      await server!.crash();
+      await server!.launch();
+      await scene.release();
+    },
+  },
+  'maxmemory reached': {
+    on: ANYWHERE,
+    errors: /^REDIS_ERROR OOM/,
+    async strike(scene) {
+      await scene.deployment.configure('maxmemory', 1);
+      scene.runner.go();
+      await scene.traffic('errors', 10);
+      // An abort or a cleanup has to work while memory is full.
+      if (scene.task.job !== 'split') await scene.release();
+      await scene.deployment.configure('maxmemory', 0);
+      await scene.release('MOVE_REFUSED');
+      await scene.runAgain();
+    },
+  },
+  'a slot migrating': {
+    on: ['cluster'],
+    async strike(scene) {
+      const { deployment, names, random } = scene;
+      const generations = generationsInUse(await manifestOf(deployment.redis, scene.task.key));
+      const slot = random.pick([
+        names.slot,
+        ...generations.map((generation) => names.shard(generation, random.below(generation.shards)).slot),
+      ]);
+      await deployment.onPrimaries((admin) => admin.config('RESETSTAT'));
+      const finish = await beginSlotMigration(deployment, slot, random.pick([0, 0.5, 1]));
+      scene.runner.go();
+      const wasMet = async () =>
+        /errorstat_(TRYAGAIN|ASK):count=\d\d/.test(
+          (await deployment.onPrimaries((admin) => admin.info('errorstats'))).join(),
+        );
+      await until(
+        'commands have met the migrating slot',
+        async () => scene.runner.isOver || (await wasMet()),
+      );
+      await finish();
+      await scene.release('MOVE_REFUSED');
+      await scene.runAgain();
+    },
+  },
+  'a primary killed, on a cluster': {
+    on: ['replicated cluster'],
+    errors: /./,
+    isFailover: true,
+    strike: failOver,
+  },
+  'a primary killed, under Sentinel': { on: ['sentinel'], errors: /./, isFailover: true, strike: failOver },
+};

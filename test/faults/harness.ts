@@ -1,0 +1,216 @@
+import assert from 'node:assert/strict';
+import { cleanupKey, keyStatus } from '../../src';
+import { kill } from '../support/children';
+import { split } from '../support/data';
+import { type Deployment, startCluster, startSentinel, startStandalone } from '../support/deployment';
+import { seeded } from '../support/random';
+import { FAULTS, type Topology } from './faults';
+import { type Call, checkLinearizable, checkPlausible, now, type State, Violation } from './history';
+import { WriterProcess } from './processes';
+import type { RunnerTask, Step } from './runner-process';
+import { Scene } from './scene';
+import { type Subject, type SubjectName, SUBJECTS } from './subjects';
+
+const OLD_FIELDS = 1500;
+/** Writers use f0 up to here. Every other one of those is there at the start. */
+const WRITTEN_FIELDS = 300;
+
+const STARTERS: Record<Topology, () => Promise<Deployment>> = {
+  standalone: startStandalone,
+  cluster: startCluster,
+  logged: () => startStandalone(['appendonly yes', 'appendfsync always']),
+  'replicated cluster': () => startCluster({ replicas: true }),
+  sentinel: startSentinel,
+};
+
+const STEPS: [RunnerTask['job'], Step][] = [
+  ...(['publish', 'freeze', 'copy', 'verify', 'sums', 'commit', 'close', 'rest'] as const).map(
+    (step): [RunnerTask['job'], Step] => ['split', step],
+  ),
+  ...(['seal', 'carry back', 'sums', 'commit', 'close'] as const).map((step): [RunnerTask['job'], Step] => [
+    'abort',
+    step,
+  ]),
+  ['cleanup', 'cleanup'],
+];
+
+/** Consecutive seeds go through every pair of a fault and a step, since the two counts share no factor. */
+export function scenarioOf(seed: number) {
+  const random = seeded(seed);
+  const names = Object.keys(FAULTS);
+  const name = names[seed % names.length]!;
+  const [job, step] = STEPS[seed % STEPS.length]!;
+  const fault = FAULTS[name]!;
+  // Only a sharded destination is closed, and only a sharded key has a fence at rest.
+  const mustEndSharded = step === 'close' || step === 'rest' || fault.needsFence;
+  const layouts = (
+    [
+      [1, 4],
+      [1, 4],
+      [3, 4],
+      [3, 1],
+    ] as const
+  ).filter(
+    ([from, to]) =>
+      !(mustEndSharded && (job === 'abort' ? from : to) === 1) &&
+      !(fault.needsFence && step === 'publish' && from === 1),
+  );
+  const [from, to] = random.pick(layouts);
+  const isPerShard = ['close', 'copy', 'verify', 'carry back'].includes(step);
+  const subject = random.pick(Object.keys(SUBJECTS) as SubjectName[]);
+  return {
+    seed,
+    name,
+    job,
+    step,
+    from: from as number,
+    to: to as number,
+    passing: isPerShard ? random.below(3) : 0,
+    subject,
+    topology: random.pick(fault.on),
+    hasTtl: random.below(3) === 0,
+  };
+}
+
+export type Scenario = ReturnType<typeof scenarioOf>;
+
+export function describeScenario({ seed, name, job, step, from, to, subject, topology }: Scenario) {
+  return `seed ${seed}: ${name}, at ${job}/${step}, ${subject} ${from} to ${to}, ${topology}`;
+}
+
+function initialContents(subject: Subject) {
+  const indexes = Array.from({ length: OLD_FIELDS }, (_, index) => index).filter(
+    (index) => index >= WRITTEN_FIELDS || index % 2 === 0,
+  );
+  return new Map(indexes.map((index) => [`f${index}`, subject.stored(index)]));
+}
+
+function checkHistory(
+  calls: Call[],
+  initial: Map<string, number>,
+  final: Map<string, State> | undefined,
+  isFailover = false,
+) {
+  const byField = new Map<string, Call[]>(
+    [...initial.keys(), ...(final?.keys() ?? [])].map((field) => [field, []]),
+  );
+  for (const call of calls)
+    byField
+      .set(call.field, byField.get(call.field) ?? [])
+      .get(call.field)!
+      .push(call);
+  for (const [field, history] of byField) {
+    const [first, last] = [initial.get(field) ?? null, final?.get(field) ?? null];
+    const lastRead: Call[] = final
+      ? [{ field, verb: 'read', value: 0, start: now(), end: now(), reply: last }]
+      : [];
+    if (!isFailover) checkLinearizable([...history, ...lastRead], first);
+    else if (final) checkPlausible(history, first, last);
+  }
+}
+
+/** Servers and writer processes, kept from one run to the next. */
+export class Harness {
+  private readonly deployments = new Map<Topology, Deployment>();
+  private readonly writers: WriterProcess[];
+
+  constructor(private readonly mutation?: string) {
+    this.writers = [new WriterProcess(mutation), new WriterProcess(mutation)];
+  }
+
+  /** Resolves to the number of calls that were checked. */
+  async run(scenario: Scenario) {
+    const { seed, job, step, passing, from, to, topology, hasTtl } = scenario;
+    const fault = FAULTS[scenario.name]!;
+    const deployment = this.deployments.get(topology) ?? (await STARTERS[topology]());
+    this.deployments.set(topology, deployment);
+    await deployment.reset();
+
+    const [key, { redis, site }] = [`run:${seed}`, deployment];
+    const subject = SUBJECTS[scenario.subject](redis, key);
+    const initial = initialContents(subject);
+    await subject.fill(redis, key, [...initial]);
+    if (hasTtl) await redis.expire(key, 3600);
+    await split(redis, key, from);
+    await deployment.replicated();
+
+    const scene = new Scene(
+      deployment,
+      this.writers,
+      { site, key, subject: scenario.subject, job, shards: to, trap: { step, passing } },
+      seeded(seed + 1),
+      this.mutation,
+    );
+    // After a lost increment, any of very many values would be plausible.
+    const task = {
+      site,
+      key,
+      subject: scenario.subject,
+      fields: WRITTEN_FIELDS,
+      without: fault.isFailover ? ['add' as const] : [],
+    };
+    this.writers.forEach((writer, index) => writer.begin({ ...task, seed: seed * 10 + index }));
+    const failure = await this.play(scene, scenario).then(
+      () => undefined,
+      (error: Error) => error,
+    );
+    await scene.end();
+    const reports = await Promise.all(this.writers.map((writer) => writer.stop()));
+
+    const calls = reports.flatMap((report) => report.calls);
+    const reader = SUBJECTS[scenario.subject](deployment.connect(), key);
+    const final = failure ? undefined : await reader.contents();
+    checkHistory(calls, initial, final, fault.isFailover);
+    if (failure) {
+      this.deployments.delete(topology);
+      await deployment.stop();
+      throw failure;
+    }
+    if ((await reader.length()) !== final!.size) throw new Violation('The length differs from the contents');
+    assert.deepEqual(
+      reports
+        .flatMap((report) => report.errors)
+        .filter((error) => !fault.errors?.test(error))
+        .slice(0, 3),
+      [],
+    );
+    if (hasTtl) await assertAllDataExpires(deployment, scenario.subject);
+    return { calls: calls.length, unknown: calls.filter((call) => call.end === null).length };
+  }
+
+  async stop() {
+    await Promise.all([
+      ...this.writers.map(({ child }) => kill(child)),
+      ...[...this.deployments.values()].map((deployment) => deployment.stop()),
+    ]);
+  }
+
+  private async play(scene: Scene, { name, job }: Scenario) {
+    const { deployment, task } = scene;
+    await scene.traffic();
+    if (job === 'cleanup') await scene.expect(scene.startRunner({ job: 'split' }));
+    if (job === 'abort') {
+      const aborted = scene.startRunner({ job: 'split', trap: { step: 'copy', passing: 2 } });
+      await aborted.halted;
+      await scene.traffic();
+      await aborted.kill();
+    }
+    scene.runner = scene.startRunner({ trap: task.trap });
+    await scene.runner.halted;
+    await scene.traffic();
+
+    await FAULTS[name]!.strike(scene);
+
+    await scene.traffic();
+    await cleanupKey(deployment.redis, task.key);
+    await scene.traffic();
+    assert.equal((await keyStatus(deployment.redis, task.key)).phase, 'rest');
+  }
+}
+
+async function assertAllDataExpires(deployment: Deployment, type: string) {
+  for (const key of await deployment.keys()) {
+    const isData = !/:(gate|progress)$/.test(key) && (await deployment.redis.type(key)) === type;
+    if (isData && (await deployment.redis.ttl(key)) < 3000) throw new Violation(`${key} has lost its TTL`);
+  }
+}

@@ -1,0 +1,93 @@
+// Runs a split, an abort or a cleanup, and halts just before a chosen step until its parent says go.
+import './mutations';
+import { once } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { abortMove, cleanupKey, splitKey } from '../../src';
+import { collectionType } from '../../src/move/protocol/collection-types';
+import * as lifecycle from '../../src/move/protocol/lifecycle-scripts';
+import * as sources from '../../src/move/protocol/source-scripts';
+import * as targets from '../../src/move/protocol/target-scripts';
+import { connectTo, type Site } from '../support/deployment';
+import type { SubjectName } from './subjects';
+
+export type Step =
+  | 'publish'
+  | 'freeze'
+  | 'copy'
+  | 'verify'
+  | 'sums'
+  | 'commit'
+  | 'close'
+  | 'rest'
+  | 'seal'
+  | 'carry back'
+  | 'cleanup';
+
+export interface RunnerTask {
+  site: Site;
+  key: string;
+  subject: SubjectName;
+  job: 'split' | 'abort' | 'cleanup';
+  shards: number;
+  /** Halts before the step's first command, or before a later one if that many may pass. */
+  trap?: { step: Step; passing: number };
+}
+
+const { site, key, subject, job, shards, trap } = JSON.parse(process.argv[2]!) as RunnerTask;
+const type = collectionType(subject)!;
+let stage = 'copy';
+
+function stepOf(args: unknown[]): Step | undefined {
+  const next = String(args.findLast((arg) => String(arg).startsWith('{"format"')));
+  const isSwap = args.filter((arg) => String(arg).startsWith('{"format"')).length > 0;
+  if (args[0] === lifecycle.restOnPlain.sha) return 'commit';
+  if (isSwap)
+    return ({ copying: 'publish', closing: 'commit', rest: 'rest' } as const)[
+      JSON.parse(next).phase as 'rest'
+    ];
+  const steps: [string, Step][] = [
+    [sources.queryFrozen(type).sha, 'freeze'],
+    [targets.copy(type).sha, stage as Step],
+    [targets.tally(type).sha, 'sums'],
+    [lifecycle.close.sha, 'close'],
+    [sources.querySealed(type).sha, 'seal'],
+    [targets.settle(type).sha, 'carry back'],
+    [lifecycle.clean.sha, 'cleanup'],
+  ];
+  return steps.find(([sha]) => sha === args[0])?.[1];
+}
+
+const redis = connectTo(site, { commandTimeout: 3000, retryStrategy: () => 20 });
+const send = redis.sendCommand.bind(redis);
+let [passed, go] = [0, undefined as Promise<unknown> | undefined];
+redis.sendCommand = (command) => {
+  const step = stepOf(command.args);
+  if (!step) return send(command);
+  const isHalted = step === trap?.step && passed++ >= trap.passing;
+  if (isHalted && !go) {
+    go = once(process, 'message');
+    process.send!('halted');
+  }
+  // The delay lets the writers' calls fall between any two steps.
+  void (isHalted ? go! : sleep(2)).then(() => send(command)).catch(() => undefined);
+  return command.promise;
+};
+
+const jobs = {
+  split: () =>
+    splitKey(redis, key, {
+      shards,
+      allowDirectCalls: true,
+      maxWaitMs: 20_000,
+      onProgress: (progress) => (stage = progress.stage),
+    }),
+  abort: () => abortMove(redis, key),
+  cleanup: () => cleanupKey(redis, key),
+};
+process.on('disconnect', () => process.exit());
+void jobs[job]()
+  .then(
+    () => 'done',
+    (error: any) => `${error.code} ${error.message}`,
+  )
+  .then((outcome) => process.send!(outcome, () => process.exit()));

@@ -1,0 +1,94 @@
+import assert from 'node:assert/strict';
+import { cleanupKey, keyStatus, repairKey } from '../../src';
+import { StoredKey } from '../../src/layout/stored-key';
+import { split } from '../support/data';
+import type { Deployment } from '../support/deployment';
+import type { seeded } from '../support/random';
+import { until } from '../support/wait';
+import { RunnerProcess, type WriterProcess } from './processes';
+import type { RunnerTask } from './runner-process';
+
+/** One run as a fault sees it: the servers, the writers, and a runner that is halted before some step. */
+export class Scene {
+  runner!: RunnerProcess;
+  private readonly runners: RunnerProcess[] = [];
+
+  constructor(
+    readonly deployment: Deployment,
+    readonly writers: WriterProcess[],
+    readonly task: RunnerTask,
+    readonly random: ReturnType<typeof seeded>,
+    private readonly mutation?: string,
+  ) {}
+
+  get names() {
+    return StoredKey.of(this.deployment.redis, this.task.key).names;
+  }
+
+  startRunner(changes: Partial<RunnerTask> = {}) {
+    const runner = new RunnerProcess({ ...this.task, trap: undefined, ...changes }, this.mutation);
+    this.runners.push(runner);
+    return runner;
+  }
+
+  /** Waits until each writer that is awake has had `count` more calls answered, or failed. */
+  async traffic(what: 'calls' | 'errors' = 'calls', count = 60) {
+    for (const writer of this.writers.filter(({ isFrozen }) => !isFrozen)) {
+      const due = (await writer.count())[what] + count;
+      await until(`a writer has ${due} ${what}`, async () => (await writer.count())[what] >= due, 30_000);
+    }
+  }
+
+  /** Saves waiting for a lease to run out, and lets rival runners work at the same time. */
+  async dropLease() {
+    await this.deployment.redis.hdel(this.names.progress, 'runner');
+  }
+
+  /** Lets the halted runner go on to its end, which must be success or one of `allowed`. */
+  async release(...allowed: string[]) {
+    this.runner.go();
+    await this.expect(this.runner, ...allowed);
+  }
+
+  async expect(runner: RunnerProcess, ...allowed: string[]) {
+    await until('the runner ends', async () => runner.isOver || (await this.dropLease(), false), 40_000);
+    const outcome = await runner.outcome;
+    assert.ok(
+      ['done', ...allowed].some((start) => outcome.startsWith(start)),
+      outcome,
+    );
+  }
+
+  /** What the operator does after a stop: the same command again. */
+  runAgain(...allowed: string[]) {
+    return this.expect(this.startRunner(), ...allowed);
+  }
+
+  /** Two more moves and their cleanup, for something frozen to sleep through. */
+  async laterMoves() {
+    const { redis } = this.deployment;
+    for (const shards of [this.random.pick([2, 5]), this.random.pick([1, 3, 4])]) {
+      await this.dropLease();
+      await split(redis, this.task.key, shards);
+      if (this.random.below(2)) await cleanupKey(redis, this.task.key);
+    }
+  }
+
+  /** Follows the docs after a failover: repair, then finish whatever `status` shows. */
+  async recover() {
+    const { redis } = this.deployment;
+    const { key } = this.task;
+    await this.dropLease();
+    await repairKey(redis, key, { choice: 'restore' });
+    const { phase, shards } = await keyStatus(redis, key);
+    if (phase !== 'rest')
+      await this.expect(
+        this.startRunner({ job: phase === 'reverting' ? 'abort' : 'split', shards }),
+        'MOVE_ABORTED',
+      );
+  }
+
+  async end() {
+    await Promise.all(this.runners.map((runner) => runner.kill()));
+  }
+}

@@ -1,0 +1,82 @@
+// An application: random calls on shared fields, each recorded with its reply. It serves one run after another.
+import './mutations';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { connectTo, type Site } from '../support/deployment';
+import { seeded } from '../support/random';
+import { type Call, now, type Verb } from './history';
+import { type SubjectName, SUBJECTS } from './subjects';
+
+export interface WriterTask {
+  site: Site;
+  key: string;
+  subject: SubjectName;
+  seed: number;
+  /** Calls go to f0 and up to here; most of them to the first few. */
+  fields: number;
+  without: Verb[];
+}
+
+export interface WriterReport {
+  calls: Call[];
+  errors: string[];
+}
+
+const LANES = 2;
+const CONTESTED_FIELDS = 6;
+const AT_MOST_ONCE = {
+  autoResendUnfulfilledCommands: false,
+  commandTimeout: 2000,
+  retryDelayOnFailover: 0,
+  retryStrategy: () => 20,
+};
+
+let report: WriterReport = { calls: [], errors: [] };
+let isStopping = false;
+
+async function write({ site, key, subject: name, seed, fields, without }: WriterTask) {
+  const redis = connectTo(site, AT_MOST_ONCE);
+  const subject = SUBJECTS[name](redis, key);
+  const verbs = (Object.keys(subject.calls) as Verb[]).filter((verb) => !without.includes(verb));
+  const random = seeded(seed);
+
+  const attempt = async (field: string, verb: Verb) => {
+    const value = verb === 'add' ? 1 : subject.stored(1000 * (1 + random.below(1e6)));
+    const call: Call = { field, verb, value, start: now(), end: null };
+    try {
+      const reply = await subject.calls[verb]!(field, value);
+      report.calls.push({ ...call, end: now(), reply: reply === null ? null : Number(reply) });
+      return true;
+    } catch (error: any) {
+      // Any other error promises that nothing was applied, and the checker holds it to that.
+      if (error.code === 'OUTCOME_UNKNOWN') report.calls.push(call);
+      report.errors.push(`${error.code} ${error.message}`);
+      return false;
+    }
+  };
+  const runLane = async () => {
+    while (!isStopping) {
+      const field = `f${random.below(random.below(2) ? CONTESTED_FIELDS : fields)}`;
+      // Each unknown outcome doubles the checker's work, so after a failure a lane only reads until that works.
+      for (
+        let isUp = await attempt(field, random.pick(verbs));
+        !isUp && !isStopping;
+        isUp = await attempt(field, 'read')
+      )
+        await sleep(10);
+      if (random.below(4) === 0) await sleep(1);
+    }
+  };
+  await Promise.all(Array.from({ length: LANES }, runLane));
+  redis.disconnect();
+}
+
+let running = Promise.resolve();
+process.on('disconnect', () => process.exit());
+process.on('message', (message: WriterTask | 'count' | 'stop') => {
+  if (message === 'count')
+    return void process.send!({ calls: report.calls.length, errors: report.errors.length });
+  isStopping = message === 'stop';
+  if (message === 'stop') return void running.then(() => process.send!(report));
+  report = { calls: [], errors: [] };
+  running = write(message);
+});

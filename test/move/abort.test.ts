@@ -1,0 +1,60 @@
+import assert from 'node:assert/strict';
+import { abortMove, cleanupKey, keyStatus, ShardedHash } from '../../src';
+import { commandsDuring, fillHash, halfSplit, heldSplit, manifestOf, rejects, split } from '../support/data';
+import { Stepper } from '../support/stepper';
+import { suite } from '../support/suite';
+
+suite('abort', (test) => {
+  test.both(
+    'goes back to any layout with every write, at a cost that follows the writes',
+    async (deployment) => {
+      const { redis } = deployment;
+      for (const [from, to] of [
+        [1, 4],
+        [3, 5],
+        [3, 1],
+      ] as const) {
+        const key = `h${from}${to}`;
+        const { f1, ...contents } = await fillHash(redis, key, 5000);
+        await split(redis, key, from);
+        const runner = await halfSplit(deployment, key, to);
+        const hash = new ShardedHash(redis, key);
+        assert.equal(await hash.hget('f1'), f1);
+        await Promise.all([hash.hdel('f1'), hash.hset({ f2: 'changed', added: 'new' })]);
+
+        const calls = await commandsDuring(deployment, async () =>
+          assert.deepEqual(await abortMove(redis, key), { aborted: true, shards: from }),
+        );
+        assert.ok(calls.hscan === undefined && calls.hmget! < 10);
+        await rejects(runner.finish(), 'MOVE_ABORTED', /cleanup/);
+        await cleanupKey(redis, key);
+        assert.deepEqual(await (from === 1 ? redis.hgetall(key) : hash.hgetall()), {
+          ...contents,
+          f2: 'changed',
+          added: 'new',
+        });
+        assert.deepEqual(await abortMove(redis, key), { aborted: false, shards: from });
+      }
+    },
+  );
+
+  test.standalone('is finished by a call that needs the whole key', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 100);
+    const runner = await heldSplit(deployment, 'h', 4);
+    const abort = new Stepper(deployment.connect(), (client) => abortMove(client, 'h'));
+    await abort.stepUntil(async () => (await manifestOf(redis, 'h')).phase === 'reverting');
+    const hash = new ShardedHash(redis, 'h');
+    await hash.hset('added', 'new');
+    assert.deepEqual([await hash.hlen(), await redis.hlen('h')], [101, 101]);
+    await Promise.allSettled([abort.finish(), runner.finish()]);
+  });
+
+  test.standalone('is refused once the move is closing', async (deployment) => {
+    await fillHash(deployment.redis, 'h', 100);
+    const runner = await heldSplit(deployment, 'h', 4, { phase: 'closing' });
+    await rejects(abortMove(deployment.redis, 'h'), 'MOVE_REFUSED', /too late/);
+    await runner.finish();
+    assert.equal((await keyStatus(deployment.redis, 'h')).shards, 4);
+  });
+});
