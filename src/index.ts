@@ -28,3 +28,6 @@ export type { Migration } from './migrations/migration';
 export { type MigrationOutcome, Migrator, type MigratorOptions } from './migrations/migrator';
 export type { MigrationStatus } from './migrations/order';
 export { createMigration } from './migrations/template';
+
+export { Bench, type BenchOptions, type BenchReport } from './bench/bench';
+export { deleteKey, type DeleteOptions, type DeleteResult } from './inspect/delete';

@@ -5,6 +5,7 @@ import { hasCode, KeyshardError, messageOf } from '../errors';
 import { isConnectionFailure, isReplyError } from '../redis/failures';
 import { hideCredentials } from './address';
 import { addAbort } from './commands/abort';
+import { addBench } from './commands/bench';
 import { addCleanup } from './commands/cleanup';
 import { addMigrate } from './commands/migrate';
 import { addPauseAndResume } from './commands/pause';
@@ -37,7 +38,16 @@ function createProgram(): Command {
             .replaceAll('\n', ' '),
         ),
     });
-  for (const add of [addSplit, addStatus, addPauseAndResume, addAbort, addCleanup, addRepair, addMigrate])
+  for (const add of [
+    addSplit,
+    addStatus,
+    addPauseAndResume,
+    addAbort,
+    addCleanup,
+    addRepair,
+    addMigrate,
+    addBench,
+  ])
     add(program);
   return program;
 }

@@ -10,6 +10,10 @@ export function suggest(command: string, key: string | Buffer, flags?: string): 
   return `\`${commandLine(command, toBytes(key), flags)}\``;
 }
 
+export function orDash(value: number | null | undefined, format: (value: number) => string): string {
+  return value === null || value === undefined ? '-' : format(value);
+}
+
 export function printLines(stream: NodeJS.WriteStream, lines: readonly string[]): void {
   if (lines.length > 0) stream.write(`${lines.map(neutralize).join('\n')}\n`);
 }
@@ -40,8 +44,9 @@ export function table(rows: readonly (readonly string[])[], indent = ''): string
     const cells = rows.map((row) => row[column] ?? '');
     const isNumeric =
       column > 0 &&
-      rows.length > 1 &&
-      cells.slice(1).every((cell) => /^([+-]?\d[\d.,]*( ?[\wµ%/]+)?|-|)$/.test(cell));
+      cells.filter((cell) => /^([+-]?\d[\d.,]*( ?[\wµ%/]+)?|-|)$/.test(cell)).length >
+        cells.length * 0.6 - 1 &&
+      cells.some((cell) => /^[+-]?\d/.test(cell));
     return { width: cells.reduce((widest, cell) => Math.max(widest, stringWidth(cell)), 0), isNumeric };
   });
   const pad = (cell: string, column: number): string => {

@@ -6,6 +6,7 @@ import { HASH } from '../move/protocol/collection-types';
 import { type Bytes, type Name, nameToBytes, toBuffer, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { type Codec, string } from './codecs';
+import { HDEL, HEXISTS, HGET, HINCRBY, HINCRBYFLOAT, HMGET, HSET, HSETNX, HSTRLEN } from './hash-commands';
 import { type ScanArgument, ShardedCollection, type ShardedOptions } from './sharded-collection';
 import { type Input, Values } from './values';
 
@@ -16,20 +17,6 @@ export interface ShardedHashOptions<T> extends ShardedOptions {
 
 type Entries<T> =
   Readonly<Record<string, Input<T>>> | ReadonlyMap<Name, Input<T>> | readonly (Name | Input<T>)[];
-
-const HGET: FieldCommand = { name: 'HGET', effect: 'read', replyFrom: ([value]) => value };
-const HMGET: FieldCommand = { name: 'HMGET', effect: 'read', replyFrom: (values) => values };
-const HEXISTS: FieldCommand = {
-  name: 'HEXISTS',
-  effect: 'read',
-  replyFrom: ([value]) => Number(value !== null),
-};
-const HSTRLEN: FieldCommand = { name: 'HSTRLEN', effect: 'read', replyFrom: ([value]) => value?.length ?? 0 };
-const HSET: FieldCommand = { name: 'HSET', effect: 'grow' };
-const HSETNX: FieldCommand = { name: 'HSETNX', effect: 'grow' };
-const HINCRBY: FieldCommand = { name: 'HINCRBY', effect: 'grow' };
-const HINCRBYFLOAT: FieldCommand = { name: 'HINCRBYFLOAT', effect: 'grow' };
-const HDEL: FieldCommand = { name: 'HDEL', effect: 'shrink' };
 
 function toField(field: unknown): Bytes {
   return nameToBytes('A field', field);
@@ -156,7 +143,7 @@ export class ShardedHash<T = string> extends ShardedCollection {
     ...args: ScanArgument[]
   ): Promise<[cursor: string, elements: (string | T)[]]> {
     const [next, elements] = await this.scanPage(cursor, args);
-    return [next, (await this.decoded(elements, toText)).flat(1) as (string | T)[]];
+    return [next, (await this.decoded(elements, toText)).flatMap((pair) => pair)];
   }
 
   /** Reads in pages, with no size limit. As with `hscan`, a field may come more than once. */

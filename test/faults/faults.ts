@@ -66,8 +66,11 @@ async function failOver(scene: Scene) {
   await scene.expect(scene.runner, 'MOVE_STOPPED', 'MOVE_ABORTED', 'MOVE_REFUSED', 'LAYOUT_DAMAGED');
   await until('the key is recovered', () => scene.recover().then(() => true));
 
+  // Sentinel saves a server's settings to its file, an earlier run's bad password included.
   await primary.launch(
-    deployment.site.kind === 'sentinel' ? ['--replicaof', HOST, String(replica.port)] : [],
+    deployment.site.kind === 'sentinel'
+      ? ['--masterauth', '', '--replicaof', HOST, String(replica.port)]
+      : [],
   );
   await replicaInSync(primary);
   await deployment.readyToFailOver();

@@ -60,7 +60,8 @@ async function checkModel(deployment: Deployment, keep: 'head' | 'tail') {
             Math.min(MAX, model.length),
           );
         } else {
-          let [due, reply]: any[] = [undefined, 0];
+          let due: any;
+          let reply: any;
           do {
             await store('window', model.slice(0, MAX));
             reply = await (redis as any)[method](`window`, ...args);

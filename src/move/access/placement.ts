@@ -63,7 +63,7 @@ export class Shards {
     return connection.send(slot, name, [data, ...args]);
   }
 
-  private address(shard: number): ShardAddress {
+  address(shard: number): ShardAddress {
     const { names } = this.key;
     return this.home ? names.shard(this.home, shard) : { slot: names.slot, data: names.key };
   }

@@ -144,7 +144,7 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   return { ...plan, action: 'move', forecast };
 }
 
-function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): number[] {
+export function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): number[] {
   return Array.from({ length: shards }, (_, shard) => shard).filter((shard) =>
     owns(node, shardSlot(key.names.slot, shards, shard)),
   );

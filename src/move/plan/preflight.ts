@@ -17,18 +17,18 @@ export function refusal(key: StoredKey, reason: string): KeyshardError {
   return new KeyshardError('MOVE_REFUSED', `${key.label} was not moved: ${reason}`);
 }
 
-function freeMemory(info: Info | undefined): number | undefined {
+export function freeMemory(info: Info | undefined): number | undefined {
   const [limit, machine] = [Number(info?.maxmemory), Number(info?.total_system_memory)];
   const free =
     limit > 0
       ? limit * MEMORY_CEILING - Number(info?.used_memory)
       : machine * MEMORY_CEILING - Number(info?.used_memory_rss);
-  return limit > 0 || machine > 0 ? free : undefined;
+  return (limit > 0 || machine > 0) && !Number.isNaN(free) ? free : undefined;
 }
 
 export function checkMemory(key: StoredKey, node: PrimaryInfo, bytesNeeded: number): string | undefined {
   const free = freeMemory(node.info);
-  if (free === undefined || Number.isNaN(free))
+  if (free === undefined)
     return `Free memory on ${node.address} could not be checked: INFO does not show it.`;
   if (bytesNeeded <= free || bytesNeeded === 0) return undefined;
   throw refusal(

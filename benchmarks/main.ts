@@ -1,0 +1,40 @@
+// npm run bench [-- section ...]
+import { cpus } from 'node:os';
+import { type Deployment, startStandalone } from '../test/support/deployment';
+import { calls } from './calls';
+import type { Row } from './compare';
+import { splitLatency, splitMemory, splitSpeed } from './split';
+
+type Section = [start: () => Promise<Deployment>, rows: (deployment: Deployment) => AsyncGenerator<Row>];
+
+const SECTIONS: Record<string, Section> = {
+  calls: [startStandalone, calls],
+  'split-speed': [startStandalone, splitSpeed],
+  'split-latency': [startStandalone, splitLatency],
+  'split-memory': [startStandalone, splitMemory],
+};
+
+async function main(names: string[]): Promise<void> {
+  if (names.some((name) => !Object.hasOwn(SECTIONS, name)))
+    throw new Error(`The sections are: ${Object.keys(SECTIONS).join(', ')}`);
+  for (const name of names.length > 0 ? names : Object.keys(SECTIONS)) {
+    const [start, rows] = SECTIONS[name]!;
+    const deployment = await start();
+    const server = await deployment.servers[0]!.info('redis_version');
+    console.log(
+      `\n${name}: Redis ${server}, Node ${process.versions.node}, ${cpus().length} ${process.arch} cores\n\n| Work | Result | Target |\n| --- | --- | --- |`,
+    );
+    for await (const { work, result, target = '', isMet = true } of rows(deployment)) {
+      console.log(`| ${work} | ${result} | ${target}${isMet ? '' : ': **missed**'} |`);
+    }
+    await deployment.stop();
+  }
+}
+
+main(process.argv.slice(2)).then(
+  () => process.exit(),
+  (error: unknown) => {
+    console.error(error);
+    process.exit(1);
+  },
+);

@@ -1,0 +1,44 @@
+import { type ChildProcess, fork } from 'node:child_process';
+import { adopt } from '../test/support/children';
+import type { Deployment } from '../test/support/deployment';
+import { compiled } from '../test/support/paths';
+import type { SplitTask } from './split-process';
+
+export function start(file: string, task: object): ChildProcess {
+  return adopt(fork(compiled(`benchmarks/${file}`), [JSON.stringify(task)]));
+}
+
+export function answerOf<Answer>(child: ChildProcess): Promise<Answer> {
+  return new Promise((resolve, reject) => {
+    child.once('message', (answer) => resolve(answer as Answer));
+    child.once('close', () => reject(new Error('A benchmark process died')));
+  });
+}
+
+export function splitInProcess(
+  { site }: Deployment,
+  key: string,
+  shards: SplitTask['shards'],
+): Promise<{ ms: number; peakBytes: number }> {
+  return answerOf(start('split-process', { site, key, shards }));
+}
+
+/** The server's own timing of the commands that ran during `work`. A script counts as one command. */
+export async function serverTimes<Result>(
+  { redis }: Deployment,
+  work: () => Promise<Result>,
+): Promise<{ result: Result; p99Ms: number; slowestMs: number; over10Ms: number }> {
+  await redis.config('SET', 'slowlog-log-slower-than', 1000, 'slowlog-max-len', 100_000);
+  await Promise.all([redis.config('RESETSTAT'), redis.slowlog('RESET')]);
+  const result = await work();
+  const percentiles = (await redis.info('latencystats')).matchAll(/_(?:evalsha|[hsz]scan):.*p99=([\d.]+)/g);
+  const slow = ((await redis.slowlog('GET', -1)) as number[][]).map((entry) => entry[2]! / 1000);
+  await redis.config('SET', 'slowlog-log-slower-than', 10_000);
+  const p99Ms = Math.max(...Array.from(percentiles, ([, micros]) => Number(micros) / 1000));
+  return {
+    result,
+    p99Ms,
+    slowestMs: slow.reduce((a, b) => Math.max(a, b), p99Ms),
+    over10Ms: slow.filter((ms) => ms > 10).length,
+  };
+}

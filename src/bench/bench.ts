@@ -1,0 +1,174 @@
+import { randomBytes } from 'node:crypto';
+import { onlyKnownOptions, wholeNumber } from '../arguments';
+import { KeyshardError } from '../errors';
+import { formatBytes, formatDuration, plural } from '../format';
+import { deleteStoredKey } from '../inspect/delete';
+import { trackerFor } from '../layout/layout-cache';
+import { MAX_SHARDS } from '../layout/routing';
+import { StoredKey } from '../layout/stored-key';
+import { forecastBytes, type PackingLimits, type Shape } from '../move/plan/memory-model';
+import { shardsOn } from '../move/plan/plan';
+import { freeMemory } from '../move/plan/preflight';
+import { type Recommendation, recommendShards } from '../move/plan/shard-count';
+import { packingLimits } from '../move/plan/survey';
+import { Pacer } from '../move/runner/pacer';
+import { toName } from '../redis/bytes';
+import type { RedisClient } from '../redis/client';
+import { explain } from '../redis/failures';
+import { infoOfPrimaries } from '../redis/nodes';
+import { runTrial, type Trial } from './trial';
+import { Workload, type WorkloadOptions } from './workload';
+
+export interface BenchOptions extends WorkloadOptions {
+  /** The counts to compare with the plain key. Default: what `auto` would choose, and a few around it. */
+  shards?: readonly number[];
+  /** How long reads, and then writes, are measured for each count. Default 1,000. */
+  durationMs?: number;
+  /** The start of the scratch key's name. Default 'keyshard:bench:'. */
+  prefix?: string;
+  /** Time HGETALL and DEL even of a key so big that they stall the server. */
+  allowStalls?: boolean;
+}
+
+export interface BenchReport {
+  size: number;
+  trials: Trial[];
+  recommendation: Recommendation;
+  notices: string[];
+}
+
+const MAX_COUNTS = 32;
+
+/** A comparison of shard counts that has passed its checks, and has written nothing yet. */
+export class Bench {
+  readonly notices: string[] = [];
+  /** Ascending, from the plain key. */
+  readonly counts: number[];
+  private readonly shape: Shape;
+
+  private constructor(
+    private readonly key: StoredKey,
+    private readonly workload: Workload,
+    private readonly limits: PackingLimits,
+    private readonly options: BenchOptions,
+  ) {
+    this.shape = workload.shape(key.name.length);
+    const [auto, few] = [limits, { ...limits, entries: 0 }].map(
+      (packing) => recommendShards(this.shape, packing).shards,
+    ) as [number, number];
+    const counts = options.shards ?? [few, auto, Math.min(auto * 4, MAX_SHARDS)];
+    this.counts = [...new Set([1, ...counts])].sort((a, b) => a - b);
+  }
+
+  static async prepare(client: RedisClient, options: BenchOptions): Promise<Bench> {
+    onlyKnownOptions('A bench', options, [
+      'size',
+      'like',
+      'valueBytes',
+      'shards',
+      'durationMs',
+      'prefix',
+      'allowStalls',
+    ]);
+    wholeNumber('The number of shard counts', options.shards?.length ?? 1, 1, MAX_COUNTS);
+    for (const count of options.shards ?? []) wholeNumber('shards', count, 1, MAX_SHARDS);
+    wholeNumber('durationMs', options.durationMs ?? 1, 1, 600_000);
+    const key = StoredKey.of(
+      client,
+      `${options.prefix ?? 'keyshard:bench:'}${randomBytes(6).toString('hex')}`,
+    );
+    const bench = new Bench(
+      key,
+      await Workload.from(client, options),
+      await packingLimits(key.connection, 'hash'),
+      options,
+    );
+    await bench.checkMemory();
+    return bench;
+  }
+
+  get scratchKey(): string | Buffer {
+    return toName(this.key.name);
+  }
+
+  get size(): number {
+    return this.workload.size;
+  }
+
+  /** One count exists at a time. */
+  get peakBytes(): number {
+    return Math.max(...this.counts.map((count) => this.forecast(count)));
+  }
+
+  /** Removes all that it wrote, also when it fails or `signal` stops it. */
+  async run({
+    signal,
+    onTrial,
+  }: { signal?: AbortSignal; onTrial?: (shards: number) => void } = {}): Promise<BenchReport> {
+    const { workload, options } = this;
+    const checkpoint = (): Promise<void> =>
+      signal?.aborted
+        ? Promise.reject(new KeyshardError('INTERRUPTED', 'Interrupted. The scratch data has been removed.'))
+        : Promise.resolve();
+    const pacer = new Pacer(this.key.connection, { maxWaitMs: 5000 });
+    const conditions = {
+      workload,
+      durationMs: options.durationMs ?? 1000,
+      allowStalls: options.allowStalls ?? false,
+      pacer,
+      checkpoint,
+      signal,
+    };
+    const trials: Trial[] = [];
+    for (const count of this.counts) {
+      onTrial?.(count);
+      try {
+        trials.push(await runTrial(this.key, count, this.forecast(count), conditions));
+      } catch (error) {
+        throw explain(error, this.key.name, 'read');
+      } finally {
+        await deleteStoredKey(this.key, { purge: true });
+        await trackerFor(this.key.connection, this.key.name).reload();
+      }
+    }
+    return { size: workload.size, trials, recommendation: this.recommend(trials), notices: this.notices };
+  }
+
+  private forecast(count: number): number {
+    return forecastBytes(this.shape, count, this.limits);
+  }
+
+  private async checkMemory(): Promise<void> {
+    for (const node of await infoOfPrimaries(this.key.connection, 'MEMORY')) {
+      const free = freeMemory(node.info);
+      const needed = Math.max(
+        ...this.counts.map(
+          (count) => (this.forecast(count) * shardsOn(node, this.key, count).length) / count,
+        ),
+      );
+      if (free === undefined)
+        this.notices.push(`Free memory on ${node.address} could not be checked: INFO does not show it.`);
+      else if (needed > Math.max(0, free)) {
+        throw new KeyshardError(
+          'MOVE_REFUSED',
+          `The bench needs about ${formatBytes(needed)} on ${node.address}, which has ${formatBytes(Math.max(0, free))} of memory to spare. Use a smaller --size.`,
+        );
+      }
+    }
+  }
+
+  private recommend(trials: Trial[]): Recommendation {
+    const { shards, reason } = recommendShards(this.shape, this.limits, this.counts);
+    const [plain, chosen] = [trials[0]!, trials.find((trial) => trial.shards === shards)!];
+    const memory =
+      chosen.memoryBytes && plain.memoryBytes
+        ? `${(chosen.memoryBytes / plain.memoryBytes).toFixed(2)} times the plain key's memory, and `
+        : '';
+    const measured = shards > 1 ? ` Measured: ${memory}${formatDuration(chosen.hlenMs)} for hlen.` : '';
+    const auto = recommendShards(this.shape, this.limits).shards;
+    return {
+      shards,
+      reason: `${reason}${measured}${auto === shards ? '' : ` From all counts, auto would choose ${plural(auto, 'shard')}.`}`,
+    };
+  }
+}

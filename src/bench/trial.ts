@@ -1,0 +1,143 @@
+import { sum } from '../format';
+import type { StoredKey } from '../layout/stored-key';
+import { Collection } from '../move/access/collection';
+import { countOnFields, onField } from '../move/access/fields';
+import type { Shards } from '../move/access/placement';
+import { length, shardLengths } from '../move/access/whole';
+import { HASH } from '../move/protocol/collection-types';
+import type { Checkpoint, Pacer } from '../move/runner/pacer';
+import type { Bytes } from '../redis/bytes';
+import { unlessBlocked } from '../redis/failures';
+import { fanOut, fanOutOver } from '../redis/fan-out';
+import { owns, primaries } from '../redis/nodes';
+import { HGET, HSET } from '../structures/hash-commands';
+import { measureSpeed, median, type Speed, timeOf } from './load';
+import type { Workload } from './workload';
+
+export const IN_FLIGHT = 64;
+/** Reading or deleting more than this in one command is the very stall that keyshard is there to prevent. */
+export const STALL_ELEMENTS = 100_000;
+const STALL_BYTES = 20_000_000;
+const FILL_BYTES = 4_000_000;
+const SHARDS_SAMPLED = 128;
+
+export interface Trial {
+  /** 1 is the plain key. */
+  shards: number;
+  reads: Speed;
+  writes: Speed;
+  /** Null where MEMORY is blocked. */
+  memoryBytes: number | null;
+  forecastBytes: number;
+  /** Null where OBJECT is blocked. */
+  encoding: string | null;
+  fullestShard: number;
+  /** HGETALL and DEL of the fullest shard. Null if they would have stalled the server. */
+  readShardMs: number | null;
+  deleteShardMs: number | null;
+  hlenMs: number;
+  /** Each primary's share of the fields. */
+  nodes: { address: string; share: number }[];
+}
+
+export interface Conditions {
+  readonly workload: Workload;
+  readonly durationMs: number;
+  readonly allowStalls: boolean;
+  readonly pacer: Pacer;
+  readonly checkpoint: Checkpoint;
+  readonly signal?: AbortSignal;
+}
+
+async function fill(collection: Collection, { workload, pacer, checkpoint }: Conditions): Promise<void> {
+  for (let next = 0; next < workload.size;) {
+    const [fields, values] = [[] as Bytes[], [] as Bytes[]];
+    for (let bytes = 0; next < workload.size && bytes < FILL_BYTES && fields.length < 50_000; next++) {
+      fields.push(workload.fieldAt(next));
+      bytes += values[values.push(workload.valueAt(next)) - 1]!.length;
+    }
+    await pacer.turn(0, checkpoint);
+    await countOnFields(collection, HSET, {
+      fields,
+      values,
+      argsFor: (indexes) => indexes.flatMap((at) => [fields[at]!, values[at]!]),
+    });
+  }
+}
+
+async function inspectShards(
+  shards: Shards,
+  lengths: number[],
+): Promise<Pick<Trial, 'memoryBytes' | 'encoding'>> {
+  const { connection } = shards.key;
+  const filled = [...lengths.keys()].filter((shard) => lengths[shard]! > 0);
+  const sampled = filled
+    .filter((_, at) => at % Math.ceil(filled.length / SHARDS_SAMPLED) === 0)
+    .map((shard) => shards.address(shard));
+  const bytes = await unlessBlocked(
+    fanOutOver(
+      sampled,
+      ({ slot, data }) => connection.send(slot, 'MEMORY', ['USAGE', data, 'SAMPLES', 2000]),
+      4,
+    ),
+  );
+  const encodings = await unlessBlocked(
+    fanOutOver(sampled, ({ slot, data }) => connection.send<Bytes>(slot, 'OBJECT', ['ENCODING', data])),
+  );
+  return {
+    memoryBytes: bytes ? Math.round((sum(bytes.map(Number)) * filled.length) / sampled.length) : null,
+    encoding: encodings ? [...new Set(encodings)].sort().join('+') : null,
+  };
+}
+
+/** Fills `key` in `count` shards, and measures it. The caller removes it. */
+export async function runTrial(
+  key: StoredKey,
+  count: number,
+  forecastBytes: number,
+  conditions: Conditions,
+): Promise<Trial> {
+  const { workload, durationMs, signal, checkpoint } = conditions;
+  // Scratch data may be evicted.
+  const creation =
+    count > 1 ? { shards: count, expiring: false, cache: true, assumeNoEviction: true } : undefined;
+  const collection = new Collection(key.connection, key.name, HASH, creation);
+  await fill(collection, conditions);
+
+  const speedOf = async (call: (field: Bytes, value: Bytes) => Promise<unknown>): Promise<Speed> => {
+    const atRandom = (): Promise<unknown> => {
+      const index = Math.floor(Math.random() * workload.size);
+      return call(workload.fieldAt(index), workload.valueAt(index));
+    };
+    await measureSpeed(atRandom, IN_FLIGHT, durationMs / 5, signal);
+    return measureSpeed(atRandom, IN_FLIGHT, durationMs, signal).finally(() => checkpoint(null));
+  };
+  const reads = await speedOf((field) => onField(collection, HGET, field));
+  const writes = await speedOf((field, value) => onField(collection, HSET, field, [field, value]));
+  const hlenMs = median(await fanOut(3, () => timeOf(() => length(collection)), 1));
+
+  const shards = await collection.run('read', (placement) => Promise.resolve(placement as Shards));
+  const lengths = await shardLengths(shards);
+  const fullestShard = lengths.reduce((a, b) => Math.max(a, b));
+  const nodes = (await primaries(key.connection)).map((node) => ({
+    address: node.address,
+    share: sum(lengths.filter((_, shard) => owns(node, shards.address(shard).slot))) / workload.size,
+  }));
+  const stored = await inspectShards(shards, lengths);
+  const isSafe =
+    conditions.allowStalls || (fullestShard <= STALL_ELEMENTS && forecastBytes / count <= STALL_BYTES);
+  const onFullest = async (command: 'HGETALL' | 'DEL'): Promise<number | null> =>
+    isSafe ? timeOf(() => shards.send(lengths.indexOf(fullestShard), command)) : null;
+  return {
+    shards: count,
+    reads,
+    writes,
+    ...stored,
+    forecastBytes,
+    fullestShard,
+    readShardMs: await onFullest('HGETALL'),
+    deleteShardMs: await onFullest('DEL'),
+    hlenMs,
+    nodes,
+  };
+}

@@ -1,0 +1,75 @@
+import { invalidArgument, wholeNumber } from '../arguments';
+import { KeyshardError } from '../errors';
+import { StoredKey } from '../layout/stored-key';
+import { Collection } from '../move/access/collection';
+import type { Element } from '../move/access/scan';
+import type { Shape } from '../move/plan/memory-model';
+import { missingKey, typeOfLayout } from '../move/plan/plan';
+import { surveyShape } from '../move/plan/survey';
+import { HASH } from '../move/protocol/collection-types';
+import type { Bytes } from '../redis/bytes';
+import type { RedisClient } from '../redis/client';
+
+export const MAX_BENCH_SIZE = 50_000_000;
+const MAX_VALUE_BYTES = 1_000_000;
+
+export interface WorkloadOptions {
+  /** How many fields. With `like`, the default is that key's length. */
+  size?: number;
+  /** A hash whose fields and values are sampled, and imitated. */
+  like?: string | Buffer;
+  /** Without `like`. Default 55. */
+  valueBytes?: number;
+}
+
+/** The fields and values of a hash of any size, made on demand from a sample. */
+export class Workload {
+  private readonly digits: number;
+
+  private constructor(
+    readonly size: number,
+    private readonly sample: readonly Element[],
+  ) {
+    this.digits = String(size - 1).length;
+  }
+
+  static async from(client: RedisClient, { size, like, valueBytes }: WorkloadOptions): Promise<Workload> {
+    if (size !== undefined) wholeNumber('size', size, 1, MAX_BENCH_SIZE);
+    if (like === undefined) {
+      if (size === undefined) throw invalidArgument('Give a size, or a key to imitate with --like.');
+      return new Workload(size, [
+        [
+          '10000000' as Bytes,
+          'v'.repeat(wholeNumber('valueBytes', valueBytes ?? 55, 0, MAX_VALUE_BYTES)) as Bytes,
+        ],
+      ]);
+    }
+    if (valueBytes !== undefined)
+      throw invalidArgument('--like takes its values from the key, so it cannot go with --value-bytes.');
+    const key = StoredKey.of(client, like);
+    if (typeOfLayout(await key.load()) !== HASH)
+      throw new KeyshardError('WRONG_TYPE', `${key.label} is not a hash, and only a hash can be imitated.`);
+    const { elements, sample } = await surveyShape(new Collection(key.connection, key.name, HASH));
+    if (sample.length === 0) throw missingKey(key);
+    return new Workload(wholeNumber('size', size ?? elements, 1, MAX_BENCH_SIZE), sample);
+  }
+
+  /** A sampled field that ends in `index`. It keeps its length, and a number stays a number. */
+  fieldAt(index: number): Bytes {
+    const [field] = this.sample[index % this.sample.length]!;
+    return ((field.slice(0, Math.max(1, field.length - this.digits)) || '1') +
+      String(index).padStart(this.digits, '0')) as Bytes;
+  }
+
+  valueAt(index: number): Bytes {
+    return this.sample[index % this.sample.length]![1];
+  }
+
+  shape(keyBytes: number): Shape {
+    const sample = this.sample.map((_, index): Element => [
+      this.fieldAt(index % this.size),
+      this.valueAt(index % this.size),
+    ]);
+    return { type: 'hash', elements: this.size, keyBytes, sample };
+  }
+}

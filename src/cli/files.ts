@@ -1,0 +1,19 @@
+import { constants } from 'node:fs';
+import { access, writeFile } from 'node:fs/promises';
+import { dirname } from 'node:path';
+import { invalidArgument } from '../arguments';
+
+function cannotWrite(path: string): (error: Error) => never {
+  return (error) => {
+    throw invalidArgument(`Cannot write ${path}: ${error.message}`);
+  };
+}
+
+/** So that a mistyped folder is found before a long run, not after it. */
+export async function checkWritable(path: string | undefined): Promise<void> {
+  if (path !== undefined) await access(dirname(path), constants.W_OK).catch(cannotWrite(path));
+}
+
+export function saveFile(path: string, text: string): Promise<void> {
+  return writeFile(path, text).catch(cannotWrite(path));
+}
