@@ -14,6 +14,7 @@ export { planSplit, splitKey, type SplitOptions, type SplitResult } from './move
 export { type KeyStatus, keyStatus, listKeys, type UnreadableKey } from './move/status';
 export {
   abortMove,
+  type AbortOptions,
   type AbortResult,
   cleanupKey,
   type CleanupResult,

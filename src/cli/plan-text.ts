@@ -80,7 +80,7 @@ function section({ name, kind, summary }: MigrationOutcome, lines: string[]): st
 }
 
 export function describeMigrationPlan(outcome: MigrationOutcome): string[] {
-  const { changed, splits, lists, bytesByPart, refusal } = outcome;
+  const { changed, splits, lists, bytesByPart, extraBytes, refusal } = outcome;
   if (refusal) return section(outcome, [`Would be refused: ${refusal}`]);
   const keys = [...splits.map(describeSplitPlan), ...lists.map(describeListPlan)].slice(0, MAX_KEYS_SHOWN);
   const parts = Object.entries(bytesByPart).map(([part, bytes]): [string, string] => [
@@ -94,7 +94,13 @@ export function describeMigrationPlan(outcome: MigrationOutcome): string[] {
       ? [`...and ${plural(changed - keys.length, 'more key')}; --json lists more.`]
       : []),
     ...(parts.length > 0
-      ? [`Convert ${plural(changed, 'key')}, each in place, with no second copy.`, ...facts(parts)]
+      ? [
+          `Convert ${plural(changed, 'key')}, each in place.`,
+          ...facts([
+            ...parts,
+            ['memory', `about ${formatBytes(extraBytes)} more than now, during the migration and after it`],
+          ]),
+        ]
       : []),
     ...new Set(splits.flatMap((split) => split.notices)),
     ...describeSkipped(outcome),

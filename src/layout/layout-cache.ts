@@ -4,7 +4,7 @@ import { hasCode } from '../errors';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { isSlotMigrating } from '../redis/failures';
-import { NEVER_MOVED, restsOnPlain } from './manifest';
+import { restsOnPlain } from './manifest';
 import { type Layout, StoredKey } from './stored-key';
 
 const MAX_CACHED_KEYS = 10_000;
@@ -28,12 +28,13 @@ export class LayoutTracker {
   ) {}
 
   /** The layout to use now, if there is one. Starts a refresh beside the caller's command when one is due. */
-  peek(): Layout | undefined {
+  peek(mayCreate = false): Layout | undefined {
     const { layout } = this;
     if (!layout || this.awaited) return undefined;
     const age = performance.now() - this.askedAt;
     // No fence survives a flush, so after a long rest a sharded layout may name shards that nobody reads.
-    if (age > IDLE_MS && !restsOnPlain(layout.manifest)) return undefined;
+    // And a plain key may be gone, which matters to a caller that would create it sharded.
+    if (age > IDLE_MS && (mayCreate || !restsOnPlain(layout.manifest))) return undefined;
     if (age > REFRESH_MS || this.socketsSeen !== this.key.connection.socketsSeen)
       this.fetch(true).catch(() => undefined);
     return layout;
@@ -96,7 +97,7 @@ export class LayoutTracker {
     const { key } = this;
     const keyType = await key.connection.call<Bytes>('TYPE', key.name);
     if (keyType === 'string') return this.reload();
-    return (this.layout ??= { key, manifest: NEVER_MOVED, stored: NO_BYTES, keyType });
+    return (this.layout ??= { key, manifest: key.neverMoved, stored: NO_BYTES, keyType });
   }
 }
 

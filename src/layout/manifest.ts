@@ -3,7 +3,7 @@ import { KeyshardError } from '../errors';
 import type { Bytes } from '../redis/bytes';
 import { quoted } from '../redis/quoting';
 import type { ShardSet } from './names';
-import { MAX_SHARDS } from './routing';
+import { hashField, MAX_SHARDS } from './routing';
 
 export const FORMAT = 1;
 
@@ -20,6 +20,8 @@ interface Common {
   /** Null only while no manifest is stored. */
   readonly type: CollectionName | null;
   readonly revision: number;
+  /** Of the key's name. A fence that was renamed must not pass for another key's. */
+  readonly keyHash: number;
   /** The user allows eviction, giving up every guarantee. */
   readonly cache: boolean;
   /** Epoch milliseconds. */
@@ -62,6 +64,7 @@ export const NEVER_MOVED: Manifest = {
   format: FORMAT,
   type: null,
   revision: 0,
+  keyHash: 0,
   cache: false,
   deadline: null,
   deadlineNumber: 0,
@@ -104,11 +107,12 @@ export function freshGeneration(shards: number, expiring: boolean): Generation {
 
 /** The next revision: `changes` applied, and the fields of the old phase gone. */
 export function revise(manifest: Manifest, phase: Phase, changes: Partial<Common> = {}): Manifest {
-  const { format, type, revision, cache, deadline, deadlineNumber, retired, cleaned } = manifest;
+  const { format, type, revision, keyHash, cache, deadline, deadlineNumber, retired, cleaned } = manifest;
   return {
     format,
     type,
     revision: revision + 1,
+    keyHash,
     cache,
     deadline,
     deadlineNumber,
@@ -148,7 +152,12 @@ export function decodeManifest(stored: Bytes, key: Bytes): Manifest | undefined 
     const manifest = JSON.parse(stored) as Manifest;
     assertKnownFormat(manifest.format, quoted(key));
     const generations = [...generationsInUse(manifest), ...manifest.retired, ...manifest.cleaned];
-    return manifest.format === FORMAT && generations.every(isGeneration) ? manifest : undefined;
+    if (manifest.format !== FORMAT || !generations.every(isGeneration)) return undefined;
+    if (manifest.keyHash === hashField(key)) return manifest;
+    throw new KeyshardError(
+      'LAYOUT_DAMAGED',
+      `${quoted(key)} holds the fence of another sharded key, whose data has not moved with it. Rename it back.`,
+    );
   } catch (error) {
     if (error instanceof KeyshardError) throw error;
     return undefined;

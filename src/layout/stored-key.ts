@@ -8,6 +8,7 @@ import type { Script } from '../redis/script';
 import { decodeManifest, encodeManifest, type Manifest, NEVER_MOVED, restsOnPlain } from './manifest';
 import * as scripts from './manifest-scripts';
 import { KeyNames } from './names';
+import { hashField } from './routing';
 
 /** A key's manifest as it was at one instant. */
 export interface Layout {
@@ -56,6 +57,11 @@ export class StoredKey {
     return quoted(this.name);
   }
 
+  /** What an absent manifest means. */
+  get neverMoved(): Manifest {
+    return { ...NEVER_MOVED, keyHash: hashField(this.name) };
+  }
+
   /** The command line to show in a remedy. */
   command(command: string, flags?: string): string {
     return `\`${commandLine(command, this.name, flags)}\``;
@@ -77,7 +83,7 @@ export class StoredKey {
     for (let attempt = 1; ; attempt++) {
       const snapshot = await this.snapshot(options);
       const surviving = snapshot.stored ?? snapshot.inFence;
-      const manifest = surviving === null ? NEVER_MOVED : decodeManifest(surviving, this.name);
+      const manifest = surviving === null ? this.neverMoved : decodeManifest(surviving, this.name);
       if (!manifest) throw this.damaged('its manifest is not readable');
       const damage = findDamage(snapshot, manifest);
       if (!damage) return { key: this, manifest, stored: surviving ?? NO_BYTES, keyType: snapshot.keyType };

@@ -42,6 +42,10 @@ export class Journal {
     }
   }
 
+  async isEmpty(): Promise<boolean> {
+    return (await this.pages().next()).done === true;
+  }
+
   async erase(): Promise<void> {
     const buckets = Array.from({ length: BUCKETS }, (_, index) => this.bucket(index));
     await this.connection.send(this.ledger.slot, 'UNLINK', buckets);

@@ -19,8 +19,9 @@ export interface Entry {
   readonly checksum: string;
   /** `reverted` is kept only until cleanup. */
   readonly state: 'applying' | 'applied' | 'reverting' | 'reverted';
-  /** `started` comes before anything is freed, so that a killed cleanup cannot pass for none. */
-  readonly cleanup: 'due' | 'started' | 'done';
+  readonly cleanup: 'due' | 'done';
+  /** Cleanup has begun to free what `down` needs. */
+  readonly isFinal?: boolean;
   /** Epoch milliseconds of the last change of state. */
   readonly at: number;
 }

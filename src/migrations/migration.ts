@@ -13,6 +13,8 @@ export interface Work {
   readonly id: string;
   readonly ledgerKey: Bytes;
   readonly journal: Journal;
+  /** The applied migrations that come before this one. */
+  readonly earlier: readonly Migration[];
   readonly pacer: Pacer;
   readonly checkpoint: Checkpoint;
   runnerOptions(key: Bytes): RunnerOptions;
@@ -45,6 +47,8 @@ export interface Effects {
   lists: ListPlan[];
   /** The total size of each part, over all objects. */
   bytesByPart: Record<string, number>;
+  /** Memory that the change takes for good, beyond what the lists above show. */
+  extraBytes: number;
   /** Keys that are left as they are, and why. */
   skipped: Skipped[];
   skippedCount: number;
@@ -53,7 +57,7 @@ export interface Effects {
 export const MAX_LISTED = 1000;
 
 export function noEffects(): Effects {
-  return { changed: 0, splits: [], lists: [], bytesByPart: {}, skipped: [], skippedCount: 0 };
+  return { changed: 0, splits: [], lists: [], bytesByPart: {}, extraBytes: 0, skipped: [], skippedCount: 0 };
 }
 
 export function addListed<Item>(list: Item[], item: Item): void {
@@ -77,8 +81,10 @@ export interface Migration {
   readonly options: object;
   /** @internal True if cleanup destroys what `down` needs. */
   readonly isFinalAfterCleanup: boolean;
-  /** @internal True if it makes second copies, and so must wait when memory runs short. */
+  /** @internal True if it takes memory, and so must wait when memory runs short. */
   readonly needsMemory: boolean;
+  /** @internal True if there can be something to clean up at any time. */
+  readonly cleanupRepeats?: boolean;
   /** @internal Writes nothing. */
   plan(work: Work): Promise<Effects>;
   /** @internal */

@@ -48,6 +48,8 @@ export interface MigrationOutcome extends Effects {
 
 export type Direction = 'up' | 'down' | 'cleanup';
 
+type Change = Pick<Entry, 'state' | 'cleanup' | 'isFinal'>;
+
 const OPTIONS = [
   'dir',
   'ledger',
@@ -91,7 +93,7 @@ export class Migrator {
       const outcomes: MigrationOutcome[] = [];
       for (const one of await this.choose(ledger, 'up', range)) {
         try {
-          outcomes.push(outcomeOf(one, await one.file.migration.plan(this.work(ledger, one, false))));
+          outcomes.push(outcomeOf(one, await one.file.migration.plan(this.work(ledger, one, 'plan'))));
         } catch (error) {
           if (!(error instanceof KeyshardError) || hasCode(error, 'UNAVAILABLE', 'INTERRUPTED')) throw error;
           outcomes.push({ ...outcomeOf(one, noEffects()), refusal: error.message });
@@ -129,10 +131,14 @@ export class Migrator {
   /** Frees the old copies that migrations kept. After it, a `boundList` cannot be reverted. */
   cleanup(range: Range = {}): Promise<MigrationOutcome[]> {
     return this.run('cleanup', range, async (work, { file, entry }, record) => {
-      await record({ ...entry!, cleanup: 'started' });
+      const [isReverted, { journal }] = [entry!.state === 'reverted', work];
+      const isFinal =
+        entry!.isFinal || (!isReverted && file.migration.isFinalAfterCleanup && !(await journal.isEmpty()));
+      // Recorded before anything is freed, so that a killed cleanup cannot pass for none.
+      await record({ ...entry!, isFinal });
       const effects = await file.migration.cleanup(work);
-      if (entry!.state === 'reverted') await work.journal.erase();
-      await record(entry!.state === 'reverted' ? null : { ...entry!, cleanup: 'done' });
+      if (isReverted || isFinal) await journal.erase();
+      await record(isReverted ? null : { ...entry!, isFinal, cleanup: 'done' });
       return effects;
     });
   }
@@ -140,11 +146,7 @@ export class Migrator {
   private run(
     direction: Direction,
     range: Range,
-    step: (
-      work: Work,
-      one: Runnable,
-      record: (change: Pick<Entry, 'state' | 'cleanup'> | null) => Promise<void>,
-    ) => Promise<Effects>,
+    step: (work: Work, one: Runnable, record: (change: Change | null) => Promise<void>) => Promise<Effects>,
   ): Promise<MigrationOutcome[]> {
     return this.withLedger(async (ledger) => {
       // Chosen before the wait too, so that two runs of `down` at once revert one migration, not two.
@@ -158,14 +160,16 @@ export class Migrator {
           intended.length === 0 ? [] : await this.choose(ledger, direction, { to: intended.at(-1)! });
         for (const one of chosen.filter(({ name }) => intended.includes(name))) {
           const { checksum, migration } = one.file;
-          const record = (change: Pick<Entry, 'state' | 'cleanup'> | null): Promise<void> =>
+          const record = (change: Change | null): Promise<void> =>
             ledger.write(one.name, change && { at: Date.now(), ...change, kind: migration.kind, checksum });
-          const effects = await step(this.work(ledger, one, true), one, record).catch((error: unknown) => {
-            const failure = explain(error, ledger.key, 'read');
-            throw failure instanceof KeyshardError
-              ? new KeyshardError(failure.code, `${one.name}: ${failure.message}`, { cause: failure })
-              : failure;
-          });
+          const effects = await step(this.work(ledger, one, direction), one, record).catch(
+            (error: unknown) => {
+              const failure = explain(error, ledger.key, 'read');
+              throw failure instanceof KeyshardError
+                ? new KeyshardError(failure.code, `${one.name}: ${failure.message}`, { cause: failure })
+                : failure;
+            },
+          );
           outcomes.push(outcomeOf(one, effects));
         }
         return outcomes;
@@ -215,8 +219,10 @@ export class Migrator {
       );
   }
 
-  private work(ledger: Ledger, { name, file }: Runnable, writes: boolean): Work {
+  private work(ledger: Ledger, { name, file, earlier }: Runnable, purpose: Direction | 'plan'): Work {
     const { rate, maxWaitMs, allowDirectCalls, signal, onProgress, onNotice } = this.options;
+    const writes = purpose !== 'plan';
+    const needsMemory = writes && purpose !== 'cleanup' && file.migration.needsMemory;
     const told = new Set<string>();
     const notice = (text: string): void => {
       if (!told.has(text)) onNotice?.(text);
@@ -225,13 +231,14 @@ export class Migrator {
     const pacer = new Pacer(this.connection, {
       rate: writes ? rate : undefined,
       maxWaitMs,
-      ignoreMemory: !writes || !file.migration.needsMemory,
+      ignoreMemory: !needsMemory,
     });
     return {
       connection: this.connection,
       id: migrationId(name),
       ledgerKey: ledger.key,
       journal: ledger.journal(name),
+      earlier,
       pacer,
       checkpoint: async (waitingFor) => {
         this.throwIfInterrupted();

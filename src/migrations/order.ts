@@ -2,6 +2,7 @@ import { invalidArgument, wholeNumber } from '../arguments';
 import { KeyshardError } from '../errors';
 import { type MigrationFile, nameOf } from './files';
 import type { Entry } from './ledger';
+import type { Migration } from './migration';
 
 // Which migrations a command takes, given the files and the ledger.
 
@@ -30,16 +31,26 @@ export interface Known {
   readonly name: string;
   readonly file?: MigrationFile;
   readonly entry?: Entry;
+  /** The applied migrations that come before it. */
+  readonly earlier: readonly Migration[];
 }
 
 export type Runnable = Known & { readonly file: MigrationFile };
 
 export function combine(files: MigrationFile[], entries: Map<string, Entry>): Known[] {
-  const known: Known[] = files.map((file) => ({ name: file.name, file, entry: entries.get(file.name) }));
+  const known: Known[] = files.map((file, index) => ({
+    name: file.name,
+    file,
+    entry: entries.get(file.name),
+    earlier: files
+      .slice(0, index)
+      .filter(({ name }) => entries.get(name)?.state === 'applied')
+      .map(({ migration }) => migration),
+  }));
   for (const [name, entry] of [...entries].sort(([a], [b]) => (a < b ? -1 : 1))) {
     if (files.some((file) => file.name === name)) continue;
     const before = known.findIndex((other) => other.name > name);
-    known.splice(before < 0 ? known.length : before, 0, { name, entry });
+    known.splice(before < 0 ? known.length : before, 0, { name, entry, earlier: [] });
   }
   return known;
 }
@@ -52,10 +63,7 @@ export function statusOf({ name, file, entry }: Known): MigrationStatus {
     state,
     awaitsCleanup: (entry?.state === 'applied' || entry?.state === 'reverted') && entry.cleanup !== 'done',
     // One that failed halfway may be corrected and run again.
-    edited:
-      file !== undefined &&
-      (state === 'applied' || state === 'reverting') &&
-      entry!.checksum !== file.checksum,
+    edited: file !== undefined && state === 'applied' && entry!.checksum !== file.checksum,
     fileMissing: !file,
     at: entry?.at ?? null,
   };
@@ -108,9 +116,7 @@ export function toRevert(known: Known[], range: Range): Runnable[] {
     range,
     1,
   ).map(withFile);
-  const final = chosen.find(
-    ({ file, entry }) => file.migration.isFinalAfterCleanup && entry!.cleanup !== 'due',
-  );
+  const final = chosen.find(({ entry }) => entry!.isFinal);
   if (final)
     throw new KeyshardError(
       'IRREVERSIBLE',
@@ -122,7 +128,12 @@ export function toRevert(known: Known[], range: Range): Runnable[] {
 export function toCleanUp(known: Known[], range: Range): Runnable[] {
   return within(
     known,
-    known.filter((one) => one.file && statusOf(one).awaitsCleanup),
+    known.filter(
+      (one) =>
+        one.file &&
+        (statusOf(one).awaitsCleanup ||
+          (one.file.migration.cleanupRepeats && one.entry?.state === 'applied')),
+    ),
     range,
     Infinity,
   ).map(withFile);

@@ -8,7 +8,7 @@ const BLANK_OPTIONS = {
   boundList: [
     "key: '', // or match: 'recent:*'",
     'max: 100,',
-    "keep: 'head', // 'head' if LPUSH fills it, 'tail' if RPUSH does",
+    "keep: '', // 'head' if LPUSH fills it, 'tail' if RPUSH does",
   ],
   splitObjects: ["prefix: '',", 'hot: [],'],
 };

@@ -9,7 +9,6 @@ import {
   type Generation,
   generationsInUse,
   type Manifest,
-  NEVER_MOVED,
   restsOnPlain,
   revise,
 } from '../layout/manifest';
@@ -21,6 +20,7 @@ import { fanOut } from '../redis/fan-out';
 import { defineScript } from '../redis/script';
 import { missingKey, typeOfLayout } from './plan/plan';
 import { forceFreeze } from './protocol/lifecycle-scripts';
+import { reportOwnTouch } from './protocol/progress-record';
 import { publish, STEPS_IN_FLIGHT } from './protocol/transitions';
 import type { Observers } from './runner/supervisor';
 import { Split } from './split';
@@ -78,13 +78,14 @@ async function examine(key: StoredKey): Promise<Finding> {
   const [own, copy] = [stored, inFence].map((text) =>
     text === null ? undefined : decodeManifest(text, key.name),
   );
-  const manifest = copy && (!own || copy.revision > own.revision) ? copy : (own ?? NEVER_MOVED);
+  const manifest = copy && (!own || copy.revision > own.revision) ? copy : (own ?? key.neverMoved);
   if (stored !== null && !own && !copy) {
     throw new KeyshardError(
       'LAYOUT_DAMAGED',
       `${key.label} has no readable manifest left. Restore it from a backup; see docs/format.md.`,
     );
   }
+  reportOwnTouch({ key, manifest });
   const damage =
     stored !== null && !own ? 'its manifest is not readable' : findDamage(snapshot, own ?? manifest);
   const hasFencedShards =

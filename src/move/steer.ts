@@ -45,6 +45,11 @@ export function resumeMove(client: RedisClient, key: string | Buffer): Promise<{
   return onKey(client, key, (stored) => changePause(stored, false));
 }
 
+export interface AbortOptions extends Observers {
+  /** Do not wait for replicas. A failover during the abort may then lose data from before the move. */
+  ignoreReplicas?: boolean;
+}
+
 export interface AbortResult {
   /** False if no move was under way. */
   aborted: boolean;
@@ -55,15 +60,15 @@ export interface AbortResult {
 export function abortMove(
   client: RedisClient,
   key: string | Buffer,
-  observers: Observers = {},
+  options: AbortOptions = {},
 ): Promise<AbortResult> {
-  return onKey(client, key, (stored) => abortStoredKey(stored, observers));
+  return onKey(client, key, (stored) => abortStoredKey(stored, options));
 }
 
-export function abortStoredKey(key: StoredKey, observers: Observers): Promise<AbortResult> {
+export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<AbortResult> {
   /** The target of the move that this call set out to abort. It never touches a later move. */
   let moveId: string | undefined;
-  return new Runner(key, observers).drive(async (layout): Promise<Decision<AbortResult>> => {
+  return new Runner(key, options).drive(async (layout): Promise<Decision<AbortResult>> => {
     const { manifest } = layout;
     assertExists(layout);
     const place = destination(manifest);

@@ -1,6 +1,7 @@
 import type { Writable } from 'node:stream';
 import type { Bytes } from './bytes';
 import type { RedisClient } from './client';
+import { noteCommandFailure } from './failures';
 import type { Script } from './script';
 
 /** An ASCII literal. Command names must be upper case: ioredis then neither reshapes nor reroutes them. */
@@ -13,6 +14,7 @@ export type SocketObserver = (socket: Writable) => Set<Script>;
 interface IoredisCommand {
   name: string;
   args: unknown[];
+  reject: (error: Error) => void;
 }
 type IoredisCommandClass = new (name: string, args: never[], options: object) => IoredisCommand;
 export type CommandClass = new (
@@ -47,6 +49,11 @@ function extend(Base: IoredisCommandClass): CommandClass {
     ) {
       super(name, [], REPLY_AS_BYTES);
       this.args = args;
+      const { reject } = this;
+      this.reject = (error) => {
+        noteCommandFailure(error);
+        reject(error);
+      };
     }
 
     getSlot(): number {

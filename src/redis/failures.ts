@@ -13,10 +13,15 @@ export function isSlotMigrating(error: unknown): boolean {
   return /^(Too many Cluster redirections\. Last error: \w+: )?(TRYAGAIN|ASK|MOVED) /.test(messageOf(error));
 }
 
-/** ioredis has no error class for a lost connection, so this is every failure that has no other author. */
+const fromIoredis = new WeakSet<object>();
+
+/** ioredis has no error class for a lost connection, so its errors are noted as they leave a command. */
+export function noteCommandFailure(error: Error): void {
+  fromIoredis.add(error);
+}
+
 export function isConnectionFailure(error: unknown): boolean {
-  const isBug = [TypeError, RangeError, ReferenceError, SyntaxError].some((kind) => error instanceof kind);
-  return !isBug && !(error instanceof KeyshardError) && !isReplyError(error);
+  return fromIoredis.has(error as object) && !isReplyError(error);
 }
 
 /** A failure that a reconnect, a failover or the end of a rebalance cures. */

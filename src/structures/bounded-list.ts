@@ -29,6 +29,7 @@ export interface BoundedListOptions<T> {
 }
 
 export const MAX_LIST_BOUND = 100_000;
+const MAX_COMPARISONS = 1_000_000;
 
 export function checkKeptEnd(keep: unknown): KeptEnd {
   if (keep === 'head' || keep === 'tail') return keep;
@@ -126,6 +127,12 @@ export class BoundedList<T = string> {
     const encoded = this.codec.encodeAll(values);
     let elements = encoded instanceof Promise ? await encoded : encoded;
     if (this.unique) elements = [...new Set(elements.toReversed())].reverse();
+    const most = Math.floor(MAX_COMPARISONS / this.max);
+    if (this.unique && Math.min(elements.length, this.max) > most) {
+      throw invalidArgument(
+        `Each value is compared with all of ${quoted(this.key)}, so more than ${most} in one push would stall the server. Push fewer at a time.`,
+      );
+    }
     return Number(
       await this.run('write', scripts.push, [this.ttlMs, Number(this.unique), ...elements.slice(-this.max)]),
     );

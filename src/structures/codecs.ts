@@ -8,12 +8,12 @@ type MaybePromise<T> = T | Promise<T>;
 export type Codec<T> =
   | {
       readonly binary?: false;
-      encode(value: T): MaybePromise<string | Buffer>;
+      encode(value: T): MaybePromise<string | Uint8Array>;
       decode(stored: string): MaybePromise<T>;
     }
   | {
       readonly binary: true;
-      encode(value: T): MaybePromise<string | Buffer>;
+      encode(value: T): MaybePromise<string | Uint8Array>;
       decode(stored: Buffer): MaybePromise<T>;
     };
 
@@ -22,6 +22,16 @@ export function andThen<T, Next>(
   next: (value: T) => MaybePromise<Next>,
 ): MaybePromise<Next> {
   return value instanceof Promise ? value.then(next) : next(value);
+}
+
+/** Runs a codec on text. */
+export function decodeText<T>(codec: Codec<T>, text: string): MaybePromise<T> {
+  return codec.binary ? codec.decode(Buffer.from(text)) : codec.decode(text);
+}
+
+export async function encodeText<T>(codec: Codec<T>, value: T): Promise<string> {
+  const stored = await codec.encode(value);
+  return typeof stored === 'string' ? stored : Buffer.from(stored).toString();
 }
 
 const STRING: Codec<string> = {
@@ -63,7 +73,7 @@ export function buffer(): Codec<Buffer> {
   return {
     binary: true,
     encode(value: Buffer) {
-      if (value instanceof Uint8Array) return Buffer.from(value.buffer, value.byteOffset, value.byteLength);
+      if (value instanceof Uint8Array) return value;
       throw new Error(`expected a Buffer, got ${describe(value)}`);
     },
     decode: (stored: Buffer) => stored,
@@ -81,7 +91,7 @@ function validate<T>(schema: StandardSchemaV1<unknown, T>, value: unknown): Mayb
   });
 }
 
-export const UNCHECKED_JSON: Codec<unknown> = { encode: stringifyJson, decode: parseJson };
+export const UNCHECKED_JSON: Codec<unknown> = { encode: (value) => stringifyJson(value), decode: parseJson };
 
 /** JSON. With a Standard Schema validator, values are checked when read, and before they are written. */
 export function json<T = unknown>(schema?: StandardSchemaV1<unknown, T>): Codec<T> {
@@ -90,7 +100,7 @@ export function json<T = unknown>(schema?: StandardSchemaV1<unknown, T>): Codec<
   return {
     // The text is what gets checked, so nothing is stored that could not be read back.
     encode(value: T) {
-      const text = stringifyJson(value);
+      const text = stringifyJson(value, { allowDates: true });
       return andThen(decode(text), () => text);
     },
     decode,

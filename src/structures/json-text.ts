@@ -1,23 +1,29 @@
 import { describe } from '../arguments';
 
-/** JSON.stringify would turn each of these into null or {} in silence. */
-function refuseLossy(this: unknown, key: string, value: unknown): unknown {
-  const isLost =
-    typeof value === 'number'
-      ? !Number.isFinite(value)
-      : value === undefined
-        ? Array.isArray(this)
-        : typeof value === 'function' ||
-          typeof value === 'symbol' ||
-          value instanceof Map ||
-          value instanceof Set;
-  if (!isLost) return value;
-  const what = typeof value === 'object' ? 'a Map or a Set' : describe(value);
-  throw new Error(`JSON cannot hold ${what}${key && ` at ${JSON.stringify(key)}`}`);
+const KEPT_KINDS = ['[object Object]', '[object Array]'];
+
+/** What JSON.stringify would turn into something else in silence. */
+function lossIn(value: unknown, isInArray: boolean, allowDates: boolean): string | undefined {
+  if (typeof value === 'number') return Number.isFinite(value) ? undefined : describe(value);
+  if (typeof value === 'function' || typeof value === 'symbol' || (value === undefined && isInArray))
+    return describe(value);
+  if (typeof value !== 'object' || value === null) return undefined;
+  const kind = Object.prototype.toString.call(value);
+  return KEPT_KINDS.includes(kind) || (allowDates && kind === '[object Date]')
+    ? undefined
+    : `a ${kind.slice(8, -1)}`;
 }
 
-export function stringifyJson(value: unknown): string {
-  const text = JSON.stringify(value, refuseLossy) as string | undefined;
+/** A Date comes back as a string, so it is allowed only where something deals with that. */
+export function stringifyJson(value: unknown, { allowDates = false } = {}): string {
+  const text = JSON.stringify(
+    value,
+    function (this: Record<string, unknown>, key: string, converted: unknown) {
+      const loss = lossIn(this[key], Array.isArray(this), allowDates);
+      if (loss) throw new Error(`JSON cannot hold ${loss}${key && ` at ${JSON.stringify(key)}`}`);
+      return converted;
+    },
+  ) as string | undefined;
   if (text === undefined) throw new Error('JSON cannot hold undefined');
   return text;
 }

@@ -132,8 +132,7 @@ export abstract class ShardedCollection {
         if (!elements.has(field)) bytes += field.length + value.length;
         elements.set(field, value);
       }
-      this.refuseOver(elements.size);
-      if (bytes > this.maxReadBytes) throw this.tooLarge(formatBytes(this.maxReadBytes), 'maxReadBytes');
+      this.refuseOver(elements.size, bytes);
     }
     return elements;
   }
@@ -148,7 +147,8 @@ export abstract class ShardedCollection {
   }
 
   /** @internal */
-  protected refuseOver(elements: number): void {
+  protected refuseOver(elements: number, bytes = 0): void {
+    if (bytes > this.maxReadBytes) throw this.tooLarge(formatBytes(this.maxReadBytes), 'maxReadBytes');
     if (elements > this.maxReadElements)
       throw this.tooLarge(`${formatCount(this.maxReadElements)} elements`, 'maxReadElements');
   }

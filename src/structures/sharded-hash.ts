@@ -1,5 +1,5 @@
 import { describe, invalidArgument, listFrom } from '../arguments';
-import { countOnFields, type FieldCommand, itemsOnFields, onField } from '../move/access/fields';
+import { countOnFields, type FieldCommand, itemsOnFields, onField, onFields } from '../move/access/fields';
 import type { Element } from '../move/access/scan';
 import { length } from '../move/access/whole';
 import { HASH } from '../move/protocol/collection-types';
@@ -128,10 +128,18 @@ export class ShardedHash<T = string> extends ShardedCollection {
     const fields = await this.random(count ?? 1);
     if (count === undefined) return fields.length > 0 ? toText(fields[0]!) : null;
     if (withValues === undefined) return fields.map(toText);
-    const values = await itemsOnFields<Bytes | null>(this.collection, HMGET, fields);
+    const elements = new Array<Element | undefined>(fields.length);
+    let bytes = 0;
+    const onReply = (values: (Bytes | null)[], indexes: number[]): void => {
+      values.forEach((value, at) => {
+        if (value !== null) elements[indexes[at]!] = [fields[indexes[at]!]!, value];
+        this.refuseOver(0, (bytes += value?.length ?? 0));
+      });
+    };
+    await onFields(this.collection, HMGET, { fields, onReply });
     return (
       await this.decoded(
-        fields.flatMap((field, at): Element[] => (values[at] === null ? [] : [[field, values[at]!]])),
+        elements.filter((element) => element !== undefined),
         toText,
       )
     ).flat(1);

@@ -7,11 +7,11 @@ import { Connection } from '../redis/connection';
 import { explain } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
-import { type Codec, UNCHECKED_JSON } from './codecs';
+import { type Codec, decodeText, encodeText, UNCHECKED_JSON } from './codecs';
 import { joinMembers, parseJson, splitMembers } from './json-text';
 import { type FieldCodecs, HashFields, type Members, membersOf } from './object/members';
-import { COLD, HOT, type PartDefinition, Partition } from './object/partition';
-import { type Family, type Found, StoredObject } from './object/stored-object';
+import { checkPrefix, COLD, HOT, type PartDefinition, Partition } from './object/partition';
+import { type Family, fillMissingParts, type Found, StoredObject } from './object/stored-object';
 import { notFound, ObjectWriter, type WriteRules } from './object/writer';
 import { checkCodec } from './values';
 
@@ -40,6 +40,17 @@ export interface SplitObjectOptions<T, Hot extends Field<T>, Parts extends Parts
 const OPTIONS = ['codec', 'hot', 'parts', 'defaults', 'fields', 'ttlMs', 'createAs'];
 const READS_IN_FLIGHT = 200;
 
+async function encoding<Result>(
+  object: StoredObject,
+  encode: () => Result | Promise<Result>,
+): Promise<Result> {
+  try {
+    return await encode();
+  } catch (error) {
+    throw object.invalid('write', error);
+  }
+}
+
 function optionalTtl(ttlMs: number | undefined): number | undefined {
   return ttlMs === undefined ? undefined : wholeNumber('ttlMs', ttlMs, 1);
 }
@@ -64,7 +75,7 @@ export class SplitObject<
     const partition = Partition.define(hot, parts);
     this.family = {
       connection,
-      names: new KeyNames(`${connection.fullKey(prefix)}:` as Bytes),
+      names: new KeyNames((connection.prefix + checkPrefix(prefix)) as Bytes),
       partition,
       lastForm: partition,
     };
@@ -112,9 +123,7 @@ export class SplitObject<
     return this.on(id, 'write', async (object) => {
       onlyKnownOptions('set', options, ['ttlMs']);
       const ttlMs = optionalTtl(options.ttlMs) ?? this.ttlMs;
-      const members = await this.encodeWhole(value).catch((error: unknown) =>
-        Promise.reject(object.invalid('write', error)),
-      );
+      const members = await encoding(object, () => this.encodeWhole(value));
       await new ObjectWriter(object, this.rules).set(members, ttlMs);
     });
   }
@@ -122,20 +131,10 @@ export class SplitObject<
   /** Replaces some fields, atomically, and keeps the TTLs. Rejects with KEY_NOT_FOUND if there is no object. */
   update(id: Id, patch: Partial<T>): Promise<void> {
     return this.on(id, 'write', async (object) => {
-      // Only a whole object can be checked against a schema.
-      const whole = this.codec === UNCHECKED_JSON ? undefined : await this.get(id);
-      if (whole === null) throw notFound(object);
-      const encode = async (): Promise<Members> => {
-        const members = membersOf(patch);
-        return whole
-          ? new Map(
-              [...(await this.encodeWhole({ ...whole, ...patch }))].filter(([field]) => members.has(field)),
-            )
-          : members;
-      };
-      await new ObjectWriter(object, this.rules).update(
-        await encode().catch((error: unknown) => Promise.reject(object.invalid('write', error))),
-      );
+      const members = await (this.codec === UNCHECKED_JSON
+        ? encoding(object, () => membersOf(patch))
+        : this.checkedPatch(object, patch));
+      await new ObjectWriter(object, this.rules).update(members);
     });
   }
 
@@ -156,6 +155,21 @@ export class SplitObject<
       }
       return new ObjectWriter(object, this.rules).increment(field, amount, floor);
     });
+  }
+
+  /** Gives the object and its parts a new TTL, which a raw PEXPIRE cannot. A part with its own TTL keeps that. */
+  pexpire(id: Id, ttlMs: number): Promise<boolean> {
+    return this.on(id, 'write', (object) =>
+      new ObjectWriter(object, this.rules).expire(wholeNumber('ttlMs', ttlMs, 1)),
+    );
+  }
+
+  persist(id: Id): Promise<boolean> {
+    return this.on(id, 'write', (object) => new ObjectWriter(object, this.rules).expire(undefined));
+  }
+
+  pttl(id: Id): Promise<number> {
+    return this.on(id, 'read', (object) => object.timeLeft());
   }
 
   /** Resolves to whether there was an object. */
@@ -200,17 +214,11 @@ export class SplitObject<
     wanted: readonly string[] | undefined,
     parse: (members: Members) => Value | Promise<Value>,
   ): Promise<Value | null> {
-    const { form, members, missingParts } = found;
+    const { form, members } = found;
     const { defaults, hashFields } = this.rules;
     if (found.hasOrphans) object.sweep(this.family.partition.parts).catch(() => undefined);
     if (form === 'none') return null;
-    for (const part of missingParts) {
-      const lost =
-        wanted?.filter((field) => (form as Partition).partOf(field) === part) ??
-        (form as Partition).fieldsOf(part);
-      if (!lost?.every((field) => defaults.has(field))) return null;
-      for (const field of lost) members.set(field, defaults.get(field)!);
-    }
+    if (fillMissingParts(found, defaults, wanted) !== undefined) return null;
     try {
       return await parse(await hashFields.typed(members, true));
     } catch (error) {
@@ -219,12 +227,24 @@ export class SplitObject<
   }
 
   private decodeWhole(members: Members): T | Promise<T> {
-    const text = joinMembers(members);
-    return this.codec.binary ? this.codec.decode(Buffer.from(text)) : this.codec.decode(text);
+    return decodeText(this.codec, joinMembers(members));
+  }
+
+  /** Only a whole object can be checked against a schema, so this reads it. */
+  private async checkedPatch(object: StoredObject, patch: Partial<T>): Promise<Members> {
+    const members = await encoding(object, () => membersOf(patch, { allowDates: true }));
+    const found = await object.readAll();
+    const missing = fillMissingParts(found, new Map([...this.rules.defaults, ...members]));
+    if (found.form === 'none' || missing !== undefined) throw notFound(object, missing);
+    const whole = new Map([...found.members, ...members]);
+    await encoding(object, async () =>
+      this.encodeWhole(await this.decodeWhole(await this.rules.hashFields.typed(whole, true))),
+    );
+    return members;
   }
 
   private async encodeWhole(value: T): Promise<Members> {
-    const members = new Map(splitMembers((await this.codec.encode(value)).toString()));
+    const members = new Map(splitMembers(await encodeText(this.codec, value)));
     if (this.codec === UNCHECKED_JSON) return members;
     const decoded = (await this.decodeWhole(members)) as Record<string, unknown>;
     for (const [field, json] of members) {

@@ -12,6 +12,13 @@ export function checkCodec<T>(codec: Codec<T>): Codec<T> {
   throw invalidArgument(`codec must have encode and decode, as json() does; it is ${describe(codec)}.`);
 }
 
+function storedBytes(stored: unknown): Bytes {
+  if (typeof stored === 'string') return toBytes(stored);
+  if (stored instanceof Uint8Array)
+    return toBytes(Buffer.from(stored.buffer, stored.byteOffset, stored.byteLength));
+  throw new Error(`the codec gave ${describe(stored)}, not a string or bytes`);
+}
+
 function mapAll<Item, Result>(
   items: readonly Item[],
   convert: (item: Item, index: number) => Result | Promise<Result>,
@@ -40,8 +47,8 @@ export class Values<T> {
     try {
       const stored = this.codec.encode(value as T);
       return stored instanceof Promise
-        ? stored.then(toBytes).catch((error: unknown) => this.fail('write', error, field))
-        : toBytes(stored);
+        ? stored.then(storedBytes).catch((error: unknown) => this.fail('write', error, field))
+        : storedBytes(stored);
     } catch (error) {
       return this.fail('write', error, field);
     }

@@ -67,6 +67,16 @@ suite('eviction', (test) => {
     },
   );
 
+  test.standalone('a key stays a cache until it is plain again', async (deployment) => {
+    const { redis } = deployment;
+    await deployment.configure(...EVICTING);
+    await fillHash(redis, 'h', 10);
+    await split(redis, 'h', 4, { cache: true });
+    await split(redis, 'h', 2);
+    await split(redis, 'h', 1);
+    await rejects(split(redis, 'h', 4), 'MAY_EVICT');
+  });
+
   test.standalone('a cache keeps working while Redis really evicts', async (deployment) => {
     const { redis } = deployment;
     const hash = new ShardedHash(redis, 'h', { shards: 8, cache: true });

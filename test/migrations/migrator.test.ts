@@ -192,7 +192,10 @@ suite('migrations', (test) => {
     const unfilled = await cli(url, 'migrate', 'up', '--dir', dir, '--yes');
     assert.deepEqual([unfilled.code, /key is empty/.test(unfilled.stderr)], [2, true]);
 
-    writeFileSync(path, readFileSync(path, 'utf8').replace("key: ''", "key: 'feed'"));
+    writeFileSync(
+      path,
+      readFileSync(path, 'utf8').replace("key: ''", "key: 'feed'").replace("keep: ''", "keep: 'head'"),
+    );
     await redis.lpush('feed', '\x1b[2Joldest', ...Array.from({ length: 150 }, (_, at) => at));
     const { stdout } = await cli(url, 'migrate', 'up', '--dir', dir, '--yes');
     assert.match(stdout, /51 go[^]*head \(kept\) +"149"[^]*tail \(goes\) .*"\\x1b\[2Joldest"/);

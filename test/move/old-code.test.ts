@@ -37,6 +37,7 @@ suite('old code', (test) => {
       Promise.all([
         sleepers[turn++ % 12]!.hget('f1'),
         keyStatus(redis, 'h'),
+        turn < 12 && diagnoseKey(redis, 'h'),
         redis.hget('text', 'f').catch(() => undefined),
       ]);
     assert.equal(
@@ -44,6 +45,22 @@ suite('old code', (test) => {
       4,
     );
     assert.ok(turn >= 12);
+  });
+
+  test.standalone('upgraded clients that wake up one by one do not hide it', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 10);
+    const sleepers = Array.from({ length: 10 }, () => new ShardedHash(deployment.connect(), 'h'));
+    await Promise.all(sleepers.map((hash) => hash.hget('f1')));
+    const both = () =>
+      Promise.all([sleepers.pop()?.hget('f1'), redis.hget('h', 'f1').catch(() => undefined)]);
+    await rejects(alongside(splitKey(redis, 'h', { shards: 4 }), 500, both), 'MOVE_ABORTED');
+  });
+
+  test.standalone('a renamed fence is not taken for a key', async ({ redis }) => {
+    await new ShardedHash(redis, 'old', { shards: 4 }).hset('f', 'v');
+    await redis.rename('old', 'new');
+    await rejects(repairKey(redis, 'new'), 'LAYOUT_DAMAGED', /Rename it back/);
   });
 
   test.standalone('an LFU server says that it cannot tell', async (deployment) => {

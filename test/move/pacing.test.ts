@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { keyStatus, pauseMove, resumeMove, ShardedHash } from '../../src';
+import { abortMove, keyStatus, pauseMove, resumeMove, ShardedHash } from '../../src';
 import { BatchSizer } from '../../src/move/runner/batch-sizer';
 import { cli, startCli } from '../support/cli';
 import { commandsDuring, fillHash, halfSplit, manifestOf, rejects, split } from '../support/data';
@@ -90,6 +90,22 @@ suite('pacing', (test) => {
     assert.equal((await split(redis, 'h', 2)).shards, 2);
   });
 
+  test.standalone(
+    "stops when a step keeps failing, or the caller's own callback throws",
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'h', 10);
+      await deployment.configure('min-replicas-to-write', 1);
+      await rejects(split(redis, 'h', 2, { maxWaitMs: 300 }), 'MOVE_STOPPED', /NOREPLICAS/).finally(() =>
+        deployment.configure('min-replicas-to-write', 0),
+      );
+      await assert.rejects(
+        split(redis, 'h', 2, { onProgress: () => assert.fail('from the callback') }),
+        /^AssertionError.*from the callback/,
+      );
+    },
+  );
+
   test.standalone('backs off while the server is slow', async (deployment) => {
     await fillHash(deployment.redis, 'h', 20_000);
     const log = noticeLog();
@@ -131,8 +147,9 @@ suite('pacing', (test) => {
       const merged = merge.finish();
       await log.saw(/only 0 of 1 replicas|lags/);
       assert.equal((await manifestOf(redis, 'h')).phase, 'copying');
+      await abortMove(redis, 'h', { ignoreReplicas: true });
       replica.kill('SIGCONT');
-      await merged;
+      await rejects(merged, 'MOVE_ABORTED');
       assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents);
     },
   );

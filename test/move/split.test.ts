@@ -154,7 +154,7 @@ suite('split', (test) => {
   test.standalone('format 1, written out by hand, opens', async (deployment) => {
     const { redis } = deployment;
     const manifest =
-      '{"format":1,"type":"hash","revision":1,"cache":false,"deadline":null,"deadlineNumber":0,"retired":[],"cleaned":[],' +
+      '{"format":1,"type":"hash","revision":1,"keyHash":1364005507,"cache":false,"deadline":null,"deadlineNumber":0,"retired":[],"cleaned":[],' +
       '"phase":"rest","home":{"id":"0123456789ab","shards":512,"plain":false,"expiring":false}}';
     await redis.mset('user:online', `keyshard:fence ${manifest}`, 'user:online{27828}:ks:manifest', manifest);
     await redis.hset('user:online{13991}:ks:0123456789ab:54', '42', 'ios');

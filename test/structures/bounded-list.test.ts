@@ -163,6 +163,30 @@ suite('BoundedList', (test) => {
   );
 
   test.standalone(
+    'what was cut outlives the TTL, does not revive a deleted list, and alone makes cleanup final',
+    async (deployment) => {
+      const { redis } = deployment;
+      await redis.multi().lpush('list', 1, 2, 3).expire('list', 100).exec();
+      const migrations = migrator(
+        redis,
+        migrationFolder(
+          "boundList({ key: 'list', max: 1, keep: 'head' })",
+          "boundList({ key: 'none', max: 1, keep: 'head' })",
+        ),
+      );
+      await migrations.up({ step: 1 });
+      assert.equal(await redis.ttl((await deployment.keys('*:cut.*'))[0]!), -1);
+      await redis.del('list');
+      assert.match((await migrations.down())[0]!.skipped[0]!.reason, /gone.*until cleanup/);
+      await migrations
+        .cleanup()
+        .then(() => migrations.up())
+        .then(() => migrations.cleanup());
+      assert.equal((await migrations.down({ to: 0 })).length, 2);
+    },
+  );
+
+  test.standalone(
     'down restores in order when raw pushes have made the list long again',
     async ({ redis }) => {
       const numbers = Array.from({ length: 6000 }, (_, at) => String(at));

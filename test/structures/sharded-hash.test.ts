@@ -63,6 +63,9 @@ suite('ShardedHash', (test) => {
       await redis.hset('old', 'a', '1');
       await new ShardedHash(redis, 'old', { shards: 8 }).hset('b', '2');
       assert.deepEqual(await redis.hgetall('old'), { a: '1', b: '2' });
+      await new ShardedHash(redis, 'old').clear();
+      await new ShardedHash(redis, 'old', { shards: 8 }).hset('b', '2');
+      assert.equal((await keyStatus(redis, 'old')).shards, 8);
     },
   );
 
@@ -132,6 +135,7 @@ suite('ShardedHash', (test) => {
       /"h".*maxReadElements/,
     );
     await rejects(new ShardedHash(redis, 'h', { maxReadBytes: 1000 }).hvals(), 'TOO_LARGE', /maxReadBytes/);
+    await rejects(new ShardedHash(redis, 'h', { maxReadBytes: 9 }).hrandfield(9, 'WITHVALUES'), 'TOO_LARGE');
     await rejects(new ShardedHash(redis, 'h').hrandfield(-1e9), 'TOO_LARGE');
     const calls = await commandsDuring(deployment, async () =>
       assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents),
@@ -243,6 +247,7 @@ suite('codecs', (test) => {
     const cases: [any, unknown[]][] = [
       [json(), ['007', 19.9, null, [], { a: [{ b: '值' }] }, Number.MAX_SAFE_INTEGER]],
       [number(), [0, -1.5, 1e21, 1e20, 5e-324, 2 ** 53, Number.MAX_SAFE_INTEGER]],
+      [{ encode: (text: string) => new TextEncoder().encode(text), decode: String }, ['hi']],
       [buffer(), [Buffer.alloc(0), Buffer.from([0xff, 0xfe])]],
     ];
     for (const [codec, values] of cases) {
@@ -259,7 +264,18 @@ suite('codecs', (test) => {
 
   test.standalone('refuse what they would change', async ({ redis }) => {
     const objects = new ShardedHash(redis, 'h', { codec: json() });
-    for (const value of [undefined, NaN, { a: Infinity }, [undefined], new Map(), { a: new Set() }, 1n])
+    for (const value of [
+      undefined,
+      NaN,
+      { a: Infinity },
+      [undefined],
+      new Map(),
+      new Date(),
+      [Buffer.alloc(1)],
+      /x/,
+      { a: new Set() },
+      1n,
+    ])
       await rejects(objects.hset('f', value), 'INVALID_VALUE');
     await redis.hset('h', { empty: '', hex: '0x10', long: '9007199254740993', secret: 'hunter2' });
     for (const field of ['empty', 'hex', 'long'])

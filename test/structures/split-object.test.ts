@@ -296,6 +296,60 @@ suite('SplitObject', (test) => {
     assert.equal(await typed.increment(1, 'stock', -1), 4);
   });
 
+  test.standalone(
+    "TTLs reach every part, and a part's own survives a change of parts",
+    async (deployment) => {
+      const { redis } = deployment;
+      const parts = { promotion: { fields: ['deal'], ttlMs: 60_000 } };
+      const objects = wrap(redis, { parts, codec: json(z.looseObject({ deal: z.number() })) });
+      const minutesLeft = async () =>
+        Promise.all(
+          (await deployment.keys('p:1*')).map(async (key) => Math.ceil((await redis.ttl(key)) / 60)),
+        );
+      const splitBy = (hot: string) =>
+        `splitObjects({ prefix: 'p', hot: ['${hot}'], parts: ${JSON.stringify(parts)} })`;
+      await objects.set(1, { ...PRODUCT, deal: 1 }, { ttlMs: 120_000 });
+      assert.deepEqual(
+        [await objects.pexpire(1, 600_000), await objects.pexpire(2, 1), await minutesLeft()],
+        [true, false, [10, 10, 10, 1]],
+      );
+      const migrations = migrator(redis, migrationFolder(splitBy('price'), splitBy('stock')));
+      await migrations.up().then(() => migrations.down());
+      assert.deepEqual(
+        [await minutesLeft(), /"hot":\["price"\]/.test((await redis.lindex('p:1', 0))!)],
+        [[10, 10, 10, 1], true],
+      );
+
+      await redis.del(await deployment.keys('*.promotion'));
+      await rejects(objects.update(1, { price: 2 }), 'KEY_NOT_FOUND', /promotion part/);
+      await rejects(migrations.down(), 'MOVE_STOPPED', /"p:1": its promotion part is gone/);
+      await objects.update(1, { deal: 2 });
+      await objects.persist(1);
+      await migrations.down();
+      assert.deepEqual(
+        [JSON.parse((await redis.get('p:1'))!), await objects.pttl(1)],
+        [{ ...PRODUCT, deal: 2 }, -1],
+      );
+    },
+  );
+
+  test.standalone(
+    'splitObjects forecasts its memory, and refuses a server that would evict for it',
+    async (deployment) => {
+      const used = async () => Number(await deployment.servers[0]!.info('used_memory'));
+      for (let key = 0; key < 2000; key++) await storeOld(deployment, String(key), 'json');
+      await deployment.configure('maxmemory', '1gb', 'maxmemory-policy', 'allkeys-lru');
+      await rejects(migrator(deployment.redis, migrationFolder(MIGRATION)).up(), 'MAY_EVICT', /cache: true/);
+      const before = await used();
+      const [outcome] = await migrator(
+        deployment.redis,
+        migrationFolder(MIGRATION.replace('prefix', 'cache: true, prefix')),
+      ).up();
+      const ratio = outcome!.extraBytes / ((await used()) - before);
+      assert.ok(ratio > 0.7 && ratio < 1.6, String(ratio));
+    },
+  );
+
   test.standalone('parts that a raw DEL leaves behind are freed', async (deployment) => {
     const { redis } = deployment;
     await Promise.all([
@@ -304,7 +358,7 @@ suite('SplitObject', (test) => {
       storeOld(deployment, '3', 'json'),
     ]);
     const migrations = migrator(redis, migrationFolder(MIGRATION));
-    await migrations.up();
+    await migrations.up().then(() => migrations.cleanup());
     await redis.del('p:1', 'p:2');
     assert.equal(await wrap(redis).getHot(1), null);
     await until('a read has freed them', async () => (await deployment.keys('p:1*')).length === 0);

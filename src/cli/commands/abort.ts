@@ -8,15 +8,19 @@ import { layoutName } from '../plan-text';
 export function addAbort(program: Command): void {
   const command = program
     .command('abort <key>')
-    .description('take a moving key back to its old layout, keeping every write');
-  defineAction(command, { changesData: true }, async (context, name) => {
+    .description('take a moving key back to its old layout, keeping every write')
+    .option('--ignore-replicas', 'do not wait for replicas, at the risk of losing old data in a failover');
+  defineAction<{ ignoreReplicas?: boolean }>(command, { changesData: true }, async (context, name) => {
     const [client, key] = [await context.connect(), context.key(name)];
     const { move, shards } = await keyStatus(client, key);
     if (!move)
       return context.result({ key, aborted: false, shards }, [`${show(key)} is not moving. Nothing to do.`]);
 
     await context.confirm([`Abort the move of ${show(key)}. Writes made since it began are carried back.`]);
-    const result = await abortMove(client, key, context.observers);
+    const result = await abortMove(client, key, {
+      ...context.observers,
+      ignoreReplicas: context.flags.ignoreReplicas,
+    });
     context.result({ key, ...result }, [
       result.aborted
         ? `Aborted: ${show(key)} is back to ${layoutName(result.shards)}. ${suggest('cleanup', key)} frees the partial copy.`

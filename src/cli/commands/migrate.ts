@@ -75,7 +75,7 @@ function statusRow({ name, kind, state, awaitsCleanup, edited, fileMissing, at }
   const notes = [
     edited && 'EDITED after it ran',
     fileMissing && 'its file is missing',
-    awaitsCleanup && 'awaits cleanup',
+    awaitsCleanup && `awaits cleanup${fileMissing ? ', for which the file must be put back' : ''}`,
   ];
   return [name, kind, state, at === null ? '' : new Date(at).toISOString(), notes.filter(Boolean).join('; ')];
 }

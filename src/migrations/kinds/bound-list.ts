@@ -8,6 +8,7 @@ import { fanOutOver } from '../../redis/fan-out';
 import { printable, quoted } from '../../redis/quoting';
 import { defineScript, type Script, TYPE_OF } from '../../redis/script';
 import { checkKeptEnd, type KeptEnd, MAX_LIST_BOUND } from '../../structures/bounded-list';
+import { MARKER } from '../../structures/object/partition';
 import {
   addListed,
   type Effects,
@@ -34,6 +35,7 @@ const LISTS = `${TYPE_OF}
 local list, cut, max, kept = KEYS[1], KEYS[2], tonumber(ARGV[1]), ARGV[2]
 local far = kept == 'LEFT' and 'RIGHT' or 'LEFT'
 if typeOf(list) ~= 'list' and typeOf(list) ~= 'none' then return typeOf(list) end
+if string.sub(redis.call('LINDEX', list, 0) or '', 1, ${MARKER.length}) == '${MARKER}' then return 'split object' end
 local length, deadline = redis.call('LLEN', list), redis.call('PEXPIRETIME', list)
 local function keepDeadline()
   if deadline >= 0 then redis.call('PEXPIREAT', list, string.format('%.0f', deadline))
@@ -60,6 +62,7 @@ const cutOff = defineScript(
 redis.call('RENAME', list, cut)
 for _ = 1, max do redis.call('LMOVE', cut, list, kept, far) end
 keepDeadline()
+redis.call('PERSIST', cut)
 return 1`,
 );
 
@@ -68,6 +71,7 @@ const restore = defineScript(
   'frees',
   LISTS,
   `if redis.call('EXISTS', cut) == 0 then return 0 end
+if length == 0 then return 'none' end
 if length <= math.max(max, 1000) then
   for _ = 1, length do redis.call('LMOVE', list, cut, far, kept) end
   redis.call('RENAME', cut, list)
@@ -124,7 +128,7 @@ class BoundList implements Migration {
         if (Number.isNaN(Number(left)))
           skip(effects, {
             key: toName(name),
-            reason: `it is now a ${left}; its old elements stay until cleanup`,
+            reason: `it is ${left === 'none' ? 'gone' : `now a ${left}`}; what was cut stays at ${printable(cutKey(work, name))} until cleanup`,
           });
         else effects.changed++;
         await work.journal.markUndone(name);

@@ -1,18 +1,20 @@
 import { invalidArgument, onlyKnownOptions } from '../../arguments';
 import { KeyshardError } from '../../errors';
 import { plural } from '../../format';
+import { evictingNode, mayEvict } from '../../layout/eviction';
 import { KeyNames, parseCompanion } from '../../layout/names';
-import { type Bytes, toName } from '../../redis/bytes';
+import { type Bytes, toBytes, toName } from '../../redis/bytes';
 import { fanOutOver } from '../../redis/fan-out';
 import { escapeGlob } from '../../redis/keyspace';
+import { infoOfPrimaries } from '../../redis/nodes';
 import { printable, quoted } from '../../redis/quoting';
 import type { Codec } from '../../structures/codecs';
 import { convert, type Planner, toOld, toSplit } from '../../structures/object/conversion';
 import { HashFields, type Members, membersOf } from '../../structures/object/members';
-import { type PartDefinition, Partition } from '../../structures/object/partition';
+import { checkPrefix, type PartDefinition, Partition } from '../../structures/object/partition';
 import { type Family, StoredObject } from '../../structures/object/stored-object';
 import { type Effects, MIGRATION, type Migration, noEffects, skip, type Work } from '../migration';
-import { checkName, matching } from '../selection';
+import { matching } from '../selection';
 
 export interface SplitObjectsOptions {
   prefix: string | Buffer;
@@ -24,47 +26,67 @@ export interface SplitObjectsOptions {
   defaults?: object;
   /** What `down` makes of an object that was created split. Default 'json'. */
   revertAs?: 'json' | 'hash';
+  /** The data may be lost: run even on a server that evicts keys, though parts take more memory. */
+  cache?: boolean;
 }
 
 const OBJECTS_AT_ONCE = 4;
+/** Measured on Redis 7.0: what the marker list, and each part's key, take beyond their names and contents. */
+const [MARKER_BYTES, PART_BYTES] = [190, 110];
 
 class SplitObjects implements Migration {
   readonly [MIGRATION] = true;
   readonly kind = 'splitObjects';
   readonly summary: string;
   readonly isFinalAfterCleanup = false;
-  readonly needsMemory = false;
+  readonly needsMemory: boolean;
+  readonly cleanupRepeats = true;
   private readonly prefix: Bytes;
   private readonly partition: Partition;
   private readonly hashFields: HashFields;
   private readonly defaults: Members;
 
   constructor(readonly options: SplitObjectsOptions) {
-    onlyKnownOptions(this.kind, options, ['prefix', 'hot', 'parts', 'fields', 'defaults', 'revertAs']);
-    this.prefix = `${checkName('prefix', options.prefix)}:` as Bytes;
-    if (this.prefix.endsWith('::'))
-      throw invalidArgument("Give prefix without its colon: 'product' stands for product:<id>.");
+    onlyKnownOptions(this.kind, options, [
+      'prefix',
+      'hot',
+      'parts',
+      'fields',
+      'defaults',
+      'revertAs',
+      'cache',
+    ]);
+    this.prefix = checkPrefix(options.prefix);
     if (![undefined, 'json', 'hash'].includes(options.revertAs))
       throw invalidArgument(`revertAs must be 'json' or 'hash'.`);
     this.partition = Partition.define(options.hot, options.parts);
     this.hashFields = new HashFields(options.fields);
     this.defaults = membersOf(options.defaults ?? {});
+    this.needsMemory = !options.cache;
     this.summary = `${printable(this.prefix)}<id> into the parts ${this.partition.parts.join(', ')}`;
   }
 
   plan(work: Work): Promise<Effects> {
-    return this.convertAll(work, toSplit(this.partition, this.hashFields), true);
+    return this.split(work, true);
   }
 
   up(work: Work): Promise<Effects> {
-    return this.convertAll(work, toSplit(this.partition, this.hashFields), false);
+    return this.split(work, false);
   }
 
-  down(work: Work): Promise<Effects> {
-    return this.convertAll(
-      work,
-      toOld(this.options.revertAs === 'hash' ? 'hash' : 'string', this.hashFields, this.defaults),
-      false,
+  async down(work: Work): Promise<Effects> {
+    const earlier = work.earlier.findLast(
+      (other): other is SplitObjects => other instanceof SplitObjects && other.prefix === this.prefix,
+    );
+    const planner =
+      earlier?.planner() ??
+      toOld(this.options.revertAs === 'hash' ? 'hash' : 'string', this.hashFields, this.defaults);
+    const effects = await (earlier ?? this).convertAll(work, planner, { onlySplit: true });
+    const [first] = effects.skipped;
+    if (!first) return effects;
+    throw new KeyshardError(
+      'MOVE_STOPPED',
+      `${plural(effects.skippedCount, 'object')} could not be converted back, such as ${quoted(toBytes(first.key))}: ${first.reason}. Correct the file or the objects, then run this again.`,
     );
   }
 
@@ -83,6 +105,23 @@ class SplitObjects implements Migration {
     return effects;
   }
 
+  private planner(): Planner {
+    return toSplit(
+      this.partition,
+      this.hashFields,
+      this.defaults,
+      (part) => this.options.parts?.[part]?.ttlMs,
+    );
+  }
+
+  private async split(work: Work, dryRun: boolean): Promise<Effects> {
+    const evicting = this.options.cache
+      ? undefined
+      : evictingNode(await infoOfPrimaries(work.connection, 'MEMORY'), true);
+    if (evicting) throw mayEvict(evicting, `${printable(this.prefix)}<id>`, '`cache: true`');
+    return this.convertAll(work, this.planner(), { dryRun });
+  }
+
   private family({ connection }: Work): Family {
     return {
       connection,
@@ -92,17 +131,28 @@ class SplitObjects implements Migration {
     };
   }
 
-  private async convertAll(work: Work, planner: Planner, dryRun: boolean): Promise<Effects> {
+  private async convertAll(
+    work: Work,
+    planner: Planner,
+    { dryRun = false, onlySplit = false },
+  ): Promise<Effects> {
     const [effects, family] = [noEffects(), this.family(work)];
     const busy: Bytes[] = [];
     const visit = async (name: Bytes): Promise<void> => {
       await work.pacer.turn(1, work.checkpoint);
-      const conversion = await convert(new StoredObject(family, name), planner, dryRun);
+      const object = new StoredObject(family, name);
+      if (onlySplit && !(await object.partition())) return;
+      const conversion = await convert(object, planner, dryRun);
       if (conversion.status === 'busy') busy.push(name);
       if (conversion.status === 'unconvertible')
         skip(effects, { key: toName(name), reason: conversion.reason });
       if (conversion.status !== 'converted') return;
       effects.changed++;
+      if (!onlySplit)
+        effects.extraBytes +=
+          MARKER_BYTES +
+          this.partition.marker.length +
+          this.partition.parts.length * (PART_BYTES + name.length);
       for (const [part, bytes] of conversion.bytesByPart)
         effects.bytesByPart[part] = (effects.bytesByPart[part] ?? 0) + bytes;
     };

@@ -29,11 +29,11 @@ export class Collection {
   /** Runs `attempt` on the cached layout, and again on a newer one each time that Redis refuses it. */
   async run<Result>(effect: Effect, attempt: Attempt<Result>, { fresh = false } = {}): Promise<Result> {
     const tracker = trackerFor(this.connection, this.name);
+    const mayCreate = effect === 'grow' && this.creation !== undefined;
     try {
-      let layout = fresh ? await tracker.reload() : (tracker.peek() ?? (await tracker.load()));
+      let layout = fresh ? await tracker.reload() : (tracker.peek(mayCreate) ?? (await tracker.load()));
       for (;;) {
-        while (effect === 'grow' && this.creation && isAbsent(layout))
-          layout = await this.create(tracker, layout, this.creation);
+        while (mayCreate && isAbsent(layout)) layout = await this.create(tracker, layout, this.creation);
         try {
           return await attempt(placementOf(layout, this.type), layout);
         } catch (error) {

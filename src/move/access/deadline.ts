@@ -91,7 +91,7 @@ export function changeDeadline(
       const remedy = key.command('split', `--shards ${home.shards} --expiring`);
       throw new KeyshardError(
         'NOT_EXPIRING',
-        `${key.label} is sharded without support for a TTL. Run ${remedy}.`,
+        `${key.label} is sharded without support for a TTL. ${manifest.phase === 'rest' ? 'Run' : 'Abort or finish its move, then run'} ${remedy}.`,
       );
     }
     if (manifest.phase !== 'rest') {

@@ -1,4 +1,5 @@
 import { sum } from '../../format';
+import { trackerFor } from '../../layout/layout-cache';
 import { fanOut } from '../../redis/fan-out';
 import { Move } from '../protocol/move';
 import type { Collection } from './collection';
@@ -32,6 +33,8 @@ export function clear(collection: Collection): Promise<void> {
   return collection.runWhole('shrink', async (placement) => {
     if (!(placement instanceof Move)) {
       await fanOut(placement.count, (shard) => placement.sendTypeChecked(shard, 'UNLINK'));
+      // A plain key is now absent, and the next write may have to create it sharded.
+      if (!placement.home) await trackerFor(collection.connection, collection.name).reload();
       return;
     }
     const remove = { name: collection.type.remove, effect: 'shrink' } as const;

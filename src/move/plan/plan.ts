@@ -103,14 +103,20 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
     fromShards: (manifest.phase === 'copying' ? manifest.source : home)?.shards ?? 1,
     shards: goal.shards === 'auto' ? (home?.shards ?? 1) : goal.shards,
     expiring: Boolean(goal.expiring) || Boolean(home?.expiring) || hasTtl,
-    cache: Boolean(goal.cache) || manifest.cache,
+    cache: Boolean(goal.cache) || (manifest.cache && !restsOnPlain(manifest)),
     notices: [],
   };
-  if (manifest.phase === 'copying' && !satisfies(manifest, home, goal)) {
+  if (manifest.phase === 'reverting' || (manifest.phase === 'closing' && manifest.outgoing.length > 1)) {
     throw new KeyshardError(
       'MOVE_IN_PROGRESS',
-      `${key.label} is already moving to ${plural(manifest.target.shards, 'shard')}, with other settings. ` +
-        `Finish that with ${key.command('split', `--shards ${manifest.target.shards}`)}, or run ${key.command('abort')}.`,
+      `A move of ${key.label} is being aborted. Finish that first, with ${key.command('abort')}.`,
+    );
+  }
+  if (manifest.phase !== 'rest' && !satisfies(manifest, home, goal)) {
+    throw new KeyshardError(
+      'MOVE_IN_PROGRESS',
+      `${key.label} is already moving to ${plural(home!.shards, 'shard')}, with other settings. ` +
+        `Finish that with ${key.command('split', `--shards ${home!.shards}`)}, or run ${key.command('abort')}.`,
     );
   }
   if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };

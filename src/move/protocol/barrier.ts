@@ -38,10 +38,12 @@ export class Barrier {
   constructor(
     private readonly key: StoredKey,
     private readonly onNotice: (notice: string) => void = () => undefined,
+    private readonly isWaived = false,
   ) {}
 
   /** Runs `step`, then waits until all that it read or wrote is on every replica of the same primaries. */
   async after<Result>(step: () => Promise<Result>): Promise<Result> {
+    if (this.isWaived) return step();
     const nodes = await infoOfPrimaries(this.key.connection);
     const result = await step();
     await Promise.all(nodes.map((node) => this.pass(node)));
@@ -88,7 +90,9 @@ export class Barrier {
         const acknowledged = await unlessBlocked(connection.send<number>(node, 'WAIT', [replicas, WAIT_MS]));
         if (acknowledged === undefined) this.warn('WAIT');
         else if (acknowledged < replicas)
-          throw failed(`only ${acknowledged} of ${replicas} replicas of ${address} answered`);
+          throw failed(
+            `only ${acknowledged} of ${replicas} replicas of ${address} answered. ${key.command('abort', '--ignore-replicas')} goes back without them`,
+          );
       }
       if (hasLog) {
         // Servers before 7.2 have no WAITAOF.

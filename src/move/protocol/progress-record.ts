@@ -142,7 +142,7 @@ export async function dropFinishedRecord(key: StoredKey): Promise<void> {
 }
 
 /** Tells the runner that the last call to hit the fence was keyshard's own, and not old code. */
-export function reportOwnTouch({ key, manifest }: Layout): void {
+export function reportOwnTouch({ key, manifest }: Pick<Layout, 'key' | 'manifest'>): void {
   if (manifest.phase === 'copying') run(ownTouchScript, key, manifest.target.id).catch(() => undefined);
 }
 

@@ -8,7 +8,7 @@ const CALLS_THAT_ABORT = 3;
 const WINDOW_SECONDS = 60;
 const QUIET_SECONDS = 2;
 const QUIET_SECONDS_AFTER_A_CALL = 5;
-const MAX_MASKED_SECONDS = 3;
+const MAX_MASKED_SECONDS = 30;
 
 /**
  * Notices code that still calls the user's key directly. Each refused call resets the fence's idle time,
@@ -52,11 +52,18 @@ export class DirectCallWatch {
     this.suspect =
       touched > Math.max(start, ownTouch, lastCall) && now - touched <= WINDOW_SECONDS ? touched : undefined;
 
-    const lastMasked = Math.min(Math.max(start, ownTouch), start + MAX_MASKED_SECONDS);
+    // A second in which an upgraded client hit the fence says nothing of old code, so only an idle fence will do.
+    const hasWaitedLongEnough = now - start >= MAX_MASKED_SECONDS && touched <= ownTouch;
+    const isIdle = idleSeconds >= QUIET_SECONDS;
     this.isSettled =
+      (isIdle || hasWaitedLongEnough) &&
       this.suspect === undefined &&
-      now >= lastMasked + QUIET_SECONDS &&
       now >= lastCall + QUIET_SECONDS_AFTER_A_CALL;
+    if (this.isSettled && !isIdle) {
+      this.onNotice(
+        'The runner cannot tell whether old code still calls the key directly: upgraded clients keep meeting its fence too.',
+      );
+    }
     return this.calls.length >= CALLS_THAT_ABORT;
   }
 

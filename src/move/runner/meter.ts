@@ -9,7 +9,7 @@ export class Meter {
   private done = 0;
   private total = 0;
   waitingFor: string | null = null;
-  private handled = 0;
+  handled = 0;
   private readonly history: { at: number; handled: number }[] = [];
   private reportedAt = -Infinity;
 

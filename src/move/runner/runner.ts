@@ -20,6 +20,8 @@ import { DirectCallsSeen, MoveChanged, type Observers, Supervisor, throwIfInterr
 export interface RunnerOptions extends Observers, PaceOptions {
   /** Go on even if code keeps calling the key directly and getting WRONGTYPE. By default that aborts the move. */
   allowDirectCalls?: boolean;
+  /** @internal See AbortOptions. */
+  ignoreReplicas?: boolean;
   /** @internal One pacer for several keys that move at once. */
   pacer?: Pacer;
 }
@@ -32,6 +34,7 @@ const RETRY_MS = 200;
 /** Drives one key through its phases. It keeps no state that matters, so any number may run or die. */
 export class Runner {
   sawDirectCalls = false;
+  private failingSince: number | undefined;
   private readonly barrier: Barrier;
   private readonly notices = new Set<string>();
 
@@ -39,27 +42,26 @@ export class Runner {
     private readonly key: StoredKey,
     private readonly options: RunnerOptions,
   ) {
-    this.barrier = new Barrier(key, (notice) => this.noticeOnce(notice));
+    this.barrier = new Barrier(key, (notice) => this.noticeOnce(notice), options.ignoreReplicas);
   }
 
   async drive<Result>(decide: (layout: Layout) => Promise<Decision<Result>>): Promise<Result> {
     const { key, barrier } = this;
-    let failingSince: number | undefined;
     try {
       for (let isFirstLook = true; ; isFirstLook = false) {
         throwIfInterrupted(key, this.options.signal);
         try {
           // No step builds on a swap that the replicas have not got.
           const layout = await barrier.after(() => key.load());
-          failingSince = undefined;
           if (!isFirstLook && layout.manifest.phase === 'rest') await dropFinishedRecord(key);
           const decision = await decide(layout);
           if (typeof decision === 'object') return decision.result;
           if (decision === 'advance') await this.advance(layout);
+          this.failingSince = undefined;
         } catch (error) {
           if (error instanceof MoveChanged) continue;
           if (!isTransient(error)) throw error;
-          await this.outwait(error, (failingSince ??= performance.now()));
+          await this.outwait(error, (this.failingSince ??= performance.now()));
         }
       }
     } finally {
@@ -103,6 +105,7 @@ export class Runner {
       this.sawDirectCalls = true;
       await beginRevert(layout, manifest);
     } finally {
+      if (supervisor.meter.handled > 0) this.failingSince = undefined;
       await supervisor.release();
     }
   }

@@ -53,7 +53,7 @@ export class Supervisor {
       moveId,
       () => this.meter.progress && { progress: this.meter.progress, bookmark: this.bookmark },
     );
-    if (watchesFence) this.watch = new DirectCallWatch(key, moveId, (notice) => observers.onNotice?.(notice));
+    if (watchesFence) this.watch = new DirectCallWatch(key, moveId, (notice) => this.notify(notice));
   }
 
   /** Waits for the lease, and picks up where its last holder left off. */
@@ -96,11 +96,14 @@ export class Supervisor {
   }
 
   private tell(waitingFor: string | null): void {
-    const isNew = waitingFor !== null && waitingFor !== this.meter.waitingFor;
-    if (isNew && performance.now() - (this.noticedAt.get(waitingFor) ?? -Infinity) > REPEAT_NOTICE_MS) {
-      this.noticedAt.set(waitingFor, performance.now());
-      this.observers.onNotice?.(`Backing off: ${waitingFor}.`);
-    }
+    if (waitingFor !== null && waitingFor !== this.meter.waitingFor)
+      this.notify(`Backing off: ${waitingFor}.`);
     this.meter.wait(waitingFor);
+  }
+
+  private notify(notice: string): void {
+    if (performance.now() - (this.noticedAt.get(notice) ?? -Infinity) < REPEAT_NOTICE_MS) return;
+    this.noticedAt.set(notice, performance.now());
+    this.observers.onNotice?.(notice);
   }
 }

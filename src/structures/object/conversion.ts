@@ -1,10 +1,11 @@
 import { KeyshardError, messageOf } from '../../errors';
 import { sum } from '../../format';
+import { explain, isTransient } from '../../redis/failures';
 import { parseJson } from '../json-text';
-import { createMarker, removeObject, storeOld, storeSplit } from './commands';
+import { createMarker, type PartTtls, removeObject, storeOld, storeSplit } from './commands';
 import { type HashFields, type Members, UNTYPED } from './members';
 import { Partition } from './partition';
-import type { Command, Found, OldForm, StoredObject } from './stored-object';
+import { type Command, fillMissingParts, type Found, type OldForm, type StoredObject } from './stored-object';
 
 /** `done` includes an object that needs nothing. `busy` is one that old code never stops changing. */
 export type Conversion =
@@ -18,33 +19,50 @@ export interface ConversionPlan {
 }
 
 /** Undefined if the object needs nothing. Throws if it cannot be converted exactly. */
-export type Planner = (found: Found) => Promise<ConversionPlan | undefined>;
+export type Planner = (found: Found, object: StoredObject) => Promise<ConversionPlan | undefined>;
 
 const MAX_ATTEMPTS = 100;
 
-function assertWhole({ missingParts }: Found): void {
-  if (missingParts.length > 0) throw new Error(`its ${missingParts.join(' and ')} part is gone`);
+function assertWhole(found: Found, defaults: Members): void {
+  const missing = fillMissingParts(found, defaults);
+  if (missing !== undefined) throw new Error(`its ${missing} part is gone`);
 }
 
-export function toSplit(partition: Partition, hashFields: HashFields): Planner {
-  return async (found) => {
+export function toSplit(
+  partition: Partition,
+  hashFields: HashFields,
+  defaults: Members,
+  ttlOf: PartTtls,
+): Planner {
+  return async (found, object) => {
     const { form } = found;
     if (form === 'none' || form === partition) return undefined;
-    assertWhole(found);
+    assertWhole(found, defaults);
     if (found.hasRepeats) throw new Error('it names a field twice');
     const members = await hashFields.typed(found.members, false);
     for (const json of members.values()) if (!json.startsWith(UNTYPED)) parseJson(json);
+
+    // A part keeps the time that its fields had left. A migration never starts a TTL: that would make stored data expire.
+    const timeLeft = new Map<string, number>();
+    for (const part of form instanceof Partition
+      ? partition.parts.filter((name) => ttlOf(name) !== undefined)
+      : []) {
+      const left = await Promise.all(
+        partition.fieldsOf(part)!.map((field) => object.timeLeft((form as Partition).partOf(field))),
+      );
+      if (left.some((ms) => ms >= 0))
+        timeLeft.set(part, Math.max(1, Math.min(...left.filter((ms) => ms >= 0))));
+    }
     const marker = createMarker(
       partition,
       form instanceof Partition ? (found.oldForm as OldForm | '') : form,
     );
-    // Part TTLs start with the next `set`: a migration must not make stored data expire.
     return {
       members,
       commands: [
         ...removeObject(form, partition),
         marker,
-        ...storeSplit(partition, members, () => undefined),
+        ...storeSplit(partition, members, (part) => timeLeft.get(part)),
       ],
     };
   };
@@ -55,12 +73,7 @@ export function toOld(fallback: OldForm, hashFields: HashFields, defaults: Membe
   return async (found) => {
     const { form, members } = found;
     if (!(form instanceof Partition)) return undefined;
-    const missingParts = found.missingParts.filter(
-      (part) => !form.fieldsOf(part)?.every((field) => defaults.has(field)),
-    );
-    assertWhole({ ...found, missingParts });
-    for (const field of found.missingParts.flatMap((part) => form.fieldsOf(part)!))
-      members.set(field, defaults.get(field)!);
+    assertWhole(found, defaults);
     const oldForm = (found.oldForm as OldForm | '') || fallback;
     return {
       members,
@@ -86,9 +99,9 @@ export async function convert(object: StoredObject, planner: Planner, dryRun = f
     for (; attempt <= MAX_ATTEMPTS; attempt++) {
       if (attempt > 1) await object.hold();
       const found = await object.readAll(!dryRun);
-      const plan = await planner(found).catch((error: unknown) =>
-        Promise.reject(object.invalid('read', error)),
-      );
+      const plan = await planner(found, object).catch((error: unknown) => {
+        throw isTransient(error) ? error : object.invalid('read', error);
+      });
       if (!plan) return { status: 'done' };
       const change = {
         expects: [found.form],
@@ -104,7 +117,7 @@ export async function convert(object: StoredObject, planner: Planner, dryRun = f
     return { status: 'busy' };
   } catch (error) {
     if (!(error instanceof KeyshardError) || !['INVALID_VALUE', 'WRONG_TYPE'].includes(error.code))
-      throw error;
+      throw explain(error, object.key, 'read');
     return {
       status: 'unconvertible',
       reason: messageOf(error.cause ?? 'it is neither a JSON string nor a hash of up to 10,000 fields'),

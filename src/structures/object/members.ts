@@ -3,7 +3,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { describe } from '../../arguments';
 import { messageOf } from '../../errors';
 import { type Bytes, toBuffer, toBytes, toText } from '../../redis/bytes';
-import type { Codec } from '../codecs';
+import { type Codec, decodeText, encodeText } from '../codecs';
 import { parseJson, stringifyJson } from '../json-text';
 import { checkCodec } from '../values';
 
@@ -17,10 +17,10 @@ export const UNTYPED = '~';
 
 export type FieldCodecs<T> = { readonly [Field in keyof T]?: Codec<Exclude<T[Field], undefined>> };
 
-export function membersOf(fields: object): Members {
+export function membersOf(fields: object, options?: { allowDates: boolean }): Members {
   if (typeof fields !== 'object' || fields === null || Array.isArray(fields))
     throw new Error(`expected an object, got ${describe(fields)}`);
-  return new Map(Object.entries(fields).map(([field, value]) => [field, stringifyJson(value)]));
+  return new Map(Object.entries(fields).map(([field, value]) => [field, stringifyJson(value, options)]));
 }
 
 /** Bytes that are not UTF-8 would be changed by being read as text. */
@@ -56,7 +56,8 @@ export class HashFields {
     for (const [field, member] of members) {
       if (!member.startsWith(UNTYPED)) continue;
       const [codec, text] = [this.codecs.get(field), member.slice(1)];
-      if (codec) members.set(field, await naming(field, async () => exactJson(await decode(codec, text))));
+      if (codec)
+        members.set(field, await naming(field, async () => exactJson(await decodeText(codec, text))));
       else if (restAsStrings) members.set(field, JSON.stringify(text));
     }
     return members;
@@ -69,20 +70,16 @@ export class HashFields {
     return pairs;
   }
 
-  private async encode(field: string, member: string): Promise<string | Buffer> {
+  private async encode(field: string, member: string): Promise<string> {
     if (member.startsWith(UNTYPED)) return member.slice(1);
     const [codec, value] = [this.codecs.get(field), parseJson(member)];
     if (!codec && typeof value === 'string') return value;
     if (!codec) throw new Error('an old hash holds only strings; give this field a codec in `fields`');
-    const stored = await codec.encode(value);
-    if (!isDeepStrictEqual(await decode(codec, stored.toString()), value))
+    const stored = await encodeText(codec, value);
+    if (!isDeepStrictEqual(await decodeText(codec, stored), value))
       throw new Error('its codec in `fields` would change the value');
     return stored;
   }
-}
-
-function decode(codec: Codec<unknown>, text: string): unknown {
-  return codec.binary ? codec.decode(Buffer.from(text)) : codec.decode(text);
 }
 
 function exactJson(value: unknown): string {

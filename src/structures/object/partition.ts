@@ -1,6 +1,6 @@
 import { invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
 import { assertKnownFormat, FORMAT } from '../../layout/manifest';
-import { type Bytes, toBytes, toText } from '../../redis/bytes';
+import { type Bytes, nameToBytes, toBytes, toText } from '../../redis/bytes';
 
 export const HOT = 'hot';
 export const COLD = 'cold';
@@ -10,6 +10,15 @@ export interface PartDefinition<Field extends string = string> {
   fields: readonly Field[];
   /** This part expires that long after `set`, or with the whole object if that is sooner. */
   ttlMs?: number;
+}
+
+/** With its colon. */
+export function checkPrefix(prefix: unknown): Bytes {
+  const bytes = nameToBytes('prefix', prefix);
+  if (bytes === '') throw invalidArgument('prefix is empty; fill it in.');
+  if (bytes.endsWith(':'))
+    throw invalidArgument("Give the prefix without its colon: 'product' stands for product:<id>.");
+  return `${bytes}:` as Bytes;
 }
 
 /** Which part each field is in. Fields that are not named are in the cold part. */

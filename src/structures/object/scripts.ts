@@ -136,3 +136,6 @@ export const sweep = defineScript(
   FORM,
   `return isSplit and 0 or redis.call('UNLINK', unpack(KEYS, 2))`,
 );
+
+/** KEYS: the object.  Reply: its marker, if it is split. */
+export const marker = defineScript('reads', FORM, 'return isSplit and form');

@@ -77,6 +77,21 @@ export function nameInPart(field: string): Bytes {
   return toBytes(JSON.stringify(field));
 }
 
+/** Puts defaults in place of the parts that are gone. Returns the name of one that they do not cover. */
+export function fillMissingParts(
+  { form, members, missingParts }: Found,
+  defaults: Members,
+  wanted?: readonly string[],
+): string | undefined {
+  for (const part of missingParts) {
+    const partition = form as Partition;
+    const lost = wanted?.filter((field) => partition.partOf(field) === part) ?? partition.fieldsOf(part);
+    if (!lost?.every((field) => defaults.has(field))) return part;
+    for (const field of lost) members.set(field, defaults.get(field)!);
+  }
+  return undefined;
+}
+
 function wire(form: Form): Bytes {
   return form instanceof Partition ? form.marker : (form as Bytes);
 }
@@ -184,6 +199,19 @@ export class StoredObject {
 
   once<Result>(send: (ticket: Ticket) => Promise<Result>): Promise<Result> {
     return exactlyOnce(this.family.connection, this.family.names, send);
+  }
+
+  /** The parts that it has, if it is split. */
+  async partition(): Promise<Partition | undefined> {
+    const marker = await this.run<Bytes | null>(scripts.marker, [], []);
+    return marker === null ? undefined : Partition.fromMarker(marker, this.label);
+  }
+
+  /** As PTTL, of a part or of the whole. */
+  async timeLeft(part?: string): Promise<number> {
+    return Number(
+      await this.family.connection.call('PTTL', part === undefined ? this.key : this.partKey(part)),
+    );
   }
 
   /** Makes wrappers' writes wait for a moment, so that a conversion cannot lose the race for ever. */

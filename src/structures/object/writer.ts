@@ -25,6 +25,10 @@ export interface WriteRules {
 
 const NOT_FOUND: Outcome = { status: 'missing' };
 
+function expiryOf(part: string | undefined, ttlMs: number | undefined): Command {
+  return { part, words: ttlMs === undefined ? ['PERSIST'] : ['PEXPIRE', ttlMs] };
+}
+
 const queues = new WeakMap<Connection, Map<Bytes, Promise<unknown>>>();
 
 /** Changes one object, in whichever form it turns out to have. An old form stays an old form. */
@@ -37,7 +41,7 @@ export class ObjectWriter {
   async set(members: Members, ttlMs: number | undefined): Promise<void> {
     const { object, rules } = this;
     const { partition } = object.family;
-    const expiry: Command = { words: ttlMs === undefined ? ['PERSIST'] : ['PEXPIRE', ttlMs] };
+    const expiry = expiryOf(undefined, ttlMs);
     await this.untilApplied(async (form) => {
       const target = form === 'none' ? rules.createAs : form instanceof Partition ? 'split' : form;
       const [removeKey, ...removeParts] = removeObject(form, partition) as [Command, ...Command[]];
@@ -109,6 +113,22 @@ export class ObjectWriter {
       'write',
       `${name} ${outcome.status === 'too large' ? 'would pass the largest safe integer' : 'is not a number'}`,
     );
+  }
+
+  /** Resolves to whether there was an object. */
+  async expire(ttlMs: number | undefined): Promise<boolean> {
+    let existed = false;
+    await this.untilApplied((form) => {
+      existed = form !== 'none';
+      const parts =
+        form instanceof Partition ? form.parts.filter((part) => this.rules.ttlOf(part) === undefined) : [];
+      return this.object.write({
+        expects: [form],
+        commands: [expiryOf(undefined, ttlMs), ...parts.map((part) => expiryOf(part, ttlMs))],
+        onlyRemoves: true,
+      });
+    });
+    return existed;
   }
 
   /** Resolves to whether there was an object. */
