@@ -12,7 +12,7 @@ export type Name = string | Buffer | number;
 
 export const NO_BYTES = '' as Bytes;
 
-function isAscii(text: string): boolean {
+export function isAscii(text: string): boolean {
   return Buffer.byteLength(text) === text.length;
 }
 

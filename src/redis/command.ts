@@ -1,5 +1,5 @@
 import type { Writable } from 'node:stream';
-import type { Bytes } from './bytes';
+import { type Bytes, isAscii } from './bytes';
 import type { RedisClient } from './client';
 import { noteCommandFailure } from './failures';
 import type { Script } from './script';
@@ -15,6 +15,7 @@ interface IoredisCommand {
   name: string;
   args: unknown[];
   reject: (error: Error) => void;
+  transformReply(reply: unknown): unknown;
 }
 type IoredisCommandClass = new (name: string, args: never[], options: object) => IoredisCommand;
 export type CommandClass = new (
@@ -25,6 +26,8 @@ export type CommandClass = new (
   script?: Script,
 ) => IoredisCommand;
 
+/** A short string is cheaper to hand to a socket than a Buffer is to make. */
+const SHORT_REQUEST = 1024;
 const REPLY_AS_BYTES = { replyEncoding: 'latin1' };
 
 /** A Command from another copy of ioredis does not work, and Cluster does not expose its class. */
@@ -60,7 +63,12 @@ function extend(Base: IoredisCommandClass): CommandClass {
       return this.targetSlot;
     }
 
-    toWritable(socket: Writable): Buffer {
+    override transformReply(reply: unknown): unknown {
+      if (reply instanceof Buffer) return reply.toString('latin1');
+      return typeof reply === 'object' && reply !== null ? super.transformReply(reply) : reply;
+    }
+
+    toWritable(socket: Writable): string | Buffer {
       // One system call carries all the commands of a tick, in the order they were made.
       if (socket.writableCorked === 0) {
         socket.cork();
@@ -79,7 +87,7 @@ function extend(Base: IoredisCommandClass): CommandClass {
         const bytes = typeof arg === 'string' ? arg : String(arg);
         request += `$${bytes.length}\r\n${bytes}\r\n`;
       }
-      return Buffer.from(request, 'latin1');
+      return request.length < SHORT_REQUEST && isAscii(request) ? request : Buffer.from(request, 'latin1');
     }
   };
 }

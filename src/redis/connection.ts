@@ -70,6 +70,7 @@ export class Connection {
   }
 
   send<Reply>(target: Target, name: Keyword, args: Arg[]): Promise<Reply> {
+    if (!this.client.isCluster) return this.dispatch(target, name, args);
     return this.outlastingMigration(() => this.dispatch<Reply>(target, name, args));
   }
 

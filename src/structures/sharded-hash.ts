@@ -74,14 +74,8 @@ export class ShardedHash<T = string> extends ShardedCollection {
   hset(field: Name, value: Input<T>, ...more: (Name | Input<T>)[]): Promise<number>;
   hset(entries: Entries<T>): Promise<number>;
   hset<Fields extends { [Field in keyof Fields]: Input<T> }>(entries: Fields & object): Promise<number>;
-  async hset(...args: unknown[]): Promise<number> {
-    if (args.length === 2) return this.writeOne(HSET, args[0], args[1]);
-    const [fields, given] = fieldsAndValues(args);
-    const encoded = this.codec.encodeAll(given, fields);
-    const values = encoded instanceof Promise ? await encoded : encoded;
-    const argsFor = (indexes: number[]): Bytes[] =>
-      indexes.flatMap((index) => [fields[index]!, values[index]!]);
-    return countOnFields(this.collection, HSET, { fields, values, argsFor });
+  hset(...args: unknown[]): Promise<number> {
+    return args.length === 2 ? this.writeOne(HSET, args[0], args[1]) : this.writeMany(args);
   }
 
   hmset(field: Name, value: Input<T>, ...more: (Name | Input<T>)[]): Promise<'OK'>;
@@ -92,7 +86,7 @@ export class ShardedHash<T = string> extends ShardedCollection {
     return 'OK';
   }
 
-  async hsetnx(field: Name, value: Input<T>): Promise<number> {
+  hsetnx(field: Name, value: Input<T>): Promise<number> {
     return this.writeOne(HSETNX, field, value);
   }
 
@@ -195,6 +189,15 @@ export class ShardedHash<T = string> extends ShardedCollection {
         encoded instanceof Promise ? await encoded : encoded,
       ]),
     );
+  }
+
+  private async writeMany(args: unknown[]): Promise<number> {
+    const [fields, given] = fieldsAndValues(args);
+    const encoded = this.codec.encodeAll(given, fields);
+    const values = encoded instanceof Promise ? await encoded : encoded;
+    const argsFor = (indexes: number[]): Bytes[] =>
+      indexes.flatMap((index) => [fields[index]!, values[index]!]);
+    return countOnFields(this.collection, HSET, { fields, values, argsFor });
   }
 
   private increment(command: FieldCommand, field: unknown, by: unknown): Promise<string> {

@@ -16,9 +16,9 @@ function noticeLog() {
 }
 
 suite('pacing', (test) => {
-  test('batches settle at a millisecond of work, whatever the queueing', () => {
+  test('batches settle just under a millisecond of work, whatever the queueing', () => {
     for (const [msEach, due] of [
-      [0.005, 200],
+      [0.005, 160],
       [0.0001, 1000],
       [1, 16],
     ] as const) {

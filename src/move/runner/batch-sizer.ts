@@ -1,4 +1,5 @@
-const TARGET_MS = 1;
+/** For the cheapest batches, which leaves the dearer ones near 1 ms. */
+const TARGET_MS = 0.8;
 const MIN_SIZE = 16;
 const SAMPLES = 12;
 
@@ -7,7 +8,10 @@ export class BatchSizer {
   size = MIN_SIZE * 2;
   private readonly costs: number[] = [];
 
-  constructor(private readonly maxSize: number) {}
+  constructor(
+    private readonly maxSize: number,
+    readonly lane: 'read' | 'write' = 'write',
+  ) {}
 
   /** Waiting in a queue only ever adds time, so the cheapest recent batch shows the real cost. */
   record(elements: number, ms: number): void {

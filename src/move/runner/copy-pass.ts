@@ -19,8 +19,8 @@ import type { Checkpoint, Pacer } from './pacer';
 
 // A page scatters over all target shards, so pages are gathered until each shard has a batch worth sending.
 const ELEMENTS_PER_SHARD = 200;
-const MAX_GATHERED_ELEMENTS = 150_000;
-const MAX_GATHERED_BYTES = 16_000_000;
+const MAX_GATHERED_ELEMENTS = 100_000;
+const MAX_GATHERED_BYTES = 12_000_000;
 /** A script call costs about as much as this many elements. */
 const CALL_COST = 8;
 
@@ -40,7 +40,7 @@ export interface PassEvents {
 
 /** Reads the frozen sources, inserts what the targets lack and compares the rest. */
 export class CopyPass {
-  private readonly readSizer = new BatchSizer(2 * BATCH_ELEMENTS);
+  private readonly readSizer = new BatchSizer(2 * BATCH_ELEMENTS, 'read');
   private readonly writeSizer = new BatchSizer(2 * BATCH_ELEMENTS);
 
   constructor(
@@ -56,12 +56,17 @@ export class CopyPass {
     const { source, type } = this.move;
     const walk = new ShardWalk(source.shards, type.scanWidth, (...page) => this.readPage(...page), from);
     let missing = 0;
-    while (!walk.isDone) {
-      const buckets = await this.gather(walk);
+    const write = async (buckets: Batch[], position: WalkPosition): Promise<void> => {
       for (const wave of this.wavesOf(buckets)) missing += await this.send(wave);
-      this.events.onPosition(walk.position, elementsIn(buckets));
+      this.events.onPosition(position, elementsIn(buckets));
+    };
+    // The next round is read while this one is written, so that Redis and this process work at the same time.
+    for (let buckets = await this.gather(walk); ;) {
+      if (walk.isDone) return write(buckets, walk.position).then(() => missing);
+      const steps = [write(buckets, walk.position), this.gather(walk)] as const;
+      await Promise.allSettled(steps);
+      [, buckets] = await Promise.all(steps);
     }
-    return missing;
   }
 
   /** Unguarded: if the move has ended meanwhile, the targets refuse and the sums are never compared. */

@@ -42,7 +42,7 @@ export class Pacer {
   private networkMs: number | undefined;
   private latencyMs = 0;
   private isSlow = false;
-  private lastBatch: Promise<unknown> = Promise.resolve();
+  private readonly lastBatches = new Map<string, Promise<unknown>>();
 
   constructor(
     private readonly connection: Connection,
@@ -84,9 +84,14 @@ export class Pacer {
   ): Promise<Result> {
     this.networkMs ??= await this.measureNetwork();
     for (const firstTriedAt = performance.now(); ;) {
-      // Keys that move at the same time share a pacer, and take turns.
-      const batch = this.lastBatch.then(() => this.measure(sizer, send, sizeOf));
-      this.lastBatch = batch.catch(() => undefined);
+      // Keys that move at the same time share a pacer, and take turns: one read and one write at a time.
+      const batch = (this.lastBatches.get(sizer.lane) ?? Promise.resolve()).then(() =>
+        this.measure(sizer, send, sizeOf),
+      );
+      this.lastBatches.set(
+        sizer.lane,
+        batch.catch(() => undefined),
+      );
       try {
         return await batch;
       } catch (error) {
