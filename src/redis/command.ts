@@ -8,8 +8,11 @@ import type { Script } from './script';
 export type Keyword = Uppercase<string>;
 export type Arg = Bytes | Keyword | number;
 
-/** Told of each socket that a command is written to; answers which scripts that socket has carried. */
-export type SocketObserver = (socket: Writable) => Set<Script>;
+export interface Observer {
+  bytesSent: number;
+  /** Told of each socket that a command is written to; answers which scripts that socket has carried. */
+  scriptsSentOn(socket: Writable): Set<Script>;
+}
 
 interface IoredisCommand {
   name: string;
@@ -22,7 +25,7 @@ export type CommandClass = new (
   slot: number,
   name: Keyword,
   args: Arg[],
-  observe: SocketObserver,
+  observer: Observer,
   script?: Script,
 ) => IoredisCommand;
 
@@ -47,7 +50,7 @@ function extend(Base: IoredisCommandClass): CommandClass {
       private readonly targetSlot: number,
       name: Keyword,
       args: Arg[],
-      private readonly observe: SocketObserver,
+      private readonly observer: Observer,
       private readonly script?: Script,
     ) {
       super(name, [], REPLY_AS_BYTES);
@@ -74,7 +77,7 @@ function extend(Base: IoredisCommandClass): CommandClass {
         socket.cork();
         process.nextTick(uncork, socket);
       }
-      const scriptsSent = this.observe(socket);
+      const scriptsSent = this.observer.scriptsSentOn(socket);
       let { name, args } = this;
       // Recovering from NOSCRIPT reorders calls, so a socket's first use of a script carries the source.
       if (this.script && !scriptsSent.has(this.script)) {
@@ -87,6 +90,7 @@ function extend(Base: IoredisCommandClass): CommandClass {
         const bytes = typeof arg === 'string' ? arg : String(arg);
         request += `$${bytes.length}\r\n${bytes}\r\n`;
       }
+      this.observer.bytesSent += request.length;
       return request.length < SHORT_REQUEST && isAscii(request) ? request : Buffer.from(request, 'latin1');
     }
   };

@@ -4,7 +4,7 @@ import { describe, invalidArgument } from '../arguments';
 import { KeyshardError } from '../errors';
 import { type Bytes, nameToBytes, toBytes } from './bytes';
 import type { ClientSettings, RedisClient } from './client';
-import { type Arg, type CommandClass, commandClassFor, type Keyword } from './command';
+import { type Arg, type CommandClass, commandClassFor, type Keyword, type Observer } from './command';
 import { isReplyError, isSlotMigrating } from './failures';
 import type { Script } from './script';
 import { slotOf } from './slots';
@@ -21,11 +21,12 @@ const connections = new WeakMap<RedisClient, Connection>();
  * The one way to Redis. Strings in replies are Bytes. Integers are strings under `stringNumbers`, so read
  * them with Number(). Maps and scores change shape with the protocol, so fetch those by SCAN or in Lua.
  */
-export class Connection {
+export class Connection implements Observer {
   readonly prefix: Bytes;
   readonly stringNumbers: boolean;
   /** Rises with each new socket, so a change means that something may have been missed. */
   socketsSeen = 0;
+  bytesSent = 0;
   private readonly Command: CommandClass;
   private readonly scriptsBySocket = new WeakMap<Writable, Set<Script>>();
 
@@ -94,28 +95,28 @@ export class Connection {
 
   private dispatch<Reply>(target: Target, name: Keyword, args: Arg[], script?: Script): Promise<Reply> {
     const isSlot = typeof target === 'number';
-    const command = new this.Command(isSlot ? target : target.slot, name, args, this.observe, script);
+    const command = new this.Command(isSlot ? target : target.slot, name, args, this, script);
     return (isSlot ? this.client : this.clientAt(target.address)).sendCommand(
       command as never,
     ) as Promise<Reply>;
   }
 
   /** Behind a natMap no address matches, and the cluster's slot table has to do. */
-  private clientAt(address: string): RedisClient {
+  clientAt(address: string): RedisClient {
     const { client } = this;
     const nodes = client.isCluster ? (client as unknown as { nodes(): RedisClient[] }).nodes() : [];
     const isAt = ({ host, port }: ClientSettings): boolean => `${host}:${port}` === address;
     return nodes.find((node) => isAt(node.options)) ?? client;
   }
 
-  private readonly observe = (socket: Writable): Set<Script> => {
+  scriptsSentOn(socket: Writable): Set<Script> {
     let scripts = this.scriptsBySocket.get(socket);
     if (!scripts) {
       this.scriptsBySocket.set(socket, (scripts = new Set()));
       this.socketsSeen++;
     }
     return scripts;
-  };
+  }
 
   private outlastingMigration<Reply>(attempt: () => Promise<Reply>): Promise<Reply> {
     if (!this.client.isCluster) return attempt();

@@ -1,6 +1,6 @@
 import { KeyshardError } from '../../errors';
 import { plural, sum } from '../../format';
-import { BATCH_BYTES, BATCH_ELEMENTS, inBatches } from '../../redis/batches';
+import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import { fanOutOver } from '../../redis/fan-out';
@@ -15,21 +15,14 @@ import {
   type WalkPosition,
 } from '../protocol/shard-walk';
 import { BatchSizer } from './batch-sizer';
+import { type Batch, Gathered } from './gathered';
 import type { Checkpoint, Pacer } from './pacer';
 
 // A page scatters over all target shards, so pages are gathered until each shard has a batch worth sending.
 const ELEMENTS_PER_SHARD = 200;
-const MAX_GATHERED_ELEMENTS = 100_000;
-const MAX_GATHERED_BYTES = 12_000_000;
+const MAX_GATHERED_BYTES = 32_000_000;
 /** A script call costs about as much as this many elements. */
 const CALL_COST = 8;
-
-interface Batch {
-  readonly shard: number;
-  readonly expiresAt: number;
-  readonly fields: Bytes[];
-  readonly values: Bytes[];
-}
 
 export interface PassEvents {
   readonly checkpoint: Checkpoint;
@@ -40,6 +33,7 @@ export interface PassEvents {
 
 /** Reads the frozen sources, inserts what the targets lack and compares the rest. */
 export class CopyPass {
+  private readonly rounds: [Gathered, Gathered];
   private readonly readSizer = new BatchSizer(2 * BATCH_ELEMENTS, 'read');
   private readonly writeSizer = new BatchSizer(2 * BATCH_ELEMENTS);
 
@@ -49,24 +43,29 @@ export class CopyPass {
     private readonly checksFieldTtls: boolean,
     private readonly pacer: Pacer,
     private readonly events: PassEvents,
-  ) {}
+  ) {
+    this.rounds = [new Gathered(move.target.shards), new Gathered(move.target.shards)];
+  }
 
   /** Resolves to the number of elements that were missing. */
   async run(from?: WalkPosition): Promise<number> {
     const { source, type } = this.move;
     const walk = new ShardWalk(source.shards, type.scanWidth, (...page) => this.readPage(...page), from);
     let missing = 0;
-    const write = async (buckets: Batch[], position: WalkPosition): Promise<void> => {
-      for (const wave of this.wavesOf(buckets)) missing += await this.send(wave);
-      this.events.onPosition(position, elementsIn(buckets));
+    const write = async (gathered: Gathered, position: WalkPosition): Promise<void> => {
+      const { elements } = gathered;
+      for (const wave of this.wavesOf(gathered)) missing += await this.send(wave);
+      this.events.onPosition(position, elements);
     };
     // The next round is read while this one is written, so that Redis and this process work at the same time.
-    for (let buckets = await this.gather(walk); ;) {
-      if (walk.isDone) return write(buckets, walk.position).then(() => missing);
-      const steps = [write(buckets, walk.position), this.gather(walk)] as const;
+    let [full, empty] = this.rounds;
+    for (await this.gather(walk, full); !walk.isDone; [full, empty] = [empty, full]) {
+      const steps = [write(full, walk.position), this.gather(walk, empty)];
       await Promise.allSettled(steps);
-      [, buckets] = await Promise.all(steps);
+      await Promise.all(steps);
     }
+    await write(full, walk.position);
+    return missing;
   }
 
   /** Unguarded: if the move has ended meanwhile, the targets refuse and the sums are never compared. */
@@ -82,67 +81,52 @@ export class CopyPass {
     return page;
   }
 
-  private async gather(walk: ShardWalk): Promise<Batch[]> {
+  private async gather(walk: ShardWalk, into: Gathered): Promise<void> {
     const { move, pacer, readSizer } = this;
     const { checkpoint } = this.events;
     const { scanWidth } = move.type;
-    const enough = Math.min(move.target.shards * ELEMENTS_PER_SHARD, MAX_GATHERED_ELEMENTS, pacer.rate / 2);
-    const bucketsByExpiry = new Map<number, (Batch | undefined)[]>();
-    const buckets: Batch[] = [];
+    const enough = Math.min(move.target.shards * ELEMENTS_PER_SHARD, pacer.rate / 2);
     const sizeOf = (pages: Page[]): number => sum(pages.map(({ items }) => items.length / scanWidth));
-
-    for (let elements = 0, bytes = 0; !walk.isDone && elements < enough && bytes < MAX_GATHERED_BYTES;) {
+    while (!walk.isDone && into.elements < enough && into.bytes < MAX_GATHERED_BYTES) {
       await pacer.turn(0, checkpoint);
-      const pages = await pacer.timed(
+      for (const { shard, items } of await pacer.timed(
         readSizer,
         () => walk.next(pacer.sizeFrom(readSizer)),
         sizeOf,
         checkpoint,
-      );
-      for (const { shard: sourceShard, items } of pages) {
-        const { expiresAt } = this.frozen[sourceShard]!;
-        if (!bucketsByExpiry.has(expiresAt))
-          bucketsByExpiry.set(expiresAt, new Array<undefined>(move.target.shards));
-        const byShard = bucketsByExpiry.get(expiresAt)!;
+      )) {
         for (let i = 0; i < items.length; i += scanWidth) {
-          const [field, value] = [items[i]!, scanWidth === 2 ? items[i + 1]! : NO_BYTES];
-          const shard = move.targetOf(field);
-          let bucket = byShard[shard];
-          if (!bucket) buckets.push((bucket = byShard[shard] = { shard, expiresAt, fields: [], values: [] }));
-          bucket.fields.push(field);
-          bucket.values.push(value);
-          bytes += field.length + value.length;
+          into.add(
+            move.targetOf(items[i]!),
+            items[i]!,
+            scanWidth === 2 ? items[i + 1]! : NO_BYTES,
+            this.frozen[shard]!.expiresAt,
+          );
         }
       }
-      elements += sizeOf(pages);
     }
-    return buckets;
   }
 
   /** A wave is the batches that are sent together: about a millisecond of work, in one script or many. */
-  private *wavesOf(buckets: Batch[]): Generator<Batch[]> {
+  private *wavesOf(gathered: Gathered): Generator<Batch[]> {
     const size = (): number => this.pacer.sizeFrom(this.writeSizer);
     let wave: Batch[] = [];
     let [cost, bytes] = [0, 0];
-    for (const { shard, expiresAt, fields, values } of buckets) {
-      const bytesAt = (index: number): number => fields[index]!.length + values[index]!.length;
-      for (const indexes of inBatches([...fields.keys()], bytesAt, () => Math.min(size(), BATCH_ELEMENTS))) {
-        const [start, end, batchBytes] = [indexes[0]!, indexes.at(-1)! + 1, sum(indexes.map(bytesAt))];
-        if (wave.length > 0 && (cost + indexes.length > size() || bytes + batchBytes > BATCH_BYTES)) {
-          yield wave;
-          [wave, cost, bytes] = [[], 0, 0];
-        }
-        wave.push({ shard, expiresAt, fields: fields.slice(start, end), values: values.slice(start, end) });
-        cost += indexes.length + CALL_COST;
-        bytes += batchBytes;
+    for (const batch of gathered.drain(() => Math.min(size(), BATCH_ELEMENTS))) {
+      if (wave.length > 0 && (cost + batch.fields.length > size() || bytes + batch.bytes > BATCH_BYTES)) {
+        yield wave;
+        [wave, cost, bytes] = [[], 0, 0];
       }
+      wave.push(batch);
+      cost += batch.fields.length + CALL_COST;
+      bytes += batch.bytes;
     }
     if (wave.length > 0) yield wave;
   }
 
   private async send(wave: Batch[]): Promise<number> {
     const { move, pacer, events } = this;
-    const elements = elementsIn(wave);
+    const elements = sum(wave.map((batch) => batch.fields.length));
     await pacer.turn(elements, events.checkpoint);
     const sendAll = (): Promise<CopyResult[]> =>
       fanOutOver(wave, ({ shard, fields, values, expiresAt }) => move.copy(shard, fields, values, expiresAt));
@@ -170,8 +154,4 @@ export class CopyPass {
       `The move of ${key.label} stopped: ${reason} Run ${key.command('abort')} to go back.`,
     );
   }
-}
-
-function elementsIn(batches: Batch[]): number {
-  return sum(batches.map((batch) => batch.fields.length));
 }

@@ -1,13 +1,19 @@
-import { formatBytes } from '../../format';
+import { formatBytes, sum } from '../../format';
 import type { Connection } from '../../redis/connection';
-import { infoOfPrimaries, type PrimaryInfo, replicaOffsets } from '../../redis/nodes';
+import { primaries, type Primary, type PrimaryInfo, readInfo, replicaOffsets } from '../../redis/nodes';
 import { MEMORY_CEILING } from '../plan/preflight';
 
 /** Replicas acknowledge once a second, so a smaller lag cannot be seen. */
 const MAX_LAG_MS = 2000;
+const TRAFFIC_WINDOW_MS = 500;
+/** A few hundred commands. */
+const IDLE_BYTES_PER_SECOND = 20_000;
 
 /** Watches the primaries for a reason to stop adding load. */
 export class Health {
+  /** Whether other clients are sending commands. Until that is known, they are taken to be. */
+  isShared = true;
+  private traffic: { at: number; othersBytes: number } | undefined;
   private readonly offsetHistory = new Map<string, { at: number; offset: number }[]>();
 
   constructor(
@@ -16,8 +22,23 @@ export class Health {
   ) {}
 
   async concern(): Promise<string | undefined> {
-    const nodes = await infoOfPrimaries(this.connection);
+    const nodes = await primaries(this.connection).then((found) => this.readAll(found));
     return nodes.map((node) => this.replicaLag(node) ?? this.memoryPressure(node)).find(Boolean);
+  }
+
+  /** Our own bytes are counted as INFO is sent, so that all of them have reached the servers before it. */
+  private async readAll(nodes: Primary[]): Promise<PrimaryInfo[]> {
+    const [at, ownBytes] = [performance.now(), this.connection.bytesSent];
+    const read = await Promise.all(
+      nodes.map(async (node) => ({ ...node, info: await readInfo(this.connection, node) })),
+    );
+    const othersBytes = sum(read.map(({ info }) => Number(info?.total_net_input_bytes))) - ownBytes;
+    const since = (this.traffic ??= { at, othersBytes });
+    if (at - since.at >= TRAFFIC_WINDOW_MS) {
+      this.isShared = !(((othersBytes - since.othersBytes) * 1000) / (at - since.at) < IDLE_BYTES_PER_SECOND);
+      this.traffic = { at, othersBytes };
+    }
+    return read;
   }
 
   private memoryPressure({ address, info }: PrimaryInfo): string | undefined {

@@ -21,6 +21,7 @@ export type Checkpoint = (waitingFor: string | null) => Promise<void>;
 export const DEFAULT_MAX_WAIT_MS = 300_000;
 const HEALTH_EVERY_MS = 250;
 const NAP_MS = 100;
+const SHARED_REST_MS = 1;
 const SLOW_MS = 8;
 const REST_PER_SLOW_MS = 3;
 const BATCHES_PER_SECOND_AT_LEAST = 10;
@@ -35,7 +36,7 @@ export function checkPaceOptions({ rate, maxWaitMs }: PaceOptions): void {
 export class Pacer {
   readonly rate: number;
   private readonly maxWaitMs: number;
-  private readonly health: Health;
+  private readonly health: Health | undefined;
   private concern: string | undefined;
   private healthCheckedAt = -Infinity;
   private nextTurnAt = 0;
@@ -46,11 +47,11 @@ export class Pacer {
 
   constructor(
     private readonly connection: Connection,
-    options: PaceOptions & { ignoreMemory?: boolean },
+    options: PaceOptions & { ignoreMemory?: boolean; onlyReads?: boolean },
   ) {
     this.rate = options.rate ?? Infinity;
     this.maxWaitMs = options.maxWaitMs ?? DEFAULT_MAX_WAIT_MS;
-    this.health = new Health(connection, !options.ignoreMemory);
+    if (!options.onlyReads) this.health = new Health(connection, !options.ignoreMemory);
   }
 
   sizeFrom(sizer: BatchSizer): number {
@@ -84,14 +85,14 @@ export class Pacer {
   ): Promise<Result> {
     this.networkMs ??= await this.measureNetwork();
     for (const firstTriedAt = performance.now(); ;) {
+      const lane = this.health?.isShared ? 'shared' : sizer.lane;
       // Keys that move at the same time share a pacer, and take turns: one read and one write at a time.
-      const batch = (this.lastBatches.get(sizer.lane) ?? Promise.resolve()).then(() =>
+      const batch = (this.lastBatches.get(lane) ?? Promise.resolve()).then(() =>
         this.measure(sizer, send, sizeOf),
       );
-      this.lastBatches.set(
-        sizer.lane,
-        batch.catch(() => undefined),
-      );
+      // Beside other traffic it is one batch at a time, with a rest after each.
+      const rest = (): Promise<void> | undefined => (lane === 'shared' ? sleep(SHARED_REST_MS) : undefined);
+      this.lastBatches.set(lane, batch.then(rest, rest));
       try {
         return await batch;
       } catch (error) {
@@ -120,7 +121,7 @@ export class Pacer {
     for (const since = performance.now(); ;) {
       if (performance.now() - this.healthCheckedAt >= HEALTH_EVERY_MS) {
         this.healthCheckedAt = performance.now();
-        this.concern = await this.health.concern();
+        this.concern = await this.health?.concern();
       }
       if (!this.concern) return;
       await this.hold(this.concern, since, checkpoint);
