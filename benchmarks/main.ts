@@ -1,6 +1,7 @@
 // npm run bench [-- section ...]
 import { cpus } from 'node:os';
-import { type Deployment, startStandalone } from '../test/support/deployment';
+import { type Deployment, startCluster, startStandalone } from '../test/support/deployment';
+import { againstPeers, spread } from './cache';
 import { calls } from './calls';
 import type { Row } from './compare';
 import { splitLatency, splitMemory, splitSpeed } from './split';
@@ -12,6 +13,8 @@ const SECTIONS: Record<string, Section> = {
   'split-speed': [startStandalone, splitSpeed],
   'split-latency': [startStandalone, splitLatency],
   'split-memory': [startStandalone, splitMemory],
+  cache: [startStandalone, againstPeers],
+  'cache-spread': [startCluster, spread],
 };
 
 async function main(names: string[]): Promise<void> {

@@ -1,5 +1,6 @@
 import { parseArgs } from 'node:util';
 import { type Deployment, startCluster, startStandalone } from '../test/support/deployment';
+import { flashSaleScene } from './flash-sale-scene';
 import { migrationScene } from './migration-scene';
 import { FULL_SIZE } from './online-users';
 import { splitScene } from './split-scene';
@@ -18,6 +19,7 @@ async function main(): Promise<void> {
   if (full) return on(startCluster, (deployment) => splitScene(deployment, FULL_SIZE));
   await on(startStandalone, (deployment) => splitScene(deployment, 300_000));
   await on(startStandalone, migrationScene);
+  await on(startCluster, flashSaleScene);
 }
 
 main().catch((error: unknown) => {

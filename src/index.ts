@@ -7,6 +7,12 @@ export type { ShardedOptions } from './structures/sharded-collection';
 export { ShardedHash, type ShardedHashOptions } from './structures/sharded-hash';
 export { SplitObject, type SplitObjectOptions } from './structures/split-object';
 
+export type { Audit, ReplicaAudit } from './hot/audit';
+export { type Answer, type GetOptions, HotCache } from './hot/hot-cache';
+export { HotObject, type HotObjectOptions } from './hot/hot-object';
+export type { HotCacheOptions, ReadEvent, Tier } from './hot/options';
+export type { CacheStats } from './hot/telemetry';
+
 export type { Forecast, SplitPlan } from './move/plan/plan';
 export type { Progress } from './move/protocol/progress-record';
 export { type Diagnosis, diagnoseKey, repairKey, type RepairOptions, type RepairResult } from './move/repair';

@@ -15,8 +15,8 @@ import { type Family, fillMissingParts, type Found, StoredObject } from './objec
 import { notFound, ObjectWriter, type WriteRules } from './object/writer';
 import { checkCodec } from './values';
 
-type Field<T> = keyof T & string;
-type NumericField<T> = { [Name in Field<T>]-?: number extends T[Name] ? Name : never }[Field<T>];
+export type Field<T> = keyof T & string;
+export type NumericField<T> = { [Name in Field<T>]-?: number extends T[Name] ? Name : never }[Field<T>];
 export type PartsOf<T> = Readonly<Record<string, PartDefinition<Field<T>>>>;
 export type Id = string | number | bigint;
 
@@ -175,6 +175,45 @@ export class SplitObject<
   /** Resolves to whether there was an object. */
   delete(id: Id): Promise<boolean> {
     return this.on(id, 'write', (object) => new ObjectWriter(object, this.rules).delete());
+  }
+
+  /** @internal For HotObject: the names of the parts, and what its caches need. */
+  get layout(): { client: RedisClient; prefix: Bytes; partition: Partition } {
+    const { connection, names, partition } = this.family;
+    return {
+      client: connection.client,
+      prefix: names.key.slice(connection.prefix.length, -1) as Bytes,
+      partition,
+    };
+  }
+
+  /** @internal Any part as plain JSON, the cold one included. */
+  getRawPart(id: Id, part: string): Promise<object | null> {
+    if (part !== COLD) return this.readPart(id, part);
+    const coldOnly = (members: Members): object =>
+      parseJson(
+        joinMembers([...members].filter(([field]) => this.family.partition.partOf(field) === COLD)),
+      ) as object;
+    return this.on(id, 'read', async (object) => {
+      const found = await object.readAll();
+      return this.decode(
+        object,
+        { ...found, missingParts: found.missingParts.filter((missing) => missing === COLD) },
+        undefined,
+        coldOnly,
+      );
+    });
+  }
+
+  /** @internal Runs the codec on what `getRawPart` gave. */
+  assemble(id: Id, parts: object[]): Promise<T> {
+    const whole = Object.fromEntries(parts.flatMap((part) => Object.entries(part)));
+    if (this.codec === UNCHECKED_JSON) return Promise.resolve(whole as T);
+    return this.on(id, 'read', (object) =>
+      Promise.resolve(membersOf(whole))
+        .then((members) => this.decodeWhole(members))
+        .catch((error: unknown) => Promise.reject(object.invalid('read', error))),
+    );
   }
 
   private async on<Result>(

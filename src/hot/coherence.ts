@@ -1,0 +1,100 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Bytes, toText } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+import { Bus, type Listener } from './bus';
+import { Guard } from './guard';
+import { joined } from './joined';
+import type { Tuning } from './options';
+
+export interface WatchedRead {
+  /** A write, or a gap in the subscription, came after this read began. Its result must not be kept. */
+  isOvertaken: boolean;
+}
+
+interface Reactions {
+  onWrite(id: string, version: number): void;
+  onGap(): void;
+}
+
+const SUBSCRIBE_SHARE_OF_WAIT = 1 / 4;
+
+/** Keeps a process's copies in step with other processes' writes. */
+export class Coherence<Result> implements Listener {
+  private readonly joinable = new Map<string, Promise<Result>>();
+  private readonly reading = new Map<string, Set<WatchedRead>>();
+  private bus: Bus | undefined;
+  private stopListening: (() => void) | undefined;
+  private firstSubscription: Promise<unknown> | undefined;
+
+  constructor(
+    private readonly connection: Connection,
+    private readonly channel: Bytes,
+    private readonly tuning: Tuning,
+    private readonly reactions: Reactions,
+  ) {}
+
+  get isLive(): boolean {
+    return this.bus?.isLive(this.channel) ?? false;
+  }
+
+  /** Callers share one read of an id, until a write overtakes it. */
+  join(id: string, start: () => Promise<Result>): Promise<Result> {
+    return joined(this.joinable, id, start);
+  }
+
+  async watch(id: string, work: (read: WatchedRead) => Promise<Result>): Promise<Result> {
+    this.subscribe();
+    if (this.firstSubscription) await this.firstSubscription;
+    const read = { isOvertaken: false };
+    const reads = this.reading.get(id) ?? new Set();
+    this.reading.set(id, reads.add(read));
+    try {
+      return await work(read);
+    } finally {
+      if (reads.delete(read) && reads.size === 0) this.reading.delete(id);
+    }
+  }
+
+  overtake(id: string): void {
+    this.joinable.delete(id);
+    for (const read of this.reading.get(id) ?? []) read.isOvertaken = true;
+  }
+
+  onMessage(message: Bytes): void {
+    const space = message.indexOf(' ');
+    this.reactions.onWrite(toText(message.slice(space + 1) as Bytes), Number(message.slice(0, space)));
+  }
+
+  onGap(): void {
+    this.reactions.onGap();
+    for (const id of this.reading.keys()) this.overtake(id);
+  }
+
+  check(): void {
+    this.bus?.check();
+  }
+
+  close(): void {
+    this.stopListening?.();
+  }
+
+  /** A copy may be kept only if its read was sent after the subscription began, so the first reads wait briefly. */
+  private subscribe(): void {
+    const { connection, channel, tuning } = this;
+    if (this.isLive || (tuning.localTtlMs === 0 && tuning.staleIfErrorMs === 0)) return;
+    if (this.bus) return void this.bus.subscribe(channel);
+
+    const bus = (this.bus = Bus.of(connection));
+    this.stopListening = bus.listen(channel, this);
+    // A cluster client knows no node to subscribe on until it has connected.
+    const subscribed =
+      bus.subscribe(channel) ??
+      Guard.of(connection)
+        .topology.refresh()
+        .then(() => bus.subscribe(channel));
+    const patience = sleep(tuning.timeoutMs * SUBSCRIBE_SHARE_OF_WAIT, undefined, { ref: false });
+    this.firstSubscription = Promise.race([subscribed.catch(() => undefined), patience]).finally(
+      () => (this.firstSubscription = undefined),
+    );
+  }
+}

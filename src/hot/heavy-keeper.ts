@@ -1,0 +1,66 @@
+import { hashField } from '../layout/routing';
+import { toBytes } from '../redis/bytes';
+
+const ROWS = 2;
+const WIDTH = 4096;
+const DECAY_BASE = 1.08;
+const DECAY_CHANCE = Float64Array.from({ length: 256 }, (_, count) => DECAY_BASE ** -count);
+
+/**
+ * The most frequent ids of a stream, in fixed memory: the HeavyKeeper sketch of Gong et al. (2018). A bucket
+ * counts one id. Another id wears that count down with a chance that falls as it grows, so rare ids pass through.
+ */
+export class HeavyKeeper {
+  private readonly fingerprints = new Uint32Array(ROWS * WIDTH);
+  private readonly counts = new Uint32Array(ROWS * WIDTH);
+  private readonly leaders = new Map<string, number>();
+  private countToLead = 0;
+
+  constructor(private readonly size: number) {}
+
+  add(id: string, weight = 1): void {
+    const fingerprint = hashField(toBytes(id));
+    let estimate = 0;
+    for (let row = 0; row < ROWS; row++) {
+      const bucket = row * WIDTH + ((fingerprint >>> (row * 16)) % WIDTH);
+      let left = weight;
+      while (this.fingerprints[bucket] !== fingerprint && left > 0) {
+        const count = this.counts[bucket]!;
+        if (count === 0) this.fingerprints[bucket] = fingerprint;
+        else left = this.wearDown(bucket, count, left);
+      }
+      if (this.fingerprints[bucket] === fingerprint)
+        estimate = Math.max(estimate, (this.counts[bucket]! += left));
+    }
+    this.rank(id, weight, estimate);
+  }
+
+  /** The leaders with their counts, most frequent first. Counting starts afresh. */
+  take(): [id: string, count: number][] {
+    const top = [...this.leaders].sort((a, b) => b[1] - a[1]);
+    this.leaders.clear();
+    this.counts.fill(0);
+    this.countToLead = 0;
+    return top;
+  }
+
+  /** Spends as much of `weight` as one decrement takes, and returns the rest. */
+  private wearDown(bucket: number, count: number, weight: number): number {
+    const tries = Math.floor(Math.log(1 - Math.random()) / Math.log1p(-(DECAY_CHANCE[count] ?? 0))) + 1;
+    if (!(tries <= weight)) return 0;
+    this.counts[bucket] = count - 1;
+    // The try that empties a bucket also claims it.
+    return count === 1 ? weight - tries + 1 : weight - tries;
+  }
+
+  private rank(id: string, weight: number, estimate: number): void {
+    const { leaders } = this;
+    const known = leaders.get(id);
+    if (known !== undefined) return void leaders.set(id, known + weight);
+    if (leaders.size < this.size) return void leaders.set(id, Math.max(estimate, weight));
+    if (estimate <= this.countToLead) return;
+    const [last, lowest] = [...leaders].reduce((a, b) => (b[1] < a[1] ? b : a));
+    this.countToLead = lowest;
+    if (estimate > lowest && leaders.delete(last)) leaders.set(id, estimate);
+  }
+}

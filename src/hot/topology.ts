@@ -1,0 +1,36 @@
+import { hashField } from '../layout/routing';
+import type { Bytes } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+import { owns, primaries, type Primary } from '../redis/nodes';
+
+const REFRESH_MS = 2000;
+
+/** A client's view of the primaries. It is refreshed beside calls, and never makes one wait. */
+export class Topology {
+  private nodes: Primary[] = [];
+  private askedAt = -Infinity;
+
+  constructor(private readonly connection: Connection) {}
+
+  async refresh(): Promise<void> {
+    this.askedAt = performance.now();
+    this.nodes = await primaries(this.connection);
+  }
+
+  /** Undefined until the first answer has come. */
+  ownerOf(slot: number): Primary | undefined {
+    if (performance.now() - this.askedAt > REFRESH_MS) this.refresh().catch(() => undefined);
+    return this.nodes.find((node) => owns(node, slot));
+  }
+
+  /** A slot on each of up to `count` other primaries. All processes with the same topology choose alike. */
+  replicaSlots(key: Bytes, homeSlot: number, count: number): number[] {
+    const home = this.nodes.indexOf(this.ownerOf(homeSlot)!);
+    const others = [...this.nodes.slice(home + 1), ...this.nodes.slice(0, Math.max(home, 0))].slice(0, count);
+    const seed = hashField(key);
+    return others.map(({ ranges }) => {
+      const [first, last] = ranges[seed % ranges.length]!;
+      return first + (seed % (last - first + 1));
+    });
+  }
+}
