@@ -54,6 +54,8 @@ function singleServer(address: Address, isConnected: () => boolean): Redis {
 function cluster(address: Address, isConnected: () => boolean): Cluster {
   return new Cluster([...address.endpoints], {
     lazyConnect: true,
+    // The check asks any node, and a dead one would hide that the others can be reached.
+    enableReadyCheck: false,
     redisOptions: nodeOptions(address),
     clusterRetryStrategy: (attempts) =>
       isConnected() && attempts <= CLUSTER_RECONNECTS ? RECONNECT_MS : null,

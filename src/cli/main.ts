@@ -7,9 +7,12 @@ import { hideCredentials } from './address';
 import { addAbort } from './commands/abort';
 import { addBench } from './commands/bench';
 import { addCleanup } from './commands/cleanup';
+import { addDelete } from './commands/delete';
+import { addHot } from './commands/hot';
 import { addMigrate } from './commands/migrate';
 import { addPauseAndResume } from './commands/pause';
 import { addRepair } from './commands/repair';
+import { addScan } from './commands/scan';
 import { addSplit } from './commands/split';
 import { addStatus } from './commands/status';
 import { printLines } from './output';
@@ -39,6 +42,8 @@ function createProgram(): Command {
         ),
     });
   for (const add of [
+    addScan,
+    addHot,
     addSplit,
     addStatus,
     addPauseAndResume,
@@ -47,6 +52,7 @@ function createProgram(): Command {
     addRepair,
     addMigrate,
     addBench,
+    addDelete,
   ])
     add(program);
   return program;

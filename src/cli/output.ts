@@ -1,6 +1,6 @@
 import stringWidth from 'string-width';
 import { toBytes } from '../redis/bytes';
-import { commandLine, neutralize, printable } from '../redis/quoting';
+import { commandLine, neutralize, printable, safeJson } from '../redis/quoting';
 
 export function show(key: string | Buffer): string {
   return printable(toBytes(key));
@@ -33,9 +33,7 @@ function spellOutBuffers(_: string, value: unknown): unknown {
 }
 
 export function toJson(value: unknown): string {
-  const escape = (text: string): string =>
-    text.replace(/[^]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`);
-  return JSON.stringify(value, spellOutBuffers, 2).replace(/[\x7f-\x9f\p{Cf}\p{Zl}\p{Zp}]/gu, escape);
+  return safeJson(JSON.stringify(value, spellOutBuffers, 2));
 }
 
 /** Columns whose cells start with a digit are aligned to the right. */

@@ -80,9 +80,13 @@ function section({ name, kind, summary }: MigrationOutcome, lines: string[]): st
 }
 
 export function describeMigrationPlan(outcome: MigrationOutcome): string[] {
-  const { changed, splits, lists, bytesByPart, extraBytes, refusal } = outcome;
+  const { changed, splits, lists, others, bytesByPart, extraBytes, refusal } = outcome;
   if (refusal) return section(outcome, [`Would be refused: ${refusal}`]);
-  const keys = [...splits.map(describeSplitPlan), ...lists.map(describeListPlan)].slice(0, MAX_KEYS_SHOWN);
+  const keys = [
+    ...splits.map(describeSplitPlan),
+    ...lists.map(describeListPlan),
+    ...others.map(({ key, summary }) => [`${show(key)}: ${summary}`]),
+  ].slice(0, MAX_KEYS_SHOWN);
   const parts = Object.entries(bytesByPart).map(([part, bytes]): [string, string] => [
     part,
     `${formatBytes(bytes / changed)} on average, ${formatBytes(bytes)} in all`,

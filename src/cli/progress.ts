@@ -31,6 +31,14 @@ export class ProgressDisplay {
     printLines(process.stderr, [text]);
   };
 
+  /** For work whose size is not known. */
+  onStatus(text: string): void {
+    this.printedAt ||= performance.now();
+    if (performance.now() - this.printedAt < LINE_EVERY_MS) return;
+    this.printedAt = performance.now();
+    printLines(process.stderr, [text]);
+  }
+
   readonly onNotice = (notice: string): void => {
     this.stop();
     printLines(process.stderr, [notice]);

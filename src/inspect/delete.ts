@@ -15,7 +15,7 @@ import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { fanOut } from '../redis/fan-out';
 import { drain } from './drain';
-import { companionsOf } from './structure';
+import { structureOf } from './structure';
 
 export interface DeleteOptions {
   /** Also remove the manifest and the fences. Only for a key that no client will use again. */
@@ -76,7 +76,7 @@ export async function deleteStoredKey(
 
 async function deleteUnsharded(key: StoredKey, drainKey: Drain | undefined): Promise<boolean> {
   const { connection } = key;
-  const names = [key.name, ...(await companionsOf(key))];
+  const names = [key.name, ...((await structureOf(key))?.keys ?? [])];
   let existed = false;
   for (const name of names) {
     existed ||= Number(await connection.call('EXISTS', name)) === 1;

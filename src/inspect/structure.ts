@@ -1,13 +1,50 @@
 import type { StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
+import { StoredString } from '../structures/chunked/stored-string';
+import { bucketKeys, readBucketSlots } from '../structures/counter-buckets';
 import { MARKER, Partition } from '../structures/object/partition';
 
-/** The other keys that hold the data of a split object. */
-export async function companionsOf(key: StoredKey): Promise<Bytes[]> {
+/** A structure that keeps its data beside the user's key, without a manifest. */
+export interface Structure {
+  readonly type: 'split object' | 'chunked string' | 'counter';
+  readonly pieces: number;
+  readonly bytes?: number;
+  /** All its keys but the user's. The one that names the others comes last. */
+  readonly keys: Bytes[];
+}
+
+export async function structureOf(key: StoredKey): Promise<Structure | undefined> {
   const { connection, names } = key;
+  const text = new StoredString(connection, key.name);
+  const { chunks } = await text.look();
+  if (chunks)
+    return {
+      type: 'chunked string',
+      pieces: chunks.count,
+      bytes: chunks.size,
+      keys: [...text.chunkKeys(chunks), text.registry],
+    };
+
+  const slots = await readBucketSlots(connection, names);
+  if (slots)
+    return {
+      type: 'counter',
+      pieces: slots.length,
+      keys: [
+        ...bucketKeys(names, slots)
+          .slice(1)
+          .map(({ key: name }) => name),
+        names.companion('counter'),
+      ],
+    };
+
   const isList = (await connection.call<Bytes>('TYPE', key.name)) === 'list';
   const marker = isList ? await connection.call<Bytes | null>('LINDEX', key.name, 0) : null;
-  return marker?.startsWith(MARKER)
-    ? Partition.fromMarker(marker, key.label).parts.map((part) => names.companion(`part.${part}`))
-    : [];
+  if (!marker?.startsWith(MARKER)) return undefined;
+  const { parts } = Partition.fromMarker(marker, key.label);
+  return {
+    type: 'split object',
+    pieces: parts.length,
+    keys: parts.map((part) => names.companion(`part.${part}`)),
+  };
 }

@@ -101,12 +101,16 @@ export class Connection implements Observer {
     ) as Promise<Reply>;
   }
 
+  /** The clients of a cluster's nodes, by address. A single server has none. */
+  get nodeClients(): Map<string, RedisClient> {
+    const nodes = this.client.isCluster ? (this.client as unknown as { nodes(): RedisClient[] }).nodes() : [];
+    const addressOf = ({ host, port }: ClientSettings): string => `${host}:${port}`;
+    return new Map(nodes.map((node) => [addressOf(node.options), node]));
+  }
+
   /** Behind a natMap no address matches, and the cluster's slot table has to do. */
   clientAt(address: string): RedisClient {
-    const { client } = this;
-    const nodes = client.isCluster ? (client as unknown as { nodes(): RedisClient[] }).nodes() : [];
-    const isAt = ({ host, port }: ClientSettings): boolean => `${host}:${port}` === address;
-    return nodes.find((node) => isAt(node.options)) ?? client;
+    return this.nodeClients.get(address) ?? this.client;
   }
 
   scriptsSentOn(socket: Writable): Set<Script> {

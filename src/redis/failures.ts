@@ -69,3 +69,13 @@ export function explain(error: unknown, key: Bytes, effect: 'read' | 'write'): u
         { cause: error },
       );
 }
+
+export function explained<Result>(
+  key: Bytes,
+  effect: 'read' | 'write',
+  work: () => Promise<Result>,
+): Promise<Result> {
+  return work().catch((error: unknown) => {
+    throw explain(error, key, effect);
+  });
+}

@@ -1,7 +1,7 @@
 import { type Bytes, toText } from './bytes';
 import type { Keyword } from './command';
 import type { Connection, Target } from './connection';
-import { unlessBlocked } from './failures';
+import { isConnectionFailure, unlessBlocked } from './failures';
 import { SLOT_COUNT } from './slots';
 
 export interface Primary {
@@ -19,7 +19,7 @@ type SlotsReply = [first: number, last: number, primary: [host: Bytes | null, po
 export async function primaries(connection: Connection): Promise<Primary[]> {
   if (!connection.client.isCluster)
     return [{ address: 'the server', slot: 0, ranges: [[0, SLOT_COUNT - 1]] }];
-  const reply = await connection.send<SlotsReply>(randomSlot(), 'CLUSTER', ['SLOTS']);
+  const reply = await askForSlots(connection);
   const byAddress = new Map<string, Primary>();
   for (const [first, last, [host, port]] of reply.sort((a, b) => a[0] - b[0])) {
     const address = `${host ?? ''}:${port}`;
@@ -29,9 +29,24 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
   return [...byAddress.values()];
 }
 
-/** Any node knows the topology, and a retry should not keep asking a dead one. */
-function randomSlot(): number {
-  return Math.floor(Math.random() * SLOT_COUNT);
+/** Any node knows the topology, so a dead one is passed over. They are tried from a random start, in case one hangs. */
+async function askForSlots(connection: Connection): Promise<SlotsReply> {
+  const addresses = [...connection.nodeClients.keys()];
+  const start = Math.floor(Math.random() * addresses.length);
+  for (const address of [...addresses.slice(start), ...addresses.slice(0, start)]) {
+    try {
+      return await connection.send({ address, slot: 0 }, 'CLUSTER', ['SLOTS']);
+    } catch (error) {
+      if (!isConnectionFailure(error)) throw error;
+    }
+  }
+  return connection.send(0, 'CLUSTER', ['SLOTS']);
+}
+
+/** One of a primary's slots, chosen by `seed`. */
+export function slotOn({ ranges }: Primary, seed: number): number {
+  const [first, last] = ranges[seed % ranges.length]!;
+  return first + (seed % (last - first + 1));
 }
 
 export function owns(primary: Primary, slot: number): boolean {

@@ -13,6 +13,14 @@ export function neutralize(text: string): string {
   return text.replace(UNSAFE_IN_TEXT, (character) => hexEscapes(toBytes(character)));
 }
 
+/** The same JSON, with the unsafe characters that JSON.stringify leaves alone escaped too. */
+export function safeJson(json: string): string {
+  const escape = (unit: string): string => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`;
+  return json.replace(UNSAFE_IN_TEXT, (character) =>
+    character === '\n' ? character : character.replace(/[^]/g, escape),
+  );
+}
+
 /** A name as readable text, with \xNN for unsafe bytes and \\ for a backslash. `unescapeName` reverses it. */
 export function printable(bytes: Bytes): string {
   const name = toName(bytes.replaceAll('\\', '\\\\') as Bytes);

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import fc from 'fast-check';
+import { KeyPattern } from '../../src/layout/key-pattern';
 import { KeyNames, parseCompanion } from '../../src/layout/names';
 import { hashField, MAX_SHARDS, shardOf, shardSlot } from '../../src/layout/routing';
 import { toBuffer, toBytes } from '../../src/redis/bytes';
@@ -119,6 +120,27 @@ suite('routing', (test) => {
         assert.deepEqual(slots, [slotOf(names.key), names.slot, slot, slot]);
       }),
       500,
+    );
+  });
+
+  test.standalone("a key pattern matches what Redis's own does, and those keys' companions", ({ redis }) => {
+    const text = (...parts: string[]) =>
+      fc.array(fc.constantFrom(...parts), { minLength: 1, maxLength: 4 }).map((chosen) => chosen.join(''));
+    const globs = text('a', 'b', '*', '?', '[ab]', '[^a]', '[a-c]', '\\*', '{', '}', '.', '用');
+    return check(
+      fc.asyncProperty(globs, text('a', 'b', 'c', '*', '{', '}', '.', '用'), async (glob, key) => {
+        await redis.multi().flushall().set(key, '').exec();
+        const [pattern, { manifest }] = [new KeyPattern(toBytes(glob)), new KeyNames(toBytes(key))];
+        const isMatch = (await redis.keys(glob)).length === 1;
+        assert.deepEqual(
+          [
+            pattern.matches(toBytes(key)),
+            pattern.matches(manifest) && manifest.startsWith(pattern.coarse.slice(0, -1)),
+          ],
+          [isMatch, isMatch],
+        );
+      }),
+      1000,
     );
   });
 

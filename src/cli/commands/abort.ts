@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import { keyStatus } from '../../move/status';
+import { keyStatus } from '../../inspect/status';
 import { abortMove } from '../../move/steer';
 import { defineAction } from '../context';
 import { show, suggest } from '../output';

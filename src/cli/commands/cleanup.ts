@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
 import { plural } from '../../format';
-import { keyStatus } from '../../move/status';
+import { keyStatus } from '../../inspect/status';
 import { cleanupKey } from '../../move/steer';
 import { defineAction } from '../context';
 import { show } from '../output';

@@ -1,10 +1,20 @@
 import type { Command } from 'commander';
-import { formatCount, plural } from '../../format';
-import { type KeyStatus, keyStatus, listKeys, type UnreadableKey } from '../../move/status';
+import { formatBytes, formatCount, plural } from '../../format';
+import { type KeyStatus, keyStatus, listKeys, type UnreadableKey } from '../../inspect/status';
 import { defineAction } from '../context';
 import { facts, show, suggest, table } from '../output';
 import { layoutName } from '../plan-text';
 import { describeProgress } from '../progress';
+
+const PIECES: Partial<Record<string, string>> = {
+  'chunked string': 'chunk',
+  'split object': 'part',
+  counter: 'bucket',
+};
+
+function piecesOf({ type, shards }: KeyStatus): string {
+  return PIECES[type] ? plural(shards, PIECES[type]) : layoutName(shards);
+}
 
 function describeKey(status: KeyStatus): string[] {
   const { key, type, phase, shards, size, move, deadline, copiesAwaitingCleanup: copies } = status;
@@ -17,7 +27,8 @@ function describeKey(status: KeyStatus): string[] {
     `${show(key)} (${type})`,
     ...facts([
       ['phase', move?.paused ? `${phase}, paused until ${suggest('resume', key)}` : phase],
-      ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : layoutName(shards)],
+      ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : piecesOf(status)],
+      status.bytes !== undefined && ['size', formatBytes(status.bytes)],
       size && ['size', plural(size.elements, 'element') + balance],
       move && ['progress', move.progress ? describeProgress(move.progress) : 'none reported'],
       move && ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],

@@ -7,19 +7,24 @@ import type { RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
 import { scanKeyspace } from '../redis/keyspace';
-import { Collection } from './access/collection';
-import { Shards } from './access/placement';
-import { shardLengths } from './access/whole';
-import { collectionType } from './protocol/collection-types';
-import { type Progress, readRecord } from './protocol/progress-record';
-import { assertExists, onKey } from './steer';
+import { Collection } from '../move/access/collection';
+import { Shards } from '../move/access/placement';
+import { shardLengths } from '../move/access/whole';
+import { collectionType } from '../move/protocol/collection-types';
+import { type Progress, readRecord } from '../move/protocol/progress-record';
+import { assertExists, onKey } from '../move/steer';
+import { structureOf } from './structure';
+
+const LISTED = ['manifest', 'chunks', 'counter'];
 
 export interface KeyStatus {
   key: string | Buffer;
   type: string;
   phase: Manifest['phase'];
-  /** Now, or at the end of the move under way. 1 is a plain key. */
+  /** Now, or at the end of the move under way. 1 is a plain key. Of other structures: chunks, parts or buckets. */
   shards: number;
+  /** Only for a chunked string. */
+  bytes?: number;
   expiring: boolean;
   cache: boolean;
   /** Epoch milliseconds. */
@@ -43,15 +48,19 @@ export function keyStatus(client: RedisClient, key: string | Buffer): Promise<Ke
 
 export async function statusOf(key: StoredKey): Promise<KeyStatus> {
   const layout = await key.load();
-  assertExists(layout);
+  const structure = restsOnPlain(layout.manifest) ? await structureOf(key) : undefined;
+  if (!structure) assertExists(layout);
   const { manifest, keyType } = layout;
   const place = destination(manifest);
-  const type = restsOnPlain(manifest) && keyType !== 'none' ? keyType : (manifest.type as CollectionName);
+  const type =
+    structure?.type ??
+    (restsOnPlain(manifest) && keyType !== 'none' ? keyType : (manifest.type as CollectionName));
   return {
     key: toName(key.name),
     type,
     phase: manifest.phase,
-    shards: place?.shards ?? 1,
+    shards: structure?.pieces ?? place?.shards ?? 1,
+    bytes: structure?.bytes,
     expiring: place?.expiring ?? false,
     cache: manifest.cache,
     deadline: manifest.deadline,
@@ -97,13 +106,13 @@ async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
   };
 }
 
-/** Every key that has a manifest, by full name. This scans the whole keyspace. */
+/** Every sharded key, chunked string and counter, by full name. This scans the whole keyspace. */
 export async function listKeys(client: RedisClient): Promise<(KeyStatus | UnreadableKey)[]> {
   const connection = Connection.of(client);
   const names = new Set<Bytes>();
-  for await (const page of scanKeyspace(connection, '*:ks*:manifest' as Bytes)) {
+  for await (const page of scanKeyspace(connection, '*:ks*:[mc]*' as Bytes)) {
     for (const companion of page.map(parseCompanion)) {
-      if (companion?.suffix === 'manifest' && companion.key.startsWith(connection.prefix))
+      if (companion && LISTED.includes(companion.suffix) && companion.key.startsWith(connection.prefix))
         names.add(companion.key);
     }
   }

@@ -1,0 +1,63 @@
+import type { Command } from 'commander';
+import { hasCode } from '../../errors';
+import { plural } from '../../format';
+import { deleteKey } from '../../inspect/delete';
+import { keyStatus } from '../../inspect/status';
+import type { RedisClient } from '../../redis/client';
+import { defineAction, parseCount } from '../context';
+import { show } from '../output';
+
+interface Flags {
+  purge?: boolean;
+  batches?: boolean;
+  rate?: number;
+}
+
+/** Undefined if there is no such key. */
+async function planFor(
+  client: RedisClient,
+  key: string | Buffer,
+  purge: boolean,
+): Promise<string[] | undefined> {
+  const purging =
+    'Its manifest and fences go too: a client that still has its layout would write to shards that nobody reads.';
+  try {
+    const { type, shards, size, move, copiesAwaitingCleanup: copies } = await keyStatus(client, key);
+    const details = [
+      size && plural(size.elements, 'element'),
+      shards > 1 && (size ? plural(shards, 'shard') : `in ${plural(shards, 'key')}`),
+      move && 'on the move',
+      copies > 0 && plural(copies, 'old copy', 'old copies'),
+    ].filter(Boolean);
+    const layout = purge ? purging : 'It stays sharded, and empty, so that clients keep working.';
+    return [
+      `Delete the ${type} ${show(key)}${details.length > 0 ? ` (${details.join(', ')})` : ''}. This cannot be undone.`,
+      ...((shards > 1 && size) || move ? [layout] : []),
+    ];
+  } catch (error) {
+    if (hasCode(error, 'KEY_NOT_FOUND')) return undefined;
+    if (!purge || !hasCode(error, 'LAYOUT_DAMAGED')) throw error;
+    return [`Delete the damaged key ${show(key)}, with all its shards. This cannot be undone.`, purging];
+  }
+}
+
+export function addDelete(program: Command): void {
+  const command = program
+    .command('delete <key>')
+    .description('remove a big key of any type or layout without blocking the server')
+    .option('--batches', 'remove its elements in paced batches, instead of with UNLINK alone')
+    .option('--rate <elements/s>', 'in batches, no faster than this', parseCount)
+    .option('--purge', 'also remove the manifest and fences, for a key that no client will use again');
+
+  defineAction<Flags>(command, { changesData: true }, async (context, name) => {
+    const { purge = false, batches, rate } = context.flags;
+    const [client, key] = [await context.connect(), context.key(name)];
+    const plan = await planFor(client, key, purge);
+    if (!plan)
+      return context.result({ key, deleted: false }, [`${show(key)} does not exist. Nothing to do.`]);
+    await context.confirm(plan);
+    context.result(await deleteKey(client, key, { purge, batches, rate, signal: context.signal }), [
+      `Deleted ${show(key)}.`,
+    ]);
+  });
+}

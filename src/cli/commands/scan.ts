@@ -1,0 +1,163 @@
+import { type Command, InvalidArgumentError, Option } from 'commander';
+import { invalidArgument } from '../../arguments';
+import { formatCount } from '../../format';
+import { readReport, withGrowth } from '../../inspect/growth';
+import { scanKeys, type ScanOptions } from '../../inspect/scan';
+import type { Limits, ScanReport } from '../../inspect/scan-report';
+import { type Emitted, emitMigrations } from '../../migrations/emit';
+import type { RedisClient } from '../../redis/client';
+import { withBackup } from '../backup';
+import { type Context, defineAction, parseCount } from '../context';
+import { checkWritable, saveFile } from '../files';
+import { printLines, show } from '../output';
+import { scanCsv, scanPrometheus, scanText } from '../reports/scan-formats';
+import { scanHtml } from '../reports/scan-page';
+import { parseWebhook, sendWebhook } from '../webhook';
+
+interface Flags extends Partial<Limits> {
+  match?: string;
+  rate?: number;
+  top: number;
+  samples?: number;
+  csv?: boolean;
+  prometheus?: boolean;
+  html?: string;
+  since?: string;
+  webhook?: string;
+  emitMigrations?: string;
+  rdb?: string;
+  db?: number;
+  redisServer?: string;
+}
+
+const UNITS: Partial<Record<string, number>> = {
+  '': 1,
+  b: 1,
+  kb: 1e3,
+  mb: 1e6,
+  gb: 1e9,
+  kib: 2 ** 10,
+  mib: 2 ** 20,
+  gib: 2 ** 30,
+};
+
+function parseBytes(text: string): number {
+  const [, amount, unit] = /^(\d+(?:\.\d+)?) ?([a-z]*)$/.exec(text.toLowerCase()) ?? [];
+  const bytes = Math.round(Number(amount) * Number(UNITS[unit!]));
+  if (Number.isSafeInteger(bytes)) return bytes;
+  throw new InvalidArgumentError('It must be a size, such as 500kB or 10MB.');
+}
+
+/** A backup's server has this machine's settings and no traffic, so those parts would mislead. */
+function asOfBackup(report: ScanReport): ScanReport {
+  const nodes = report.nodes.map((node) => ({ ...node, opsPerSecond: null, connections: null }));
+  const notice =
+    'This is a backup: it has no traffic, slow log or settings, and keys that have expired since are left out.';
+  return {
+    ...report,
+    nodes,
+    skew: { ...report.skew, opsPerSecond: null, connections: null },
+    slowKeys: [],
+    advice: [],
+    notices: [...report.notices, notice],
+  };
+}
+
+async function inspect(context: Context<Flags>): Promise<{ report: ScanReport; migrations?: Emitted[] }> {
+  const {
+    match,
+    rate,
+    top,
+    samples,
+    maxStringBytes,
+    noticeStringBytes,
+    maxElements,
+    maxBytes,
+    rdb,
+    emitMigrations: folder,
+  } = context.flags;
+  const onProgress = (keys: number): void => context.display.onStatus(`${formatCount(keys)} keys scanned`);
+  const options: ScanOptions = {
+    match,
+    rate,
+    top,
+    samples,
+    maxStringBytes,
+    noticeStringBytes,
+    maxElements,
+    maxBytes,
+    signal: context.signal,
+    onProgress,
+  };
+  const run = async (client: RedisClient): ReturnType<typeof inspect> => {
+    const report = await scanKeys(client, options);
+    return {
+      report: rdb ? asOfBackup(report) : report,
+      migrations: folder === undefined ? undefined : await emitMigrations(client, report, folder),
+    };
+  };
+  if (rdb === undefined) return run(await context.connect());
+  return withBackup(
+    rdb,
+    { server: context.flags.redisServer, db: context.flags.db ?? 0, signal: context.signal },
+    run,
+  );
+}
+
+export function addScan(program: Command): void {
+  const command = program
+    .command('scan')
+    .description('find the big keys on every primary')
+    .option('--match <pattern>', 'only keys that match')
+    .option('--max-elements <n>', 'the limit for a collection (default: 10000)', parseCount)
+    .option('--max-bytes <size>', 'the limit for a collection (default: 10MB)', parseBytes)
+    .option('--max-string-bytes <size>', 'the limit for a string (default: 1MB)', parseBytes)
+    .option('--notice-string-bytes <size>', 'mention strings over this (default: 10kB)', parseBytes)
+    .option('--top <n>', 'the length of each ranking', parseCount, 10)
+    .option(
+      '--samples <n>',
+      'elements of a key that may be sampled for its size (default: 10000)',
+      parseCount,
+    )
+    .option('--rate <keys/s>', 'go no faster than this on each node', parseCount)
+    .option('--emit-migrations <folder>', 'write a migration file for each finding')
+    .addOption(new Option('--csv', 'print CSV').conflicts(['json', 'prometheus']))
+    .addOption(new Option('--prometheus', 'print Prometheus text').conflicts('json'))
+    .option('--html <file>', 'also write a page with a treemap')
+    .option('--since <file>', 'show growth since this earlier --json report')
+    .addOption(
+      new Option('--webhook <url>', 'POST the findings here, if there are any').env('KEYSHARD_WEBHOOK'),
+    )
+    .option('--rdb <file>', 'scan a backup in a throwaway local server, instead of --url')
+    .option('--db <n>', 'the database of the backup (default: 0)', (text) =>
+      text === '0' ? 0 : parseCount(text),
+    )
+    .addOption(
+      new Option('--redis-server <path>', 'the server program for --rdb').env('KEYSHARD_REDIS_SERVER'),
+    );
+
+  defineAction<Flags>(command, {}, async (context) => {
+    const { flags } = context;
+    if (flags.db !== undefined && flags.rdb === undefined)
+      throw invalidArgument('--db goes with --rdb. For a server, put the database in the URL.');
+    const webhook = flags.webhook ? parseWebhook(flags.webhook) : undefined;
+    const earlier = flags.since === undefined ? undefined : await readReport(flags.since);
+    await checkWritable(flags.html);
+
+    const { report: scanned, migrations } = await inspect(context);
+    const report = earlier ? withGrowth(scanned, earlier) : scanned;
+    const written = (migrations ?? []).map(({ key, path, note = '' }) =>
+      `${path ? `Wrote ${path}.` : `${show(key)}:`} ${note}`.trim(),
+    );
+    if (flags.csv || flags.prometheus) {
+      context.display.stop();
+      process.stdout.write(flags.csv ? scanCsv(report) : scanPrometheus(report));
+      printLines(process.stderr, [...report.notices, ...written]);
+    } else context.result({ ...report, migrations }, [...scanText(report, flags.top), ...written]);
+
+    if (flags.html !== undefined) await saveFile(flags.html, scanHtml(report));
+    if (report.bigKeyCount === 0) return;
+    process.exitCode = 1;
+    if (webhook) await sendWebhook(webhook, report);
+  });
+}

@@ -1,0 +1,87 @@
+import { hasCode, messageOf } from '../errors';
+import { sum } from '../format';
+import { destination, isMoving, type Manifest } from '../layout/manifest';
+import { StoredKey } from '../layout/stored-key';
+import { type Bytes, toName } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+import { fanOutOver } from '../redis/fan-out';
+import type { Census, Group } from './census';
+import { type KeyRow, type Limits, limitsPassed, type ScanReport } from './scan-report';
+
+export interface GroupedRows {
+  rows: KeyRow[];
+  awaitingCleanup: ScanReport['awaitingCleanup'];
+  notices: string[];
+}
+
+/** Turns the groups that a scan has summed up into one row for each user key or family. */
+export async function groupedRows(
+  connection: Connection,
+  census: Census,
+  limits: Limits,
+  knowsBytes: boolean,
+): Promise<GroupedRows> {
+  const result: GroupedRows = { rows: [], awaitingCleanup: [], notices: [] };
+  const addRow = (name: Bytes, layout: KeyRow['layout'], groups: Group[], shards?: number): void => {
+    if (groups.length === 0) return;
+    const { type, node } = groups[0]!;
+    const [hasBytes, elements] = [
+      knowsBytes || type === 'string',
+      type === 'string' ? null : sum(groups.map((group) => group.elements)),
+    ];
+    const fullestShard = {
+      elements: elements === null ? null : Math.max(...groups.map((group) => group.mostElements)),
+      bytes: hasBytes ? Math.max(...groups.map((group) => group.mostBytes)) : null,
+    };
+    const balance = shards && elements ? (fullestShard.elements! * shards) / elements : undefined;
+    const bytes = hasBytes ? sum(groups.map((group) => group.memory)) : null;
+    result.rows.push({
+      key: toName(name),
+      type,
+      layout,
+      node,
+      elements,
+      bytes,
+      over: limitsPassed(type, fullestShard, limits),
+      shards,
+      fullestShard,
+      balance,
+    });
+  };
+
+  const addSharded = (name: Bytes, manifest: Manifest, groups: Map<string, Group>): void => {
+    const of = (id: string, ...roles: string[]): Group[] =>
+      roles.flatMap((role) => groups.get(`${id} ${role}`) ?? []);
+    // During a move, the old copy is the one that has everything.
+    const live = isMoving(manifest)
+      ? manifest.phase === 'reverting'
+        ? manifest.origin
+        : manifest.source
+      : destination(manifest);
+    if (live) addRow(name, 'sharded', of(live.id, 'data', 'frozen'), live.shards);
+    const retired = manifest.retired.flatMap(({ id }) => of(id, 'data', 'frozen', 'touched'));
+    if (retired.length > 0)
+      result.awaitingCleanup.push({
+        key: toName(name),
+        bytes: sum(retired.map((group) => group.memory)),
+        by: 'cleanup',
+      });
+  };
+
+  for (const [stem, group] of census.numbered)
+    if (group.isFamily) addRow(stem, 'family', [group], group.highest + 1);
+  await fanOutOver([...census.owned], async ([name, { groups }]) => {
+    const [cut, part, chunk] = ['cut', 'part', 'chunk'].map((kind) => groups.get(kind));
+    if (cut) result.awaitingCleanup.push({ key: toName(name), bytes: cut.memory, by: 'migrate cleanup' });
+    if (part) addRow(name, 'object', [part]);
+    if (chunk) addRow(name, 'chunked', [chunk], chunk.keys);
+    if (![...groups.keys()].some((kind) => kind.includes(' '))) return;
+    try {
+      addSharded(name, (await new StoredKey(connection, name).load()).manifest, groups);
+    } catch (error) {
+      if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
+      result.notices.push(messageOf(error));
+    }
+  });
+  return result;
+}

@@ -1,0 +1,89 @@
+import { readFile } from 'node:fs/promises';
+import { invalidArgument } from '../arguments';
+import { type Bytes, toBytes } from '../redis/bytes';
+import type { KeyRow, ScanReport } from './scan-report';
+
+const KEY_LISTS = ['bigKeys', 'noticeKeys', 'topByBytes', 'topByElements', 'shardedKeys'] as const;
+
+function isFigure(value: unknown): boolean {
+  return value === null || Number.isFinite(value);
+}
+
+function isReport(report: ScanReport | null): report is ScanReport {
+  return (
+    typeof report?.at === 'string' &&
+    [report.keysScanned, report.bytesScanned].every(Number.isFinite) &&
+    KEY_LISTS.every(
+      (list) =>
+        Array.isArray(report[list]) &&
+        report[list].every((row) => isName(row?.key) && isFigure(row.bytes) && isFigure(row.elements)),
+    ) &&
+    Array.isArray(report.templates) &&
+    report.templates.every((row) => isName(row?.template) && Number.isFinite(row.bytes))
+  );
+}
+
+function isName(name: unknown): boolean {
+  return typeof name === 'string' || Buffer.isBuffer(name);
+}
+
+/** Undoes what `--json` does to a name that is not UTF-8. */
+function reviveNames(this: Record<string, unknown>, field: string, value: unknown): unknown {
+  const exact = this[`${field}Base64`];
+  return typeof exact === 'string' ? Buffer.from(exact, 'base64') : value;
+}
+
+/** Reads what `keyshard scan --json` printed. */
+export async function readReport(path: string): Promise<ScanReport> {
+  const fail = (problem: string): never => {
+    throw invalidArgument(`${path} is not a report from \`keyshard scan --json\`: ${problem}.`);
+  };
+  const bytes = await readFile(path).catch((error: Error) => fail(error.message));
+  let report: ScanReport | null = null;
+  try {
+    report = JSON.parse(
+      new TextDecoder('utf-8', { fatal: true }).decode(bytes),
+      reviveNames,
+    ) as ScanReport | null;
+  } catch (error) {
+    fail(
+      error instanceof SyntaxError
+        ? `it is not JSON (${error.message})`
+        : 'it is not UTF-8 text; save it as UTF-8',
+    );
+  }
+  return isReport(report) ? report : fail('some of its fields are missing or wrong');
+}
+
+function difference(now: number | null, before: number | null): number | null {
+  return now === null || before === null ? null : now - before;
+}
+
+export function withGrowth(report: ScanReport, earlier: ScanReport): ScanReport {
+  const rowsBefore = new Map<Bytes, KeyRow>(
+    KEY_LISTS.flatMap((list) => earlier[list].map((row) => [toBytes(row.key), row] as const)),
+  );
+  const bytesBefore = new Map(earlier.templates.map(({ template, bytes }) => [toBytes(template), bytes]));
+  const grown = (row: KeyRow): KeyRow => {
+    const before = rowsBefore.get(toBytes(row.key));
+    return {
+      ...row,
+      growth: before
+        ? { elements: difference(row.elements, before.elements), bytes: difference(row.bytes, before.bytes) }
+        : null,
+    };
+  };
+  return {
+    ...report,
+    ...Object.fromEntries(KEY_LISTS.map((list) => [list, report[list].map(grown)])),
+    templates: report.templates.map((row) => ({
+      ...row,
+      growthBytes: difference(row.bytes, bytesBefore.get(toBytes(row.template)) ?? null),
+    })),
+    growth: {
+      since: earlier.at,
+      keys: report.keysScanned - earlier.keysScanned,
+      bytes: report.bytesScanned - earlier.bytesScanned,
+    },
+  };
+}

@@ -1,0 +1,97 @@
+import type { TemplateRow } from './templates';
+
+export interface Limits {
+  maxStringBytes: number;
+  /** A string over this is a notice, not a finding. */
+  noticeStringBytes: number;
+  maxElements: number;
+  maxBytes: number;
+}
+
+export const DEFAULT_LIMITS: Limits = {
+  maxStringBytes: 1_000_000,
+  noticeStringBytes: 10_000,
+  maxElements: 10_000,
+  maxBytes: 10_000_000,
+};
+
+export interface Size {
+  elements: number | null;
+  bytes: number | null;
+}
+
+export interface KeyRow extends Size {
+  /** For a family, the part of the names that comes before the number. */
+  key: string | Buffer;
+  type: string;
+  /** `family` is keys sharded by hand. All but `plain` are several keys in one row. */
+  layout: 'plain' | 'sharded' | 'family' | 'object' | 'chunked';
+  /** Null if its keys are on several nodes. */
+  node: string | null;
+  /** Which limits its biggest key passes. */
+  over: ('elements' | 'bytes')[];
+  shards?: number;
+  fullestShard?: Size;
+  /** The fullest shard's elements over the mean: 1 is even. */
+  balance?: number;
+  /** Since an earlier report. Null if that did not list this key. */
+  growth?: Size | null;
+}
+
+export interface NodeRow {
+  address: string;
+  keys: number;
+  /** These three are null where INFO is blocked. */
+  memoryBytes: number | null;
+  opsPerSecond: number | null;
+  connections: number | null;
+}
+
+export interface SlowRow {
+  key: string | Buffer;
+  commands: string[];
+  count: number;
+  worstMs: number;
+  isBigKey: boolean;
+}
+
+export interface Advice {
+  /** A line for redis.conf. */
+  line: string;
+  reason: string;
+}
+
+/** It holds names and sizes, and never a stored value. */
+export interface ScanReport {
+  /** ISO 8601. */
+  at: string;
+  limits: Limits;
+  keysScanned: number;
+  bytesScanned: number;
+  /** The keys over a limit, biggest first: all of them, or the first 10,000 of `bigKeyCount`. */
+  bigKeys: KeyRow[];
+  bigKeyCount: number;
+  noticeKeys: KeyRow[];
+  noticeCount: number;
+  topByBytes: KeyRow[];
+  topByElements: KeyRow[];
+  /** Sharded keys and families, whether or not they are over a limit. */
+  shardedKeys: KeyRow[];
+  awaitingCleanup: { key: string | Buffer; bytes: number; by: 'cleanup' | 'migrate cleanup' }[];
+  templates: (TemplateRow & { growthBytes?: number | null })[];
+  nodes: NodeRow[];
+  /** The busiest node over the mean: 1 is even. */
+  skew: Record<'memoryBytes' | 'opsPerSecond' | 'connections', number | null>;
+  slowKeys: SlowRow[];
+  advice: Advice[];
+  /** What is missing from this report, and why. */
+  notices: string[];
+  growth?: { since: string; keys: number; bytes: number };
+}
+
+export function limitsPassed(type: string, { elements, bytes }: Size, limits: Limits): KeyRow['over'] {
+  const over: KeyRow['over'] = (elements ?? 0) > limits.maxElements ? ['elements'] : [];
+  return (bytes ?? 0) > (type === 'string' ? limits.maxStringBytes : limits.maxBytes)
+    ? [...over, 'bytes']
+    : over;
+}

@@ -1,0 +1,214 @@
+import { onlyKnownOptions, wholeNumber } from '../arguments';
+import { KeyshardError, messageOf } from '../errors';
+import { sum } from '../format';
+import { KeyPattern } from '../layout/key-pattern';
+import { checkPaceOptions, Pacer } from '../move/runner/pacer';
+import { type Bytes, toBytes } from '../redis/bytes';
+import type { RedisClient } from '../redis/client';
+import type { Keyword } from '../redis/command';
+import { Connection } from '../redis/connection';
+import { isReplyError, isTransient } from '../redis/failures';
+import { fanOutOver } from '../redis/fan-out';
+import { assertSameTopology, escapeGlob } from '../redis/keyspace';
+import { primaries, type Primary, type PrimaryInfo, readInfo } from '../redis/nodes';
+import { Census, type Located, MAX_FINDINGS, plainRow, stemOf } from './census';
+import { groupedRows } from './grouped-rows';
+import { DEFAULT_SAMPLES, Measurer, pacedNames, type Walk } from './measure';
+import { DEFAULT_LIMITS, type KeyRow, type Limits, type ScanReport } from './scan-report';
+import { nodeRow, otherDatabases, settingsAdvice, skewOf, slowKeys } from './server-facts';
+
+export interface WalkOptions {
+  /** A SCAN pattern. Default: every key. */
+  match?: string;
+  /** Keys a second, on each node. By default as fast as the node's latency allows. */
+  rate?: number;
+  signal?: AbortSignal;
+}
+
+export interface ScanOptions extends WalkOptions, Partial<Limits> {
+  /** The length of each ranking. Default 20. */
+  top?: number;
+  /** How many elements of a key MEMORY USAGE may look at. Default 10,000. */
+  samples?: number;
+  onProgress?: (keysScanned: number) => void;
+}
+
+const MAX_TEMPLATES = 200;
+
+export function walkFor(connection: Connection, { match, rate, signal }: WalkOptions): Walk {
+  return {
+    connection,
+    pattern:
+      match === undefined && connection.prefix === ''
+        ? undefined
+        : new KeyPattern((escapeGlob(connection.prefix) + toBytes(match ?? '*')) as Bytes),
+    pacer: new Pacer(connection, { rate, onlyReads: true }),
+    checkpoint: () =>
+      signal?.aborted
+        ? Promise.reject(new KeyshardError('INTERRUPTED', 'Interrupted. There is no report.'))
+        : Promise.resolve(),
+  };
+}
+
+/** A node that is missing from a report would look like one with no problems. */
+export async function orNoReport<Result>(work: Promise<Result>, node?: Primary): Promise<Result> {
+  try {
+    return await work;
+  } catch (error) {
+    if (error instanceof KeyshardError || !(isTransient(error) || isReplyError(error))) throw error;
+    const code = isTransient(error) ? 'UNAVAILABLE' : 'REDIS_ERROR';
+    throw new KeyshardError(
+      code,
+      `There is no report, because ${node?.address ?? 'a node'} could not be read: ${messageOf(error)}`,
+      { cause: error },
+    );
+  }
+}
+
+export async function readNodes(connection: Connection, section?: Keyword): Promise<PrimaryInfo[]> {
+  const nodes = await orNoReport(primaries(connection));
+  return fanOutOver(nodes, async (node) => ({
+    ...node,
+    info: await orNoReport(readInfo(connection, node, section), node),
+  }));
+}
+
+function biggest(rows: KeyRow[], figure: 'bytes' | 'elements', count: number): KeyRow[] {
+  return rows
+    .sort((a, b) => (b[figure] ?? 0) - (a[figure] ?? 0) || (b.elements ?? 0) - (a.elements ?? 0))
+    .slice(0, count);
+}
+
+/** Finds the big keys on every primary. It reads no key's contents, and changes nothing. */
+export async function scanKeys(client: RedisClient, options: ScanOptions = {}): Promise<ScanReport> {
+  onlyKnownOptions('A scan', options, [
+    'match',
+    'rate',
+    'signal',
+    'top',
+    'samples',
+    'onProgress',
+    ...Object.keys(DEFAULT_LIMITS),
+  ]);
+  checkPaceOptions(options);
+  const limits = { ...DEFAULT_LIMITS };
+  for (const name of Object.keys(limits) as (keyof Limits)[])
+    limits[name] = wholeNumber(name, options[name] ?? limits[name], 0);
+  const top = wholeNumber('top', options.top ?? 20, 1, MAX_FINDINGS);
+  const connection = Connection.of(client);
+  const measurer = new Measurer(
+    connection,
+    wholeNumber('samples', options.samples ?? DEFAULT_SAMPLES, 1, 1_000_000),
+  );
+  const census = new Census(limits, top);
+  const failure = new AbortController();
+  const signal = AbortSignal.any([failure.signal, ...(options.signal ? [options.signal] : [])]);
+
+  const scanOne = async (node: PrimaryInfo): Promise<number> => {
+    let keys = 0;
+    for await (const names of pacedNames(walkFor(connection, { ...options, signal }), node)) {
+      for (const key of await measurer.measure(names)) census.add({ ...key, node: node.address });
+      keys += names.length;
+      options.onProgress?.(census.keys);
+    }
+    const isSameProcess = (await readInfo(connection, node, 'SERVER'))?.run_id === node.info?.run_id;
+    if (!isSameProcess)
+      throw new KeyshardError(
+        'UNAVAILABLE',
+        `${node.address} restarted or failed over during the scan, so keys were missed. Run it again.`,
+      );
+    return keys;
+  };
+  // Read first, so that the traffic figures are not the scan's own.
+  const nodes = await readNodes(connection);
+  const stopOthers = (error: unknown): never => {
+    setImmediate(() => failure.abort());
+    throw error;
+  };
+  const keyCounts = await fanOutOver(nodes, (node) => orNoReport(scanOne(node), node).catch(stopOthers));
+  await orNoReport(assertSameTopology(connection, nodes));
+  return orNoReport(
+    compile(connection, census, nodes, keyCounts, { limits, top, knowsBytes: !measurer.isMemoryBlocked }),
+  );
+}
+
+async function compile(
+  connection: Connection,
+  census: Census,
+  nodes: PrimaryInfo[],
+  keyCounts: number[],
+  { limits, top, knowsBytes }: { limits: Limits; top: number; knowsBytes: boolean },
+): Promise<ScanReport> {
+  const grouped = await groupedRows(connection, census, limits, knowsBytes);
+  const inGroupedRow = new Set(
+    grouped.rows.filter(({ layout }) => layout !== 'family').map(({ key }) => toBytes(key)),
+  );
+  const isInFamily = (key: Located): boolean => census.numbered.get(stemOf(key)!)?.isFamily ?? false;
+  const rowsOf = (keys: Located[]): KeyRow[] =>
+    keys.filter((key) => !isInFamily(key) && !inGroupedRow.has(key.name)).map((key) => plainRow(key, limits));
+  const bigGroups = grouped.rows.filter(({ over }) => over.length > 0);
+  const foldedFindings = sum(
+    [...census.numbered.values()].map((group) => (group.isFamily ? group.findings : 0)),
+  );
+
+  const bigNames = new Set([
+    ...census.findings.sorted().map(({ name }) => name),
+    ...bigGroups.map(({ key }) => toBytes(key)),
+  ]);
+  const slow = await slowKeys(connection, nodes, (name) => bigNames.has(name));
+  const { advice, isPartial } = await settingsAdvice(
+    connection,
+    nodes,
+    grouped.rows.some(({ layout }) => layout === 'sharded'),
+  );
+  const nodeRows = nodes.map((node, at) => nodeRow(node, keyCounts[at]!));
+  const notices = [
+    !knowsBytes &&
+      'MEMORY is blocked, so collections have no size in bytes, and are judged by their elements alone.',
+    !slow && 'SLOWLOG is blocked, so slow commands are not shown.',
+    isPartial && 'CONFIG is blocked, so the lazy-free settings were not checked.',
+    nodes.some(({ info }) => !info) &&
+      "INFO is blocked, so the nodes' memory, traffic, connections and eviction policy are not shown.",
+    census.owned.hasDropped &&
+      'There are very many sharded keys, so the smallest are left out or counted short.',
+  ];
+  return {
+    at: new Date().toISOString(),
+    limits,
+    keysScanned: census.keys,
+    bytesScanned: census.memory,
+    bigKeys: biggest([...rowsOf(census.findings.sorted()), ...bigGroups], 'bytes', MAX_FINDINGS),
+    bigKeyCount: census.findings.seen - foldedFindings + bigGroups.length,
+    noticeKeys: rowsOf(census.notices.sorted()),
+    noticeCount: census.notices.seen,
+    topByBytes: biggest(
+      [...rowsOf(census.byBytes.sorted()), ...grouped.rows.filter(({ bytes }) => bytes !== null)],
+      'bytes',
+      top,
+    ),
+    topByElements: biggest(
+      [...rowsOf(census.byElements.sorted()), ...grouped.rows.filter(({ elements }) => elements !== null)],
+      'elements',
+      top,
+    ),
+    shardedKeys: biggest(
+      grouped.rows.filter(({ shards }) => shards !== undefined),
+      'bytes',
+      MAX_FINDINGS,
+    ),
+    awaitingCleanup: grouped.awaitingCleanup.sort((a, b) => b.bytes - a.bytes),
+    templates: census.templates
+      .rows()
+      .sort((a, b) => b.bytes - a.bytes || b.keys - a.keys)
+      .slice(0, MAX_TEMPLATES),
+    nodes: nodeRows,
+    skew: skewOf(nodeRows),
+    slowKeys: slow?.slice(0, top) ?? [],
+    advice,
+    notices: [
+      ...notices.filter((notice) => notice !== false),
+      ...grouped.notices,
+      ...otherDatabases(connection, nodes),
+    ],
+  };
+}

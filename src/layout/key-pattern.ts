@@ -1,0 +1,38 @@
+import type { Bytes } from '../redis/bytes';
+import { parseCompanion } from './names';
+
+function escaped(character: string): string {
+  return `\\x${character.charCodeAt(0).toString(16).padStart(2, '0')}`;
+}
+
+function translate(token: string): string {
+  if (token.startsWith('*')) return '[^]*';
+  if (token === '?') return '[^]';
+  if (token.length === 1 || !token.startsWith('[')) return escaped(token.at(-1)!);
+  const [, negation, members] = /^\[(\^?)([^]*)\]$/.exec(token)!;
+  const ranges = members!.replace(
+    /\\([^])|([^])-([^])|[^]/g,
+    (one, quoted?: string, from?: string, to?: string) =>
+      from ? [from, to!].sort().map(escaped).join('-') : escaped(quoted ?? one),
+  );
+  return `[${negation}${ranges}]`;
+}
+
+/**
+ * A SCAN pattern that also takes in keyshard's own keys for the user keys that match. Redis cannot do that
+ * itself, since their names have a tag inserted and a suffix added.
+ */
+export class KeyPattern {
+  /** For the server: it lets through all that `matches` may accept. */
+  readonly coarse: Bytes;
+  private readonly exact: RegExp;
+
+  constructor(glob: Bytes) {
+    this.coarse = `${/^[^*?[\\{]*/.exec(glob)![0]}*` as Bytes;
+    this.exact = new RegExp(`^${glob.replace(/\*+|\[(?:\\[^]|[^\]\\])*\]|\\[^]|[^]/g, translate)}$`);
+  }
+
+  matches(name: Bytes): boolean {
+    return this.exact.test(parseCompanion(name)?.key ?? name);
+  }
+}
