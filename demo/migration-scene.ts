@@ -1,5 +1,13 @@
 import { isDeepStrictEqual } from 'node:util';
-import { BoundedList, json, ShardedHash, SplitObject } from '../src';
+import {
+  BoundedList,
+  ChunkedString,
+  json,
+  ShardedHash,
+  ShardedSet,
+  ShardedSortedSet,
+  SplitObject,
+} from '../src';
 import type { Deployment } from '../test/support/deployment';
 import { fill } from './online-users';
 import { heading, keyshard } from './stage';
@@ -8,6 +16,10 @@ interface Product {
   price: number;
   stock: number;
   description: string;
+}
+
+function numbers(count: number): number[] {
+  return Array.from({ length: count }, (_, index) => index);
 }
 
 export async function migrationScene(deployment: Deployment): Promise<boolean> {
@@ -22,10 +34,19 @@ export async function migrationScene(deployment: Deployment): Promise<boolean> {
     );
   await redis.set('product:890', '{"price":1,"supplier":9007199254740993}');
 
+  await redis.sadd('followers', numbers(20_000));
+  await redis.zadd('leaderboard', ...numbers(20_000).flatMap((player) => [player, `player ${player}`]));
+  await redis.set('config', 'x'.repeat(2_400_000));
+  await Promise.all(numbers(400).map((session) => redis.hset(`sessions:${session % 8}`, session, 'open')));
+
   await keyshard(deployment, 'migrate', 'up', '--yes');
   await keyshard(deployment, 'migrate', 'cleanup', '--yes');
 
   const found = {
+    followers: await new ShardedSet(redis, 'followers').scard(),
+    leader: await new ShardedSortedSet(redis, 'leaderboard').zrevrange(0, 0),
+    config: (await new ChunkedString(redis, 'config').get())?.length,
+    sessions: await new ShardedHash(redis, 'sessions').hlen(),
     cart: await new ShardedHash(redis, 'cart:wholesale').hlen(),
     feed: [await redis.llen('feed'), await new BoundedList(redis, 'feed', { max: 100 }).lindex(0)],
     product: await new SplitObject(redis, 'product', {
@@ -35,6 +56,10 @@ export async function migrationScene(deployment: Deployment): Promise<boolean> {
   };
   console.log('\nRead back:', found);
   return isDeepStrictEqual(found, {
+    followers: 20_000,
+    leader: ['player 19999'],
+    config: 2_400_000,
+    sessions: 400,
     cart: 20_000,
     feed: [100, 'post 49999'],
     product: { price: 19.9, stock: 5 },

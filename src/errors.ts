@@ -22,6 +22,7 @@ export type ErrorCode =
   | 'LOAD_FAILED'
   | 'OVERLOADED'
   | 'RATE_LIMITED'
+  | 'VERSION_GONE'
   | 'SLOT_MIGRATING'
   | 'REDIS_ERROR'
   | 'UNAVAILABLE'

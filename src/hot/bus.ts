@@ -124,9 +124,9 @@ export class Bus {
   private connect(): Subscriber | undefined {
     const { client } = this.connection;
     // A message reaches every node of a cluster, and ioredis's own cluster subscriber hides its reconnects.
-    const nodes = (
-      client.isCluster ? (client as unknown as { nodes(): unknown }).nodes() : [client]
-    ) as Subscriber[];
+    const nodes = (client.isCluster
+      ? [...this.connection.nodeClients.values()]
+      : [client]) as unknown as Subscriber[];
     const subscriber = nodes[Math.floor(Math.random() * nodes.length)]?.duplicate(SUBSCRIBER_OPTIONS);
     subscriber?.on('error', () => undefined);
     subscriber?.on('close', () => this.subscriber === subscriber && this.drop());

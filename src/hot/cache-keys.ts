@@ -7,6 +7,7 @@ export interface Place {
   readonly key: Bytes;
 }
 
+export const ROUTES_SUFFIX = 'cache.routes';
 export const READS_SUFFIX = 'cache.reads';
 
 /** The names that one cache uses. They start as `<name>:<id>` does, but are never that key. */
@@ -28,7 +29,7 @@ export class CacheKeys {
 
   /** The route table, then the fleet's read counts for this second and the last. */
   get fleet(): Bytes[] {
-    return ['cache.routes', 'cache.counting', READS_SUFFIX].map((suffix) => this.shared.companion(suffix));
+    return [ROUTES_SUFFIX, 'cache.counting', READS_SUFFIX].map((suffix) => this.shared.companion(suffix));
   }
 
   limit(slot: number): Bytes {

@@ -3,7 +3,7 @@ import { hasCode, KeyshardError, messageOf } from '../errors';
 import { type Bytes, toBytes, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
-import { explain } from '../redis/failures';
+import { explain, explained } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import type { Codec } from '../structures/codecs';
 import { parseJson, stringifyJson } from '../structures/json-text';
@@ -44,7 +44,6 @@ const JSON_WITH_DATES: Codec<unknown> = {
   encode: (value) => stringifyJson(value, { allowDates: true }),
   decode: parseJson,
 };
-const SUBSCRIBE_SHARE_OF_WAIT = 1 / 4;
 const DEFAULT_PIN_MS = 3_600_000;
 
 function idText(id: unknown): string {
@@ -212,9 +211,7 @@ export class HotCache<T = unknown> {
 
   async audit(): Promise<Audit> {
     await this.exchangeNow();
-    return audit(this.connection, this.keys, this.guard, this.routes).catch((error: unknown) => {
-      throw explain(error, this.name, 'read');
-    });
+    return explained(this.name, 'read', () => audit(this.connection, this.keys, this.guard, this.routes));
   }
 
   stats(): CacheStats {

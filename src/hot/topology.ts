@@ -1,7 +1,7 @@
 import { hashField } from '../layout/routing';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
-import { owns, primaries, type Primary } from '../redis/nodes';
+import { owns, primaries, type Primary, slotOn } from '../redis/nodes';
 
 const REFRESH_MS = 2000;
 
@@ -27,10 +27,6 @@ export class Topology {
   replicaSlots(key: Bytes, homeSlot: number, count: number): number[] {
     const home = this.nodes.indexOf(this.ownerOf(homeSlot)!);
     const others = [...this.nodes.slice(home + 1), ...this.nodes.slice(0, Math.max(home, 0))].slice(0, count);
-    const seed = hashField(key);
-    return others.map(({ ranges }) => {
-      const [first, last] = ranges[seed % ranges.length]!;
-      return first + (seed % (last - first + 1));
-    });
+    return others.map((node) => slotOn(node, hashField(key)));
   }
 }

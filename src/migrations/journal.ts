@@ -19,14 +19,20 @@ export class Journal {
 
   /** Keeps an earlier note: a resumed run finds the key already changed. */
   async note(key: Bytes, text: string): Promise<void> {
-    const bucket = this.bucket(shardOf(key, BUCKETS));
-    if (!(await this.connection.call<Bytes | null>('HGET', bucket, key)))
-      await this.connection.call('HSET', bucket, key, text as Bytes);
+    if (!(await this.get(key))) await this.set(key, text);
+  }
+
+  get(key: Bytes): Promise<string | null> {
+    return this.connection.call('HGET', this.bucket(shardOf(key, BUCKETS)), key);
+  }
+
+  async set(key: Bytes, text: string): Promise<void> {
+    await this.connection.call('HSET', this.bucket(shardOf(key, BUCKETS)), key, text as Bytes);
   }
 
   /** The key stays listed, with an empty note, so that cleanup still finds it. */
   async markUndone(key: Bytes): Promise<void> {
-    await this.connection.call('HSET', this.bucket(shardOf(key, BUCKETS)), key, '');
+    await this.set(key, '');
   }
 
   async *pages(): AsyncGenerator<Element[]> {

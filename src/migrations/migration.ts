@@ -45,6 +45,8 @@ export interface Effects {
   changed: number;
   splits: SplitPlan[];
   lists: ListPlan[];
+  /** Strings that are chunked, and families that are imported. */
+  others: { key: string | Buffer; summary: string }[];
   /** The total size of each part, over all objects. */
   bytesByPart: Record<string, number>;
   /** Memory that the change takes for good, beyond what the lists above show. */
@@ -57,7 +59,16 @@ export interface Effects {
 export const MAX_LISTED = 1000;
 
 export function noEffects(): Effects {
-  return { changed: 0, splits: [], lists: [], bytesByPart: {}, extraBytes: 0, skipped: [], skippedCount: 0 };
+  return {
+    changed: 0,
+    splits: [],
+    lists: [],
+    others: [],
+    bytesByPart: {},
+    extraBytes: 0,
+    skipped: [],
+    skippedCount: 0,
+  };
 }
 
 export function addListed<Item>(list: Item[], item: Item): void {
@@ -91,6 +102,8 @@ export interface Migration {
   up(work: Work): Promise<Effects>;
   /** @internal */
   down(work: Work): Promise<Effects>;
+  /** @internal Throws if cleanup would lose data. */
+  checkCleanup?(work: Work): Promise<void>;
   /** @internal */
   cleanup(work: Work): Promise<Effects>;
 }

@@ -5,7 +5,7 @@ import { checkPaceOptions, type PaceOptions, Pacer } from '../move/runner/pacer'
 import { toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
-import { explain } from '../redis/failures';
+import { explain, explained } from '../redis/failures';
 import { loadMigrations, type MigrationFile } from './files';
 import { type Entry, Ledger, migrationId } from './ledger';
 import { type Effects, type MigrationProgress, noEffects, type Work } from './migration';
@@ -120,9 +120,13 @@ export class Migrator {
   }
 
   down(range: Range = {}): Promise<MigrationOutcome[]> {
-    return this.run('down', range, async (work, { file }, record) => {
+    return this.run('down', range, async (work, { file, entry }, record) => {
       await record({ state: 'reverting', cleanup: 'due' });
-      const effects = await file.migration.down(work);
+      const effects = await file.migration.down(work).catch(async (error: unknown) => {
+        // It refused before it changed anything.
+        if (hasCode(error, 'IRREVERSIBLE')) await record(entry!);
+        throw error;
+      });
       await record({ state: 'reverted', cleanup: 'due' });
       return effects;
     });
@@ -134,6 +138,7 @@ export class Migrator {
       const [isReverted, { journal }] = [entry!.state === 'reverted', work];
       const isFinal =
         entry!.isFinal || (!isReverted && file.migration.isFinalAfterCleanup && !(await journal.isEmpty()));
+      await file.migration.checkCleanup?.(work);
       // Recorded before anything is freed, so that a killed cleanup cannot pass for none.
       await record({ ...entry!, isFinal });
       const effects = await file.migration.cleanup(work);
@@ -181,9 +186,7 @@ export class Migrator {
 
   private async withLedger<Result>(use: (ledger: Ledger) => Promise<Result>): Promise<Result> {
     const ledger = new Ledger(this.connection, this.options.ledger);
-    return use(ledger).catch((error: unknown) => {
-      throw explain(error, ledger.key, 'read');
-    });
+    return explained(ledger.key, 'read', () => use(ledger));
   }
 
   private async known(ledger: Ledger): Promise<Known[]> {

@@ -1,4 +1,5 @@
 import { invalidArgument } from '../arguments';
+import { KeyPattern } from '../layout/key-pattern';
 import { parseCompanion } from '../layout/names';
 import { type Bytes, nameToBytes, toBytes } from '../redis/bytes';
 import { escapeGlob, scanKeyspace } from '../redis/keyspace';
@@ -6,7 +7,7 @@ import { printable } from '../redis/quoting';
 import type { Work } from './migration';
 
 /** One key, or a SCAN pattern. */
-export type Selection = { key: string | Buffer; match?: never } | { match: string; key?: never };
+export type Selection = { key: string | Buffer; match?: never } | { match: string | Buffer; key?: never };
 
 export function checkName(option: string, name: unknown): Bytes {
   const bytes = nameToBytes(option, name);
@@ -23,17 +24,26 @@ export function checkSelection({ key, match }: Selection): string {
 }
 
 /** Pages of full key names, paced, and without keyshard's own keys. A name may come again in a later page. */
-export async function* matching(
+export async function* matching(work: Work, glob: Bytes): AsyncGenerator<Bytes[]> {
+  for await (const page of paced(work, (escapeGlob(work.connection.prefix) + glob) as Bytes)) {
+    yield page.filter((name) => name !== work.ledgerKey && !parseCompanion(name));
+  }
+}
+
+/** Pages of keyshard's own keys for the user keys that match, whether or not those still exist. */
+export async function* companionsMatching(
   work: Work,
-  pattern: Bytes,
-  keepsCompanions = false,
-): AsyncGenerator<Bytes[]> {
-  const { connection, pacer, checkpoint } = work;
-  for await (const page of scanKeyspace(connection, (escapeGlob(connection.prefix) + pattern) as Bytes)) {
+  glob: Bytes,
+): AsyncGenerator<{ key: Bytes; suffix: string }[]> {
+  const pattern = new KeyPattern((escapeGlob(work.connection.prefix) + glob) as Bytes);
+  for await (const page of paced(work, pattern.coarse))
+    yield page.filter((name) => pattern.matches(name)).flatMap((name) => parseCompanion(name) ?? []);
+}
+
+async function* paced({ connection, pacer, checkpoint }: Work, match: Bytes): AsyncGenerator<Bytes[]> {
+  for await (const page of scanKeyspace(connection, match)) {
     await pacer.turn(0, checkpoint);
-    yield [...new Set(page)].filter(
-      (name) => name !== work.ledgerKey && (keepsCompanions || !parseCompanion(name)),
-    );
+    yield [...new Set(page)];
   }
 }
 

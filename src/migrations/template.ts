@@ -5,6 +5,15 @@ import { invalidArgument } from '../arguments';
 /** For each kind, the options that a new file starts with. An empty name keeps it from running unedited. */
 const BLANK_OPTIONS = {
   shardHash: ["key: '', // or match: 'cart:*', with minSize", "shards: 'auto',"],
+  shardSet: ["key: '',", "shards: 'auto',"],
+  shardSortedSet: ["key: '',", "shards: 'auto',"],
+  chunkString: ["key: '', // or match: 'blob:*', with minSize in bytes"],
+  importShards: [
+    "key: '',",
+    "from: '', // 'old' for old:0, old:1 and so on",
+    'count: 256,',
+    "shards: 'auto',",
+  ],
   boundList: [
     "key: '', // or match: 'recent:*'",
     'max: 100,',

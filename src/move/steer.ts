@@ -2,7 +2,7 @@ import { KeyshardError } from '../errors';
 import { destination, type Manifest, mentions } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import type { RedisClient } from '../redis/client';
-import { explain } from '../redis/failures';
+import { explained } from '../redis/failures';
 import { missingKey } from './plan/plan';
 import { hasClosedShard } from './protocol/finish';
 import { reportOwnTouch, setPaused } from './protocol/progress-record';
@@ -16,9 +16,7 @@ export async function onKey<Result>(
   work: (key: StoredKey) => Promise<Result>,
 ): Promise<Result> {
   const key = StoredKey.of(client, name);
-  return work(key).catch((error: unknown) => {
-    throw explain(error, key.name, 'read');
-  });
+  return explained(key.name, 'read', () => work(key));
 }
 
 export function assertExists(layout: Layout): void {

@@ -66,6 +66,28 @@ export class Values<T> {
     }
   }
 
+  /** These two never hold a value as Bytes, which for a huge one would be another copy. */
+  async encodeBuffer(value: unknown): Promise<Uint8Array> {
+    try {
+      const stored = await this.codec.encode(value as T);
+      return stored instanceof Uint8Array
+        ? stored
+        : typeof stored === 'string'
+          ? Buffer.from(stored)
+          : toBuffer(storedBytes(stored));
+    } catch (error) {
+      return this.fail('write', error, undefined);
+    }
+  }
+
+  async decodeBuffer(stored: Buffer): Promise<T> {
+    try {
+      return await (this.codec.binary ? this.codec.decode(stored) : this.codec.decode(stored.toString()));
+    } catch (error) {
+      return this.fail('read', error, undefined);
+    }
+  }
+
   decodeOrNull(stored: Bytes | null, field?: Bytes): T | null | Promise<T> {
     return stored === null ? null : this.decode(stored, field);
   }

@@ -1,5 +1,5 @@
 import type { Redis } from 'ioredis';
-import { ShardedHash } from '../../src';
+import { ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
 import { collect } from '../support/data';
 import type { State, Verb } from './history';
 
@@ -31,6 +31,41 @@ export const SUBJECTS = {
       contents: async () =>
         new Map((await collect(hash.entries())).map(([field, value]) => [field, Number(value)])),
       length: () => hash.hlen(),
+    };
+  },
+  set(redis: Redis, key: string): Subject {
+    const set = new ShardedSet(redis, key);
+    return {
+      calls: {
+        read: async (member) => ((await set.sismember(member)) ? 0 : null),
+        write: (member) => set.sadd(member),
+        remove: (member) => set.srem(member),
+      },
+      stored: () => 0,
+      fill: (raw, name, entries) =>
+        raw.sadd(
+          name,
+          entries.map(([member]) => member),
+        ),
+      contents: async () => new Map((await collect(set.values())).map((member) => [member, 0])),
+      length: () => set.scard(),
+    };
+  },
+  zset(redis: Redis, key: string): Subject {
+    const board = new ShardedSortedSet(redis, key);
+    return {
+      calls: {
+        read: (member) => board.zscore(member),
+        write: (member, score) => board.zadd(score, member),
+        insert: (member, score) => board.zadd('NX', score, member),
+        remove: (member) => board.zrem(member),
+        add: (member, amount) => board.zincrby(amount, member),
+      },
+      stored: (score) => score,
+      fill: (raw, name, entries) => raw.zadd(name, ...entries.flatMap(([member, score]) => [score, member])),
+      contents: async () =>
+        new Map((await collect(board.entries())).map(([member, score]) => [member, Number(score)])),
+      length: () => board.zcard(),
     };
   },
 };

@@ -12,6 +12,11 @@ import {
   ShardedHash,
   SplitObject,
   BoundedList,
+  ChunkedString,
+  ShardedCounter,
+  ShardedSet,
+  ShardedSortedSet,
+  scanKeys,
   number,
 } from '../../src';
 import { fields, split } from '../support/data';
@@ -122,9 +127,45 @@ async function listAndObjectContract(redis: v6.Redis, raw: v6.Redis) {
   );
 }
 
+async function otherTypesContract(redis: v6.Redis) {
+  const [set, board] = [new ShardedSet(redis, 'set'), new ShardedSortedSet(redis, 'board')];
+  await Promise.all([set.sadd('a', '值'), board.zadd(1.5, 'a', '-inf', 'b')]);
+  for (const shards of [3, 1]) {
+    await Promise.all([split(redis, 'set', shards), split(redis, 'board', shards)]);
+    assert.deepEqual(
+      [await set.smismember('值', 'x'), await set.scard(), await set.sadd('a')],
+      [[1, 0], 2, 0],
+    );
+    assert.deepEqual(
+      [
+        await board.zscore('b'),
+        await board.zmscore('a', 'x'),
+        await board.zincrby(0, 'a'),
+        await board.zadd('INCR', 0, 'a'),
+      ],
+      ['-inf', ['1.5', null], '1.5', '1.5'],
+    );
+    assert.deepEqual(
+      [await board.zrevrange(0, -1, 'WITHSCORES'), await board.zrank('a'), await board.zcount(0, 2)],
+      [['a', '1.5', 'b', '-inf'], 1, 1],
+    );
+  }
+  const [blob, stock] = [new ChunkedString(redis, 'blob'), new ShardedCounter(redis, 'stock')];
+  await Promise.all([blob.set('值'.repeat(150_000)), stock.add(5)]);
+  assert.deepEqual(
+    [await blob.get(), await stock.take(4), await stock.take(2), await stock.total()],
+    ['值'.repeat(150_000), true, false, 1],
+  );
+  assert.deepEqual(
+    (await scanKeys(redis, { maxElements: 10 })).bigKeys.map(({ elements }) => elements),
+    [300],
+  );
+}
+
 async function contract(deployment: Deployment, library: object, options: Record<string, any>) {
   const connect = () => deployment.connect(options, library);
   await hashContract(deployment, connect, options.keyPrefix);
+  await otherTypesContract(connect());
   await listAndObjectContract(connect(), deployment.connect({ keyPrefix: options.keyPrefix }));
 }
 

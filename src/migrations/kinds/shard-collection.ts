@@ -7,7 +7,7 @@ import { createSharded, isAbsent } from '../../move/access/creation';
 import { wrongType } from '../../move/access/placement';
 import { length } from '../../move/access/whole';
 import { checkShardCount, type Goal, type SplitPlan } from '../../move/plan/plan';
-import { type CollectionType, HASH } from '../../move/protocol/collection-types';
+import { type CollectionType, HASH, SET, SORTED_SET } from '../../move/protocol/collection-types';
 import { planStoredKey, Split } from '../../move/split';
 import { abortStoredKey, cleanupStoredKey } from '../../move/steer';
 import { type Bytes, toName } from '../../redis/bytes';
@@ -189,4 +189,12 @@ class ShardCollection implements Migration {
 /** Moves live hashes to `shards` shards. `down` moves each back to the count that it had. */
 export function shardHash(options: ShardOptions): Migration {
   return new ShardCollection('shardHash', HASH, options);
+}
+
+export function shardSet(options: ShardOptions): Migration {
+  return new ShardCollection('shardSet', SET, options);
+}
+
+export function shardSortedSet(options: ShardOptions): Migration {
+  return new ShardCollection('shardSortedSet', SORTED_SET, options);
 }

@@ -2,7 +2,7 @@ import { invalidArgument, onlyKnownOptions } from '../../arguments';
 import { KeyshardError } from '../../errors';
 import { plural } from '../../format';
 import { evictingNode, mayEvict } from '../../layout/eviction';
-import { KeyNames, parseCompanion } from '../../layout/names';
+import { KeyNames } from '../../layout/names';
 import { type Bytes, toBytes, toName } from '../../redis/bytes';
 import { fanOutOver } from '../../redis/fan-out';
 import { escapeGlob } from '../../redis/keyspace';
@@ -14,7 +14,7 @@ import { HashFields, type Members, membersOf } from '../../structures/object/mem
 import { checkPrefix, type PartDefinition, Partition } from '../../structures/object/partition';
 import { type Family, StoredObject } from '../../structures/object/stored-object';
 import { type Effects, MIGRATION, type Migration, noEffects, skip, type Work } from '../migration';
-import { matching } from '../selection';
+import { companionsMatching, matching } from '../selection';
 
 export interface SplitObjectsOptions {
   prefix: string | Buffer;
@@ -93,9 +93,9 @@ class SplitObjects implements Migration {
   /** A conversion keeps no copy. This frees the parts that old code's DEL or SET has left behind. */
   async cleanup(work: Work): Promise<Effects> {
     const [effects, family] = [noEffects(), this.family(work)];
-    for await (const names of matching(work, `${escapeGlob(this.prefix)}*:part.*` as Bytes, true)) {
-      await fanOutOver(names.map(parseCompanion), async (companion) => {
-        if (!companion?.suffix.startsWith('part.') || !isObjectOf(family, companion.key)) return;
+    for await (const companions of companionsMatching(work, `${escapeGlob(this.prefix)}*` as Bytes)) {
+      await fanOutOver(companions, async (companion) => {
+        if (!companion.suffix.startsWith('part.') || !isObjectOf(family, companion.key)) return;
         const swept = await new StoredObject(family, companion.key).sweep([
           companion.suffix.slice('part.'.length),
         ]);

@@ -5,9 +5,9 @@ import { shardOf } from '../../layout/routing';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import type { Bytes } from '../../redis/bytes';
 import type { Arg, Keyword } from '../../redis/command';
-import type { CollectionType } from '../protocol/collection-types';
+import { type CollectionType, OWN_COMMAND } from '../protocol/collection-types';
 import { Move } from '../protocol/move';
-import { expiringWrite, typeChecked } from '../protocol/resting-scripts';
+import { expiringWrite, ownCommand, typeChecked } from '../protocol/resting-scripts';
 import { closeShard } from '../protocol/transitions';
 
 export function wrongType(key: StoredKey, actual: string, expected: string): KeyshardError {
@@ -60,6 +60,8 @@ export class Shards {
       return connection.run(expiringWrite(this.type), slot, [data, gate], [name, ...args]);
     }
     const { slot, data } = this.address(shard);
+    if (name.startsWith(OWN_COMMAND))
+      return connection.run(ownCommand(this.type), slot, [data], [name, ...args]);
     return connection.send(slot, name, [data, ...args]);
   }
 

@@ -38,9 +38,19 @@ end`;
 /** Runs the user's command on `data`. An integer that Lua would round is read back as text. */
 export const USER_COMMAND = `
 local function userCommand(data, first)
+  if OWN[ARGV[first]] then return command(data, first) end
   local reply = redis.pcall(ARGV[first], data, unpack(ARGV, first + 1))
   if type(reply) == 'number' and math.abs(reply) >= 2 ^ 53 then return fetch(data, { ARGV[first + 1] })[1] end
   return reply
+end`;
+
+/** `command` runs ARGV from `first` on as a command on `key`: one of Redis's, or of the type's own. */
+const TYPE_DEFAULTS = `
+local OWN = {}
+local same = function(a, b) return a == b end
+local function command(key, first)
+  if OWN[ARGV[first]] then return OWN[ARGV[first]](key, unpack(ARGV, first + 1)) end
+  return redis.call(ARGV[first], key, unpack(ARGV, first + 1))
 end`;
 
 export type TypedScript = (type: CollectionType) => Script;
@@ -52,7 +62,7 @@ export function typedScript(use: MemoryUse, ...parts: string[]): TypedScript {
     let script = scripts.get(type);
     if (!script) {
       const commands = `local LENGTH, SCAN, RANDOM, REMOVE = '${type.length}', '${type.scan}', '${type.random}', '${type.remove}'`;
-      scripts.set(type, (script = defineScript(use, BASICS, commands, type.lua, ...parts)));
+      scripts.set(type, (script = defineScript(use, BASICS, commands, TYPE_DEFAULTS, type.lua, ...parts)));
     }
     return script;
   };

@@ -36,3 +36,6 @@ export const setDeadline = defineScript(
   APPLY_DEADLINE,
   `if not isFence(KEYS[1]) then applyDeadline(KEYS[1], KEYS[2], ARGV[1], ARGV[2]) end`,
 );
+
+/** KEYS: data.  ARGV: one of the type's own commands, and what follows its key. It never adds an element. */
+export const ownCommand = typedScript('frees', 'return command(KEYS[1], 1)');

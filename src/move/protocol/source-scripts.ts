@@ -27,7 +27,7 @@ return { redis.call('PEXPIRETIME', frozen), answers }`,
 export const queryFrozen = typedScript(
   'frees',
   FROZEN_SOURCE,
-  `return { redis.call('PEXPIRETIME', frozen), redis.call(ARGV[5], frozen, unpack(ARGV, 6)) }`,
+  `return { redis.call('PEXPIRETIME', frozen), command(frozen, 5) }`,
 );
 
 /**
@@ -52,8 +52,4 @@ return { redis.call('PEXPIRETIME', touched), answers }`,
 );
 
 /** ARGV: a read-only set command and what follows its key.  Reply: that of the command, on touched. */
-export const querySealed = typedScript(
-  'frees',
-  SEALED_SOURCE,
-  `return redis.call(ARGV[1], touched, unpack(ARGV, 2))`,
-);
+export const querySealed = typedScript('frees', SEALED_SOURCE, `return command(touched, 1)`);

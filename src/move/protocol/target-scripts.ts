@@ -101,10 +101,8 @@ local missing, size, different = {}, 0, 0
 for i = 1, n do
   local value = ARGV[5 + n + i]
   if current[i] ~= value and not (wasTouched and wasTouched[i] == 1) then
-    if current[i] then different = different + 1
-    else
-      missing[size + 1], missing[size + 2], size = fields[i], value, size + 2
-    end
+    if not current[i] then missing[size + 1], missing[size + 2], size = fields[i], value, size + 2
+    elseif not same(current[i], value) then different = different + 1 end
   end
 end
 if size > 0 then
@@ -124,8 +122,4 @@ export const tally = typedScript(
 );
 
 /** ARGV: then 'DATA' or 'TOUCHED', a read-only command and what follows its key.  Reply: the command's. */
-export const query = typedScript(
-  'frees',
-  TARGET,
-  `return redis.call(ARGV[6], ARGV[5] == 'DATA' and data or touched, unpack(ARGV, 7))`,
-);
+export const query = typedScript('frees', TARGET, `return command(ARGV[5] == 'DATA' and data or touched, 6)`);

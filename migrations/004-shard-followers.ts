@@ -1,0 +1,3 @@
+import { shardSet } from 'keyshard';
+
+export default shardSet({ key: 'followers', shards: 8 });

@@ -1,0 +1,3 @@
+import { shardSortedSet } from 'keyshard';
+
+export default shardSortedSet({ key: 'leaderboard', shards: 'auto' });

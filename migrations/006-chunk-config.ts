@@ -1,0 +1,3 @@
+import { chunkString } from 'keyshard';
+
+export default chunkString({ key: 'config' });

@@ -1,0 +1,3 @@
+import { importShards } from 'keyshard';
+
+export default importShards({ key: 'sessions', count: 8, shards: 4 });

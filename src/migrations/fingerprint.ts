@@ -1,0 +1,44 @@
+import { x86 } from 'murmurhash3js';
+import { type Element, Scan } from '../move/access/scan';
+import type { Collection } from '../move/access/collection';
+import { scoreValue } from '../structures/sorted/scores';
+import type { Work } from './migration';
+
+/** A checksum of a collection that does not depend on the order of its elements, and adds up over its parts. */
+export class Fingerprint {
+  count = 0;
+  private readonly sums = new Uint32Array(2);
+
+  /** Reads all of `collection`, paced. */
+  static async of(
+    { pacer, checkpoint }: Work,
+    collection: Collection,
+    onPage?: (page: Element[]) => Promise<unknown>,
+  ): Promise<Fingerprint> {
+    const fingerprint = new Fingerprint();
+    for await (const page of new Scan(collection).pages()) {
+      await pacer.turn(page.length, checkpoint);
+      await onPage?.(page);
+      // One score can have two spellings.
+      for (const [field, value] of page)
+        fingerprint.add(
+          `${field.length} ${field}${collection.type.name === 'zset' ? scoreValue(value) : value}`,
+        );
+    }
+    return fingerprint;
+  }
+
+  include({ count, sums }: Fingerprint): void {
+    this.count += count;
+    sums.forEach((part, seed) => (this.sums[seed]! += part));
+  }
+
+  toString(): string {
+    return `${this.count} ${this.sums.join(' ')}`;
+  }
+
+  private add(element: string): void {
+    this.count++;
+    this.sums.forEach((_, seed) => (this.sums[seed]! += x86.hash32(element, seed + 1)));
+  }
+}

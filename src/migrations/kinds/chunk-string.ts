@@ -1,0 +1,117 @@
+import { onlyKnownOptions, wholeNumber } from '../../arguments';
+import { KeyshardError } from '../../errors';
+import { formatBytes, plural } from '../../format';
+import { evictingNode, mayEvict } from '../../layout/eviction';
+import { FENCE } from '../../layout/manifest-scripts';
+import { StoredKey } from '../../layout/stored-key';
+import { checkMemory } from '../../move/plan/preflight';
+import { type Bytes, toName } from '../../redis/bytes';
+import { fanOutOver } from '../../redis/fan-out';
+import { infoOfPrimaries, owns } from '../../redis/nodes';
+import { needsChunking, toChunked, toPlain } from '../../structures/chunked/conversion';
+import { CHUNK_BYTES, StoredString } from '../../structures/chunked/stored-string';
+import { addListed, type Effects, MIGRATION, type Migration, noEffects, skip, type Work } from '../migration';
+import { checkSelection, selected, type Selection } from '../selection';
+
+export type ChunkStringOptions = Selection & {
+  /** Leave strings with fewer bytes than this as they are. Default: with `match`, one chunk; with `key`, 0. */
+  minSize?: number;
+  /** The data may be lost: run even on a server that evicts keys. */
+  cache?: boolean;
+};
+
+class ChunkString implements Migration {
+  readonly [MIGRATION] = true;
+  readonly kind = 'chunkString';
+  readonly summary: string;
+  readonly isFinalAfterCleanup = false;
+  readonly needsMemory: boolean;
+
+  constructor(readonly options: ChunkStringOptions) {
+    onlyKnownOptions(this.kind, options, ['key', 'match', 'minSize', 'cache']);
+    this.summary = `${checkSelection(options)} into chunks`;
+    this.needsMemory = !options.cache;
+    wholeNumber('minSize', options.minSize ?? 0, 0);
+  }
+
+  plan(work: Work): Promise<Effects> {
+    return this.forEachPlain(work, () => Promise.resolve());
+  }
+
+  up(work: Work): Promise<Effects> {
+    return this.forEachPlain(work, (stored) => toChunked(stored, () => work.pacer.turn(1, work.checkpoint)));
+  }
+
+  async down(work: Work): Promise<Effects> {
+    const effects = noEffects();
+    for await (const names of selected(work, this.options)) {
+      for (const stored of names.map((name) => new StoredString(work.connection, name))) {
+        if ((await stored.look()).form !== 'chunked') continue;
+        if (await toPlain(stored, () => work.pacer.turn(1, work.checkpoint))) effects.changed++;
+        else
+          throw new KeyshardError(
+            'MOVE_STOPPED',
+            `${stored.label} is replaced faster than it can be copied. Pause its writers, then run this again.`,
+          );
+      }
+    }
+    return effects;
+  }
+
+  /** No old copy is kept. */
+  cleanup(): Promise<Effects> {
+    return Promise.resolve(noEffects());
+  }
+
+  private async forEachPlain(work: Work, change: (stored: StoredString) => Promise<void>): Promise<Effects> {
+    const { match, minSize = match === undefined ? 0 : CHUNK_BYTES } = this.options;
+    const effects = noEffects();
+    for await (const names of selected(work, this.options)) {
+      const strings = names.map((name) => new StoredString(work.connection, name));
+      for (const [at, look] of (await fanOutOver(strings, (stored) => stored.look())).entries()) {
+        const [stored, key] = [strings[at]!, toName(names[at]!)];
+        const isWanted = needsChunking(look) && look.size >= minSize;
+        const otherType =
+          isWanted && look.form === 'plain' && (await isFence(work, stored.key))
+            ? 'sharded key'
+            : look.otherType;
+        if (match === undefined && otherType)
+          throw new KeyshardError(
+            'WRONG_TYPE',
+            `${stored.label} is a ${otherType}, not a string. Check the key name.`,
+          );
+        if (match === undefined && look.form === 'none')
+          skip(effects, { key, reason: 'it does not exist; a wrapper will create it chunked' });
+        if (!isWanted || otherType) continue;
+
+        await this.checkServer(work, stored, look.size);
+        await change(stored);
+        effects.changed++;
+        const chunks = plural(Math.max(1, Math.ceil(look.size / CHUNK_BYTES)), 'chunk');
+        addListed(effects.others, {
+          key,
+          summary: `${formatBytes(look.size)} into ${chunks} on its own node; ${formatBytes(2 * look.size)} during the migration. Direct calls will get WRONGTYPE.`,
+        });
+      }
+    }
+    return effects;
+  }
+
+  private async checkServer({ connection }: Work, stored: StoredString, size: number): Promise<void> {
+    const key = new StoredKey(connection, stored.key);
+    const nodes = (await infoOfPrimaries(connection, 'MEMORY')).filter((node) => owns(node, key.names.slot));
+    // Chunks have a TTL while they are written, so a volatile policy counts too.
+    const evicting = evictingNode(nodes, true);
+    if (evicting && !this.options.cache) throw mayEvict(evicting, stored.label, '`cache: true`');
+    if (!evicting) nodes.forEach((node) => checkMemory(key, node, size));
+  }
+}
+
+async function isFence({ connection }: Work, name: Bytes): Promise<boolean> {
+  return (await connection.call('GETRANGE', name, 0, FENCE.length - 1)) === FENCE;
+}
+
+/** Turns live strings into the chunks that ChunkedString uses. `down` makes them plain strings again. */
+export function chunkString(options: ChunkStringOptions): Migration {
+  return new ChunkString(options);
+}

@@ -1,0 +1,270 @@
+import { invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
+import { KeyshardError } from '../../errors';
+import { formatBytes, formatCount, plural, sum } from '../../format';
+import { deleteStoredKey } from '../../inspect/delete';
+import { trackerFor } from '../../layout/layout-cache';
+import { MAX_SHARDS } from '../../layout/routing';
+import { StoredKey } from '../../layout/stored-key';
+import { Collection } from '../../move/access/collection';
+import { isAbsent } from '../../move/access/creation';
+import { countOnFields } from '../../move/access/fields';
+import type { Element } from '../../move/access/scan';
+import { length } from '../../move/access/whole';
+import { mayHaveFieldTtls, refuseFieldTtls } from '../../move/plan/field-ttls';
+import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
+import { checkShardCount, shardsOn, typeOfLayout } from '../../move/plan/plan';
+import { checkMemory, refusal } from '../../move/plan/preflight';
+import { recommendShards } from '../../move/plan/shard-count';
+import { packingLimits, surveyShape } from '../../move/plan/survey';
+import { Shards } from '../../move/access/placement';
+import { type CollectionType, collectionType } from '../../move/protocol/collection-types';
+import { type Bytes, toName } from '../../redis/bytes';
+import { fanOutOver } from '../../redis/fan-out';
+import { infoOfPrimaries } from '../../redis/nodes';
+import { printable, quoted } from '../../redis/quoting';
+import { type Effects, MIGRATION, type Migration, noEffects, skip, type Work } from '../migration';
+import { checkName } from '../selection';
+import { Fingerprint } from '../fingerprint';
+
+export interface ImportShardsOptions {
+  /** The new key. It must not exist. */
+  key: string | Buffer;
+  /** The old keys are `<from>:0` to `<from>:<count - 1>`; default: `key`. Or a list of all their names. */
+  from?: string | Buffer | readonly (string | Buffer)[];
+  count?: number;
+  shards: number | 'auto';
+  /** The data may be lost: run even on a server that evicts keys. */
+  cache?: boolean;
+}
+
+interface Survey {
+  readonly type: CollectionType;
+  readonly shards: number;
+  readonly effects: Effects;
+}
+
+/** The journal's note for the new key, before it has been verified. */
+const UNDER_WAY = 'importing';
+
+class ImportShards implements Migration {
+  readonly [MIGRATION] = true;
+  readonly kind = 'importShards';
+  readonly summary: string;
+  readonly isFinalAfterCleanup = true;
+  readonly needsMemory: boolean;
+  private readonly sources: Bytes[];
+  private readonly target: Bytes;
+
+  constructor(readonly options: ImportShardsOptions) {
+    onlyKnownOptions(this.kind, options, ['key', 'from', 'count', 'shards', 'cache']);
+    const { key, from = key, count, shards, cache } = options;
+    this.target = checkName('key', key);
+    checkShardCount(shards);
+    if (Array.isArray(from) && count !== undefined)
+      throw invalidArgument('count does not go with a list of names.');
+    this.sources = Array.isArray(from)
+      ? from.map((name) => checkName('from', name))
+      : Array.from(
+          { length: wholeNumber('count', count, 1, MAX_SHARDS) },
+          (_, index) => `${checkName('from', from)}:${index}` as Bytes,
+        );
+    if (this.sources.length === 0 || new Set([...this.sources, this.target]).size <= this.sources.length)
+      throw invalidArgument('from must name one or more keys, each once, and not key itself.');
+    this.summary = `${printable(this.sources[0]!)} to ${printable(this.sources.at(-1)!)} into ${printable(this.target)}`;
+    this.needsMemory = !cache;
+  }
+
+  async plan(work: Work): Promise<Effects> {
+    return (await this.survey(work))?.effects ?? this.nothingToImport(work);
+  }
+
+  async up(work: Work): Promise<Effects> {
+    const survey = await this.survey(work);
+    if (!survey) return this.nothingToImport(work);
+    const { type, shards } = survey;
+    const key = this.targetKey(work);
+    await this.removeTarget(work);
+    // This client may still have the layout of an attempt that another process has purged.
+    await trackerFor(work.connection, key.name).reload();
+    await work.journal.set(key.name, UNDER_WAY);
+    const creation =
+      shards > 1
+        ? { shards, expiring: false, cache: this.options.cache ?? false, assumeNoEviction: true }
+        : undefined;
+    try {
+      await this.copyAndVerify(work, type, new Collection(work.connection, key.name, type, creation));
+    } catch (error) {
+      // Half an import must not pass for the data. If this fails too, the next run removes it.
+      await this.removeTarget(work).catch(() => undefined);
+      throw error;
+    }
+    return survey.effects;
+  }
+
+  async down(work: Work): Promise<Effects> {
+    const key = this.targetKey(work);
+    if (!(await work.journal.get(key.name))) return noEffects();
+    await this.removeTarget(work);
+    return { ...noEffects(), changed: 1 };
+  }
+
+  /** A writer that was not stopped may have added to the old keys since, and that would be lost. */
+  async checkCleanup(work: Work): Promise<void> {
+    if (!(await work.journal.get(this.targetKey(work).name))) return;
+    for (const name of this.sourceNames(work)) {
+      const type = collectionType(await work.connection.call('TYPE', name));
+      if (
+        type &&
+        String(await Fingerprint.of(work, new Collection(work.connection, name, type))) !==
+          (await work.journal.get(name))
+      ) {
+        throw new KeyshardError(
+          'MOVE_REFUSED',
+          `${quoted(name)} has changed since the import, so nothing was freed. Stop its writer, carry the change over, and delete it.`,
+        );
+      }
+    }
+  }
+
+  async cleanup(work: Work): Promise<Effects> {
+    if (!(await work.journal.get(this.targetKey(work).name))) return noEffects();
+    return {
+      ...noEffects(),
+      changed: sum(
+        (await fanOutOver(this.sourceNames(work), (name) => work.connection.call('UNLINK', name))).map(
+          Number,
+        ),
+      ),
+    };
+  }
+
+  private targetKey({ connection }: Work): StoredKey {
+    return new StoredKey(connection, (connection.prefix + this.target) as Bytes);
+  }
+
+  private sourceNames({ connection }: Work): Bytes[] {
+    return this.sources.map((name) => (connection.prefix + name) as Bytes);
+  }
+
+  private nothingToImport(work: Work): Effects {
+    const effects = noEffects();
+    skip(effects, { key: toName(this.targetKey(work).name), reason: 'none of the old keys exists' });
+    return effects;
+  }
+
+  /** Only what this migration has put there, and only if nobody has written to it since it was verified. */
+  private async removeTarget(work: Work): Promise<void> {
+    const key = this.targetKey(work);
+    const [note, layout] = [await work.journal.get(key.name), await key.load()];
+    if (!note) return;
+    if (
+      note !== UNDER_WAY &&
+      layout.keyType !== 'none' &&
+      String(await Fingerprint.of(work, new Collection(work.connection, key.name, typeOfLayout(layout)))) !==
+        note
+    ) {
+      throw new KeyshardError(
+        'IRREVERSIBLE',
+        `${key.label} has been written to since the import, and those writes are in none of the old keys. To give them up, run ${key.command('delete', '--purge')} first.`,
+      );
+    }
+    await deleteStoredKey(key, { purge: true });
+    await trackerFor(work.connection, key.name).reload();
+    await work.journal.markUndone(key.name);
+  }
+
+  private async survey(work: Work): Promise<Survey | undefined> {
+    const { connection, journal } = work;
+    const [key, names] = [this.targetKey(work), this.sourceNames(work)];
+    const types = await fanOutOver(names, (name) => connection.call<string>('TYPE', name));
+    const present = names.filter((_, at) => types[at] !== 'none');
+    if (present.length === 0) return undefined;
+    const kinds = [...new Set(types)].filter((kind) => kind !== 'none');
+    const type = kinds.length === 1 ? collectionType(kinds[0]!) : undefined;
+    if (!type)
+      throw refusal(
+        key,
+        `the old keys must be all hashes, all sets or all sorted sets, and they are: ${kinds.join(', ')}.`,
+      );
+    if (!isAbsent(await key.load()) && !(await journal.get(key.name)))
+      throw refusal(key, 'it already exists. Import into a new key.');
+    if ((await fanOutOver(present, (name) => connection.call<number>('PTTL', name))).some((ttl) => ttl >= 0))
+      throw refusal(key, 'some old keys have a TTL, which an import cannot keep.');
+    const next =
+      this.options.count === undefined ? undefined : (names[0]!.replace(/0$/, String(names.length)) as Bytes);
+    if (next && Number(await connection.call('EXISTS', next)) === 1)
+      throw refusal(key, `${quoted(next)} exists too. Raise count.`);
+
+    const collections = present.map((name) => new Collection(connection, name, type));
+    const shape = {
+      ...(await surveyShape(collections[0]!)),
+      elements: sum(await fanOutOver(collections, length)),
+    };
+    const limits = await packingLimits(connection, type.name);
+    const shards =
+      this.options.shards === 'auto' ? recommendShards(shape, limits).shards : this.options.shards;
+    const bytes = forecastBytes(shape, shards, limits);
+    for (const node of this.options.cache ? [] : await infoOfPrimaries(connection, 'MEMORY'))
+      checkMemory(key, node, (bytes * shardsOn(node, key, shards).length) / shards);
+    const summary =
+      `${plural(shape.elements, type.elementNoun)} from ${plural(present.length, 'key')} into ${plural(shards, 'shard')}, the fullest with about ` +
+      `${formatCount(fullestShard(shape.elements, shards))}; about ${formatBytes(bytes)} more until cleanup. Their writers must be stopped.`;
+    return {
+      type,
+      shards,
+      effects: { ...noEffects(), changed: 1, others: [{ key: toName(key.name), summary }] },
+    };
+  }
+
+  private async copyAndVerify(work: Work, type: CollectionType, target: Collection): Promise<void> {
+    const key = this.targetKey(work);
+    const stop = (reason: string): KeyshardError =>
+      new KeyshardError(
+        'MOVE_STOPPED',
+        `${key.label} was not imported: ${reason} The old keys are untouched.`,
+      );
+    const add = (page: Element[]): Promise<number> =>
+      countOnFields(
+        target,
+        { name: type.add, effect: 'grow' },
+        {
+          fields: page.map(([field]) => field),
+          values: page.map(([, value]) => value),
+          argsFor: (indexes) => indexes.flatMap((at) => type.addArgs(...page[at]!)),
+        },
+      );
+    const sources = this.sourceNames(work).map((name) => new Collection(work.connection, name, type));
+    for (const { name } of (await mayHaveFieldTtls(key, type)) ? sources : []) {
+      await refuseFieldTtls(new Shards(await new StoredKey(work.connection, name).load(), null, type), () =>
+        work.checkpoint(null),
+      );
+    }
+
+    const [copied, whole] = [[] as string[], new Fingerprint()];
+    for (const source of sources) {
+      const fingerprint = await Fingerprint.of(work, source, add);
+      copied.push(String(fingerprint));
+      whole.include(fingerprint);
+    }
+    const imported = await Fingerprint.of(work, target);
+    for (const [at, source] of sources.entries()) {
+      // The length shows what a scan has missed, as it would after a restart.
+      const again = await Fingerprint.of(work, source);
+      if (String(again) !== copied[at] || again.count !== (await length(source)))
+        throw stop(`${quoted(source.name)} changed meanwhile. Stop its writers, then run this again.`);
+      await work.journal.set(source.name, copied[at]);
+    }
+    if (imported.count < whole.count)
+      throw stop(
+        `${plural(whole.count - imported.count, type.elementNoun)} appeared in more than one old key. Remove the copies that are out of date.`,
+      );
+    if (String(imported) !== String(whole))
+      throw stop('the new key differs from the old ones, so something else is writing to it.');
+    await work.journal.set(key.name, String(imported));
+  }
+}
+
+/** Copies a family that was sharded by hand into one keyshard key. Its writers must be stopped. */
+export function importShards(options: ImportShardsOptions): Migration {
+  return new ImportShards(options);
+}

@@ -1,0 +1,208 @@
+import assert from 'node:assert/strict';
+import fc from 'fast-check';
+import { ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
+import { checkAgainstRawKey, type Model } from '../support/collection-model';
+import { collect, digest, halfSplit, rejects, split } from '../support/data';
+import { check } from '../support/properties';
+import { suite } from '../support/suite';
+
+const member = fc.constantFrom('a', 'B', 'b', 'ab', '', '用', '😀', '\uffff', '7', '10');
+const some = <T>(item: fc.Arbitrary<T>) => fc.array(item, { minLength: 1, maxLength: 6 });
+const named = (...methods: string[]) => fc.constantFrom(...methods);
+const numbers = (count: number) => Array.from({ length: count }, (_, at) => at);
+const clear = async (wrapper: any, raw: any) => void (await Promise.all([wrapper.clear(), raw('del')]));
+
+const setModel: Model = {
+  wrap: (redis, key, options) => new ShardedSet(redis, key, options),
+  calls: fc.oneof(
+    { weight: 8, arbitrary: fc.tuple(named('sadd', 'sadd', 'srem', 'sismember'), member) },
+    { weight: 5, arbitrary: fc.tuple(named('sadd', 'sadd', 'srem', 'smismember'), some(member)) },
+    { weight: 1, arbitrary: fc.tuple(named('srandmember'), fc.integer({ min: -12, max: 12 })) },
+    { weight: 1, arbitrary: fc.tuple(named('spop'), fc.nat(3)) },
+    { weight: 3, arbitrary: fc.tuple(named('scard', 'scard', 'smembers', 'smembers', 'clear')) },
+  ),
+  everything: ['smembers'],
+  special: {
+    clear,
+    async smembers(set, raw) {
+      const due = (await raw('smembers')).sort();
+      assert.deepEqual(
+        [(await set.smembers()).sort(), [...new Set(await collect(set.values()))].sort()],
+        [due, due],
+      );
+    },
+    async srandmember(set, raw, count) {
+      const [drawn, all] = [await set.srandmember(count), await raw('smembers')];
+      assert.equal(count > 0 ? new Set(drawn).size : drawn.length, (await raw('srandmember', count)).length);
+      assert.ok(drawn.every((one: string) => all.includes(one)));
+    },
+    async spop(set, raw, count) {
+      const [size, popped] = [await raw('scard'), await set.spop(count)];
+      assert.deepEqual(
+        [popped.length, popped.length && (await raw('srem', popped))],
+        [Math.min(size, count), popped.length],
+      );
+    },
+  },
+};
+
+const score = fc.constantFrom(
+  0,
+  1,
+  1,
+  2,
+  -1.5,
+  0.1,
+  1e-300,
+  9_007_199_254_740_991,
+  '0.30000000000000004',
+  '+inf',
+  '-inf',
+);
+const bound = fc.tuple(fc.constantFrom('', '('), score).map((parts) => parts.join(''));
+const rank = fc.integer({ min: -7, max: 7 });
+const flags = fc.constantFrom([], [], ['NX'], ['XX', 'CH'], ['GT', 'CH'], ['LT'], ['NX', 'XX']);
+const limit = fc.option(fc.tuple(fc.constant('LIMIT'), fc.nat(3), fc.integer({ min: -1, max: 4 })), {
+  nil: [],
+});
+const flat = (call: any[]) => call.flat(2);
+
+const sortedModel: Model = {
+  wrap: (redis, key, options) => new ShardedSortedSet(redis, key, options),
+  calls: fc
+    .oneof(
+      { weight: 8, arbitrary: fc.tuple(named('zadd'), flags, some(fc.tuple(score, member))) },
+      { weight: 1, arbitrary: fc.tuple(named('zadd'), flags, named('INCR'), score, member) },
+      { weight: 2, arbitrary: fc.tuple(named('zincrby'), score, member) },
+      { weight: 6, arbitrary: fc.tuple(named('zscore', 'zrem', 'zrank', 'zrevrank'), member) },
+      { weight: 1, arbitrary: fc.tuple(named('zmscore', 'zrem'), some(member)) },
+      { weight: 4, arbitrary: fc.tuple(named('zrange', 'zrevrange'), rank, rank, named('WITHSCORES')) },
+      { weight: 4, arbitrary: fc.tuple(named('zrangebyscore', 'zrevrangebyscore'), bound, bound, limit) },
+      { weight: 2, arbitrary: fc.tuple(named('zcount', 'zcount', 'zremrangebyscore'), bound, bound) },
+      { weight: 1, arbitrary: fc.tuple(named('zpopmin', 'zpopmax'), fc.nat(3)) },
+      { weight: 1, arbitrary: fc.tuple(named('zcard', 'zcard', 'zcard', 'clear')) },
+    )
+    .map(flat),
+  everything: ['zrange', 0, -1, 'WITHSCORES'],
+  special: { clear },
+};
+
+suite('ShardedSet', (test) => {
+  test.both('gives the replies of a raw set through any move', (deployment) =>
+    checkAgainstRawKey(deployment, setModel, 20),
+  );
+
+  test.standalone('random members are uniform, at rest and during a move', async (deployment) => {
+    const set = new ShardedSet(deployment.redis, 's', { shards: 7 });
+    await set.sadd(numbers(20));
+    const assertUniform = async (members: number[]) => {
+      const drawn = await set.srandmember(-1000 * members.length);
+      for (const one of members)
+        assert.ok(Math.abs(drawn.filter((other) => other === String(one)).length - 1000) < 190);
+    };
+    await assertUniform(numbers(20));
+    const runner = await halfSplit(deployment, 's', 3);
+    await Promise.all([set.sadd(0, 1, 2, 20, 21), set.srem(18, 19)]);
+    await assertUniform([...numbers(18), 20, 21]);
+    await runner.finish();
+    await rejects(new ShardedHash(deployment.redis, 's').hget('f'), 'WRONG_TYPE', /sharded set/);
+  });
+
+  test.cluster('each popped member goes to one caller', async (deployment) => {
+    const [sets, boards] = [ShardedSet, ShardedSortedSet].map((Wrapper) =>
+      [1, 2, 3].map(() => new Wrapper(deployment.connect(), Wrapper.name, { shards: 4 }) as any),
+    );
+    await Promise.all([sets![0].sadd(numbers(90)), boards![0].zadd(numbers(90).flatMap((at) => [at, at]))]);
+    const popped = [
+      await Promise.all(sets!.map((set) => set.spop(40))),
+      await Promise.all(
+        boards!.map(async (board) => (await board.zpopmin(40)).filter((_: any, at: number) => at % 2 === 0)),
+      ),
+    ];
+    for (const lists of popped)
+      assert.deepEqual(
+        lists
+          .flat()
+          .map(Number)
+          .sort((a, b) => a - b),
+        numbers(90),
+      );
+  });
+});
+
+suite('ShardedSortedSet', (test) => {
+  test.both('gives the replies of a raw sorted set through any move', (deployment) =>
+    checkAgainstRawKey(deployment, sortedModel, 20),
+  );
+
+  test.standalone('deep pages and ranks are exact among many ties, and fetch little', async (deployment) => {
+    const { redis } = deployment;
+    const pairs = numbers(30_000).flatMap((at) => [(at % 7) / 10, `m${at}`]);
+    const client = deployment.connect();
+    const board = new ShardedSortedSet(client, 'board', { shards: 8 });
+    await Promise.all([board.zadd(pairs), redis.zadd('raw', pairs as any)]);
+    let fetched: number[] = [];
+    const send = client.sendCommand.bind(client);
+    client.sendCommand = (command) => {
+      if (command.args.includes('@PAGE'))
+        command.promise.then((reply: any) => fetched.push(reply[1].length / 2)).catch(() => undefined);
+      return send(command);
+    };
+    const compare = (fetchedAtMost: number) =>
+      fc.asyncProperty(fc.integer({ min: -31_000, max: 31_000 }), fc.nat(29_999), async (start, at) => {
+        fetched = [];
+        assert.deepEqual(
+          await board.zrevrange(start, start + 99, 'WITHSCORES'),
+          await redis.zrevrange('raw', start, start + 99, 'WITHSCORES'),
+        );
+        assert.ok(fetched.reduce((a, b) => a + b, 0) <= fetchedAtMost);
+        assert.deepEqual(
+          await board.zrangebyscore('(0', 0.5, 'LIMIT', at, 10),
+          await redis.zrangebyscore('raw', '(0', 0.5, 'LIMIT', at, 10),
+        );
+        assert.deepEqual(
+          [await board.zrank(`m${at}`), await board.zrevrank(`m${at}`)],
+          [await redis.zrank('raw', `m${at}`), await redis.zrevrank('raw', `m${at}`)],
+        );
+      });
+    await check(compare(2000), 40);
+    fetched = [];
+    await board.zrevrange(0, 99);
+    assert.ok(fetched.length <= 16 && Math.max(...fetched) <= 50);
+
+    const runner = await halfSplit(deployment, 'board', 3);
+    await check(compare(Infinity), 2);
+    await runner.finish();
+    await rejects(new ShardedSortedSet(redis, 'board', { maxReadElements: 1000 }).zrange(0, -1), 'TOO_LARGE');
+    assert.deepEqual(
+      [await board.zremrangebyscore(0.1, 0.4), await board.zcard()],
+      [await redis.zremrangebyscore('raw', 0.1, 0.4), await redis.zcard('raw')],
+    );
+  });
+
+  test.standalone(
+    'scores keep every digit through a move, and a bad one writes nothing',
+    async (deployment) => {
+      const { redis } = deployment;
+      const scores = [
+        ...fc
+          .sample(fc.double({ noNaN: true, noDefaultInfinity: true }), { seed: 1, numRuns: 600 })
+          .filter((value) => Math.abs(value) > 1e-300),
+        0.1 + 0.2,
+        Infinity,
+      ];
+      const board: any = new ShardedSortedSet(redis, 'board');
+      await board.zadd(scores.flatMap((value, at) => [value, at]));
+      const before = await redis.zrange('board', '0', '-1', 'WITHSCORES');
+      for (const shards of [16, 1]) await split(redis, 'board', shards);
+      assert.deepEqual(await redis.zrange('board', '0', '-1', 'WITHSCORES'), before);
+      assert.deepEqual((await board.zmscore(numbers(scores.length - 1))).map(Number), scores.slice(0, -1));
+
+      const unchanged = await digest(deployment);
+      for (const args of [[1, 'a', NaN, 'b'], [1, 'a', 'x', 'b'], [1], ['INCR', 1, 'a', 2, 'b']])
+        await rejects(board.zadd(...args), 'INVALID_ARGUMENT');
+      await rejects(board.zrange('-', '+', 'BYLEX'), 'INVALID_ARGUMENT');
+      assert.deepEqual(await digest(deployment), unchanged);
+    },
+  );
+});
