@@ -13,6 +13,7 @@ interface Subscriber {
   readonly stream?: Socket;
   duplicate(options: object): Subscriber;
   subscribe(channel: Buffer): Promise<unknown>;
+  unsubscribe(channel: Buffer): Promise<unknown>;
   ping(): Promise<unknown>;
   disconnect(): void;
   on(event: 'messageBuffer', listener: (channel: Buffer, message: Buffer) => void): unknown;
@@ -104,8 +105,10 @@ export class Bus {
 
   private forgetting(name: Bytes, channel: Channel, reference: WeakRef<Listener>): () => void {
     return () => {
-      if (channel.listeners.delete(reference) && channel.listeners.size === 0) this.channels.delete(name);
+      if (!channel.listeners.delete(reference) || channel.listeners.size > 0) return;
+      this.channels.delete(name);
       if (this.channels.size === 0) this.drop(false);
+      else this.subscriber?.unsubscribe(toBuffer(name)).catch(() => undefined);
     };
   }
 

@@ -9,6 +9,7 @@ import type { Tuning } from './options';
 export interface WatchedRead {
   /** A write, or a gap in the subscription, came after this read began. Its result must not be kept. */
   isOvertaken: boolean;
+  readonly startedAt: number;
 }
 
 interface Reactions {
@@ -37,15 +38,20 @@ export class Coherence<Result> implements Listener {
     return this.bus?.isLive(this.channel) ?? false;
   }
 
-  /** Callers share one read of an id, until a write overtakes it. */
+  /** Callers share one read of an id, but only while a write that overtook it would be heard of. */
   join(id: string, start: () => Promise<Result>): Promise<Result> {
+    this.subscribe();
+    if (!this.isLive && !this.firstSubscription) return start();
+    // A subscription can break in silence, so a read is joined for no longer than a local copy would last.
+    const [oldest] = this.reading.get(id) ?? [];
+    if (oldest && performance.now() - oldest.startedAt > this.tuning.localTtlMs) this.joinable.delete(id);
     return joined(this.joinable, id, start);
   }
 
   async watch(id: string, work: (read: WatchedRead) => Promise<Result>): Promise<Result> {
     this.subscribe();
     if (this.firstSubscription) await this.firstSubscription;
-    const read = { isOvertaken: false };
+    const read = { isOvertaken: false, startedAt: performance.now() };
     const reads = this.reading.get(id) ?? new Set();
     this.reading.set(id, reads.add(read));
     try {

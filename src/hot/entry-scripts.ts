@@ -18,11 +18,11 @@ end`;
 
 /**
  * Versions follow the clock, so they go on rising even if the entry is evicted.
- * Reply: the version, when the value expires, and the slots that may hold a replica.
+ * Reply: the version, when the value expires, the slots that may hold a replica, 1 if there was no entry.
  */
 const REPLACE = `
 local function replace(value, ttl)
-  local old, replicas = redis.call('HKEYS', key), {}
+  local old, replicas, isNew = redis.call('HKEYS', key), {}, redis.call('HEXISTS', key, 'version') == 0
   local version = digits(math.max(now * 1000, tonumber(redis.call('HGET', key, 'version') or 0) + 1))
   local keptUntil = now + math.max(ttl, 1000)
   for _, field in ipairs(old) do
@@ -34,7 +34,7 @@ local function replace(value, ttl)
   redis.call('HSET', key, 'version', version)
   if value ~= '' then redis.call('HSET', key, 'value', value, 'storedAt', digits(now), 'expiresAt', digits(now + ttl)) end
   redis.call('PEXPIREAT', key, digits(keptUntil))
-  return { version, now + ttl, replicas }
+  return { version, now + ttl, replicas, isNew }
 end`;
 
 /**

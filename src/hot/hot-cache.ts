@@ -11,7 +11,7 @@ import { Values } from '../structures/values';
 import { type Audit, audit } from './audit';
 import { CacheKeys } from './cache-keys';
 import { Coherence } from './coherence';
-import { Guard, withDeadline } from './guard';
+import { Guard } from './guard';
 import { deepFreeze, type LocalEntry, LocalTier } from './local-tier';
 import { type HotCacheOptions, type Tier, type Tuning, tuningOf } from './options';
 import { Refresher } from './refresher';
@@ -104,7 +104,7 @@ export class HotCache<T = unknown> {
       onWrite: (id, version) => {
         this.shared.sawVersion(id, version);
         this.forget(id);
-        this.refreshers.get(id)?.tick();
+        this.refreshers.get(id)?.onWrite();
       },
       onGap: () => this.local.expireAll(),
     });
@@ -259,8 +259,14 @@ export class HotCache<T = unknown> {
     const giveUpAt = performance.now() + this.tuning.timeoutMs;
     this.reporter.countRedisRead(id);
     return this.coherence.watch(id, async (read) => {
-      const { stored, tier, until, mayKeep } = await this.source.fetch(id, { ...wish, giveUpAt });
-      const value = await this.decode(id, stored);
+      let fetched = await this.source.fetch(id, { ...wish, giveUpAt });
+      const value = await this.decode(id, fetched.stored).catch(async (error: unknown) => {
+        if (fetched.tier === 'loader') throw error;
+        // As after a deploy that changes the schema: an entry that cannot be read is a miss.
+        fetched = await this.source.fetch(id, { ...wish, maxAgeMs: 0, skipsReplicas: true });
+        return this.decode(id, fetched.stored);
+      });
+      const { stored, tier, until, mayKeep } = fetched;
       const shared = deepFreeze(value) ? Promise.resolve(value) : undefined;
       if (!read.isOvertaken && mayKeep !== 'no' && !this.isClosed) {
         this.local.put(id, stored, shared, until, mayKeep === 'blindly' || this.coherence.isLive);
@@ -290,15 +296,10 @@ export class HotCache<T = unknown> {
     }
   }
 
-  private async exchangeNow(pin?: [string, number]): Promise<void> {
-    const late = (): Error =>
-      new KeyshardError('UNAVAILABLE', `Redis did not answer for ${quoted(this.name)}. Try again.`);
-    try {
-      await withDeadline(this.guard.topology.refresh(), this.tuning.timeoutMs, late);
-      await this.routes.exchange({ reads: [], usage: this.shared.takeUsage(), pin });
-    } catch (error) {
-      throw explain(error, this.name, 'read');
-    }
+  private exchangeNow(pin?: [string, number]): Promise<void> {
+    return explained(this.name, 'read', () =>
+      this.routes.exchangeNow({ reads: [], usage: this.shared.takeUsage(), pin }),
+    );
   }
 
   private async degrade(id: string, failure: unknown): Promise<Answer<T>> {

@@ -50,7 +50,7 @@ export interface HotCacheOptions<T> extends Partial<Tuning> {
   /** Stands in when a read fails and there is no last good value. Undefined declines. */
   fallback?: (id: string) => Loaded<NoInfer<T>> | Promise<Loaded<NoInfer<T>>>;
   /** Gets a sample of the reads. */
-  onEvent?: (event: ReadEvent) => void;
+  onEvent?: (event: ReadEvent) => unknown;
   /** The share of reads in that sample. Default 0.01. */
   sampleRate?: number;
 }

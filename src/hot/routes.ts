@@ -1,14 +1,16 @@
-import { type Bytes, toBytes, toText } from '../redis/bytes';
+import { KeyshardError } from '../errors';
+import { type Bytes, NO_BYTES, toBytes, toText } from '../redis/bytes';
 import type { Arg } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { defineScript, NOW_MS } from '../redis/script';
 import type { CacheKeys } from './cache-keys';
-import type { Guard } from './guard';
+import { type Guard, withDeadline } from './guard';
 import type { Tuning } from './options';
 
 export const ROUTE_TTL_MS = 60_000;
 export const MAX_ROUTES = 256;
 const REPORT_WAIT_MS = 1000;
+const RECENT_MS = 1000;
 
 export interface Route {
   readonly replicas: number;
@@ -27,80 +29,95 @@ export interface Report {
 }
 
 /**
- * Adds one process's counts to the fleet's, updates the routes from them, and answers with the routes.
+ * Adds one process's counts to the fleet's, and updates the routes from them. All routes are gone through
+ * only once a second, and are sent only to a process whose copy is out of date.
  * KEYS: routes, this second's reads, the last second's.
- * ARGV: threshold, the most replicas, the cooling step, the report as JSON.
- * Reply: the time, then each id and its route.
+ * ARGV: threshold, the most replicas, the cooling step, the report as JSON, the revision that the caller has.
+ * Reply: the time, the revision, and the table's fields and values unless the caller has them.
  *
- * A route's field is '=' and the id; the field 'second' says which second is being counted.
+ * A route's field is '=' and the id.
  */
 const exchange = defineScript(
   'frees',
   NOW_MS,
-  `local table_, counting, counted, now = KEYS[1], KEYS[2], KEYS[3], nowMs()
+  `local routes, counting, counted, now = KEYS[1], KEYS[2], KEYS[3], nowMs()
 local threshold, most, coolStep, report = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3]), cjson.decode(ARGV[4])
-local second, last = math.floor(now / 1000), tonumber(redis.call('HGET', table_, 'second') or 0)
-if second ~= last then
-  redis.call('UNLINK', counted)
-  if second == last + 1 and redis.call('EXISTS', counting) == 1 then redis.call('RENAME', counting, counted) end
-  redis.call('UNLINK', counting)
-  redis.call('HSET', table_, 'second', second)
+local second, last, revision = math.floor(now / 1000), unpack(redis.call('HMGET', routes, 'second', 'revision'))
+local keptUntil, isRevised = now + 5000, not revision
+local function find(id)
+  local text = redis.call('HGET', routes, '=' .. id)
+  return text and cjson.decode(text)
 end
-local function rateOf(id)
-  return (redis.call('ZSCORE', counting, id) or 0) + (redis.call('ZSCORE', counted, id) or 0) * (1 - now % 1000 / 1000)
+local function save(id, route)
+  redis.call('HSET', routes, '=' .. id, cjson.encode(route))
+  keptUntil = math.max(keptUntil, route['until'])
 end
-
-local routes, size, stored = {}, 0, redis.call('HGETALL', table_)
-for i = 1, #stored, 2 do
-  if stored[i] ~= 'second' then routes[string.sub(stored[i], 2)], size = cjson.decode(stored[i + 1]), size + 1 end
-end
-local function raise(id, till)
-  if not routes[id] and size >= ${MAX_ROUTES} then return nil end
-  if not routes[id] then routes[id], size = { ['until'] = 0 }, size + 1 end
-  local route = routes[id]
-  route.replicas, route.warmAt, route['until'] = most, now, math.max(route['until'], till)
+-- Small extensions are left out, so that a key which stays hot does not change the revision each time.
+local function warm(id, route, replicas, till, slack)
+  if not route and redis.call('HLEN', routes) >= ${MAX_ROUTES} + 2 then return end
+  route = route or { ['until'] = 0 }
+  if route.replicas ~= replicas or till > route['until'] + slack then route['until'], isRevised = math.max(route['until'], till), true end
+  route.replicas, route.warmAt = replicas, now
+  save(id, route)
   return route
 end
 
+if second ~= tonumber(last or 0) then
+  redis.call('UNLINK', counted)
+  if second == tonumber(last or 0) + 1 and redis.call('EXISTS', counting) == 1 then redis.call('RENAME', counting, counted) end
+  redis.call('UNLINK', counting)
+  redis.call('HSET', routes, 'second', second)
+  for _, field in ipairs(redis.call('HKEYS', routes)) do
+    local route = string.sub(field, 1, 1) == '=' and find(string.sub(field, 2))
+    local steps = route and math.floor((now - math.max(route.warmAt, route.pinnedUntil or 0)) / coolStep)
+    if route and (route['until'] <= now or (steps > 0 and steps >= route.replicas)) then
+      isRevised = redis.call('HDEL', routes, field)
+    elseif route and steps > 0 then
+      route.replicas, route.warmAt, isRevised = route.replicas - steps, now, true
+      save(string.sub(field, 2), route)
+    end
+  end
+end
+
 for _, read in ipairs(report.reads) do
-  redis.call('ZINCRBY', counting, read[2], read[1])
-  local rate, route = rateOf(read[1]), routes[read[1]]
-  if most > 0 and rate >= threshold then raise(read[1], now + ${ROUTE_TTL_MS})
-  elseif route and rate >= threshold / 2 then route.warmAt, route['until'] = now, math.max(route['until'], now + ${ROUTE_TTL_MS}) end
+  local id = read[1]
+  local rate = redis.call('ZINCRBY', counting, read[2], id) + (redis.call('ZSCORE', counted, id) or 0) * (1 - now % 1000 / 1000)
+  local route = rate >= threshold / 2 and find(id)
+  if most > 0 and rate >= threshold then warm(id, route, most, now + ${ROUTE_TTL_MS}, 10000)
+  elseif route then warm(id, route, route.replicas, now + ${ROUTE_TTL_MS}, 10000) end
 end
 redis.call('PEXPIRE', counting, 5000)
 for _, used in ipairs(report.usage) do
-  local route, slot = routes[used[1]], tostring(used[2])
+  local route, slot = find(used[1]), tostring(used[2])
   if route then
     route.usage = route.usage or {}
     local before = route.usage[slot] or { 0, 0 }
     route.usage[slot] = { before[1] + used[3], before[2] + used[4] }
+    save(used[1], route)
   end
 end
 if report.pin then
   local id, forMs = unpack(report.pin)
-  local route = forMs > 0 and raise(id, now + forMs) or routes[id]
-  if route then route.pinnedUntil = now + forMs end
-end
-
-local reply, keptUntil = { now }, now + 5000
-for id, route in pairs(routes) do
-  local steps = math.floor((now - math.max(route.warmAt, route.pinnedUntil or 0)) / coolStep)
-  if steps > 0 then route.replicas, route.warmAt = route.replicas - steps, now end
-  if route.replicas < 0 or (steps > 0 and route.replicas == 0) or route['until'] <= now then redis.call('HDEL', table_, '=' .. id)
-  else
-    local text = cjson.encode(route)
-    redis.call('HSET', table_, '=' .. id, text)
-    reply[#reply + 1], reply[#reply + 2], keptUntil = id, text, math.max(keptUntil, route['until'])
+  local route = forMs > 0 and warm(id, find(id), most, now + forMs, 0) or find(id)
+  if route then
+    route.pinnedUntil = now + forMs
+    save(id, route)
   end
 end
-redis.call('PEXPIREAT', table_, string.format('%.0f', keptUntil))
-return reply`,
+
+if isRevised then
+  revision = string.format('%.0f', math.max(now * 1000, tonumber(revision or 0) + 1))
+  redis.call('HSET', routes, 'revision', revision)
+end
+if redis.call('PEXPIRETIME', routes) < keptUntil then redis.call('PEXPIREAT', routes, string.format('%.0f', keptUntil)) end
+return { now, revision, revision ~= ARGV[5] and redis.call('HGETALL', routes) }`,
 );
 
 /** This process's copy of the route table. Reads consult only the copy, so the table is never a hot key. */
 export class Routes {
   private routes = new Map<string, Route>();
+  private revision = NO_BYTES;
+  private recent = { at: -Infinity, request: Promise.resolve() };
   private clockOffsetMs = 0;
 
   constructor(
@@ -122,16 +139,42 @@ export class Routes {
     return this.guard.topology.replicaSlots(key, slot, Math.min(route.replicas, this.tuning.maxReplicas));
   }
 
-  async exchange(report: Report): Promise<void> {
+  /** For a writer, which may never have read. Callers share one request a second. */
+  ensureRecent(): Promise<void> {
+    if (performance.now() - this.recent.at > RECENT_MS) {
+      const request = this.exchangeNow({ reads: [], usage: [] });
+      this.recent = { at: performance.now(), request };
+      request.catch(() => (this.recent.at = -Infinity));
+    }
+    return this.recent.request;
+  }
+
+  /** As `exchange`, with the present topology and the whole table. */
+  async exchangeNow(report: Report): Promise<void> {
+    const late = (): Error => new KeyshardError('UNAVAILABLE', 'Redis did not answer in time. Try again.');
+    await withDeadline(this.guard.topology.refresh(), this.tuning.timeoutMs, late);
+    await this.exchange(report, NO_BYTES);
+  }
+
+  async exchange(report: Report, known = this.revision): Promise<void> {
     const { connection, keys, guard, tuning } = this;
     const most = guard.topology.replicaSlots(keys.channel, keys.slot, tuning.maxReplicas).length;
-    const args: Arg[] = [tuning.hotThreshold, most, tuning.coolStepMs, toBytes(JSON.stringify(report))];
-    const [now, ...flat] = await guard.call(keys.slot, REPORT_WAIT_MS, () =>
-      connection.runOnce<[number, ...Bytes[]]>(exchange, keys.slot, keys.fleet, args),
+    const args: Arg[] = [
+      tuning.hotThreshold,
+      most,
+      tuning.coolStepMs,
+      toBytes(JSON.stringify(report)),
+      known,
+    ];
+    const [now, revision, flat] = await guard.call(keys.slot, REPORT_WAIT_MS, () =>
+      connection.runOnce<[number, Bytes, Bytes[] | null]>(exchange, keys.slot, keys.fleet, args),
     );
     this.clockOffsetMs = Number(now) - Date.now();
-    this.routes = new Map();
-    for (let i = 0; i < flat.length; i += 2)
-      this.routes.set(toText(flat[i]!), JSON.parse(flat[i + 1]!) as Route);
+    if (!flat) return;
+    [this.revision, this.routes] = [revision, new Map<string, Route>()];
+    for (let i = 0; i < flat.length; i += 2) {
+      if (flat[i]!.startsWith('='))
+        this.routes.set(toText(flat[i]!).slice(1), JSON.parse(flat[i + 1]!) as Route);
+    }
   }
 }

@@ -16,7 +16,7 @@ export type Stored = Bytes;
 
 export interface Copy {
   readonly stored: Stored;
-  readonly tier: 'replica' | 'primary' | 'loader';
+  readonly tier: 'replica' | 'primary' | 'loader' | 'stale';
   /** On the clock of performance.now(), and never later than the entry's real end. */
   readonly until: number;
 }
@@ -29,7 +29,7 @@ export interface ReadRequest {
   readonly maxAgeMs?: number;
 }
 
-type Written = [version: Bytes, expiresAt: number, replicaSlots: Bytes[]];
+type Written = [version: Bytes, expiresAt: number, replicaSlots: Bytes[], isNew: number | null];
 
 const REPLICA_SHARE_OF_WAIT = 1 / 3;
 const VERSIONS_REMEMBERED = 10_000;
@@ -43,7 +43,6 @@ export class SharedTier {
     sizeCalculation: () => 1,
   });
   private usage = new Map<string, Report['usage'][number]>();
-  private turn = Math.floor(Math.random() * 1000);
 
   constructor(
     private readonly connection: Connection,
@@ -68,10 +67,12 @@ export class SharedTier {
   /** A copy of the value; or, if there is none, the token of whoever has the lease to load it. */
   async read(id: string, request: ReadRequest): Promise<Copy | Bytes> {
     const slots = request.skipsReplicas ? [] : this.routes.slotsOf(id);
-    // The primary copy takes its turn too: it is the index past the end.
+    // The primary copy takes its share too: it is the index past the end.
     const slot =
       slots[
-        (request.stickTo === undefined ? this.turn++ : hashField(toBytes(request.stickTo))) %
+        (request.stickTo === undefined
+          ? Math.floor(Math.random() * (slots.length + 1))
+          : hashField(toBytes(request.stickTo))) %
           (slots.length + 1)
       ];
     const fromReplica =
@@ -106,21 +107,39 @@ export class SharedTier {
         this.keys.entry(id),
         args,
       ),
+      true,
     );
   }
 
-  run<Reply>(
+  /** `ifLate` gets a reply that comes after the call has been given up on. */
+  private async run<Reply>(
     script: Script,
     { slot, key }: Place,
     args: Arg[],
     waitMs = this.tuning.timeoutMs,
+    ifLate?: (reply: Reply) => unknown,
   ): Promise<Reply> {
-    return this.guard.call(slot, waitMs, () => this.connection.runOnce<Reply>(script, slot, [key], args));
+    let request: Promise<Reply> | undefined;
+    try {
+      return await this.guard.call(
+        slot,
+        waitMs,
+        () => (request = this.connection.runOnce<Reply>(script, slot, [key], args)),
+      );
+    } catch (error) {
+      request?.then(ifLate).catch(() => undefined);
+      throw error;
+    }
   }
 
   /** The entry lists its replicas. The route is added in case an evicted entry has lost that list. */
-  private async outdateReplicas(id: string, [version, , listed]: Written): Promise<void> {
+  private async outdateReplicas(
+    id: string,
+    [version, , listed, isNew]: Written,
+    isWrite = false,
+  ): Promise<void> {
     this.sawVersion(id, Number(version));
+    if (isWrite && isNew && this.connection.client.isCluster) await this.routes.ensureRecent();
     const slots = [...new Set([...listed.map(Number), ...this.routes.slotsOf(id)])];
     const outcomes = await Promise.allSettled(
       slots.map((slot) => this.run(scripts.writeReplica, this.keys.replica(id, slot), [version, '', 0, 0])),
@@ -162,6 +181,10 @@ export class SharedTier {
       place,
       args,
       waitMs(),
+      // Others would wait out a lease that was taken for nobody.
+      ([kind]) =>
+        kind === 'lease' &&
+        this.connection.runOnce(scripts.keepLease, place.slot, [place.key], [request.token, 0]),
     );
     if (reply[0] === 'lease') return reply[1];
 

@@ -21,6 +21,10 @@ export interface Fetched extends Copy {
 export type Wish = Omit<ReadRequest, 'token' | 'giveUpAt'> & {
   readonly giveUpAt?: number;
   readonly ttlMs?: number;
+  /** Only for background work, which this ends, and which keeps no process alive. */
+  readonly signal?: AbortSignal;
+  /** Given instead of a load if Redis is away. */
+  readonly standIn?: Stored;
 };
 
 export type LoadEncoded = (id: string, signal: AbortSignal) => Promise<Stored>;
@@ -57,6 +61,7 @@ export class Source {
   }
 
   async fetch(id: string, wish: Wish, awaited?: { holder: Bytes; pollMs: number }): Promise<Fetched> {
+    wish.signal?.throwIfAborted();
     const token = `${this.tokenStem}.${this.tokens++}` as Bytes;
     let answer: Copy | Bytes;
     try {
@@ -69,6 +74,9 @@ export class Source {
       // The limit protects Redis; sending its overflow to the database would be worse.
       if (hasCode(error, 'RATE_LIMITED')) throw error;
       this.telemetry.count('redisErrors');
+      wish.signal?.throwIfAborted();
+      if (wish.standIn !== undefined)
+        return { ...this.fetched(wish.standIn, wish, 'blindly'), tier: 'stale' };
       return joined(this.withoutRedis, id, async () => this.fetched(await this.load(id), wish, 'blindly'));
     }
     if (typeof answer !== 'string') return { ...answer, mayKeep: 'yes' };
@@ -76,11 +84,12 @@ export class Source {
     const holder = answer;
     if (holder === token) return joined(this.underLease, token, () => this.loadAndStore(id, token, wish));
     const again = async (pollMs: number): Promise<Fetched> => {
-      await sleep(pollMs);
+      await sleep(pollMs, undefined, { ref: !wish.signal });
       return this.fetch(id, { ...wish, giveUpAt: undefined, skipsReplicas: true }, { holder, pollMs });
     };
-    return holder === awaited?.holder
-      ? again(Math.min(awaited.pollMs * 2, LAST_POLL_MS))
+    // A reader must not join background work, which may be stopped.
+    return holder === awaited?.holder || wish.signal
+      ? again(Math.min((awaited?.pollMs ?? FIRST_POLL_MS) * 2, LAST_POLL_MS))
       : joined(this.underLease, holder, () => again(FIRST_POLL_MS));
   }
 

@@ -1,5 +1,6 @@
 import { createHistogram, type RecordableHistogram } from 'node:perf_hooks';
 import { type BatchObservableResult, metrics } from '@opentelemetry/api';
+import { messageOf } from '../errors';
 import { HeavyKeeper } from './heavy-keeper';
 import type { ReadEvent, Tier } from './options';
 
@@ -99,7 +100,7 @@ export class Telemetry {
   constructor(
     readonly name: string,
     private readonly collectLocalHits: () => void,
-    private readonly onEvent: ((event: ReadEvent) => void) | undefined,
+    private readonly onEvent: ((event: ReadEvent) => unknown) | undefined,
     private readonly sampleRate: number,
   ) {}
 
@@ -126,11 +127,11 @@ export class Telemetry {
 
   sample(id: string, tier: Tier, durationMs: number): void {
     if (!this.onEvent || Math.random() >= this.sampleRate) return;
-    try {
-      this.onEvent({ template: `${this.name}:*`, id, tier, durationMs });
-    } catch (error) {
-      process.emitWarning(error as Error);
-    }
+    // A listener's failure, thrown or rejected, must not fail a read or end the process.
+    const event = { template: `${this.name}:*`, id, tier, durationMs };
+    new Promise((resolve) => resolve(this.onEvent!(event))).catch((error: unknown) =>
+      process.emitWarning(messageOf(error)),
+    );
   }
 
   /** Folds what has been counted since the last call into the list of top ids. */

@@ -38,7 +38,13 @@ export class Group {
 class Numbered extends Group {
   lowest = Infinity;
   highest = 0;
-  findings = 0;
+  /** The numbers of its keys that are over a limit. */
+  readonly findings: number[] = [];
+
+  /** A few big keys among many are findings by their own names. */
+  get isOneFinding(): boolean {
+    return this.isFamily && this.findings.length >= Math.max(MIN_FAMILY, this.keys / 2);
+  }
 
   get isFamily(): boolean {
     const shards = this.highest + 1;
@@ -120,7 +126,7 @@ export class Census {
     ];
     group.add(key);
     [group.lowest, group.highest] = [Math.min(group.lowest, number), Math.max(group.highest, number)];
-    group.findings += Number(isOver);
+    if (isOver) group.findings.push(number);
   }
 
   private addCompanion(key: Located, owner: Bytes, suffix: string): void {

@@ -20,7 +20,7 @@ import { structureOf } from './structure';
 export interface DeleteOptions {
   /** Also remove the manifest and the fences. Only for a key that no client will use again. */
   purge?: boolean;
-  /** Remove elements in small, paced batches, for servers on which UNLINK itself is slow or blocked. */
+  /** Remove elements in small, paced batches, for servers on which UNLINK itself is slow. */
   batches?: boolean;
   /** Elements a second. Implies `batches`. */
   rate?: number;
@@ -67,16 +67,21 @@ export async function deleteStoredKey(
 
   const { stored, inFence, keyType } = await key.snapshot({ thorough: true });
   const manifestText = stored ?? inFence;
-  if (manifestText === null) return deleteUnsharded(key, drainKey);
+  if (manifestText === null) return deleteUnsharded(key, drainKey, purge ?? false);
   // A purge has to work on a damaged key too, so it asks nothing of the protocol.
   if (purge) await purgeSharded(key, decodeManifest(manifestText, key.name), drainKey);
   else await emptySharded(key, drainKey);
   return purge || keyType !== 'none';
 }
 
-async function deleteUnsharded(key: StoredKey, drainKey: Drain | undefined): Promise<boolean> {
+async function deleteUnsharded(
+  key: StoredKey,
+  drainKey: Drain | undefined,
+  purge: boolean,
+): Promise<boolean> {
   const { connection } = key;
-  const names = [key.name, ...((await structureOf(key))?.keys ?? [])];
+  const structure = await structureOf(key);
+  const names = structure ? [...structure.keys, ...(purge ? (structure.layoutKeys ?? []) : [])] : [key.name];
   let existed = false;
   for (const name of names) {
     existed ||= Number(await connection.call('EXISTS', name)) === 1;
@@ -109,7 +114,7 @@ async function emptySharded(key: StoredKey, drainKey: Drain | undefined): Promis
   );
   const inUse = generationsInUse(layout.manifest);
   if (drainKey) await drainGenerations(key, [...inUse, ...layout.manifest.retired], drainKey);
-  if (inUse.length === 0) await deleteUnsharded(key, drainKey);
+  if (inUse.length === 0) await deleteUnsharded(key, drainKey, false);
   else {
     const collection = new Collection(key.connection, key.name, typeOfLayout(layout));
     await clear(collection);

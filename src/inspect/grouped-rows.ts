@@ -68,8 +68,14 @@ export async function groupedRows(
       });
   };
 
-  for (const [stem, group] of census.numbered)
-    if (group.isFamily) addRow(stem, 'family', [group], group.highest + 1);
+  for (const [stem, group] of census.numbered) {
+    if (!group.isFamily) continue;
+    addRow(stem, 'family', [group], group.highest + 1);
+    Object.assign(
+      result.rows.at(-1)!,
+      group.isOneFinding ? { bigShards: group.findings.sort((a, b) => a - b) } : { over: [] },
+    );
+  }
   await fanOutOver([...census.owned], async ([name, { groups }]) => {
     const [cut, part, chunk] = ['cut', 'part', 'chunk'].map((kind) => groups.get(kind));
     if (cut) result.awaitingCleanup.push({ key: toName(name), bytes: cut.memory, by: 'migrate cleanup' });

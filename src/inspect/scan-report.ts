@@ -31,6 +31,8 @@ export interface KeyRow extends Size {
   /** Which limits its biggest key passes. */
   over: ('elements' | 'bytes')[];
   shards?: number;
+  /** Of a family that is over a limit: the numbers of the keys that are. */
+  bigShards?: number[];
   fullestShard?: Size;
   /** The fullest shard's elements over the mean: 1 is even. */
   balance?: number;

@@ -14,7 +14,7 @@ import { primaries, type Primary, type PrimaryInfo, readInfo } from '../redis/no
 import { Census, type Located, MAX_FINDINGS, plainRow, stemOf } from './census';
 import { groupedRows } from './grouped-rows';
 import { DEFAULT_SAMPLES, Measurer, pacedNames, type Walk } from './measure';
-import { DEFAULT_LIMITS, type KeyRow, type Limits, type ScanReport } from './scan-report';
+import { DEFAULT_LIMITS, type KeyRow, type Limits, limitsPassed, type ScanReport } from './scan-report';
 import { nodeRow, otherDatabases, settingsAdvice, skewOf, slowKeys } from './server-facts';
 
 export interface WalkOptions {
@@ -143,12 +143,17 @@ async function compile(
   const inGroupedRow = new Set(
     grouped.rows.filter(({ layout }) => layout !== 'family').map(({ key }) => toBytes(key)),
   );
-  const isInFamily = (key: Located): boolean => census.numbered.get(stemOf(key)!)?.isFamily ?? false;
+  const isInFamily = (key: Located): boolean => {
+    const group = census.numbered.get(stemOf(key)!);
+    return (
+      group?.isFamily === true && (group.isOneFinding || limitsPassed(key.type, key, limits).length === 0)
+    );
+  };
   const rowsOf = (keys: Located[]): KeyRow[] =>
     keys.filter((key) => !isInFamily(key) && !inGroupedRow.has(key.name)).map((key) => plainRow(key, limits));
   const bigGroups = grouped.rows.filter(({ over }) => over.length > 0);
   const foldedFindings = sum(
-    [...census.numbered.values()].map((group) => (group.isFamily ? group.findings : 0)),
+    [...census.numbered.values()].map((group) => (group.isOneFinding ? group.findings.length : 0)),
   );
 
   const bigNames = new Set([

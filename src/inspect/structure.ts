@@ -9,8 +9,10 @@ export interface Structure {
   readonly type: 'split object' | 'chunked string' | 'counter';
   readonly pieces: number;
   readonly bytes?: number;
-  /** All its keys but the user's. The one that names the others comes last. */
+  /** The keys that hold its data. One that names the others comes last, so that a killed delete can go on. */
   readonly keys: Bytes[];
+  /** What clients have cached, and so only a purge may remove. */
+  readonly layoutKeys?: Bytes[];
 }
 
 export async function structureOf(key: StoredKey): Promise<Structure | undefined> {
@@ -22,7 +24,7 @@ export async function structureOf(key: StoredKey): Promise<Structure | undefined
       type: 'chunked string',
       pieces: chunks.count,
       bytes: chunks.size,
-      keys: [...text.chunkKeys(chunks), text.registry],
+      keys: [key.name, ...text.chunkKeys(chunks), text.registry],
     };
 
   const slots = await readBucketSlots(connection, names);
@@ -30,12 +32,8 @@ export async function structureOf(key: StoredKey): Promise<Structure | undefined
     return {
       type: 'counter',
       pieces: slots.length,
-      keys: [
-        ...bucketKeys(names, slots)
-          .slice(1)
-          .map(({ key: name }) => name),
-        names.companion('counter'),
-      ],
+      keys: bucketKeys(names, slots).map((bucket) => bucket.key),
+      layoutKeys: [names.companion('counter')],
     };
 
   const isList = (await connection.call<Bytes>('TYPE', key.name)) === 'list';
@@ -45,6 +43,6 @@ export async function structureOf(key: StoredKey): Promise<Structure | undefined
   return {
     type: 'split object',
     pieces: parts.length,
-    keys: parts.map((part) => names.companion(`part.${part}`)),
+    keys: [...parts.map((part) => names.companion(`part.${part}`)), key.name],
   };
 }

@@ -11,7 +11,6 @@ import { collectionType } from '../move/protocol/collection-types';
 import { type Bytes, toBytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
-import { escapeGlob } from '../redis/keyspace';
 import { safeJson } from '../redis/quoting';
 import { CHUNK_BYTES } from '../structures/chunked/stored-string';
 import { type Kind, migrationSource, timestamp, writeMigration } from './template';
@@ -46,11 +45,8 @@ function literal(name: string | Buffer): string {
 /** `auto`'s choice, raised where needed to get under the scan's own limits. */
 async function shardCount(connection: Connection, row: KeyRow, limits: Limits): Promise<number> {
   const type = collectionType(row.type)!;
-  const isFamily = row.layout === 'family';
-  const { elements, bytes } = isFamily ? row.fullestShard! : row;
-  const shape = await surveyShape(
-    new Collection(connection, `${toBytes(row.key)}${isFamily ? '0' : ''}` as Bytes, type),
-  );
+  const { elements, bytes } = row;
+  const shape = await surveyShape(new Collection(connection, toBytes(row.key), type));
   const auto = recommendShards(
     { ...shape, elements: elements! },
     await packingLimits(connection, type.name),
@@ -61,6 +57,17 @@ async function shardCount(connection: Connection, row: KeyRow, limits: Limits): 
     ((bytes ?? 0) * ROOM_TO_GROW * 2) / count <= limits.maxBytes;
   const atLeast = Math.max(auto, row.layout === 'sharded' ? row.shards! + 1 : 2);
   return CANDIDATE_COUNTS.find((count) => count >= atLeast && fits(count)) ?? MAX_SHARDS;
+}
+
+/** A pattern for a family would also match keys that only start like it. */
+function oneByOne(row: KeyRow): KeyRow[] {
+  const member = (number: number): KeyRow => ({
+    ...row,
+    ...row.fullestShard,
+    layout: 'plain',
+    key: toName(`${toBytes(row.key)}${number}` as Bytes),
+  });
+  return row.bigShards?.map(member) ?? [row];
 }
 
 /** A migration, or why there is none. */
@@ -88,15 +95,7 @@ async function draftFor(connection: Connection, row: KeyRow, limits: Limits): Pr
   if ((row.fullestShard ?? row).elements === 1)
     return 'A single element is over the limit, and sharding cannot split that.';
 
-  const shards = `shards: ${await shardCount(connection, row, limits)},`;
-  if (row.layout !== 'family') return { kind, options: [key, shards] };
-  const pattern = `${escapeGlob(toBytes(row.key))}[0-9]*` as Bytes;
-  const minSize = row.over.includes('bytes') ? 1 : limits.maxElements + 1;
-  return {
-    kind,
-    options: [`match: ${literal(toName(pattern))},`, `minSize: ${minSize},`, shards],
-    note: 'If these keys are one collection sharded by hand, importShards can merge them instead.',
-  };
+  return { kind, options: [key, `shards: ${await shardCount(connection, row, limits)},`] };
 }
 
 /** Writes a migration file for each finding of a scan. It changes nothing in Redis, and overwrites no file. */
@@ -108,7 +107,7 @@ export async function emitMigrations(
   const connection = Connection.of(client);
   const [existing, stamp] = [await readdir(folder).catch(() => []), timestamp()];
   const emitted: Emitted[] = [];
-  for (const row of bigKeys) {
+  for (const row of bigKeys.flatMap(oneByOne)) {
     const { key } = row;
     const draft = await draftFor(connection, row, limits);
     if (typeof draft === 'string') {

@@ -16,6 +16,7 @@ export interface ClientSettings {
   stringNumbers?: boolean;
   host?: string;
   port?: number;
+  natMap?: Partial<Record<string, ClientSettings>> | ((address: string) => ClientSettings | null);
   db?: number;
   redisOptions?: ClientSettings;
 }

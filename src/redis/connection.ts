@@ -94,11 +94,17 @@ export class Connection implements Observer {
   }
 
   private dispatch<Reply>(target: Target, name: Keyword, args: Arg[], script?: Script): Promise<Reply> {
-    const isSlot = typeof target === 'number';
-    const command = new this.Command(isSlot ? target : target.slot, name, args, this, script);
-    return (isSlot ? this.client : this.clientAt(target.address)).sendCommand(
-      command as never,
-    ) as Promise<Reply>;
+    const command = new this.Command(
+      typeof target === 'number' ? target : target.slot,
+      name,
+      args,
+      this,
+      script,
+    ) as never;
+    if (typeof target === 'number') return this.client.sendCommand(command) as Promise<Reply>;
+    return new Promise((resolve) =>
+      resolve(this.clientAt(target.address).sendCommand(command) as Promise<Reply>),
+    );
   }
 
   /** The clients of a cluster's nodes, by address. A single server has none. */
@@ -108,9 +114,23 @@ export class Connection implements Observer {
     return new Map(nodes.map((node) => [addressOf(node.options), node]));
   }
 
-  /** Behind a natMap no address matches, and the cluster's slot table has to do. */
+  /**
+   * The client of the node that announces `address`. ioredis forgets a node that it cannot reach, and would
+   * give a command for it to any other, whose answer would pass for the right one.
+   */
   clientAt(address: string): RedisClient {
-    return this.nodeClients.get(address) ?? this.client;
+    const { client, nodeClients } = this;
+    // A node that announces no host is reached through the address that the cluster was given.
+    if (!client.isCluster || address.startsWith(':')) return client;
+    const { natMap }: ClientSettings = client.options;
+    const mapped = typeof natMap === 'function' ? natMap(address) : natMap?.[address];
+    const node = nodeClients.get(address) ?? (mapped && nodeClients.get(`${mapped.host}:${mapped.port}`));
+    if (node) return node;
+    (client as unknown as { refreshSlotsCache(): void }).refreshSlotsCache();
+    throw new KeyshardError(
+      'UNAVAILABLE',
+      `The node at ${address} cannot be reached. Try again when it is back.`,
+    );
   }
 
   scriptsSentOn(socket: Writable): Set<Script> {

@@ -1,7 +1,7 @@
 import { type Bytes, toText } from './bytes';
 import type { Keyword } from './command';
 import type { Connection, Target } from './connection';
-import { isConnectionFailure, unlessBlocked } from './failures';
+import { isTransient, unlessBlocked } from './failures';
 import { SLOT_COUNT } from './slots';
 
 export interface Primary {
@@ -31,13 +31,14 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
 
 /** Any node knows the topology, so a dead one is passed over. They are tried from a random start, in case one hangs. */
 async function askForSlots(connection: Connection): Promise<SlotsReply> {
-  const addresses = [...connection.nodeClients.keys()];
+  // Until it is ready, a cluster client has only the addresses that it was given.
+  const addresses = connection.client.status === 'ready' ? [...connection.nodeClients.keys()] : [];
   const start = Math.floor(Math.random() * addresses.length);
   for (const address of [...addresses.slice(start), ...addresses.slice(0, start)]) {
     try {
       return await connection.send({ address, slot: 0 }, 'CLUSTER', ['SLOTS']);
     } catch (error) {
-      if (!isConnectionFailure(error)) throw error;
+      if (!isTransient(error)) throw error;
     }
   }
   return connection.send(0, 'CLUSTER', ['SLOTS']);

@@ -142,7 +142,13 @@ export class BoundedList<T = string> {
     const wanted = wholeNumber('count', integer('count', count ?? 1), 0);
     const popped = await this.run<Bytes[] | null>('write', scripts.pop, [tombstone(), command, wanted]);
     if (popped === null) return null;
-    return count === undefined ? this.codec.decode(popped[0]!) : this.codec.decodeAll(popped);
+    try {
+      return await (count === undefined ? this.codec.decode(popped[0]!) : this.codec.decodeAll(popped));
+    } catch (error) {
+      // What cannot be decoded must not be lost.
+      await this.run('write', scripts.unpop, [command, ...popped]);
+      throw error;
+    }
   }
 
   private run<Reply>(effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {

@@ -71,7 +71,7 @@ export class ChunkedString<T = string> {
         if (form !== 'chunked')
           return { value: await this.codec.decodeOrNull(plainValue ?? null), version: null };
         if (chunks!.version === version) return undefined;
-        const unpin = lost === undefined ? undefined : await this.stored.pin(chunks!.id, () => chunks!.count);
+        const unpin = lost === undefined ? undefined : await this.stored.pinForReading(chunks!);
         try {
           const pieces: Buffer[] = [];
           for await (const piece of this.stored.read(chunks!)) pieces.push(piece);
@@ -96,7 +96,7 @@ export class ChunkedString<T = string> {
     return explained(this.stored.key, 'read', async () => (await this.look()).size);
   }
 
-  /** The stored bytes of one version, however slowly they are read. Null if there is no value. */
+  /** The stored bytes of one version, however slowly they are read, unless its TTL ends first. Null if there is no value. */
   getStream(): Promise<Readable | null> {
     return explained(this.stored.key, 'read', async () => {
       for (;;) {
@@ -105,7 +105,7 @@ export class ChunkedString<T = string> {
           return plainValue === undefined
             ? null
             : Readable.from([toBuffer(plainValue)], { objectMode: false });
-        const unpin = await this.stored.pin(chunks!.id, () => chunks!.count);
+        const unpin = await this.stored.pinForReading(chunks!);
         // The pin holds only if the version was still there when it was set.
         const now = await this.look().catch((error: unknown) => (unpin(), Promise.reject(error as Error)));
         if (now.form === 'chunked' && now.chunks!.id === chunks!.id)
@@ -125,7 +125,13 @@ export class ChunkedString<T = string> {
     source: Iterable<string | Uint8Array> | AsyncIterable<string | Uint8Array>,
     options?: { ttlMs?: number },
   ): Promise<'OK'> {
-    return this.write(asBytes(source), options);
+    // It is read only after some round trips, and an error with no listener would end the process.
+    if (source instanceof Readable) source.on('error', () => undefined);
+    try {
+      return await this.write(asBytes(source), options);
+    } finally {
+      if (source instanceof Readable) source.destroy();
+    }
   }
 
   /** Resolves to whether there was a value. */

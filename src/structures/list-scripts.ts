@@ -86,5 +86,17 @@ removeAt(indexes, ARGV[3])
 return popped`,
 );
 
+/** Puts popped elements back at that end of the window.  ARGV: then 'LPOP' or 'RPOP', the elements as popped. */
+export const unpop = defineScript(
+  'frees',
+  WINDOW,
+  `local isLeft = ARGV[3] == 'LPOP'
+local inside = (isLeft == keepsHead or length == 0) and 0 or math.max(0, math.min(length, max - (#ARGV - 3)))
+local push, pop = keepsHead and 'LPUSH' or 'RPUSH', keepsHead and 'LPOP' or 'RPOP'
+local held = inside > 0 and redis.call(pop, key, inside) or {}
+for i = 4, #ARGV do redis.call(push, key, ARGV[isLeft == keepsHead and #ARGV + 4 - i or i]) end
+for i = #held, 1, -1 do redis.call(push, key, held[i]) end`,
+);
+
 /** The window's LLEN fails on a key of another type, which UNLINK alone would delete. */
 export const clear = defineScript('frees', WINDOW, `redis.call('UNLINK', key)`);

@@ -81,7 +81,7 @@ export class ShardedSet<T = string> extends ShardedCollection {
     const wanted = wholeNumber('count', integer('count', count ?? 1), 0);
     const popped = await pop(
       wanted,
-      (left) => this.random(left),
+      async (left) => this.codec.readable(await this.random(left)),
       async (member) => Number(await onField(this.collection, SREM, member)) === 1,
     );
     return this.oneOrMany(popped, count);

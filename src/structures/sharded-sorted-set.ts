@@ -192,8 +192,14 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
   }
 
   private async popFrom(count: number | string, isReversed: boolean): Promise<(T | string)[]> {
-    const choose = (left: number): Promise<Element[]> =>
-      this.read({ window: { ...EVERY_SCORE, isReversed }, extent: { offset: 0, count: left } });
+    const choose = async (left: number): Promise<Element[]> => {
+      const elements = await this.read({
+        window: { ...EVERY_SCORE, isReversed },
+        extent: { offset: 0, count: left },
+      });
+      await this.codec.readable(elements.map(([member]) => member));
+      return elements;
+    };
     return this.decoded(
       await pop(wholeNumber('count', integer('count', count), 0), choose, (element) =>
         removeIfUnchanged(this.collection, element),

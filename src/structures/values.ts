@@ -88,6 +88,12 @@ export class Values<T> {
     }
   }
 
+  /** For before a pop: what cannot be decoded must not be removed. */
+  async readable(stored: Bytes[]): Promise<Bytes[]> {
+    await this.decodeAll(stored);
+    return stored;
+  }
+
   decodeOrNull(stored: Bytes | null, field?: Bytes): T | null | Promise<T> {
     return stored === null ? null : this.decode(stored, field);
   }

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { metrics } from '@opentelemetry/api';
 import { MeterProvider, MetricReader } from '@opentelemetry/sdk-metrics';
 import * as v5 from 'ioredis5';
+import { z } from 'zod';
 import { buffer, HotCache, type HotCacheOptions, HotObject, json, SplitObject } from '../../src';
 import { HeavyKeeper } from '../../src/hot/heavy-keeper';
 import { startProcess } from '../support/cli';
@@ -256,6 +257,82 @@ suite('HotCache', (test) => {
     await rejects(strict.get('hung'), 'LOAD_FAILED', /loadTimeoutMs/);
     await lenient.invalidate(1);
     await rejects(lenient.get(1), 'LOAD_FAILED');
+  });
+
+  test.standalone(
+    'with no subscription, a new caller does not join a load that a write overtook',
+    async (deployment) => {
+      let release = () => {};
+      const cache = cacheOver(await deployment.connectAs('~* +@all resetchannels'), {
+        1: () => new Promise((resolve) => (release = () => resolve('old'))),
+      });
+      const overtaken = cache.get(1);
+      await until('it is loading', () => cache.stats().loads === 1);
+      await cacheOver(deployment.redis, {}).set(1, 'new');
+      assert.equal(await cache.get(1), 'new');
+      release();
+      await overtaken;
+    },
+  );
+
+  test.standalone(
+    'an entry that cannot be decoded is a miss, and a failing listener is harmless',
+    async ({ redis }) => {
+      await cacheOver(redis, {}).set(1, { old: true });
+      const cache = cacheOver(
+        redis,
+        { 1: { price: 1 } },
+        { codec: json(z.object({ price: z.number() })), sampleRate: 1, onEvent: fail },
+      );
+      assert.deepEqual(await cache.get(1), { price: 1 });
+    },
+  );
+
+  test.standalone(
+    'a read that timed out gives its lease back, and close unsubscribes',
+    async (deployment) => {
+      const { admin } = deployment.servers[0]!;
+      const [cache, other] = [
+        cacheOver(deployment.redis, { 1: 1, 2: 2 }, { timeoutMs: 200 }),
+        new HotCache(deployment.redis, 'other', { load: () => 1 }),
+      ];
+      await until(
+        'both listen',
+        async () => (
+          await cache.get(2),
+          await other.get(1),
+          ((await admin.pubsub('CHANNELS')) as string[]).length === 2
+        ),
+      );
+      await admin.call('CLIENT', 'PAUSE', 10_000, 'WRITE');
+      assert.equal(await cache.get(1).finally(() => admin.call('CLIENT', 'UNPAUSE')), 1);
+      await deployment.redis.ping();
+      await until('the lease is gone', async () => (await deployment.keys('product:1{*')).length === 0, 2000);
+      await other.close();
+      await until('one is left', async () => ((await admin.pubsub('CHANNELS')) as string[]).length === 1);
+    },
+  );
+
+  test.standalone('a background refresh keeps to its period while Redis is away', async (deployment) => {
+    const redis = deployment.connect();
+    const cache = cacheOver(redis, { 1: 1 }, { localTtlMs: 90 });
+    await cache.keepFresh(1, 3_600_000);
+    redis.disconnect();
+    await until('it has tried several times', () => cache.stats().redisErrors > 4);
+    assert.equal(cache.stats().loads, 1);
+    await cache.close();
+  });
+
+  test.cluster('a writer that never read finds the replicas of an evicted entry', async (deployment) => {
+    const reader = cacheOver(deployment.redis, { 1: 'old' }, { localTtlMs: 0 });
+    await reader.pin(1);
+    await until(
+      'both replicas are filled',
+      async () => (await reader.get(1), (await reader.audit()).replicas.every(({ version }) => version)),
+    );
+    await deployment.redis.del((await deployment.keys('*:cache.7'))[0]!);
+    await cacheOver(deployment.connect(), {}).set(1, 'new');
+    for (let read = 0; read < 30; read++) assert.equal(await reader.get(1), 'new');
   });
 
   test.standalone('refuses bad input', async (deployment) => {

@@ -132,7 +132,10 @@ suite('keyshard delete', (test) => {
           'chunked',
           'counter',
         ])
-          assert.deepEqual(await deleteKey(redis, key, { batches }), { key, deleted: true });
+          assert.deepEqual(await deleteKey(redis, key, { batches, purge: key === 'counter' }), {
+            key,
+            deleted: true,
+          });
       });
       assert.deepEqual(
         [await deployment.keys().then((keys) => keys.filter((key) => !key.includes(':once.'))), calls.del],
@@ -142,6 +145,12 @@ suite('keyshard delete', (test) => {
         assert.equal((calls[command] ?? 0) > 5, batches, command);
     }
     assert.equal((await deleteKey(redis, 'none')).deleted, false);
+    const counter = new ShardedCounter(deployment.connect(), 'stock', { buckets: 4 });
+    await counter
+      .add(8)
+      .then(() => deleteKey(redis, 'stock'))
+      .then(() => counter.add(100));
+    assert.equal(await new ShardedCounter(redis, 'stock').total(), 100);
   });
 
   test.both('empties a sharded key, even mid-move, and only --purge takes its layout', async (deployment) => {

@@ -47,7 +47,7 @@ suite('keyshard scan', (test) => {
       'blob string',
       'board zset',
       'feed list',
-      'hand: hash',
+      'hand:2 hash',
       'tags set',
       'user:online hash',
     ]);
@@ -140,6 +140,11 @@ suite('keyshard scan', (test) => {
       ]);
       await deployment.configure('slowlog-log-slower-than', 10_000);
 
+      const folded = (await scanKeys(redis, { match: 'key:*', maxElements: 20 })).bigKeys;
+      assert.deepEqual(
+        folded.map(({ key, bigShards }) => [key, bigShards!.length]),
+        [['key:', 128]],
+      );
       const report = await scanKeys(redis, { top: 100 });
       assert.deepEqual(
         report.bigKeys.map(({ key, layout }) => [key, layout]),
@@ -152,8 +157,8 @@ suite('keyshard scan', (test) => {
       const { shards, elements, balance } = report.shardedKeys.find(({ layout }) => layout === 'family')!;
       assert.deepEqual([shards, elements, balance, report.topByElements.length], [256, 5120, 1.5, 3]);
       assert.deepEqual(
-        [report.slowKeys[0]!.key, report.slowKeys[0]!.isBigKey, report.slowKeys[0]!.count],
-        ['big', true, 3],
+        [report.slowKeys[0]!.key, report.slowKeys[0]!.isBigKey, report.slowKeys[0]!.commands.sort()],
+        ['big', true, ['EVAL', 'HGETALL', 'HSET']],
       );
       assert.ok(
         report.nodes.length === 3 &&
@@ -202,7 +207,7 @@ suite('keyshard scan', (test) => {
 
   test.on(startCluster, 'an unreachable node is an error', async ({ url, servers }) => {
     await servers[2]!.crash();
-    for (const command of ['scan', 'hot']) {
+    for (const command of ['scan', 'hot', 'scan', 'hot']) {
       const { code, stdout, stderr } = await cli(url, command, '--json');
       assert.deepEqual([code, stdout, stderr.includes(`${HOST}:${servers[2]!.port}`)], [2, '', true], stderr);
     }

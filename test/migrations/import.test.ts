@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { keyStatus, ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
+import { deleteKey, keyStatus, ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
 import { digest, fields, rejects } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
@@ -62,6 +62,17 @@ suite('importShards', (test) => {
       });
     },
   );
+
+  test.standalone('never removes the only copy', async (deployment) => {
+    const { redis } = deployment;
+    await shardByHand(deployment);
+    const migrations = migrator(redis, migrationFolder(IMPORT));
+    await migrations.up();
+    await redis.del('key:3');
+    await rejects(migrations.down(), 'IRREVERSIBLE', /only copy/);
+    await deleteKey(redis, 'key', { purge: true });
+    await rejects(migrations.cleanup(), 'MOVE_REFUSED', /only copy/);
+  });
 
   test.standalone('refuses what it could not import whole', async (deployment) => {
     const { redis } = deployment;

@@ -104,6 +104,20 @@ suite('BoundedList', (test) => {
     assert.equal(await list.lpop(), null);
   });
 
+  test.standalone('a pop that cannot be decoded loses nothing', async ({ redis }) => {
+    for (const [keep, max, pop] of [
+      ['head', 9, 'lpop'],
+      ['head', 9, 'rpop'],
+      ['head', 3, 'rpop'],
+      ['tail', 3, 'lpop'],
+      ['tail', 3, 'rpop'],
+    ] as const) {
+      await redis.multi().del('list').rpush('list', 1, 'x', 'y', 'z', 5).exec();
+      await rejects(new BoundedList(redis, 'list', { keep, max, codec: json() })[pop](2), 'INVALID_VALUE');
+      assert.deepEqual(await redis.lrange('list', 0, -1), ['1', 'x', 'y', 'z', '5']);
+    }
+  });
+
   test.standalone('takes more values than a script can unpack', async ({ redis }) => {
     const list = new BoundedList(redis, 'list', { max: 9000 });
     assert.equal(await list.lpush(...Array.from({ length: 10_000 }, (_, at) => at)), 9000);

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
-import { ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
+import { json, ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
 import { checkAgainstRawKey, type Model } from '../support/collection-model';
 import { collect, digest, halfSplit, rejects, split } from '../support/data';
 import { check } from '../support/properties';
@@ -106,6 +106,13 @@ suite('ShardedSet', (test) => {
     await assertUniform([...numbers(18), 20, 21]);
     await runner.finish();
     await rejects(new ShardedHash(deployment.redis, 's').hget('f'), 'WRONG_TYPE', /sharded set/);
+  });
+
+  test.standalone('a pop that cannot be decoded removes nothing', async ({ redis }) => {
+    await Promise.all([redis.sadd('s', 1, 'bad{'), redis.zadd('z', 1, 1, 2, 'bad{')]);
+    await rejects(new ShardedSet(redis, 's', { codec: json() }).spop(2), 'INVALID_VALUE');
+    await rejects(new ShardedSortedSet(redis, 'z', { codec: json() }).zpopmin(2), 'INVALID_VALUE');
+    assert.deepEqual([await redis.scard('s'), await redis.zcard('z')], [2, 2]);
   });
 
   test.cluster('each popped member goes to one caller', async (deployment) => {

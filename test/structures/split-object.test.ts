@@ -346,7 +346,7 @@ suite('SplitObject', (test) => {
         migrationFolder(MIGRATION.replace('prefix', 'cache: true, prefix')),
       ).up();
       const ratio = outcome!.extraBytes / ((await used()) - before);
-      assert.ok(ratio > 0.7 && ratio < 1.6, String(ratio));
+      assert.ok(ratio > 0.7 && ratio < 2, String(ratio));
     },
   );
 

@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
+import { createReadStream } from 'node:fs';
 import { buffer as drain } from 'node:stream/consumers';
 import { buffer, ChunkedString, json, keyStatus, listKeys, ShardedCounter, ShardedHash } from '../../src';
 import { commandsDuring, digest, rejects } from '../support/data';
@@ -115,6 +116,14 @@ suite('ChunkedString', (test) => {
       const graceOverAt = performance.now() + 900;
       await until('the grace has passed', () => performance.now() > graceOverAt);
       assert.ok(String(await drain(stream)) === version('a'));
+      const patient = new ChunkedString(redis, 'blob');
+      const last = (await patient.getStream())!;
+      await patient.set('new').then(() => drain(last));
+      await until(
+        'finished readers have freed their versions',
+        async () => (await deployment.keys()).length === 3,
+      );
+      await assert.rejects(blob.setStream(createReadStream('/no/such/file')), /ENOENT/);
 
       const dying = function* () {
         yield version('x');
@@ -136,6 +145,8 @@ suite('ChunkedString', (test) => {
       await blob.set(version('a'));
       await redis.del((await deployment.keys('*chunk.*.1'))[0]!);
       await rejects(blob.get(), 'VERSION_GONE', /set it again/);
+      await new ShardedHash(redis, 'sharded', { shards: 2 }).hset('f', 'v');
+      await rejects(new ChunkedString(redis, 'sharded').set('x'), 'WRONG_TYPE');
       await redis.rpush('list', 'keep');
       for (const call of ['get', 'delete', 'set'] as const)
         await rejects(new ChunkedString(redis, 'list')[call]('x'), 'WRONG_TYPE');

@@ -2,10 +2,9 @@ import { onlyKnownOptions, wholeNumber } from '../../arguments';
 import { KeyshardError } from '../../errors';
 import { formatBytes, plural } from '../../format';
 import { evictingNode, mayEvict } from '../../layout/eviction';
-import { FENCE } from '../../layout/manifest-scripts';
 import { StoredKey } from '../../layout/stored-key';
 import { checkMemory } from '../../move/plan/preflight';
-import { type Bytes, toName } from '../../redis/bytes';
+import { toName } from '../../redis/bytes';
 import { fanOutOver } from '../../redis/fan-out';
 import { infoOfPrimaries, owns } from '../../redis/nodes';
 import { needsChunking, toChunked, toPlain } from '../../structures/chunked/conversion';
@@ -71,10 +70,7 @@ class ChunkString implements Migration {
       for (const [at, look] of (await fanOutOver(strings, (stored) => stored.look())).entries()) {
         const [stored, key] = [strings[at]!, toName(names[at]!)];
         const isWanted = needsChunking(look) && look.size >= minSize;
-        const otherType =
-          isWanted && look.form === 'plain' && (await isFence(work, stored.key))
-            ? 'sharded key'
-            : look.otherType;
+        const { otherType } = look;
         if (match === undefined && otherType)
           throw new KeyshardError(
             'WRONG_TYPE',
@@ -82,7 +78,7 @@ class ChunkString implements Migration {
           );
         if (match === undefined && look.form === 'none')
           skip(effects, { key, reason: 'it does not exist; a wrapper will create it chunked' });
-        if (!isWanted || otherType) continue;
+        if (!isWanted) continue;
 
         await this.checkServer(work, stored, look.size);
         await change(stored);
@@ -105,10 +101,6 @@ class ChunkString implements Migration {
     if (evicting && !this.options.cache) throw mayEvict(evicting, stored.label, '`cache: true`');
     if (!evicting) nodes.forEach((node) => checkMemory(key, node, size));
   }
-}
-
-async function isFence({ connection }: Work, name: Bytes): Promise<boolean> {
-  return (await connection.call('GETRANGE', name, 0, FENCE.length - 1)) === FENCE;
 }
 
 /** Turns live strings into the chunks that ChunkedString uses. `down` makes them plain strings again. */

@@ -46,6 +46,10 @@ interface Survey {
 /** The journal's note for the new key, before it has been verified. */
 const UNDER_WAY = 'importing';
 
+function hadElements(fingerprint: string | null): boolean {
+  return parseInt(fingerprint ?? '', 10) > 0;
+}
+
 class ImportShards implements Migration {
   readonly [MIGRATION] = true;
   readonly kind = 'importShards';
@@ -110,17 +114,27 @@ class ImportShards implements Migration {
 
   /** A writer that was not stopped may have added to the old keys since, and that would be lost. */
   async checkCleanup(work: Work): Promise<void> {
-    if (!(await work.journal.get(this.targetKey(work).name))) return;
+    const key = this.targetKey(work);
+    const imported = await work.journal.get(key.name);
+    if (!imported) return;
+    const isTargetGone = hadElements(imported) && (await key.load()).keyType === 'none';
+    const refuse = (reason: string): KeyshardError =>
+      new KeyshardError('MOVE_REFUSED', `Nothing was freed: ${reason}`);
     for (const name of this.sourceNames(work)) {
-      const type = collectionType(await work.connection.call('TYPE', name));
+      const typeName = await work.connection.call<string>('TYPE', name);
+      if (typeName === 'none') continue;
+      if (isTargetGone)
+        throw refuse(
+          `${key.label} is gone, so the old keys are the only copy. Revert this migration, or delete them yourself.`,
+        );
+      const type = collectionType(typeName);
       if (
-        type &&
+        !type ||
         String(await Fingerprint.of(work, new Collection(work.connection, name, type))) !==
           (await work.journal.get(name))
       ) {
-        throw new KeyshardError(
-          'MOVE_REFUSED',
-          `${quoted(name)} has changed since the import, so nothing was freed. Stop its writer, carry the change over, and delete it.`,
+        throw refuse(
+          `${quoted(name)} has changed since the import. Stop its writer, carry the change over, and delete it.`,
         );
       }
     }
@@ -167,6 +181,17 @@ class ImportShards implements Migration {
         'IRREVERSIBLE',
         `${key.label} has been written to since the import, and those writes are in none of the old keys. To give them up, run ${key.command('delete', '--purge')} first.`,
       );
+    }
+    for (const name of note === UNDER_WAY || layout.keyType === 'none' ? [] : this.sourceNames(work)) {
+      if (
+        hadElements(await work.journal.get(name)) &&
+        Number(await work.connection.call('EXISTS', name)) === 0
+      ) {
+        throw new KeyshardError(
+          'IRREVERSIBLE',
+          `${quoted(name)} has been deleted, so ${key.label} is the only copy of its data.`,
+        );
+      }
     }
     await deleteStoredKey(key, { purge: true });
     await trackerFor(work.connection, key.name).reload();

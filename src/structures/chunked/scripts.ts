@@ -1,3 +1,4 @@
+import { FENCE } from '../../layout/manifest-scripts';
 import { defineScript, TYPE_OF } from '../../redis/script';
 
 export const POINTER = 'keyshard:chunks ';
@@ -12,6 +13,7 @@ local key, registry = KEYS[1], KEYS[2]
 local form, registered = typeOf(key), redis.call('GET', registry)
 local pointer = form == 'list' and redis.call('LINDEX', key, 0)
 if pointer and string.sub(pointer, 1, ${POINTER.length}) == '${POINTER}' then form = pointer end
+if form == 'string' and redis.call('GETRANGE', key, 0, ${FENCE.length - 1}) == '${FENCE}' then form = 'sharded key' end
 local function deadlineOf(name) return string.format('%.0f', redis.call('PEXPIRETIME', name)) end
 local function setDeadline(name, deadline)
   if tonumber(deadline) < 0 then redis.call('PERSIST', name) else redis.call('PEXPIREAT', name, deadline) end
@@ -80,15 +82,27 @@ return 1`,
 );
 
 /**
- * Keeps a version's chunks for its reader or writer. Those of the present version have the key's own TTL, and keep it.
- * KEYS: the key, the pin, the chunks.  ARGV: milliseconds, the chunks' id.
+ * The present version's chunks have the key's own TTL, and are left alone.
+ * KEYS: the key, the set of the version's readers, its chunks.  ARGV: the chunks' id, a reader or '', milliseconds.
  */
+const VERSION = `
+local pointer = redis.pcall('LINDEX', KEYS[1], 0)
+local isPresent = type(pointer) == 'string' and string.find(pointer, '"id":"' .. ARGV[1] .. '"', 1, true)`;
+
 export const keepAlive = defineScript(
   'frees',
-  `redis.call('SET', KEYS[2], '', 'PX', ARGV[1])
-local pointer = redis.pcall('LINDEX', KEYS[1], 0)
-if type(pointer) == 'string' and string.find(pointer, '"id":"' .. ARGV[2] .. '"', 1, true) then return end
-for i = 3, #KEYS do redis.call('PEXPIRE', KEYS[i], ARGV[1], 'GT') end`,
+  VERSION,
+  `if ARGV[2] ~= '' then redis.call('SADD', KEYS[2], ARGV[2]) end
+redis.call('PEXPIRE', KEYS[2], ARGV[3])
+for i = 3, isPresent and 0 or #KEYS do redis.call('PEXPIRE', KEYS[i], ARGV[3], 'GT') end`,
+);
+
+/** The last reader of a replaced version frees it. */
+export const release = defineScript(
+  'frees',
+  VERSION,
+  `redis.call('SREM', KEYS[2], ARGV[2])
+if not isPresent and redis.call('EXISTS', KEYS[2]) == 0 then redis.call('UNLINK', unpack(KEYS, 3)) end`,
 );
 
 /**

@@ -147,18 +147,14 @@ export class StoredString {
     }
   }
 
-  /** Keeps chunks from expiring, and a replaced version from being freed, until the returned function is called. */
-  async pin(id: string, count: () => number): Promise<() => void> {
-    const renew = (): Promise<unknown> =>
-      this.connection.run(
-        scripts.keepAlive,
-        this.names.slot,
-        [this.key, this.pinKey(id), ...this.chunkKeys({ id, count: count() })],
-        [this.graceMs, id as Bytes],
-      );
-    await renew();
-    const timer = setInterval(() => void renew().catch(() => undefined), this.graceMs / 3).unref();
-    return () => clearInterval(timer);
+  /** Keeps a version from being freed when it is replaced, until the returned function is called. */
+  async pinForReading({ id, count }: Chunks): Promise<() => void> {
+    const reader = freshId();
+    const stopRenewing = await this.keepAlive(id, () => count, reader);
+    return () => {
+      stopRenewing();
+      this.onVersion(scripts.release, id, count, reader).catch(() => undefined);
+    };
   }
 
   /** Writes `source` beside the value, as chunks or as one plain string. If `use` does not commit it, it expires. */
@@ -170,7 +166,7 @@ export class StoredString {
   ): Promise<Result> {
     const id = freshId();
     let [count, size] = [0, 0];
-    const unpin = await this.pin(id, () => count);
+    const stopRenewing = await this.keepAlive(id, () => count, '');
     try {
       for await (const piece of inPieces(source, this.label)) {
         const key = this.chunkKey(id, asPlain ? 0 : count);
@@ -192,11 +188,9 @@ export class StoredString {
         chunkBytes: CHUNK_BYTES,
         count,
       };
-      unpin();
-      await this.connection.call('UNLINK', this.pinKey(id));
       return await use({ keys: this.chunkKeys(chunks), outcome: asPlain ? 'PLAIN' : pointerTo(chunks) });
     } finally {
-      unpin();
+      stopRenewing();
     }
   }
 
@@ -234,6 +228,18 @@ export class StoredString {
       [this.chunkKey(id, 0)],
       [pointerTo({ format: FORMAT, id, version: id, size: 'SIZE', chunkBytes: 'SIZE', count: 1 })],
     );
+  }
+
+  private async keepAlive(id: string, count: () => number, reader: string): Promise<() => void> {
+    const renew = (): Promise<unknown> => this.onVersion(scripts.keepAlive, id, count(), reader);
+    await renew();
+    const timer = setInterval(() => void renew().catch(() => undefined), this.graceMs / 3).unref();
+    return () => clearInterval(timer);
+  }
+
+  private onVersion(script: Script, id: string, count: number, reader: string): Promise<unknown> {
+    const keys = [this.key, this.pinKey(id), ...this.chunkKeys({ id, count })];
+    return this.connection.run(script, this.names.slot, keys, [id as Bytes, reader as Bytes, this.graceMs]);
   }
 
   private chunkKey(id: string, index: number): Bytes {
