@@ -11,7 +11,7 @@ import { shardsOn } from '../move/plan/plan';
 import { freeMemory } from '../move/plan/preflight';
 import { type Recommendation, recommendShards } from '../move/plan/shard-count';
 import { packingLimits } from '../move/plan/survey';
-import { Pacer } from '../move/runner/pacer';
+import { Pacer, stopOn } from '../move/runner/pacer';
 import { toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { explain } from '../redis/failures';
@@ -106,10 +106,7 @@ export class Bench {
     onTrial,
   }: { signal?: AbortSignal; onTrial?: (shards: number) => void } = {}): Promise<BenchReport> {
     const { workload, options } = this;
-    const checkpoint = (): Promise<void> =>
-      signal?.aborted
-        ? Promise.reject(new KeyshardError('INTERRUPTED', 'Interrupted. The scratch data has been removed.'))
-        : Promise.resolve();
+    const checkpoint = stopOn(signal, 'The scratch data has been removed.');
     const pacer = new Pacer(this.key.connection, { maxWaitMs: 5000 });
     const conditions = {
       workload,

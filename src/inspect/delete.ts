@@ -1,5 +1,5 @@
 import { onlyKnownOptions } from '../arguments';
-import { hasCode, KeyshardError } from '../errors';
+import { hasCode } from '../errors';
 import { decodeManifest, type Generation, generationsInUse, type Manifest } from '../layout/manifest';
 import type { ShardSet } from '../layout/names';
 import type { StoredKey } from '../layout/stored-key';
@@ -8,7 +8,7 @@ import { changeDeadline } from '../move/access/deadline';
 import { clear } from '../move/access/whole';
 import { typeOfLayout } from '../move/plan/plan';
 import { STEPS_IN_FLIGHT } from '../move/protocol/transitions';
-import { checkPaceOptions, Pacer } from '../move/runner/pacer';
+import { checkPaceOptions, Pacer, stopOn } from '../move/runner/pacer';
 import { Runner } from '../move/runner/runner';
 import { abortStoredKey, cleanupStoredKey, onKey } from '../move/steer';
 import { type Bytes, toName } from '../redis/bytes';
@@ -53,15 +53,7 @@ export async function deleteStoredKey(
   { purge, batches, rate, signal }: DeleteOptions,
 ): Promise<boolean> {
   const pacer = new Pacer(key.connection, { rate, ignoreMemory: true });
-  const checkpoint = (): Promise<void> =>
-    signal?.aborted
-      ? Promise.reject(
-          new KeyshardError(
-            'INTERRUPTED',
-            `Interrupted. ${key.label} is partly deleted; run the same command again.`,
-          ),
-        )
-      : Promise.resolve();
+  const checkpoint = stopOn(signal, `${key.label} is partly deleted; run the same command again.`);
   const drainKey: Drain | undefined =
     batches || rate !== undefined ? (name) => drain(key.connection, name, pacer, checkpoint) : undefined;
 

@@ -2,7 +2,7 @@ import { onlyKnownOptions, wholeNumber } from '../arguments';
 import { KeyshardError, messageOf } from '../errors';
 import { sum } from '../format';
 import { KeyPattern } from '../layout/key-pattern';
-import { checkPaceOptions, Pacer } from '../move/runner/pacer';
+import { checkPaceOptions, Pacer, stopOn } from '../move/runner/pacer';
 import { type Bytes, toBytes } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
@@ -43,10 +43,7 @@ export function walkFor(connection: Connection, { match, rate, signal }: WalkOpt
         ? undefined
         : new KeyPattern((escapeGlob(connection.prefix) + toBytes(match ?? '*')) as Bytes),
     pacer: new Pacer(connection, { rate, onlyReads: true }),
-    checkpoint: () =>
-      signal?.aborted
-        ? Promise.reject(new KeyshardError('INTERRUPTED', 'Interrupted. There is no report.'))
-        : Promise.resolve(),
+    checkpoint: stopOn(signal, 'There is no report.'),
   };
 }
 

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { onlyKnownOptions } from '../arguments';
 import { hasCode, KeyshardError } from '../errors';
-import { checkPaceOptions, type PaceOptions, Pacer } from '../move/runner/pacer';
+import { checkPaceOptions, type Checkpoint, type PaceOptions, Pacer, stopOn } from '../move/runner/pacer';
 import { toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
@@ -72,6 +72,7 @@ function outcomeOf({ name, file }: Runnable, effects: Effects): MigrationOutcome
 /** Runs migration files. A killed run resumes, and a second run at the same time waits for the first. */
 export class Migrator {
   private readonly connection: Connection;
+  private readonly checkSignal: Checkpoint;
   private files: Promise<MigrationFile[]> | undefined;
 
   constructor(
@@ -81,6 +82,7 @@ export class Migrator {
     onlyKnownOptions('Migrator', options, OPTIONS);
     checkPaceOptions(options);
     this.connection = Connection.of(client);
+    this.checkSignal = stopOn(options.signal, 'Every key works. Run the same command again to resume.');
   }
 
   status(): Promise<MigrationStatus[]> {
@@ -209,17 +211,9 @@ export class Migrator {
   private async lock(ledger: Ledger): Promise<void> {
     for (let attempt = 0; !(await ledger.tryLock()); attempt++) {
       if (attempt === 0) this.options.onNotice?.('Waiting for another run of the migrations.');
-      this.throwIfInterrupted();
+      await this.checkSignal(null);
       await sleep(LOCK_POLL_MS);
     }
-  }
-
-  private throwIfInterrupted(): void {
-    if (this.options.signal?.aborted)
-      throw new KeyshardError(
-        'INTERRUPTED',
-        'Interrupted. Every key works. Run the same command again to resume.',
-      );
   }
 
   private work(ledger: Ledger, { name, file, earlier }: Runnable, purpose: Direction | 'plan'): Work {
@@ -244,7 +238,7 @@ export class Migrator {
       earlier,
       pacer,
       checkpoint: async (waitingFor) => {
-        this.throwIfInterrupted();
+        await this.checkSignal(null);
         if (waitingFor) notice(`Backing off: ${waitingFor}.`);
         if (writes) await ledger.assertLocked();
       },

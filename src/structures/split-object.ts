@@ -11,7 +11,8 @@ import { type Codec, decodeText, encodeText, UNCHECKED_JSON } from './codecs';
 import { joinMembers, parseJson, splitMembers } from './json-text';
 import { type FieldCodecs, HashFields, type Members, membersOf } from './object/members';
 import { checkPrefix, COLD, HOT, type PartDefinition, Partition } from './object/partition';
-import { type Family, fillMissingParts, type Found, StoredObject } from './object/stored-object';
+import { fillMissingParts, type Found } from './object/found';
+import { type Family, StoredObject } from './object/stored-object';
 import { notFound, ObjectWriter, type WriteRules } from './object/writer';
 import { checkCodec } from './values';
 

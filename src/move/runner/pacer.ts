@@ -18,6 +18,14 @@ export interface PaceOptions {
 /** Called before each batch and while waiting. It throws to stop the work, or blocks to pause it. */
 export type Checkpoint = (waitingFor: string | null) => Promise<void>;
 
+/** A checkpoint that only watches `signal`. `outcome` says what an interruption leaves. */
+export function stopOn(signal: AbortSignal | undefined, outcome: string): Checkpoint {
+  return () =>
+    signal?.aborted
+      ? Promise.reject(new KeyshardError('INTERRUPTED', `Interrupted. ${outcome}`))
+      : Promise.resolve();
+}
+
 export const DEFAULT_MAX_WAIT_MS = 300_000;
 const HEALTH_EVERY_MS = 250;
 const NAP_MS = 100;

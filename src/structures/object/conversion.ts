@@ -5,7 +5,8 @@ import { parseJson } from '../json-text';
 import { createMarker, type PartTtls, removeObject, storeOld, storeSplit } from './commands';
 import { type HashFields, type Members, UNTYPED } from './members';
 import { Partition } from './partition';
-import { type Command, fillMissingParts, type Found, type OldForm, type StoredObject } from './stored-object';
+import { fillMissingParts, type Found, type OldForm } from './found';
+import type { Command, StoredObject } from './stored-object';
 
 /** `done` includes an object that needs nothing. `busy` is one that old code never stops changing. */
 export type Conversion =

@@ -2,18 +2,14 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError, messageOf } from '../../errors';
 import { KeyNames } from '../../layout/names';
 import { exactlyOnce, type Ticket } from '../../layout/once';
-import { type Bytes, toBytes, toText } from '../../redis/bytes';
+import { type Bytes, toBytes } from '../../redis/bytes';
 import type { Arg, Keyword } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
 import { neutralize, quoted } from '../../redis/quoting';
 import type { Script } from '../../redis/script';
-import { splitMembers } from '../json-text';
-import { type Members, strictText, UNTYPED } from './members';
+import { entriesOf, type Form, type Found, nameInPart, type OldForm, someMembersOf } from './found';
 import { COLD, MARKER, Partition } from './partition';
 import * as scripts from './scripts';
-
-export type OldForm = 'string' | 'hash';
-export type Form = Partition | OldForm | 'none';
 
 /** All objects of one prefix, as one wrapper or migration sees them. */
 export interface Family {
@@ -22,18 +18,6 @@ export interface Family {
   readonly partition: Partition;
   /** The form of the last object seen: the best guess for the next. */
   lastForm: Form;
-}
-
-export interface Found {
-  readonly form: Form;
-  readonly members: Members;
-  readonly missingParts: readonly string[];
-  readonly hasOrphans: boolean;
-  /** These two come only from `readAll`. */
-  readonly digest?: Bytes;
-  readonly oldForm?: string;
-  /** An old JSON string that names a member twice. */
-  readonly hasRepeats?: boolean;
 }
 
 export interface Command {
@@ -71,26 +55,6 @@ type ReadReply = [
 
 const HOLD_MS = 250;
 const HOLD_POLL_MS = 2;
-
-/** In a part, a field's name is its JSON text, which leaves the empty name to show that the part exists. */
-export function nameInPart(field: string): Bytes {
-  return toBytes(JSON.stringify(field));
-}
-
-/** Puts defaults in place of the parts that are gone. Returns the name of one that they do not cover. */
-export function fillMissingParts(
-  { form, members, missingParts }: Found,
-  defaults: Members,
-  wanted?: readonly string[],
-): string | undefined {
-  for (const part of missingParts) {
-    const partition = form as Partition;
-    const lost = wanted?.filter((field) => partition.partOf(field) === part) ?? partition.fieldsOf(part);
-    if (!lost?.every((field) => defaults.has(field))) return part;
-    for (const field of lost) members.set(field, defaults.get(field)!);
-  }
-  return undefined;
-}
 
 function wire(form: Form): Bytes {
   return form instanceof Partition ? form.marker : (form as Bytes);
@@ -309,28 +273,4 @@ export class StoredObject {
       `WRONGTYPE ${this.label} holds a ${form}, not an object. Check the prefix and the id.`,
     );
   }
-}
-
-function entriesOf(form: Form, found: unknown[]): [string, string][] {
-  if (form === 'string') return splitMembers(strictText(found[0] as Bytes));
-  const entries: [string, string][] = [];
-  for (const flat of found as Bytes[][]) {
-    for (let i = 0; i < flat.length; i += 2) {
-      if (form === 'hash') entries.push([strictText(flat[i]!), UNTYPED + strictText(flat[i + 1]!)]);
-      else if (flat[i] !== '') entries.push([JSON.parse(toText(flat[i]!)) as string, toText(flat[i + 1]!)]);
-    }
-  }
-  return entries;
-}
-
-function someMembersOf(form: Form, found: unknown[], fields: readonly string[]): Members {
-  if (form === 'string') return new Map(entriesOf(form, found).filter(([field]) => fields.includes(field)));
-  const members: Members = new Map();
-  for (const values of form === 'none' ? [] : (found as (Bytes | null)[][])) {
-    fields.forEach((field, index) => {
-      const value = values[form === 'hash' ? index : index + 1]!;
-      if (value !== null) members.set(field, form === 'hash' ? UNTYPED + strictText(value) : toText(value));
-    });
-  }
-  return members;
 }

@@ -14,7 +14,8 @@ import {
 } from './commands';
 import type { HashFields, Members } from './members';
 import { Partition } from './partition';
-import type { Change, Command, Form, OldForm, Outcome, StoredObject } from './stored-object';
+import type { Form, OldForm } from './found';
+import type { Change, Command, Outcome, StoredObject } from './stored-object';
 
 export interface WriteRules {
   readonly createAs: OldForm | 'split';
