@@ -6,6 +6,7 @@ import { connectTo } from '../support/deployment';
 const { site, database, options } = JSON.parse(process.argv[2]!);
 const rows = connectTo(database);
 const cache: any = new HotCache(connectTo(site), 'product', {
+  timeoutMs: 8000,
   ...options,
   async load(id) {
     const [row] = await Promise.all([rows.get(`row:${id}`), rows.incr(`loads:${id}`)]);

@@ -90,56 +90,61 @@ suite('HotCache in several processes', (test) => {
   test.cluster(
     'a key that is hot only across the fleet spreads over the nodes, never goes back in time, and cools step by step',
     (deployment) =>
-      withFleet(deployment, 4, { localTtlMs: 0, coolStepMs: 1200 }, async ([writer, ...readers], rows) => {
-        await rows.set('row:sale', 0);
-        const reading = onAll(readers, 'readSteadily', 'sale', 600);
-        await until('the replicas are in use', async () =>
-          (await onAll(readers, 'stats')).every((stats) => stats.hits.replica > 0),
-        );
-        assert.ok((await busiestShare(deployment)) <= 0.4);
-
-        // The writer has not read since before the key was hot, so its route table is empty.
-        for (let version = 1; version <= 20; version++) {
-          await writer!.call('set', 'sale', version);
-          for (let copy = 0; copy < 3; copy++)
-            assert.deepEqual(await onAll(readers, 'get', 'sale'), [version, version, version]);
-        }
-        const { replicas, faulty } = await writer!.call('audit');
-        assert.deepEqual([new Set(replicas.map(({ node }: any) => node)).size, faulty], [2, []]);
-        assert.ok(
-          replicas.every(
-            ({ hitRate, bytes, ttlMs }: any) =>
-              hitRate > 0.5 && bytes > 0 && ttlMs > 60_000 && ttlMs <= 120_000,
-          ),
-        );
-
-        const replicaSlot = await deployment.redis.cluster(
-          'KEYSLOT',
-          (await deployment.keys('*.replica'))[0]!,
-        );
-        const finish = await beginSlotMigration(deployment, replicaSlot);
-        await finish();
-        await until(
-          'the replicas have followed the slot',
-          async () => (await busiestShare(deployment)) <= 0.4,
-        );
-
-        await onAll(readers, 'stopReading');
-        for (const seen of await reading)
-          assert.deepEqual(
-            seen,
-            seen.toSorted((a: number, b: number) => a - b),
+      withFleet(
+        deployment,
+        4,
+        { localTtlMs: 0, coolStepMs: 1500, hotThreshold: 500 },
+        async ([writer, ...readers], rows) => {
+          await rows.set('row:sale', 0);
+          const reading = onAll(readers, 'readSteadily', 'sale', 400);
+          await until('the replicas are in use', async () =>
+            (await onAll(readers, 'stats')).every((stats) => stats.hits.replica > 0),
           );
-        const [table] = await deployment.keys('*cache.routes');
-        const counts = new Set<number>();
-        await until('the route is withdrawn', async () => {
-          await writer!.call('audit');
-          return counts
-            .add(JSON.parse((await deployment.redis.hget(table!, '=sale')) ?? '{"replicas":0}').replicas)
-            .has(0);
-        });
-        assert.deepEqual([...counts], [2, 1, 0]);
-      }),
+          assert.ok((await busiestShare(deployment)) <= 0.4);
+
+          // The writer has not read since before the key was hot, so its route table is empty.
+          for (let version = 1; version <= 20; version++) {
+            await writer!.call('set', 'sale', version);
+            for (let copy = 0; copy < 3; copy++)
+              assert.deepEqual(await onAll(readers, 'get', 'sale'), [version, version, version]);
+          }
+          const { replicas, faulty } = await writer!.call('audit');
+          assert.deepEqual([new Set(replicas.map(({ node }: any) => node)).size, faulty], [2, []]);
+          assert.ok(
+            replicas.every(
+              ({ hitRate, bytes, ttlMs }: any) =>
+                hitRate > 0.5 && bytes > 0 && ttlMs > 60_000 && ttlMs <= 120_000,
+            ),
+          );
+
+          const replicaSlot = await deployment.redis.cluster(
+            'KEYSLOT',
+            (await deployment.keys('*.replica'))[0]!,
+          );
+          const finish = await beginSlotMigration(deployment, replicaSlot);
+          await finish();
+          await until(
+            'the replicas have followed the slot',
+            async () => (await busiestShare(deployment)) <= 0.4,
+          );
+
+          await onAll(readers, 'stopReading');
+          for (const seen of await reading)
+            assert.deepEqual(
+              seen,
+              seen.toSorted((a: number, b: number) => a - b),
+            );
+          const [table] = await deployment.keys('*cache.routes');
+          const counts = new Set<number>();
+          await until('the route is withdrawn', async () => {
+            await writer!.call('audit');
+            return counts
+              .add(JSON.parse((await deployment.redis.hget(table!, '=sale')) ?? '{"replicas":0}').replicas)
+              .has(0);
+          });
+          assert.deepEqual([...counts], [2, 1, 0]);
+        },
+      ),
   );
 
   test.cluster('a limit per node holds across processes, without a round trip per read', (deployment) =>

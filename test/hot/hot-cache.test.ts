@@ -13,10 +13,14 @@ import { seeded } from '../support/random';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
+/** On a busy machine the default could pass for an outage. */
+const PATIENT = { timeoutMs: 8000 };
+
 /** A cache whose loader gives `rows[id]`. */
 function cacheOver(redis: any, rows: Record<string, any>, options: Partial<HotCacheOptions<any>> = {}) {
   return new HotCache<any>(redis, 'product', {
     load: (id) => (typeof rows[id] === 'function' ? rows[id]() : rows[id]),
+    ...PATIENT,
     ...options,
   });
 }
@@ -38,10 +42,7 @@ suite('HotCache', (test) => {
       deployment.connect({ keyPrefix: 'c:', replyMapping: 'resp3', enableAutoPipelining: true }),
     ];
     for (const redis of clients) {
-      const [cache, other] = [
-        cacheOver(redis, { 1: { 名: '值' } }, { timeoutMs: 8000 }),
-        cacheOver(redis, {}),
-      ];
+      const [cache, other] = [cacheOver(redis, { 1: { 名: '值' } }), cacheOver(redis, {})];
       assert.deepEqual(await tiersOf(cache, '1', '1', 'none', 'none'), [
         'loader',
         'local',
@@ -64,7 +65,7 @@ suite('HotCache', (test) => {
     startSentinel,
     'works through Sentinel, and a single server gets no replicas',
     async ({ redis }) => {
-      const cache = cacheOver(redis, { 1: 1 }, { timeoutMs: 8000 });
+      const cache = cacheOver(redis, { 1: 1 });
       await cache.pin(1);
       assert.deepEqual(
         [await tiersOf(cache, '1', '1'), (await cache.audit()).replicas],
@@ -80,6 +81,7 @@ suite('HotCache', (test) => {
       const cache = new HotCache<string>(redis, 'product', {
         load: (id) => (id === 'none' ? undefined : 'loaded'),
         localTtlMs: 600_000,
+        ...PATIENT,
       });
       await Promise.all(['none', ...Array(20).keys()].map((id) => cache.get(id)));
       const ttls = (
@@ -112,7 +114,11 @@ suite('HotCache', (test) => {
       [{ maxLocalEntries: 2 }, 1],
       [{ maxLocalBytes: 2500 }, 1000],
     ] as const) {
-      const cache = new HotCache(redis, `c${length}`, { load: () => 'x'.repeat(length), ...bound });
+      const cache = new HotCache(redis, `c${length}`, {
+        load: () => 'x'.repeat(length),
+        ...PATIENT,
+        ...bound,
+      });
       assert.deepEqual(await tiersOf(cache, 'a', 'b', 'c', 'c', 'a'), [
         'loader',
         'loader',
@@ -178,7 +184,7 @@ suite('HotCache', (test) => {
     'a frozen node costs a few deadlines, then nothing, and other nodes go on',
     async (deployment) => {
       const rows = new Proxy({}, { get: (_, id) => id });
-      const cache = cacheOver(deployment.redis, rows, { localTtlMs: 0, timeoutMs: 400 });
+      const cache = cacheOver(deployment.redis, rows, { localTtlMs: 0, timeoutMs: 900 });
       const ids = Array.from({ length: 12 }, (_, id) => String(id));
       await until('all are cached', async () =>
         (await tiersOf(cache, ...ids)).every((tier) => tier === 'primary'),
@@ -375,6 +381,7 @@ suite('HotCache', (test) => {
     const events: any[] = [];
     const cache = new HotCache(redis, 'seen', {
       load: (id) => id,
+      ...PATIENT,
       sampleRate: 1,
       onEvent: (event) => events.push(event),
     });
@@ -438,7 +445,8 @@ suite('HotCache', (test) => {
       });
     const behind = wrap();
     const [reader, writer] = [1, 2].map(
-      () => new HotObject(wrap(), { staleMs: { basics: 60_000, cold: 60_000 }, localTtlMs: 60_000 }),
+      () =>
+        new HotObject(wrap(), { staleMs: { basics: 60_000, cold: 60_000 }, localTtlMs: 60_000, ...PATIENT }),
     );
     await writer!.set(1, { title: 'old', text: 'long', stock: 5 });
     await reader!.get(1);

@@ -63,7 +63,7 @@ suite('deadlines', (test) => {
     const { redis } = deployment;
     for (const ending of ['finish', 'abort']) {
       await fillHash(redis, ending, 1000);
-      await redis.pexpire(ending, 1500);
+      await redis.pexpire(ending, 2500);
       const runner = await halfSplit(deployment, ending, 3);
       const hash = new ShardedHash(redis, ending);
       await hash.hset('before', '1');

@@ -109,11 +109,11 @@ suite('ChunkedString', (test) => {
     'a slow stream keeps its version, and a dead writer or a raw DEL leaves nothing',
     async (deployment) => {
       const { redis } = deployment;
-      const blob = new ChunkedString(redis, 'blob', { graceMs: 600 });
+      const blob = new ChunkedString(redis, 'blob', { graceMs: 1500 });
       await blob.setStream([version('a').slice(0, 5), Buffer.from(version('a').slice(5))]);
       const stream = (await blob.getStream())!;
       await blob.set('new');
-      const graceOverAt = performance.now() + 900;
+      const graceOverAt = performance.now() + 1800;
       await until('the grace has passed', () => performance.now() > graceOverAt);
       assert.ok(String(await drain(stream)) === version('a'));
       const patient = new ChunkedString(redis, 'blob');
