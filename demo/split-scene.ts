@@ -1,11 +1,13 @@
 import { fork } from 'node:child_process';
 import { once } from 'node:events';
+import { connect } from 'node:net';
 import { keyStatus, ShardedHash } from '../src';
 import { table } from '../src/cli/output';
 import { formatBytes, formatCount, formatDuration, sum } from '../src/format';
 import { adopt } from '../test/support/children';
 import type { Deployment } from '../test/support/deployment';
 import { compiled } from '../test/support/paths';
+import { HOST } from '../test/support/server';
 import { fieldAt, fill, firstValueAt, KEY } from './online-users';
 import { heading, keyshard } from './stage';
 import type { WriterReport, WriterTask } from './writer';
@@ -26,7 +28,12 @@ async function startWriter(task: WriterTask): Promise<() => Promise<WriterReport
 /** How long the server was busy with one HGETALL of `key`. */
 async function stallFromReading(deployment: Deployment, key: string): Promise<string> {
   await deployment.onPrimaries((admin) => admin.config('RESETSTAT'));
-  await deployment.redis.eval(`redis.call('HGETALL', KEYS[1])`, 1, key);
+  // A bare socket, so that the reply is thrown away unparsed. Only the key's own node runs the command.
+  for (const { port } of deployment.servers) {
+    const socket = connect(port, HOST).resume();
+    socket.write(`HGETALL ${key}\r\nQUIT\r\n`);
+    await once(socket, 'close');
+  }
   const stats = (await deployment.onPrimaries((admin) => admin.info('commandstats'))).join();
   return formatDuration(Number(/cmdstat_hgetall:calls=1,usec=(\d+)/.exec(stats)![1]) / 1000);
 }

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import { z } from 'zod';
 import { json, number, SplitObject } from '../../src';
+import { sum } from '../../src/format';
 import { digest, rejects } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
@@ -336,8 +337,15 @@ suite('SplitObject', (test) => {
   test.standalone(
     'splitObjects forecasts its memory, and refuses a server that would evict for it',
     async (deployment) => {
-      const used = async () => Number(await deployment.servers[0]!.info('used_memory'));
-      for (let key = 0; key < 2000; key++) await storeOld(deployment, String(key), 'json');
+      const used = async () =>
+        sum(
+          (
+            await Promise.all(
+              (await deployment.keys('p:*')).map((key) => deployment.redis.memory('USAGE', key)),
+            )
+          ).map(Number),
+        );
+      for (let key = 0; key < 200; key++) await storeOld(deployment, String(key), 'json');
       await deployment.configure('maxmemory', '1gb', 'maxmemory-policy', 'allkeys-lru');
       await rejects(migrator(deployment.redis, migrationFolder(MIGRATION)).up(), 'MAY_EVICT', /cache: true/);
       const before = await used();
@@ -346,7 +354,8 @@ suite('SplitObject', (test) => {
         migrationFolder(MIGRATION.replace('prefix', 'cache: true, prefix')),
       ).up();
       const ratio = outcome!.extraBytes / ((await used()) - before);
-      assert.ok(ratio > 0.7 && ratio < 2, String(ratio));
+      // A rough figure that errs on the high side, more so where short lists are stored compactly (7.2 and later).
+      assert.ok(ratio >= 1 && ratio < 2.5, String(ratio));
     },
   );
 

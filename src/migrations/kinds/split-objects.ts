@@ -31,7 +31,7 @@ export interface SplitObjectsOptions {
 }
 
 const OBJECTS_AT_ONCE = 4;
-/** Measured on Redis 7.0: what the marker list, and each part's key, take beyond their names and contents. */
+/** Roughly what the marker list, and each part's key, take on Redis 7.0 beyond their names and contents. */
 const [MARKER_BYTES, PART_BYTES] = [190, 110];
 
 class SplitObjects implements Migration {
