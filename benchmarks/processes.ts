@@ -31,7 +31,7 @@ export async function serverTimes<Result>(
   await redis.config('SET', 'slowlog-log-slower-than', 1000, 'slowlog-max-len', 100_000);
   await Promise.all([redis.config('RESETSTAT'), redis.slowlog('RESET')]);
   const result = await work();
-  const percentiles = (await redis.info('latencystats')).matchAll(/_(?:evalsha|[hsz]scan):.*p99=([\d.]+)/g);
+  const percentiles = (await redis.info('latencystats')).matchAll(/_(?:eval|[hsz]scan):.*p99=([\d.]+)/g);
   const slow = ((await redis.slowlog('GET', -1)) as number[][]).map((entry) => entry[2]! / 1000);
   await redis.config('SET', 'slowlog-log-slower-than', 10_000);
   const p99Ms = Math.max(...Array.from(percentiles, ([, micros]) => Number(micros) / 1000));

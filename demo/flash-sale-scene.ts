@@ -10,7 +10,7 @@ const PRODUCT = { title: 'Console', price: 199 };
 export async function scriptCallsByNode({ servers }: Deployment): Promise<number[]> {
   return Promise.all(
     servers.map(async (server) =>
-      Number(/calls=(\d+)/.exec((await server.info('cmdstat_evalsha')) ?? '')?.[1] ?? 0),
+      Number(/calls=(\d+)/.exec((await server.info('cmdstat_eval')) ?? '')?.[1] ?? 0),
     ),
   );
 }

@@ -2,7 +2,6 @@ import type { Writable } from 'node:stream';
 import { type Bytes, isAscii } from './bytes';
 import type { RedisClient } from './client';
 import { noteCommandFailure } from './failures';
-import type { Script } from './script';
 import type { SocketUse } from './socket-use';
 import { ownSpelling } from './spelling';
 
@@ -41,7 +40,6 @@ export type CommandClass = new (
   name: Keyword,
   args: Arg[],
   observer: Observer,
-  script?: Script,
   trace?: Trace,
 ) => IoredisCommand;
 
@@ -93,7 +91,6 @@ function extend(Base: IoredisCommandClass): CommandClass {
       private readonly keyword: Keyword,
       args: Arg[],
       private readonly observer: Observer,
-      private readonly script?: Script,
       private readonly ownTrace?: Trace,
     ) {
       super(observer.nameForIoredis(keyword), NO_ARGUMENTS, REPLY_AS_BYTES);
@@ -132,15 +129,7 @@ function extend(Base: IoredisCommandClass): CommandClass {
         trace.socket = socket;
         trace.sockets?.push(socket);
       }
-      let name = ownSpelling(this.keyword);
-      let { args } = this;
-      // Recovering from NOSCRIPT reorders calls, so a socket's first use of a script carries the source.
-      if (this.script && !use.scripts.has(this.script)) {
-        use.scripts.add(this.script);
-        name = ownSpelling('EVAL');
-        args = args.with(0, this.script.source);
-      }
-      const request = encode(name, args as Arg[]);
+      const request = encode(ownSpelling(this.keyword), this.args as Arg[]);
       this.observer.bytesSent += request.length;
       return request;
     }

@@ -112,8 +112,8 @@ export class Connection implements Observer {
   }
 
   send<Reply>(target: Target, name: Keyword, args: Arg[], trace?: Trace): Promise<Reply> {
-    if (!this.client.isCluster) return this.dispatch(target, name, args, undefined, trace);
-    return this.outlastingMigration(() => this.dispatch<Reply>(target, name, args, undefined, trace));
+    if (!this.client.isCluster) return this.dispatch(target, name, args, trace);
+    return this.outlastingMigration(() => this.dispatch<Reply>(target, name, args, trace));
   }
 
   /** Sends a command whose first argument is its key. */
@@ -133,24 +133,13 @@ export class Connection implements Observer {
     args: Arg[] = [],
     trace?: Trace,
   ): Promise<Reply> {
-    const request = [script.sha, keys.length, ...keys, ...args];
-    return this.dispatch<Reply>(target, 'EVALSHA', request, script, trace).catch((error: unknown) => {
-      if (!isReplyError(error, 'NOSCRIPT')) return refuseOldServer(error);
-      return this.dispatch<Reply>(target, 'EVAL', request.with(0, script.source), undefined, trace).catch(
-        refuseOldServer,
-      );
-    });
+    const request = [script.source, keys.length, ...keys, ...args];
+    return this.dispatch<Reply>(target, 'EVAL', request, trace).catch(refuseOldServer);
   }
 
-  private dispatch<Reply>(
-    target: Target,
-    name: Keyword,
-    args: Arg[],
-    script?: Script,
-    trace?: Trace,
-  ): Promise<Reply> {
+  private dispatch<Reply>(target: Target, name: Keyword, args: Arg[], trace?: Trace): Promise<Reply> {
     const slot = typeof target === 'number' ? target : target.slot;
-    const command = new this.Command(slot, name, args, this, script, trace) as never;
+    const command = new this.Command(slot, name, args, this, trace) as never;
     if (this.usesReplicas) (command as { isReadOnly: boolean }).isReadOnly = true;
     if (typeof target === 'number') return this.client.sendCommand(command) as Promise<Reply>;
     return new Promise((resolve) =>

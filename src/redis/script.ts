@@ -1,4 +1,3 @@
-import { createHash } from 'node:crypto';
 import type { Bytes } from './bytes';
 import type { Arg, Keyword } from './command';
 
@@ -14,18 +13,20 @@ const SHEBANG: Record<MemoryUse, string> = {
   reads: '#!lua flags=no-writes',
 };
 
+/**
+ * A script is always sent whole, by EVAL. Redis may forget a script at any time, and an EVALSHA that had to be sent
+ * again would be overtaken by the calls behind it.
+ */
 export interface Script {
   readonly source: Bytes;
-  readonly sha: Bytes;
 }
 
 /** `parts` are ASCII Lua, joined in order. */
 export function defineScript(use: MemoryUse, ...parts: string[]): Script {
-  const source = [SHEBANG[use], ...parts].join('\n') as Bytes;
-  return { source, sha: createHash('sha1').update(source).digest('hex') as Bytes };
+  return { source: [SHEBANG[use], ...parts].join('\n') as Bytes };
 }
 
-/** A command for a transaction, where a script cannot be sent again after NOSCRIPT. */
+/** One command of a transaction. */
 export interface Piece {
   readonly name: Keyword;
   readonly args: readonly Arg[];

@@ -1,6 +1,5 @@
 import { Socket } from 'node:net';
 import type { Writable } from 'node:stream';
-import type { Script } from './script';
 
 /** Fewer commands than this are not worth a system call of their own. */
 const SMALLEST_SHARE = 32;
@@ -25,7 +24,6 @@ function endTick(use: SocketUse): void {
 
 /** What keyshard has written to one socket. */
 export class SocketUse {
-  readonly scripts = new Set<Script>();
   private inThisTick = 0;
   private inLastTick = 0;
 

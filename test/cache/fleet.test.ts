@@ -13,7 +13,7 @@ const onAll = (apps: App[], method: string, ...args: unknown[]) =>
 async function scriptCalls(deployment: Deployment) {
   return Promise.all(
     deployment.servers.map(async (server) =>
-      Number(/calls=(\d+)/.exec((await server.info('cmdstat_evalsha')) ?? 'calls=0')![1]),
+      Number(/calls=(\d+)/.exec((await server.info('cmdstat_eval')) ?? 'calls=0')![1]),
     ),
   );
 }

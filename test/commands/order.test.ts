@@ -27,7 +27,38 @@ async function eachPlacement(
   await runner.finish().catch((error) => assert.equal(error.code, 'KEY_NOT_FOUND'));
 }
 
+/** `forget` makes the server drop keyshard's scripts, of which the next call then loads only the one for a write. */
+async function checkOrderAfter(deployment: Deployment, forget: () => Promise<unknown>) {
+  await eachPlacement(deployment, async (hash) => {
+    await hash.hset('f', 'old');
+    await hash.hdel('f');
+    await hash.hset('f', 'old');
+    await forget();
+    await hash.hset('other', 1);
+    await Promise.all([hash.hdel('f'), hash.hset('f', 'new')]);
+    assert.equal(await hash.hget('f'), 'new');
+
+    await hash.del();
+    await hash.hset('f', 'old');
+    await forget();
+    await Promise.all([hash.del(), hash.hset('f', 'new')]);
+    assert.deepEqual(await hash.hgetall(), { f: 'new' });
+  });
+}
+
 suite('the order of calls on a key', (test) => {
+  test.both('it holds through SCRIPT FLUSH', (deployment) =>
+    checkOrderAfter(deployment, () => deployment.onPrimaries((admin) => admin.script('FLUSH'))),
+  );
+
+  test.newer('Redis 8', "it holds when a neighbour's scripts evict keyshard's", async (deployment) => {
+    let scripts = 0;
+    const evict = () =>
+      Promise.all(Array.from({ length: 600 }, () => deployment.redis.eval(`return ${scripts++}`, 0)));
+    await checkOrderAfter(deployment, evict);
+    assert.ok(Number(await deployment.servers[0]!.info('evicted_scripts')) > 0);
+  });
+
   test.both('it holds through creation, reloads, batches and moves', (deployment) =>
     eachPlacement(deployment, async (hash) => {
       const replies = await Promise.all([

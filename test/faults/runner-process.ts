@@ -41,7 +41,7 @@ let stage = 'copy';
 function stepOf(args: unknown[]): Step | undefined {
   const next = String(args.findLast((arg) => String(arg).startsWith('{"format"')));
   const isSwap = args.filter((arg) => String(arg).startsWith('{"format"')).length > 0;
-  if (args[0] === lifecycle.restOnPlain.sha) return 'commit';
+  if (args[0] === lifecycle.restOnPlain.source) return 'commit';
   // A new horizon is no step of a move.
   const isUpkeep =
     args.filter((arg) => String(arg).includes(`"phase":"${isSwap && JSON.parse(next).phase}"`)).length > 1;
@@ -50,15 +50,15 @@ function stepOf(args: unknown[]): Step | undefined {
       JSON.parse(next).phase as 'rest'
     ];
   const steps: [string, Step][] = [
-    [sources.queryFrozen(type).sha, 'freeze'],
-    [targets.copy(type).sha, stage as Step],
-    [targets.tally(type).sha, 'sums'],
-    [lifecycle.close.sha, 'close'],
-    [sources.querySealed(type).sha, 'seal'],
-    [targets.settle(type).sha, 'carry back'],
-    [lifecycle.clean.sha, 'cleanup'],
+    [sources.queryFrozen(type).source, 'freeze'],
+    [targets.copy(type).source, stage as Step],
+    [targets.tally(type).source, 'sums'],
+    [lifecycle.close.source, 'close'],
+    [sources.querySealed(type).source, 'seal'],
+    [targets.settle(type).source, 'carry back'],
+    [lifecycle.clean.source, 'cleanup'],
   ];
-  return steps.find(([sha]) => sha === args[0])?.[1];
+  return steps.find(([source]) => source === args[0])?.[1];
 }
 
 const redis = connectTo(site, { commandTimeout: 3000, retryStrategy: () => 20 });

@@ -97,7 +97,7 @@ suite('BoundedList', (test) => {
     });
     await list.lpush({ id: 1 }, { id: 2 });
     const calls = await commandsDuring(deployment, () => list.lpush({ id: 3 }, { id: 2 }));
-    assert.equal(calls.evalsha, 1);
+    assert.equal(calls.eval, 1);
     assert.deepEqual(await list.lrange(0, -1), [{ id: 2 }, { id: 3 }]);
     assert.ok((await deployment.redis.pttl('list')) > 50_000);
     await list.clear();
@@ -241,7 +241,7 @@ suite('BoundedList', (test) => {
         const calls = await commandsDuring(deployment, async () =>
           assert.deepEqual(await list[method](...args), due),
         );
-        assert.ok(calls.lset! <= 250 * ((calls.eval ?? 0) + calls.evalsha!));
+        assert.ok(calls.lset! <= 250 * calls.eval!);
         const left = await redis.lrange('window', 0, -1);
         assert.deepEqual(
           await redis.lrange('list', 0, -1),

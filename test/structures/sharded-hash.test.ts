@@ -20,7 +20,7 @@ suite('ShardedHash', (test) => {
         shards === 1 ? checks === 0 : checks >= 100 && checks < 110,
         'a write to a shard comes with a check',
       );
-      assert.ok((calls.evalsha ?? 0) < 10, 'only refreshes are scripts');
+      assert.ok((calls.eval ?? 0) < 10, 'only refreshes are scripts');
     }
   });
 
@@ -32,7 +32,7 @@ suite('ShardedHash', (test) => {
     const calls = await commandsDuring(deployment, () =>
       Promise.all(Array.from({ length: 50 }, () => new ShardedHash(redis, 'h').hget('f'))),
     );
-    assert.equal((calls.eval ?? 0) + (calls.evalsha ?? 0), 1);
+    assert.equal(calls.eval, 1);
   });
 
   test.standalone('calls that are not awaited keep their order', async (deployment) => {
