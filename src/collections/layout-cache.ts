@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { LRUCache } from 'lru-cache';
 import { hasCode } from '../errors';
 import { restsOnPlain } from '../layout/manifest';
@@ -11,9 +10,8 @@ import { type Creation, recreationOf } from './creation';
 
 const MAX_CACHED_KEYS = 10_000;
 const REFRESH_MS = 1000;
-/** No client goes by a layout that it asked for longer ago than this. */
-export const IDLE_MS = 2000;
-const IDLE_WAIT_MS = 100;
+/** No call goes by a layout that was asked for longer than this before the call was made. */
+export const LEASE_MS = 2000;
 
 /** Where a client takes a key to be. Null is the user's own key, whose fence refuses if that is wrong. */
 export type Whereabouts = Layout | null;
@@ -27,19 +25,20 @@ const trackersOf = perDatabase(
   () => new LRUCache<Bytes, LayoutTracker>({ maxSize: MAX_CACHED_KEYS, sizeCalculation: () => 1 }),
 );
 
-/** What one client knows of a key that is not plain. A stale layout is safe to try: Redis refuses what it must not apply. */
+/**
+ * What one client knows of a key that is not plain. Shards refuse a layout that a move has replaced, but they cannot
+ * know that the key has expired. So a cached layout is a lease: it ends after LEASE_MS, or with the key's TTL.
+ */
 class LayoutTracker {
   /** Set while the key does not exist, and was sharded. */
   recreation: (Creation & { readonly type: string }) | undefined;
   private layout: Layout | undefined;
-  /** When the key expires, unless it has been renewed. */
-  private goodUntil = Infinity;
+  private leaseEndsAt = -Infinity;
   private askedAt = -Infinity;
   private socketsSeen = 0;
   private loadsSent = 0;
   private newestAnswered = 0;
   private unsent: Promise<Layout> | undefined;
-  private awaited: Promise<Layout> | undefined;
   private isDamaged = false;
 
   constructor(
@@ -48,27 +47,15 @@ class LayoutTracker {
   ) {}
 
   /** Undefined if it has to be loaded. Starts a refresh beside the caller's command when one is due. */
-  peek(): Whereabouts | undefined {
+  peek(calledAt?: number): Whereabouts | undefined {
     const { layout } = this;
-    if (this.awaited || this.isDamaged) return undefined;
+    if (this.isDamaged) return undefined;
     if (!layout && !this.recreation) return null;
     const now = performance.now();
-    const age = now - this.askedAt;
-    if (layout && (age > IDLE_MS || now >= this.goodUntil)) return undefined;
-    if (age > REFRESH_MS || this.socketsSeen !== this.key.connection.socketsSeen)
+    if (layout && (calledAt ?? now) > this.leaseEndsAt) return undefined;
+    if (now - this.askedAt > REFRESH_MS || this.socketsSeen !== this.key.connection.socketsSeen)
       this.fetch(true).catch(() => undefined);
     return layout ?? null;
-  }
-
-  /** For when `peek` has nothing. */
-  load(): Promise<Layout> {
-    // A request that ioredis dropped may never settle, so an old one is not joined.
-    if (this.awaited && performance.now() - this.askedAt < REFRESH_MS) return this.awaited;
-    const cached = performance.now() + IDLE_WAIT_MS < this.goodUntil ? this.layout : undefined;
-    const load = (cached ? this.orCached(this.fetch(true), cached) : this.reload()).finally(() => {
-      if (this.awaited === load) this.awaited = undefined;
-    });
-    return (this.awaited = load);
   }
 
   /** A layout from a request that is sent after this call. Callers in one tick share it. */
@@ -79,15 +66,6 @@ class LayoutTracker {
     }));
   }
 
-  /** The manifest's node may be down while the shards' nodes are not. */
-  private orCached(request: Promise<Layout>, cached: Layout): Promise<Layout> {
-    const answered = request.catch((error: unknown) => {
-      if (this.layout) return this.layout;
-      throw error;
-    });
-    return Promise.race([answered, sleep(IDLE_WAIT_MS, cached, { ref: false })]);
-  }
-
   private async fetch(impatient: boolean): Promise<Layout> {
     const { connection } = this.key;
     const number = ++this.loadsSent;
@@ -96,7 +74,8 @@ class LayoutTracker {
     try {
       const layout = await tended(this.key, { impatient, isLazy: true });
       this.socketsSeen = connection.socketsSeen;
-      if (number > this.newestAnswered) this.goodUntil = askedAt + (layout.ttl?.leftMs ?? Infinity);
+      if (number > this.newestAnswered)
+        this.leaseEndsAt = askedAt + Math.min(LEASE_MS, layout.ttl?.leftMs ?? Infinity);
       this.keep(number, layout);
       return layout;
     } catch (error) {
@@ -107,7 +86,8 @@ class LayoutTracker {
 
   private keep(number: number, layout: Layout | undefined): void {
     if (number < this.newestAnswered) return;
-    [this.newestAnswered, this.isDamaged] = [number, !layout];
+    this.newestAnswered = number;
+    this.isDamaged = !layout;
     const sharded = (layout && whereaboutsIn(layout)) ?? undefined;
     if (sharded?.stored !== this.layout?.stored) this.layout = sharded;
     this.recreation = layout && recreationOf(layout);
@@ -124,11 +104,14 @@ function trackerFor(connection: Connection, key: Bytes): LayoutTracker {
   return tracker;
 }
 
-/** A key counts as plain until it has refused a call. Undefined means that `loadLayout` is due. */
-export function peekLayout(connection: Connection, key: Bytes): Whereabouts | undefined {
+/**
+ * A key counts as plain until it has refused a call. Undefined means that `reloadLayout` is due. A call that has
+ * waited for that gives the time at which it began to, or a server slower than the lease would never be called.
+ */
+export function peekLayout(connection: Connection, key: Bytes, calledAt?: number): Whereabouts | undefined {
   const trackers = trackersOf(connection);
   const tracker = trackers.size > 0 && trackers.get(key);
-  return tracker ? tracker.peek() : null;
+  return tracker ? tracker.peek(calledAt) : null;
 }
 
 /** How to make a key again that this client has seen deleted. */
@@ -136,10 +119,6 @@ export function rememberedCreation(connection: Connection, key: Bytes, type: str
   const trackers = trackersOf(connection);
   const recreation = trackers.size > 0 ? trackers.peek(key)?.recreation : undefined;
   return recreation?.type === type ? recreation : undefined;
-}
-
-export function loadLayout(connection: Connection, key: Bytes): Promise<Layout> {
-  return trackerFor(connection, key).load();
 }
 
 export function reloadLayout(connection: Connection, key: Bytes): Promise<Layout> {

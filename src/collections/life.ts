@@ -10,7 +10,7 @@ import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { assertCurrent, fenceStartOf } from './checks';
 import { Collection } from './collection';
-import { IDLE_MS, reloadLayout } from './layout-cache';
+import { LEASE_MS, reloadLayout } from './layout-cache';
 import type { LiveKey } from './live-key';
 import { placementOf } from './placement-of';
 
@@ -69,7 +69,7 @@ export function removeKey(key: LiveKey): Promise<number> {
   });
 }
 
-/** Other clients go by the TTL that they last saw, for up to IDLE_MS. During a move each call checks the key itself. */
+/** Other clients go by the TTL that they last saw, for up to LEASE_MS. During a move each call checks the key itself. */
 async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
   for (let layout = await key.reload(); !restsOnPlain(layout.manifest); layout = await key.reload()) {
     const { manifest } = layout;
@@ -89,7 +89,7 @@ async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
 /** After a change of the fence's TTL. The shards are visited only when their horizon no longer fits. */
 export async function followTtlChange(key: LiveKey, layout: Layout, outcome: number[]): Promise<number> {
   const [reply, before, leftMs, deadline] = outcome as [number, number, number, number];
-  const isCutShort = leftMs !== NO_TTL && leftMs < IDLE_MS && (before === NO_TTL || leftMs + 1 < before);
+  const isCutShort = leftMs !== NO_TTL && leftMs < LEASE_MS && (before === NO_TTL || leftMs + 1 < before);
   if (isCutShort) await turnAwayCachedLayouts(key);
   if (!fits(layout.manifest.horizon, leftMs < 0 ? null : { leftMs, deadline }))
     await tended(layout.key).then(() => key.reload());

@@ -12,7 +12,6 @@ import { slotOf } from '../redis/slots';
 import { createSharded, type Creation } from './creation';
 import { deleteIfEmpty } from './emptiness';
 import {
-  loadLayout,
   peekLayout,
   reloadLayout,
   rememberedCreation,
@@ -45,12 +44,8 @@ export class LiveKey {
     return this.connection.client.isCluster ? slotOf(this.name) : 0;
   }
 
-  peek(): Whereabouts | undefined {
-    return peekLayout(this.connection, this.name);
-  }
-
-  load(): Promise<Whereabouts> {
-    return loadLayout(this.connection, this.name).then(whereaboutsIn);
+  peek(calledAt?: number): Whereabouts | undefined {
+    return peekLayout(this.connection, this.name, calledAt);
   }
 
   reload(): Promise<Layout> {
@@ -70,9 +65,9 @@ export class LiveKey {
             if (!isRefusal(error)) throw error;
             return this.afterRefusal(whereabouts, effect).then(attemptAt);
           });
-    if (options?.fresh) return this.reload().then(whereaboutsIn).then(attemptAt);
-    const whereabouts = this.peek();
-    return whereabouts === undefined ? this.load().then(attemptAt) : attemptAt(whereabouts);
+    const whereabouts = options?.fresh ? undefined : this.peek();
+    if (whereabouts === undefined) return this.reload().then(whereaboutsIn).then(attemptAt);
+    return attemptAt(whereabouts);
   }
 
   isOtherType(whereabouts: Whereabouts): boolean {

@@ -1,15 +1,10 @@
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { Collection } from './collection';
-import { type Whereabouts, whereaboutsIn } from './layout-cache';
 
 /** For status and plans, which change nothing: it leaves undone what a caller would see to. */
 export class ObservedCollection extends Collection {
   override peek(): undefined {
     return undefined;
-  }
-
-  override load(): Promise<Whereabouts> {
-    return this.reload().then(whereaboutsIn);
   }
 
   override async reload(): Promise<Layout> {

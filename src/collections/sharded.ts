@@ -19,7 +19,7 @@ import { type Piece, scriptPiece } from '../redis/script';
 import { assertPassed, type Check, TickChecks, type Verdict } from './checks';
 import { deleteIfEmptied } from './emptiness';
 import { foundElement } from './found-element';
-import { IDLE_MS, reloadLayout } from './layout-cache';
+import { LEASE_MS, reloadLayout } from './layout-cache';
 import type { Effect, FieldCommand } from './placement';
 import { Shards } from './shards';
 
@@ -185,7 +185,7 @@ export class Sharded extends Shards {
       const { horizon } = layout.manifest;
       if (!connection.client.isCluster && horizon.at === null) return;
       // A cluster is flushed node by node, so a gate that is missing is made only once the key has outlasted that.
-      const isTooSoon = performance.now() - (this.firstDoubtAt ??= performance.now()) < IDLE_MS;
+      const isTooSoon = performance.now() - (this.firstDoubtAt ??= performance.now()) < LEASE_MS;
       const args = [...horizonArgs(layout.manifest), Number(isTooSoon)];
       // Should this fail, the next call tries again.
       await setShardHorizon(key, home, shard, args).catch(() => undefined);

@@ -33,6 +33,8 @@ class KeyCall implements Turn {
   /** Unset while its arguments are being encoded. */
   call: Call | undefined = undefined;
   private whereabouts: Whereabouts | undefined = undefined;
+  /** When it first waited for its key's layout. */
+  private loadingSince: number | undefined = undefined;
 
   constructor(
     private readonly lane: Lane,
@@ -46,7 +48,7 @@ class KeyCall implements Turn {
   isReady(): boolean {
     if (!this.call) return false;
     const { direct } = this.call;
-    const whereabouts = (this.whereabouts = direct?.key.peek());
+    const whereabouts = (this.whereabouts = direct?.key.peek(this.loadingSince));
     if (!direct) this.group = undefined;
     else if (whereabouts === undefined) this.group = LOADING;
     else if (!direct.worksAt(whereabouts) || direct.key.isOtherType(whereabouts)) this.group = undefined;
@@ -63,7 +65,7 @@ class KeyCall implements Turn {
     const call = this.call!;
     let request: Promise<unknown>;
     try {
-      if (this.group === LOADING) return this.repeatAfter(call.direct!.key.load());
+      if (this.group === LOADING) return this.loadLayout(call.direct!.key);
       request = this.group === undefined ? call.run() : call.direct!.send(this.whereabouts as Whereabouts);
     } catch (error) {
       request = Promise.reject(error as Error);
@@ -79,6 +81,11 @@ class KeyCall implements Turn {
         this.repeatAfter(this.recover(call.direct!.key));
       },
     );
+  }
+
+  private loadLayout(key: LiveKey): void {
+    this.loadingSince ??= performance.now();
+    this.repeatAfter(key.reload());
   }
 
   private async recover(key: LiveKey): Promise<void> {

@@ -1,4 +1,4 @@
-import { IDLE_MS } from '../collections/layout-cache';
+import { LEASE_MS } from '../collections/layout-cache';
 import { changeFenceTtl, changeTtl, NO_KEY, readTtl, removeKey, typeOfKey } from '../collections/life';
 import { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
@@ -98,7 +98,7 @@ function expiry(unitMs: number, isAbsolute: boolean): Command {
       };
       const direct: Direct = {
         key,
-        worksAt: (layout) => (layout ? layout.manifest.horizon.at !== null && leftMs >= IDLE_MS : leftMs > 0),
+        worksAt: (layout) => (layout ? layout.manifest.horizon.at !== null && leftMs >= LEASE_MS : leftMs > 0),
         send: (layout) => (layout ? changeFenceTtl(key, layout, change) : key.sendIfPlain(name, args)),
       };
       return { shape: 'integer', direct, run, staging: leftMs > 0 ? ttlStaging(key, change, 0) : undefined };
