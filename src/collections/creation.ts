@@ -26,12 +26,8 @@ export async function createSharded(key: StoredKey, type: CollectionType, creati
   const [layout] = await Promise.all([tended(key), refuseEviction(key.connection, key.label, creation)]);
   if (!isAbsent(layout)) return;
   const { manifest } = layout;
-  // On a cluster each shard needs its gate, which comes with a horizon.
-  const horizon = {
-    ...NO_HORIZON,
-    number: manifest.horizon.number,
-    isApplied: !key.connection.client.isCluster,
-  };
+  // Each shard gets its gate with its first horizon.
+  const horizon = { ...NO_HORIZON, number: manifest.horizon.number, isApplied: false };
   const changes = { type: type.name, cache: creation.cache ?? false, horizon, lastShards: null };
   await key.swap(
     layout,

@@ -4,6 +4,7 @@ import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { setShardHorizon } from '../protocol/horizon';
 import { type ShardCommand, wordFor } from '../protocol/lua';
+import { promisesGates } from '../protocol/missing-shards';
 import { horizonArgs, staleLayout } from '../protocol/move';
 import {
   dropStray,
@@ -186,7 +187,9 @@ export class Sharded extends Shards {
       if (!connection.client.isCluster && horizon.at === null) return;
       // A cluster is flushed node by node, so a gate that is missing is made only once the key has outlasted that.
       const isTooSoon = performance.now() - (this.firstDoubtAt ??= performance.now()) < LEASE_MS;
-      const args = [...horizonArgs(layout.manifest), Number(isTooSoon)];
+      // A gate that the key did have is the only sign of a lost shard, so that is left to `repair`.
+      const leavesMissingGate = isTooSoon || promisesGates(layout.manifest);
+      const args = [...horizonArgs(layout.manifest), Number(leavesMissingGate)];
       // Should this fail, the next call tries again.
       await setShardHorizon(key, home, shard, args).catch(() => undefined);
       if (effect === 'shrink' && horizon.at !== null) await deleteIfEmptied(layout, this);

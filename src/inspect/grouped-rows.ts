@@ -9,6 +9,7 @@ import {
   mentions,
 } from '../layout/manifest';
 import { StoredKey } from '../layout/stored-key';
+import { assertNoShardMissing } from '../protocol/missing-shards';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
@@ -104,13 +105,15 @@ export async function groupedRows(
       if (groups.has('chunks')) await new StoredString(connection, name).assertWhole();
       if (generations.length === 0 && !groups.has('manifest')) return;
       const key = new StoredKey(connection, name);
-      const { manifest, unfinished } = await key.load();
+      const layout = await key.load();
+      const { manifest, unfinished } = layout;
       const isSwitching = unfinished?.phase === 'switching';
       const left = [
         ...(unfinished ? (isSwitching ? unfinished.outgoing : generationsWithData(unfinished)) : []),
         ...(manifest.remains ? generationsInUse(manifest.remains.phase) : []),
       ];
       addSharded(name, manifest, left, groups);
+      await assertNoShardMissing(layout);
       const isNamed = (id: string): boolean =>
         isSwitching || mentions(manifest, id) || left.some((generation) => generation.id === id);
       const unnamed = generations.filter(([kind]) => !isNamed(kind.split(' ')[0]!));

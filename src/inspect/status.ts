@@ -8,6 +8,7 @@ import { onKey } from '../move/on-key';
 import { missingKey } from '../move/plan/plan';
 import { hasRemains } from '../move/remains';
 import { collectionType } from '../protocol/collection-types';
+import { assertNoShardMissing } from '../protocol/missing-shards';
 import { type Progress, readRecord } from '../protocol/progress-record';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
@@ -56,6 +57,7 @@ export async function statusOf(key: StoredKey): Promise<KeyStatus> {
   const leftovers = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
   const copiesAwaitingCleanup = manifest.retired.length + Number(leftovers);
   if (!structure && isAbsent(layout) && copiesAwaitingCleanup === 0) throw missingKey(key);
+  await assertNoShardMissing(layout);
   const deadline = ttl?.deadline ?? (manifest.format === 1 ? manifest.horizon.deadline : null);
   const place = destination(manifest);
   const type =

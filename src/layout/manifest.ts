@@ -12,6 +12,8 @@ export type CollectionName = 'hash' | 'set' | 'zset';
 export interface Generation extends ShardSet {
   /** A one-shard stand-in that holds a plain key's data for the length of a move. */
   readonly plain: boolean;
+  /** Each shard has a gate once the generation is in use. Earlier releases did not say. */
+  readonly gated?: true;
 }
 
 /** The key's own TTL is the truth. Its other keys expire later, at its horizon, and that only collects garbage. */
@@ -158,7 +160,7 @@ export function destination(manifest: Phase): Generation | null {
 }
 
 export function freshGeneration(shards: number): Generation {
-  return { id: randomBytes(6).toString('hex'), shards, plain: shards === 1 };
+  return { id: randomBytes(6).toString('hex'), shards, plain: shards === 1, gated: true };
 }
 
 /** In their stored order. */

@@ -6,19 +6,23 @@ import {
   encodeManifest,
   freshGeneration,
   type Generation,
+  generationsInUse,
   restsOnPlain,
   revise,
   type StoredManifest,
 } from '../layout/manifest';
 import { KEY_FENCE } from '../layout/manifest-scripts';
 import { findDamage, type StoredKey } from '../layout/stored-key';
+import { setShardHorizon } from '../protocol/horizon';
+import { describeMissing, findMissingShards, lostShards, missingShards } from '../protocol/missing-shards';
+import { horizonArgs } from '../protocol/move';
 import { onComeback } from '../protocol/switching';
 import { publish } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
 import { toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Arg } from '../redis/command';
-import { fanOut } from '../redis/fan-out';
+import { fanOut, fanOutOver } from '../redis/fan-out';
 import { defineScript } from '../redis/script';
 import { onKey } from './on-key';
 import { missingKey, typeOfLayout } from './plan/plan';
@@ -30,12 +34,12 @@ export interface Diagnosis {
   key: string | Buffer;
   /** Null if there is nothing to repair. */
   damage: string | null;
-  /** Other code deleted or replaced the key, and only an operator can say whether that was meant. */
+  /** The key, or some of its shards, are gone, and only an operator can say whether to accept that. */
   needsChoice: boolean;
 }
 
 export interface RepairOptions extends Observers {
-  /** `restore` brings back the shards' data. `accept-delete` keeps what the key is now, and retires the shards. */
+  /** `restore` brings back the shards' data. `accept-delete` keeps what the key is now, without what was deleted. */
   choice?: 'restore' | 'accept-delete';
 }
 
@@ -60,6 +64,8 @@ return 1`,
 interface Finding extends Diagnosis {
   /** Only where the fence and the manifest disagree. */
   rewrite?: Arg[];
+  /** No repair can bring their elements back. */
+  hasLostShards?: boolean;
 }
 
 /** The newer of the two wins, unless the key was renamed away and back. */
@@ -86,13 +92,45 @@ async function examine(key: StoredKey): Promise<Finding> {
     const text = next === copy ? inFence : next === own ? stored! : encodeManifest(next);
     const damage =
       own || stored === null ? findDamage({ stored, inFence }, next)! : 'its manifest is not readable';
-    return { ...sound, damage, rewrite: [stored ?? '', text, Number(!restsOnPlain(next))] };
+    const rewrite: Arg[] = [stored ?? '', text, Number(!restsOnPlain(next))];
+    const loss = await lossBesideFence(key, next, stored !== null);
+    if (loss) return { ...sound, damage: loss, needsChoice: true, hasLostShards: true, rewrite };
+    return { ...sound, damage, rewrite };
   }
-  const { manifest, unfinished } = await key.load();
+  const layout = await key.load();
+  const { manifest, unfinished } = layout;
   if (!unfinished && manifest.phase === 'rest' && manifest.home && (await anyShardFenced(key, manifest.home)))
     return { ...sound, damage: FENCED_SHARDS };
+  const loss = await findMissingShards(layout);
+  if (loss) return { ...sound, damage: loss, needsChoice: true, hasLostShards: true };
   const isRestorable = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
   return isRestorable ? { ...sound, damage: DELETED, needsChoice: true } : sound;
+}
+
+/** A fence with no manifest and no trace of a shard was copied here by itself, as by DUMP or MIGRATE. */
+async function lossBesideFence(
+  key: StoredKey,
+  manifest: StoredManifest,
+  hasManifest: boolean,
+): Promise<string | undefined> {
+  const home = manifest.phase === 'switching' ? null : (generationsInUse(manifest)[0] ?? null);
+  if (!home) return undefined;
+  const traces = await fanOut(home.shards, (shard) => {
+    const { slot, data, gate } = key.names.shardKeys(home, shard);
+    return key.connection.send<number>(slot, 'EXISTS', [data, gate]);
+  });
+  const isAlone = !hasManifest && traces.every((count) => Number(count) === 0);
+  const missing = isAlone ? [...traces.keys()] : await missingShards(key, manifest);
+  return missing.length > 0 ? describeMissing(key, home, missing) : undefined;
+}
+
+/** Gives each lost shard a gate again, so that it counts as empty. */
+async function acceptLostShards(key: StoredKey): Promise<void> {
+  const { manifest } = await tended(key);
+  const missing = await missingShards(key, manifest);
+  await fanOutOver(missing, (shard) =>
+    setShardHorizon(key, destination(manifest)!, shard, horizonArgs(manifest)),
+  );
 }
 
 async function anyShardFenced(key: StoredKey, home: Generation): Promise<boolean> {
@@ -139,13 +177,14 @@ export async function repairStoredKey(
 ): Promise<RepairResult> {
   if (choice !== undefined && choice !== 'restore' && choice !== 'accept-delete')
     throw invalidArgument(`choice must be 'restore' or 'accept-delete'.`);
-  const { rewrite: args, ...diagnosis } = await examine(key);
+  const { rewrite: args, hasLostShards, ...diagnosis } = await examine(key);
   if (diagnosis.damage === null) return diagnosis;
   if (diagnosis.damage === FENCED_SHARDS) return moveAgain(key, observers).then(() => diagnosis);
-  if (args) {
-    if (Number(await key.run(rewrite, args)) === 0) return repairStoredKey(key, { choice, ...observers });
-    return tended(key).then(() => diagnosis);
-  }
+  if (hasLostShards && choice !== 'accept-delete') throw lostShards(key, diagnosis.damage);
+  if (args && Number(await key.run(rewrite, args)) === 0)
+    return repairStoredKey(key, { choice, ...observers });
+  if (hasLostShards) return acceptLostShards(key).then(() => diagnosis);
+  if (args) return tended(key).then(() => diagnosis);
   if (!choice)
     throw invalidArgument(
       `${key.label}: ${diagnosis.damage}. Pass --restore to bring it back, or --accept-delete to let it go.`,

@@ -36,7 +36,7 @@ function endOf({ key }: Layout, generation: Generation): Transfer['from'] {
 
 /** Its id follows from the old one's, so that a swap which a failover lost can be repeated. */
 function successorOf({ id, shards }: Generation): Generation {
-  return { id: createHash('sha1').update(id).digest('hex').slice(0, 12), shards, plain: false };
+  return { id: createHash('sha1').update(id).digest('hex').slice(0, 12), shards, plain: false, gated: true };
 }
 
 function toBeApplied(horizon: Horizon, above = horizon): Horizon {

@@ -22,7 +22,9 @@ suite('a cached layout', (test) => {
     await Promise.all([redis.del('deleted'), redis.pexpire('expired', 1), leaseRunsOut()]);
 
     await deployment.onPrimaries((admin) => admin.call('CLIENT', 'PAUSE', SLOW_MS));
-    const replies = [deleted!, expired!].map((hash) => Promise.all([hash.hget('f1'), hash.hset('f2', 'new')]));
+    const replies = [deleted!, expired!].map((hash) =>
+      Promise.all([hash.hget('f1'), hash.hset('f2', 'new')]),
+    );
     assert.deepEqual(await Promise.all(replies), Array(2).fill([null, 1]));
     for (const key of ['deleted', 'expired'])
       assert.deepEqual(await new ShardedHash(redis, key).hgetall(), { f2: 'new' });

@@ -14,9 +14,10 @@ export function addRepair(program: Command): void {
     .description('undo a raw DEL of a sharded key, or mend one whose manifest was removed')
     .option('--restore', 'bring the key back, with its sharded data')
     .addOption(
-      new Option('--accept-delete', 'keep what the key is now, and retire the sharded data').conflicts(
-        'restore',
-      ),
+      new Option(
+        '--accept-delete',
+        'keep what the key is now, without the key or the shards that were deleted',
+      ).conflicts('restore'),
     );
 
   defineAction<Flags>(command, { changesData: true }, async (context, name) => {
@@ -34,7 +35,7 @@ export function addRepair(program: Command): void {
     if (choice || !diagnosis.needsChoice) {
       const action =
         choice === 'accept-delete'
-          ? 'Retire its shards; they stay until cleanup.'
+          ? 'Keep the key as it is now. No data is freed before cleanup.'
           : 'Restore it, with the data in its shards.';
       await context.confirm([`${show(key)}: ${diagnosis.damage}.`, action]);
     }

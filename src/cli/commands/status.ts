@@ -16,6 +16,14 @@ function piecesOf({ type, shards }: KeyStatus): string {
   return PIECES[type] ? plural(shards, PIECES[type]) : layoutName(shards);
 }
 
+/** With this many elements a shard, chance leaves none empty. */
+const WELL_FILLED = 50;
+
+/** Its gate is there, so the shard may have been emptied by ordinary calls, such as a scan that deletes as it goes. */
+function hasOddlyEmptyShard({ size, shards }: KeyStatus): boolean {
+  return size !== undefined && size.emptiestShard === 0 && size.elements / shards >= WELL_FILLED;
+}
+
 function describeKey(status: KeyStatus): string[] {
   const { key, type, phase, shards, size, move, deadline, copiesAwaitingCleanup: copies } = status;
   const wayOn = phase === 'reverting' ? suggest('abort', key) : suggest('split', key, `--shards ${shards}`);
@@ -30,6 +38,10 @@ function describeKey(status: KeyStatus): string[] {
       ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : piecesOf(status)],
       status.bytes !== undefined && ['size', formatBytes(status.bytes)],
       size && ['size', plural(size.elements, 'element') + balance],
+      hasOddlyEmptyShard(status) && [
+        'warning',
+        'a shard is empty beside full ones: was its Redis key deleted?',
+      ],
       move && ['progress', move.progress ? describeProgress(move.progress) : 'none reported'],
       move && ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],
       deadline !== null && ['expires', new Date(Math.min(deadline, 8.64e15)).toISOString()],

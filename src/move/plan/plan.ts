@@ -12,6 +12,7 @@ import {
 import { MAX_SHARDS, shardSlot } from '../../layout/routing';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
+import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
 import { toName } from '../../redis/bytes';
 import { infoOfPrimaries, owns, type PrimaryInfo } from '../../redis/nodes';
@@ -126,6 +127,8 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };
   if (!isShardRule(goal.shards) && satisfies(manifest, home, goal)) return plan;
   if (layout.keyType === 'none') throw missingKey(key);
+  // The new shards would show no sign of the loss.
+  await assertNoShardMissing(layout);
 
   const shape = await surveyShape(new ObservedCollection(key.connection, key.name, type));
   const limits = await packingLimits(key.connection, type.name);

@@ -1,0 +1,69 @@
+import { KeyshardError } from '../errors';
+import type { Generation, StoredManifest } from '../layout/manifest';
+import type { Layout, StoredKey } from '../layout/stored-key';
+import { formatCount } from '../quantities';
+import type { Bytes } from '../redis/bytes';
+import { fanOut } from '../redis/fan-out';
+import { quoted } from '../redis/quoting';
+
+// Redis keeps no empty hash, so a shard that is empty has no key, like one that is lost. Its gate tells them apart.
+
+/** The shards of a key at rest that should have a gate. Undefined while gates are being made, or may be evicted. */
+function settledHome(manifest: StoredManifest): Generation | undefined {
+  if (manifest.phase !== 'rest' || manifest.cache || !manifest.horizon.isApplied) return undefined;
+  return manifest.home ?? undefined;
+}
+
+/** Whether the manifest alone shows that every shard was given a gate. Earlier releases left some keys without. */
+export function promisesGates(manifest: StoredManifest): boolean {
+  const home = settledHome(manifest);
+  if (!home) return false;
+  return home.gated || manifest.horizon.at !== null;
+}
+
+/** The numbers of the shards that are known to be lost. */
+export async function missingShards(key: StoredKey, manifest: StoredManifest): Promise<number[]> {
+  const home = settledHome(manifest);
+  if (!home) return [];
+  const gates = await fanOut(home.shards, (shard) =>
+    key.connection.call<Bytes[]>('HKEYS', key.names.shardKeys(home, shard).gate),
+  );
+  // A move gives every shard a gate with a state.
+  const hasMoved = gates.some((fields) => fields.includes('state' as Bytes));
+  if (!hasMoved && !promisesGates(manifest)) return [];
+  return [...gates.keys()].filter((shard) => gates[shard]!.length === 0);
+}
+
+export function describeMissing(key: StoredKey, home: Generation, missing: number[]): string {
+  if (missing.length === home.shards) return `none of its ${formatCount(home.shards)} shards is here`;
+  const first = quoted(key.names.shard(home, missing[0]!).data);
+  const count = `${formatCount(missing.length)} of its ${formatCount(home.shards)} shards`;
+  return missing.length === 1 ? `${count} is missing, ${first}` : `${count} are missing, such as ${first}`;
+}
+
+export function lostShards(key: StoredKey, description: string): KeyshardError {
+  return new KeyshardError(
+    'LAYOUT_DAMAGED',
+    `${key.label} is damaged: ${description}. Restore what is missing from a backup, or go on without it by ${key.command('repair', '--accept-delete')}.`,
+  );
+}
+
+/** Describes the shards that a key has lost, if it has. */
+export async function findMissingShards({
+  key,
+  manifest,
+  stored,
+  unfinished,
+}: Layout): Promise<string | undefined> {
+  const missing = unfinished ? [] : await missingShards(key, manifest);
+  if (missing.length === 0) return undefined;
+  // A deletion or a move may have taken the gates meanwhile.
+  const now = await key.load();
+  if (now.stored !== stored || now.unfinished) return undefined;
+  return describeMissing(key, settledHome(manifest)!, missing);
+}
+
+export async function assertNoShardMissing(layout: Layout): Promise<void> {
+  const description = await findMissingShards(layout);
+  if (description) throw lostShards(layout.key, description);
+}
