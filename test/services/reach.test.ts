@@ -12,12 +12,17 @@ import { fillHash, rejects, split } from '../support/data';
 import { replicaInSync, startCluster, startStandalone } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
 import { migrationFolder, migrator } from '../support/migrations';
+import { redisBinary } from '../support/redis-binary';
 import { freePort, HOST, Server } from '../support/server';
 import { suite } from '../support/suite';
 import { alongside, until } from '../support/wait';
 
 async function findings(url: string | undefined, ...flags: (string | number)[]) {
-  const { stdout, stderr } = await cli(url, 'scan', '--json', '--max-elements', 50, ...flags);
+  // A backup is loaded by the tests' own server, which may need its environment.
+  const args = ['scan', '--json', '--max-elements', 50, ...flags];
+  const { stdout, stderr } = await startCli(url, args, {
+    env: { LD_LIBRARY_PATH: redisBinary().env.LD_LIBRARY_PATH },
+  }).result;
   assert.ok(stdout, stderr);
   return JSON.parse(stdout)
     .bigKeys.map(({ database, key }: any) => `${database} ${key}`)
@@ -111,7 +116,13 @@ suite('addresses, replicas and databases', (test) => {
     );
     await deployment.redis.save();
     assert.deepEqual(
-      await findings(undefined, '--rdb', join(deployment.servers[0]!.folder, 'dump.rdb')),
+      await findings(
+        undefined,
+        '--rdb',
+        join(deployment.servers[0]!.folder, 'dump.rdb'),
+        '--redis-server',
+        redisBinary().command,
+      ),
       all,
     );
     assert.deepEqual(await findings(`${deployment.url}/0`), ['0 big']);
