@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { abortMove, diagnoseKey, keyStatus, repairKey, ShardedHash, splitKey } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
 import { fillHash, halfSplit, manifestOf, rejects, split } from '../support/data';
+import { imitate, type Rule } from '../support/imitation';
 import { suite } from '../support/suite';
 import { alongside } from '../support/wait';
 
@@ -15,6 +16,29 @@ suite('old code', (test) => {
       /calls on the key were failing/,
     );
     assert.deepEqual(await redis.hgetall('h'), contents);
+  });
+
+  test.newer('Redis 8', 'they do so with error statistics turned off', async ({ redis }) => {
+    await fillHash(redis, 'h', 10);
+    for (let kind = 0; kind < 130; kind++)
+      await redis.eval(`return redis.error_reply('KIND${kind} failed')`, 0).catch(() => undefined);
+    assert.match(await redis.info('errorstats'), /ERRORSTATS_DISABLED/);
+    const oldCode = () => redis.hget('h', 'f1').catch(() => undefined);
+    await rejects(
+      alongside(splitKey(redis, 'h', { shards: 4, rehearseMs: 0 }), 100, oldCode),
+      'MOVE_ABORTED',
+    );
+  });
+
+  test.standalone('they do so in an imitation of a service that counts no errors', async (deployment) => {
+    await fillHash(deployment.redis, 'h', 10);
+    const countsNothing: Rule = ([name]) =>
+      name === 'INFO' && { edit: (reply) => reply.replaceAll('error', 'other') };
+    const oldCode = () => deployment.redis.hget('h', 'f1').catch(() => undefined);
+    await imitate(deployment.site.ports[0]!, countsNothing, (port) => {
+      const move = splitKey(deployment.connect({ port }), 'h', { shards: 4, rehearseMs: 0 });
+      return rejects(alongside(move, 100, oldCode), 'MOVE_ABORTED');
+    });
   });
 
   test.standalone('upgraded clients, status and other keys do not', async (deployment) => {

@@ -1,6 +1,6 @@
 import type { Connection } from '../../redis/connection';
 import { monitor, type SeenCommand } from '../../redis/monitor';
-import { infoFields, type Primary, readInfo } from '../../redis/nodes';
+import { type Info, type Primary, readInfo } from '../../redis/nodes';
 import { type DirectCaller, DirectCalls, type Watched } from './direct-calls';
 import { nodesOf } from './rehearse';
 
@@ -22,7 +22,7 @@ export class Backstop {
   private readonly startedAt = performance.now();
   private readonly ending = new AbortController();
   private polledAt = -Infinity;
-  private readonly refusals = new Map<string, number>();
+  private readonly refusals = new Map<string, string | undefined>();
   private look: Promise<void> | undefined;
   private nextLookAt = 0;
   private pauseMs = POLL_MS;
@@ -58,12 +58,11 @@ export class Backstop {
     for (const node of (this.nodes ??= await nodesOf(connection, [this.watched]))) {
       const info = await readInfo(connection, node, 'ERRORSTATS');
       if (!info) return this.cannotTell('INFO');
-      const [before, count] = [
-        refusals.get(node.address),
-        Number(infoFields(info.errorstat_WRONGTYPE).count ?? 0),
-      ];
+      const count = await this.countRefusals(node, info);
+      // Any change counts, since the statistics may have been reset or turned off. With no count, it looks anyway.
+      const hasChanged = refusals.has(node.address) && count !== refusals.get(node.address);
       refusals.set(node.address, count);
-      if (before !== undefined && count > before && !this.look)
+      if ((hasChanged || count === undefined) && !this.look)
         this.look = this.lookAt(node).finally(() => (this.look = undefined));
     }
     return false;
@@ -71,6 +70,18 @@ export class Backstop {
 
   stop(): void {
     this.ending.abort();
+  }
+
+  /**
+   * A text that changes with each WRONGTYPE error. Past 128 kinds of error Redis stops counting by kind, and Valkey
+   * may add no new kind. Some services never count by kind. The total of all errors then has to do.
+   */
+  private async countRefusals(node: Primary, errors: Info): Promise<string | undefined> {
+    if (errors.errorstat_WRONGTYPE !== undefined) return errors.errorstat_WRONGTYPE;
+    const kinds = Object.keys(errors).filter((name) => name.startsWith('errorstat_'));
+    const hasGivenUp = kinds.some((name) => name.startsWith('errorstat_ERRORSTATS_'));
+    if (kinds.length > 0 && !hasGivenUp) return '0';
+    return (await readInfo(this.connection, node, 'STATS'))?.total_error_replies;
   }
 
   private async lookAt(node: Primary): Promise<void> {
