@@ -1,6 +1,7 @@
 import { type EvictionOptions, refuseEviction } from '../layout/eviction';
 import { freshGeneration, NO_HORIZON, restsOnPlain, revise } from '../layout/manifest';
 import { create } from '../layout/manifest-scripts';
+import { refuseUnfitCreation } from '../layout/server-fitness';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { tended } from '../protocol/upkeep';
@@ -25,6 +26,7 @@ export function recreationOf(layout: Layout): (Creation & { readonly type: strin
 export async function createSharded(key: StoredKey, type: CollectionType, creation: Creation): Promise<void> {
   const [layout] = await Promise.all([tended(key), refuseEviction(key.connection, key.label, creation)]);
   if (!isAbsent(layout)) return;
+  await refuseUnfitCreation(layout, type.name, creation.shards);
   const { manifest } = layout;
   // On a cluster each shard needs its gate, which comes with a horizon.
   const horizon = {

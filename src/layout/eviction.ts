@@ -22,11 +22,18 @@ export function evictingNode(nodes: readonly PrimaryInfo[], hasTtl: boolean): Pr
   return nodes.find((node) => evicts(node, hasTtl));
 }
 
-export function mayEvict(node: PrimaryInfo, label: string, override: string): KeyshardError {
+/** `shortage` is a lack of memory that would get the work refused even with `override`. */
+export function mayEvict(
+  node: PrimaryInfo,
+  label: string,
+  override: string,
+  shortage?: string,
+): KeyshardError {
+  const caveat = shortage === undefined ? '' : ` Neither is enough by itself: ${shortage}`;
   return new KeyshardError(
     'MAY_EVICT',
     `Redis may evict parts of ${label} unnoticed: maxmemory-policy is ${node.info?.maxmemory_policy} on ${node.address}. ` +
-      `Set it to noeviction, or pass ${override} if losing this data is acceptable.`,
+      `Set it to noeviction, or pass ${override} if losing this data is acceptable.${caveat}`,
   );
 }
 

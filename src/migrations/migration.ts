@@ -30,6 +30,8 @@ export interface MigrationContext {
   isNamed(key: Bytes): boolean;
   /** Call it before each change that old code could not live with. It throws if there is such code. */
   beforeFence(): Promise<void>;
+  /** Tells the user, once, of something that could not be checked. */
+  notice(text: string): void;
   /** For progress over the whole migration. */
   onKeyChanged(key: Bytes): void;
 }

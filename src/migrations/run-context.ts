@@ -132,7 +132,7 @@ export class RunContext implements MigrationContext {
     this.backstop = new Backstop(connection, migration.watched!(connection), this.notice);
   }
 
-  private readonly notice = (text: string): void => {
+  readonly notice = (text: string): void => {
     if (!this.told.has(text)) this.run.options.onNotice?.(text);
     this.told.add(text);
   };

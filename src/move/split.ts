@@ -177,6 +177,7 @@ export class Split {
     await tryOnScratchKey(key, type, plan.cache);
     const target = freshGeneration(plan.shards);
     this.attemptedIds.push(target.id);
+    this.runner.plannedElements = plan.forecast?.elements ?? 0;
     const isPublished = await publish(layout, home, { type, target, cache: plan.cache }).catch(
       (error: unknown) => {
         throw isReplyError(error, 'OOM')
@@ -206,7 +207,7 @@ export class Split {
     if ([moveId, revertId(moveId)].some((id) => hasEnded(manifest, id)))
       throw new KeyshardError(
         'KEY_NOT_FOUND',
-        `${key.label} was deleted, or expired, during its move. There is nothing left to move.`,
+        `${key.label} was deleted, expired or was evicted during its move. There is nothing left to move.`,
       );
     if (mentions(manifest, moveId)) return this.done(manifest, true);
     throw new KeyshardError(

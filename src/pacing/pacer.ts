@@ -7,6 +7,7 @@ import { isReplyError, unlessBlocked } from '../redis/failures';
 import { primaries } from '../redis/nodes';
 import type { BatchSizer } from './batch-sizer';
 import { Health } from './health';
+import { type Load, Room } from './room';
 
 export interface PaceOptions {
   /** Elements a second. By default as fast as the servers' health allows. */
@@ -48,6 +49,7 @@ export class Pacer {
   readonly rate: number;
   private readonly maxWaitMs: number;
   private readonly health: Health | undefined;
+  private readonly room: Room;
   private concern: string | undefined;
   private healthCheckedAt = -Infinity;
   private nextTurnAt = 0;
@@ -64,6 +66,7 @@ export class Pacer {
     this.rate = options.rate ?? Infinity;
     this.maxWaitMs = options.maxWaitMs ?? DEFAULT_MAX_WAIT_MS;
     if (!options.onlyReads) this.health = new Health(connection, !options.ignoreMemory);
+    this.room = new Room(connection, options.ignoreMemory ?? false);
   }
 
   sizeFrom(sizer: BatchSizer): number {
@@ -85,6 +88,17 @@ export class Pacer {
     while (performance.now() < startAt) {
       await sleep(Math.min(NAP_MS, startAt - performance.now()));
       await checkpoint(waitingFor);
+    }
+  }
+
+  /** Sends a batch once it cannot make Redis evict keys. */
+  async withRoom<Result>(load: Load, checkpoint: Checkpoint, send: () => Promise<Result>): Promise<Result> {
+    const since = performance.now();
+    for (let reason; (reason = await this.room.claim(load));) await this.hold(reason, since, checkpoint);
+    try {
+      return await send();
+    } finally {
+      this.room.settle(load);
     }
   }
 

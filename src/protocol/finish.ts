@@ -6,7 +6,7 @@ import type { Bytes } from '../redis/bytes';
 import { CursorWalk, type ScanReply } from '../redis/cursor-walk';
 import { fanOut } from '../redis/fan-out';
 import type { Barrier } from './barrier';
-import type { Move } from './move';
+import type { Answers, Move, Tally } from './move';
 import type { Stage } from './progress-record';
 import { withAnswers } from './routes';
 import { beginRevert, closeShard, comeToRest, commit, STEPS_IN_FLIGHT } from './transitions';
@@ -14,6 +14,12 @@ import { beginRevert, closeShard, comeToRest, commit, STEPS_IN_FLIGHT } from './
 interface StageMeter {
   begin(stage: Stage, total: number): void;
   add(count: number): void;
+}
+
+/** The counts at the end of a move: how many elements the sources hold, and what each target shard has. */
+export interface Sums {
+  readonly expected: number;
+  readonly tallies: readonly Tally[];
 }
 
 const MAX_ROUNDS = 5;
@@ -28,15 +34,16 @@ export async function untilSumsAgree(
   barrier: Barrier,
   carryOver: (round: number) => Promise<void>,
   sourceTotal: () => Promise<number>,
-): Promise<void> {
+): Promise<Sums> {
   for (let round = 1; ; round++) {
     await carryOver(round);
-    const [expected, settled] = await barrier.after(async () => [
-      await sourceTotal(),
-      sum((await move.tallies(STEPS_IN_FLIGHT)).map((tally) => tally.settled)),
-    ]);
-    // In a cache, eviction makes the sums meaningless.
-    if (settled === expected || move.manifest.cache) return;
+    const { expected, tallies } = await barrier.after(async () => ({
+      expected: await sourceTotal(),
+      tallies: await move.tallies(STEPS_IN_FLIGHT),
+    }));
+    const settled = sum(tallies.map((tally) => tally.settled));
+    // After an eviction the sums never agree, so a cache's move ends regardless. Its runner reports the loss.
+    if (settled === expected || move.manifest.cache) return { expected, tallies };
     if (round === MAX_ROUNDS) {
       const remedy =
         move.manifest.phase === 'copying'
@@ -57,7 +64,8 @@ export async function finishRevert(
   move: Move,
   barrier: Barrier,
   meter?: StageMeter,
-): Promise<void> {
+  settle = (answers: Answers): Promise<void> => move.settle(answers),
+): Promise<Sums> {
   const { shards } = move.source;
   const touchedTotal = async (): Promise<number> =>
     sum(
@@ -71,14 +79,15 @@ export async function finishRevert(
     );
     while (!walk.isDone) {
       const fields = (await walk.next(REVERT_PAGE)).flatMap((page) => page.items);
-      await withAnswers(move, fields, (answers) => move.settle(answers), STEPS_IN_FLIGHT);
+      await withAnswers(move, fields, settle, STEPS_IN_FLIGHT);
       meter?.add(fields.length);
     }
   };
   const total = await barrier.after(touchedTotal);
   meter?.begin('revert', total);
-  await untilSumsAgree(move, barrier, carryBack, touchedTotal);
+  const sums = await untilSumsAgree(move, barrier, carryBack, touchedTotal);
   await commit(layout, move.manifest);
+  return sums;
 }
 
 export async function finishClosing(

@@ -11,7 +11,16 @@ import {
   ShardedHash,
 } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
-import { digest, fields, fillHash, halfSplit, keysWithoutTtl, rejects, split } from '../support/data';
+import {
+  digest,
+  fields,
+  fillHash,
+  halfSplit,
+  keysWithoutTtl,
+  manifestOf,
+  rejects,
+  split,
+} from '../support/data';
 import { startProxy } from '../support/proxy';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
@@ -92,7 +101,10 @@ suite('eviction', (test) => {
         await redis.del(await deployment.keys(`*:${role}`));
         await hash.hset('f2', 'new');
         assert.equal(await hash.hget('f2'), 'new');
-        assert.equal((await runner.finish()).shards, 3);
+        if (['frozen', '[0-9]'].includes(role)) await rejects(runner.finish(), 'DATA_LOST');
+        else await runner.finish();
+        const { phase, home } = await manifestOf(redis, 'h');
+        assert.deepEqual([phase, home.shards], ['rest', 3]);
         await redis.flushall();
       }
     },

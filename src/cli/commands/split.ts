@@ -32,7 +32,7 @@ export function addSplit(program: Command): void {
     )
     .option('--rate <elements/s>', 'copy and verify no faster than this', parseCount)
     .addOption(new Option('--expiring', 'has no effect: every key takes a TTL').hideHelp())
-    .option('--cache', 'the data may be lost: allow a server that evicts keys')
+    .option('--cache', 'the data may be lost: allow a server that evicts keys, if the second copy fits')
     .option('--dry-run', 'rehearse, print the plan and change nothing');
   withRehearsal(command);
 

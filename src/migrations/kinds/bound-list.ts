@@ -1,11 +1,12 @@
 import { invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
 import { KIND_OF, wrongType } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
+import { refuseUnfitServer } from '../../layout/server-fitness';
 import { formatCount, sum } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import { fanOutOver } from '../../redis/fan-out';
-import { printable } from '../../redis/quoting';
+import { printable, quoted } from '../../redis/quoting';
 import { defineScript, type Script } from '../../redis/script';
 import { checkKeptEnd, type KeptEnd, MAX_LIST_BOUND } from '../../structures/list/bounded-list';
 import {
@@ -115,8 +116,13 @@ class BoundList implements Migration {
       // What `down` could not put back belonged to a list that is gone.
       if ((await context.journal.get(name)) === '')
         await context.connection.call('UNLINK', cutKey(context, name));
-      await context.journal.note(name, this.options.keep);
-      await this.run(context, cutOff, name);
+      const cut = async (): Promise<void> => {
+        await context.journal.note(name, this.options.keep);
+        await this.run(context, cutOff, name);
+      };
+      // A cut copies no element. It takes a key and a note until cleanup, which only add up over many lists.
+      if (this.options.match === undefined) await cut();
+      else await context.pacer.withRoom({ elements: 2, bytes: name.length }, context.checkpoint, cut);
     });
   }
 
@@ -162,6 +168,7 @@ class BoundList implements Migration {
     for await (const names of selected(context, this.options)) {
       const plans = await fanOutOver(names, (name) => this.planList(context, name));
       const visit = async (index: number): Promise<void> => {
+        await refuseUnfitServer(context.connection, { label: quoted(names[index]!) });
         await change(names[index]!);
         context.onKeyChanged(names[index]!);
         effects.changed++;

@@ -1,17 +1,18 @@
 import { onlyKnownOptions, wholeNumber } from '../../arguments';
 import { KeyshardError } from '../../errors';
-import { evictingNode, mayEvict } from '../../layout/eviction';
+import { evictingNode, evicts, mayEvict } from '../../layout/eviction';
 import { wrongType } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
+import { refuseUnfitServer } from '../../layout/server-fitness';
 import { StoredKey } from '../../layout/stored-key';
-import { checkMemory } from '../../move/plan/preflight';
+import { checkMemory, memoryShortage } from '../../move/plan/preflight';
 import type { Watched } from '../../move/rehearsal/direct-calls';
 import { Barrier } from '../../protocol/barrier';
 import { formatBytes, plural } from '../../quantities';
 import { type Bytes, toBytes, toName } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { fanOutOver } from '../../redis/fan-out';
-import { infoOfPrimaries, owns } from '../../redis/nodes';
+import { infoOfPrimaries, owns, type PrimaryInfo } from '../../redis/nodes';
 import { type NewForm, Rollout } from '../../structures/rollout';
 import { CHUNK_BYTES, placeOf, type ValuePlace } from '../../structures/string/chunks';
 import { needsChunking, toChunked, toPlace, toPlain } from '../../structures/string/conversion';
@@ -47,6 +48,11 @@ export type ChunkStringOptions = Selection & {
   store?: ValueStore;
 };
 
+/** The primary that holds a string and all its chunks. */
+async function nodesOf(key: StoredKey): Promise<PrimaryInfo[]> {
+  return (await infoOfPrimaries(key.connection, 'MEMORY')).filter((node) => owns(node, key.names.slot));
+}
+
 class ChunkString implements Migration {
   readonly [MIGRATION] = true;
   readonly kind = 'chunkString';
@@ -66,7 +72,8 @@ class ChunkString implements Migration {
     checkStore(store);
     [this.options, this.store] = [rest, store];
     this.summary = `${checkSelection(options)} into ${store ? 'a store' : 'chunks'}`;
-    this.needsMemory = !options.cache;
+    // A move into a store frees memory, so a full cache may make one.
+    this.needsMemory = !(options.cache && store);
     this.keepsNoCopy = !store;
     this.minSize = wholeNumber(
       'minSize',
@@ -126,6 +133,9 @@ class ChunkString implements Migration {
         const { form, size } = await stored.readState();
         const claims = chunkersOf(stored.key).filter(({ minSize }) => size >= minSize);
         if (form !== 'chunked' || claims.some(({ store }) => store || !this.store)) continue;
+        const storedKey = new StoredKey(context.connection, stored.key);
+        for (const node of await nodesOf(storedKey))
+          if (evicts(node, true)) checkMemory(storedKey, node, size);
         await this.convert(context, stored, claims.length > 0 ? 'chunks' : 'plain');
         effects.changed++;
       }
@@ -172,7 +182,13 @@ class ChunkString implements Migration {
     stored: StoredString,
     place: ValuePlace = this.store ? 'store' : 'chunks',
   ): Promise<void> {
-    const pace = (): Promise<void> => context.pacer.turn(1, context.checkpoint);
+    const { pacer, checkpoint } = context;
+    const pace = async (bytes: number): Promise<void> => {
+      await pacer.turn(1, checkpoint);
+      // Pieces go one by one, so each has been written before the next asks for room.
+      if (place !== 'store')
+        await pacer.withRoom({ elements: 1, bytes }, checkpoint, () => Promise.resolve());
+    };
     if (place === 'chunks' && !this.store) return toChunked(stored, pace);
     if (await (place === 'plain' ? toPlain(stored, pace) : toPlace(stored, place, pace))) return;
     throw new KeyshardError(
@@ -217,6 +233,7 @@ class ChunkString implements Migration {
           : needsChunking(state);
         const isWanted = isDue && state.size >= minSize;
         if (match === undefined && state.otherKind) throw wrongType(stored.key, state.otherKind, 'string');
+        if (isWanted) await refuseUnfitServer(context.connection, { label: stored.label });
         if (isWanted && !this.store) await this.checkServer(context, stored, state.size);
         if (form && !state.otherKind) await (settle ??= await this.settling(context, form))(stored.key);
         if (match === undefined && state.form === 'none')
@@ -243,11 +260,12 @@ class ChunkString implements Migration {
     size: number,
   ): Promise<void> {
     const key = new StoredKey(connection, stored.key);
-    const nodes = (await infoOfPrimaries(connection, 'MEMORY')).filter((node) => owns(node, key.names.slot));
+    const nodes = await nodesOf(key);
     // Chunks have a TTL while they are written, so a volatile policy counts too.
     const evicting = evictingNode(nodes, true);
-    if (evicting && !this.options.cache) throw mayEvict(evicting, stored.label, '`cache: true`');
-    if (!evicting) nodes.forEach((node) => checkMemory(key, node, size));
+    if (evicting && !this.options.cache)
+      throw mayEvict(evicting, stored.label, '`cache: true`', memoryShortage(evicting, size));
+    for (const node of nodes) checkMemory(key, node, size);
   }
 }
 

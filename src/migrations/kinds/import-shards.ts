@@ -6,20 +6,22 @@ import { reloadLayout } from '../../collections/layout-cache';
 import type { Element } from '../../collections/placement';
 import { Plain } from '../../collections/plain';
 import { KeyshardError } from '../../errors';
+import { evictingNode, mayEvict } from '../../layout/eviction';
 import { MAX_SHARDS } from '../../layout/routing';
+import { refuseUnfitSharding } from '../../layout/server-fitness';
 import { StoredKey } from '../../layout/stored-key';
 import { deleteStoredKey } from '../../move/delete';
 import { mayHaveFieldTtls, refuseFieldTtls } from '../../move/plan/field-ttls';
 import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
-import { checkShardCount, shardsOn, typeOfLayout } from '../../move/plan/plan';
-import { checkMemory, refusal } from '../../move/plan/preflight';
+import { checkShardCount, typeOfLayout } from '../../move/plan/plan';
+import { checkMemory, memoryShortage, refusal, shardsOn } from '../../move/plan/preflight';
 import { isShardRule, recommendShards, type ShardRule } from '../../move/plan/shard-count';
 import { packingLimits, surveyShape } from '../../move/plan/survey';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { formatBytes, formatCount, plural, sum } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import { fanOutOver } from '../../redis/fan-out';
-import { infoOfPrimaries } from '../../redis/nodes';
+import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { printable, quoted } from '../../redis/quoting';
 import { Fingerprint } from '../fingerprint';
 import {
@@ -63,13 +65,13 @@ class ImportShards implements Migration {
   readonly kind = 'importShards';
   readonly summary: string;
   readonly isFinalAfterCleanup = true;
-  readonly needsMemory: boolean;
+  readonly needsMemory = true;
   private readonly sources: Bytes[];
   private readonly target: Bytes;
 
   constructor(readonly options: ImportShardsOptions) {
     onlyKnownOptions(this.kind, options, ['key', 'from', 'count', 'shards', 'cache']);
-    const { key, from = key, count, shards, cache } = options;
+    const { key, from = key, count, shards } = options;
     this.target = checkName('key', key);
     checkShardCount(shards);
     if (Array.isArray(from) && count !== undefined)
@@ -83,7 +85,6 @@ class ImportShards implements Migration {
     if (this.sources.length === 0 || new Set([...this.sources, this.target]).size <= this.sources.length)
       throw invalidArgument('from must name one or more keys, each once, and not key itself.');
     this.summary = `${printable(this.sources[0]!)} to ${printable(this.sources.at(-1)!)} into ${printable(this.target)}`;
-    this.needsMemory = !cache;
   }
 
   async plan(context: MigrationContext): Promise<Effects> {
@@ -232,8 +233,8 @@ class ImportShards implements Migration {
       ? recommendShards(shape, limits, this.options.shards).shards
       : this.options.shards;
     const bytes = forecastBytes(shape, shards, limits);
-    for (const node of this.options.cache ? [] : await infoOfPrimaries(connection, 'MEMORY'))
-      checkMemory(key, node, (bytes * shardsOn(node, key, shards).length) / shards);
+    for (const notice of await refuseUnfitSharding(key, type.name, shards)) context.notice(notice);
+    await this.checkServers(key, shards, bytes);
     const summary =
       `${plural(shape.elements, type.elementNoun)} from ${plural(present.length, 'key')} into ${plural(shards, 'shard')}, the fullest with about ` +
       `${formatCount(fullestShard(shape.elements, shards))}; about ${formatBytes(bytes)} more until cleanup. Their writers must be stopped.`;
@@ -242,6 +243,17 @@ class ImportShards implements Migration {
       shards,
       effects: { ...noEffects(), changed: 1, others: [{ key: toName(key.name), summary }] },
     };
+  }
+
+  private async checkServers(key: StoredKey, shards: number, bytes: number): Promise<void> {
+    const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
+    const bytesOn = (node: PrimaryInfo): number => (bytes * shardsOn(node, key, shards).length) / shards;
+    const evicting = evictingNode(nodes, false);
+    if (evicting && shards > 1 && !this.options.cache) {
+      const shortages = nodes.map((node) => memoryShortage(node, bytesOn(node)));
+      throw mayEvict(evicting, key.label, '`cache: true`', shortages.find(Boolean));
+    }
+    for (const node of nodes) checkMemory(key, node, bytesOn(node));
   }
 
   private async copyAndVerify(
@@ -255,7 +267,13 @@ class ImportShards implements Migration {
         'MOVE_STOPPED',
         `${key.label} was not imported: ${reason} The old keys are untouched.`,
       );
-    const add = (page: Element[]): Promise<number> => addElements(target, page);
+    const add = (page: Element[]): Promise<number> => {
+      const load = {
+        elements: page.length,
+        bytes: sum(page.map(([field, value]) => field.length + value.length)),
+      };
+      return context.pacer.withRoom(load, context.checkpoint, () => addElements(target, page));
+    };
     const sources = this.sourceNames(context).map((name) => new Collection(context.connection, name, type));
     for (const { name } of (await mayHaveFieldTtls(key, type)) ? sources : []) {
       await refuseFieldTtls(
@@ -280,7 +298,7 @@ class ImportShards implements Migration {
     }
     if (imported.count < whole.count)
       throw stop(
-        `${plural(whole.count - imported.count, type.elementNoun)} appeared in more than one old key. Remove the copies that are out of date.`,
+        `${plural(whole.count - imported.count, type.elementNoun)} appeared in more than one old key${this.options.cache ? ', or were evicted from the new one' : ''}. Remove the copies that are out of date.`,
       );
     if (String(imported) !== String(whole))
       throw stop('the new key differs from the old ones, so something else is writing to it.');

@@ -4,6 +4,7 @@ import { ObservedCollection } from '../../collections/observed';
 import { hasCode } from '../../errors';
 import { wrongType } from '../../layout/kinds';
 import { destination, restsOnPlain } from '../../layout/manifest';
+import { refuseUnfitSharding } from '../../layout/server-fitness';
 import { type Layout, StoredKey } from '../../layout/stored-key';
 import { abortStoredKey } from '../../move/abort';
 import { cleanupStoredKey } from '../../move/cleanup';
@@ -81,7 +82,7 @@ class ShardCollection implements Migration {
   readonly [MIGRATION] = true;
   readonly summary: string;
   readonly isFinalAfterCleanup = false;
-  readonly needsMemory: boolean;
+  readonly needsMemory = true;
   private readonly goal: Goal;
 
   constructor(
@@ -94,7 +95,6 @@ class ShardCollection implements Migration {
     const subject = checkSelection(options);
     checkShardCount(shards);
     if (minSize !== undefined) wholeNumber('minSize', minSize, 0);
-    this.needsMemory = !cache;
     this.goal = { shards, cache };
     this.summary = `${subject} into ${isShardRule(shards) ? 'a fitting number of shards' : plural(shards, 'shard')}`;
   }
@@ -284,7 +284,7 @@ class ShardCollection implements Migration {
       shards,
       expiring: false,
       cache,
-      notices: [],
+      notices: await refuseUnfitSharding(layout.key, this.type.name, shards),
     };
   }
 

@@ -2,8 +2,10 @@ import { invalidArgument, onlyKnownOptions } from '../../arguments';
 import { KeyshardError } from '../../errors';
 import { evictingNode, mayEvict } from '../../layout/eviction';
 import { KeyNames } from '../../layout/names';
+import { refuseUnfitServer } from '../../layout/server-fitness';
+import { memoryShortage } from '../../move/plan/preflight';
 import type { Watched } from '../../move/rehearsal/direct-calls';
-import { plural } from '../../quantities';
+import { plural, sum } from '../../quantities';
 import { type Bytes, toBytes, toName } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { fanOutOver } from '../../redis/fan-out';
@@ -11,7 +13,7 @@ import { escapeGlob } from '../../redis/keyspace';
 import { infoOfPrimaries } from '../../redis/nodes';
 import { printable, quoted } from '../../redis/quoting';
 import type { Codec } from '../../structures/codecs';
-import { convert, type Planner, toOld, toSplit } from '../../structures/object/conversion';
+import { convert, type Planner, toOld, toSplit, type WriteGate } from '../../structures/object/conversion';
 import { HashFields, type Members, membersOf } from '../../structures/object/members';
 import { checkPrefix, type PartDefinition, Partition } from '../../structures/object/partition';
 import { type Family, isObjectOf, rolloutOf, StoredObject } from '../../structures/object/stored-object';
@@ -51,7 +53,7 @@ class SplitObjects implements Migration {
   readonly kind = 'splitObjects';
   readonly summary: string;
   readonly isFinalAfterCleanup = false;
-  readonly needsMemory: boolean;
+  readonly needsMemory = true;
   readonly cleanupRepeats = true;
   private readonly prefix: Bytes;
   private readonly partition: Partition;
@@ -75,8 +77,7 @@ class SplitObjects implements Migration {
     this.partition = Partition.define(options.hot, options.parts);
     this.hashFields = new HashFields(options.fields);
     this.defaults = membersOf(options.defaults ?? {});
-    this.needsMemory = !options.cache;
-    this.summary = `${printable(this.prefix)}<id> into the parts ${this.partition.parts.join(', ')}`;
+    this.summary = `${this.label} into the parts ${this.partition.parts.join(', ')}`;
   }
 
   watched(connection: Connection): Watched {
@@ -146,13 +147,38 @@ class SplitObjects implements Migration {
   }
 
   private async split(context: MigrationContext, dryRun: boolean): Promise<Effects> {
-    const evicting = this.options.cache
-      ? undefined
-      : evictingNode(await infoOfPrimaries(context.connection, 'MEMORY'), true);
-    if (evicting) throw mayEvict(evicting, `${printable(this.prefix)}<id>`, '`cache: true`');
+    await this.checkFitness(context);
+    await this.checkEviction(context);
     await context.beforeFence();
     if (!dryRun) await rolloutOf(this.family(context)).settle('new');
     return this.convertAll(context, this.planner(), { dryRun });
+  }
+
+  /** Parts are hashes, even those of a JSON string, and their names start as their object's does. */
+  private async checkFitness(context: MigrationContext): Promise<void> {
+    const family = this.family(context);
+    const hasHashesUnder = (prefix: Bytes): boolean =>
+      family.names.key.startsWith(prefix) || isObjectOf(family, prefix);
+    const notices = await refuseUnfitServer(context.connection, { label: this.label, hasHashesUnder });
+    for (const notice of notices) context.notice(notice);
+  }
+
+  /** Where Redis evicts keys, the parts must fit. Only a pass over all objects shows how much they take. */
+  private async checkEviction(context: MigrationContext): Promise<void> {
+    const nodes = await infoOfPrimaries(context.connection, 'MEMORY');
+    const evicting = evictingNode(nodes, true);
+    if (!evicting) return;
+    const { extraBytes } = await this.convertAll(context, this.planner(), { dryRun: true, isQuiet: true });
+    const shortage = nodes
+      .map((node) => memoryShortage(node, extraBytes / nodes.length, 'keeping them in parts'))
+      .find(Boolean);
+    if (!this.options.cache) throw mayEvict(evicting, this.label, '`cache: true`', shortage);
+    if (shortage)
+      throw new KeyshardError('MOVE_REFUSED', `The objects ${this.label} were not split: ${shortage}`);
+  }
+
+  private get label(): string {
+    return `${printable(this.prefix)}<id>`;
   }
 
   private family({ connection }: MigrationContext): Family {
@@ -167,8 +193,8 @@ class SplitObjects implements Migration {
   private async convertAll(
     context: MigrationContext,
     planner: Planner,
-    { dryRun = false, onlySplit = false },
-  ): Promise<Effects> {
+    { dryRun = false, onlySplit = false, isQuiet = false },
+  ): Promise<EffectsWith<'extraBytes'>> {
     const effects: EffectsWith<'bytesByPart' | 'extraBytes'> = {
       ...noEffects(),
       bytesByPart: {},
@@ -177,11 +203,16 @@ class SplitObjects implements Migration {
     const family = this.family(context);
     // A walk may meet a key twice.
     const [busy, skipped] = [[] as Bytes[], new Set<Bytes>()];
+    const withRoom: WriteGate = (members, write) => {
+      const bytes = sum([...members].map(([field, json]) => Buffer.byteLength(field + json)));
+      const elements = members.size + this.partition.parts.length;
+      return context.pacer.withRoom({ elements, bytes }, context.checkpoint, write);
+    };
     const visit = async (name: Bytes): Promise<void> => {
       await context.pacer.turn(1, context.checkpoint);
       const object = new StoredObject(family, name);
       if (onlySplit && !(await object.partition())) return;
-      const conversion = await convert(object, planner, dryRun);
+      const conversion = await convert(object, planner, dryRun, withRoom);
       if (conversion.status === 'busy') busy.push(name);
       if (conversion.status === 'unconvertible' && !skipped.has(name)) {
         skipped.add(name);
@@ -189,7 +220,7 @@ class SplitObjects implements Migration {
       }
       if (conversion.status !== 'converted') return;
       effects.changed++;
-      context.onKeyChanged(name);
+      if (!isQuiet) context.onKeyChanged(name);
       if (!onlySplit)
         effects.extraBytes +=
           MARKER_BYTES +

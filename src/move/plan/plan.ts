@@ -9,14 +9,16 @@ import {
   type Manifest,
   restsOnPlain,
 } from '../../layout/manifest';
-import { MAX_SHARDS, shardSlot } from '../../layout/routing';
+import { MAX_SHARDS } from '../../layout/routing';
+import { refuseUnfitSharding } from '../../layout/server-fitness';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { plural } from '../../quantities';
 import { toName } from '../../redis/bytes';
-import { infoOfPrimaries, owns, type PrimaryInfo } from '../../redis/nodes';
+import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { forecastBytes, fullestShard } from './memory-model';
-import { checkMemory, checkNotRebalancing, checkRights } from './preflight';
+import { checkMemory, checkNotRebalancing, checkRights, memoryShortage, shardsOn } from './preflight';
+import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
 
@@ -25,7 +27,7 @@ export interface Goal {
   shards: number | ShardRule;
   /** @deprecated Every key takes a TTL. */
   expiring?: boolean;
-  /** The data may be lost: allow a server that evicts keys, giving up every guarantee. */
+  /** The data may be lost: allow a server that evicts keys, giving up every guarantee. The second copy must still fit. */
   cache?: boolean;
 }
 
@@ -123,6 +125,7 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
         `Finish that with ${key.command('split', `--shards ${home!.shards}`)}, or run ${key.command('abort')}.`,
     );
   }
+  if (manifest.phase === 'copying') await checkRoomToResume(key, manifest, type);
   if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };
   if (!isShardRule(goal.shards) && satisfies(manifest, home, goal)) return plan;
   if (layout.keyType === 'none') throw missingKey(key);
@@ -139,6 +142,7 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   plan.choices = { auto: choice('auto'), compact: choice('compact') };
   if (satisfies(manifest, home, { ...goal, shards: plan.shards })) return plan;
 
+  plan.notices.push(...(await refuseUnfitSharding(key, type.name, plan.shards)));
   const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
   const [bytesNow, bytesAfter] = [
     forecastBytes(shape, plan.fromShards, limits),
@@ -159,12 +163,6 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   return { ...plan, action: 'move', forecast };
 }
 
-export function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): number[] {
-  return Array.from({ length: shards }, (_, shard) => shard).filter((shard) =>
-    owns(node, shardSlot(key.names.slot, shards, shard)),
-  );
-}
-
 async function checkServers(
   key: StoredKey,
   type: CollectionType,
@@ -173,7 +171,10 @@ async function checkServers(
   nodes: PrimaryInfo[],
 ): Promise<string[]> {
   const evicting = evictingNode(nodes, false);
-  if (evicting && !plan.cache) throw mayEvict(evicting, key.label, '--cache');
+  if (evicting && !plan.cache) {
+    const shortages = nodes.map((node, index) => memoryShortage(node, forecast.nodes[index]!.bytes));
+    throw mayEvict(evicting, key.label, '--cache', shortages.find(Boolean));
+  }
 
   const example = freshGeneration(plan.shards);
   const notices = nodes.every(reportsEviction)
@@ -193,8 +194,7 @@ async function checkServers(
     const found = [
       await checkRights(key, type, node, names),
       await checkNotRebalancing(key, node),
-      // A cache is always full, and makes room by itself.
-      evicting ? undefined : checkMemory(key, node, forecast.nodes[index]!.bytes),
+      checkMemory(key, node, forecast.nodes[index]!.bytes),
     ];
     notices.push(...found.filter((notice) => notice !== undefined));
   }

@@ -1,11 +1,13 @@
 import { KeyshardError } from '../../errors';
+import { evicts } from '../../layout/eviction';
+import { shardSlot } from '../../layout/routing';
 import type { StoredKey } from '../../layout/stored-key';
 import { MEMORY_CEILING } from '../../pacing/health';
 import type { CollectionType } from '../../protocol/collection-types';
 import { formatBytes } from '../../quantities';
 import { type Bytes, toText } from '../../redis/bytes';
 import { isReplyError, unlessBlocked } from '../../redis/failures';
-import type { Info, Primary, PrimaryInfo } from '../../redis/nodes';
+import { type Info, owns, type Primary, type PrimaryInfo } from '../../redis/nodes';
 import { printable } from '../../redis/quoting';
 import { defineScript } from '../../redis/script';
 
@@ -24,16 +26,45 @@ export function freeMemory(info: Info | undefined): number | undefined {
   return (limit > 0 || machine > 0) && !Number.isNaN(free) ? free : undefined;
 }
 
-export function checkMemory(key: StoredKey, node: PrimaryInfo, bytesNeeded: number): string | undefined {
-  const free = freeMemory(node.info);
-  if (free === undefined)
-    return `Free memory on ${node.address} could not be checked: INFO does not show it.`;
-  if (bytesNeeded <= free || bytesNeeded === 0) return undefined;
-  throw refusal(
-    key,
-    `the second copy needs about ${formatBytes(bytesNeeded)} on ${node.address}, which has ${formatBytes(Math.max(0, free))} ` +
-      `of memory to spare. Raise maxmemory, or free memory there (\`keyshard status\` lists copies that await cleanup).`,
+export function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): number[] {
+  return Array.from({ length: shards }, (_, shard) => shard).filter((shard) =>
+    owns(node, shardSlot(key.names.slot, shards, shard)),
   );
+}
+
+/** A `maxmemory` setting under which `bytesNeeded` would fit, with a little to spare for connections. */
+function enoughMaxmemory({ info }: PrimaryInfo, bytesNeeded: number): string {
+  const bytes = (Number(info?.used_memory) + bytesNeeded) / MEMORY_CEILING;
+  return `${Math.ceil(bytes / 2 ** 20) + 1}mb`;
+}
+
+/** Why `bytesNeeded` more do not fit on a node, and what would be enough. Undefined if they fit, or INFO does not say. */
+export function memoryShortage(
+  node: PrimaryInfo,
+  bytesNeeded: number,
+  what = 'the second copy',
+): string | undefined {
+  const free = freeMemory(node.info);
+  if (free === undefined || bytesNeeded <= free) return undefined;
+  // Even a node that gets no shard gets a few small keys, and a full one would evict for those.
+  const isEvicting = evicts(node, true);
+  if (bytesNeeded === 0 && !isEvicting) return undefined;
+
+  const need = `${what} needs about ${formatBytes(bytesNeeded)} on ${node.address}, which has ${formatBytes(Math.max(0, free))} of memory to spare`;
+  const freeing = `${formatBytes(bytesNeeded - free)} there (\`keyshard status\` lists copies that await cleanup)`;
+  if (!(Number(node.info?.maxmemory) > 0)) return `${need}. Add memory to its machine, or free ${freeing}.`;
+  const shortage = `${need} below ${MEMORY_CEILING * 100}% of its maxmemory. Raise maxmemory to ${enoughMaxmemory(node, bytesNeeded)}, or free ${freeing}.`;
+  return isEvicting
+    ? `${shortage} Redis would otherwise evict keys to make room. A cache that is always full soon fills up again, so do it just before the move.`
+    : shortage;
+}
+
+export function checkMemory(key: StoredKey, node: PrimaryInfo, bytesNeeded: number): string | undefined {
+  if (freeMemory(node.info) === undefined)
+    return `Free memory on ${node.address} could not be checked: INFO does not show it.`;
+  const shortage = memoryShortage(node, bytesNeeded);
+  if (shortage) throw refusal(key, shortage);
+  return undefined;
 }
 
 export async function checkNotRebalancing(key: StoredKey, node: Primary): Promise<string | undefined> {

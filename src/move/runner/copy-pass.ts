@@ -163,11 +163,10 @@ export class CopyPass {
     await pacer.turn(elements, events.checkpoint);
     const sendAll = (): Promise<CopyResult[]> =>
       fanOutOver(wave, ({ shard, fields, values }) => move.copy(shard, fields, values));
-    const results = await pacer.timed(
-      sizer,
-      sendAll,
-      () => (isProbe ? 0 : elements + wave.length * CALL_COST),
-      events.checkpoint,
+    const cost = elements + wave.length * CALL_COST;
+    const load = { elements: cost, bytes: sum(wave.map((batch) => batch.bytes)) };
+    const results = await pacer.withRoom(load, events.checkpoint, () =>
+      pacer.timed(sizer, sendAll, () => (isProbe ? 0 : cost), events.checkpoint),
     );
 
     const different = sum(results.map((result) => result.different));

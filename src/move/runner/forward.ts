@@ -1,3 +1,4 @@
+import type { KeyshardError } from '../../errors';
 import type { Pacer } from '../../pacing/pacer';
 import type { Barrier } from '../../protocol/barrier';
 import { untilSumsAgree } from '../../protocol/finish';
@@ -9,6 +10,7 @@ import { sum } from '../../quantities';
 import { START } from '../../redis/cursor-walk';
 import { mayHaveFieldTtls } from '../plan/field-ttls';
 import { CopyPass } from './copy-pass';
+import { lossOfMove } from './loss';
 import type { Supervisor } from './supervisor';
 
 const MAX_VERIFY_PASSES = 3;
@@ -17,16 +19,21 @@ function startOf(stage: Bookmark['stage']): Bookmark {
   return { stage, done: 0, position: { shard: 0, cursor: START } };
 }
 
-/** Takes a move from copying to its commit: freeze, copy, verify, compare the sums. */
+/**
+ * Takes a move from copying to its commit: freeze, copy, verify, compare the sums. Resolves to what it lost, if anything.
+ * `sizeAtStart` is given the number of elements that are frozen now, and answers how many there were at first.
+ */
 export async function copyForward(
   move: Move,
   barrier: Barrier,
   pacer: Pacer,
   supervisor: Supervisor,
-): Promise<void> {
+  sizeAtStart: (frozen: number) => number,
+): Promise<KeyshardError | undefined> {
   const { meter, checkpoint } = supervisor;
   await supervisor.takeOver();
   const frozen = await barrier.after(() => move.frozenLengths(STEPS_IN_FLIGHT));
+  const atStart = sizeAtStart(sum(frozen));
 
   const pass = new CopyPass(move, frozen, await mayHaveFieldTtls(move.key, move.type), pacer, {
     checkpoint,
@@ -38,7 +45,7 @@ export async function copyForward(
   });
   const runFrom = (bookmark: Bookmark): Promise<number> => {
     supervisor.bookmark = bookmark;
-    meter.begin(bookmark.stage, sum(frozen), bookmark.done);
+    meter.begin(bookmark.stage, atStart, bookmark.done);
     return pass.run(bookmark.position);
   };
 
@@ -52,11 +59,13 @@ export async function copyForward(
     }
     await supervisor.clearance();
   };
-  await untilSumsAgree(move, barrier, copyAndVerify, async () =>
+  const sums = await untilSumsAgree(move, barrier, copyAndVerify, async () =>
     sum(await move.frozenLengths(STEPS_IN_FLIGHT)),
   );
   // A new horizon changes the manifest, but not what the sums have shown.
   const layout = await tended(move.key);
   const { manifest } = layout;
-  if (manifest.phase === 'copying' && manifest.target.id === move.target.id) await commit(layout, manifest);
+  if (manifest.phase !== 'copying' || manifest.target.id !== move.target.id) return undefined;
+  const isCommitted = await commit(layout, manifest);
+  return isCommitted ? lossOfMove(move, atStart, sums) : undefined;
 }

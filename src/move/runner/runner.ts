@@ -2,20 +2,21 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError, messageOf } from '../../errors';
 import { type Copying, destination, type Manifest } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
-import { DEFAULT_MAX_WAIT_MS, type PaceOptions, Pacer } from '../../pacing/pacer';
+import { DEFAULT_MAX_WAIT_MS, type Checkpoint, type PaceOptions, Pacer } from '../../pacing/pacer';
 import { Barrier } from '../../protocol/barrier';
 import { finishClosing, finishRevert, repeatLostSwap } from '../../protocol/finish';
-import { isRefusal, Move } from '../../protocol/move';
-import { dropFinishedRecord } from '../../protocol/progress-record';
+import { type Answers, isRefusal, Move } from '../../protocol/move';
+import { dropFinishedRecord, readRecord } from '../../protocol/progress-record';
 import { beginRevert } from '../../protocol/transitions';
 import { tended } from '../../protocol/upkeep';
-import { formatDuration } from '../../quantities';
+import { formatDuration, sum } from '../../quantities';
 import { isTransient } from '../../redis/failures';
 import { neutralize } from '../../redis/quoting';
 import { typeOfLayout } from '../plan/plan';
 import { watchedKey } from '../rehearsal/direct-calls';
 import { copyForward } from './forward';
 import { Lease } from './lease';
+import { lossOfAbort } from './loss';
 import { Meter } from './meter';
 import { DirectCallsSeen, MoveChanged, type Observers, Supervisor, throwIfInterrupted } from './supervisor';
 
@@ -41,6 +42,12 @@ const RETRY_MS = 200;
 export class Runner {
   /** Who made it abort the move, if anyone did. */
   directCallers: string | undefined;
+  /** The size of the key by its plan, for when all of it is gone before the move could count it. */
+  plannedElements = 0;
+  /** The size of the key when a move began, by the id of the move's target. */
+  private readonly sizesAtStart = new Map<string, number>();
+  /** Thrown once the key is at rest, so that it is left working. */
+  private loss: KeyshardError | undefined;
   private failingSince: number | undefined;
   private readonly barrier: Barrier;
   private readonly notices = new Set<string>();
@@ -61,6 +68,8 @@ export class Runner {
           // No step builds on a swap that the replicas have not got.
           const layout = await barrier.after(() => tended(key));
           if (!isFirstLook && layout.manifest.phase === 'rest') await dropFinishedRecord(key);
+          if (this.loss && layout.manifest.phase === 'rest') throw this.loss;
+          await this.recallSize(layout.manifest);
           const decision = await decide(layout);
           if (typeof decision === 'object') return decision.result;
           if (decision === 'advance') await this.advance(layout);
@@ -90,7 +99,7 @@ export class Runner {
     const move = new Move(layout, manifest, typeOfLayout(layout));
     try {
       if (manifest.phase === 'copying') await this.copy(move, manifest);
-      else await this.reporting(manifest, (meter) => finishRevert(layout, move, this.barrier, meter));
+      else await this.reporting(manifest, (meter) => this.revert(layout, move, meter));
     } catch (error) {
       if (!isRefusal(error)) throw error;
       const isUnchanged = (await this.key.load()).stored === layout.stored;
@@ -109,15 +118,15 @@ export class Runner {
       options,
       watchesFence ? watchedKey(key, manifest.type!) : undefined,
     );
-    const pacer =
-      options.pacer ??
-      new Pacer(key.connection, {
-        ...options,
-        ignoreMemory: manifest.cache,
-        onlyReads: options.ignoreHealth,
-      });
+    const pacer = options.pacer ?? new Pacer(key.connection, { ...options, onlyReads: options.ignoreHealth });
+    const sizeAtStart = (frozen: number): number => {
+      // A plain key is never empty.
+      const isGone = frozen === 0 && manifest.source.plain;
+      const size = this.noteSize(manifest.target.id, frozen);
+      return isGone && size === 0 ? Math.max(1, this.plannedElements) : size;
+    };
     try {
-      await copyForward(move, this.barrier, pacer, supervisor);
+      this.loss = await copyForward(move, this.barrier, pacer, supervisor, sizeAtStart);
     } catch (error) {
       if (!(error instanceof DirectCallsSeen)) throw error;
       this.directCallers = error.message;
@@ -130,7 +139,38 @@ export class Runner {
     }
   }
 
-  /** These steps wait for nobody. The lease only lets `status` show them. */
+  /** An abort may use all the memory there is, and waits only where it would make Redis evict keys. */
+  private async revert(layout: Layout, move: Move, meter: Meter): Promise<void> {
+    const { key, options } = this;
+    const pacer = new Pacer(key.connection, { maxWaitMs: options.maxWaitMs, ignoreMemory: true });
+    const checkpoint: Checkpoint = (waitingFor) => {
+      throwIfInterrupted(key, options.signal);
+      this.noticeOnce(`Backing off: ${waitingFor}.`);
+      return Promise.resolve();
+    };
+    const settle = (batch: Answers): Promise<void> => {
+      const bytes = sum([...batch.fields, ...batch.answers].map((item) => item.length));
+      return pacer.withRoom({ elements: batch.fields.length, bytes }, checkpoint, () => move.settle(batch));
+    };
+    const sums = await finishRevert(layout, move, this.barrier, meter, settle);
+    this.loss = lossOfAbort(move, this.sizesAtStart.get(move.source.id) ?? 0, sums);
+  }
+
+  /** Redis may have evicted a part of a cache since an earlier runner counted it. */
+  private async recallSize(manifest: Manifest): Promise<void> {
+    if (manifest.phase !== 'copying' || !manifest.cache) return;
+    const record = await readRecord(this.key, manifest.target.id);
+    this.noteSize(manifest.target.id, record?.report.progress?.total ?? 0);
+  }
+
+  /** Frozen shards never grow, so the highest count is the true one. */
+  private noteSize(moveId: string, elements: number): number {
+    const size = Math.max(elements, this.sizesAtStart.get(moveId) ?? 0);
+    this.sizesAtStart.set(moveId, size);
+    return size;
+  }
+
+  /** These steps wait for no other runner. The lease only lets `status` show them. */
   private async reporting(manifest: Manifest, step: (meter: Meter) => Promise<void>): Promise<void> {
     const meter = new Meter(this.options.onProgress ?? (() => undefined));
     const lease = new Lease(this.key, destination(manifest)!.id, () => ({ progress: meter.progress }));

@@ -6,7 +6,7 @@ import { createMarker, type PartTtls, removeObject, storeOld, storeSplit } from 
 import { type HashFields, type Members, UNTYPED } from './members';
 import { Partition } from './partition';
 import { fillMissingParts, type OldForm, type Reading } from './reading';
-import type { Command, StoredObject } from './stored-object';
+import type { Command, Outcome, StoredObject } from './stored-object';
 
 /** `done` includes an object that needs nothing. `busy` is one that old code never stops changing. */
 export type Conversion =
@@ -94,8 +94,16 @@ function bytesByPart(partition: Partition, members: Members): Map<string, number
   return new Map(partition.parts.map((part) => [part, bytesIn(part)]));
 }
 
+/** Sends the write of an object with these members, when it sees fit. */
+export type WriteGate = (members: Members, write: () => Promise<Outcome>) => Promise<Outcome>;
+
 /** Rewrites one object atomically, keeping its TTL and any write that races it. `dryRun` only reads. */
-export async function convert(object: StoredObject, planner: Planner, dryRun = false): Promise<Conversion> {
+export async function convert(
+  object: StoredObject,
+  planner: Planner,
+  dryRun = false,
+  gate: WriteGate = (_, write) => write(),
+): Promise<Conversion> {
   let attempt = 1;
   try {
     for (; attempt <= MAX_ATTEMPTS; attempt++) {
@@ -112,7 +120,7 @@ export async function convert(object: StoredObject, planner: Planner, dryRun = f
         keepsTtl: true,
         passesHold: true,
       };
-      if (dryRun || (await object.write(change)).status === 'done') {
+      if (dryRun || (await gate(plan.members, () => object.write(change))).status === 'done') {
         return { status: 'converted', bytesByPart: bytesByPart(object.family.partition, plan.members) };
       }
     }

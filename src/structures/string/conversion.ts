@@ -2,7 +2,8 @@ import { hasCode } from '../../errors';
 import { CHUNK_BYTES, placeOf, type ValuePlace } from './chunks';
 import type { StoredString, StringState } from './stored-string';
 
-type Pace = () => Promise<void>;
+/** Called before each piece is written, with its size. */
+type Pace = (bytes: number) => Promise<void>;
 
 const MAX_RETRIES = 20;
 
@@ -16,7 +17,7 @@ async function restore(
   const chunks = state.chunks!;
   async function* paced(): AsyncGenerator<Buffer> {
     for await (const piece of stored.read(chunks)) {
-      await pace?.();
+      await pace?.(piece.length);
       yield piece;
     }
   }

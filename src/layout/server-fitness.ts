@@ -1,0 +1,97 @@
+import { KeyshardError } from '../errors';
+import type { Bytes } from '../redis/bytes';
+import { perDatabase } from '../redis/client-state';
+import type { Connection } from '../redis/connection';
+import { primaries, readInfo } from '../redis/nodes';
+import { quoted } from '../redis/quoting';
+import { joiningRuns } from '../redis/shared-runs';
+import { freshGeneration } from './manifest';
+import { type HashIndex, readHashIndexes } from './search-indexes';
+import type { Layout, StoredKey } from './stored-key';
+
+// Two things make a server unfit for spreading data over several keys: a search index over them, and Active-Active.
+
+/** Data that is about to be spread over several keys. */
+export interface Spread {
+  readonly label: string;
+  /** Whether it is, or would be kept in, hashes whose names start with `prefix`. */
+  readonly hasHashesUnder?: (prefix: Bytes) => boolean;
+}
+
+interface Facts {
+  readonly isActiveActive: boolean;
+  readonly indexes: readonly HashIndex[];
+  readonly knowsAllIndexes: boolean;
+}
+
+const FACTS_FRESH_MS = 5000;
+
+const lastRead = perDatabase((): { at: number; facts?: Facts } => ({ at: -Infinity }));
+const factReads = joiningRuns<Facts>();
+
+/** Redis Enterprise documents this section of INFO for an Active-Active database. Other servers leave it empty. */
+async function readFacts(connection: Connection): Promise<Facts> {
+  const nodes = await primaries(connection);
+  const [crdt, ...indexes] = await Promise.all([
+    readInfo(connection, nodes[0]!, 'CRDT'),
+    ...nodes.map((node) => readHashIndexes(connection, node)),
+  ]);
+  return {
+    isActiveActive: crdt?.crdt_config_version !== undefined || crdt?.crdt_replid !== undefined,
+    indexes: indexes.flatMap(({ found }) => found),
+    knowsAllIndexes: indexes.every(({ isComplete }) => isComplete),
+  };
+}
+
+function objectionTo({ label, hasHashesUnder }: Spread, facts: Facts): KeyshardError | undefined {
+  if (facts.isActiveActive) {
+    return new KeyshardError(
+      'UNSUPPORTED_SERVER',
+      `keyshard will not change the layout of ${label}: this is an Active-Active database, where writes from other regions would be lost. See docs/services.md.`,
+    );
+  }
+  const index = hasHashesUnder && facts.indexes.find(({ prefixes }) => prefixes.some(hasHashesUnder));
+  if (!index) return undefined;
+  return new KeyshardError(
+    'INDEXED',
+    `${label} cannot be spread over several hashes: the search index ${quoted(index.name)} would take each for a document of its own. ` +
+      `Keep it plain, or give the index a PREFIX that leaves it out.`,
+  );
+}
+
+/** Throws if the server is unfit. Resolves to notices of what could not be checked. */
+export async function refuseUnfitServer(connection: Connection, spread: Spread): Promise<string[]> {
+  const known = lastRead(connection);
+  // A refusal never rests on an old answer, so that its remedy works at once.
+  if (!known.facts || performance.now() - known.at >= FACTS_FRESH_MS || objectionTo(spread, known.facts)) {
+    known.facts = await factReads(connection, '' as Bytes, () => readFacts(connection));
+    known.at = performance.now();
+  }
+  const objection = objectionTo(spread, known.facts);
+  if (objection) throw objection;
+  const isUnchecked = spread.hasHashesUnder && !known.facts.knowsAllIndexes;
+  return isUnchecked ? ['Search indexes could not be checked: FT._LIST or FT.INFO is blocked.'] : [];
+}
+
+/** As `refuseUnfitServer`, for a key that is to have `shards` shards. A plain key is fine anywhere. */
+export function refuseUnfitSharding(key: StoredKey, type: string, shards: number): Promise<string[]> {
+  if (shards === 1) return Promise.resolve([]);
+  const hasHashesUnder = (prefix: Bytes): boolean => {
+    if (key.name.startsWith(prefix)) return true;
+    // A shard's name is the key's up to its first brace, and then differs.
+    if (!prefix.startsWith(key.name.split('{')[0]!)) return false;
+    const example = freshGeneration(shards);
+    const names = Array.from({ length: shards }, (_, shard) => key.names.shard(example, shard).data);
+    return names.some((name) => name.startsWith(prefix));
+  };
+  return refuseUnfitServer(key.connection, { label: key.label, ...(type === 'hash' && { hasHashesUnder }) });
+}
+
+/** For an absent key. One that was sharded before its deletion only comes back as it was, and its writers must go on working. */
+export async function refuseUnfitCreation(
+  { key, manifest }: Layout,
+  type: string,
+  shards: number,
+): Promise<void> {
+  if (manifest.lastShards === null) await refuseUnfitSharding(key, type, shards);
+}

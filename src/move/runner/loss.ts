@@ -1,0 +1,49 @@
+import { KeyshardError } from '../../errors';
+import type { Sums } from '../../protocol/finish';
+import type { Move } from '../../protocol/move';
+import { formatCount, plural, sum } from '../../quantities';
+
+// A move makes no room by evicting, but the writes of others may, and Redis can then pick the move's own keys.
+// These functions tell from a finished move's counts whether it did. `atStart` is the size of the key at first.
+
+export function lossOfMove(
+  move: Move,
+  atStart: number,
+  { expected, tallies }: Sums,
+): KeyshardError | undefined {
+  const arrived = sum(tallies.map(({ settled }) => settled));
+  const length = sum(tallies.map((tally) => tally.length));
+  const noun = move.type.elementNoun;
+  if (arrived > atStart) {
+    const again = `${plural(arrived - atStart, noun)} had to be copied again, without any writes since the move began`;
+    return lost(move, `${again}. It has ${formatCount(length)} now`);
+  }
+  // Only a field that a client has touched can have been deleted.
+  const isShardShort = tallies.some((tally) => tally.length < tally.settled - tally.touched);
+  // With both copies whole, too low a count only means that the counter was evicted.
+  const isIncomplete = arrived < atStart && (expected < atStart || length < atStart);
+  return isShardShort || isIncomplete ? shrunk(move, atStart, length) : undefined;
+}
+
+export function lossOfAbort(
+  move: Move,
+  atStart: number,
+  { expected, tallies }: Sums,
+): KeyshardError | undefined {
+  const length = sum(tallies.map((tally) => tally.length));
+  // An abort expects the fields that clients have touched, and they may have deleted each.
+  return length < atStart - expected ? shrunk(move, atStart, length) : undefined;
+}
+
+function shrunk(move: Move, atStart: number, length: number): KeyshardError {
+  const had = plural(atStart, move.type.elementNoun);
+  return lost(move, `it had ${had} when the move began, and has ${formatCount(length)} now`);
+}
+
+function lost({ key }: Move, numbers: string): KeyshardError {
+  return new KeyshardError(
+    'DATA_LOST',
+    `${key.label} lost data during its move: ${numbers}. Redis evicted a part of it, or something deleted one. ` +
+      `The move is over and the key works. Fill it again from its source, and run ${key.command('cleanup')}.`,
+  );
+}

@@ -1,0 +1,194 @@
+import assert from 'node:assert/strict';
+import { abortMove, planSplit, ShardedHash } from '../../src';
+import { startCli } from '../support/cli';
+import {
+  digest,
+  elementsMoved,
+  fields,
+  fillHash,
+  halfSplit,
+  heldSplit,
+  phaseOf,
+  rejects,
+  split,
+} from '../support/data';
+import type { Deployment } from '../support/deployment';
+import { migrationFolder, migrator } from '../support/migrations';
+import { suite } from '../support/suite';
+import { until } from '../support/wait';
+
+const kilobyte = () => 'x'.repeat(1000);
+
+async function statOfEach(deployment: Deployment, field: string) {
+  return Promise.all(deployment.servers.map(async (server) => Number(await server.info(field))));
+}
+
+/** Sets maxmemory so that the fullest node uses `share` of it. Resolves to a check that nothing was evicted since. */
+async function fillTo(deployment: Deployment, share: number, policy = 'allkeys-lru') {
+  // The buffers of the clients that filled it would count, and then shrink.
+  await deployment.onPrimaries((admin) => admin.call('CLIENT', 'KILL', 'TYPE', 'normal'));
+  await until('nothing is being freed', async () =>
+    (await statOfEach(deployment, 'lazyfree_pending_objects')).every((count) => count === 0),
+  );
+  const evicted = await statOfEach(deployment, 'evicted_keys');
+  const used = Math.max(...(await statOfEach(deployment, 'used_memory')));
+  await deployment.configure('maxmemory', Math.round(used / share), 'maxmemory-policy', policy);
+  return async () => assert.deepEqual(await statOfEach(deployment, 'evicted_keys'), evicted);
+}
+
+/** Leaves a move as a runner that was stopped does. */
+async function abandonedSplit(deployment: Deployment, shards: number) {
+  const stop = new AbortController();
+  const runner = await halfSplit(deployment, 'h', shards, { cache: true, signal: stop.signal });
+  stop.abort();
+  await rejects(runner.finish(), 'INTERRUPTED');
+}
+
+suite('a move causes no eviction', (test) => {
+  test.both(
+    'a cache with no room is refused, and the maxmemory that it is told is enough',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'h', 8000, kilobyte);
+      const assertNoEviction = await fillTo(deployment, 0.82);
+      const before = await digest(deployment);
+      await rejects(
+        split(redis, 'h', 6),
+        'MAY_EVICT',
+        /--cache.*Neither is enough.*Raise maxmemory to \d+mb/,
+      );
+      const refusal = await split(redis, 'h', 6, { cache: true }).catch((error) => error);
+      assert.equal(refusal.code, 'MOVE_REFUSED');
+      assert.deepEqual(await digest(deployment), before);
+
+      await deployment.configure('maxmemory', /Raise maxmemory to (\d+mb).*evict/.exec(refusal.message)![1]!);
+      await split(redis, 'h', 6, { cache: true });
+      assert.equal(await new ShardedHash(redis, 'h').hlen(), 8000);
+      await assertNoEviction();
+    },
+  );
+
+  test.standalone('a resume is refused if the rest does not fit', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 8000, kilobyte);
+    await abandonedSplit(deployment, 4);
+    const assertNoEviction = await fillTo(deployment, 0.8);
+    await rejects(planSplit(redis, 'h', { shards: 4 }), 'MOVE_REFUSED', /the rest of.*keyshard abort/);
+    await rejects(split(redis, 'h', 4), 'MOVE_REFUSED');
+    await abortMove(redis, 'h');
+    await assertNoEviction();
+  });
+
+  for (const [policy, cache] of [
+    ['allkeys-lru', true],
+    ['volatile-lru', false],
+  ] as const) {
+    test.standalone(`a copy stops short of the limit under ${policy}`, async (deployment) => {
+      const { redis } = deployment;
+      await Promise.all([
+        fillHash(redis, 'h', 1000, () => 'x'.repeat(20_000)),
+        redis.set('other', 'v', 'EX', 1000),
+      ]);
+      const runner = await heldSplit(deployment, 'h', 4, { cache, maxWaitMs: 200 });
+      const assertNoEviction = await fillTo(deployment, 0.88, policy);
+      await rejects(runner.finish(), 'MOVE_STOPPED', /memory/);
+      await assertNoEviction();
+    });
+  }
+
+  test.standalone('an abort waits only where it would evict', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 1000);
+    await abandonedSplit(deployment, 4);
+    const written = fields(4000, kilobyte);
+    await new ShardedHash(redis, 'h').hset(written);
+    const assertNoEviction = await fillTo(deployment, 0.85);
+    const notices: string[] = [];
+    const abort = abortMove(redis, 'h', { onNotice: (notice) => notices.push(notice) });
+    await until('it holds back', () => /could make Redis evict/.test(notices.join()));
+    await assertNoEviction();
+    await deployment.configure('maxmemory-policy', 'volatile-lru');
+    await abort;
+    assert.deepEqual(await redis.hgetall('h'), written);
+  });
+
+  test.standalone('migrations with `cache: true` are refused too', async (deployment) => {
+    const { redis } = deployment;
+    await Promise.all([
+      fillHash(redis, 'h:0', 2000, kilobyte),
+      redis.set('text', 'x'.repeat(2_000_000)),
+      redis.mset(Object.fromEntries(Array.from({ length: 1000 }, (_, id) => [`p:${id}`, '{"a":1,"b":2}']))),
+    ]);
+    const assertNoEviction = await fillTo(deployment, 0.89);
+    for (const call of [
+      "shardHash({ key: 'h:0', shards: 4 })",
+      "importShards({ key: 'h', count: 1, shards: 4 })",
+      "chunkString({ key: 'text' })",
+      "splitObjects({ prefix: 'p', hot: ['a'] })",
+    ]) {
+      const up = (source: string) => migrator(redis, migrationFolder(source), { maxWaitMs: 200 });
+      const refusalOf = async (source: string) => (await up(source).plan())[0]!.refusal!;
+      assert.match(await refusalOf(call), /cache.*Neither is enough/);
+      assert.match(await refusalOf(call.replace('{', '{ cache: true,')), /Raise maxmemory to \d+mb/);
+    }
+    await assertNoEviction();
+  });
+
+  test.standalone('boundList stops before its notes fill a cache', async (deployment) => {
+    const { redis } = deployment;
+    const lists = Array.from({ length: 3000 }, (_, id) => `list:${'x'.repeat(200)}${id}`);
+    await Promise.all(lists.map((list) => redis.rpush(list, 'a', 'b')));
+    await redis.setrange('ballast', 20_000_000, 'x');
+    const dir = migrationFolder("boundList({ match: 'list:*', max: 1, keep: 'head' })");
+    const assertNoEviction = await fillTo(deployment, 0.94);
+    await rejects(migrator(redis, dir, { maxWaitMs: 0 }).up(), 'MOVE_STOPPED', /evict/);
+    await assertNoEviction();
+  });
+});
+
+suite('a move that lost data says so', (test) => {
+  const evict = async (deployment: Deployment, pattern: string) =>
+    deployment.redis.del((await deployment.keys(pattern))[0]!);
+
+  test.both('the command exits 1, and leaves the key working', async (deployment) => {
+    const { redis, url } = deployment;
+    await fillHash(redis, 'h', 5000);
+    const flags = ['--shards', 4, '--cache', '--rate', 2000, '--yes', '--allow-direct-calls'];
+    const runner = startCli(url, ['split', 'h', ...flags]);
+    await until('it is copying', async () => (await elementsMoved(redis, 'h')) > 0);
+    await evict(deployment, '*:frozen');
+    const { code, stdout, stderr } = await runner.result;
+    const hash = new ShardedHash(redis, 'h');
+    const left = (await hash.hlen()).toLocaleString('en-US');
+    assert.match(stderr, new RegExp(`had 5,000 fields when the move began, and has ${left} now`));
+    assert.deepEqual([code, /Done/.test(stdout), await phaseOf(redis, 'h')], [1, false, 'rest']);
+    assert.equal(await hash.hset('new', 'v'), 1);
+  });
+
+  test.standalone('when the old copy goes before it has been counted', async (deployment) => {
+    await fillHash(deployment.redis, 'h', 600);
+    const runner = await heldSplit(deployment, 'h', 4, { cache: true });
+    await evict(deployment, '*:frozen');
+    await rejects(runner.finish(), 'DATA_LOST', /had 600 fields.*has 0 now/);
+  });
+
+  for (const [ending, end] of Object.entries({
+    resume: (deployment: Deployment) => split(deployment.redis, 'h', 4),
+    abort: (deployment: Deployment) => abortMove(deployment.redis, 'h'),
+  })) {
+    test.standalone(`when it goes before a later ${ending}`, async (deployment) => {
+      await fillHash(deployment.redis, 'h', 3000);
+      await abandonedSplit(deployment, 4);
+      await evict(deployment, '*:frozen');
+      await rejects(end(deployment), 'DATA_LOST', /had 3,000 fields/);
+      assert.equal(await phaseOf(deployment.redis, 'h'), 'rest');
+    });
+  }
+
+  test.standalone("but a client's own deletions are no loss", async (deployment) => {
+    const contents = await fillHash(deployment.redis, 'h', 600);
+    const runner = await halfSplit(deployment, 'h', 4, { cache: true });
+    await new ShardedHash(deployment.redis, 'h').hdel(...Object.keys(contents).slice(1));
+    assert.equal((await runner.finish()).shards, 4);
+  });
+});
