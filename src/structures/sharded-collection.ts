@@ -37,6 +37,12 @@ const OPTIONS = [
 /** Arguments, of which some may still be in a codec. */
 type Encoded = Bytes[] | Promise<Bytes[]>;
 
+/** The keys that a pop may take from, and afterwards the one that it did. */
+interface PopSource {
+  readonly keys: readonly Bytes[];
+  chosen(): Bytes;
+}
+
 export function word(given: unknown): Bytes {
   return given === Infinity
     ? ('inf' as Bytes)
@@ -180,16 +186,19 @@ export abstract class ShardedCollection {
     at = 0,
     last?: Bytes | Promise<Bytes>,
   ): Promise<Result> {
-    const { key, terms } = this;
-    const args = words(...given).toSpliced(at, 0, key);
-    for (const index of keyIndexes(COMMANDS.get(name)!, args))
-      if (index !== at && index < args.length)
-        args[index] = (terms.connection.prefix + args[index]!) as Bytes;
+    const args = this.argumentsAcross(name, given, at);
     if (typeof last === 'string') args.push(last);
     const ready = last instanceof Promise ? last.then((encoded) => [...args, encoded]) : undefined;
-    return execute(terms, name, args, ready).catch((error: unknown) =>
-      Promise.reject(terms.explain(name, error) as Error),
-    ) as Promise<Result>;
+    return this.callOn(name, args, ready) as Promise<Result>;
+  }
+
+  /** @internal The arguments of a command that names other keys, with the keys' full names. */
+  protected argumentsAcross(name: Keyword, given: unknown[], at: number): Bytes[] {
+    const args = words(...given).toSpliced(at, 0, this.key);
+    for (const index of keyIndexes(COMMANDS.get(name)!, args))
+      if (index !== at && index < args.length)
+        args[index] = (this.terms.connection.prefix + args[index]!) as Bytes;
+    return args;
   }
 
   /** @internal Each page takes its turn among this client's calls on the key. */
@@ -210,6 +219,7 @@ export abstract class ShardedCollection {
     pop: () => Promise<Element[]>,
     decode: (elements: Element[]) => Result[] | Promise<Result[]>,
     putBack: (elements: Element[]) => Promise<unknown>,
+    source: PopSource = { keys: [this.key], chosen: () => this.key },
   ): Promise<Result[]> {
     const handOver = async (error: unknown, elements: Element[]): Promise<never> => {
       const values = await (async () => decode(elements))().catch(() =>
@@ -217,8 +227,9 @@ export abstract class ShardedCollection {
       );
       throw withPopped(error, values, elements.length);
     };
-    // A pop that empties the key takes its TTL along.
-    const deadline = this.hasCodec ? this.pexpiretime().catch(() => -1) : -1;
+    // A pop that empties a key takes its TTL along.
+    const keysAtRisk = this.hasCodec ? source.keys : [];
+    const deadlines = new Map(keysAtRisk.map((key) => [key, this.integerOr(-1, 'PEXPIRETIME', key)]));
     const elements = await pop().catch((error: unknown) => {
       if (error instanceof PartialPop) return handOver(explain(error.cause, this.key, 'write'), error.popped);
       throw error;
@@ -226,11 +237,26 @@ export abstract class ShardedCollection {
     try {
       return await decode(elements);
     } catch (error) {
-      const expiresAt = await deadline;
-      const wasEmptied = expiresAt > Date.now() && (await this.exists().catch(() => 1)) === 0;
+      const key = source.chosen();
+      const expiresAt = (await deadlines.get(key)) ?? -1;
+      const hasLostTtl = expiresAt >= 0 && (await this.integerOr(1, 'EXISTS', key)) === 0;
       await putBack(elements).catch((failure: unknown) => handOver(failure, elements));
-      if (wasEmptied) await this.pexpireat(expiresAt, 'NX');
+      // If the deadline has passed meanwhile, this deletes the key, as its expiry would have.
+      if (hasLostTtl) await this.callOn('PEXPIREAT', [key, ...words(expiresAt, 'NX')]);
       throw error;
     }
+  }
+
+  /** @internal For a command on any key. `args` has the key's full name. */
+  protected async callOn(name: Keyword, args: Bytes[], ready?: Promise<Bytes[]>): Promise<Reply> {
+    try {
+      return await execute(this.terms, name, args, ready);
+    } catch (error) {
+      throw this.terms.explain(name, error);
+    }
+  }
+
+  private integerOr(fallback: number, name: Keyword, key: Bytes): Promise<number> {
+    return this.callOn(name, [key]).then(Number, () => fallback);
   }
 }

@@ -1,6 +1,5 @@
 import { invalidArgument, listFrom } from '../arguments';
 import { type Element, elementsOf, fieldOf, flatElements } from '../collections/placement';
-import { execute } from '../commands/execute';
 import { SORTED_SET } from '../protocol/collection-types';
 import { type Bytes, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
@@ -180,12 +179,20 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
     numkeys: number | string,
     ...args: KeysAndOptions
   ): Promise<[key: string, popped: [member: T, score: string][]] | null> {
+    const command = this.argumentsAcross('ZMPOP', [numkeys, ...args], 1);
+    const keys = command.slice(1, 1 + Number(numkeys));
     let from = this.key;
-    const pop = (): Promise<[Bytes, Element[]] | null> => this.callAcross('ZMPOP', [numkeys, ...args], 1);
+    const pop = async (): Promise<Element[]> => {
+      const reply = (await this.callOn('ZMPOP', command)) as [Bytes, Element[]] | null;
+      if (!reply) return [];
+      from = reply[0];
+      return reply[1];
+    };
     const popped = await this.popped(
-      () => pop().then((reply) => (reply ? ((from = reply[0]), reply[1]) : [])),
+      pop,
       (elements) => this.entriesOf(elements),
       (elements) => this.putBack(from, elements),
+      { keys, chosen: () => from },
     );
     return popped.length === 0 ? null : [toText(from), popped];
   }
@@ -281,9 +288,7 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
 
   private putBack(key: Bytes, elements: Element[]): Promise<unknown> {
     const args = [key, 'NX' as Bytes].concat(elements.flatMap(([member, score]) => [score, member]));
-    return execute(this.terms, 'ZADD', args).catch((error: unknown) =>
-      Promise.reject(this.terms.explain('ZADD', error) as Error),
-    );
+    return this.callOn('ZADD', args);
   }
 
   private async entriesOf(elements: Element[]): Promise<[member: T, score: string][]> {

@@ -1,9 +1,10 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
-import { json, ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
+import { BoundedList, json, ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
 import { digest, halfSplit, rejects, split } from '../support/data';
 import { check } from '../support/properties';
 import { suite } from '../support/suite';
+import { until } from '../support/wait';
 
 const numbers = (count: number) => Array.from({ length: count }, (_, at) => at);
 
@@ -37,6 +38,43 @@ suite('ShardedSet', (test) => {
         await Promise.all([rejects(set.spop(), 'INVALID_VALUE'), set.persist()]);
         assert.equal(await set.pttl(), -1);
       }
+    },
+  );
+
+  test.standalone('a zmpop that cannot be decoded leaves each key its own TTL', async (deployment) => {
+    const redis = deployment.connect({ keyPrefix: 'app:' });
+    for (const shards of [1, 3]) {
+      const other = new ShardedSortedSet(redis, `other${shards}`, { shards });
+      await other.zadd(1, 'not json');
+      await other.pexpireat(5e12);
+      const own = new ShardedSortedSet(redis, 'own', { codec: json() });
+      await rejects(own.zmpop(3, 'empty', `other${shards}`, 'MIN'), 'INVALID_VALUE');
+      assert.deepEqual([await other.zcard(), await other.pexpiretime(), await own.exists()], [1, 5e12, 0]);
+    }
+  });
+
+  test.standalone(
+    'a pop that cannot be decoded does not bring back a key that has expired',
+    async ({ redis }) => {
+      const decode = async () => {
+        await until('the deadline has passed', async () => (await redis.exists('clock')) === 0);
+        throw new Error('unreadable');
+      };
+      const options = { codec: { encode: String, decode } };
+      await Promise.all([redis.sadd('s', 'a'), redis.zadd('z', 1, 'a'), redis.rpush('l', 'a')]);
+      await redis
+        .multi()
+        .pexpire('s', 400)
+        .pexpire('z', 400)
+        .pexpire('l', 400)
+        .set('clock', 1, 'PX', 410)
+        .exec();
+      await Promise.all([
+        rejects(new ShardedSet(redis, 's', options).spop(), 'INVALID_VALUE'),
+        rejects(new ShardedSortedSet(redis, 'z', options).zpopmin(), 'INVALID_VALUE'),
+        rejects(new BoundedList(redis, 'l', { max: 5, ...options }).lpop(), 'INVALID_VALUE'),
+      ]);
+      assert.equal(await redis.exists('s', 'z', 'l'), 0);
     },
   );
 
