@@ -51,7 +51,8 @@ export function keyStatus(client: RedisClient, key: string | Buffer): Promise<Ke
 
 export async function statusOf(key: StoredKey): Promise<KeyStatus> {
   const layout = await key.load();
-  const structure = restsOnPlain(layout.manifest) ? await structureOf(key) : undefined;
+  const found = restsOnPlain(layout.manifest) ? await structureOf(key) : undefined;
+  const structure = found?.hasEnded ? undefined : found;
   const { manifest, keyType, ttl, unfinished } = layout;
   const leftovers = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
   const copiesAwaitingCleanup = manifest.retired.length + Number(leftovers);

@@ -11,6 +11,7 @@ import { slotOf } from '../redis/slots';
 export const FENCE = 'keyshard:fence';
 export const OBJECT_MARKER = 'keyshard:object ';
 export const CHUNKS_POINTER = 'keyshard:chunks ';
+export const COUNTER_MARKER = 'keyshard:counter ';
 
 const RECORD_START = '{"format":';
 
@@ -18,7 +19,7 @@ export const FENCE_MARK = `${FENCE} ${RECORD_START}`;
 
 /** Stored at the user's key as it is, such a value would make the key pass for one of keyshard's. */
 export function imitatesMark(value: Bytes, type: 'string' | 'list'): boolean {
-  const marks = type === 'string' ? [`${FENCE} `] : [OBJECT_MARKER, CHUNKS_POINTER];
+  const marks = type === 'string' ? [`${FENCE} `] : [OBJECT_MARKER, CHUNKS_POINTER, COUNTER_MARKER];
   return marks.some((mark) => value.startsWith(mark + RECORD_START));
 }
 
@@ -29,6 +30,7 @@ local function kindOfList(key, length)
   local head = length > 0 and length <= 2 and redis.call('LINDEX', key, 0)
   if head and isMarked(head, '${OBJECT_MARKER}') then return 'split object', head end
   if head and isMarked(head, '${CHUNKS_POINTER}') then return 'chunked string', head end
+  if head and isMarked(head, '${COUNTER_MARKER}') then return 'counter' end
   return 'list'
 end
 local function kindOf(key)

@@ -1,6 +1,8 @@
+import type { KeyNames } from '../layout/names';
 import type { StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
-import { bucketKeys, readBucketSlots } from './counter/buckets';
+import { bucketsOf, firstBucketKeys } from './counter/buckets';
+import { type CounterState, readState, recordKey } from './counter/state';
 import { Partition } from './object/partition';
 import { StoredString } from './string/stored-string';
 
@@ -13,6 +15,21 @@ export interface Structure {
   readonly keys: Bytes[];
   /** What clients have cached, and so only a purge may remove. */
   readonly layoutKeys?: Bytes[];
+  /** The user's key was deleted or replaced, and these are only the remains. */
+  readonly hasEnded?: boolean;
+}
+
+/** The key goes after the buckets, so that a counter which is created anew meanwhile loses none of its own. */
+function counterAt(names: KeyNames, { record, marker, hasEnded }: CounterState): Structure | undefined {
+  if (!record && !marker) return undefined;
+  const others = record ? bucketsOf(names, record).slice(1) : [];
+  return {
+    type: 'counter',
+    pieces: record?.slots.length ?? 0,
+    keys: [...others.flatMap(({ key, ledger }) => [key, ledger]), ...firstBucketKeys(names), names.key],
+    layoutKeys: [recordKey(names)],
+    hasEnded,
+  };
 }
 
 export async function structureOf(key: StoredKey): Promise<Structure | undefined> {
@@ -27,17 +44,8 @@ export async function structureOf(key: StoredKey): Promise<Structure | undefined
       keys: [key.name, ...text.chunkKeys(chunks), text.registry],
     };
 
-  const slots = await readBucketSlots(connection, names);
-  if (slots)
-    return {
-      type: 'counter',
-      pieces: slots.length,
-      keys: bucketKeys(names, slots).flatMap(({ key, transfers }) => [key, transfers]),
-      layoutKeys: [names.companion('counter')],
-    };
-
   const marker = otherKind === 'split object' && (await connection.call<Bytes | null>('LINDEX', key.name, 0));
-  if (!marker) return undefined;
+  if (!marker) return counterAt(names, await readState(connection, names));
   const { parts } = Partition.fromMarker(marker, key.label);
   return {
     type: 'split object',

@@ -21,7 +21,7 @@ suite('ShardedCounter', (test) => {
     await counters[0]!.add(90);
     assert.deepEqual(
       await deployment.onPrimaries(
-        async (admin) => (await admin.keys('stock*')).filter((key) => /^stock$|bucket/.test(key)).length,
+        async (admin) => (await admin.keys('stock*')).filter((key) => key.includes('bucket')).length,
       ),
       [1, 1, 1],
     );
@@ -68,7 +68,8 @@ suite('ShardedCounter', (test) => {
     await counter.add(99);
     await redis.set('brief', 100, 'EX', 1000);
     await new ShardedCounter(redis, 'brief').add(99);
-    assert.deepEqual([await totalOf('stock'), await redis.get('brief')], [99, '199']);
+    assert.deepEqual([await totalOf('stock'), await totalOf('brief')], [99, 199]);
+    assert.ok((await redis.ttl('brief')) > 900);
     await redis.pexpire('brief', 0);
     assert.equal(await totalOf('brief'), 0);
   });
@@ -112,7 +113,7 @@ suite('ShardedCounter', (test) => {
         isOver = total === 1;
         const inBuckets = await Promise.all(
           (await deployment.keys('stock*'))
-            .filter((key) => /^stock$|bucket/.test(key))
+            .filter((key) => key.includes('bucket'))
             .map((key) => deployment.redis.get(key)),
         );
         if (sum(inBuckets.map(Number)) < total) stoppedHalfway++;
@@ -164,6 +165,32 @@ suite('ShardedCounter', (test) => {
       await redis.set('big', '9007199254740999');
       await rejects(counter.total(), 'INVALID_VALUE', /clear it/);
       assert.equal(await counter.clear().then(() => counter.total()), 0);
+    },
+  );
+
+  test.both(
+    'simultaneous huge adds never pass the limit, and a refused one applies nothing',
+    async (deployment) => {
+      const counters = [1, 2, 3].map(() => new ShardedCounter(deployment.connect(), 'big', { buckets: 4 }));
+      const huge = 2 ** 52 - 1;
+      for (const counter of counters) await counter.add(0);
+      // Two huge adds and one small one fill it exactly.
+      const amounts = [huge, 1, huge, huge, 1, huge, 1, huge, 1];
+      for (let round = 0; round < 5; round++) {
+        const outcomes = await Promise.allSettled(amounts.map((amount, at) => counters[at % 3]!.add(amount)));
+        for (const outcome of outcomes)
+          if (outcome.status === 'rejected') assert.equal(outcome.reason.code, 'INVALID_VALUE');
+        const added = sum(amounts.filter((_, at) => outcomes[at]!.status === 'fulfilled'));
+        assert.ok(added >= huge && Number.isSafeInteger(added));
+        assert.equal(await counters[0]!.total(), added);
+        assert.equal(await counters[1]!.take(added), true);
+      }
+      await counters[0]!.add(Number.MAX_SAFE_INTEGER - 2);
+      const together = await Promise.allSettled([1, 5, 1].map((amount) => counters[0]!.add(amount)));
+      assert.deepEqual(
+        together.map(({ status }) => status),
+        ['fulfilled', 'rejected', 'fulfilled'],
+      );
     },
   );
 });

@@ -1,46 +1,45 @@
-import { type EvictionOptions, refuseEviction } from '../../layout/eviction';
-import { FORMATS, parseRecord, unreadable } from '../../layout/formats';
-import { warnIfShardsAreHidden } from '../../layout/hidden-shards';
 import type { KeyNames } from '../../layout/names';
 import { hashField } from '../../layout/routing';
-import type { Bytes } from '../../redis/bytes';
+import { type Bytes, NO_BYTES } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { owns, primaries, slotOn } from '../../redis/nodes';
-import { quoted } from '../../redis/quoting';
+import { type CounterRecord, inheritsBuckets, KEY_IS_BUCKET } from './state';
 
 export interface Bucket {
+  readonly index: number;
   readonly slot: number;
+  /** Holds its stock, as an integer. */
   readonly key: Bytes;
-  /** The first bucket's inbox, or another's outbox. */
-  readonly transfers: Bytes;
+  /** A hash with the id of the bucket's life, what was taken from it, and its transfers. */
+  readonly ledger: Bytes;
+  /** How a script tells that the bucket is this life's: the life's id, then the id to assume where there is none. */
+  readonly owner: readonly [id: Bytes, idIfNone: Bytes];
 }
 
-function decode(stored: Bytes, names: KeyNames): number[] {
-  const label = quoted(names.key);
-  const record = parseRecord<{ format: number; slots: number[] }>(
-    'counter',
-    stored,
-    label,
-    ({ slots }) => slots.length > 0 && slots.every(Number.isInteger),
-  );
-  return record?.slots ?? unreadable(label, 'list of buckets');
+/** The first bucket of format 2, and the first bucket's ledger. */
+export function firstBucketKeys(names: KeyNames): [key: Bytes, ledger: Bytes] {
+  return [names.companion('bucket.0'), names.companion('inbox')];
 }
 
-/** The first bucket is the user's own key, so that a counter which INCR has kept until now counts in full. */
-export function bucketKeys(names: KeyNames, slots: number[]): Bucket[] {
-  return slots.map((slot, index) => ({
-    slot,
-    key: index === 0 ? names.key : names.companion(`bucket.${index}`, slot),
-    transfers: names.companion(index === 0 ? 'inbox' : `outbox.${index}`, slot),
-  }));
+/** The names do not depend on the life, so that a take can guess them while the key's node is down. */
+export function bucketsOf(names: KeyNames, record: CounterRecord): Bucket[] {
+  const id = (record.id ?? '') as Bytes;
+  const isOld = record.format === KEY_IS_BUCKET;
+  const idIfNone = inheritsBuckets(record) ? id : NO_BYTES;
+  return record.slots.map((slot, index): Bucket => {
+    if (index === 0) {
+      const [key, ledger] = firstBucketKeys(names);
+      return { index, slot, key: isOld ? names.key : key, ledger, owner: [id, NO_BYTES] };
+    }
+    const key = names.companion(`bucket.${index}`, slot);
+    const ledger = names.companion(`outbox.${index}`, slot);
+    return { index, slot, key, ledger, owner: [id, idIfNone] };
+  });
 }
 
-export async function readBucketSlots(
-  connection: Connection,
-  names: KeyNames,
-): Promise<number[] | undefined> {
-  const stored = await connection.call<Bytes | null>('GET', names.companion('counter'));
-  return stored === null ? undefined : decode(stored, names);
+/** The set of those who are about to open a bucket. See `openBucket`. */
+export function claimsKey(names: KeyNames, { index, slot }: Bucket): Bytes {
+  return names.companion(`claims.${index}`, slot);
 }
 
 /** Deals buckets to the primaries in turn. All clients that see the same cluster choose alike. */
@@ -59,35 +58,4 @@ export async function dealBucketSlots(
       ? names.slot
       : slotOn(nodes[(home + index) % nodes.length]!, hashField(names.key) + index * 7919),
   );
-}
-
-/** The first client to store its choice decides for all, for good. */
-export async function createBucketSlots(
-  connection: Connection,
-  names: KeyNames,
-  options: EvictionOptions & { buckets?: number },
-): Promise<number[]> {
-  const slots = await dealBucketSlots(connection, names, options.buckets);
-  if (options.buckets === undefined)
-    await warnIfShardsAreHidden(
-      connection,
-      names,
-      'a new ShardedCounter gets one bucket. Pass `buckets` to spread it.',
-    );
-  // A single bucket is evicted whole, like any key.
-  if (slots.length > 1) await refuseEviction(connection, quoted(names.key), options);
-  return recordBucketSlots(connection, names, slots);
-}
-
-/** Resolves to the slots that hold, which are others if those were recorded first. */
-export async function recordBucketSlots(
-  connection: Connection,
-  names: KeyNames,
-  slots: number[],
-): Promise<number[]> {
-  // While the key exists, no other structure can take its name.
-  if (slots.length > 1) await connection.call('SET', names.key, 0, 'NX');
-  const record = JSON.stringify({ format: FORMATS.counter, slots }) as Bytes;
-  const earlier = await connection.call<Bytes | null>('SET', names.companion('counter'), record, 'NX', 'GET');
-  return earlier === null ? slots : decode(earlier, names);
 }

@@ -1,102 +1,163 @@
 import { ONCE } from '../../layout/once';
 import { defineScript } from '../../redis/script';
 
-// Stock is never held by a client. What a take needs from several buckets is transferred to the first, and
-// taken there. An outbox counts all that its bucket has ever `sent`, and how much of that is known to have
-// `arrived`; the inbox counts what it has credited from each. So anyone can finish a transfer, any number of times.
+// The scripts that work on one bucket. Those with ONCE get its key and its two arguments after their own.
+//
+// Stock is never held by a client. What a take needs from several buckets is transferred to the first, and taken
+// there. A bucket's outbox counts all that it has ever `sent`, and how much of that is known to have `arrived`. The
+// first bucket's ledger counts what it has credited from each. So anyone can finish a transfer, any number of times.
 
 export const NOT_A_COUNT = 'NOTCOUNT';
 
-/** Defines `stored`, `available` and digits(number).  KEYS: a bucket, its inbox or outbox. */
-const BUCKET = `
-local stored = redis.call('GET', KEYS[1]) or '0'
-if not string.match(stored, '^%-?%d+$') then return redis.error_reply('${NOT_A_COUNT} it is not an integer') end
-local available = math.max(0, tonumber(stored))
-local function digits(number) return string.format('%.0f', number) end`;
+/** An opening that takes longer than this starts again. */
+const CLAIM_MS = 60_000;
+
+/** Defines `available`. Needs `stored`, an integer's text. */
+const AVAILABLE = `if not stored:match('^%-?%d+$') then return redis.error_reply('${NOT_A_COUNT} it is not an integer') end
+local available = math.max(0, tonumber(stored))`;
+
+/**
+ * KEYS: 1 a counter with one bucket.  ARGV: 1 the amount.
+ * Reply: 1, or 0 if it would not fit.
+ */
+export const addPlain = defineScript(
+  'grows',
+  ONCE,
+  `if earlier then return 1 end
+local stored = redis.call('GET', KEYS[1]) or '0'`,
+  AVAILABLE,
+  `if available + ARGV[1] >= 2 ^ 53 then return 0 end
+redis.call('INCRBY', KEYS[1], ARGV[1])
+remember('')
+return 1`,
+);
+
+/**
+ * KEYS: 1 a counter with one bucket.  ARGV: 1 the amount.
+ * Reply: 1, or 0 if it holds too little.
+ */
+export const takePlain = defineScript(
+  'frees',
+  ONCE,
+  `if earlier then return 1 end
+local stored = redis.call('GET', KEYS[1]) or '0'`,
+  AVAILABLE,
+  `if available < tonumber(ARGV[1]) then return 0 end
+redis.call('DECRBY', KEYS[1], ARGV[1])
+remember('')
+return 1`,
+);
+
+/**
+ * Ends the script with nil unless the bucket is open for the caller's life. Defines `available`.
+ * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 the bucket's `owner`.
+ */
+const IF_OPEN = `local stored = redis.call('GET', KEYS[1])
+if not stored or (redis.call('HGET', KEYS[2], 'life') or ARGV[2]) ~= ARGV[1] then return false end
+${AVAILABLE}`;
 
 /** Defines minus(a, b). Running totals may pass 2^53, but never differ by as much. */
-const MINUS = `
-local function minus(a, b)
+const MINUS = `local function minus(a, b)
   local high = (tonumber(string.sub(a, 1, -10)) or 0) - (tonumber(string.sub(b, 1, -10)) or 0)
   return high * 1e9 + (string.sub(a, -9) - string.sub(b, -9))
 end`;
 
 const OUTBOX = `redis.call('HMGET', KEYS[2], 'id', 'sent', 'arrived')`;
 
-/** KEYS: then the once record.  ARGV: the amount, then those of ONCE.  Reply: 0 if it would not fit, 2 if the bucket may be new, else 1. */
+/**
+ * Books an add before any of it is applied. The count never exceeds what was booked less what was taken.
+ * KEYS: 1 the user's key, 2 the first bucket's ledger.
+ * ARGV: 1 the marker, 2 the life's id, 3 the amount, 4 how much is known to have been taken in this life.
+ * Reply: 1; 0 if it might not fit; nil if the marker is gone or the first bucket is not open.
+ */
+export const book = defineScript(
+  'grows',
+  ONCE,
+  MINUS,
+  `if earlier then return 1 end
+local life, booked = unpack(redis.call('HMGET', KEYS[2], 'life', 'booked'))
+if life ~= ARGV[2] or redis.pcall('LINDEX', KEYS[1], 0) ~= ARGV[1] then return false end
+if minus(booked or '0', ARGV[4]) + ARGV[3] >= 2 ^ 53 then return 0 end
+redis.call('HINCRBY', KEYS[2], 'booked', ARGV[3])
+remember('')
+return 1`,
+);
+
+/**
+ * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the amount.
+ * Reply: 1, or nil if it is not open.
+ */
 export const add = defineScript(
   'grows',
   ONCE,
-  `if earlier then return 2 end`,
-  BUCKET,
-  `if available + ARGV[1] >= 2 ^ 53 then return 0 end
-local isNew = stored == '0' and redis.call('EXISTS', KEYS[1]) == 0
-redis.call('INCRBY', KEYS[1], ARGV[1])
+  `if earlier then return 1 end`,
+  IF_OPEN,
+  `redis.call('INCRBY', KEYS[1], ARGV[3])
 remember('')
-return isNew and 2 or 1`,
+return 1`,
 );
 
-/** Needs BUCKET and ONCE, and the amount in ARGV[1]. */
-const TAKE = `
-if available >= tonumber(ARGV[1]) then
-  redis.call('DECRBY', KEYS[1], ARGV[1])
+/** Needs IF_OPEN and ONCE, and the amount in ARGV[3]. */
+const TAKE = `if available >= tonumber(ARGV[3]) then
+  redis.call('HINCRBY', KEYS[2], 'taken', ARGV[3])
+  redis.call('DECRBY', KEYS[1], ARGV[3])
   remember('')
   return { 1 }
 end`;
 
-/** KEYS: then the once record.  ARGV: the amount, then those of ONCE.  Reply: 1; or 0, the stock and the outbox. */
+/**
+ * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the amount.
+ * Reply: 1; or 0, the stock and the outbox; or nil if it is not open.
+ */
 export const take = defineScript(
   'frees',
   ONCE,
   `if earlier then return { 1 } end`,
-  BUCKET,
+  IF_OPEN,
   TAKE,
   `return { 0, stored, ${OUTBOX} }`,
 );
 
-/** Defines credit(last), for the outboxes in ARGV from 2 to `last`. It answers how much is new. Needs MINUS. */
-const CREDIT = `
-local function credit(last)
-  local total = 0
-  for i = 2, last, 3 do
-    local id, sent, arrived = unpack(ARGV, i, i + 2)
-    local due = math.min(minus(sent, arrived), minus(sent, redis.call('HGET', KEYS[2], id) or '0'))
-    if due > 0 then
-      redis.call('HSET', KEYS[2], id, sent)
-      total = total + due
-    end
-  end
-  return total
-end`;
-
-/** As `take`, on the first bucket.  ARGV: the amount, outboxes to credit first, then those of ONCE. */
+/**
+ * Credits transfers to the first bucket, and then takes from it.
+ * KEYS: 1 the first bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the amount, from 4 the outboxes, as three each.
+ * Reply: 1; or 0 and the stock; or nil if it is not open.
+ */
 export const takeAtHome = defineScript(
   'frees',
   ONCE,
   `if earlier then return { 1 } end`,
-  BUCKET,
+  IF_OPEN,
   MINUS,
-  CREDIT,
-  `local credited = credit(#ARGV - 2)
-if credited > 0 then available = math.max(0, redis.call('INCRBY', KEYS[1], digits(credited))) end`,
+  `for i = 4, #ARGV - 2, 3 do
+  local id, sent, arrived = unpack(ARGV, i, i + 2)
+  local due = math.min(minus(sent, arrived), minus(sent, redis.call('HGET', KEYS[2], id) or '0'))
+  if due > 0 then
+    redis.call('HSET', KEYS[2], id, sent)
+    available = math.max(0, redis.call('INCRBY', KEYS[1], string.format('%.0f', due)))
+  end
+end`,
   TAKE,
-  `return { 0, digits(available) }`,
+  `return { 0, string.format('%.0f', available) }`,
 );
 
-/** ARGV: the most to send, an id for a new outbox.  Reply: the outbox. */
+/**
+ * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the most to send, 4 an id for a new outbox.
+ * Reply: the outbox, or nil if the bucket is not open.
+ */
 export const sendHome = defineScript(
   'frees',
-  BUCKET,
-  `local amount = digits(math.min(available, tonumber(ARGV[1])))
+  IF_OPEN,
+  `local amount = string.format('%.0f', math.min(available, tonumber(ARGV[3])))
 if amount ~= '0' then
-  if redis.call('HSETNX', KEYS[2], 'id', ARGV[2]) == 1 then redis.call('HSET', KEYS[2], 'arrived', 0) end
+  if redis.call('HSETNX', KEYS[2], 'id', ARGV[4]) == 1 then redis.call('HSET', KEYS[2], 'arrived', 0) end
   redis.call('HINCRBY', KEYS[2], 'sent', amount)
   redis.call('DECRBY', KEYS[1], amount)
 end
 return ${OUTBOX}`,
 );
 
-/** KEYS: an outbox.  ARGV: its id, how much has arrived. */
+/** KEYS: 1 a bucket's ledger.  ARGV: 1 its outbox's id, 2 how much has arrived. */
 export const acknowledge = defineScript(
   'frees',
   MINUS,
@@ -104,15 +165,36 @@ export const acknowledge = defineScript(
 if id == ARGV[1] and minus(ARGV[2], arrived) > 0 then redis.call('HSET', KEYS[1], 'arrived', ARGV[2]) end`,
 );
 
-/** Reply: the outbox. */
-export const clear = defineScript('frees', BUCKET, `redis.call('UNLINK', KEYS[1]) return ${OUTBOX}`);
-
-/** ARGV: '1' to keep the key, then the outboxes whose transfers are void. */
-export const clearHome = defineScript(
+/** KEYS: 1 a bucket's claims.  ARGV: 1 the caller's token. */
+export const claim = defineScript(
   'frees',
-  BUCKET,
-  MINUS,
-  CREDIT,
-  `credit(#ARGV)
-if ARGV[1] == '1' then redis.call('SET', KEYS[1], 0) else redis.call('UNLINK', KEYS[1]) end`,
+  `redis.call('SADD', KEYS[1], ARGV[1])
+redis.call('PEXPIRE', KEYS[1], ${CLAIM_MS})`,
+);
+
+/**
+ * Gives a bucket to a life, if the caller's claim still stands. What another life left in it is dropped.
+ * KEYS: 1 the bucket, 2 its ledger, 3 its claims.
+ * ARGV: 1 and 2 its `owner`, 3 the caller's token, 4 '1' if the bucket is the user's key, which is left as it is.
+ */
+export const open = defineScript(
+  'frees',
+  `if redis.call('SISMEMBER', KEYS[3], ARGV[3]) == 0 then return end
+local isOurs = (redis.call('HGET', KEYS[2], 'life') or ARGV[2]) == ARGV[1]
+redis.call('HSET', KEYS[2], 'life', ARGV[1])
+if ARGV[4] ~= '1' then
+  if not isOurs then redis.call('HDEL', KEYS[2], 'id', 'sent', 'arrived', 'taken') end
+  if not isOurs or redis.call('EXISTS', KEYS[1]) == 0 then redis.call('SET', KEYS[1], 0) end
+end
+redis.call('UNLINK', KEYS[3])`,
+);
+
+/**
+ * Removes a bucket of a life that has ended, unless a later life has it. Either way all claims to it are void.
+ * KEYS: 1 the bucket, 2 its ledger, 3 its claims.  ARGV: 1 and 2 its `owner`.
+ */
+export const release = defineScript(
+  'frees',
+  `if (redis.call('HGET', KEYS[2], 'life') or ARGV[2]) == ARGV[1] then redis.call('UNLINK', KEYS[1], KEYS[2]) end
+redis.call('UNLINK', KEYS[3])`,
 );

@@ -1,0 +1,203 @@
+import { randomBytes } from 'node:crypto';
+import { hasCode } from '../../errors';
+import { type EvictionOptions, refuseEviction } from '../../layout/eviction';
+import { FORMATS } from '../../layout/formats';
+import { warnIfShardsAreHidden } from '../../layout/hidden-shards';
+import type { KeyNames } from '../../layout/names';
+import { type Bytes, NO_BYTES } from '../../redis/bytes';
+import type { Arg } from '../../redis/command';
+import type { Connection } from '../../redis/connection';
+import { fanOutOver } from '../../redis/fan-out';
+import { quoted } from '../../redis/quoting';
+import type { Script } from '../../redis/script';
+import { type Bucket, bucketsOf, claimsKey, dealBucketSlots, firstBucketKeys } from './buckets';
+import { notACounter } from './failures';
+import * as lifeScripts from './life-scripts';
+import { PlainCounter } from './plain-counter';
+import * as bucketScripts from './scripts';
+import {
+  type CounterRecord,
+  type CounterState,
+  isDueForConversion,
+  isOldForm,
+  KEY_IS_BUCKET,
+  markerText,
+  readState,
+  recordKey,
+} from './state';
+import { tally } from './tally';
+
+// The steps that begin and end a counter's life. Each is given the state that its caller read, and does nothing if
+// that has changed. So the caller reads the state again afterwards, and any number of clients may race.
+
+export interface CreationOptions extends EvictionOptions {
+  readonly buckets?: number;
+}
+
+/** How long a counter of the old form keeps it after this version first meets it. */
+const GRACE_MS = 24 * 3_600_000;
+
+export function randomId(): Bytes {
+  return randomBytes(8).toString('hex') as Bytes;
+}
+
+/** Runs one of life-scripts.ts. False if the state had changed. */
+async function swap(
+  connection: Connection,
+  names: KeyNames,
+  state: CounterState,
+  script: Script,
+  next: CounterRecord | undefined,
+  moreArgs: Arg[] = [],
+): Promise<boolean> {
+  const keys = [names.key, recordKey(names), ...firstBucketKeys(names)];
+  const nextText = next ? (JSON.stringify(next) as Bytes) : NO_BYTES;
+  const args = [state.holder, state.stored, nextText, ...moreArgs];
+  return Number(await connection.run(script, names.slot, keys, args)) === 1;
+}
+
+/** Every counter passes through here before its first companion is written, and so does an old one when it is met. */
+async function beginLife(
+  connection: Connection,
+  names: KeyNames,
+  state: CounterState,
+  script: Script,
+  record: CounterRecord,
+  moreArgs: Arg[] = [],
+): Promise<void> {
+  await swap(connection, names, state, script, record, moreArgs);
+}
+
+/** For a key that is absent or an integer, and has no record. 'unrecorded' means that it is to be used as it is. */
+export async function createCounter(
+  connection: Connection,
+  names: KeyNames,
+  state: CounterState,
+  options: CreationOptions,
+): Promise<'recorded' | 'unrecorded'> {
+  // A debt in one bucket would not hold back takes from the others.
+  if (state.holder === 'integer' && (await new PlainCounter(connection, names).total()) < 0)
+    throw await notACounter(connection, names);
+  const slots = await dealBucketSlots(connection, names, options.buckets);
+  if (options.buckets === undefined) {
+    const warning = 'a new ShardedCounter gets one bucket. Pass `buckets` to spread it.';
+    await warnIfShardsAreHidden(connection, names, warning);
+  }
+  const hasTtl = state.expiresAt !== Infinity;
+  if (slots.length === 1) {
+    // The record would outlive the key.
+    if (hasTtl) return 'unrecorded';
+    await beginLife(connection, names, state, lifeScripts.recordOneBucket, { format: KEY_IS_BUCKET, slots });
+    return 'recorded';
+  }
+  try {
+    await refuseEviction(connection, quoted(names.key), options);
+  } catch (error) {
+    // A key with a TTL is not refused: it stays in one piece, and so is evicted whole.
+    if (hasTtl && hasCode(error, 'MAY_EVICT')) return 'unrecorded';
+    throw error;
+  }
+  const id = randomId();
+  const record = { format: FORMATS.counter, slots, id };
+  const marker = markerText(names, id, options.cache ?? false);
+  await beginLife(connection, names, state, lifeScripts.spread, record, [id, marker, 0]);
+  return 'recorded';
+}
+
+/** Gives a counter of the old form a life, and starts its day of grace. 0.2.0 ignores both. */
+export async function meetOldCounter(
+  connection: Connection,
+  names: KeyNames,
+  state: CounterState,
+): Promise<void> {
+  const { slots, convertsAt = Date.now() + GRACE_MS } = state.record!;
+  const id = randomId();
+  const record = { format: KEY_IS_BUCKET, slots, id, convertsAt };
+  await beginLife(connection, names, state, lifeScripts.meet, record, [id]);
+}
+
+/** Brings a living counter of the old form to the present one. Its life goes on, and its other buckets stay. */
+export async function convertOldCounter(
+  connection: Connection,
+  names: KeyNames,
+  state: CounterState,
+  { cache = false }: CreationOptions,
+): Promise<void> {
+  const life = state.life!;
+  const id = life.id as Bytes;
+  const { total, inFirstBucket, taken } = await tally(connection, names, bucketsOf(names, life));
+  const bookedElsewhere = String(BigInt(total - inFirstBucket) + taken) as Bytes;
+  const record = { format: FORMATS.counter, slots: life.slots, id, inherits: true };
+  const marker = markerText(names, id, cache);
+  await swap(connection, names, state, lifeScripts.spread, record, [id, marker, bookedElsewhere]);
+}
+
+/** Ends the life as a DEL would. False if the state had changed. */
+export function removeKey(connection: Connection, names: KeyNames, state: CounterState): Promise<boolean> {
+  return swap(connection, names, state, lifeScripts.removeKey, undefined);
+}
+
+/**
+ * Makes a bucket the given life's. A client may stall between any two commands, so it claims the bucket, then checks
+ * that the life goes on, and only then opens it. A later life's opening voids the claim, and so does freeing.
+ * Resolves to the life's present record, or to undefined if it has ended. The caller checks that the bucket is open.
+ */
+export async function openBucket(
+  connection: Connection,
+  names: KeyNames,
+  bucket: Bucket,
+): Promise<CounterRecord | undefined> {
+  const claims = claimsKey(names, bucket);
+  const token = randomId();
+  await connection.run(bucketScripts.claim, bucket.slot, [claims], [token]);
+  const { life } = await readState(connection, names);
+  if (!life || life.id !== bucket.owner[0]) {
+    await connection.call('SREM', claims, token);
+    return undefined;
+  }
+  // A conversion moves the first bucket.
+  const { slot, key, ledger, owner } = bucketsOf(names, life)[bucket.index]!;
+  const isUsersKey = Number(key === names.key);
+  await connection.run(bucketScripts.open, slot, [key, ledger, claims], [...owner, token, isUsersKey]);
+  return life;
+}
+
+/** An ended counter of the old form whose buckets are freed. Its record stays, so that 0.2.0 can use it again. */
+export function isKeptForOldClients({ record, hasEnded }: CounterState): boolean {
+  if (!record || !hasEnded || record.ended || record.id !== undefined) return false;
+  return record.convertsAt !== undefined && !isDueForConversion(record);
+}
+
+/** The record is marked first and removed last, so that anyone can finish, and no life begins meanwhile. */
+export async function freeBuckets(
+  connection: Connection,
+  names: KeyNames,
+  state: CounterState,
+): Promise<void> {
+  const record = state.record!;
+  const ended: CounterRecord = { ...record, ended: true };
+  if (!(await swap(connection, names, state, lifeScripts.retire, ended))) return;
+  await fanOutOver(bucketsOf(names, record).slice(1), (bucket) => {
+    const keys = [bucket.key, bucket.ledger, claimsKey(names, bucket)];
+    return connection.run(bucketScripts.release, bucket.slot, keys, [...bucket.owner]);
+  });
+  const { format, slots, convertsAt } = record;
+  const isInGrace = isOldForm(record) && convertsAt !== undefined && !isDueForConversion(record);
+  const kept = isInGrace ? { format, slots, convertsAt } : undefined;
+  const endedState = { ...state, stored: JSON.stringify(ended) as Bytes };
+  await swap(connection, names, endedState, lifeScripts.retire, kept);
+}
+
+/**
+ * Frees all that a counter left, if its key is gone or replaced. It is safe beside any other call, and can be run
+ * again after a crash. 'alive' means that a record remains, so the key is to be looked at again later: it is in
+ * use, has been created anew, or is of the old form and in its day of grace.
+ */
+export async function freeEndedCounter(connection: Connection, names: KeyNames): Promise<'alive' | 'freed'> {
+  for (;;) {
+    const state = await readState(connection, names);
+    if (!state.record) return 'freed';
+    if (!state.hasEnded || isKeptForOldClients(state)) return 'alive';
+    await freeBuckets(connection, names, state);
+  }
+}

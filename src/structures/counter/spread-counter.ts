@@ -1,0 +1,104 @@
+import type { KeyNames } from '../../layout/names';
+import type { Connection } from '../../redis/connection';
+import { outcomeUnknown } from '../../redis/failures';
+import { sharingNextRun } from '../../redis/shared-runs';
+import { absenceOf } from './absence';
+import { Adding } from './adding';
+import { type Bucket, bucketsOf } from './buckets';
+import { Outdated } from './failures';
+import { type CounterState, isDueForConversion, readState } from './state';
+import { Taking } from './taking';
+import { tally } from './tally';
+
+const stateReads = sharingNextRun<CounterState>();
+
+/** The state at some time after this call. One client's concurrent calls share the read. */
+export function freshState(connection: Connection, names: KeyNames): Promise<CounterState> {
+  return stateReads(connection, names.key, () =>
+    absenceOf(connection).watching(names.slot, readState(connection, names)),
+  );
+}
+
+/** One life of a counter with several buckets. A call throws Outdated if the life was over before it. */
+export class SpreadCounter {
+  private readonly buckets: Bucket[];
+  private readonly adding: Adding;
+  private readonly taking: Taking;
+
+  /** `state` has a `life`. It is replaced by each later reading. */
+  constructor(
+    private readonly connection: Connection,
+    private readonly names: KeyNames,
+    private state: CounterState,
+  ) {
+    this.buckets = bucketsOf(names, state.life!);
+    this.adding = new Adding(connection, names, state, this.buckets);
+    this.taking = new Taking(connection, names, this.buckets);
+  }
+
+  /** False once this client has seen the life end, or its deadline pass. */
+  get mayLast(): boolean {
+    return this.state.life !== undefined && performance.now() < this.state.expiresAt;
+  }
+
+  /** False once the state has to be loaded before a call, and not just checked beside it. */
+  get isCurrent(): boolean {
+    const { life } = this.state;
+    return this.mayLast && life?.id !== undefined && !isDueForConversion(life);
+  }
+
+  /** Takes note of a later reading. False if that is not of this life in this form. */
+  follow(state: CounterState): boolean {
+    const isSame = state.life !== undefined && state.stored === this.state.stored;
+    if (isSame) this.state = state;
+    else this.end();
+    return isSame;
+  }
+
+  end(): void {
+    this.state = { ...this.state, life: undefined };
+  }
+
+  add(amount: number): Promise<void> {
+    return this.adding.add(amount);
+  }
+
+  /** It may be past the largest safe integer. */
+  async total(): Promise<number> {
+    const { total } = await tally(this.connection, this.names, this.buckets);
+    await this.assertLasts();
+    return total;
+  }
+
+  /** The state is read beside the take. Stock that turns out to be of an ended life was worth nothing. */
+  async take(amount: number): Promise<boolean> {
+    const { connection, names } = this;
+    const absence = absenceOf(connection);
+    const reading = absence.isSilent(names.slot) ? undefined : this.read();
+    // The take may fail first, and then nobody waits for the reading.
+    reading?.catch(() => undefined);
+    if (!(await this.taking.take(amount))) {
+      await this.assertLasts();
+      return false;
+    }
+    let state = reading && (await absence.unlessSilent(names.slot, reading));
+    // Without the key's node the take stands, but only while the key cannot have expired.
+    if (!state && this.mayLast) return true;
+    state ??= await (reading ?? this.read()).catch((error: unknown) => {
+      throw outcomeUnknown(names.key, error);
+    });
+    if (state.life?.id !== this.buckets[0]!.owner[0]) throw new Outdated();
+    return true;
+  }
+
+  /** For an answer that buckets which were freed meanwhile would have made too low. */
+  private async assertLasts(): Promise<void> {
+    if (!this.follow(await freshState(this.connection, this.names))) throw new Outdated();
+  }
+
+  private async read(): Promise<CounterState> {
+    const state = await freshState(this.connection, this.names);
+    this.follow(state);
+    return state;
+  }
+}

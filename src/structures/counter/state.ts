@@ -1,0 +1,123 @@
+import { FORMATS, parseRecord, unreadable, type Versioned } from '../../layout/formats';
+import { COUNTER_MARKER } from '../../layout/kinds';
+import type { KeyNames } from '../../layout/names';
+import { hashField } from '../../layout/routing';
+import type { Bytes } from '../../redis/bytes';
+import type { Connection } from '../../redis/connection';
+import { quoted } from '../../redis/quoting';
+import * as scripts from './life-scripts';
+
+// A counter with several buckets has lives. One begins when the count is spread, and ends when the user's key is
+// deleted, is replaced or expires. Each life has a random id, which is in the marker at the key, in the record
+// beside the key, and in every bucket. A bucket with another id holds nothing as far as this life is concerned.
+
+/** The format whose first bucket is the user's key itself: a counter with one bucket, or one of 0.1.0 or 0.2.0. */
+export const KEY_IS_BUCKET = 1;
+
+/** Lists a counter's buckets. It outlasts the key, so that they can still be found and freed. */
+export interface CounterRecord extends Versioned {
+  readonly slots: number[];
+  /** The id of the life. A record of format 1 has none until this version has met it. */
+  readonly id?: string;
+  /** The life took over from format 1, so a bucket with no id is its own. */
+  readonly inherits?: boolean;
+  /** Until then, in epoch milliseconds, a counter of format 1 keeps that form, for clients of 0.2.0. */
+  readonly convertsAt?: number;
+  /** Its buckets are being freed, so nothing at the key can bring this life back. */
+  readonly ended?: boolean;
+}
+
+interface Marker extends Versioned {
+  readonly id: string;
+  /** Of the key at which it was made. */
+  readonly keyHash: number;
+  /** The counter was made with `cache: true`, so its record may be evicted. */
+  readonly cache: boolean;
+}
+
+/** The user's key and the record, at one instant. */
+export interface CounterState {
+  /** What is at the key: a marker's text, 'integer', or else the key's type. */
+  readonly holder: Bytes;
+  readonly marker: Marker | undefined;
+  /** The record's exact bytes; empty if there is none. */
+  readonly stored: Bytes;
+  readonly record: CounterRecord | undefined;
+  /** The record is of a counter whose key is gone or replaced. */
+  readonly hasEnded: boolean;
+  /** The record, if it is of a counter that has several buckets and has not ended. */
+  readonly life: CounterRecord | undefined;
+  /** When the key expires, on the clock of `performance.now()`. Infinity if it has no TTL. */
+  readonly expiresAt: number;
+}
+
+export function recordKey(names: KeyNames): Bytes {
+  return names.companion('counter');
+}
+
+export function markerText(names: KeyNames, id: string, cache: boolean): Bytes {
+  const marker: Marker = { format: FORMATS.counter, id, keyHash: hashField(names.key), cache };
+  return (COUNTER_MARKER + JSON.stringify(marker)) as Bytes;
+}
+
+/** A counter of 0.1.0 or 0.2.0 with several buckets, which has not been converted yet. */
+export function isOldForm({ format, slots }: CounterRecord): boolean {
+  return format === KEY_IS_BUCKET && slots.length > 1;
+}
+
+/** A living counter of the old form that this version has not given an id yet. */
+export function isUnmet({ life }: CounterState): boolean {
+  return life !== undefined && life.id === undefined;
+}
+
+/** Whether a bucket that has no id belongs to this counter. */
+export function inheritsBuckets({ format, inherits }: CounterRecord): boolean {
+  return format === KEY_IS_BUCKET || inherits === true;
+}
+
+/** For the old form: its day of grace is over. */
+export function isDueForConversion({ convertsAt }: CounterRecord): boolean {
+  return convertsAt !== undefined && convertsAt <= Date.now();
+}
+
+function decodeRecord(stored: Bytes, names: KeyNames): CounterRecord {
+  const label = quoted(names.key);
+  const isSound = ({ slots }: CounterRecord): boolean => slots.length > 0 && slots.every(Number.isInteger);
+  return parseRecord('counter', stored, label, isSound) ?? unreadable(label, 'list of buckets');
+}
+
+function decodeMarker(holder: Bytes, names: KeyNames): Marker | undefined {
+  if (!holder.startsWith(COUNTER_MARKER)) return undefined;
+  const label = quoted(names.key);
+  const json = holder.slice(COUNTER_MARKER.length);
+  const isSound = ({ id }: Marker): boolean => typeof id === 'string';
+  return parseRecord('counter', json, label, isSound) ?? unreadable(label, 'marker');
+}
+
+function isKeptAlive(record: CounterRecord, holder: string, marker: Marker | undefined): boolean {
+  if (record.ended) return false;
+  if (record.format !== KEY_IS_BUCKET) return marker?.id === record.id;
+  if (holder === 'integer') return true;
+  // 0.1.0 could leave the key absent while other buckets held stock. Meeting such a counter creates the key.
+  return holder === 'none' && isOldForm(record) && record.convertsAt === undefined;
+}
+
+export async function readState(connection: Connection, names: KeyNames): Promise<CounterState> {
+  const askedAt = performance.now();
+  const [holder, stored, ttl] = await connection.run<[Bytes, Bytes, number]>(scripts.read, names.slot, [
+    names.key,
+    recordKey(names),
+  ]);
+  const record = stored === '' ? undefined : decodeRecord(stored, names);
+  const marker = decodeMarker(holder, names);
+  const isAlive = record !== undefined && isKeptAlive(record, holder, marker);
+  return {
+    holder,
+    marker,
+    stored,
+    record,
+    hasEnded: record !== undefined && !isAlive,
+    life: isAlive && record.slots.length > 1 ? record : undefined,
+    expiresAt: Number(ttl) < 0 ? Infinity : askedAt + Number(ttl),
+  };
+}
