@@ -1,3 +1,4 @@
+import type { Writable } from 'node:stream';
 import { scoreValue } from '../collections/sorted/scores';
 import type { Reply, Shape } from '../commands/command';
 import { CommandError } from '../commands/parsing';
@@ -9,21 +10,21 @@ import { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
 import { slotOf, tagFor } from '../redis/slots';
 import { ownSpelling, survivingSpelling } from '../redis/spelling';
+import { startTimeout, type TimedCall } from './maintenance-timeouts';
 import { keywordOf, type Request, type Wire } from './request';
 import { allKeysOf } from './traits';
 import { ReplyError } from 'ioredis';
 
 /** The parts of ioredis's Command that are used here. */
-export interface IoredisCall {
+export interface IoredisCall extends TimedCall {
   name: string;
   readonly args: (string | Buffer)[];
-  readonly promise: Promise<unknown>;
   inTransaction: boolean;
   pipelineIndex?: number;
   resolve(reply: unknown): unknown;
   reject(error: Error): void;
   toWritable(socket: unknown): unknown;
-  setTimeout(ms: number): void;
+  getKeys(): unknown[];
   setReplyContext?(context: ReplyContext): void;
 }
 
@@ -38,6 +39,38 @@ interface Batch {
   _queue: IoredisCall[];
   sendCommand(command: IoredisCall): unknown;
   exec(): Promise<[Error | null, unknown?][]>;
+}
+
+/** What ioredis writes a pipeline's commands to, and by which it knows that they belong together. */
+interface PipelineStream {
+  readonly isPipeline: true;
+  readonly containsMulti: boolean;
+  readonly destination: { readonly redis: RedisClient };
+  write(bytes: string | Buffer): void;
+}
+
+interface Sender {
+  sendCommand(command: IoredisCall, stream?: PipelineStream): unknown;
+}
+
+/** A command's place in a transaction, with the guard that goes before it. */
+interface Placing {
+  readonly pipelineIndex: number;
+  readonly inTransaction: boolean;
+  readonly stream: PipelineStream;
+}
+
+/**
+ * When a handoff to another endpoint has cost the application its WATCH, ioredis rejects every command that comes
+ * with such a stream. Without one it would reject the MULTI alone, and run the commands after it.
+ */
+function transactionStream(client: RedisClient): PipelineStream {
+  return {
+    isPipeline: true,
+    containsMulti: true,
+    destination: { redis: client },
+    write: (bytes) => (client.stream as Writable).write(bytes),
+  };
 }
 
 /** An error in Redis's words becomes ioredis's own class for those. */
@@ -83,23 +116,24 @@ export class IoredisRequest implements Request<unknown> {
 
   /** It may have to wait for its turn, and that counts. */
   startClock(): void {
-    const { commandTimeout } = this.wire;
-    if (commandTimeout !== undefined) this.command.setTimeout(commandTimeout);
+    const { client, commandTimeout } = this.wire;
+    if (commandTimeout !== undefined) startTimeout(client, this.command, commandTimeout);
   }
 
-  passThrough(pipelineIndex?: number, inTransaction = false): void {
+  passThrough(placing?: Placing): void {
     // After a reconnect, ioredis drops a pipeline that has a gap, and half a transaction.
-    this.command.pipelineIndex = pipelineIndex;
-    this.command.inTransaction = inTransaction;
+    this.command.pipelineIndex = placing?.pipelineIndex;
+    this.command.inTransaction = placing?.inTransaction ?? false;
     try {
-      this.wire.client.sendCommand(this.command as never);
+      const client = this.wire.client as Sender;
+      client.sendCommand(this.command, placing?.stream);
     } catch (error) {
       // A cluster throws for a command that lacks its key, and the rest of a pipeline must still go.
       this.command.reject(error as Error);
     }
   }
 
-  send(pipelineIndex?: number, inTransaction?: boolean): Promise<unknown> {
+  send(placing?: Placing): Promise<unknown> {
     return new Promise((resolve, reject) => {
       // Only once: a cluster wraps `reject`, to follow redirects.
       if (!this.onReply) {
@@ -108,7 +142,7 @@ export class IoredisRequest implements Request<unknown> {
       }
       this.onReply = resolve;
       this.onError = reject;
-      this.passThrough(pipelineIndex, inTransaction);
+      this.passThrough(placing);
     });
   }
 
@@ -185,10 +219,12 @@ export class IoredisWire implements Wire<unknown> {
     const [multiAt, lastAt] = [requests.findIndex(({ name }) => name === 'MULTI'), requests.length - 1];
     if (this.client.isCluster) return this.sendToOneNode(requests, multiAt);
     Connection.of(this.client).gather();
+    const stream = transactionStream(this.client);
     return Promise.all(
-      requests.map((request, at) =>
-        request.send(at, at >= multiAt && at < lastAt).catch((error: unknown) => error),
-      ),
+      requests.map((request, at) => {
+        const placing = { pipelineIndex: at, inTransaction: at >= multiAt && at < lastAt, stream };
+        return request.send(placing).catch((error: unknown) => error);
+      }),
     );
   }
 
@@ -235,7 +271,7 @@ export class IoredisWire implements Wire<unknown> {
     const batch = (this.client as unknown as { pipeline(): Batch }).pipeline();
     // ioredis misreads some braces in keys, so it is shown only the application's own, or else one of the same slot.
     const first = requests.flatMap(allKeysOf)[0];
-    const hasOwnKeys = requests.some((request) => !request.isOurs && allKeysOf(request).length > 0);
+    const hasOwnKeys = requests.some(({ isOurs, command }) => !isOurs && command.getKeys().length > 0);
     const standIns = hasOwnKeys || first === undefined ? [] : [`{${tagFor(slotOf(first))}}`];
     for (const [at, { command, isOurs }] of requests.entries()) {
       // Named only afterwards, or its arguments would be transformed a second time.

@@ -7,6 +7,7 @@ import { CommandError } from '../commands/parsing';
 import { memoized } from '../memoized';
 import { toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
+import { optionAt } from '../redis/command-options';
 import { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
 import { ClientRequest, type Host } from './client-request';
@@ -47,6 +48,17 @@ const mannersOf = memoized((name: Keyword): Manners => ({
   mayBlock: MAY_BLOCK.test(name),
   readsMany: READS_MANY.test(name),
 }));
+
+/**
+ * To a client that has sent CLIENT CAPA redirect, a Valkey replica answers with its primary's address, which would
+ * lead the client past the proxy. Valkey ignores a capability that it does not know, so it is sent one instead.
+ */
+function withoutRedirects(name: Keyword, frame: Frame): Frame {
+  const { words } = frame;
+  if (name !== 'CLIENT' || optionAt(words, 1) !== 'CAPA') return frame;
+  const kept = words.map((word, at) => (optionAt(words, at) === 'REDIRECT' ? Buffer.from('none') : word));
+  return { words: kept, bytes: undefined };
+}
 
 /** One client of the proxy. */
 export class ClientSession implements Host, Downstream {
@@ -222,7 +234,7 @@ export class ClientSession implements Host, Downstream {
     const slot = this.outbox.reserve(
       new Slot(isHeavy ? WHOLE_READ_WEIGHT : 1, mayBlock ? performance.now() : undefined, isMuted),
     );
-    const request = new ClientRequest(this, name, frame, slot);
+    const request = new ClientRequest(this, name, withoutRedirects(name, frame), slot);
     return mode ? void request.answer(Buffer.from('+OK\r\n')) : request;
   }
 

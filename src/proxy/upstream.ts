@@ -31,6 +31,12 @@ export interface Downstream {
   onLoss(): void;
 }
 
+/**
+ * Redis Cloud and Redis Enterprise push these notices to name the address that a client should go to next. The
+ * proxy's client would then reach Redis directly. It stays, and connects again once Redis closes the old connection.
+ */
+const NAMES_A_NEW_ADDRESS = /^>\d+\r\n(\+|\$\d+\r\n)(MOVING|SMIGRATING|SMIGRATED)\r\n/;
+
 export function receiverFor(command: OwnCommand): Receiver {
   return {
     onReply(frame) {
@@ -122,6 +128,7 @@ export class Upstream implements RedisClient, LinkOwner {
   }
 
   takeMessage(frame: Buffer, isUnasked: boolean): boolean {
+    if (isUnasked && NAMES_A_NEW_ADDRESS.test(frame.toString('latin1', 0, 32))) return true;
     return this.subscriptions.take(frame, isUnasked, this.condition.protocol, (message) =>
       this.downstream?.deliver(message),
     );

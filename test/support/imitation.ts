@@ -73,3 +73,59 @@ export async function imitate<Result>(
     listener.close();
   }
 }
+
+export interface CloudEndpoint {
+  port: number;
+  /** Pushes a notice to each connection that has asked for them. */
+  announce(type: string, ...details: (string | number)[]): void;
+  /** Keeps what clients send from the server, until the function that it returns is called. */
+  stall(): () => void;
+}
+
+/** Imitates an endpoint of Redis Cloud, which takes CLIENT MAINT_NOTIFICATIONS and then pushes notices. */
+export async function imitateCloudEndpoint<Result>(
+  serverPort: number,
+  work: (endpoint: CloudEndpoint) => Promise<Result>,
+) {
+  const clients = new Set<Socket>();
+  const subscribed = new Set<Socket>();
+  let resumed = Promise.resolve();
+  const listener = createServer({ noDelay: true }, (client) => {
+    const server = connect({ port: serverPort, host: HOST, noDelay: true });
+    const requests = Object.assign(new RequestFramer(), { isTrusted: true });
+    clients.add(client);
+    for (const socket of [client, server])
+      socket.on('error', () => undefined).on('close', () => [client, server].forEach((end) => end.destroy()));
+    server.pipe(client);
+    client.on('data', (chunk: Buffer) => {
+      requests.push(chunk);
+      for (let frame; (frame = requests.next());) {
+        const asksForNotices = String(frame.words[1]).toUpperCase() === 'MAINT_NOTIFICATIONS';
+        if (asksForNotices) subscribed.add(client);
+        // Any command that is answered with OK will do in its place.
+        const bytes = request(asksForNotices ? 'CLIENT NO-EVICT OFF' : frame.words);
+        void resumed.then(() => server.write(bytes));
+      }
+    });
+  }).listen(0, HOST);
+  await once(listener, 'listening');
+  const encoded = (item: string | number) =>
+    typeof item === 'number' ? `:${item}\r\n` : `$${item.length}\r\n${item}\r\n`;
+  try {
+    return await work({
+      port: (listener.address() as AddressInfo).port,
+      announce(type, ...details) {
+        const notice = `>${details.length + 2}\r\n+${type}\r\n:1\r\n${details.map(encoded).join('')}`;
+        for (const client of subscribed) client.write(notice);
+      },
+      stall() {
+        let resume = () => {};
+        resumed = new Promise((resolve) => (resume = resolve));
+        return resume;
+      },
+    });
+  } finally {
+    for (const client of clients) client.destroy();
+    listener.close();
+  }
+}

@@ -1,0 +1,68 @@
+import type { Bytes } from './bytes';
+
+// Reads the options among a command's arguments, by the rules that Redis reads them by.
+
+/** A command's arguments, without its name. */
+export type Words = readonly (string | Buffer)[];
+
+/** No option's name is this long, so no more of a big value is read. */
+const LONGEST_OPTION = 16;
+
+/** Redis reads options and patterns as C strings, which end at a zero byte. */
+function beforeZeroByte(text: string): string {
+  return text.split('\0', 1)[0]!;
+}
+
+/** The argument at `at` as the name of an option: in upper case, and '' if there is none. */
+export function optionAt(args: Words, at: number): string {
+  const start = args[at]?.slice(0, LONGEST_OPTION) ?? '';
+  return beforeZeroByte(start.toString()).toUpperCase();
+}
+
+export interface SortOption {
+  readonly name: 'BY' | 'GET' | 'STORE';
+  /** The place of its name among the arguments. Its value comes next. */
+  readonly at: number;
+}
+
+/** The options of a SORT that lead to other keys. */
+export function sortOptionsIn(args: Words): SortOption[] {
+  const options: SortOption[] = [];
+  for (let at = 1; at < args.length - 1; at++) {
+    const name = optionAt(args, at);
+    if (name === 'LIMIT') at += 2;
+    if (name !== 'BY' && name !== 'GET' && name !== 'STORE') continue;
+    options.push({ name, at });
+    at += 1;
+  }
+  return options;
+}
+
+/** A pattern of SORT's BY or GET. For each element, it reads the key whose name is `start`, the element and `end`. */
+export interface SortPattern {
+  readonly option: 'BY' | 'GET';
+  readonly start: Bytes;
+  readonly end: Bytes;
+  /** It reads a hash if it names a field, as `cart:*->total` does. */
+  readonly reads: 'hash' | 'string';
+}
+
+/** A pattern with no star, such as `nosort` or `#`, reads no key and is left out. */
+export function sortPatternsIn(args: readonly Bytes[]): SortPattern[] {
+  return sortOptionsIn(args).flatMap(({ name, at }): SortPattern[] => {
+    const pattern = args[at + 1]!;
+    const searched = beforeZeroByte(pattern);
+    const starAt = searched.indexOf('*');
+    if (name === 'STORE' || starAt < 0) return [];
+    const arrowAt = searched.indexOf('->', starAt);
+    const hasField = arrowAt >= 0 && arrowAt + 2 < searched.length;
+    const start = pattern.slice(0, starAt) as Bytes;
+    const end = pattern.slice(starAt + 1, hasField ? arrowAt : undefined) as Bytes;
+    return [{ option: name, start, end, reads: hasField ? 'hash' : 'string' }];
+  });
+}
+
+/** Whether some element would lead the pattern to `key`. */
+export function canReach({ start, end }: SortPattern, key: Bytes): boolean {
+  return key.length >= start.length + end.length && key.startsWith(start) && key.endsWith(end);
+}
