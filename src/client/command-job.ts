@@ -3,7 +3,7 @@ import { reloadLayout, whereaboutsIn } from '../collections/layout-cache';
 import { freeIfReplaced } from '../collections/life';
 import { memoryUsage } from '../collections/memory-usage';
 import type { Caller } from '../commands/command';
-import { CommandError, isWord, WRONG_TYPE } from '../commands/parsing';
+import { CommandError, WRONG_TYPE } from '../commands/parsing';
 import { prepare } from '../commands/table';
 import { messageOf } from '../errors';
 import { FENCE_MARK } from '../layout/kinds';
@@ -12,14 +12,22 @@ import { RELOAD } from '../protocol/lua';
 import { isRefusal, staleLayout } from '../protocol/move';
 import { type Bytes, toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
+import { optionAt, type Words } from '../redis/command-options';
 import { isReplyError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
+import {
+  BLOCKING_SORTED_SET_POPS,
+  NEEDS_A_STRING,
+  ON_UNSHARDED_TYPES,
+  RENAMES,
+  REPLACES_BY_STRING,
+} from './command-lists';
 import { assertNoFence, MAX_SCRIPT_ARGUMENTS, sendIfExpected, sendUnlessFenced } from './guards';
 import type { Job, Places } from './job';
 import { argumentsOf, type Request, Unsupported, type Wire } from './request';
 import type { Scope } from './scope';
-import { type Guard, OF_ANOTHER_TYPE, REPLACES_BY_STRING, type Traits } from './traits';
+import type { Guard, Traits } from './traits';
 import type { Watches } from './watches';
 
 /** What the jobs of one connection share. */
@@ -36,6 +44,22 @@ export interface Session<Raw> {
  */
 const CHANGED_NOTHING = /^(NOSCRIPT|READONLY|OOM|EXECABORT .*OOM) /;
 
+/** With one of these options SET reads the old value, and so needs it to be a string. */
+const SET_READS = new Set(['GET', 'IFEQ', 'IFNE', 'IFDEQ', 'IFDNE']);
+const SET_FLAGS = new Set(['NX', 'XX', 'KEEPTTL']);
+const SET_EXPIRIES = new Set(['EX', 'PX', 'EXAT', 'PXAT']);
+
+/** Lets a SET replace a fence only with options that are known not to read it. */
+function assertSetMayReplace(args: Words, key: Bytes): void {
+  for (let at = 2; at < args.length; at++) {
+    const option = optionAt(args, at);
+    if (SET_READS.has(option)) throw new CommandError(WRONG_TYPE);
+    if (SET_EXPIRIES.has(option)) at += 1;
+    else if (!SET_FLAGS.has(option))
+      throw new Unsupported('SET', key, 'cannot run on it with an option that keyshard does not know');
+  }
+}
+
 /** One command on keys that may be sharded. */
 export class CommandJob<Raw> implements Job {
   constructor(
@@ -48,18 +72,22 @@ export class CommandJob<Raw> implements Job {
   /** It may take a second round trip, and what follows it depends on it whatever the keys, so that must wait. */
   get looksFirst(): boolean {
     const { guard } = this;
-    return guard === 'watch' || (guard === 'transaction' && this.session.watches.isAny);
+    return guard === 'watch' || guard === 'look' || (guard === 'transaction' && this.session.watches.isAny);
   }
 
   private get guard(): Guard {
-    const { guard } = this.traits;
+    const { guard, isKnown } = this.traits;
+    if (!isKnown) {
+      const { fitsTransaction } = this.session.scope.unknownCommands.descriptionOf(this.request.name);
+      return fitsTransaction ? 'transaction' : guard;
+    }
     if (guard === 'script') return this.request.args.length > MAX_SCRIPT_ARGUMENTS ? 'transaction' : guard;
     return this.wouldWaitInVain ? 'transaction' : guard;
   }
 
   /** A pop that blocks on an absent key would not hear of it being created sharded. In a transaction it does not block. */
   private get wouldWaitInVain(): boolean {
-    return this.session.scope.creation !== undefined && this.request.name.startsWith('BZ');
+    return this.session.scope.creation !== undefined && BLOCKING_SORTED_SET_POPS.has(this.request.name);
   }
 
   onPlain(): Promise<unknown> {
@@ -103,7 +131,6 @@ export class CommandJob<Raw> implements Job {
         );
       return request.answer(wire.encode(await call.run(), call.shape));
     }
-    const isReplacing = REPLACES_BY_STRING.test(name);
     const now = await fanOutOver(layouts, ({ key }) =>
       this.traits.takesEmptyName ? deleteIfEmpty(key) : reloadLayout(key.connection, key.name),
     );
@@ -113,15 +140,13 @@ export class CommandJob<Raw> implements Job {
       return request.answer(
         wire.encode(await memoryUsage(sharded[0]!, argumentsOf(request).slice(2)), 'integer'),
       );
-    if (!isReplacing && !OF_ANOTHER_TYPE.test(name)) throw new Unsupported(name, sharded[0]!.key.name);
-    if (
-      !isReplacing ||
-      (name === 'SET' &&
-        argumentsOf(request)
-          .slice(2)
-          .some((word) => isWord(word, 'GET')))
-    )
-      throw new CommandError(WRONG_TYPE);
+    if (ON_UNSHARDED_TYPES.has(name)) {
+      request.markSurviving();
+      return request.answer(await request.send());
+    }
+    if (NEEDS_A_STRING.has(name)) throw new CommandError(WRONG_TYPE);
+    if (!REPLACES_BY_STRING.has(name)) throw new Unsupported(name, sharded[0]!.key.name);
+    if (name === 'SET') assertSetMayReplace(request.args, sharded[0]!.key.name);
     // The fence is the key, so it meets NX, XX and KEEPTTL as the collection would.
     const reply = await request.send();
     await fanOutOver(sharded, ({ key }) => freeIfReplaced(key));
@@ -194,5 +219,5 @@ export class CommandJob<Raw> implements Job {
 
 /** For a sharded key, which nobody could then read. */
 export function leavesScope(name: Keyword, args: readonly (string | Buffer)[], scope: Scope): boolean {
-  return name.startsWith('RENAME') && args.length === 2 && !scope.includes(toBytes(args[1]!));
+  return RENAMES.has(name) && args.length === 2 && !scope.includes(toBytes(args[1]!));
 }

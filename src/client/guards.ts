@@ -20,7 +20,8 @@ import { randomBytes } from 'node:crypto';
 /** By this a rehearsal knows to name the command inside. */
 export const GUARD_MARK = '-- keyshard';
 
-const FENCE_START = `
+/** Defines fenceStart(key): the first bytes of the key's fence, or '' if it is not one. */
+export const FENCE_START = `
 local function fenceStart(key)
   local start = redis.call('TYPE', key).ok == 'string' and redis.call('GETRANGE', key, 0, 63) or ''
   return string.sub(start, 1, ${FENCE_MARK.length}) == '${FENCE_MARK}' and start or ''

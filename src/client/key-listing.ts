@@ -8,8 +8,6 @@ import { fanOutOver } from '../redis/fan-out';
 import type { Session } from './command-job';
 import { argumentsOf, type Request } from './request';
 
-export const LISTS_KEYS = /^(SCAN|KEYS|RANDOMKEY)$/;
-
 const TYPES_IN_FLIGHT = 256;
 const RANDOM_TRIES = 1000;
 

@@ -4,11 +4,14 @@ import { ON_PLAIN, submit } from '../commands/execute';
 import { CommandError } from '../commands/parsing';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
+import { slotOf } from '../redis/slots';
 import { Lane } from '../redis/turns';
 import { CommandJob, leavesScope, type Session } from './command-job';
+import { LISTS_KEYS, SCANS_A_KEY } from './command-lists';
 import { Holds } from './holds';
 import { JobRun } from './job';
-import { listKeysAsPlain, LISTS_KEYS } from './key-listing';
+import { listKeysAsPlain } from './key-listing';
+import { assertSortsMayRun, isPatternSort, runPatternSort, withSortsInScripts } from './pattern-sorts';
 import { argumentsOf, type Request, status, type Wire } from './request';
 import type { Scope } from './scope';
 import { allKeysOf, type Traits, traitsOf } from './traits';
@@ -44,6 +47,8 @@ export class Router<Raw> {
   keysIn(request: Pick<Request<Raw>, 'name' | 'args'>, traits: Traits): Bytes[] | undefined {
     const { holds } = this;
     if (holds.isHolding || this.transaction || traits.isBarrier || traits.isOfTransactions) return undefined;
+    if (traits.isSort && isPatternSort(request, this.session.scope)) return undefined;
+    if (this.needsDescription(request, traits)) return undefined;
     return holds.hasPins && this.meetsPin([request]) ? undefined : this.session.scope.keysOf(request, traits);
   }
 
@@ -60,13 +65,48 @@ export class Router<Raw> {
   route(request: Request<Raw>, isExecAhead = false): void {
     const { holds } = this;
     if (holds.isHolding) return holds.behindTheOthers(() => this.route(request, isExecAhead));
+    const traits = traitsOf(request.name);
+    if (!this.needsDescription(request, traits)) return this.dispatch(request, traits, isExecAhead);
+    const { scope, caller } = this.session;
+    const slot = slotOf(scope.keysOf(request, traits)[0]!);
+    const asked = scope.unknownCommands.ask(caller.connection, slot, request.name);
+    this.holdUntil(asked, () => this.dispatch(request, traits, isExecAhead));
+  }
+
+  /** An unknown command has an argument in scope, and only the server can say whether that is a key. */
+  private needsDescription(request: Pick<Request<Raw>, 'name' | 'args'>, traits: Traits): boolean {
+    if (traits.isKnown) return false;
+    const { scope } = this.session;
+    return !scope.unknownCommands.isDescribed(request.name) && scope.keysOf(request, traits).length > 0;
+  }
+
+  /** Holds back every later command until `work` has ended and `next` has had its result, or its error. */
+  private holdUntil<Result>(work: Promise<Result>, next: (outcome: Result | Error) => void): void {
+    const end = this.holds.begin();
+    let ended: { outcome: Result | Error } | undefined;
+    this.holds.when(
+      () => ended !== undefined,
+      () => next(ended!.outcome),
+    );
+    const settle = (outcome: Result | Error): void => {
+      ended = { outcome };
+      end();
+    };
+    work.then(settle, settle);
+  }
+
+  private dispatch(request: Request<Raw>, traits: Traits, isExecAhead: boolean): void {
     const { name } = request;
-    const { session } = this;
+    const { session, holds } = this;
     if (this.transaction || (name === 'MULTI' && request.args.length === 0))
       return this.queue(request, isExecAhead);
-    const traits = traitsOf(name);
+    // It may read the key of any other call, so it runs alone.
+    if (traits.isSort && isPatternSort(request, session.scope))
+      return holds.whenIdle(() =>
+        this.holdUntil(runPatternSort(session, request), (reply) => request.answer(reply)),
+      );
     if (traits.isBarrier)
-      return LISTS_KEYS.test(name)
+      return LISTS_KEYS.has(name)
         ? holds.when(
             () => holds.underWay === this.listings,
             () => this.listKeys(request),
@@ -145,7 +185,7 @@ export class Router<Raw> {
     const { caller, scope } = this.session;
     const { connection } = caller;
     for (const key of keys) if (peekLayout(connection, key) !== null) return true;
-    if (command.effect !== 'grow') return name.endsWith('SCAN') && isOwnCursor(String(args[1]));
+    if (command.effect !== 'grow') return SCANS_A_KEY.has(name) && isOwnCursor(String(args[1]));
     return (
       scope.creation !== undefined || keys.some((key) => rememberedCreation(connection, key, type!.name))
     );
@@ -222,6 +262,18 @@ export class Router<Raw> {
     if (session.watches.isAny) session.watches.unwatch().catch(() => undefined);
   }
 
+  private execWithSorts(open: OpenTransaction<Raw>, exec: Request<Raw>): void {
+    const { session } = this;
+    this.holdUntil(assertSortsMayRun(session, open.requests), (refusal) => {
+      if (refusal) {
+        this.discard(open);
+        return exec.answer(refusal);
+      }
+      const requests = withSortsInScripts(session, [...open.requests, exec]);
+      this.exec({ requests: requests.slice(0, -1), verdicts: [] }, requests.at(-1)!);
+    });
+  }
+
   private exec(open: OpenTransaction<Raw>, exec: Request<Raw>): void {
     if (open.verdicts.length > 0) {
       const end = this.holds.begin();
@@ -234,6 +286,8 @@ export class Router<Raw> {
       );
       return void verdicts.then((refused) => ((isDoomed = refused.includes(true)), end()));
     }
+    if (open.requests.some((request) => isPatternSort(request, this.session.scope)))
+      return this.holds.whenIdle(() => this.execWithSorts(open, exec));
     if (this.meetsPin(open.requests))
       return this.holds.when(
         () => !this.meetsPin(open.requests),

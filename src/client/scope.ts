@@ -5,10 +5,12 @@ import type { EvictionOptions } from '../layout/eviction';
 import { globToRegExp } from '../layout/key-pattern';
 import { MAX_SHARDS } from '../layout/routing';
 import { type Bytes, nameToBytes, NO_BYTES, toBytes } from '../redis/bytes';
+import { canReach, type SortPattern } from '../redis/command-options';
 import type { Connection } from '../redis/connection';
 import { escapeGlob } from '../redis/keyspace';
 import type { Request } from './request';
 import type { Traits } from './traits';
+import { UnknownCommands } from './unknown-commands';
 
 export interface ShardingOptions extends EvictionOptions {
   /** Names or SCAN patterns of the keys that may be sharded, without the client's `keyPrefix`. */
@@ -25,9 +27,12 @@ export const NO_KEYS: Bytes[] = [];
 export class Scope {
   readonly creation: Creation | undefined;
   readonly moveWaitMs: number;
+  readonly unknownCommands = new UnknownCommands();
   private readonly names: Set<Bytes>;
   private readonly starts: Bytes[];
   private readonly patterns: RegExp[];
+  /** For each key with a wildcard, the text before the first one. */
+  private readonly fixedStarts: Bytes[];
 
   constructor(options: ShardingOptions, prefix = NO_BYTES) {
     onlyKnownOptions('withSharding', options, ['keys', 'shards', 'cache', 'assumeNoEviction', 'moveWaitMs']);
@@ -42,6 +47,10 @@ export class Scope {
     this.patterns = keys
       .filter((key) => /[*?[\\]/.test(key) && !isStart(key))
       .map((glob) => globToRegExp((escapeGlob(prefix) + glob) as Bytes));
+    this.fixedStarts = keys.flatMap((key) => {
+      const wildcardAt = key.search(/[*?[\\]/);
+      return wildcardAt < 0 ? [] : [(prefix + key.slice(0, wildcardAt)) as Bytes];
+    });
   }
 
   includes(key: Bytes): boolean {
@@ -50,10 +59,18 @@ export class Scope {
     return this.names.has(key);
   }
 
-  /** Each once. */
-  keysOf({ args }: Pick<Request<unknown>, 'args'>, traits: Traits): Bytes[] {
+  /** False only if no element could lead the pattern to a key in scope. */
+  mayBeReachedBy(pattern: SortPattern): boolean {
+    const overlaps = (start: Bytes): boolean =>
+      start.startsWith(pattern.start) || pattern.start.startsWith(start);
+    return this.fixedStarts.some(overlaps) || [...this.names].some((name) => canReach(pattern, name));
+  }
+
+  /** A command's keys that are in scope, each once. */
+  keysOf({ name, args }: Pick<Request<unknown>, 'name' | 'args'>, traits: Traits): Bytes[] {
+    const findKeys = traits.isKnown ? traits.keys : this.unknownCommands.descriptionOf(name).keys;
     let found = NO_KEYS;
-    for (const at of traits.keys?.(args) ?? []) {
+    for (const at of findKeys?.(args) ?? []) {
       const key = at < args.length ? toBytes(args[at]!) : undefined;
       if (key === undefined || !this.includes(key)) continue;
       if (found === NO_KEYS) found = [key];

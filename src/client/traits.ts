@@ -1,11 +1,24 @@
-import { exists, hasFlag } from '@ioredis/commands';
 import type { Command } from '../commands/command';
 import { COMMANDS, typeOfCommand } from '../commands/table';
 import { memoized } from '../memoized';
 import type { CollectionType } from '../protocol/collection-types';
 import { type Bytes, toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import { keyFinder } from '../redis/command-keys';
+import { type KeyFinder, keyFinder } from '../redis/command-keys';
+import {
+  BARRIERS,
+  BLOCKING_SORTED_SET_POPS,
+  FAILS_ON_A_FENCE,
+  KNOWN,
+  NEEDS_A_STRING,
+  NOT_IN_SCRIPTS,
+  OF_TRANSACTIONS,
+  ON_UNSHARDED_TYPES,
+  REPLACES_BY_STRING,
+  SORTS,
+  STORES_A_RESULT,
+  WITHOUT_KEYS,
+} from './command-lists';
 
 /** How to learn, in the round trip of a command itself, that its key is a fence, without letting it change that. */
 export type Guard =
@@ -17,13 +30,17 @@ export type Guard =
   | 'script'
   /** It runs inside a transaction that a fence aborts. */
   | 'transaction'
+  /** A look goes a round trip ahead of it. */
+  | 'look'
   /** A look goes with it. */
   | 'watch';
 
 export interface Traits {
+  /** If not, `keys` is a guess that serves only to pick a node. See `UnknownCommands`. */
+  readonly isKnown: boolean;
   readonly guard: Guard;
   /** Where its keys are among its arguments. Undefined if it has none. */
-  readonly keys: ((args: readonly (string | Buffer)[]) => readonly number[]) | undefined;
+  readonly keys: KeyFinder | undefined;
   /** Its entry in the command table. */
   readonly command: Command | undefined;
   readonly type: CollectionType | undefined;
@@ -32,54 +49,47 @@ export interface Traits {
   /** An empty sharded key is deleted to make way for it. A blocking pop would then miss its being made again. */
   readonly takesEmptyName: boolean;
   readonly isOfTransactions: boolean;
+  /** It may read keys that it does not name, through patterns. */
+  readonly isSort: boolean;
   /** It concerns more than its own keys, so it waits for every call before it. */
   readonly isBarrier: boolean;
 }
 
-export const OF_ANOTHER_TYPE =
-  /^(GET|GETRANGE|SUBSTR|GETDEL|GETEX|GETSET|STRLEN|APPEND|SETRANGE|(IN|DE)CR\w*|[GS]ETBIT|BIT(COUNT|POS|FIELD\w*)|PF\w+|X\w+|B?L[A-Z]{3,}|B?RP\w+)$/;
-export const REPLACES_BY_STRING = /^(SET|P?SETEX|M?SETNX|MSET)$/;
-
-const FAILS_ON_A_FENCE = /^(H|B?Z|S(?!ET|TRLEN|UBSTR|ORT)|B?L[A-Z]{3,}|B?RP|X|PF|GEO|INCR|DECR)/;
-const WRITES_A_DESTINATION = /STORE$|^GEORADIUS(BYMEMBER)?$/;
-/** A script cannot run these, or would round or reshape their replies. */
-const NOT_IN_SCRIPTS = /^(EVAL|FCALL|MIGRATE|BITFIELD|LCS|GEO(RADIUS(BYMEMBER)?|SEARCHSTORE)$)/;
-const BARRIERS =
-  /^(QUIT|SELECT|SWAPDB|FLUSHALL|FLUSHDB|WAIT|WAITAOF|RESET|AUTH|HELLO|SCAN|KEYS|RANDOMKEY|[PS]?(UN)?SUBSCRIBE|MONITOR)$/;
 const FIRST = [0];
 
-function guardOf(name: string, isKnown: boolean): Guard {
+function guardOf(name: string): Guard {
+  if (!KNOWN.has(name)) return 'look';
   if (name === 'GET' || name === 'MGET') return 'reply';
   if (name === 'WATCH') return 'watch';
-  if (NOT_IN_SCRIPTS.test(name)) return 'transaction';
-  // A module's commands check their key's type.
-  return !isKnown || (FAILS_ON_A_FENCE.test(name) && !WRITES_A_DESTINATION.test(name)) ? 'error' : 'script';
+  if (NOT_IN_SCRIPTS.has(name)) return 'transaction';
+  return FAILS_ON_A_FENCE.has(name) && !STORES_A_RESULT.has(name) ? 'error' : 'script';
 }
 
 function keysOfCommand(name: string, command: Command | undefined): Traits['keys'] {
-  const lower = name.toLowerCase();
-  if (!exists(lower) || (command && !command.keys)) return () => FIRST;
-  // Their "keys" are channels.
-  if (hasFlag(lower, 'pubsub')) return undefined;
-  return keyFinder(lower);
+  if (WITHOUT_KEYS.has(name)) return undefined;
+  if (command && !command.keys) return () => FIRST;
+  return keyFinder(name.toLowerCase()) ?? (() => FIRST);
 }
 
 export const traitsOf = memoized((name: Keyword): Traits => {
   const command = COMMANDS.get(name);
   return {
+    isKnown: KNOWN.has(name),
     command,
     type: typeOfCommand(name),
     survives:
       command !== undefined ||
-      OF_ANOTHER_TYPE.test(name) ||
-      REPLACES_BY_STRING.test(name) ||
+      ON_UNSHARDED_TYPES.has(name) ||
+      NEEDS_A_STRING.has(name) ||
+      REPLACES_BY_STRING.has(name) ||
       name === 'MGET' ||
       name === 'MEMORY',
-    takesEmptyName: !command && !/^(BZ|MEMORY)/.test(name),
-    isOfTransactions: /^(MULTI|(UN)?WATCH)$/.test(name),
-    guard: guardOf(name, exists(name.toLowerCase())),
+    takesEmptyName: !command && !BLOCKING_SORTED_SET_POPS.has(name) && name !== 'MEMORY',
+    isOfTransactions: OF_TRANSACTIONS.has(name),
+    isSort: SORTS.has(name),
+    guard: guardOf(name),
     keys: keysOfCommand(name, command),
-    isBarrier: BARRIERS.test(name),
+    isBarrier: BARRIERS.has(name),
   };
 });
 

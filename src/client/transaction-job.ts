@@ -11,6 +11,7 @@ import { type Bytes, toBytes } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
 import { isOnOneField, runOnCluster } from './cluster-transaction';
 import type { Session } from './command-job';
+import { LOSES_LAYOUTS } from './command-lists';
 import { sendIfExpected } from './guards';
 import type { Job, Places } from './job';
 import { argumentsOf, type Request, status } from './request';
@@ -26,8 +27,6 @@ import {
   sharedOut,
   type Step,
 } from './transaction-steps';
-
-const LOSES_LAYOUTS = /^(SELECT|SWAPDB|FLUSHDB|FLUSHALL)$/;
 
 function unlessWrongType(error: unknown): null {
   if (!hasCode(error, 'WRONG_TYPE')) throw error;
@@ -224,7 +223,7 @@ export class TransactionJob<Raw> implements Job {
     let before: Request<Raw> | undefined;
     for (const request of this.body) {
       const { name } = request;
-      if (LOSES_LAYOUTS.test(name)) before ??= request;
+      if (LOSES_LAYOUTS.has(name)) before ??= request;
       const traits = traitsOf(name);
       const layout = scope
         .keysOf(request, traits)

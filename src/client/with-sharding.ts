@@ -1,8 +1,9 @@
 import { invalidArgument } from '../arguments';
 import { ORIGINAL_CLIENT, type RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
+import { LISTS_KEYS } from './command-lists';
 import { type IoredisCall, IoredisRequest, IoredisWire } from './ioredis-wire';
-import { listKeysAsPlain, LISTS_KEYS } from './key-listing';
+import { listKeysAsPlain } from './key-listing';
 import { type IoredisPipeline, pipelineRouting } from './pipelines';
 import { quickMethodsFor } from './quick-methods';
 import { Router } from './router';
@@ -43,7 +44,7 @@ function listingNode(node: RedisClient, router: Router<unknown>): RedisClient {
   const wire = new IoredisWire(node);
   const sendCommand = (command: IoredisCall, ...rest: never[]): unknown => {
     const request = new IoredisRequest(wire, command);
-    if (rest[0] || !LISTS_KEYS.test(request.name))
+    if (rest[0] || !LISTS_KEYS.has(request.name))
       return (node as unknown as Methods).sendCommand!(command, ...rest);
     const answer = (reply: unknown): void => request.answer(reply);
     listKeysAsPlain(router.session, request, wire).then(answer, answer);

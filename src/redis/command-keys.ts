@@ -1,10 +1,77 @@
 import { exists, getKeyIndexes, hasFlag } from '@ioredis/commands';
 import type { Bytes } from './bytes';
+import { optionAt, sortOptionsIn, type Words } from './command-options';
 
-type Words = readonly (string | Buffer)[];
+/** Gives the places of a command's keys among its arguments. Places past the last argument may be among them. */
+export type KeyFinder = (args: Words) => readonly number[];
 
-/** Where the keys of a known command are. Places past the end of `args` may be among them. */
-export function keyFinder(command: string): (args: Words) => number[] {
+function placesBetween(start: number, end: number): number[] {
+  return Array.from({ length: end - start }, (_, offset) => start + offset);
+}
+
+/** The patterns of BY and GET are not keys. */
+function sortKeys(args: Words): number[] {
+  const store = sortOptionsIn(args).findLast(({ name }) => name === 'STORE');
+  return store ? [0, store.at + 1] : [0];
+}
+
+/** MIGRATE host port key database timeout [AUTH password] [AUTH2 user password] [KEYS key ...] */
+function migrateKeys(args: Words): number[] {
+  if (args[2]?.length !== 0) return [2];
+  for (let at = 5; at < args.length; at++) {
+    const option = optionAt(args, at);
+    if (option === 'KEYS') return placesBetween(at + 1, args.length);
+    if (option === 'AUTH') at += 1;
+    if (option === 'AUTH2') at += 2;
+  }
+  return [2];
+}
+
+/** Of several destinations, Redis writes to the last. */
+function radiusKeys(firstOptionAt: number): KeyFinder {
+  return (args) => {
+    let keys = [0];
+    for (let at = firstOptionAt; at < args.length - 1; at++) {
+      const option = optionAt(args, at);
+      if (option !== 'STORE' && option !== 'STOREDIST') continue;
+      at += 1;
+      keys = [0, at];
+    }
+    return keys;
+  };
+}
+
+/** The words after STREAMS are the keys, and then an id for each. */
+function streamKeys(args: Words): number[] {
+  for (let at = 0; at < args.length; at++) {
+    const option = optionAt(args, at);
+    if (option === 'STREAMS') return placesBetween(at + 1, at + 1 + Math.floor((args.length - at - 1) / 2));
+    if (option === 'GROUP') at += 2;
+  }
+  return [];
+}
+
+/**
+ * For the commands that `@ioredis/commands` lacks or misreads. It overlooks an option in a Buffer, and takes a value
+ * that is spelt like an option for one.
+ */
+const OWN_FINDERS = new Map<string, KeyFinder>([
+  ['delifeq', () => [0]],
+  ['georadius', radiusKeys(5)],
+  ['georadiusbymember', radiusKeys(4)],
+  ['migrate', migrateKeys],
+  ['sort', sortKeys],
+  ['sort_ro', sortKeys],
+  ['xread', streamKeys],
+  ['xreadgroup', streamKeys],
+]);
+
+/** For a command's name in lower case. Undefined if nothing is known of the command. */
+export function keyFinder(command: string): KeyFinder | undefined {
+  const own = OWN_FINDERS.get(command);
+  if (own || !exists(command)) return own;
+  // Their "keys" are channels.
+  if (hasFlag(command, 'pubsub')) return () => [];
   const mayCountKeys = hasFlag(command, 'movablekeys');
   return (args) => {
     // The library lists as many places as a count says, even billions.
@@ -21,14 +88,15 @@ export function keyFinder(command: string): (args: Words) => number[] {
 
 /** The keys that a logged command names. Nothing else of it may reach a report: the rest are values. */
 export function keysOf([name = '', ...args]: string[]): Bytes[] {
-  const command = name.toLowerCase();
-  // Their "keys" are channels, and MIGRATE carries a password where a parser could take it for one.
-  if (!exists(command) || hasFlag(command, 'pubsub') || command === 'migrate') return [];
-  return keyFinder(command)(args).flatMap((index) => (args[index] as Bytes | undefined) ?? []);
+  const places = keyFinder(name.toLowerCase())?.(args) ?? [];
+  return places.flatMap((at) => (args[at] as Bytes | undefined) ?? []);
 }
 
-/** Undefined for a script, which may do either. */
+/** Undefined for a script, which may do either, and for an unknown command. */
 export function effectOf(name: string): 'reads' | 'writes' | undefined {
   const command = name.toLowerCase();
-  return hasFlag(command, 'write') ? 'writes' : hasFlag(command, 'readonly') ? 'reads' : undefined;
+  if (command === 'delifeq') return 'writes';
+  if (!exists(command)) return undefined;
+  if (hasFlag(command, 'write')) return 'writes';
+  return hasFlag(command, 'readonly') ? 'reads' : undefined;
 }

@@ -146,6 +146,45 @@ suite('rehearsal', (test) => {
     },
   );
 
+  test.standalone('a SORT that reads the key through a pattern is listed', async (deployment) => {
+    const raw = deployment.connect();
+    await fillHash(raw, 'h', 100);
+    await Promise.all([raw.rpush('names', 'h'), raw.rpush('ids', 1)]);
+    for (const redis of [raw, withSharding(deployment.connect(), { keys: ['h'] })]) {
+      const reading = () =>
+        Promise.all([
+          redis.sort('names', 'BY', '*->f1', 'ALPHA'),
+          redis.call('sort_ro', 'ids', 'get', 'h*->f1'),
+        ]);
+      const elsewhere = () => redis.sort('ids', 'BY', 'other:*->f1', 'GET', '*->f1', 'GET', 'h');
+      assert.deepEqual(await listed(deployment, reading), ['SORT', 'SORT_RO']);
+      assert.deepEqual(await listed(deployment, elsewhere), []);
+    }
+  });
+
+  test.standalone('a SORT is listed for a migration of many keys', async (deployment) => {
+    const raw = deployment.connect();
+    await Promise.all([raw.hset('cart:1', 'total', 1), raw.rpush('names', 'cart:1')]);
+    const migrator = migratorOf(deployment, "shardHash({ match: 'cart:*', shards: 2 })");
+    const refusalOf = async (key: string, pattern: string) =>
+      (await alongside(migrator.plan(), 10, () => raw.sort(key, 'BY', pattern)))[0]!.refusal;
+    assert.match(
+      (await refusalOf('ids', 'cart:*->total'))!,
+      /sent SORT on "cart:\*".*Sort in the application/,
+    );
+    assert.match((await refusalOf('names', '*->total'))!, /sent SORT on "cart:1"/);
+    assert.ok(!(await refusalOf('names', 'cart:*:weight')));
+  });
+
+  test.standalone('an upgraded SORT that is refused during the move aborts it', async (deployment) => {
+    await fillHash(deployment.redis, 'h', 3000);
+    await deployment.redis.rpush('names', 'h');
+    const runner = await heldSplit(deployment, 'h', 4, { allowDirectCalls: false, rehearseMs: 0 });
+    const late = withSharding(deployment.connect(), { keys: ['h'] });
+    const sort = () => late.sort('names', 'BY', 'nosort', 'GET', '*->f1').catch(() => undefined);
+    await rejects(alongside(runner.finish(), 50, sort), 'MOVE_ABORTED', /sent SORT on "h"/);
+  });
+
   test.standalone('a reader on a replica is listed, and its primary is not', async (deployment) => {
     const replica = await startStandalone([`replicaof ${HOST} ${deployment.site.ports[0]}`]);
     await fillHash(deployment.redis, 'h', 100);

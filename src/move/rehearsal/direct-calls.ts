@@ -1,3 +1,13 @@
+import {
+  BLOCKING_SORTED_SET_POPS,
+  KNOWN,
+  ON_HASHES,
+  ON_SETS,
+  ON_SORTED_SETS,
+  ON_STRINGS,
+  SCRIPTS,
+  SORTS,
+} from '../../client/command-lists';
 import { GUARD_MARK } from '../../client/guards';
 import { REFUSAL_MARK } from '../../client/request';
 import { kindOf } from '../../layout/kinds';
@@ -12,6 +22,7 @@ import { type SeenCommand, unescapeWord } from '../../redis/monitor';
 import type { Primary } from '../../redis/nodes';
 import { neutralize, printable, quoted } from '../../redis/quoting';
 import { spellerOf } from '../../redis/spelling';
+import { SeenSorts } from './seen-sorts';
 
 /** The keys that a change would take away from old code. */
 export interface Watched {
@@ -35,14 +46,33 @@ export interface DirectCaller {
 }
 
 /** They mean the same before and after, or only look at a key from outside. */
-const HARMLESS = /^(P?(EXPIRE\w*|TTL)|PERSIST|DEL|UNLINK|EXISTS|TOUCH|TYPE|OBJECT|MEMORY|DEBUG)$/;
-const SCRIPT = /^(EVAL|FCALL)/;
-const COMMANDS_OF: Partial<Record<string, RegExp>> = {
-  hash: /^H/,
-  set: /^S(?!ET|TRLEN)/,
-  zset: /^B?Z/,
-  string: /^M?[GS]ET/,
+const HARMLESS = new Set([
+  'DEBUG',
+  'DEL',
+  'EXISTS',
+  'EXPIRE',
+  'EXPIREAT',
+  'EXPIRETIME',
+  'MEMORY',
+  'OBJECT',
+  'PERSIST',
+  'PEXPIRE',
+  'PEXPIREAT',
+  'PEXPIRETIME',
+  'PTTL',
+  'TOUCH',
+  'TTL',
+  'TYPE',
+  'UNLINK',
+]);
+const COMMANDS_OF: Partial<Record<string, ReadonlySet<string>>> = {
+  hash: ON_HASHES,
+  set: ON_SETS,
+  zset: ON_SORTED_SETS,
+  string: ON_STRINGS,
 };
+/** Follows the name of a command that was sent inside a transaction. */
+const IN_MULTI = ' in MULTI';
 const MAX_CALLERS = 1000;
 const MAX_KEYS_OF_A_CALLER = 50;
 const CALLERS_NAMED = 10;
@@ -51,6 +81,21 @@ interface Tally {
   readonly address: string;
   readonly command: string;
   readonly calls: Map<Bytes, number>;
+}
+
+function isChangedKind(kind: string): boolean {
+  return kind === 'sharded key' || kind === 'split object' || kind === 'chunked string';
+}
+
+function nameIn(command: string): string {
+  return command.replace(IN_MULTI, '');
+}
+
+/** A command that keyshard does not know is taken to have its key first, as most do. */
+function keysNamedBy(words: string[]): Bytes[] {
+  const keys = keysOf(words);
+  const isUnknown = keys.length === 0 && !KNOWN.has(words[0]!.toUpperCase());
+  return (isUnknown ? words.slice(1, 2) : keys).map(unescapeWord);
 }
 
 export function watchedKey({ name }: StoredKey, type: string): Watched {
@@ -65,13 +110,14 @@ async function clientNames(connection: Connection, node: Primary): Promise<Map<s
 
 /** Picks the direct calls out of one server's MONITOR lines. It keeps names of keys and commands, and no value. */
 export class DirectCalls {
-  /** Calls on keys that match, of whatever type. */
+  /** Calls on keys that match, of whatever type, and sorts that may read such keys. */
   seen = 0;
   hasLeftSomeOut = false;
   private readonly admitted = new Map<string, number>();
   private readonly names = new Map<string, string>();
   private readonly tallies = new Map<string, Tally>();
   private readonly inTransaction = new Set<string>();
+  private readonly sorts: SeenSorts;
   /** A script's own commands follow its line, and do not say whose they are. */
   private script: { client: string; command: string; counted: Set<Bytes> } | undefined;
 
@@ -79,7 +125,9 @@ export class DirectCalls {
     private readonly connection: Connection,
     private readonly watched: Watched,
     private readonly isOnReplica = false,
-  ) {}
+  ) {
+    this.sorts = new SeenSorts(connection, watched);
+  }
 
   see({ database, client, words }: SeenCommand): void {
     if (client === 'lua') return this.script && this.count(this.script, database, words);
@@ -100,14 +148,14 @@ export class DirectCalls {
     // Those come from its primary, which spells some in its own way, and is watched itself.
     if (this.isOnReplica && effectOf(name) === 'writes') return;
 
-    const isScript = SCRIPT.test(name);
+    const isScript = SCRIPTS.has(name);
     const meant = isScript && words[1]?.startsWith(GUARD_MARK) ? words[3 + Number(words[2])]! : name;
     // Inside a transaction, an upgraded client's DEL would be refused. Its TTL commands are spelt as survivors.
     const isInTransaction = this.inTransaction.has(client);
-    if (HARMLESS.test(meant) && !(isInTransaction && this.watched.staysNative)) return;
+    if (HARMLESS.has(meant) && !(isInTransaction && this.watched.staysNative)) return;
     const call = {
       client,
-      command: isInTransaction && !isScript ? `${meant} in MULTI` : meant,
+      command: isInTransaction && !isScript ? meant + IN_MULTI : meant,
       counted: new Set<Bytes>(),
     };
     if (isScript) this.script = call;
@@ -124,17 +172,31 @@ export class DirectCalls {
     );
     const counts = (key: Bytes, command: string): boolean => {
       const kind = kinds.get(key)!;
-      if (isChanged) return /^(sharded|split|chunked) /.test(kind);
+      if (isChanged) return isChangedKind(kind);
       if (kind !== 'none') return watched.types.includes(kind);
-      return watched.key !== undefined || watched.types.some((type) => COMMANDS_OF[type]!.test(command));
+      return (
+        watched.key !== undefined || watched.types.some((type) => COMMANDS_OF[type]!.has(nameIn(command)))
+      );
     };
-    const names = node && tallies.length > 0 ? await clientNames(connection, node) : undefined;
-    return tallies.flatMap(({ address, command, calls }) => {
+    const byName = tallies.flatMap(({ address, command, calls }) => {
       const own = [...calls].filter(([key]) => counts(key, command));
+      if (own.length === 0) return [];
+      return [{ address, command, calls: sum(own.map(([, count]) => count)), key: own[0]![0] }];
+    });
+    const byPattern = await this.sorts.readers((kind) =>
+      isChanged ? isChangedKind(kind) : watched.types.includes(kind),
+    );
+    const found = [...byName];
+    for (const reader of byPattern) {
+      const isListed = found.some(
+        ({ address, command }) => address === reader.address && command === reader.command,
+      );
+      if (!isListed) found.push(reader);
+    }
+    const names = node && found.length > 0 ? await clientNames(connection, node) : undefined;
+    return found.map(({ address, command, calls, key }) => {
       const name = names?.get(address) ?? this.names.get(address) ?? '';
-      return own.length > 0
-        ? { address, name, command, calls: sum(own.map(([, count]) => count)), key: toName(own[0]![0]) }
-        : [];
+      return { address, name, command, calls, key: toName(key) };
     });
   }
 
@@ -152,7 +214,12 @@ export class DirectCalls {
     words: string[],
   ): void {
     if (database !== this.connection.database) return;
-    for (const key of keysOf(words).map(unescapeWord)) {
+    if (
+      SORTS.has(words[0]!.toUpperCase()) &&
+      this.sorts.note(client, command, words.slice(1).map(unescapeWord))
+    )
+      this.seen++;
+    for (const key of keysNamedBy(words)) {
       if (counted.has(key) || !this.watched.matches(key)) continue;
       counted.add(key);
       this.seen++;
@@ -165,17 +232,34 @@ export class DirectCalls {
   }
 }
 
+/** Whether a sharded key refuses it even through keyshard. */
+function isInherent({ command }: DirectCaller): boolean {
+  return (
+    SCRIPTS.has(command) ||
+    BLOCKING_SORTED_SET_POPS.has(command) ||
+    command === 'WATCH' ||
+    command.endsWith(IN_MULTI)
+  );
+}
+
+function isSort({ command }: DirectCaller): boolean {
+  return SORTS.has(nameIn(command));
+}
+
 function remedyFor(callers: readonly DirectCaller[]): string {
-  const isInherent = ({ command }: DirectCaller): boolean =>
-    /^(EVAL|FCALL|WATCH|BZ)| in MULTI$/.test(command);
-  return [
-    callers.every(isInherent) ? [] : 'A direct call has to go through withSharding, a wrapper or the proxy.',
-    callers.some(isInherent)
-      ? 'Even through keyshard, a sharded key takes no Lua, WATCH or blocking pop, and in a transaction only TTL commands and those that name their fields: on a cluster, one field.'
-      : [],
-  ]
-    .flat()
-    .join(' ');
+  const others = callers.filter((caller) => !isSort(caller));
+  const remedies: string[] = [];
+  if (!others.every(isInherent))
+    remedies.push('A direct call has to go through withSharding, a wrapper or the proxy.');
+  if (others.some(isInherent))
+    remedies.push(
+      'Even through keyshard, a sharded key takes no Lua, WATCH or blocking pop, and in a transaction only TTL commands and those that name their fields: on a cluster, one field.',
+    );
+  if (callers.some(isSort))
+    remedies.push(
+      'Even through keyshard, SORT cannot read the key afterwards, by name or through BY or GET. Sort in the application.',
+    );
+  return remedies.join(' ');
 }
 
 /** Who they are, and what to do. It ends with a full stop. */

@@ -1,0 +1,143 @@
+import assert from 'node:assert/strict';
+import type { Redis } from 'ioredis';
+import { withSharding } from '../../src';
+import { CLIENTS } from '../support/clients';
+import { digest, heldSplit, split } from '../support/data';
+import { type Deployment, startCluster } from '../support/deployment';
+import { withProxy } from '../support/keyshard-proxy';
+import { suite } from '../support/suite';
+
+const KEYS = { keys: ['{t}cart:*'] };
+const [IDS, OUT, TOTAL] = ['{t}ids', '{t}out', '{t}cart:*->total'];
+const REFUSED = /"\{t\}cart:9" is sharded, and SORT(_RO)? cannot/;
+
+/** Carts 1 to 3 are in the list, and cart 9 is not. */
+async function fillCarts(redis: Redis) {
+  await redis.rpush(IDS, 1, 2, 3);
+  for (const [id, total] of Object.entries({ 1: 30, 2: 10, 3: 20, 9: 5 }))
+    await redis.hset(`{t}cart:${id}`, 'total', total);
+}
+
+function bothWays(deployment: Deployment, work: (redis: Redis) => Promise<void>) {
+  return withProxy(deployment.url, ['--keys', '{t}cart:*'], async (proxy) => {
+    await work(withSharding(deployment.connect(), KEYS));
+    await work(proxy.connect());
+  });
+}
+
+const settled = (call: Promise<unknown>) => call.catch((error: Error) => error.message);
+
+async function worksAsRaw(deployment: Deployment) {
+  const raw = deployment.redis;
+  await fillCarts(raw);
+  await raw.sadd('{t}cart:set', 3, 1, 2);
+  await split(raw, '{t}cart:9', 4);
+  await bothWays(deployment, async (redis) => {
+    for (const args of [
+      [IDS, 'BY', TOTAL, 'GET', '#', 'GET', TOTAL, 'GET', '{t}cart:*->absent'],
+      [IDS, 'by', TOTAL, 'DESC', 'LIMIT', 0, 2, 'STORE', OUT],
+      [IDS, 'GET', TOTAL, 'BOGUS'],
+      [IDS, 'GET', '*'],
+      ['{t}absent', 'BY', TOTAL],
+      ['{t}cart:1', 'BY', TOTAL],
+      ['{t}cart:set', 'BY', 'nosort'],
+      ['{t}cart:set', 'GET', TOTAL],
+    ] as (string | number)[][]) {
+      assert.deepEqual(
+        await settled(redis.call('sort', ...args)),
+        await settled(raw.call('sort', ...args)),
+        args.join(' '),
+      );
+      if (args.includes('nosort') || args.includes('*')) continue;
+      const inTransaction = async (client: Redis) =>
+        (await client
+          .multi()
+          .llen(IDS)
+          .call('SORT', ...args)
+          .exec())!.map(([error, reply]) => error?.message ?? reply);
+      const expected = [3, await settled(raw.call('sort', ...args))];
+      assert.deepEqual(await inTransaction(redis), expected, args.join(' '));
+    }
+  });
+}
+
+async function refusesShardedKeys(deployment: Deployment) {
+  const raw = deployment.redis;
+  await fillCarts(raw);
+  await raw.rpush(IDS, 9);
+  const runner = await heldSplit(deployment, '{t}cart:9', 4);
+  await bothWays(deployment, async (redis) => {
+    const before = await digest(deployment);
+    for (const name of ['SORT', 'SORT_RO']) {
+      for (const options of [
+        ['BY', TOTAL],
+        ['get', Buffer.from(TOTAL)],
+        ['GET', '{t}cart:*'],
+      ]) {
+        await assert.rejects(redis.call(name, IDS, ...options), REFUSED);
+        await assert.rejects(
+          redis
+            .multi()
+            .set(OUT, 1)
+            .call(name, IDS, ...options)
+            .exec(),
+          REFUSED,
+        );
+      }
+    }
+    await assert.rejects(redis.sort(IDS, 'BY', TOTAL, 'STORE', OUT), REFUSED);
+    await assert.rejects(
+      redis.sort(IDS, 'GET', '{t}cart:*->x', 'LIMIT', '0', '1', 'STORE', '{t}cart:9'),
+      REFUSED,
+    );
+    assert.deepEqual(await digest(deployment), before);
+    assert.deepEqual(await redis.sort(IDS, 'LIMIT', 0, 2, 'GET', TOTAL), ['30', '10']);
+
+    // Only the transaction itself leads the sort to the key.
+    const results = await redis.multi().rpush(OUT, 9).sort(OUT, 'GET', TOTAL).del(OUT).exec();
+    assert.match(results![1]![0]!.message, REFUSED);
+  });
+  await runner.finish();
+}
+
+suite('SORT with patterns', (test) => {
+  const onCluster = (binary: any) => startCluster({}, binary);
+  test.both('it works as with ioredis while it reads no sharded key', worksAsRaw);
+  test.newer('Redis 8', 'on a cluster it works while it reads no sharded key', worksAsRaw, onCluster);
+  test.standalone('it is refused if it would read a sharded key', refusesShardedKeys);
+  test.newer('Valkey 9', 'on a cluster it is refused if it would read one', refusesShardedKeys, onCluster);
+
+  test.standalone('it keeps its place among calls that are not awaited', async (deployment) => {
+    for (const [title, library, options] of CLIENTS) {
+      const redis = withSharding(deployment.connect(options, library), { ...KEYS, shards: 4 });
+      await deployment.redis.flushall();
+      await redis.rpush(IDS, 1);
+      const sort = () => redis.sort(IDS, 'GET', TOTAL).catch((error: any) => error.code);
+      const [before, , during, , after] = await Promise.all([
+        sort(),
+        redis.hset('{t}cart:1', 'total', 1),
+        sort(),
+        redis.hdel('{t}cart:1', 'total'),
+        sort(),
+      ]);
+      assert.deepEqual([before, during, after], [[null], 'UNSUPPORTED', [null]], title);
+    }
+  });
+
+  test.standalone('it shares a transaction with a WATCH and with a sharded key', async (deployment) => {
+    await fillCarts(deployment.redis);
+    await split(deployment.redis, '{t}cart:9', 4);
+    await bothWays(deployment, async (redis) => {
+      for (const isChanged of [true, false]) {
+        await redis.hget('{t}cart:9', 'total');
+        await redis.watch(OUT);
+        if (isChanged) await deployment.redis.set(OUT, 1);
+        const results = await redis.multi().hget('{t}cart:9', 'total').sort(IDS, 'BY', TOTAL).exec();
+        assert.deepEqual(
+          results?.map(([, reply]) => reply),
+          isChanged ? undefined : ['5', ['2', '3', '1']],
+        );
+      }
+    });
+  });
+});
