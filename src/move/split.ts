@@ -212,7 +212,7 @@ export class Split {
     if (mentions(manifest, moveId)) return this.done(manifest, true);
     throw new KeyshardError(
       'MOVE_STOPPED',
-      `Redis has lost the move of ${key.label}, as after a failover or a flush. Run ${key.command('repair')}, then split it again.`,
+      `Redis has lost the move of ${key.label}, as after a failover, a flush or an eviction. Run ${key.command('repair')}, then split it again.`,
     );
   }
 
