@@ -185,6 +185,18 @@ suite('a move that lost data says so', (test) => {
     });
   }
 
+  test.standalone(
+    'but a new shard that is copied again, with no write undone, is no loss',
+    async (deployment) => {
+      const contents = await fillHash(deployment.redis, 'h', 600);
+      const runner = await halfSplit(deployment, 'h', 4, { cache: true });
+      const [count] = await deployment.keys('*:count');
+      assert.equal(await deployment.redis.del(count!.replace(/:count$/, '')), 1);
+      await runner.finish();
+      assert.deepEqual(await new ShardedHash(deployment.redis, 'h').hgetall(), contents);
+    },
+  );
+
   test.standalone("but a client's own deletions are no loss", async (deployment) => {
     const contents = await fillHash(deployment.redis, 'h', 600);
     const runner = await halfSplit(deployment, 'h', 4, { cache: true });

@@ -13,9 +13,11 @@ export function lossOfMove(
 ): KeyshardError | undefined {
   const arrived = sum(tallies.map(({ settled }) => settled));
   const length = sum(tallies.map((tally) => tally.length));
+  // Whatever was evicted, all is there if no client wrote and the size is the same.
+  if (length === atStart && tallies.every(({ touched }) => touched === 0)) return undefined;
   const noun = move.type.elementNoun;
   if (arrived > atStart) {
-    const again = `${plural(arrived - atStart, noun)} had to be copied again, without any writes since the move began`;
+    const again = `${plural(arrived - atStart, noun)} had to be copied again, so writes to them during the move are undone`;
     return lost(move, `${again}. It has ${formatCount(length)} now`);
   }
   // Only a field that a client has touched can have been deleted.
