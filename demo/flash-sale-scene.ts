@@ -2,17 +2,18 @@ import { HotCache } from '../src';
 import { table } from '../src/cli/output';
 import { formatCount, sum } from '../src/quantities';
 import type { Deployment } from '../test/support/deployment';
+import type { Server } from '../test/support/server';
 import { heading } from './stage';
 
 const SHOPS = 4;
 const PRODUCT = { title: 'Console', price: 199 };
 
 export async function scriptCallsByNode({ servers }: Deployment): Promise<number[]> {
-  return Promise.all(
-    servers.map(async (server) =>
-      Number(/calls=(\d+)/.exec((await server.info('cmdstat_evalsha')) ?? '')?.[1] ?? 0),
-    ),
-  );
+  const callsOn = async (server: Server): Promise<number> => {
+    const lines = await Promise.all([server.info('cmdstat_eval'), server.info('cmdstat_evalsha')]);
+    return sum(lines.map((line) => Number(/calls=(\d+)/.exec(line ?? '')?.[1] ?? 0)));
+  };
+  return Promise.all(servers.map(callsOn));
 }
 
 /** Resolves to how many reads were served. */
