@@ -49,7 +49,7 @@ async function atEveryStep<Result>(
   setUp: () => Promise<unknown>,
   work: (client: Redis) => Promise<Result>,
   meanwhile: () => Promise<unknown>,
-  check: (result: Result) => Promise<unknown>,
+  check: (result: Result) => unknown,
 ) {
   const client = deployment.connect();
   for (let steps = 1, isOver = false; !isOver; steps++) {
@@ -185,7 +185,7 @@ suite("a ShardedCounter's life", (test) => {
         setUp,
         (client) => counterOn(client).total(),
         recreate,
-        async (seen) => assert.ok([60, 100].includes(seen)),
+        (seen) => assert.ok([60, 100].includes(seen)),
       );
       const setUpEnded = () => setUp().then(() => redis.del('stock'));
       await atEveryStep(deployment, setUpEnded, free, recreate, async () => assert.equal(await total(), 100));
@@ -211,7 +211,7 @@ suite("a ShardedCounter's life", (test) => {
     'a late first add neither harms the next life nor leaves a bucket behind',
     async (deployment) => {
       const { redis } = deployment;
-      const nothing = async () => undefined;
+      const nothing = () => Promise.resolve();
       const add = (client: Redis) => counterOn(client).add(9);
       const recreate = () => redis.del('stock').then(() => counterOn(redis).add(100));
       await atEveryStep(deployment, nothing, add, recreate, async () =>

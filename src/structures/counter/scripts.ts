@@ -16,16 +16,19 @@ const CLAIM_MS = 60_000;
 const AVAILABLE = `if not stored:match('^%-?%d+$') then return redis.error_reply('${NOT_A_COUNT} it is not an integer') end
 local available = math.max(0, tonumber(stored))`;
 
+/** Starts a change to a counter with one bucket, and defines `available`.  KEYS: 1 the user's key. */
+const PLAIN = `${ONCE}
+if earlier then return 1 end
+local stored = redis.call('GET', KEYS[1]) or '0'
+${AVAILABLE}`;
+
 /**
  * KEYS: 1 a counter with one bucket.  ARGV: 1 the amount.
  * Reply: 1, or 0 if it would not fit.
  */
 export const addPlain = defineScript(
   'grows',
-  ONCE,
-  `if earlier then return 1 end
-local stored = redis.call('GET', KEYS[1]) or '0'`,
-  AVAILABLE,
+  PLAIN,
   `if available + ARGV[1] >= 2 ^ 53 then return 0 end
 redis.call('INCRBY', KEYS[1], ARGV[1])
 remember('')
@@ -38,10 +41,7 @@ return 1`,
  */
 export const takePlain = defineScript(
   'frees',
-  ONCE,
-  `if earlier then return 1 end
-local stored = redis.call('GET', KEYS[1]) or '0'`,
-  AVAILABLE,
+  PLAIN,
   `if available < tonumber(ARGV[1]) then return 0 end
 redis.call('DECRBY', KEYS[1], ARGV[1])
 remember('')
