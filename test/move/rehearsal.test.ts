@@ -185,6 +185,14 @@ suite('rehearsal', (test) => {
     await rejects(alongside(runner.finish(), 50, sort), 'MOVE_ABORTED', /sent SORT on "h"/);
   });
 
+  test.standalone('a direct SORT that appears during the move aborts it', async (deployment) => {
+    await fillHash(deployment.redis, 'h', 3000);
+    await deployment.redis.rpush('names', 'h');
+    const runner = await heldSplit(deployment, 'h', 4, { allowDirectCalls: false, rehearseMs: 0 });
+    const sort = () => deployment.redis.sort('names', 'BY', 'nosort', 'GET', '*->f1');
+    await rejects(alongside(runner.finish(), 50, sort), 'MOVE_ABORTED', /sent SORT on "h"/);
+  });
+
   test.standalone('a reader on a replica is listed, and its primary is not', async (deployment) => {
     const replica = await startStandalone([`replicaof ${HOST} ${deployment.site.ports[0]}`]);
     await fillHash(deployment.redis, 'h', 100);

@@ -58,7 +58,8 @@ export class Backstop {
     for (const node of (this.nodes ??= await nodesOf(connection, [this.watched]))) {
       const info = await readInfo(connection, node, 'ERRORSTATS');
       if (!info) return this.cannotTell('INFO');
-      const count = await this.countRefusals(node, info);
+      const errors = await this.countRefusals(node, info);
+      const count = errors && `${errors} ${await this.countSorts(node)}`;
       // Any change counts, since the statistics may have been reset or turned off. With no count, it looks anyway.
       const hasChanged = refusals.has(node.address) && count !== refusals.get(node.address);
       refusals.set(node.address, count);
@@ -82,6 +83,12 @@ export class Backstop {
     const hasGivenUp = kinds.some((name) => name.startsWith('errorstat_ERRORSTATS_'));
     if (kinds.length > 0 && !hasGivenUp) return '0';
     return (await readInfo(this.connection, node, 'STATS'))?.total_error_replies;
+  }
+
+  /** A text that changes with each SORT, which reads a fence through its patterns without any error. */
+  private async countSorts(node: Primary): Promise<string> {
+    const calls = await readInfo(this.connection, node, 'COMMANDSTATS');
+    return `${calls?.cmdstat_sort} ${calls?.cmdstat_sort_ro}`;
   }
 
   private async lookAt(node: Primary): Promise<void> {
