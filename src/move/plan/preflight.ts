@@ -100,7 +100,7 @@ const COMMANDS_OF_ANY_MOVE = [
   ...['SET', 'HGET', 'HMGET', 'SADD', 'SMISMEMBER', 'SSCAN', 'INCRBY', 'PEXPIREAT'].map(
     (name) => `${name} KEY 0`,
   ),
-  ...['GETRANGE KEY 0 0', 'HSET KEY 0 0', 'RENAME KEY KEY', 'EVAL 0 1 KEY', 'EVALSHA 0 1 KEY', 'TIME'],
+  ...['GETRANGE KEY 0 0', 'HSET KEY 0 0', 'RENAME KEY KEY', 'EVAL 0 1 KEY', 'TIME'],
 ];
 
 /** `names` are samples of the keys that the move will make on this node. */
