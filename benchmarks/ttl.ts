@@ -12,7 +12,8 @@ const RENEWALS = 10_000;
 export async function* slidingTtl(deployment: Deployment): AsyncGenerator<Row> {
   const { redis } = deployment;
   for (const key of ['raw', 'sharded']) await fill(redis, key, SIZE).then(() => redis.expire(key, 600));
-  await split(redis, 'sharded', 512);
+  await fill(redis, 'lasting', SIZE);
+  for (const key of ['sharded', 'lasting']) await split(redis, key, 512);
   const [hash, value] = [new ShardedHash(deployment.connect(), 'sharded'), firstValueAt(0)];
   for (const inFlight of [1, 64]) {
     yield* versus(
@@ -38,6 +39,14 @@ export async function* slidingTtl(deployment: Deployment): AsyncGenerator<Row> {
     () => hash.hset(`new:${added++}`, value),
     () => redis.hset('raw', `new:${added++}`, value),
   );
+  const lasting = new ShardedHash(deployment.connect(), 'lasting');
+  yield* versus(
+    'hset of new fields on a key with a TTL, one at a time, against a sharded key with none',
+    0.95,
+    1,
+    () => hash.hset(`new:${added++}`, value),
+    () => lasting.hset(`new:${added++}`, value),
+  );
   yield* versus(
     'hget of absent fields, one at a time, against raw ioredis',
     0.85,
@@ -45,7 +54,6 @@ export async function* slidingTtl(deployment: Deployment): AsyncGenerator<Row> {
     (at) => hash.hget(at),
     (at) => redis.hget('raw', String(at)),
   );
-  // The TTL grows by a tenth, so that the count includes a visit to every shard.
   const calls = await commandsDuring(deployment, () =>
     fanOut(RENEWALS, (at) => hash.pexpire(600_000 + at * 7), 1),
   );

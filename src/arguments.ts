@@ -34,7 +34,7 @@ export function integer(name: string, value: unknown): number {
 
 /** The options that are true or false wherever they occur. The text 'false' would count as true. */
 const SWITCHES = new Set(
-  'acceptEdits allDatabases replicas allowDirectCalls allowStalls assumeNoEviction batches cache expiring fresh ignoreReplicas js purge skipIrreversible unique'.split(
+  'acceptEdits allDatabases replicas allowDirectCalls allowStalls assumeNoEviction batches cache fresh fromIndex ignoreReplicas js purge skipIrreversible unique'.split(
     ' ',
   ),
 );

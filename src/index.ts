@@ -1,4 +1,5 @@
 import { lazyTool } from './lazy-tool';
+import './structures/keepers';
 import type * as tools from './tools';
 
 export { type ErrorCode, KeyshardError } from './errors';
@@ -31,7 +32,7 @@ export type { Rehearsal } from './move/rehearsal/rehearse';
 export type { Progress } from './protocol/progress-record';
 export type { Diagnosis, RepairOptions, RepairResult } from './move/repair';
 export type { SplitOptions, SplitResult } from './move/split';
-export type { KeyStatus, UnreadableKey } from './inspect/status';
+export type { KeyStatus, ListOptions, UnreadableKey } from './inspect/status';
 export type { AbortOptions, AbortResult } from './move/abort';
 export type { CleanupResult } from './move/cleanup';
 export type { BoundListOptions } from './migrations/kinds/bound-list';

@@ -3,6 +3,7 @@ import { readFileSync } from 'node:fs';
 import { Command, CommanderError } from 'commander';
 import { hasCode, KeyshardError, messageOf } from '../errors';
 import { isConnectionFailure, isReplyError } from '../redis/failures';
+import '../structures/keepers';
 import { hideArguments, hideCredentials } from './address';
 import { addAbort } from './commands/abort';
 import { addBench } from './commands/bench';

@@ -2,6 +2,7 @@ import { peekLayout, rememberedCreation } from '../collections/layout-cache';
 import { isOwnCursor } from '../collections/scan';
 import { ON_PLAIN, submit } from '../commands/execute';
 import { CommandError } from '../commands/parsing';
+import { collectorOf } from '../protocol/collector/collector';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { slotOf } from '../redis/slots';
@@ -47,9 +48,15 @@ export class Router<Raw> {
   keysIn(request: Pick<Request<Raw>, 'name' | 'args'>, traits: Traits): Bytes[] | undefined {
     const { holds } = this;
     if (holds.isHolding || this.transaction || traits.isBarrier || traits.isOfTransactions) return undefined;
+    this.noteCall();
     if (traits.isSort && isPatternSort(request, this.session.scope)) return undefined;
     if (this.needsDescription(request, traits)) return undefined;
     return holds.hasPins && this.meetsPin([request]) ? undefined : this.session.scope.keysOf(request, traits);
+  }
+
+  private noteCall(): void {
+    const { caller, scope } = this.session;
+    collectorOf(caller.connection).noteCall(scope.literalStarts);
   }
 
   letsPass(request: Pick<Request<Raw>, 'name' | 'args'>): boolean {
@@ -66,6 +73,7 @@ export class Router<Raw> {
     const { holds } = this;
     if (holds.isHolding) return holds.behindTheOthers(() => this.route(request, isExecAhead));
     const traits = traitsOf(request.name);
+    if (!traits.isBarrier || LISTS_KEYS.has(request.name)) this.noteCall();
     if (!this.needsDescription(request, traits)) return this.dispatch(request, traits, isExecAhead);
     const { scope, caller } = this.session;
     const slot = slotOf(scope.keysOf(request, traits)[0]!);

@@ -2,7 +2,7 @@ import { list, onlyKnownOptions, wholeNumber } from '../arguments';
 import type { Creation } from '../collections/creation';
 import type { Caller } from '../commands/command';
 import type { EvictionOptions } from '../layout/eviction';
-import { globToRegExp } from '../layout/key-pattern';
+import { globToRegExp, literalStart } from '../layout/key-pattern';
 import { MAX_SHARDS } from '../layout/routing';
 import { type Bytes, nameToBytes, NO_BYTES, toBytes } from '../redis/bytes';
 import { canReach, type SortPattern } from '../redis/command-options';
@@ -28,6 +28,8 @@ export class Scope {
   readonly creation: Creation | undefined;
   readonly moveWaitMs: number;
   readonly unknownCommands = new UnknownCommands();
+  /** How the names that match each of `keys` begin. */
+  readonly literalStarts: readonly Bytes[];
   private readonly names: Set<Bytes>;
   private readonly starts: Bytes[];
   private readonly patterns: RegExp[];
@@ -41,6 +43,7 @@ export class Scope {
     const shards = wholeNumber('shards', options.shards ?? 1, 1, MAX_SHARDS);
     this.creation = shards > 1 ? { shards, cache, assumeNoEviction } : undefined;
     this.moveWaitMs = wholeNumber('moveWaitMs', options.moveWaitMs ?? 5000, 0);
+    this.literalStarts = keys.map((glob) => (prefix + literalStart(glob)) as Bytes);
     this.names = new Set(keys.map((key) => (prefix + key) as Bytes));
     const isStart = (glob: Bytes): boolean => /^[^*?[\\]*\*$/.test(glob);
     this.starts = keys.filter(isStart).map((glob) => (prefix + glob.slice(0, -1)) as Bytes);

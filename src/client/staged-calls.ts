@@ -79,15 +79,12 @@ function scriptSeesEmptiness({ key, manifest }: Layout): boolean {
 /** Redis deletes a key the moment it is empty, and its TTL with it. These are the calls on one key that may notice. */
 async function findingEmpty(layout: Layout, calls: StageableCall[]): Promise<Set<StageableCall>> {
   const [found, added, removed] = [new Set<StageableCall>(), new Set<Bytes>(), new Set<Bytes>()];
-  const hadTtl = layout.manifest.horizon.at !== null;
-  let mayHaveTtl = hadTtl;
   for (const call of calls) {
     const isOnTtl = call.fields.length === 0;
-    const wouldNotice = isOnTtl || (call.change === 'adds' && mayHaveTtl && removed.size > 0);
-    const mayBeEmpty = added.size === 0 && (removed.size > 0 || !hadTtl);
+    const wouldNotice = isOnTtl || (call.change === 'adds' && removed.size > 0);
+    const mayBeEmpty = added.size === 0;
     if (wouldNotice && mayBeEmpty && (scriptSeesEmptiness(layout) || (await holdsOnly(layout, removed))))
       found.add(call);
-    mayHaveTtl ||= isOnTtl;
     for (const field of call.fields) {
       if (call.change === 'adds') added.add(field);
       else if (call.change === 'removes') {

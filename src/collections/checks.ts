@@ -1,6 +1,7 @@
 import { FENCE } from '../layout/kinds';
 import type { Generation } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
+import { GONE } from '../protocol/gates';
 import { staleLayout } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Trace } from '../redis/command';
@@ -26,6 +27,11 @@ export function fenceStartOf({ stored }: Layout): Bytes {
   return `${FENCE} ${stored}`.slice(0, FENCE_START) as Bytes;
 }
 
+function verdictOfGate(mark: Bytes | null): Verdict {
+  if (mark === null) return 'changed';
+  return mark.startsWith(GONE) ? 'gone' : 'current';
+}
+
 /** Sends one check for all the calls of a tick, ahead of the first. */
 export class TickChecks {
   private readonly fenceStart: Bytes;
@@ -48,17 +54,14 @@ export class TickChecks {
 
   /** On a cluster, a check of the key itself would bring all the traffic back to its node. */
   ofShard(home: Generation, shard: number): Check {
-    const { key, manifest } = this.layout;
+    const { key } = this.layout;
     if (!key.connection.client.isCluster) return this.ofKey();
     const check = this.ofGates[shard];
     if (this.isUnsent(check)) return check;
     const { slot, gate } = key.names.shardKeys(home, shard);
     const request = (trace: Trace): Promise<[Bytes | null]> =>
       key.connection.send(slot, 'HMGET', [gate, 'deadline' as Bytes], trace);
-    const expected = String(manifest.horizon.at ?? '');
-    return (this.ofGates[shard] = this.checkOf(request, ([horizon]) =>
-      horizon === expected ? 'current' : horizon?.startsWith('gone') ? 'gone' : 'changed',
-    ));
+    return (this.ofGates[shard] = this.checkOf(request, ([mark]) => verdictOfGate(mark)));
   }
 
   private isUnsent(check: Check | undefined): check is Check {

@@ -9,7 +9,7 @@ import type { Connection } from '../redis/connection';
 import { joiningRuns, sharingNextRun } from '../redis/shared-runs';
 import { assertCurrent } from './checks';
 import type { Creation } from './creation';
-import { deleteIfEmpty } from './emptiness';
+import { deleteIfEmptied } from './emptiness';
 import type { Whereabouts } from './layout-cache';
 import { LiveKey } from './live-key';
 import type { Effect, Placement } from './placement';
@@ -70,7 +70,7 @@ export class Collection extends LiveKey {
   /** After removals that went past `apply`. */
   async deleteIfEmptied(): Promise<void> {
     const whereabouts = this.peek();
-    if (whereabouts && whereabouts.manifest.horizon.at !== null) await deleteIfEmpty(whereabouts.key, true);
+    if (whereabouts !== null) await deleteIfEmptied(whereabouts ?? (await this.reload()));
   }
 
   /** One client at a time, since all would do the same work. */

@@ -4,6 +4,7 @@ import { create } from '../layout/manifest-scripts';
 import { refuseUnfitCreation } from '../layout/server-fitness';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
+import { listShardedKey } from '../protocol/listing';
 import { tended } from '../protocol/upkeep';
 
 export interface Creation extends EvictionOptions {
@@ -28,7 +29,8 @@ export async function createSharded(key: StoredKey, type: CollectionType, creati
   if (!isAbsent(layout)) return;
   await refuseUnfitCreation(layout, type.name, creation.shards);
   const { manifest } = layout;
-  // Each shard gets its gate with its first horizon.
+  await listShardedKey(key, null);
+  // Whoever loads it next gives each shard its gate.
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number, isApplied: false };
   const changes = { type: type.name, cache: creation.cache ?? false, horizon, lastShards: null };
   await key.swap(

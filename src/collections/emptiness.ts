@@ -13,7 +13,6 @@ import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { sharingNextRun } from '../redis/shared-runs';
 import { reloadLayout } from './layout-cache';
-import type { Placement } from './placement';
 import { placementOf } from './placement-of';
 
 const deletions = sharingNextRun<Layout>();
@@ -22,14 +21,11 @@ const deletions = sharingNextRun<Layout>();
 async function stepToRest(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
   if (manifest.phase === 'copying') return void (await beginRevert(layout, manifest));
-  const barrier = new Barrier(key);
-  try {
-    if (manifest.phase === 'closing') await finishClosing(layout, manifest, barrier);
-    else if (manifest.phase === 'reverting')
-      await finishRevert(layout, new Move(layout, manifest, collectionType(manifest.type)!), barrier);
-  } finally {
-    barrier.close();
-  }
+  // No old element is left for a failover to lose, so nobody waits for the replicas.
+  const barrier = new Barrier(key, undefined, true);
+  if (manifest.phase === 'closing') await finishClosing(layout, manifest, barrier);
+  else if (manifest.phase === 'reverting')
+    await finishRevert(layout, new Move(layout, manifest, collectionType(manifest.type)!), barrier);
 }
 
 async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
@@ -37,7 +33,8 @@ async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
   if (!(await placementOf(layout).isEmpty())) return 'done';
   if (manifest.phase !== 'rest') await stepToRest(layout);
   // A write may come at any moment, so only fences can show that the key is empty.
-  else if (await beginRenewal(layout, manifest.home!, true)) return tended(key).then(() => 'done');
+  else if (await beginRenewal(layout, manifest.home!, { unlessEmpty: true }))
+    return tended(key).then(() => 'done');
   return 'again';
 }
 
@@ -58,9 +55,18 @@ export function deleteIfEmpty(key: StoredKey, onlyWithTtl = false): Promise<Layo
   });
 }
 
-/** After a removal from a key that has a TTL. The removal has been applied, so no failure here is its own. */
-export async function deleteIfEmptied({ key }: Layout, placement: Placement): Promise<void> {
-  if (await placement.isEmpty().catch(() => true)) await deleteIfEmpty(key, true).catch(() => undefined);
+/** After a removal that may have been the last. That has been applied, so no failure here is its own. */
+export async function deleteIfEmptied(layout: Layout): Promise<void> {
+  const { key, manifest } = layout;
+  if (restsOnPlain(manifest)) return;
+  const leftMs = await key.connection.call<number>('PTTL', key.name).catch(() => 0);
+  if (Number(leftMs) < 0) return;
+  if (
+    await placementOf(layout)
+      .isEmpty()
+      .catch(() => true)
+  )
+    await deleteIfEmpty(key, true).catch(() => undefined);
 }
 
 /** Runs `work` again if a sharded key was in its way that turns out to be empty. For the wrappers of other types. */

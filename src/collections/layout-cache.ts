@@ -2,6 +2,7 @@ import { LRUCache } from 'lru-cache';
 import { hasCode } from '../errors';
 import { restsOnPlain } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
+import { noteLayout } from '../protocol/listing';
 import { tended } from '../protocol/upkeep';
 import type { Bytes } from '../redis/bytes';
 import { perDatabase } from '../redis/client-state';
@@ -18,6 +19,11 @@ export type Whereabouts = Layout | null;
 
 export function whereaboutsIn(layout: Layout): Whereabouts {
   return restsOnPlain(layout.manifest) ? null : layout;
+}
+
+/** A layout is kept for as long as it is alike, so its `ttl` says only whether the key had one. */
+function isAlike(one: Layout | undefined, other: Layout | undefined): boolean {
+  return one?.stored === other?.stored && !one?.ttl === !other?.ttl;
 }
 
 // With `max`, the cache would take room for all its entries at once, for each client of the proxy.
@@ -89,7 +95,8 @@ class LayoutTracker {
     this.newestAnswered = number;
     this.isDamaged = !layout;
     const sharded = (layout && whereaboutsIn(layout)) ?? undefined;
-    if (sharded?.stored !== this.layout?.stored) this.layout = sharded;
+    if (!isAlike(sharded, this.layout)) this.layout = sharded;
+    if (layout) void noteLayout(layout);
     this.recreation = layout && recreationOf(layout);
     const { trackers, key } = this;
     if (this.layout || this.isDamaged || this.recreation) trackers.set(key.name, this);

@@ -1,15 +1,15 @@
 import { restsOnPlain } from '../layout/manifest';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
-import { fits } from '../protocol/horizon';
+import { noteLayout } from '../protocol/listing';
 import { isRefusal, Move, staleLayout } from '../protocol/move';
 import { onFence } from '../protocol/resting-scripts';
 import { beginDeletion, beginRenewal } from '../protocol/switching';
-import { tended } from '../protocol/upkeep';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { assertCurrent, fenceStartOf } from './checks';
 import { Collection } from './collection';
+import { deleteIfEmpty } from './emptiness';
 import { LEASE_MS, reloadLayout } from './layout-cache';
 import type { LiveKey } from './live-key';
 import { placementOf } from './placement-of';
@@ -58,7 +58,7 @@ export function readTtl(key: LiveKey, name: Keyword): Promise<number> {
   });
 }
 
-/** As UNLINK. The shards are fenced and freed before it returns. */
+/** As UNLINK. The shards are fenced before it returns. */
 export function removeKey(key: LiveKey): Promise<number> {
   return key.follow('shrink', async (layout) => {
     if (!layout) return Number(await key.sendIfPlain('UNLINK'));
@@ -86,18 +86,27 @@ async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
   }
 }
 
-/** After a change of the fence's TTL. The shards are visited only when their horizon no longer fits. */
-export async function followTtlChange(key: LiveKey, layout: Layout, outcome: number[]): Promise<number> {
-  const [reply, before, leftMs, deadline] = outcome as [number, number, number, number];
-  const isCutShort = leftMs !== NO_TTL && leftMs < LEASE_MS && (before === NO_TTL || leftMs + 1 < before);
-  if (isCutShort) await turnAwayCachedLayouts(key);
-  if (!fits(layout.manifest.horizon, leftMs < 0 ? null : { leftMs, deadline }))
-    await tended(layout.key).then(() => key.reload());
-  return reply;
+/**
+ * After a command has changed the fence's TTL, with the `outcome` of `onFence`. A renewal needs nothing more. Resolves
+ * to false if the key was empty, and so has been deleted instead of keeping its new TTL.
+ */
+export async function followTtlChange(key: LiveKey, layout: Layout, outcome: number[]): Promise<boolean> {
+  const [, before, leftMs, deadline] = outcome as [number, number, number, number];
+  if (leftMs === before) return true;
+  await noteLayout(layout, leftMs === NO_TTL ? null : Math.max(0, deadline));
+  if (leftMs === NO_TTL) {
+    await key.reload();
+    return true;
+  }
+  const isFirstTtl = before === NO_TTL;
+  if (leftMs < LEASE_MS && (isFirstTtl || leftMs + 1 < before)) await turnAwayCachedLayouts(key);
+  else if (isFirstTtl) return !restsOnPlain((await deleteIfEmpty(layout.key, true)).manifest);
+  return true;
 }
 
-export function changeFenceTtl(key: LiveKey, layout: Layout, change: TtlChange): Promise<number> {
-  return runOnFence(layout, change).then((outcome) => followTtlChange(key, layout, outcome));
+export async function changeFenceTtl(key: LiveKey, layout: Layout, change: TtlChange): Promise<number> {
+  const outcome = await runOnFence(layout, change);
+  return (await followTtlChange(key, layout, outcome)) ? outcome[0]! : 0;
 }
 
 /** After a command that was meant to replace a sharded key, which needs no undoing. */
@@ -113,7 +122,7 @@ export function changeTtl(key: LiveKey, change: TtlChange): Promise<number> {
   return key.follow('shrink', async (layout) => {
     if (!layout) return Number(await key.sendIfPlain(change.name, change.args));
     // A key with a TTL is deleted when it is emptied.
-    if (layout.manifest.horizon.at === null && (await isEmptyKey(layout))) return 0;
+    if (!layout.ttl && (await isEmptyKey(layout))) return 0;
     return changeFenceTtl(key, layout, change);
   });
 }

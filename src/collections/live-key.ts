@@ -4,6 +4,7 @@ import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { isRefusal } from '../protocol/move';
 import { typeChecked } from '../protocol/resting-scripts';
+import { recoverLostSwitch } from '../protocol/switching';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
@@ -83,6 +84,7 @@ export class LiveKey {
     const { key, stored, keyType } = layout;
     if (!restsOnPlain(layout.manifest)) {
       if (stored !== refused?.stored) return layout;
+      if (await recoverLostSwitch(layout)) return whereaboutsIn(await this.reload());
       throw key.damaged('its shards are ahead of its manifest, as after a failover');
     }
     if (!expected || keyType === expected.name) return null;

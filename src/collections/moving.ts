@@ -54,8 +54,8 @@ export class Moving implements Placement {
         ? (move.read(answers).then(command.replyFrom) as Promise<Reply>)
         : move.write<Reply>(answers, { name: command.name, grows: command.effect === 'grow' }, args);
     });
-    if (command.effect !== 'shrink' || move.manifest.horizon.at === null) return request;
-    return request.then((reply) => deleteIfEmptied(this.layout, this).then(() => reply));
+    if (command.effect !== 'shrink') return request;
+    return request.then((reply) => deleteIfEmptied(this.layout).then(() => reply));
   }
 
   /** A source's answers never change, so they can be fetched ahead. */

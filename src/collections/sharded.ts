@@ -1,32 +1,26 @@
-import { type Generation, generationsInUse } from '../layout/manifest';
+import { type Generation, generationsInUse, type Transfer } from '../layout/manifest';
 import type { ShardAddress } from '../layout/names';
 import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
-import { setShardHorizon } from '../protocol/horizon';
-import { type ShardCommand, wordFor } from '../protocol/lua';
+import { liveMark, markGate } from '../protocol/gates';
+import type { ShardCommand } from '../protocol/lua';
 import { promisesGates } from '../protocol/missing-shards';
-import { horizonArgs, staleLayout } from '../protocol/move';
-import {
-  dropStray,
-  growBeforeHorizon,
-  restoreHorizon,
-  shrinkBeforeHorizon,
-} from '../protocol/resting-scripts';
+import { staleLayout } from '../protocol/move';
+import { dropStray } from '../protocol/resting-scripts';
+import { repeatIfLost, unconfirmedInto } from '../protocol/shard-transfer';
 import { closeShard } from '../protocol/transitions';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Trace } from '../redis/command';
 import { outcomeUnknown } from '../redis/failures';
-import { type Piece, scriptPiece } from '../redis/script';
+import type { Piece } from '../redis/script';
 import { assertPassed, type Check, TickChecks, type Verdict } from './checks';
 import { deleteIfEmptied } from './emptiness';
-import { foundElement } from './found-element';
 import { LEASE_MS, reloadLayout } from './layout-cache';
 import type { Effect, FieldCommand } from './placement';
 import { Shards } from './shards';
 
 /** After a read that found nothing, this many more send their check along instead of after. */
 const READS_AFTER_A_MISS = 8;
-const WELL_FILLED = 32;
 
 function isMiss(reply: unknown): boolean {
   return reply === null || reply === 0 || reply === '0' || (Array.isArray(reply) && reply.every(isMiss));
@@ -39,8 +33,8 @@ export class Sharded extends Shards {
   readonly tag: string;
   private readonly addresses: ShardAddress[] = [];
   private readonly checks: TickChecks;
-  /** With a TTL: the last write found its element in a well-filled shard, so the next will hardly create that shard. */
-  private readonly isSteady: boolean[] = [];
+  /** The rename that brought the shards here, while a failover could still lose it. */
+  private readonly arrival: Transfer | undefined;
   private missesExpected = 0;
   private firstDoubtAt: number | undefined;
 
@@ -53,6 +47,7 @@ export class Sharded extends Shards {
     this.parts = home.shards;
     this.tag = `s${home.id}`;
     this.checks = new TickChecks(layout);
+    this.arrival = unconfirmedInto(layout.manifest, home);
   }
 
   address(shard: number): ShardAddress {
@@ -66,11 +61,8 @@ export class Sharded extends Shards {
     _?: boolean,
     trace?: Trace,
   ): Promise<Reply> {
-    const { key, manifest } = this.layout;
-    if (manifest.phase === 'rest') return this.sendTo(this.address(shard), command, args, trace);
-    return closeShard(key, manifest, this.home, shard).then(() =>
-      this.sendTo(this.address(shard), command, args, trace),
-    );
+    const send = (): Promise<Reply> => this.sendTo(this.address(shard), command, args, trace);
+    return this.prepare(shard)?.then(send) ?? send();
   }
 
   override apply<Reply>(
@@ -78,11 +70,11 @@ export class Sharded extends Shards {
     fields: readonly Bytes[],
     args: readonly Arg[],
   ): Promise<Reply> {
-    const { key, manifest } = this.layout;
     const shard = this.routeOf(fields[0]!);
-    if (manifest.phase === 'rest') return this.applyAtRest(shard, command, args);
+    const preparing = this.prepare(shard);
+    if (!preparing) return this.applyAtRest(shard, command, args);
     const check = this.checks.ofKey();
-    return Promise.all([closeShard(key, manifest, this.home, shard), check.request]).then(() => {
+    return Promise.all([preparing, check.request]).then(() => {
       assertPassed(check);
       return this.applyAtRest(shard, command, args);
     });
@@ -93,13 +85,15 @@ export class Sharded extends Shards {
     fields: readonly Bytes[],
     args: readonly Arg[],
   ): Promise<Piece> {
+    await this.prepare(this.routeOf(fields[0]!));
+    return super.stage(command, fields, args);
+  }
+
+  /** What must come before a native command on a shard, just after a move or a rename. Undefined if nothing must. */
+  private prepare(shard: number): Promise<unknown> | undefined {
     const { key, manifest } = this.layout;
-    const shard = this.routeOf(fields[0]!);
-    if (manifest.phase !== 'rest') await closeShard(key, manifest, this.home, shard);
-    if (command.effect !== 'grow' || manifest.horizon.at === null) return super.stage(command, fields, args);
-    const { data, gate } = key.names.shardKeys(this.home, shard);
-    const piece = scriptPiece(growBeforeHorizon(this.type), [data, gate], [wordFor(command.name), ...args]);
-    return { ...piece, replyFrom: (reply) => (reply as unknown[])[0] };
+    if (manifest.phase !== 'rest') return closeShard(key, this.home, shard);
+    return this.arrival && repeatIfLost(this.connection, this.arrival, shard);
   }
 
   private applyAtRest<Reply>(
@@ -108,25 +102,20 @@ export class Sharded extends Shards {
     args: readonly Arg[],
   ): Promise<Reply> {
     if (effect === 'read') return this.read(shard, name, args);
-    const hasTtl = this.layout.manifest.horizon.at !== null;
-    if (hasTtl && (effect === 'shrink' || !this.isSteady[shard]))
-      return this.writeBeforeHorizon(shard, name, effect, args);
     const check = this.checks.ofShard(this.home, shard);
-    const { socketsSeen } = this.connection;
-    const onReply = (reply: Reply): Reply | Promise<Reply> => {
-      // A write that was sent again may have found what its first copy made.
-      if (hasTtl && (socketsSeen !== this.connection.socketsSeen || !foundElement(name, args, reply)))
-        this.restoreHorizon(shard);
-      return check.verdict === 'current' ? reply : this.confirm(shard, check, effect).then(() => reply);
-    };
-    return this.sendTo(this.address(shard), name, args, { onReply });
+    const onReply = (reply: Reply): Reply | Promise<Reply> =>
+      check.verdict === 'current' ? reply : this.confirm(shard, check, effect).then(() => reply);
+    const request = this.sendTo<Reply>(this.address(shard), name, args, { onReply });
+    return effect === 'shrink' ? this.afterRemoval(shard, request) : request;
   }
 
-  /** A write without a script may have created the shard. This leaves ahead of whatever its caller does next. */
-  private restoreHorizon(shard: number): void {
-    const { slot, data, gate } = this.layout.key.names.shardKeys(this.home, shard);
-    this.isSteady[shard] = false;
-    this.connection.run(restoreHorizon, slot, [data, gate]).catch(() => undefined);
+  /** Redis deletes a key that is emptied, and its TTL with it. Only a removal that empties its shard can do that. */
+  private async afterRemoval<Reply>(shard: number, removal: Promise<Reply>): Promise<Reply> {
+    const { slot, data } = this.address(shard);
+    const shardsLeft = this.connection.send<number>(slot, 'EXISTS', [data]).catch(() => 0);
+    const reply = await removal;
+    if (!isMiss(reply) && Number(await shardsLeft) === 0) await deleteIfEmptied(this.layout);
+    return reply;
   }
 
   /** A read that finds something needs no check: a flush leaves nothing to find. */
@@ -141,34 +130,22 @@ export class Sharded extends Shards {
     return this.sendTo(this.address(shard), name, args, { onReply });
   }
 
-  private async writeBeforeHorizon<Reply>(
-    shard: number,
-    name: ShardCommand,
-    effect: Effect,
-    args: readonly Arg[],
-  ): Promise<Reply> {
-    const { connection, layout } = this;
-    const { slot, data } = this.address(shard);
-    // On a cluster the script itself looks at the gate.
-    const check = connection.client.isCluster ? undefined : this.checks.ofKey();
-    const script = (effect === 'grow' ? growBeforeHorizon : shrinkBeforeHorizon)(this.type, name);
-    const [reply, hasGate, length] = await connection.run<[Reply, number, number]>(
-      script,
-      slot,
-      [data, `${data}:gate` as Bytes],
-      [wordFor(name), ...args],
-    );
-    this.isSteady[shard] =
-      Number(hasGate) === 1 && Number(length) >= WELL_FILLED && foundElement(name, args, reply);
-    if (check && check.verdict !== 'current') await this.confirm(shard, check, effect);
-    else if (!Number(hasGate)) await this.settleDoubt(shard, 'changed', effect);
-    if (effect === 'shrink' && Number(length) === 0 && !isMiss(reply)) await deleteIfEmptied(layout, this);
-    return reply;
-  }
-
   private async confirm(shard: number, check: Check, effect: Effect): Promise<void> {
     await check.request;
     if (check.verdict !== 'current') await this.settleDoubt(shard, check.verdict!, effect);
+  }
+
+  /** Whether a gate that is missing should be made: in a cache, and for a key that an earlier release left without. */
+  private needsGate({ manifest }: Layout): boolean {
+    if (
+      !this.connection.client.isCluster ||
+      promisesGates(manifest) ||
+      typeof manifest.horizon.at === 'number'
+    )
+      return false;
+    // A cluster is flushed node by node, so the key must have outlasted that.
+    this.firstDoubtAt ??= performance.now();
+    return performance.now() - this.firstDoubtAt >= LEASE_MS;
   }
 
   /** For a command that its shard took, though the check did not pass. It rejects with a refusal if that does not count. */
@@ -183,16 +160,9 @@ export class Sharded extends Shards {
       generationsInUse(manifest).some(({ id }) => id === home.id);
     const layout = await reload();
     if (verdict === 'changed' && isInUse(layout)) {
-      const { horizon } = layout.manifest;
-      if (!connection.client.isCluster && horizon.at === null) return;
-      // A cluster is flushed node by node, so a gate that is missing is made only once the key has outlasted that.
-      const isTooSoon = performance.now() - (this.firstDoubtAt ??= performance.now()) < LEASE_MS;
-      // A gate that the key did have is the only sign of a lost shard, so that is left to `repair`.
-      const leavesMissingGate = isTooSoon || promisesGates(layout.manifest);
-      const args = [...horizonArgs(layout.manifest), Number(leavesMissingGate)];
       // Should this fail, the next call tries again.
-      await setShardHorizon(key, home, shard, args).catch(() => undefined);
-      if (effect === 'shrink' && horizon.at !== null) await deleteIfEmptied(layout, this);
+      if (this.needsGate(layout))
+        await markGate(key, home, shard, liveMark(layout.manifest)).catch(() => undefined);
       return;
     }
     const { slot, data, gate } = key.names.shardKeys(home, shard);

@@ -3,6 +3,7 @@ import type { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
 import { hasCode, KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
+import { collectorOf } from '../protocol/collector/collector';
 import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
@@ -53,9 +54,7 @@ class KeyCall implements Turn {
     else if (whereabouts === undefined) this.group = LOADING;
     else if (!direct.worksAt(whereabouts) || direct.key.isOtherType(whereabouts)) this.group = undefined;
     // A removal may end a key that has a TTL, and that must come before a later write.
-    else if (whereabouts)
-      this.group =
-        direct.mayEmpty && whereabouts.manifest.horizon.at !== null ? whereabouts : whereabouts.stored;
+    else if (whereabouts) this.group = direct.mayEmpty && whereabouts.ttl ? whereabouts : whereabouts.stored;
     // Such a write is refused if the key is absent, where a later call of another kind would go through.
     else this.group = this.effect === 'grow' && direct.key.creation ? CREATING : ON_PLAIN;
     return true;
@@ -128,6 +127,7 @@ export function submit(
   ready?: Promise<Bytes[]>,
 ): void {
   const command = COMMANDS.get(name)!;
+  collectorOf(caller.connection).noteCall(args[0] ?? []);
   let call: Call | undefined;
   try {
     if (!ready) call = prepare(caller, name, args, command);

@@ -98,8 +98,7 @@ function expiry(unitMs: number, isAbsolute: boolean): Command {
       };
       const direct: Direct = {
         key,
-        worksAt: (layout) =>
-          layout ? layout.manifest.horizon.at !== null && leftMs >= LEASE_MS : leftMs > 0,
+        worksAt: (layout) => (layout ? layout.ttl !== null && leftMs >= LEASE_MS : leftMs > 0),
         send: (layout) => (layout ? changeFenceTtl(key, layout, change) : key.sendIfPlain(name, args)),
       };
       return { shape: 'integer', direct, run, staging: leftMs > 0 ? ttlStaging(key, change, 0) : undefined };

@@ -1,6 +1,6 @@
 import { fenceStartOf } from '../collections/checks';
 import type { Collection } from '../collections/collection';
-import { deleteIfEmptied, deleteIfEmpty } from '../collections/emptiness';
+import { deleteIfEmptied } from '../collections/emptiness';
 import type { FieldRequest } from '../collections/fields';
 import type { Whereabouts } from '../collections/layout-cache';
 import { followTtlChange, type TtlChange } from '../collections/life';
@@ -44,8 +44,7 @@ export function fieldStaging(
       const own = pieces.map((piece, at) =>
         normalized(shape, piece.replyFrom ? piece.replyFrom(replies[at]!) : replies[at]),
       );
-      if (command.effect === 'shrink' && whereabouts && whereabouts.manifest.horizon.at !== null)
-        await deleteIfEmptied(whereabouts, placement);
+      if (command.effect === 'shrink' && whereabouts) await deleteIfEmptied(whereabouts);
       if (own.length === 1 || shape === 'status') return own[0]!;
       if (shape === 'integer') return sum(own as number[]);
       const items: Reply[] = [];
@@ -63,7 +62,6 @@ export function fieldStaging(
 export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: number): Staging {
   const stage = (whereabouts: Whereabouts, when: When): Promise<Staged> => {
     const layout = whereabouts!;
-    const mayBeEmpty = layout.manifest.horizon.at === null;
     if (when === 'never')
       return Promise.resolve({ pieces: [], finish: () => Promise.resolve(replyIfAbsent) });
     const finish = async ([outcome]: Reply[]): Promise<Reply> => {
@@ -71,7 +69,6 @@ export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: numbe
       if (numbers.length === 0) return replyIfAbsent;
       // The transaction has been applied, and whoever next uses the key does what fails here.
       await followTtlChange(key, layout, numbers).catch(() => undefined);
-      if (mayBeEmpty && numbers[2]! >= 0) await deleteIfEmpty(layout.key, true).catch(() => undefined);
       return numbers[0]!;
     };
     const args = [fenceStartOf(layout), change.name, ...change.args];

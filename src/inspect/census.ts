@@ -1,3 +1,4 @@
+import { INDEX_SUFFIX } from '../protocol/collector/key-index';
 import { parseCompanion } from '../layout/names';
 import { type Bytes, NO_BYTES, toName } from '../redis/bytes';
 import { HeavyMap, Top } from './bounded';
@@ -149,6 +150,8 @@ export class Census {
   private addCompanion(key: Located, owner: Bytes, suffix: string): void {
     const [, generation, role = 'data'] = SHARD_SUFFIX.exec(suffix) ?? [];
     const kind = generation ? `${generation} ${role}` : suffix.split('.')[0]!;
+    // No command reads or frees a list of the index whole, and it cannot be split.
+    if (suffix.startsWith(INDEX_SUFFIX)) return;
     const isOver = limitsPassed(key.type, key, this.limits).length > 0;
     // There may be millions of split objects, so one gets a row only if a part of it is big.
     const matters = generation

@@ -76,7 +76,9 @@ export async function groupedRows(
         : manifest.source
       : destination(manifest);
     if (live) addRow(name, 'sharded', of(live.id, 'data', 'frozen'), live.shards);
-    const retired = [...manifest.retired, ...left].flatMap(({ id }) => of(id, 'data', 'frozen', 'touched'));
+    const retired = [...manifest.retired, ...manifest.dropped, ...left].flatMap(({ id }) =>
+      of(id, 'data', 'frozen', 'touched'),
+    );
     if (retired.length > 0 || (left.length > 0 && !manifest.remains?.until))
       result.awaitingCleanup.push({
         database,
@@ -98,8 +100,13 @@ export async function groupedRows(
     const [cut, part, chunk] = ['cut', 'part', 'chunk'].map((kind) => groups.get(kind));
     if (cut)
       result.awaitingCleanup.push({ database, key: toName(name), bytes: cut.memory, by: 'migrate cleanup' });
-    if (part) addRow(name, 'object', [part]);
-    if (chunk) addRow(name, 'chunked', [chunk], chunk.keys);
+    const pieces = part ?? chunk;
+    if (pieces && (await connection.call<string>('TYPE', name)) === 'none') {
+      result.awaitingCleanup.push({ database, key: toName(name), bytes: pieces.memory, by: 'maintain' });
+    } else {
+      if (part) addRow(name, 'object', [part]);
+      if (chunk) addRow(name, 'chunked', [chunk], chunk.keys);
+    }
     const generations = [...groups].filter(([kind]) => kind.includes(' '));
     try {
       if (groups.has('chunks')) await new StoredString(connection, name).assertWhole();
@@ -115,7 +122,9 @@ export async function groupedRows(
       addSharded(name, manifest, left, groups);
       await assertNoShardMissing(layout);
       const isNamed = (id: string): boolean =>
-        isSwitching || mentions(manifest, id) || left.some((generation) => generation.id === id);
+        isSwitching ||
+        mentions(manifest, id) ||
+        [...left, ...manifest.dropped].some((generation) => generation.id === id);
       const unnamed = generations.filter(([kind]) => !isNamed(kind.split(' ')[0]!));
       // Those with a TTL go by themselves.
       if (

@@ -101,7 +101,7 @@ export interface ScanReport {
     database: number;
     key: string | Buffer;
     bytes: number;
-    by: 'cleanup' | 'migrate cleanup';
+    by: 'cleanup' | 'migrate cleanup' | 'maintain';
   }[];
   templates: (TemplateRow & { database: number; growthBytes?: number | null })[];
   nodes: NodeRow[];

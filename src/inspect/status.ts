@@ -1,3 +1,4 @@
+import { onlyKnownOptions } from '../arguments';
 import { isAbsent } from '../collections/creation';
 import { ObservedCollection } from '../collections/observed';
 import { hasCode, messageOf } from '../errors';
@@ -8,17 +9,24 @@ import { onKey } from '../move/on-key';
 import { missingKey } from '../move/plan/plan';
 import { hasRemains } from '../move/remains';
 import { collectionType } from '../protocol/collection-types';
+import { NoIndex } from '../protocol/collector/key-index';
+import { allEntries, countDue } from '../protocol/collector/whole-index';
+import { COLLECTION } from '../protocol/listing';
 import { assertNoShardMissing } from '../protocol/missing-shards';
 import { type Progress, readRecord } from '../protocol/progress-record';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
+import { isReplyError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { KeyspaceWalk } from '../redis/keyspace';
+import { COUNTER } from '../structures/counter/state';
+import { CHUNKED_STRING } from '../structures/string/stored-string';
 import { structureOf } from '../structures/structure-of';
 
 const LISTED = ['manifest', 'chunks', 'counter'];
+const LISTED_KINDS = [COLLECTION, CHUNKED_STRING, COUNTER];
 
 export interface KeyStatus {
   key: string | Buffer;
@@ -109,22 +117,54 @@ async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
   };
 }
 
-/** Every sharded key, chunked string and counter, by full name. This scans the whole keyspace. */
-export async function listKeys(client: RedisClient): Promise<(KeyStatus | UnreadableKey)[]> {
-  const connection = Connection.of(client);
-  const names = new Set<Bytes>();
+export interface ListOptions {
+  /** Read the index in place of scanning the keyspace. It lacks keys of an earlier release that nobody has used since. */
+  fromIndex?: boolean;
+  /** Only keys whose names start with this. With `fromIndex`, a user who has rights to only those must give it. */
+  start?: string;
+}
+
+async function namesInKeyspace(connection: Connection): Promise<Bytes[]> {
+  const names: Bytes[] = [];
   for await (const page of new KeyspaceWalk(connection, { match: '*:ks*:[mc]*' as Bytes }).pages()) {
-    for (const companion of page.map(parseCompanion)) {
-      if (companion && LISTED.includes(companion.suffix) && companion.key.startsWith(connection.prefix))
-        names.add(companion.key);
-    }
+    for (const companion of page.map(parseCompanion))
+      if (companion && LISTED.includes(companion.suffix)) names.push(companion.key);
   }
+  return names;
+}
+
+async function namesInIndex(connection: Connection, start: Bytes): Promise<Bytes[]> {
+  const entries = await allEntries(connection, start);
+  return entries.filter(({ kind }) => LISTED_KINDS.includes(kind)).map(({ key }) => key);
+}
+
+/** Every sharded key, chunked string and counter, by full name. */
+export async function listKeys(
+  client: RedisClient,
+  options: ListOptions = {},
+): Promise<(KeyStatus | UnreadableKey)[]> {
+  onlyKnownOptions('listKeys', options, ['fromIndex', 'start']);
+  const connection = Connection.of(client);
+  const start = connection.fullKey(options.start ?? '');
+  const found = await (options.fromIndex ? namesInIndex(connection, start) : namesInKeyspace(connection));
+  const names = new Set(found.filter((name) => name.startsWith(start)));
   const statuses = await fanOutOver(
     [...names].sort(),
     (name) => statusOrProblem(new StoredKey(connection, name)),
     4,
   );
   return statuses.filter((status) => status !== undefined);
+}
+
+/** How many keys the collector is due to look at. Null if this user may not read their index. */
+export async function countAwaitingCollection(client: RedisClient, start = ''): Promise<number | null> {
+  const connection = Connection.of(client);
+  try {
+    return await countDue(connection, connection.fullKey(start));
+  } catch (error) {
+    if (error instanceof NoIndex || isReplyError(error, 'NOPERM')) return null;
+    throw error;
+  }
 }
 
 export async function statusOrProblem(key: StoredKey): Promise<KeyStatus | UnreadableKey | undefined> {

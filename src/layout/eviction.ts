@@ -53,11 +53,17 @@ async function recentPolicies(connection: Connection): Promise<PrimaryInfo[]> {
   return known.nodes;
 }
 
-/** Whether a TTL could get a shard evicted by itself. Where INFO does not say, it could. */
-export async function isTtlRisky(connection: Connection): Promise<boolean> {
-  return (await infoOfPrimaries(connection, 'MEMORY')).some(
-    (node) => !reportsEviction(node) || evicts(node, true),
-  );
+/** Whether the server may evict a key that has a TTL, and leave the keys beside it. Where INFO does not say, it may. */
+export async function mayEvictKeysWithTtl(connection: Connection): Promise<boolean> {
+  const { at, nodes } = lastRead(connection);
+  const recent = performance.now() - at < POLICY_FRESH_MS ? nodes : await recentPolicies(connection);
+  return recent.some((node) => !reportsEviction(node) || (evicts(node, true) && !evicts(node, false)));
+}
+
+/** Whether a key with a TTL that is gone too early may have been evicted. */
+export async function mayHaveEvicted(connection: Connection): Promise<boolean> {
+  const nodes = await infoOfPrimaries(connection, 'STATS');
+  return nodes.some(({ info }) => info?.evicted_keys !== '0');
 }
 
 /** For a wrapper that is about to spread a new value over several keys. */

@@ -22,6 +22,8 @@ export function fromFormat1(parsed: object): Manifest {
     stamp: '',
     horizon: { at: null, number: deadlineNumber, isApplied: !mayExpire, safeUntil: null, deadline },
     retired: [...retired, ...cleaned.map((generation) => ({ ...generation, plain: false }))],
+    dropped: [],
+    unconfirmed: [],
     cleaned: [],
     ended: [],
     lastShards: null,

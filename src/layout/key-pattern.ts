@@ -18,6 +18,11 @@ function translate(token: string): string {
   return `[${negation}${ranges}]`;
 }
 
+/** How every name that matches begins. */
+export function literalStart(glob: Bytes): Bytes {
+  return /^[^*?[\\]*/.exec(glob)![0] as Bytes;
+}
+
 export function globToRegExp(glob: Bytes): RegExp {
   const [first, ...rest] = glob.replace(/\*+|\[(?:\\[^]|[^\]\\])*\]|\\[^]|[^]/g, translate).split('*');
   // What is between two stars takes its earliest place for good, or several stars would try every combination.

@@ -24,7 +24,7 @@ return { redis.call('GET', KEYS[2]), keyType, ttl, ttl >= 0 and redis.call('PEXP
 /**
  * Defines isAsExpected and storeAt, for the compare-and-swap whose keys start at `k` and whose arguments at `a`.
  * KEYS: user key, manifest.  ARGV: expected manifest ('' if none), '1' if it is in the key's fence too, next
- * manifest, when that expires: epoch milliseconds, 'DAY' or '' for never.
+ * manifest, when that expires: 'DAY', or '' for never.
  */
 export const SWAPS = `${KEY_FENCE}
 local function isAsExpected(k, a)
@@ -32,8 +32,7 @@ local function isAsExpected(k, a)
 end
 local function storeAt(k, a, fenced)
   redis.call('SET', KEYS[k + 1], ARGV[a + 2])
-  if ARGV[a + 3] == 'DAY' then redis.call('PEXPIRE', KEYS[k + 1], ${DAY_MS})
-  elseif ARGV[a + 3] ~= '' then redis.call('PEXPIREAT', KEYS[k + 1], ARGV[a + 3]) end
+  if ARGV[a + 3] == 'DAY' then redis.call('PEXPIRE', KEYS[k + 1], ${DAY_MS}) end
   if fenced then redis.call('SET', KEYS[k], KEY_FENCE .. ARGV[a + 2], 'KEEPTTL') end
   return 1
 end

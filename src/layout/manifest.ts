@@ -16,13 +16,22 @@ export interface Generation extends ShardSet {
   readonly gated?: true;
 }
 
-/** The key's own TTL is the truth. Its other keys expire later, at its horizon, and that only collects garbage. */
+/** A generation of a key that has ended. The collector frees it once the replicas know of that. */
+export interface Dropped extends Generation {
+  /** How long its fences then stay. */
+  readonly fenceMs: number;
+}
+
+/**
+ * What the shards' gates are to say. Earlier releases gave each shard a TTL a little past the key's, its horizon,
+ * and kept it there. This release only takes such a TTL off, in a way that they understand.
+ */
 export interface Horizon {
-  /** Epoch milliseconds; null if the key has no TTL; 'held' if it has one, but a shard with a TTL could be evicted. */
+  /** Null or 'held' if the shards have no TTL. Otherwise when they expire, in epoch milliseconds. */
   readonly at: number | 'held' | null;
-  /** Rises with each change, so that a late caller changes nothing. */
+  /** Rises with each change of the gates, so that a late caller changes nothing. */
   readonly number: number;
-  /** Every shard has it. */
+  /** Every shard has a gate that says so. */
   readonly isApplied: boolean;
   /** The first time at which some shard may expire. */
   readonly safeUntil: number | null;
@@ -30,13 +39,15 @@ export interface Horizon {
   readonly deadline: number | null;
 }
 
-/** What a raw DEL, a raw SET or an expiry left behind. */
+/** What a raw DEL or SET left behind, from which the key can be restored. */
 export interface Remains {
   readonly type: CollectionName;
   readonly phase: Phase;
   readonly deadline: number | null;
-  /** Null if it stays until cleanup. */
+  /** When its shards expire, if an earlier release gave them a TTL. */
   readonly until: number | null;
+  /** When the collector frees it. Earlier releases did not say. */
+  readonly freeAt?: number;
 }
 
 export interface Common {
@@ -53,6 +64,10 @@ export interface Common {
   readonly horizon: Horizon;
   /** Old copies that await cleanup. */
   readonly retired: readonly Generation[];
+  /** They are stored among the old copies, where earlier releases keep them too. */
+  readonly dropped: readonly Dropped[];
+  /** On a cluster: renames of shards that a failover could still lose, and that are then repeated. */
+  readonly unconfirmed: readonly Transfer[];
   /** The last few generations that were freed, for a runner that wakes up late. */
   readonly cleaned: readonly ShardSet[];
   /** The last few that were in use when the key was deleted. */
@@ -94,12 +109,14 @@ export interface Transfer {
 /** A step that takes effect at one instant for every client: whoever meets it finishes it before going on. */
 export interface Switching {
   readonly phase: 'switching';
-  /** These are freed. */
+  /** These have ended. */
   readonly outgoing: readonly Generation[];
   readonly transfer: Transfer | null;
   readonly then: Phase;
   /** The key is deleted instead, if the transfer finds it empty. */
   readonly unlessEmpty?: boolean;
+  /** The transfer undoes a switch that a failover lost, so it fetches each shard from wherever that put it. */
+  readonly recovers?: boolean;
 }
 
 export type Phase = Resting | Copying | Reverting | Closing;
@@ -120,6 +137,8 @@ export const NEVER_MOVED: Manifest = {
   cache: false,
   horizon: NO_HORIZON,
   retired: [],
+  dropped: [],
+  unconfirmed: [],
   cleaned: [],
   ended: [],
   lastShards: null,
@@ -173,6 +192,8 @@ const COMMON_FIELDS = [
   'cache',
   'horizon',
   'retired',
+  'dropped',
+  'unconfirmed',
   'cleaned',
   'ended',
   'lastShards',
@@ -228,8 +249,37 @@ export function onDeletion(manifest: Manifest): Partial<Common> {
   };
 }
 
+/** Whether a deletion or a rename has left work that must wait until the replicas have it. */
+export function awaitsReplicas({ dropped, unconfirmed }: Common): boolean {
+  return dropped.length > 0 || unconfirmed.length > 0;
+}
+
+/** Whether the collector has work to do for a key, apart from its own life. */
+export function hasLeftovers(manifest: Common): boolean {
+  return awaitsReplicas(manifest) || manifest.remains !== null;
+}
+
 export function encodeManifest(manifest: StoredManifest): Bytes {
-  return JSON.stringify(manifest) as Bytes;
+  const { retired, dropped, unconfirmed } = manifest;
+  return JSON.stringify({
+    ...manifest,
+    retired: [...retired, ...dropped],
+    dropped: undefined,
+    unconfirmed: unconfirmed.length > 0 ? unconfirmed : undefined,
+  }) as Bytes;
+}
+
+function isDropped(generation: Generation): generation is Dropped {
+  return 'fenceMs' in generation;
+}
+
+function fromFormat2(parsed: StoredManifest): StoredManifest {
+  return {
+    ...parsed,
+    retired: parsed.retired.filter((generation) => !isDropped(generation)),
+    dropped: parsed.retired.filter(isDropped),
+    unconfirmed: parsed.unconfirmed ?? [],
+  };
 }
 
 function isGeneration(generation: ShardSet): boolean {
@@ -248,8 +298,9 @@ function isSound(manifest: StoredManifest): boolean {
 /** Undefined if `stored` is not a manifest. */
 export function decodeManifest(stored: Bytes, key: Bytes): StoredManifest | undefined {
   const parsed = parseRecord<StoredManifest>('collection', stored, quoted(key), isSound);
-  const manifest = parsed?.format === 1 ? fromFormat1(parsed) : parsed;
-  if (!manifest || manifest.keyHash === hashField(key)) return manifest;
+  if (!parsed) return undefined;
+  const manifest = parsed.format === 1 ? fromFormat1(parsed) : fromFormat2(parsed);
+  if (manifest.keyHash === hashField(key)) return manifest;
   throw new KeyshardError(
     'LAYOUT_DAMAGED',
     `${quoted(key)} holds the fence of another sharded key, whose data has not moved with it. Rename it back.`,

@@ -8,6 +8,7 @@ import type { Script } from '../redis/script';
 import {
   decodeManifest,
   encodeManifest,
+  hasLeftovers,
   type Manifest,
   NEVER_MOVED,
   onDeletion,
@@ -59,9 +60,12 @@ const RESTORE_ATTEMPTS = 10;
 
 /** When a manifest expires, as SWAPS takes it. It outlasts all that it names. */
 function expiryOf(manifest: StoredManifest): Arg {
-  const { horizon, retired, remains } = manifest;
-  if (!restsOnPlain(manifest) || retired.length > 0) return typeof horizon.at === 'number' ? horizon.at : '';
-  return remains?.until === null ? '' : 'DAY';
+  return namesNothing(manifest) ? 'DAY' : '';
+}
+
+/** Whether a key has no data beside it, of this life or an earlier one. */
+export function namesNothing(manifest: StoredManifest): boolean {
+  return restsOnPlain(manifest) && manifest.retired.length === 0 && !hasLeftovers(manifest);
 }
 
 /** The arguments of one compare-and-swap. */

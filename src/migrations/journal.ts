@@ -35,6 +35,11 @@ export class Journal {
     await this.set(key, '');
   }
 
+  /** For a key that is gone, with all that it had. */
+  async forget(key: Bytes): Promise<void> {
+    await this.connection.call('HDEL', this.bucket(shardOf(key, BUCKETS)), key);
+  }
+
   async *pages(): AsyncGenerator<Element[]> {
     const walk = new CursorWalk(this.connection, BUCKETS, 2, (index, cursor, count, trace) =>
       this.connection.send(this.ledger.slot, 'HSCAN', [this.bucket(index), cursor, 'COUNT', count], trace),

@@ -1,9 +1,10 @@
 import { invalidArgument } from '../arguments';
-import { globToRegExp, KeyPattern } from '../layout/key-pattern';
+import { globToRegExp, KeyPattern, literalStart } from '../layout/key-pattern';
 import { parseCompanion } from '../layout/names';
 import type { Watched } from '../move/rehearsal/direct-calls';
 import { type Bytes, nameToBytes, toBytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
+import { fanOutOver } from '../redis/fan-out';
 import { escapeGlob, KeyspaceWalk } from '../redis/keyspace';
 import { printable } from '../redis/quoting';
 import type { MigrationContext } from './migration';
@@ -80,6 +81,11 @@ export async function* selected(
   yield [name];
 }
 
+/** How the names of the selected keys begin. */
+export function startOfSelection({ key, match }: Selection): Bytes {
+  return match === undefined ? toBytes(key) : literalStart(toBytes(match));
+}
+
 export function matcherOf(
   connection: Connection,
   { key, match }: Selection,
@@ -92,12 +98,29 @@ export function matcherOf(
   return { matches: (name) => pattern.test(name) && !parseCompanion(name) };
 }
 
-/** Pages of the selected keys that may have a manifest. */
-export async function* manifestsOf(
+/** Pages of the selected keys, and of those that are gone and have left a manifest. It takes one walk. */
+export async function* selectedOrLeft(
   context: MigrationContext,
   { key, match }: Selection,
 ): AsyncGenerator<Bytes[]> {
-  if (match === undefined) return void (yield [context.connection.fullKey(key)]);
-  for await (const page of companionsMatching(context, toBytes(match)))
-    yield page.flatMap(({ key, suffix }) => (suffix === 'manifest' ? [key] : []));
+  const { connection } = context;
+  if (match === undefined) {
+    yield [connection.fullKey(key)];
+    return;
+  }
+  const pattern = new KeyPattern((escapeGlob(connection.prefix) + toBytes(match)) as Bytes);
+  const keyToVisit = async (name: Bytes): Promise<Bytes[]> => {
+    const companion = parseCompanion(name);
+    if (!companion) return name === context.ledgerKey ? [] : [name];
+    const isLeft =
+      companion.suffix === 'manifest' && Number(await connection.call('EXISTS', companion.key)) === 0;
+    return isLeft ? [companion.key] : [];
+  };
+  for await (const page of paced(context, pattern.coarse))
+    yield (
+      await fanOutOver(
+        page.filter((name) => pattern.matches(name)),
+        keyToVisit,
+      )
+    ).flat();
 }

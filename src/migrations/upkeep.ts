@@ -1,16 +1,19 @@
-import { destination, generationsInUse } from '../layout/manifest';
-import type { Layout } from '../layout/stored-key';
+import { destination, hasLeftovers } from '../layout/manifest';
+import { DAY_MS } from '../layout/manifest-scripts';
+import { type Layout, namesNothing, StoredKey } from '../layout/stored-key';
 import { abortStoredKey } from '../move/abort';
 import { cleanupStoredKey } from '../move/cleanup';
-import { hasRemains } from '../move/remains';
 import { Split } from '../move/split';
+import { collectDue, listIfUnknown } from '../protocol/collector/whole-index';
+import { leftoversOf, lifeOf } from '../protocol/listing';
 import { readRecord } from '../protocol/progress-record';
 import type { Bytes } from '../redis/bytes';
+import { fanOutOver } from '../redis/fan-out';
 import { serverTime } from '../redis/nodes';
 import type { Journal } from './journal';
 import type { MigrationContext } from './migration';
 
-// What `maintain` does for one key that has been sharded.
+// What `maintain` does for keys that have been sharded.
 
 const WEEK_MS = 7 * 86_400_000;
 
@@ -39,10 +42,9 @@ export async function freeWhenDue(
   { key, manifest }: Layout,
   retentionMs: number,
 ): Promise<number | undefined> {
-  const { retired, remains } = manifest;
-  const newest = remains ? generationsInUse(remains.phase).at(-1) : retired.at(-1);
-  // Remains with a deadline go by themselves, and until then can be restored.
-  if (!newest || (remains?.until && (await hasRemains(key, manifest)))) return undefined;
+  const newest = manifest.retired.at(-1);
+  // What a raw DEL left can be restored for its day, and a cleanup would free that too.
+  if (!newest || manifest.remains) return undefined;
   const { connection, names } = key;
   const [note, now] = [names.companion(`kept.${newest.id}`), await serverTime(connection, names.slot)];
   const since = await connection.call<Bytes | null>(
@@ -58,6 +60,42 @@ export async function freeWhenDue(
   const { bytesFreed } = await cleanupStoredKey(key);
   await connection.call('UNLINK', note);
   return bytesFreed ?? 0;
+}
+
+/** Lists a key of an earlier release, or one whose TTL a raw command has cut. */
+export async function keepListed({ key, manifest, ttl }: Layout): Promise<void> {
+  if (!namesNothing(manifest)) await listIfUnknown(key.connection, lifeOf(key), ttl?.deadline ?? null);
+  if (hasLeftovers(manifest)) await listIfUnknown(key.connection, leftoversOf(key), null);
+}
+
+/** Runs the collector on the index of the keys that start with `start`, without the client's prefix. */
+export function collectFor({ connection, pacer, checkpoint }: MigrationContext, start: Bytes): Promise<void> {
+  const beforeBatch = (): Promise<void> => pacer.turn(0, checkpoint);
+  return collectDue(connection, (connection.prefix + start) as Bytes, { beforeBatch });
+}
+
+/** For a day, a client may make a deleted key again with its shards, and `down` must then still know of it. */
+async function hasBeenGoneFor(key: StoredKey, ms: number): Promise<boolean> {
+  const { connection, name, names } = key;
+  if (Number(await connection.call('EXISTS', name)) === 1) return false;
+  // A manifest has a TTL, of a day, from when it names nothing more.
+  const leftMs = Number(await connection.call('PTTL', names.manifest));
+  return leftMs === -2 || (leftMs >= 0 && DAY_MS - leftMs >= ms);
+}
+
+/** Forgets the keys that have been gone for `retentionMs`. A key that was merged is remembered, so that it stays plain. */
+export async function pruneJournal(
+  { connection, journal, checkpoint }: MigrationContext,
+  retentionMs: number,
+): Promise<void> {
+  for await (const notes of journal.pages()) {
+    await checkpoint(null);
+    await fanOutOver(notes, async ([name, note]) => {
+      const key = new StoredKey(connection, name);
+      if (note.endsWith(ROLLED_BACK)) await isRolledBack(await key.load(), journal);
+      else if (await hasBeenGoneFor(key, retentionMs)) await journal.forget(name);
+    });
+  }
 }
 
 const ROLLED_BACK = ' rolled back';

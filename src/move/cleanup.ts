@@ -1,5 +1,7 @@
 import { memoryOf } from '../collections/memory-usage';
+import { awaitsReplicas } from '../layout/manifest';
 import type { StoredKey } from '../layout/stored-key';
+import { confirmLeftovers } from '../protocol/leftovers';
 import { cleanRetired } from '../protocol/transitions';
 import type { RedisClient } from '../redis/client';
 import { assertExists, onKey } from './on-key';
@@ -22,6 +24,7 @@ export function cleanupStoredKey(key: StoredKey): Promise<CleanupResult> {
   return new Runner(key, {}).drive(async (layout): Promise<Decision<CleanupResult>> => {
     const { retired, remains } = layout.manifest;
     assertExists(layout);
+    if (awaitsReplicas(layout.manifest)) return confirmLeftovers(layout).then(() => 'look again');
     if (retired.length === 0 && !remains) return { result: { freed, bytesFreed } };
     freed = Math.max(freed, retired.length + Number(remains !== null));
     const parts = remains

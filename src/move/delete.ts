@@ -11,6 +11,10 @@ import {
 } from '../layout/manifest';
 import type { StoredKey } from '../layout/stored-key';
 import { checkPaceOptions, Pacer, stopOn } from '../pacing/pacer';
+import { collectorOf } from '../protocol/collector/collector';
+import type { Subject } from '../protocol/collector/entries';
+import { indexOf } from '../protocol/collector/key-index';
+import { leftoversOf, lifeOf } from '../protocol/listing';
 import { STEPS_IN_FLIGHT } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
 import { type Bytes, toName } from '../redis/bytes';
@@ -85,7 +89,14 @@ async function deleteUnsharded(
     await drainKey?.(name);
     await connection.call('UNLINK', name);
   }
+  // A move that could not start has left an entry, and no manifest.
+  if (purge) await unlist(key, [structure?.subject ?? lifeOf(key)]);
+  else if (structure) await collectorOf(connection).noteGone(structure.subject);
   return existed;
+}
+
+async function unlist({ connection }: StoredKey, subjects: Subject[]): Promise<void> {
+  for (const subject of subjects) await indexOf(connection).remove(subject);
 }
 
 async function drainGenerations(
@@ -122,6 +133,7 @@ function holdingData(manifest: StoredManifest): Generation[] {
   return [
     ...inUse,
     ...manifest.retired,
+    ...manifest.dropped,
     ...(manifest.remains ? generationsInUse(manifest.remains.phase) : []),
   ];
 }
@@ -144,4 +156,5 @@ async function purgeSharded(
   }
   await drainKey?.(key.name);
   await connection.send(names.slot, 'UNLINK', [key.name, names.progress, names.manifest]);
+  await unlist(key, [lifeOf(key), leftoversOf(key)]);
 }

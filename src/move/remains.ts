@@ -3,6 +3,7 @@ import { KeyshardError } from '../errors';
 import { type Manifest, revise } from '../layout/manifest';
 import { SWAP } from '../layout/manifest-scripts';
 import { StoredKey, swapArgs } from '../layout/stored-key';
+import { listShardedKey } from '../protocol/listing';
 import { beginRenaming, onComeback } from '../protocol/switching';
 import { cleanRetired } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
@@ -61,6 +62,7 @@ export async function restoreRemains(key: StoredKey): Promise<Bytes | undefined>
     const { deadline } = manifest.remains!;
     const soonest = (await serverTime(key.connection, key.names.slot)) + LEAST_TTL_MS;
     const comeback = { ...manifest.remains!, deadline: deadline && Math.max(deadline, soonest) };
+    await listShardedKey(key, comeback.deadline);
     if (manifest.home)
       outcome = (await beginRenaming(layout, manifest.home, await aside.load(), { ifAbsent: true, comeback }))
         ? 2

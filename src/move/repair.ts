@@ -13,10 +13,9 @@ import {
 } from '../layout/manifest';
 import { KEY_FENCE } from '../layout/manifest-scripts';
 import { findDamage, type StoredKey } from '../layout/stored-key';
-import { setShardHorizon } from '../protocol/horizon';
+import { liveMark, markGate } from '../protocol/gates';
 import { describeMissing, findMissingShards, lostShards, missingShards } from '../protocol/missing-shards';
-import { horizonArgs } from '../protocol/move';
-import { onComeback } from '../protocol/switching';
+import { onComeback, recoverLostSwitch } from '../protocol/switching';
 import { publish } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
 import { toName } from '../redis/bytes';
@@ -48,7 +47,7 @@ export interface RepairResult extends Diagnosis {
   setAside?: string | Buffer;
 }
 
-const FENCED_SHARDS = 'shards are frozen for a move that a failover lost';
+const FENCED_SHARDS = 'shards are fenced for a move, a deletion or a rename that a failover lost';
 const DELETED = 'a raw command deleted or replaced it, or it expired, and its shards are still there';
 
 /** KEYS: user key, manifest.  ARGV: the manifest as read, the one to store, '1' to fence the key.  Reply: 0 if it has changed. */
@@ -128,9 +127,7 @@ async function lossBesideFence(
 async function acceptLostShards(key: StoredKey): Promise<void> {
   const { manifest } = await tended(key);
   const missing = await missingShards(key, manifest);
-  await fanOutOver(missing, (shard) =>
-    setShardHorizon(key, destination(manifest)!, shard, horizonArgs(manifest)),
-  );
+  await fanOutOver(missing, (shard) => markGate(key, destination(manifest)!, shard, liveMark(manifest)));
 }
 
 async function anyShardFenced(key: StoredKey, home: Generation): Promise<boolean> {
@@ -140,9 +137,13 @@ async function anyShardFenced(key: StoredKey, home: Generation): Promise<boolean
   return types.includes('string');
 }
 
-/** Frozen shards are valid sources, so a new move to the same count frees them. */
+/** A lost deletion or rename is undone. The shards that a lost move froze are valid sources, so a new move frees them. */
 async function moveAgain(key: StoredKey, observers: Observers): Promise<void> {
   const layout = await tended(key);
+  if (await recoverLostSwitch(layout)) {
+    await tended(key);
+    return;
+  }
   const { manifest } = layout;
   const { shards } = destination(manifest)!;
   if (manifest.phase === 'rest')

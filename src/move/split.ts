@@ -14,6 +14,7 @@ import {
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { checkPaceOptions, Pacer } from '../pacing/pacer';
 import type { CollectionType } from '../protocol/collection-types';
+import { confirmLeftovers } from '../protocol/leftovers';
 import { isRefusal } from '../protocol/move';
 import { publish, revertId } from '../protocol/transitions';
 import { toName } from '../redis/bytes';
@@ -50,7 +51,6 @@ export interface SplitResult {
 
 const OPTIONS = [
   'shards',
-  'expiring',
   'cache',
   'rate',
   'maxWaitMs',
@@ -149,6 +149,8 @@ export class Split {
     const plan = known?.layout.stored === layout.stored ? known.plan : await planMove(layout, this.options);
     if (manifest.phase === 'copying') this.moveId = manifest.target.id;
     else if (plan.action === 'none') return this.done(manifest, false);
+    // A move must not start from shards that a failover could take back to their old names.
+    else if (manifest.unconfirmed.length > 0) await confirmLeftovers(layout);
     else if (this.hasRehearsed || !raisesFence(plan)) await this.begin(layout, manifest.home, plan);
     else {
       this.known = { layout, plan: await rehearsed(this.key, plan, this.options) };

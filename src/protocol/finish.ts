@@ -99,7 +99,7 @@ export async function finishClosing(
   const { home, outgoing } = manifest;
   meter?.begin('close', home.shards);
   const close = (shard: number): Promise<void> =>
-    closeShard(layout.key, manifest, home, shard).then(() => meter?.add(1));
+    closeShard(layout.key, home, shard).then(() => meter?.add(1));
   await barrier.after(() => fanOut(home.shards, close, STEPS_IN_FLIGHT));
   await comeToRest(layout, home, outgoing);
 }

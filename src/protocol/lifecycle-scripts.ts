@@ -1,6 +1,6 @@
 import { SWAP, SWAPS } from '../layout/manifest-scripts';
 import { defineScript } from '../redis/script';
-import { BASICS, FENCE_MS, HORIZON } from './lua';
+import { BASICS, FENCE_MS } from './lua';
 
 /**
  * Publishes a move from a plain key, and freezes the key.
@@ -38,16 +38,14 @@ redis.call('UNLINK', KEYS[4], KEYS[5], KEYS[6])
 return store(false)`,
 );
 
-/** KEYS: data, gate, touched, count.  ARGV: horizon, its number. */
+/** KEYS: 1 data, 2 gate, 3 touched, 4 count. */
 export const close = defineScript(
   'frees',
   BASICS,
-  HORIZON,
   `if redis.call('HEXISTS', KEYS[2], 'state') == 1 or isFence(KEYS[1]) then return end
 redis.call('HSET', KEYS[2], 'state', 'live')
 redis.call('HSETNX', KEYS[2], 'deadline', '')
-redis.call('UNLINK', KEYS[3], KEYS[4])
-expireAt({ KEYS[1], KEYS[2] }, takeHorizon(KEYS[2], ARGV[1], ARGV[2]))`,
+redis.call('UNLINK', KEYS[3], KEYS[4])`,
 );
 
 /**
@@ -57,36 +55,6 @@ export const clean = defineScript(
   'frees',
   BASICS,
   `redis.call('UNLINK', unpack(KEYS))
-redis.call('SET', KEYS[1], FENCE, 'PX', ARGV[1])`,
-);
-
-/**
- * Gives a shard in any state its horizon, and so a gate.
- * KEYS: data, gate; unless it is at rest, then frozen, touched and count.
- * ARGV: horizon, its number, '1' to leave a shard alone that has no gate.
- */
-export const setHorizon = defineScript(
-  'frees',
-  BASICS,
-  HORIZON,
-  `if redis.call('EXISTS', KEYS[2]) == 0 then
-  if isFence(KEYS[1]) then return redis.call('PEXPIRE', KEYS[1], ${FENCE_MS}, 'LT') end
-  if ARGV[3] == '1' then return end
-end
-if ARGV[2] == '0' then redis.call('HSETNX', KEYS[2], 'deadline', '') end
-expireAt(KEYS, takeHorizon(KEYS[2], ARGV[1], ARGV[2]))`,
-);
-
-/**
- * Renames a shard at rest, whatever a lost move has done to it.
- * KEYS: data, gate, frozen, the new data.  ARGV: how long its fence stays.
- */
-export const transfer = defineScript(
-  'frees',
-  BASICS,
-  `local holder = isFence(KEYS[1]) and KEYS[3] or KEYS[1]
-if redis.call('EXISTS', holder) == 1 then redis.call('RENAME', holder, KEYS[4]) end
-redis.call('UNLINK', KEYS[2])
 redis.call('SET', KEYS[1], FENCE, 'PX', ARGV[1])`,
 );
 

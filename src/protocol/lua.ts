@@ -20,36 +20,16 @@ local function slice(first, last) return { unpack(ARGV, first, last or #ARGV) } 
 /** How long the fence of a generation that was moved stays. No client may be frozen for longer in the middle of a call. */
 export const FENCE_MS = 7 * 86_400_000;
 
-/**
- * A gate's `deadline` is its shard's horizon: epoch milliseconds, '' for none, 'held', or 'gone' and perhaps a time.
- * Defines takeHorizon(gate, horizon, number), which gives the one that holds, and expireAt(keys, horizon).
- */
-export const HORIZON = `
-local function takeHorizon(gate, horizon, number)
-  if tonumber(redis.call('HGET', gate, 'deadlineNumber') or 0) >= tonumber(number) then
-    return redis.call('HGET', gate, 'deadline') or ''
-  end
-  redis.call('HSET', gate, 'deadline', horizon, 'deadlineNumber', number)
-  return horizon
-end
-local function expireAt(keys, horizon)
-  local at = string.match(horizon, '%d+')
-  for _, key in ipairs(keys) do
-    if at then redis.call('PEXPIREAT', key, at) else redis.call('PERSIST', key) end
-  end
-end`;
+/** How long a deleted shard's fence stays. A write that comes later finds no gate, or no fence at the user's key, and is repeated. */
+export const DELETED_FENCE_MS = 60_000;
 
-/**
- * Defines freeze, which answers whether the shard is frozen, and all that HORIZON does.
- * A plain source is frozen only by Publish.
- */
-export const FREEZE = `${HORIZON}
-local function freeze(data, gate, frozen, isPlain, horizon, number)
+/** Defines freeze, which answers whether the shard is frozen. A plain source is frozen only by Publish. */
+export const FREEZE = `
+local function freeze(data, gate, frozen, isPlain)
   if not isPlain and not isFence(data) then
     if redis.call('EXISTS', data) == 1 then redis.call('RENAME', data, frozen) end
     redis.call('SET', data, FENCE)
     redis.call('HSET', gate, 'state', 'frozen')
-    if number ~= '0' then expireAt({ data, gate, frozen }, takeHorizon(gate, horizon, number)) end
   end
   return redis.call('HGET', gate, 'state') == 'frozen'
 end`;

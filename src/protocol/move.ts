@@ -1,4 +1,4 @@
-import type { Common, Generation, MovingManifest } from '../layout/manifest';
+import type { Generation, MovingManifest } from '../layout/manifest';
 import type { ShardKeys } from '../layout/names';
 import { shardOf } from '../layout/routing';
 import type { Layout, StoredKey } from '../layout/stored-key';
@@ -42,10 +42,6 @@ export function isRefusal(error: unknown): boolean {
 /** For a refusal that the client itself has reason to give. */
 export function staleLayout(): Error {
   return Object.assign(new Error(`${RELOAD} the layout has changed`), { name: 'ReplyError' });
-}
-
-export function horizonArgs({ horizon }: Common): Arg[] {
-  return [(horizon.at ?? '') as Arg, horizon.number];
 }
 
 /** The shard scripts of one move, copying or reverting. Each rejects with a refusal once the move is over. */
@@ -171,11 +167,7 @@ export class Move {
     trace?: Trace,
   ): Promise<Reply> {
     const { slot, data, gate, frozen } = this.sourceKeys(shard);
-    const head: Arg[] = [
-      Number(this.source.plain),
-      Number(this.manifest.cache),
-      ...horizonArgs(this.manifest),
-    ];
+    const head: Arg[] = [Number(this.source.plain), Number(this.manifest.cache)];
     return this.key.connection.run(script, slot, [data, gate, frozen], head.concat(args), trace);
   }
 
@@ -186,13 +178,7 @@ export class Move {
     trace?: Trace,
   ): Promise<Reply> {
     const { slot, data, gate, touched } = this.sourceKeys(shard);
-    return this.key.connection.run(
-      script,
-      slot,
-      [data, gate, touched],
-      horizonArgs(this.manifest).concat(args),
-      trace,
-    );
+    return this.key.connection.run(script, slot, [data, gate, touched], [...args], trace);
   }
 
   private withAnswers<Reply>(script: Script, { fields, answers }: Answers, rest: Arg[] = []): Promise<Reply> {
@@ -213,7 +199,7 @@ export class Move {
       const origin = key.names.shardKeys(manifest.origin, shard);
       keys.push(origin.data, origin.gate, origin.frozen);
     }
-    const head: Arg[] = [...horizonArgs(manifest), Number(isReverting && manifest.origin.plain)];
+    const head: Arg[] = [Number(isReverting && manifest.origin.plain)];
     return { slot, keys, head };
   }
 }

@@ -54,8 +54,6 @@ local function open()
   if not isCurrent then redis.call('DEL', progress) end
   if move ~= ARGV[1] then return false end
   redis.call('HSET', progress, 'move', move)
-  local expiresAt = redis.call('PEXPIRETIME', KEYS[2])
-  if expiresAt >= 0 then redis.call('PEXPIREAT', progress, string.format('%.0f', expiresAt)) else redis.call('PERSIST', progress) end
   return true
 end
 local function record(now)

@@ -3,27 +3,6 @@ import { defineScript } from '../redis/script';
 import { BASICS, RELOAD, typedScript } from './lua';
 
 /**
- * A write to a shard of a key that has a TTL. It may create the shard, which then needs its horizon.
- * KEYS: data, gate.  ARGV: the user's command and what follows its key.
- * Reply: the command's, 1 if the shard has a gate, its length.
- */
-const WRITE_BEFORE_HORIZON = `local data, horizon = KEYS[1], redis.call('HGET', KEYS[2], 'deadline')
-if horizon and string.byte(horizon) == string.byte('gone') then return reload() end
-local reply = userCommand(data, 1)
-if failed(reply) then return reply end
-if tonumber(horizon or '') then redis.call('PEXPIREAT', data, horizon, 'NX') end
-return { reply, horizon and 1 or 0, redis.call(LENGTH, data) }`;
-export const growBeforeHorizon = typedScript('grows', WRITE_BEFORE_HORIZON);
-export const shrinkBeforeHorizon = typedScript('frees', WRITE_BEFORE_HORIZON);
-
-/** For a shard that a write without a script may have created.  KEYS: data, gate. */
-export const restoreHorizon = defineScript(
-  'frees',
-  `local horizon = redis.call('HGET', KEYS[2], 'deadline')
-if tonumber(horizon or '') then redis.call('PEXPIREAT', KEYS[1], horizon, 'NX') end`,
-);
-
-/**
  * For a write to a generation that is no longer in use. It removes a shard that only such writes can have made.
  * KEYS: data, gate.  Reply: 1 if the shard has been fenced since, and so the write came in time.
  */

@@ -1,7 +1,11 @@
 import { createHash } from 'node:crypto';
 import {
+  awaitsReplicas,
   type Common,
+  type Dropped,
+  freshGeneration,
   type Generation,
+  generationsInUse,
   generationsWithData,
   type Horizon,
   lastFew,
@@ -15,26 +19,40 @@ import {
   type Switching,
   type Transfer,
 } from '../layout/manifest';
-import { type Layout, StoredKey, swapArgs } from '../layout/stored-key';
-import { type Bytes, toBuffer, toBytes } from '../redis/bytes';
-import type { Connection } from '../redis/connection';
-import { fanOut } from '../redis/fan-out';
-import { Barrier } from './barrier';
-import { beginRename, beginReplacement, endSwitch, transfer } from './lifecycle-scripts';
-import { FENCE_MS } from './lua';
+import { type Layout, type StoredKey, swapArgs } from '../layout/stored-key';
+import { type Bytes, toBuffer } from '../redis/bytes';
+import { fanOut, fanOutOver } from '../redis/fan-out';
+import { collectorOf } from './collector/collector';
+import { beginRename, beginReplacement, endSwitch } from './lifecycle-scripts';
+import { leftoversOf, listShardedKey } from './listing';
+import { DELETED_FENCE_MS, FENCE_MS } from './lua';
+import {
+  hasForwardingFence,
+  repeatLostTransfers,
+  setShardsAside,
+  transferShards,
+  unconfirmedInto,
+} from './shard-transfer';
 import { freeGenerations } from './transitions';
 
 // Deleting, replacing and renaming a sharded key. Each starts with one swap, and anyone may finish it.
 
-/** A write that comes later than this finds no gate, or no fence at the user's key, and is repeated. */
-const DELETED_FENCE_MS = 60_000;
-const TRANSFERRED_FENCE_MS = 3_600_000;
+/** The scripts of a move check nothing but its shards, so those need their fences for as long as a process may be frozen. */
+function fenceMsFor(ended: readonly Generation[]): number {
+  return ended.length > 1 ? FENCE_MS : DELETED_FENCE_MS;
+}
+
+/** A manifest's `dropped`, with some more. */
+export function dropping({ dropped }: Common, more: readonly Generation[], fenceMs = FENCE_MS): Dropped[] {
+  const added = more.filter(({ id }) => !dropped.some((generation) => generation.id === id));
+  return [...dropped, ...added.map((generation) => ({ ...generation, fenceMs }))];
+}
 
 function endOf({ key }: Layout, generation: Generation): Transfer['from'] {
   return { key: toBuffer(key.name).toString('hex'), generation };
 }
 
-/** Its id follows from the old one's, so that a swap which a failover lost can be repeated. */
+/** Its id follows from the old one's, as earlier releases expect. */
 function successorOf({ id, shards }: Generation): Generation {
   return { id: createHash('sha1').update(id).digest('hex').slice(0, 12), shards, plain: false, gated: true };
 }
@@ -68,24 +86,40 @@ export async function beginReplacing(layout: Layout, plainKey: Bytes): Promise<n
 }
 
 /** Gives a key at rest a new generation, without copying, which turns away every client that has the old one cached. */
-export function beginRenewal(layout: Layout, home: Generation, unlessEmpty = false): Promise<boolean> {
+export function beginRenewal(
+  layout: Layout,
+  home: Generation,
+  purpose: Pick<Switching, 'unlessEmpty' | 'recovers'> = {},
+): Promise<boolean> {
   const { manifest } = layout;
-  const next = successorOf(home);
+  // What was lost may have used the successor's id already.
+  const next = purpose.recovers ? freshGeneration(home.shards) : successorOf(home);
   const transfer = { from: endOf(layout, home), to: endOf(layout, next) };
   const phase = {
     phase: 'switching',
     outgoing: [],
     transfer,
     then: { phase: 'rest', home: next },
-    unlessEmpty,
+    ...purpose,
   } as const;
-  return layout.key.swap(
-    layout,
-    revise(manifest, phase, {
-      horizon: toBeApplied(manifest.horizon),
-      cleaned: lastFew(...manifest.cleaned, home),
-    }),
+  const changes = { horizon: toBeApplied(manifest.horizon), cleaned: lastFew(...manifest.cleaned, home) };
+  return layout.key.swap(layout, revise(manifest, phase, changes));
+}
+
+/**
+ * For when shards refuse a manifest that has not changed. If a failover lost a deletion or a rename that they have
+ * seen, a key at rest gets its shards back. A move cannot go on, so there the deletion is repeated.
+ * Resolves to false if that is not what happened.
+ */
+export async function recoverLostSwitch(layout: Layout): Promise<boolean> {
+  const { key, manifest } = layout;
+  const found = await fanOutOver(generationsInUse(manifest), (generation) =>
+    hasForwardingFence(key, generation),
   );
+  if (!found.includes(true)) return false;
+  if (manifest.phase === 'rest') await beginRenewal(layout, manifest.home!, { recovers: true });
+  else await beginDeletion(layout);
+  return true;
 }
 
 /** Renames a key at rest. With `comeback`, its old name then gets those remains, and is not free. */
@@ -98,6 +132,7 @@ export async function beginRenaming(
   const { type, cache, horizon, retired } = from.manifest;
   const next = successorOf(home);
   const transfer = { from: endOf(from, home), to: endOf(to, next) };
+  const earlier = unconfirmedInto(from.manifest, home);
   const leaving = revise(
     from.manifest,
     { phase: 'switching', outgoing: retired, transfer, then: comeback?.phase ?? PLAIN },
@@ -117,6 +152,7 @@ export async function beginRenaming(
       cache,
       horizon: toBeApplied(horizon, to.manifest.horizon),
       lastShards: null,
+      unconfirmed: [...to.manifest.unconfirmed, ...(earlier ? [earlier] : [])],
     },
   );
   const args = [
@@ -125,26 +161,14 @@ export async function beginRenaming(
     comeback?.deadline ?? -1,
     Number(ifAbsent),
   ];
+  await listShardedKey(to.key, from.ttl?.deadline ?? null);
   return Number(await from.key.run(beginRename, args, [to.key.name, to.key.names.manifest])) === 1;
 }
 
-/** What a manifest takes back with its remains. Their shards have a horizon one above the one that they had. */
+/** What a manifest takes back with its remains. Their gates have a mark one above the one that they had. */
 export function onComeback(manifest: Common, { type, until }: Remains): Partial<Common> {
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number + 2, isApplied: false, safeUntil: until };
   return { type, horizon, remains: null, ended: [], lastShards: null };
-}
-
-function keyOf(connection: Connection, { key }: Transfer['from']): StoredKey {
-  return new StoredKey(connection, toBytes(Buffer.from(key, 'hex')));
-}
-
-async function renameShards(connection: Connection, { from, to }: Transfer): Promise<void> {
-  const [source, target] = [keyOf(connection, from), keyOf(connection, to)];
-  await fanOut(from.generation.shards, (shard) => {
-    const { slot, data, gate, frozen } = source.names.shardKeys(from.generation, shard);
-    const keys = [data, gate, frozen, target.names.shard(to.generation, shard).data];
-    return connection.run(transfer, slot, keys, [TRANSFERRED_FENCE_MS]);
-  });
 }
 
 /** No client writes to the new generation before the switch has ended, so this is exact. */
@@ -154,38 +178,52 @@ async function isEmpty(key: StoredKey, generation: Generation): Promise<boolean>
   return (await fanOut(generation.shards, exists)).every((count) => Number(count) === 0);
 }
 
-/** Every client waits for a switch, so a replica that does not answer must not hold it up. */
-async function onReplicasIfPossible(barrier: Barrier, step: () => Promise<unknown>): Promise<void> {
-  let isDone = false;
-  await barrier
-    .after(() => step().then(() => (isDone = true)))
-    .catch((error: unknown) => {
-      if (!isDone) throw error;
-    });
+/** A chain of transfers is kept as one, from its first name to its last: the fences between them lead the way. */
+function unconfirmedAfter(manifest: Common & Switching, key: StoredKey): readonly Transfer[] {
+  const { transfer, unconfirmed } = manifest;
+  if (!transfer) return unconfirmed;
+  const earlier = unconfirmedInto(manifest, transfer.from.generation);
+  const others = unconfirmed.filter((other) => other !== earlier);
+  const isArriving = transfer.to.key === toBuffer(key.name).toString('hex');
+  return isArriving ? [...others, { from: (earlier ?? transfer).from, to: transfer.to }] : others;
+}
+
+/**
+ * Turns callers away from generations that have ended, and resolves to the manifest's next `dropped`. One server's
+ * replicas get its writes in order, so there the data is freed at once. On a cluster a failover could undo the
+ * deletion and not the freeing, so that is left to the collector.
+ */
+async function endGenerations(
+  key: StoredKey,
+  manifest: Common,
+  ended: readonly Generation[],
+): Promise<readonly Dropped[]> {
+  if (key.connection.client.isCluster) {
+    await setShardsAside(key, ended);
+    return dropping(manifest, ended, fenceMsFor(ended));
+  }
+  await freeGenerations(key, ended, fenceMsFor(ended));
+  return manifest.dropped;
 }
 
 export async function finishSwitch(layout: Layout, manifest: Common & Switching): Promise<void> {
   const { key } = layout;
-  const { outgoing, transfer, then, unlessEmpty } = manifest;
-  const barrier = new Barrier(key);
-  try {
-    // A failover must not keep the work on the shards and lose the swap that explains it, nor the other way round.
-    await onReplicasIfPossible(barrier, () => Promise.resolve());
-    await freeGenerations(key, outgoing, outgoing.length > 1 ? FENCE_MS : DELETED_FENCE_MS);
-    if (transfer) await onReplicasIfPossible(barrier, () => renameShards(key.connection, transfer));
-  } finally {
-    barrier.close();
-  }
-  const next = revise(manifest, then);
+  const { connection } = key;
+  const { outgoing, transfer, then, unlessEmpty, recovers = false } = manifest;
+  await repeatLostTransfers(connection, manifest.unconfirmed);
+  const dropped = await endGenerations(key, manifest, outgoing);
+  if (transfer) await transferShards(connection, transfer, recovers);
+  const unconfirmed = connection.client.isCluster ? unconfirmedAfter(manifest, key) : [];
+  const next = revise(manifest, then, { dropped, unconfirmed });
+
   if (unlessEmpty && (await isEmpty(key, transfer!.to.generation))) {
-    await freeGenerations(key, [transfer!.from.generation], DELETED_FENCE_MS);
-    return void (await key.swap(layout, { ...deletion(next), outgoing: next.retired }));
+    await key.swap(layout, {
+      ...deletion(next),
+      dropped: await endGenerations(key, next, [transfer!.from.generation]),
+    });
+    return;
   }
-  await key.swap(
-    layout,
-    next,
-    endSwitch,
-    [key.names.companion('incoming'), key.names.progress],
-    [Number(restsOnPlain(then))],
-  );
+  const waiting = [key.names.companion('incoming'), key.names.progress];
+  await key.swap(layout, next, endSwitch, waiting, [Number(restsOnPlain(then))]);
+  if (awaitsReplicas(next)) collectorOf(connection).collectSoon(leftoversOf(key));
 }

@@ -1,24 +1,18 @@
 import { FREEZE, typedScript } from './lua';
 
 /**
- * The head of every script on a target. Defines data, touched, count, isReverting and keepHorizon.
- * KEYS: data, gate, touched, count; when reverting, also the origin's data, gate and frozen.
- * ARGV: horizon, its number, '1' if the origin is plain.
+ * The head of every script on a target. Defines data, touched, count and isReverting.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; when reverting, also the origin's 5 data, 6 gate and 7 frozen.
+ * ARGV: 1 '1' if the origin is plain.
  */
 const TARGET = `${FREEZE}
 local data, gate, touched, count = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
-local hasGate = redis.call('EXISTS', gate) == 1
-if (hasGate and redis.call('HEXISTS', gate, 'state') == 1) or isFence(data) then return reload() end
-local function keepHorizon(isAlways)
-  if not isAlways and ARGV[1] == '' and not hasGate then return end
-  expireAt({ data, gate, touched, count }, takeHorizon(gate, ARGV[1], ARGV[2]))
-end
+if redis.call('HEXISTS', gate, 'state') == 1 or isFence(data) then return reload() end
 
 local isReverting = #KEYS > 4
-if isReverting and freeze(KEYS[5], KEYS[6], KEYS[7], ARGV[3] == '1', ARGV[1], ARGV[2]) then
+if isReverting and freeze(KEYS[5], KEYS[6], KEYS[7], ARGV[1] == '1') then
   if redis.call('EXISTS', KEYS[7]) == 1 then redis.call('RENAME', KEYS[7], data) end
   redis.call('DEL', KEYS[6])
-  keepHorizon(true)
 end`;
 
 /**
@@ -26,8 +20,8 @@ end`;
  * ARGV: then n, n fields, n answers.
  */
 const ANSWERS = `
-local n = tonumber(ARGV[4])
-local fields, answers = slice(5, 4 + n), slice(5 + n, 4 + 2 * n)
+local n = tonumber(ARGV[2])
+local fields, answers = slice(3, 2 + n), slice(3 + n, 2 + 2 * n)
 local wasTouched = redis.call('SMISMEMBER', touched, unpack(fields))
 local function isPending(i) return wasTouched[i] == 0 and answers[i] ~= '' end`;
 
@@ -65,16 +59,14 @@ const WRITE = [
   ANSWERS,
   SETTLE,
   `redis.call('SADD', touched, unpack(fields))
-local reply = userCommand(data, 5 + 2 * n)
-keepHorizon()
-return reply`,
+return userCommand(data, 3 + 2 * n)`,
 ];
 export const write = typedScript('grows', ...WRITE);
 /** As in Redis, a removal works when memory is full. */
 export const remove = typedScript('frees', ...WRITE);
 
 /** The copy batch of a revert. */
-export const settle = typedScript('frees', TARGET, ANSWERS, SETTLE, 'keepHorizon()');
+export const settle = typedScript('frees', TARGET, ANSWERS, SETTLE);
 
 /**
  * The copy batch of a forward move, and its verification.
@@ -83,13 +75,13 @@ export const settle = typedScript('frees', TARGET, ANSWERS, SETTLE, 'keepHorizon
 export const copy = typedScript(
   'grows',
   TARGET,
-  `local n = tonumber(ARGV[4])
-local fields = slice(5, 4 + n)
+  `local n = tonumber(ARGV[2])
+local fields = slice(3, 2 + n)
 local current = fetch(data, fields)
 local wasTouched = redis.call('EXISTS', touched) == 1 and redis.call('SMISMEMBER', touched, unpack(fields))
 local missing, size, different = {}, 0, 0
 for i = 1, n do
-  local value = ARGV[4 + n + i]
+  local value = ARGV[2 + n + i]
   if current[i] ~= value and not (wasTouched and wasTouched[i] == 1) then
     if not current[i] then missing[size + 1], missing[size + 2], size = fields[i], value, size + 2
     elseif not same(current[i], value) then different = different + 1 end
@@ -99,7 +91,6 @@ if size > 0 then
   local before = redis.call(LENGTH, data)
   store(data, missing)
   redis.call('INCRBY', count, redis.call(LENGTH, data) - before)
-  keepHorizon()
 end
 return { size / 2, different }`,
 );
@@ -112,4 +103,4 @@ export const tally = typedScript(
 );
 
 /** ARGV: then 'DATA' or 'TOUCHED', a read-only command and what follows its key.  Reply: the command's. */
-export const query = typedScript('frees', TARGET, `return command(ARGV[4] == 'DATA' and data or touched, 5)`);
+export const query = typedScript('frees', TARGET, `return command(ARGV[2] == 'DATA' and data or touched, 3)`);

@@ -5,7 +5,6 @@ import {
   type Generation,
   generationsInUse,
   lastFew,
-  type Manifest,
   type MovingManifest,
   NO_HORIZON,
   PLAIN,
@@ -15,9 +14,9 @@ import type { Layout, StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
 import { fanOut } from '../redis/fan-out';
 import type { CollectionType } from './collection-types';
+import { listShardedKey } from './listing';
 import * as scripts from './lifecycle-scripts';
 import { FENCE_MS } from './lua';
-import { horizonArgs } from './move';
 
 // Any process may take any of these steps, at any time after seeing its phase. Each answers whether it won.
 
@@ -30,11 +29,15 @@ export interface Publication {
   readonly cache: boolean;
 }
 
-export function publish(layout: Layout, home: Generation | null, publication: Publication): Promise<boolean> {
+export async function publish(
+  layout: Layout,
+  home: Generation | null,
+  publication: Publication,
+): Promise<boolean> {
   const { key, manifest } = layout;
   const { type, target, cache } = publication;
   const source = home ?? freshGeneration(1);
-  // The horizon of a plain key's manifest is that of its old copies, and no shard of this move has it.
+  // A plain key's manifest may have the horizon of its old copies, and no shard of this move has that.
   const horizon = home ? manifest.horizon : { ...NO_HORIZON, number: manifest.horizon.number };
   const next = revise(
     manifest,
@@ -42,6 +45,7 @@ export function publish(layout: Layout, home: Generation | null, publication: Pu
     { type: type.name, cache, horizon, lastShards: null },
   );
   if (home) return key.swap(layout, next);
+  await listShardedKey(key, layout.ttl?.deadline ?? null);
   const { data, gate, frozen } = key.names.shardKeys(source, 0);
   return key.swap(layout, next, scripts.publishFromPlain, [data, gate, frozen], [type.name as Bytes]);
 }
@@ -77,14 +81,9 @@ export function commit(layout: Layout, manifest: MovingManifest): Promise<boolea
   return key.swap(layout, next, scripts.restOnPlain, [data, gate, touched, count]);
 }
 
-export async function closeShard(
-  key: StoredKey,
-  manifest: Manifest,
-  home: Generation,
-  shard: number,
-): Promise<void> {
+export async function closeShard(key: StoredKey, home: Generation, shard: number): Promise<void> {
   const { slot, data, gate, touched, count } = key.names.shardKeys(home, shard);
-  await key.connection.run(scripts.close, slot, [data, gate, touched, count], horizonArgs(manifest));
+  await key.connection.run(scripts.close, slot, [data, gate, touched, count]);
 }
 
 /** Only after every shard is closed. */

@@ -1,62 +1,25 @@
-import { isTtlRisky } from '../layout/eviction';
-import { generationsInUse, type Manifest, phaseOf, restsOnPlain } from '../layout/manifest';
-import { DAY_MS } from '../layout/manifest-scripts';
+import { restsOnPlain } from '../layout/manifest';
 import type { Layout, LoadOptions, StoredKey } from '../layout/stored-key';
 import { unlessLocked } from '../pacing/lock';
-import type { Bytes } from '../redis/bytes';
-import { serverTime } from '../redis/nodes';
-import {
-  applyHorizon,
-  chooseHorizon,
-  fits,
-  isPastHorizon,
-  outlivesShards,
-  upgradeDeadline,
-  visitShards,
-} from './horizon';
-import { FENCE_MS } from './lua';
+import { bury } from './burial';
+import { openGates } from './gates';
+import { holdHorizon, mayHaveLostShards, outlivesShards, upgradeDeadline } from './old-expiry';
 import { beginDeletion, finishSwitch } from './switching';
-import { freeGenerations } from './transitions';
 
 type Chore = (layout: Layout) => Promise<unknown>;
 
-/**
- * For a key whose fence is gone. Nothing says whether that was an expiry or a mistake, so the shards stay for a
- * while, and their gates tell writers that they are too late. Where the fence may have been evicted, memory matters more.
- */
-async function bury(layout: Layout, old: Manifest): Promise<void> {
-  const { key, manifest } = layout;
-  const { at, safeUntil, deadline } = old.horizon;
-  const now = await serverTime(key.connection, key.names.slot);
-  const latest = Math.min(
-    now + DAY_MS,
-    safeUntil ?? Infinity,
-    old.format === 1 ? (deadline ?? Infinity) : Infinity,
-  );
-  if (old.cache || at === 'held' || latest <= now)
-    return void (await beginDeletion({ ...layout, manifest: old }));
-
-  const until = safeUntil === null && (await isTtlRisky(key.connection)) ? null : latest;
-  await visitShards(key, { ...old, retired: [] }, [`gone${until ?? ''}` as Bytes, manifest.horizon.number]);
-  const older = old.remains?.until === null ? generationsInUse(old.remains.phase) : [];
-  await freeGenerations(key, [...old.retired, ...older], FENCE_MS);
-  await key.connection.call('UNLINK', key.names.progress);
-  await key.swap(layout, { ...manifest, remains: { type: old.type!, phase: phaseOf(old), deadline, until } });
-}
-
 function choreOf(layout: Layout): Chore | undefined {
-  const { unfinished, manifest, ttl } = layout;
-  if (unfinished)
-    return () =>
-      unfinished.phase === 'switching' ? finishSwitch(layout, unfinished) : bury(layout, unfinished);
-  if (restsOnPlain(manifest)) return undefined;
-  const { horizon } = manifest;
-  if (manifest.format === 1 && !horizon.isApplied) return upgradeDeadline;
-  const step = !fits(horizon, ttl) ? chooseHorizon : horizon.isApplied ? undefined : applyHorizon;
-  return step && (async () => ((await isPastHorizon(layout)) ? beginDeletion(layout) : step(layout)));
+  const { unfinished, manifest } = layout;
+  if (unfinished?.phase === 'switching') return () => finishSwitch(layout, unfinished);
+  if (unfinished) return () => bury(layout, unfinished);
+  const { at, isApplied } = manifest.horizon;
+  if (restsOnPlain(manifest) || (isApplied && typeof at !== 'number')) return undefined;
+  if (manifest.format === 1) return upgradeDeadline;
+  const step = typeof at === 'number' ? holdHorizon : openGates;
+  return async () => ((await mayHaveLostShards(layout)) ? beginDeletion(layout) : step(layout));
 }
 
-/** Calls would be right without it: it only keeps garbage collection in step. */
+/** Calls would be right without it. */
 function canWait(layout: Layout): boolean {
   const { unfinished, manifest } = layout;
   if (unfinished) return unfinished.phase !== 'switching';
@@ -64,14 +27,12 @@ function canWait(layout: Layout): boolean {
 }
 
 /**
- * Loads a layout, after finishing whatever a raw command, an expiry or a killed process has left to do.
+ * Finishes whatever a raw command, an expiry or a killed process has left to do, and resolves to the layout after that.
  * A lazy caller goes on without what can wait, if another is at it or if it fails.
  */
-export async function tended(
-  key: StoredKey,
-  options: LoadOptions & { isLazy?: boolean } = {},
-): Promise<Layout> {
-  for (let layout = await key.load(options); ; layout = await key.load()) {
+export async function tend(found: Layout, isLazy = false): Promise<Layout> {
+  const { key } = found;
+  for (let layout = found; ; layout = await key.load()) {
     if (!choreOf(layout)) return layout;
     const work = unlessLocked(key.connection, key.names.companion('upkeep'), async () => {
       for (let now = await key.load(), chore; ; now = await key.load()) {
@@ -79,8 +40,16 @@ export async function tended(
         await chore(now);
       }
     });
-    if (options.isLazy && canWait(layout)) return (await work.catch(() => undefined)) ?? layout;
+    if (isLazy && canWait(layout)) return (await work.catch(() => undefined)) ?? layout;
     const result = await work;
     if (result) return result;
   }
+}
+
+/** Loads a layout, and tends it. */
+export async function tended(
+  key: StoredKey,
+  options: LoadOptions & { isLazy?: boolean } = {},
+): Promise<Layout> {
+  return tend(await key.load(options), options.isLazy);
 }

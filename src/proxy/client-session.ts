@@ -8,10 +8,12 @@ import { memoized } from '../memoized';
 import { toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { optionAt } from '../redis/command-options';
+import { collectThrough } from '../protocol/collector/collector';
 import { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
 import { ClientRequest, type Host } from './client-request';
 import { refusalOnCluster } from './cluster-commands';
+import type { Collectors } from './collectors';
 import { ClusterUpstream } from './cluster-upstream';
 import { Outbox, Slot } from './outbox';
 import { ProxyWire } from './proxy-wire';
@@ -81,11 +83,14 @@ export class ClientSession implements Host, Downstream {
     private readonly socket: Socket,
     servers: Servers,
     scope: Scope,
+    collectors: Collectors,
     private readonly onClosed: () => void,
   ) {
     this.upstream = new (servers.isCluster ? ClusterUpstream : Upstream)(servers, this);
     this.outbox = new Outbox(socket, () => this.pump());
-    this.router = new Router<Buffer>(Connection.of(this.upstream), new ProxyWire(this.upstream), scope);
+    const connection = Connection.of(this.upstream);
+    collectThrough(connection, () => collectors.of(this.upstream));
+    this.router = new Router<Buffer>(connection, new ProxyWire(this.upstream), scope);
     socket
       .on('data', (chunk: Buffer) => this.receive(chunk))
       .on('drain', () => this.pump())

@@ -55,6 +55,11 @@ export class Link {
     return this.socket;
   }
 
+  /** A link that is lost stays so. */
+  get isLost(): boolean {
+    return this.loss !== undefined;
+  }
+
   open(): Socket {
     if (this.socket) return this.socket;
     const { host, port, tls, path, family, givenHost = host } = this.node;

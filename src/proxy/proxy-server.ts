@@ -2,7 +2,9 @@ import { once } from 'node:events';
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
 import { createServer as createTlsServer, type TlsOptions } from 'node:tls';
 import type { Scope } from '../client/scope';
+import { Connection } from '../redis/connection';
 import { ClientSession } from './client-session';
+import { Collectors } from './collectors';
 import type { Servers } from './servers';
 
 const GRACE_MS = 10_000;
@@ -18,6 +20,7 @@ export interface Listening {
 export class ProxyServer {
   private readonly listener: Server;
   private readonly sessions = new Set<ClientSession>();
+  private readonly collectors: Collectors;
   private onEmpty: (() => void) | undefined;
 
   constructor(
@@ -35,7 +38,11 @@ export class ProxyServer {
     this.listener = listening.tls
       ? createTlsServer({ ...options, ...listening.tls }, accept)
       : createServer(options, accept);
-    servers.onFailover = () => this.sessions.forEach((session) => session.destroy());
+    this.collectors = new Collectors(Connection.of(servers.control), scope);
+    servers.onFailover = () => {
+      this.sessions.forEach((session) => session.destroy());
+      this.collectors.reset();
+    };
   }
 
   async listen(): Promise<AddressInfo> {
@@ -57,14 +64,21 @@ export class ProxyServer {
       sessions.forEach((session) => session.finish());
     });
     clearTimeout(timer);
+    this.collectors.close();
   }
 
   private accept(socket: Socket): void {
     if (this.onEmpty) return void socket.destroy();
-    const session: ClientSession = new ClientSession(socket, this.servers, this.scope, () => {
-      this.sessions.delete(session);
-      if (this.sessions.size === 0) this.onEmpty?.();
-    });
+    const session: ClientSession = new ClientSession(
+      socket,
+      this.servers,
+      this.scope,
+      this.collectors,
+      () => {
+        this.sessions.delete(session);
+        if (this.sessions.size === 0) this.onEmpty?.();
+      },
+    );
     this.sessions.add(session);
   }
 }

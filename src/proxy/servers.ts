@@ -16,7 +16,7 @@ export interface Node {
   readonly givenHost?: string;
 }
 
-/** Where the primaries are. Only this uses the proxy's own credentials. */
+/** Where the primaries are. `control` has the proxy's own credentials. */
 export class Servers {
   readonly isCluster: boolean;
   /** In slot order. The same address is always the same object. */
@@ -28,7 +28,7 @@ export class Servers {
   private isRefreshing = false;
 
   private constructor(
-    private readonly control: Redis | Cluster,
+    readonly control: Redis | Cluster,
     private readonly first: Node,
   ) {
     this.isCluster = control.isCluster;

@@ -66,6 +66,7 @@ export class Upstream implements RedisClient, LinkOwner {
   readonly ping = Redis.prototype.ping;
   protected readonly links = new Map<Node, Link>();
   private credentials: Buffer[] = [];
+  private login: { of: Buffer[]; text: string } | undefined;
 
   constructor(
     readonly servers: Servers,
@@ -82,6 +83,14 @@ export class Upstream implements RedisClient, LinkOwner {
       ...(protocol === 3 ? [encodeRequest(['HELLO', 3])] : []),
       ...(select > 0 ? [encodeRequest(['SELECT', select])] : []),
     ];
+  }
+
+  /** The same for clients that act as one user on one database. */
+  get identity(): string {
+    const { credentials } = this;
+    if (this.login?.of !== credentials)
+      this.login = { of: credentials, text: encodeRequest(credentials).toString('latin1') };
+    return `${this.condition.select} ${this.login.text}`;
   }
 
   get expectsMessages(): boolean {

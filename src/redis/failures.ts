@@ -53,6 +53,16 @@ export async function unlessBlocked<T>(request: Promise<T>): Promise<T | undefin
   }
 }
 
+/** Resolves to undefined where the key is of another type. */
+export async function unlessWrongType<T>(request: Promise<T>): Promise<T | undefined> {
+  try {
+    return await request;
+  } catch (error) {
+    if (isReplyError(error, 'WRONGTYPE')) return undefined;
+    throw error;
+  }
+}
+
 /** Gives a failure from ioredis a code, and names the key. */
 export function explain(error: unknown, key: Bytes, effect: 'read' | 'write'): unknown {
   const reason = neutralize(messageOf(error));

@@ -26,7 +26,6 @@ export type KeysAndOptions = (Name | readonly Name[])[];
 const OPTIONS = [
   'codec',
   'shards',
-  'expiring',
   'cache',
   'assumeNoEviction',
   'maxReadElements',

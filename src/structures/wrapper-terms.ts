@@ -18,8 +18,6 @@ import { quoted } from '../redis/quoting';
 export interface ShardedOptions extends EvictionOptions {
   /** The shard count for a key that does not exist yet, up to 65,536. Default 1, a plain key. */
   shards?: number;
-  /** @deprecated Every key takes a TTL. */
-  expiring?: boolean;
   /** The most elements that one call may return. Default 100,000. */
   maxReadElements?: number;
   /** The most bytes that one call may return. Default 64,000,000. */

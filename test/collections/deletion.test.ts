@@ -3,13 +3,13 @@ import { isDeepStrictEqual } from 'node:util';
 import { cleanupKey, diagnoseKey, keyStatus, repairKey, ShardedHash } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
 import { cli } from '../support/cli';
+import { collectForDays, dataLeft, leftovers } from '../support/collecting';
 import {
   commandsDuring,
   fields,
   fillHash,
   halfSplit,
   heldSplit,
-  keysWithoutTtl,
   manifestOf,
   rejects,
   split,
@@ -24,9 +24,10 @@ suite('deleting a sharded key', (test) => {
     await split(redis, 'h', 4);
     const [hash, stale] = [1, 2].map(() => new ShardedHash(deployment.connect(), 'h'));
     await Promise.all([hash!.expire(100), stale!.hget('f1')]);
-    assert.deepEqual(
-      [await hash!.del(), await hash!.del(), await redis.exists('h'), await keysWithoutTtl(deployment)],
-      [1, 0, 0, []],
+    assert.deepEqual([await hash!.del(), await hash!.del(), await redis.exists('h')], [1, 0, 0]);
+    await until(
+      'its data is freed, with no further call',
+      async () => (await dataLeft(deployment)).length === 0,
     );
     assert.deepEqual(
       [await stale!.hget('f1'), await stale!.hset('new', 1), await hash!.ttl()],
@@ -50,7 +51,7 @@ suite('deleting a sharded key', (test) => {
       // Its revision has gained a digit.
       assert.ok(sizes.at(-1)! <= sizes[11]! + 1);
       assert.deepEqual(
-        (await keysWithoutTtl(deployment)).filter((key) => !key.includes(home.id)),
+        (await dataLeft(deployment)).filter((key) => !key.includes(home.id)),
         ['h', StoredKey.of(redis, 'h').names.manifest],
       );
     },
@@ -101,7 +102,7 @@ suite('deleting a sharded key', (test) => {
   );
 
   test.standalone(
-    'on one server a write just after a raw DEL goes to the new key, and the rest expires',
+    'on one server a write just after a raw DEL goes to the new key, and the rest can be given up',
     async (deployment) => {
       const { redis, url } = deployment;
       const hash = new ShardedHash(redis, 'h', { shards: 4 });
@@ -151,15 +152,20 @@ suite('renaming', (test) => {
       (key) => new ShardedHash(redis, key, { shards: key === '{k}a' ? 8 : 3 }),
     );
     await Promise.all([from!.hset(fields(2000)), from!.expire(1000), to!.hset('old', 1)]);
+    // On a cluster, the one shard of the key that it replaces is renamed too.
+    const setAside = Number(redis.isCluster);
     const calls = await commandsDuring(deployment, async () =>
       assert.equal(await from!.rename('{k}b'), 'OK'),
     );
     assert.deepEqual(
       [calls.rename, calls.hscan, await to!.hgetall(), (await to!.ttl()) > 990],
-      [8, undefined, fields(2000), true],
+      [8 + setAside, undefined, fields(2000), true],
     );
-    assert.deepEqual([await redis.exists('{k}a'), await keysWithoutTtl(deployment)], [0, []]);
+    assert.equal(await redis.exists('{k}a'), 0);
     await rejects(from!.rename('{k}b'), 'KEY_NOT_FOUND');
+    await redis.pexpire('{k}b', 1);
+    await collectForDays(redis);
+    assert.deepEqual(await leftovers(deployment), []);
   });
 
   test.standalone(

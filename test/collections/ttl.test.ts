@@ -4,107 +4,44 @@ import {
   abortMove,
   BoundedList,
   ChunkedString,
-  cleanupKey,
   keyStatus,
   ShardedCounter,
   ShardedHash,
   ShardedSet,
   splitKey,
   SplitObject,
-  withSharding,
 } from '../../src';
-import { shardOf } from '../../src/layout/routing';
-import { StoredKey } from '../../src/layout/stored-key';
 import { sum } from '../../src/quantities';
-import { toBytes } from '../../src/redis/bytes';
-import {
-  commandsDuring,
-  fields,
-  fillHash,
-  halfSplit,
-  heldSplit,
-  keysWithoutTtl,
-  manifestOf,
-  rejects,
-  split,
-} from '../support/data';
+import { collectForDays, DAY_MS, expiringPieces, leftovers, neverCollecting } from '../support/collecting';
+import { commandsDuring, fields, fillHash, halfSplit, heldSplit, rejects, split } from '../support/data';
 import type { Deployment } from '../support/deployment';
-import { startProxy } from '../support/proxy';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
-/** The distinct expiry times of everything but the user's key, leaving out fences that only turn clients away. */
-async function horizons(deployment: Deployment) {
-  const { redis } = deployment;
-  const keys = (await deployment.keys('*:ks*')).filter((key) => !key.endsWith('progress'));
-  const isKept = await Promise.all(
-    keys.map(async (key) => key.endsWith('manifest') || (await redis.type(key)) !== 'string'),
-  );
-  return [
-    ...new Set(await Promise.all(keys.filter((_, at) => isKept[at]).map((key) => redis.pexpiretime(key)))),
-  ];
-}
-
-async function assertShardsOutlast(deployment: Deployment, key: string) {
-  const [deadline, found] = [await deployment.redis.pexpiretime(key), await horizons(deployment)];
-  assert.ok(
-    found.length === 1 &&
-      (deadline === -1 ? found[0] === -1 : found[0]! > deadline && found[0]! < deadline + 4_000_000),
-    `${deadline}: ${found.join()}`,
-  );
+async function assertOnlyKeyExpires(deployment: Deployment) {
+  assert.deepEqual(await expiringPieces(deployment), []);
 }
 
 suite('TTLs', (test) => {
-  const REFILLS = [
-    'HSET m 1',
-    'HSETNX m 1',
-    'HMSET m 1',
-    'HINCRBY m 0',
-    'HINCRBYFLOAT m 1e-20',
-    'SADD m',
-  ].concat(['ZADD 1 m', 'ZADD incr 0 m', 'ZINCRBY 0.1 m', 'ZINCRBY inf m']);
-  test.both(
-    'a shard that is emptied and refilled has its TTL, though the writer quits',
-    async (deployment) => {
-      const { redis } = deployment;
-      const members = ['m', ...Object.keys(fields(200))];
-      const besideIt = members.filter((member) => shardOf(toBytes(member), 2) === shardOf(toBytes('m'), 2));
-      for (const [name, ...args] of REFILLS.map((line) => line.split(' '))) {
-        const [add, remove, wordsOf] = {
-          H: ['HSET', 'HDEL', (member: string) => [member, 1]] as const,
-          S: ['SADD', 'SREM', (member: string) => [member]] as const,
-          Z: ['ZADD', 'ZREM', (member: string) => [1, member]] as const,
-        }[name![0] as 'H' | 'S' | 'Z'];
-        const key = [name, ...args].join('-');
-        await redis.call(add, key, ...members.map(wordsOf).flat());
-        await redis.expire(key, 1000);
-        await split(redis, key, 2).then(() => cleanupKey(redis, key));
-        const [writer, remover] = [1, 2].map(() => withSharding(deployment.connect(), { keys: [key] }));
-        await writer!.call(add, key, ...wordsOf('m'));
-        await remover!.call(remove, key, ...besideIt);
-        await writer!.call(name!, key, ...args).then(() => writer!.quit());
-        assert.deepEqual(await keysWithoutTtl(deployment), []);
-      }
-    },
-  );
-
-  test.standalone('so has one that a write made whose reply was lost', async (deployment) => {
-    const { redis, site } = deployment;
-    const besideIt = Object.keys(fields(200)).filter((field) => shardOf(toBytes(field), 2) === 0);
-    await fillHash(redis, 'h', 200).then(() => redis.expire('h', 1000));
-    await split(redis, 'h', 2).then(() => cleanupKey(redis, 'h'));
-    const network = await startProxy(site.ports[0]!);
-    const client = deployment.connect({ port: network.port });
-    const writer = new ShardedHash(client, 'h');
-    try {
-      await writer.hset(besideIt[0]!, 'first');
-      await new ShardedHash(redis, 'h').hdel(besideIt);
-      network.losesReplyTo = (request) => request.includes('last') && network.repliesLost === 0;
-      await writer.hset(besideIt[0]!, 'last').then(() => client.quit());
-      assert.deepEqual([network.repliesLost > 0, await keysWithoutTtl(deployment)], [true, []]);
-    } finally {
-      network.close();
+  test.both('a write sends the same commands with a TTL as without', async (deployment) => {
+    const sent = [];
+    for (const key of ['lasting', 'expiring']) {
+      const hash = new ShardedHash(neverCollecting(deployment.connect()), key, { shards: 4 });
+      await hash.hset(fields(400));
+      if (key === 'expiring') await hash.expire(1000);
+      const {
+        hset,
+        hdel,
+        exists,
+        eval: scripts = 0,
+      } = await commandsDuring(deployment, async () => {
+        for (let field = 0; field < 50; field++)
+          await hash.hset(`new${field}`, 1).then(() => hash.hdel(`f${field}`));
+      });
+      assert.ok(scripts < 5, 'only refreshes are scripts');
+      sent.push([hset, hdel, exists]);
     }
+    assert.deepEqual(sent, Array(2).fill([50, 50, 50]));
   });
 
   test.both(
@@ -118,22 +55,22 @@ suite('TTLs', (test) => {
       await split(redis, 'h', 8);
       await hash.hset(fields(500));
       assert.equal(await hash.pexpiretime(), deadline);
-      await assertShardsOutlast(deployment, 'h');
+      await assertOnlyKeyExpires(deployment);
 
       const runner = await halfSplit(deployment, 'h', 5);
       for (const change of [() => hash.expire(100_000), () => hash.persist(), () => hash.expire(5000)]) {
         assert.equal(await change(), 1);
         await hash.hset(fields(50, () => 'new'));
-        await assertShardsOutlast(deployment, 'h');
+        await assertOnlyKeyExpires(deployment);
       }
       await abortMove(redis, 'h');
       await assert.rejects(runner.finish());
-      await assertShardsOutlast(deployment, 'h');
+      await assertOnlyKeyExpires(deployment);
       await split(redis, 'h', 1);
-      assert.deepEqual(
-        [(await redis.ttl('h')) > 4990, await redis.hlen('h'), await keysWithoutTtl(deployment)],
-        [true, 501, []],
-      );
+      assert.deepEqual([(await redis.ttl('h')) > 4990, await redis.hlen('h')], [true, 501]);
+      await redis.pexpire('h', 1);
+      await collectForDays(redis);
+      assert.deepEqual(await leftovers(deployment), []);
     },
   );
 
@@ -180,14 +117,18 @@ suite('TTLs', (test) => {
     },
   );
 
-  test.both('what is left of a key that expires unnoticed has a TTL', async (deployment) => {
-    const hash = new ShardedHash(deployment.redis, 'h', { shards: 16 });
-    const other = new ShardedHash(deployment.connect(), 'h');
-    await hash.hset('a', 1);
-    await other.hget('a');
-    await hash.expire(100);
-    await other.hset(fields(100));
-    assert.deepEqual(await keysWithoutTtl(deployment), []);
+  test.both('a key that is emptied loses a TTL that another client has just given it', async (deployment) => {
+    const [one, other] = [1, 2].map(() => new ShardedHash(deployment.connect(), 'h', { shards: 4 }));
+    await one!.hset('a', 1);
+    await other!.expire(100);
+    await one!.hdel('a');
+    await one!.hset('b', 1);
+    assert.equal(await other!.ttl(), -1);
+
+    await other!.expire(100);
+    await one!.persist();
+    await one!.hdel('b');
+    assert.deepEqual([await other!.expire(100), await other!.hset('c', 1), await other!.ttl()], [0, 1, -1]);
   });
 
   test.both('an emptied key loses its TTL, in any phase, and its name is free', async (deployment) => {
@@ -244,71 +185,35 @@ suite('TTLs', (test) => {
   });
 
   test.both(
-    'a raw EXPIRE or PERSIST reaches the shards through any client that uses the key',
+    'a raw PERSIST or a longer raw EXPIRE keeps all of an idle key, of any kind',
     async (deployment) => {
       const { redis } = deployment;
-      const hash = new ShardedHash(deployment.connect(), 'h', { shards: 4 });
-      await hash.hset(fields(50));
-      for (const change of [() => redis.expire('h', 100), () => redis.persist('h')]) {
-        const before = (await horizons(deployment)).join();
-        await change();
-        assert.equal(await hash.ttl(), await redis.ttl('h'));
-        await until(
-          'the horizon follows',
-          async () => (
-            await hash.hget('f1'),
-            (await horizons(deployment)).join() !== before && (await manifestOf(redis, 'h')).horizon.isApplied
-          ),
-        );
-        await assertShardsOutlast(deployment, 'h');
+      const open = (client: any, name: string) => ({
+        hash: new ShardedHash(client, `h:${name}`, { shards: 4 }),
+        objects: new SplitObject<any, 'n'>(client, 'p', { hot: ['n'], ttlMs: 50_000 }),
+        text: new ChunkedString(client, `text:${name}`, { ttlMs: 50_000, createAs: 'chunked' }),
+        counter: new ShardedCounter(client, `stock:${name}`, { buckets: 3 }),
+      });
+      const changes = {
+        persist: (key: string) => redis.persist(key),
+        longer: (key: string) => redis.pexpire(key, 30 * DAY_MS),
+      };
+      for (const [name, change] of Object.entries(changes)) {
+        const client = deployment.connect();
+        const { hash, objects, text, counter } = open(client, name);
+        await redis.set(`stock:${name}`, 0, 'EX', 50);
+        await Promise.all([hash.hset(fields(50)), hash.expire(50), objects.set(name, { n: 1, rest: 'x' })]);
+        await Promise.all([text.set('x'.repeat(700_000)), counter.add(30)]);
+        client.disconnect();
+        for (const start of ['h', 'p', 'text', 'stock']) assert.equal(await change(`${start}:${name}`), 1);
       }
-    },
-  );
-
-  test.standalone(
-    'a key that is found past its horizon has expired, and is not served in part',
-    async (deployment) => {
-      const { redis } = deployment;
-      const hash = new ShardedHash(redis, 'h', { shards: 4 });
-      await Promise.all([hash.hset(fields(50)), hash.expire(100)]);
-      // As after a raw PERSIST that nobody noticed in time.
-      const manifest = await manifestOf(redis, 'h');
-      const past = Date.now() - 1;
-      await redis.set(
-        'h',
-        `keyshard:fence ${JSON.stringify({ ...manifest, horizon: { ...manifest.horizon, at: past, safeUntil: past } })}`,
-      );
-      await redis.del(StoredKey.of(redis, 'h').names.manifest, (await deployment.keys('*:1'))[0]!);
-      assert.deepEqual(
-        [await new ShardedHash(deployment.connect(), 'h').hgetall(), await redis.exists('h')],
-        [{}, 0],
-      );
-    },
-  );
-
-  test.both(
-    'the parts of an object and of a string follow a raw change at their next use',
-    async (deployment) => {
-      const { redis } = deployment;
-      const objects = new SplitObject<any, 'n'>(redis, 'p', { hot: ['n'], ttlMs: 50_000 });
-      const text = new ChunkedString(redis, 'text', { ttlMs: 50_000 });
-      await Promise.all([objects.set(1, { n: 1, rest: 'x' }), text.set('x'.repeat(700_000))]);
-      const uses = [
-        () => objects.getHot(1),
-        () => objects.get(1),
-        () => objects.increment(1, 'n'),
-        () => objects.update(1, { n: 0 }),
-        () => objects.pttl(1),
-      ];
-      for (const [at, use] of uses.entries()) {
-        const deadline = [4e12, -1, 5e12, 3e12, -1][at]!;
-        for (const key of ['p:1', 'text'])
-          await (deadline < 0 ? redis.persist(key) : redis.pexpireat(key, deadline));
-        await Promise.all([use(), text.strlen()]);
-        const parts = [...(await deployment.keys('*:part.*')), ...(await deployment.keys('*:chunk*'))];
+      await assertOnlyKeyExpires(deployment);
+      await collectForDays(redis);
+      for (const name of Object.keys(changes)) {
+        const { hash, objects, text, counter } = open(redis, name);
         assert.deepEqual(
-          await Promise.all(parts.map((key) => redis.pexpiretime(key))),
-          Array(6).fill(deadline),
+          [await hash.hgetall(), await objects.get(name), (await text.get())?.length, await counter.total()],
+          [fields(50), { n: 1, rest: 'x' }, 700_000, 30],
         );
       }
     },

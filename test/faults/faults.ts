@@ -1,12 +1,14 @@
 import type { Redis } from 'ioredis';
 import { generationsInUse } from '../../src/layout/manifest';
+import { runCollector } from '../support/collecting';
 import { manifestOf, split } from '../support/data';
 import { replicaInSync } from '../support/deployment';
 import { HOST, type Server } from '../support/server';
 import { beginSlotMigration } from '../support/slots';
-import { until, untilAccepted } from '../support/wait';
+import { alongside, until, untilAccepted } from '../support/wait';
 import { KEY_ACTIONS, type KeyAction } from './key-actions';
 import type { Scene } from './scene';
+import { SUBJECTS } from './subjects';
 
 export type Topology = 'standalone' | 'cluster' | 'logged' | 'replicated cluster' | 'sentinel';
 
@@ -18,7 +20,7 @@ export interface Fault {
   isFailover?: boolean;
   /** It deletes the key, or lets it expire, so no writer renews its TTL. */
   endsKey?: boolean;
-  /** Its leftovers may have no TTL. */
+  /** It removes the index and the manifests, by which leftovers are found. */
   isFlush?: boolean;
   /** Strikes while the runner is halted, and sees the runner's job to its end. */
   strike(scene: Scene): Promise<void>;
@@ -91,6 +93,48 @@ async function failOver(scene: Scene) {
   );
   await replicaInSync(primary);
   await deployment.readyToFailOver();
+}
+
+/** No client is running when a raw command lets the key outlive the TTL that keyshard gave it. */
+function outliving(command: (redis: Redis, key: string) => Promise<unknown>): Fault {
+  return {
+    on: ANYWHERE,
+    errors: /timed out/,
+    async strike(scene) {
+      const { deployment, task } = scene;
+      await scene.withWritersFrozen(async () => {
+        await SUBJECTS[task.subject](deployment.redis, task.key).wrapper.expire(100);
+        await command(deployment.redis, task.key);
+        await runCollector(deployment.redis, 200_000);
+      });
+      await scene.release();
+    },
+  };
+}
+
+/** The key expires while no client is running, so that `collect` is the first to find that. */
+function collecting(collect: (scene: Scene) => Promise<void>): Fault {
+  const expire = async (scene: Scene) => {
+    const { redis } = scene.deployment;
+    await SUBJECTS[scene.task.subject](redis, scene.task.key).wrapper.expire(100);
+    await redis.pexpire(scene.task.key, 1);
+    await until('the key has expired', async () => (await redis.exists(scene.task.key)) === 0);
+    await collect(scene);
+  };
+  return ending(
+    (scene) => scene.strikeRaw(() => scene.withWritersFrozen(() => expire(scene)), RAW_NOTICED_MS),
+    {
+      errors: /timed out/,
+    },
+  );
+}
+
+/** Collectors run all through `fault`, each a day further ahead, so that every entry is always due. */
+function besideCollectors(fault: Fault): Fault {
+  return {
+    ...fault,
+    strike: (scene) => alongside(fault.strike(scene), 5, () => scene.collectNextDay()),
+  };
 }
 
 export const FAULTS: Record<string, Fault> = {
@@ -166,6 +210,29 @@ export const FAULTS: Record<string, Fault> = {
       await scene.release();
     },
   },
+  'a raw PERSIST with no client running': outliving((redis, key) => redis.persist(key)),
+  'a longer raw EXPIRE with no client running': outliving((redis, key) => redis.expire(key, 5000)),
+  'a collector killed halfway': collecting((scene) =>
+    scene.startCollector().step(10 + scene.random.below(50)),
+  ),
+  'two collectors at once': collecting(async (scene) => {
+    const collectors = [scene.startCollector(), scene.startCollector()];
+    while (!collectors.every(({ isDone }) => isDone)) {
+      await scene.random.pick(collectors).step(1 + scene.random.below(5), scene.random.below(8));
+      // Both go on as if the other's lock had run out.
+      await scene.deployment.redis.del(scene.names.companion('upkeep'));
+    }
+    await Promise.all(collectors.map(({ outcome }) => outcome));
+  }),
+  'a collector racing a renewal': besideCollectors({
+    on: ANYWHERE,
+    async strike(scene) {
+      const { wrapper } = SUBJECTS[scene.task.subject](scene.deployment.redis, scene.task.key);
+      await alongside(scene.release(), 5, () => wrapper.expire(30));
+      await wrapper.expire(3600);
+    },
+  }),
+  'a collector racing a re-creation': besideCollectors(ending((scene) => scene.act('shorten'))),
   'a flush': ending(
     (scene) => scene.strikeRaw(() => scene.deployment.onPrimaries((admin) => admin.flushall()), 0),
     {

@@ -1,9 +1,11 @@
 import assert from 'node:assert/strict';
 import { cleanupKey, keyStatus } from '../../src';
 import { kill } from '../support/children';
-import { keysWithoutTtl, split } from '../support/data';
+import { expiringPieces, leftovers } from '../support/collecting';
+import { split } from '../support/data';
 import { type Deployment, startCluster, startSentinel, startStandalone } from '../support/deployment';
 import { seeded } from '../support/random';
+import { until } from '../support/wait';
 import { FAULTS, type Topology } from './faults';
 import {
   type Call,
@@ -181,12 +183,9 @@ export class Harness {
         .slice(0, 3),
       [],
     );
-    if (hasTtl && !fault.endsKey) await assertAllDataExpires(deployment, scenario.subject);
-    if (!fault.isFailover && !fault.isFlush) {
-      await reader.wrapper.del();
-      const leftovers = await keysWithoutTtl(deployment);
-      if (leftovers.length > 0) throw new Violation(`These stay for ever: ${leftovers.join(' ')}`);
-    }
+    const expiring = await expiringPieces(deployment);
+    if (expiring.length > 0) throw new Violation(`These have a TTL: ${expiring.join(' ')}`);
+    if (!fault.isFailover && !fault.isFlush) await assertCollectionLeavesNothing(scene, reader);
     return { calls: calls.length, unknown: calls.filter((call) => call.end === null).length };
   }
 
@@ -220,9 +219,13 @@ export class Harness {
   }
 }
 
-async function assertAllDataExpires(deployment: Deployment, type: string) {
-  for (const key of await deployment.keys()) {
-    const isData = !/:(gate|progress)$/.test(key) && (await deployment.redis.type(key)) === type;
-    if (isData && (await deployment.redis.ttl(key)) < 3000) throw new Violation(`${key} has lost its TTL`);
-  }
+/** The key ends in one of three ways, and only the collector sees to what is left. */
+async function assertCollectionLeavesNothing(scene: Scene, { wrapper }: Subject) {
+  const { deployment, task, random } = scene;
+  const endings = [() => wrapper.del(), () => deployment.redis.del(task.key), () => wrapper.pexpire(2)];
+  await random.pick(endings)();
+  await until('the key is gone', async () => (await deployment.redis.exists(task.key)) === 0);
+  for (let day = 0; day < 6; day++) await scene.collectNextDay();
+  const left = await leftovers(deployment);
+  if (left.length > 0) throw new Violation(`These stay for ever: ${left.join(' ')}`);
 }

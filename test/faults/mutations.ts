@@ -14,7 +14,7 @@ export const MUTATIONS: Record<string, [rule: string, broken: string]> = {
 /** Each with the fault that shows it, at rest on a cluster. */
 export const LIFE_MUTATIONS: Record<string, [rule: string, broken: string, fault: string]> = {
   'a deletion leaves the shards open': [
-    "redis.call('UNLINK', unpack(KEYS))",
+    'if forwardedTo(KEYS[1]) then return end',
     'do return end',
     'a client deletes the key',
   ],

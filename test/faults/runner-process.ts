@@ -42,7 +42,7 @@ function stepOf(args: unknown[]): Step | undefined {
   const next = String(args.findLast((arg) => String(arg).startsWith('{"format"')));
   const isSwap = args.filter((arg) => String(arg).startsWith('{"format"')).length > 0;
   if (args[0] === lifecycle.restOnPlain.source) return 'commit';
-  // A new horizon is no step of a move.
+  // Marking the gates is no step of a move.
   const isUpkeep =
     args.filter((arg) => String(arg).includes(`"phase":"${isSwap && JSON.parse(next).phase}"`)).length > 1;
   if (isSwap && !isUpkeep)

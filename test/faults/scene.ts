@@ -1,9 +1,11 @@
 import assert from 'node:assert/strict';
 import { cleanupKey, keyStatus, repairKey } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
+import { DAY_MS, runCollector } from '../support/collecting';
 import { split } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import type { seeded } from '../support/random';
+import { Stepper } from '../support/stepper';
 import { until } from '../support/wait';
 import { type KeyEvent, now } from './history';
 import type { KeyAction } from './key-actions';
@@ -14,6 +16,7 @@ import type { RunnerTask } from './runner-process';
 export class Scene {
   runner!: RunnerProcess;
   readonly events: KeyEvent[] = [];
+  private days = 0;
   private readonly runners: RunnerProcess[] = [];
 
   constructor(
@@ -57,6 +60,25 @@ export class Scene {
     this.events.push({ start, end, blurs: true });
     await until('clients have had time to notice', () => now() > end);
     await this.traffic();
+  }
+
+  async withWritersFrozen(work: () => Promise<void>) {
+    for (const writer of this.writers) writer.freeze(true);
+    try {
+      await work();
+    } finally {
+      for (const writer of this.writers) writer.freeze(false);
+    }
+  }
+
+  /** Each collection is a day later than the one before, so that it finds every entry due. */
+  collectNextDay(redis = this.deployment.redis) {
+    return runCollector(redis, ++this.days * (DAY_MS + 1000));
+  }
+
+  /** A collector that takes a step only when it is told to. One that is left alone is as good as killed. */
+  startCollector() {
+    return new Stepper(this.deployment.connect(), (client) => this.collectNextDay(client));
   }
 
   /** Saves waiting for a lease to run out, and lets rival runners work at the same time. */

@@ -70,7 +70,7 @@ async function write({ site, key, subject: name, seed, fields, without, renews }
         await sleep(10);
       // Fields that nobody writes show whether old data is there when it should be, and only then.
       if (random.below(10) === 0) await attempt(`f${fields + random.below(fields)}`, 'read');
-      // Now and then far enough to move the horizon.
+      // Now and then further, so that the next renewal cuts the TTL.
       if (renews && random.below(10) === 0)
         await subject.wrapper
           .expire(random.below(30) ? 3600 : 7200)

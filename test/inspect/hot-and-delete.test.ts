@@ -9,6 +9,7 @@ import {
   ShardedHash,
   SplitObject,
 } from '../../src';
+import { keysBesideIndex } from '../support/collecting';
 import { cli } from '../support/cli';
 import { commandsDuring, fillHash, halfSplit, rejects, split } from '../support/data';
 import type { Deployment } from '../support/deployment';
@@ -142,7 +143,10 @@ suite('keyshard delete', (test) => {
           });
       });
       assert.deepEqual(
-        [await deployment.keys().then((keys) => keys.filter((key) => !key.includes(':once.'))), calls.del],
+        [
+          await keysBesideIndex(deployment).then((keys) => keys.filter((key) => !key.includes(':once.'))),
+          calls.del,
+        ],
         // This one belongs to the prefix, not to the object.
         [['object:{10315}:ks:form'], undefined],
       );

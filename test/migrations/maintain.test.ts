@@ -4,9 +4,20 @@ import { join } from 'node:path';
 import { Queue, Worker } from 'bullmq';
 import { keyStatus, maintain, pauseMove, ShardedHash, withSharding } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
+import { sum } from '../../src/quantities';
+import { dataLeft, neverCollecting } from '../support/collecting';
 import { scratchFolder } from '../support/children';
 import { cli, startCli } from '../support/cli';
-import { fields, fillHash, heldSplit, manifestOf, phaseOf, rejects, split } from '../support/data';
+import {
+  commandsDuring,
+  fields,
+  fillHash,
+  heldSplit,
+  manifestOf,
+  phaseOf,
+  rejects,
+  split,
+} from '../support/data';
 import { migrationFolder, migrator, sourceOf } from '../support/migrations';
 import { suite } from '../support/suite';
 import { alongside, until } from '../support/wait';
@@ -50,20 +61,28 @@ suite('maintain', (test) => {
     assert.deepEqual(actionsOf(await maintain(redis, options)), []);
   });
 
-  test.both('it carries a raw PERSIST to the shards of a key that no client uses', async (deployment) => {
-    const { redis } = deployment;
-    const dir = migrationFolder(CARTS);
-    await fillHash(redis, 'cart:1', 60);
-    await redis.expire('cart:1', 600);
-    await migrator(redis, dir).up();
-    const { home } = await manifestOf(redis, 'cart:1');
-    const shards = await deployment.keys(`*:${home.id}:?`);
-    const expiring = async () => Promise.all(shards.map(async (shard) => (await redis.ttl(shard)) > 0));
-    await redis.persist('cart:1');
-    assert.deepEqual(await expiring(), [true, true, true, true]);
-    await maintain(redis, { dir });
-    assert.deepEqual(await expiring(), [false, false, false, false]);
-  });
+  test.standalone(
+    'a run with nothing to do is a few commands a key, and the journal forgets what is gone',
+    async (deployment) => {
+      const { redis } = deployment;
+      const dir = migrationFolder(CARTS);
+      const keys = Array.from({ length: 200 }, (_, id) => `cart:${id}`);
+      await Promise.all(keys.map((key) => fillHash(redis, key, 60)));
+      await migrator(redis, dir).up();
+      await maintain(redis, { dir, retentionMs: 0 });
+      const calls = await commandsDuring(deployment, () => maintain(deployment.connect(), { dir }));
+      assert.ok(sum(Object.values(calls)) <= 12 * keys.length, JSON.stringify(calls));
+
+      const noted = async () =>
+        sum(await Promise.all((await deployment.keys('*journal*')).map((key) => redis.hlen(key))));
+      await Promise.all(keys.slice(50).map((key) => new ShardedHash(redis, key).del()));
+      // Within the retention, a client may make such a key again with its shards.
+      await maintain(redis, { dir });
+      assert.equal(await noted(), 200);
+      await maintain(redis, { dir, retentionMs: 0 });
+      assert.equal(await noted(), 50);
+    },
+  );
 
   test.standalone(
     'it re-splits an auto key that has outgrown its shards, and no other',
@@ -122,16 +141,19 @@ suite('maintain', (test) => {
     );
   });
 
-  test.standalone('it frees what an expired key left where shards can have no TTL', async (deployment) => {
+  test.standalone('it frees what an expired key left', async (deployment) => {
     const { redis } = deployment;
     await deployment.configure('maxmemory', '1gb', 'maxmemory-policy', 'volatile-lru');
     const dir = migrationFolder(CARTS);
     await fillHash(redis, 'cart:1', 60).then(() => redis.expire('cart:1', 1000));
     await migrator(redis, dir).up();
-    await redis.pexpire('cart:1', 1);
+    await new ShardedHash(neverCollecting(deployment.connect()), 'cart:1').pexpire(2100);
     await until('it has expired', async () => (await redis.exists('cart:1')) === 0);
     await maintain(deployment.connect(), { dir, retentionMs: 0 });
-    for (const key of await deployment.keys('cart:1*')) assert.ok((await redis.ttl(key)) > 0, key);
+    assert.deepEqual(
+      (await dataLeft(deployment)).filter((key) => key.startsWith('cart:1')),
+      [],
+    );
   });
 
   test.standalone('a damaged key is reported, and the others are looked after', async ({ redis, url }) => {

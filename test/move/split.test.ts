@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import { buffer, cleanupKey, keyStatus, planSplit, ShardedHash } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
+import { keysBesideIndex } from '../support/collecting';
 import { collect, digest, fillHash, halfSplit, heldSplit, manifestOf, rejects, split } from '../support/data';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
@@ -30,7 +31,7 @@ suite('split', (test) => {
       [1, true, { freed: 0, bytesFreed: 0 }],
     );
     assert.equal(
-      (await deployment.keys()).length,
+      (await keysBesideIndex(deployment)).length,
       12 * 2 + 3,
       'shards and gates, two fences and the manifest',
     );

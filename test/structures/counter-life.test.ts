@@ -16,7 +16,8 @@ const RECORD = NAMES.companion('counter');
 const DAY_MS = 24 * 3_600_000;
 
 const counterOn = (redis: Redis, key = 'stock') => new ShardedCounter(redis, key, { buckets: 3 });
-const free = (redis: Redis) => freeEndedCounter(Connection.of(redis), NAMES);
+const free = async (redis: Redis) =>
+  (await freeEndedCounter(Connection.of(redis), NAMES)).record ? 'alive' : 'freed';
 const recordOf = async (redis: Redis) => JSON.parse((await redis.get(RECORD))!);
 
 /** What is left for good. The records of calls have a TTL, and go at any moment. */
@@ -115,7 +116,7 @@ suite("a ShardedCounter's life", (test) => {
       await new ShardedCounter(redis, 'stock').add(5);
       await deployment.configure('maxmemory', '1gb', 'maxmemory-policy', 'allkeys-lru');
       await redis.set('brief', 1, 'EX', 1000);
-      await counterOn(redis, 'brief').add(5);
+      await counterOn(deployment.connect(), 'brief').add(5);
       assert.deepEqual(
         [await redis.incr('stock'), await redis.get('brief'), await free(redis)],
         [6, '6', 'alive'],

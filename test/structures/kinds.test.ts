@@ -8,6 +8,7 @@ import {
   ShardedSortedSet,
   SplitObject,
 } from '../../src';
+import { isIndex } from '../support/collecting';
 import { digest, rejects } from '../support/data';
 import { migrationFolder, migrator } from '../support/migrations';
 import { suite } from '../support/suite';
@@ -72,14 +73,19 @@ suite('a wrapper on a key of another kind', (test) => {
     const { redis } = deployment;
     for (const [kind, calls] of Object.entries(CALLS)) await calls(redis, kind)[0]!();
     await until('records of calls are gone', async () => (await deployment.keys('*:once.*')).length === 0);
-    const before = await digest(deployment);
+    // A key is listed before it is written, so a write that is refused may leave an entry.
+    const digestOfData = async () => {
+      for (const key of (await deployment.keys()).filter(isIndex)) await redis.del(key);
+      return digest(deployment);
+    };
+    const before = await digestOfData();
     for (const [kind, calls] of Object.entries(CALLS)) {
       for (const other of Object.keys(CALLS).filter((name) => name !== kind)) {
         for (const call of calls(deployment.connect(), other))
           await rejects(call, 'WRONG_TYPE', new RegExp(`"p:${other}"`));
       }
     }
-    assert.deepEqual(await digest(deployment), before);
+    assert.deepEqual(await digestOfData(), before);
   });
 
   test.standalone('migrations by pattern leave it alone', async ({ redis }) => {

@@ -32,7 +32,7 @@ suite('ShardedHash', (test) => {
     const calls = await commandsDuring(deployment, () =>
       Promise.all(Array.from({ length: 50 }, () => new ShardedHash(redis, 'h').hget('f'))),
     );
-    assert.equal(calls.eval, 1);
+    assert.deepEqual([calls.get, calls.eval], [1, 2], 'one load, and one look at its entry in the index');
   });
 
   test.standalone('calls that are not awaited keep their order', async (deployment) => {
@@ -107,6 +107,7 @@ suite('ShardedHash', (test) => {
 
   test.standalone('takes a million fields, in bounded batches', async (deployment) => {
     const hash = new ShardedHash(deployment.redis, 'h', { shards: 64 });
+    await hash.hset('first', 1).then(() => hash.hdel('first'));
     const names = Array.from({ length: 1_000_000 }, (_, index) => `f${index}`);
     const calls = await commandsDuring(deployment, async () => {
       assert.equal(await hash.hset(names.flatMap((name) => [name, name])), 1_000_000);

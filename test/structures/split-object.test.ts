@@ -3,6 +3,7 @@ import fc from 'fast-check';
 import { z } from 'zod';
 import { json, number, SplitObject } from '../../src';
 import { sum } from '../../src/quantities';
+import { expiringPieces } from '../support/collecting';
 import { digest, rejects } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
@@ -208,7 +209,7 @@ suite('SplitObject', (test) => {
     await objects.set(1, { ...PRODUCT, deal: 10, badge: 'sale' });
     assert.deepEqual(
       await Promise.all(['p:1', '*.promotion', '*.basics', '*.cold'].map(secondsLeft)),
-      [600, 60, 600, 600],
+      [600, 60, 900, -0],
     );
 
     await lose('promotion');
@@ -267,7 +268,8 @@ suite('SplitObject', (test) => {
     ]);
     for (const [key, value] of Object.entries(odd))
       assert.deepEqual(await redis.getBuffer(`p:${key}`), Buffer.from(value));
-    for (const key of await deployment.keys('p:[12]*')) assert.ok((await redis.ttl(key)) > 900, key);
+    for (const key of ['p:1', 'p:2']) assert.ok((await redis.ttl(key)) > 900, key);
+    assert.deepEqual(await expiringPieces(deployment), []);
     assert.deepEqual(await wrap(redis, { fields: {} }).getMany([1, 2]), [PRODUCT, PRODUCT]);
     await assert.rejects(redis.get('p:1'), /WRONGTYPE/);
     await assert.rejects(redis.hgetall('p:2'), /WRONGTYPE/);
@@ -284,14 +286,14 @@ suite('SplitObject', (test) => {
     assert.ok((await redis.ttl('p:1')) > 900 && (await deployment.keys('*part*')).length === 0);
   });
 
-  test.standalone("a part gets its own TTL back when the object's grows", async (deployment) => {
+  test.standalone("a part keeps its own TTL, whatever becomes of the object's", async (deployment) => {
     const { redis } = deployment;
     const objects = wrap(redis, { parts: { deal: { fields: ['code'], ttlMs: 3_600_000 } } });
     const minutesLeft = async () =>
       Math.round((await redis.pttl((await deployment.keys('*part.deal'))[0]!)) / 600_000) * 10;
     const steps = [
-      [() => objects.set(1, PRODUCT, { ttlMs: 600_000 }), 10],
-      [() => objects.pexpire(1, 1_800_000), 30],
+      [() => objects.set(1, PRODUCT, { ttlMs: 600_000 }), 60],
+      [() => objects.pexpire(1, 1_800_000), 60],
       [() => objects.pexpire(1, 86_400_000), 60],
       [() => objects.pexpire(1, 600_000).then(() => objects.persist(1)), 60],
       [
@@ -369,42 +371,37 @@ suite('SplitObject', (test) => {
     assert.equal(await typed.increment(1, 'stock', -1), 4);
   });
 
-  test.standalone(
-    "TTLs reach every part, and a part's own survives a change of parts",
-    async (deployment) => {
-      const { redis } = deployment;
-      const parts = { promotion: { fields: ['deal'], ttlMs: 60_000 } };
-      const objects = wrap(redis, { parts, codec: json(z.looseObject({ deal: z.number() })) });
-      const minutesLeft = async () =>
-        Promise.all(
-          (await deployment.keys('p:1*')).map(async (key) => Math.ceil((await redis.ttl(key)) / 60)),
-        );
-      const splitBy = (hot: string) =>
-        `splitObjects({ prefix: 'p', hot: ['${hot}'], parts: ${JSON.stringify(parts)} })`;
-      await objects.set(1, { ...PRODUCT, deal: 1 }, { ttlMs: 120_000 });
-      assert.deepEqual(
-        [await objects.pexpire(1, 600_000), await objects.pexpire(2, 1), await minutesLeft()],
-        [true, false, [10, 10, 10, 1]],
-      );
-      const migrations = migrator(redis, migrationFolder(splitBy('price'), splitBy('stock')));
-      await migrations.up().then(() => migrations.down());
-      assert.deepEqual(
-        [await minutesLeft(), /"hot":\["price"\]/.test((await redis.lindex('p:1', 0))!)],
-        [[10, 10, 10, 1], true],
-      );
+  test.standalone("the object's TTL and a part's own survive a change of parts", async (deployment) => {
+    const { redis } = deployment;
+    const parts = { promotion: { fields: ['deal'], ttlMs: 60_000 } };
+    const objects = wrap(redis, { parts, codec: json(z.looseObject({ deal: z.number() })) });
+    const minutesLeft = async () =>
+      Promise.all((await deployment.keys('p:1*')).map(async (key) => Math.ceil((await redis.ttl(key)) / 60)));
+    const splitBy = (hot: string) =>
+      `splitObjects({ prefix: 'p', hot: ['${hot}'], parts: ${JSON.stringify(parts)} })`;
+    await objects.set(1, { ...PRODUCT, deal: 1 }, { ttlMs: 120_000 });
+    assert.deepEqual(
+      [await objects.pexpire(1, 600_000), await objects.pexpire(2, 1), await minutesLeft()],
+      [true, false, [10, -0, -0, 1]],
+    );
+    const migrations = migrator(redis, migrationFolder(splitBy('price'), splitBy('stock')));
+    await migrations.up().then(() => migrations.down());
+    assert.deepEqual(
+      [await minutesLeft(), /"hot":\["price"\]/.test((await redis.lindex('p:1', 0))!)],
+      [[10, -0, -0, 1], true],
+    );
 
-      await redis.del(await deployment.keys('*.promotion'));
-      await rejects(objects.update(1, { price: 2 }), 'KEY_NOT_FOUND', /promotion part/);
-      await rejects(migrations.down(), 'MOVE_STOPPED', /"p:1": its promotion part is gone/);
-      await objects.update(1, { deal: 2 });
-      await objects.persist(1);
-      await migrations.down();
-      assert.deepEqual(
-        [JSON.parse((await redis.get('p:1'))!), await objects.pttl(1)],
-        [{ ...PRODUCT, deal: 2 }, -1],
-      );
-    },
-  );
+    await redis.del(await deployment.keys('*.promotion'));
+    await rejects(objects.update(1, { price: 2 }), 'KEY_NOT_FOUND', /promotion part/);
+    await rejects(migrations.down(), 'MOVE_STOPPED', /"p:1": its promotion part is gone/);
+    await objects.update(1, { deal: 2 });
+    await objects.persist(1);
+    await migrations.down();
+    assert.deepEqual(
+      [JSON.parse((await redis.get('p:1'))!), await objects.pttl(1)],
+      [{ ...PRODUCT, deal: 2 }, -1],
+    );
+  });
 
   test.standalone(
     'splitObjects forecasts its memory, and refuses a server that would evict for it',

@@ -4,6 +4,7 @@ import { createReadStream } from 'node:fs';
 import { PassThrough } from 'node:stream';
 import { buffer as drain } from 'node:stream/consumers';
 import { buffer, ChunkedString, json, keyStatus, listKeys, ShardedHash } from '../../src';
+import { expiringPieces, keysBesideIndex } from '../support/collecting';
 import { commandsDuring, rejects } from '../support/data';
 import { migrationFolder, migrator } from '../support/migrations';
 import { startProxy } from '../support/proxy';
@@ -33,7 +34,7 @@ suite('ChunkedString', (test) => {
       await bytes.set(value);
       assert.ok(value.equals((await bytes.get())!) && (await bytes.strlen()) === size);
     }
-    assert.equal((await deployment.keys()).length, 8 + 2);
+    assert.equal((await keysBesideIndex(deployment)).length, 8 + 2);
 
     const config = new ChunkedString(redis, 'config', { codec: json(), ttlMs: 100_000 });
     await config.set({ text: '值'.repeat(200_000) });
@@ -44,7 +45,7 @@ suite('ChunkedString', (test) => {
     assert.deepEqual([first.value, calls.getrange], [{ text: '值'.repeat(200_000) }, undefined]);
     await config.set(1);
     assert.equal((await config.getIfChanged(first.version))!.value, 1);
-    for (const key of await deployment.keys('config*')) assert.ok((await redis.ttl(key)) > 90, key);
+    assert.deepEqual([(await redis.ttl('config')) > 90, await expiringPieces(deployment)], [true, []]);
     assert.deepEqual(
       (await listKeys(redis)).map(({ type, shards }: any) => [type, shards]),
       [
@@ -53,7 +54,7 @@ suite('ChunkedString', (test) => {
       ],
     );
     await Promise.all([bytes.delete(), config.delete()]);
-    assert.deepEqual(await deployment.keys(), []);
+    assert.deepEqual(await keysBesideIndex(deployment), []);
   });
 
   test.both(
@@ -129,7 +130,7 @@ suite('ChunkedString', (test) => {
       await patient.set('new').then(() => drain(last));
       await until(
         'finished readers have freed their versions',
-        async () => (await deployment.keys()).length === 3,
+        async () => (await keysBesideIndex(deployment)).length === 3,
       );
       await assert.rejects(blob.setStream(createReadStream('/no/such/file')), /ENOENT/);
 
@@ -141,7 +142,7 @@ suite('ChunkedString', (test) => {
       assert.equal(await blob.get(), 'new');
       await redis.del('blob');
       assert.equal(await blob.get(), null);
-      await until('nothing is left', async () => (await deployment.keys()).length === 0);
+      await until('nothing is left', async () => (await keysBesideIndex(deployment)).length === 0);
     },
   );
 
@@ -194,14 +195,14 @@ suite('ChunkedString', (test) => {
   test.standalone('a set that runs out of memory gives it back at once', async (deployment) => {
     const blob = new ChunkedString(deployment.redis, 'blob');
     await blob.set('old');
-    const keys = await deployment.keys();
+    const keys = await keysBesideIndex(deployment);
     await deployment.configure(
       'maxmemory',
       Number(await deployment.servers[0]!.info('used_memory')) + 5_000_000,
     );
     await rejects(blob.set('x'.repeat(10_000_000)), 'REDIS_ERROR', /^OOM/);
     assert.deepEqual(
-      [await deployment.keys(), await deployment.redis.set('other', 'v'), await blob.get()],
+      [await keysBesideIndex(deployment), await deployment.redis.set('other', 'v'), await blob.get()],
       [keys, 'OK', 'old'],
     );
   });
@@ -245,7 +246,10 @@ suite('ChunkedString', (test) => {
     const slow = new PassThrough();
     const upload = blob.setStream(slow);
     await blob.set('later').then(() => slow.end('earlier'));
-    assert.deepEqual([await upload, await blob.get(), (await deployment.keys()).length], ['OK', 'later', 3]);
+    assert.deepEqual(
+      [await upload, await blob.get(), (await keysBesideIndex(deployment)).length],
+      ['OK', 'later', 3],
+    );
   });
 
   test.standalone('an abandoned stream, in or out, lets its chunks go', async (deployment) => {
@@ -256,7 +260,10 @@ suite('ChunkedString', (test) => {
     const upload = blob.setStream(source);
     source.write(version('b'));
     await until('the upload has chunks', async () => (await deployment.keys('*chunk.*')).length > 4);
-    await until('only the present version is left', async () => (await deployment.keys()).length === 3);
+    await until(
+      'only the present version is left',
+      async () => (await keysBesideIndex(deployment)).length === 3,
+    );
     await rejects(drain(stream), 'VERSION_GONE');
     source.end();
     await rejects(upload, 'VERSION_GONE', /Nothing was written/);

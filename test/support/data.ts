@@ -4,6 +4,7 @@ import { KeyshardError, keyStatus, splitKey, type SplitOptions } from '../../src
 import { StoredKey } from '../../src/layout/stored-key';
 import { assumeTried } from '../../src/move/plan/trial';
 import { Connection } from '../../src/redis/connection';
+import { keysBesideIndex } from './collecting';
 import type { Deployment } from './deployment';
 import { Stepper } from './stepper';
 
@@ -96,8 +97,9 @@ export async function commandsDuring(deployment: Deployment, work: () => Promise
   return calls;
 }
 
+/** It leaves out the index, which the collector's own tests follow to its end. */
 export async function keysWithoutTtl(deployment: Deployment) {
-  const keys = await deployment.keys();
+  const keys = await keysBesideIndex(deployment);
   const ttls = await Promise.all(keys.map((key) => deployment.redis.pttl(key)));
   return keys.filter((_, at) => ttls[at] === -1).sort();
 }

@@ -48,6 +48,12 @@ export interface Test {
   ): void;
 }
 
+export function skip(name: string, reason: string) {
+  if (!isChosen(name)) return;
+  tally.skipped++;
+  console.log(`Skipped, for want of ${reason}: ${name}`);
+}
+
 function isChosen(name: string) {
   return new RegExp(process.env.ONLY ?? '').test(name);
 }
@@ -82,9 +88,7 @@ export function suite(title: string, define: (test: Test) => void) {
   const newer: Test['newer'] = (server, name, body, start = (binary) => startStandalone([], binary)) => {
     const binary = newerBinary(server);
     if (binary) return on(() => start(binary), `${name} (${server})`, body);
-    if (!isChosen(name)) return;
-    tally.skipped++;
-    console.log(`Skipped, for want of ${server} (\`npm run newer-servers\`): ${name}`);
+    skip(name, `${server} (\`npm run newer-servers\`)`);
   };
   define(Object.assign(test, { standalone, cluster, both, on, newer }));
   uvuTest.run();

@@ -4,7 +4,9 @@ import { hasCode, messageOf } from '../../errors';
 import { DEFAULT_FOLDER } from '../../migrations/files';
 import { DEFAULT_LEDGER } from '../../migrations/ledger';
 import { DEFAULT_RETENTION_MS, type MaintenanceReport } from '../../migrations/maintenance';
+import { collectorOf, ROUND_MS } from '../../protocol/collector/collector';
 import { formatBytes, formatCount } from '../../quantities';
+import { Connection } from '../../redis/connection';
 import { isTransient } from '../../redis/failures';
 import { defineAction, parseCount, parseDuration, withRehearsal } from '../context';
 import { checkWritable, replaceFile } from '../files';
@@ -84,6 +86,9 @@ export function addMaintain(program: Command): void {
     };
     if (every === undefined) return void (process.exitCode = (await runOnce()) ? 0 : 1);
     const { signal } = context;
+    const connection = Connection.of(await context.connectAsApplication());
+    // Expired keys should not wait for the next run.
+    setInterval(() => collectorOf(connection).noteCall(connection.prefix), ROUND_MS).unref();
     while (!signal.aborted) {
       await runOnce().catch((error: unknown) => {
         if (!signal.aborted && !isTransient(error) && !hasCode(error, 'MOVE_STOPPED', 'REDIS_ERROR'))

@@ -1,4 +1,4 @@
-import { type Command, InvalidArgumentError, Option } from 'commander';
+import { type Command, InvalidArgumentError } from 'commander';
 import { MAX_SHARDS } from '../../layout/routing';
 import { isShardRule, type ShardRule } from '../../move/plan/shard-count';
 import { planSplit, splitKey } from '../../move/split';
@@ -31,7 +31,6 @@ export function addSplit(program: Command): void {
       (text) => (isShardRule(text) ? text : parseShards(text)),
     )
     .option('--rate <elements/s>', 'copy and verify no faster than this', parseCount)
-    .addOption(new Option('--expiring', 'has no effect: every key takes a TTL').hideHelp())
     .option('--cache', 'the data may be lost: allow a server that evicts keys, if the second copy fits')
     .option('--dry-run', 'rehearse, print the plan and change nothing');
   withRehearsal(command);

@@ -1,5 +1,11 @@
 import type { Command } from 'commander';
-import { type KeyStatus, keyStatus, listKeys, type UnreadableKey } from '../../inspect/status';
+import {
+  countAwaitingCollection,
+  type KeyStatus,
+  keyStatus,
+  listKeys,
+  type UnreadableKey,
+} from '../../inspect/status';
 import { formatBytes, formatCount, plural } from '../../quantities';
 import { defineAction } from '../context';
 import { facts, show, suggest, table } from '../output';
@@ -78,19 +84,28 @@ function row(status: KeyStatus | UnreadableKey): string[] {
 export function addStatus(program: Command): void {
   const command = program
     .command('status [key]')
-    .description("show a key's layout and move, or list every key that has been sharded");
-  defineAction(command, {}, async (context, name?: string) => {
+    .description("show a key's layout and move, or list every key that has been sharded")
+    .option(
+      '--from-index [start]',
+      'list the keys in the index, or those that start so, without scanning the keyspace',
+    );
+  defineAction<{ fromIndex?: true | string }>(command, {}, async (context, name?: string) => {
     const client = await (name === undefined ? context.connectAsApplication() : context.connect());
     if (name !== undefined) {
       const status = await keyStatus(client, context.key(name));
       return context.result(status, describeKey(status));
     }
-    const keys = await listKeys(client);
+    const { fromIndex } = context.flags;
+    const start = typeof fromIndex === 'string' ? fromIndex : undefined;
+    const keys = await listKeys(client, { fromIndex: fromIndex !== undefined, start });
+    const awaitingCollection = await countAwaitingCollection(client, start);
     const header = ['key', 'type', 'phase', 'shards', 'elements', 'old copies', ''];
-    context.result(
-      { keys },
-      keys.length > 0 ? table([header, ...keys.map(row)]) : ['No key has been sharded here.'],
-    );
+    const lines = keys.length > 0 ? table([header, ...keys.map(row)]) : ['No key has been sharded here.'];
+    if (awaitingCollection)
+      lines.push(
+        `The collector is due to look at ${plural(awaitingCollection, 'key')}. It runs in any client that is in use, and in \`keyshard maintain\`.`,
+      );
+    context.result({ keys, awaitingCollection }, lines);
     if (keys.some((key) => key.phase === 'unreadable')) process.exitCode = 1;
   });
 }

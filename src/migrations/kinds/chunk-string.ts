@@ -8,17 +8,20 @@ import { StoredKey } from '../../layout/stored-key';
 import { checkMemory, memoryShortage } from '../../move/plan/preflight';
 import type { Watched } from '../../move/rehearsal/direct-calls';
 import { Barrier } from '../../protocol/barrier';
+import { deadlineIn } from '../../protocol/collector/entries';
+import { listIfUnknown } from '../../protocol/collector/whole-index';
 import { formatBytes, plural } from '../../quantities';
 import { type Bytes, toBytes, toName } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { fanOutOver } from '../../redis/fan-out';
+import { escapeGlob } from '../../redis/keyspace';
 import { infoOfPrimaries, owns, type PrimaryInfo } from '../../redis/nodes';
 import { type NewForm, Rollout } from '../../structures/rollout';
 import { CHUNK_BYTES, placeOf, type ValuePlace } from '../../structures/string/chunks';
 import { needsChunking, toChunked, toPlace, toPlain } from '../../structures/string/conversion';
 import { rolloutOfKey, siblingsName } from '../../structures/string/siblings';
 import { checkStore, isIndexSuffix, type Sweep, type ValueStore } from '../../structures/string/stored-parts';
-import { StoredString } from '../../structures/string/stored-string';
+import { CHUNKED_STRING, StoredString } from '../../structures/string/stored-string';
 import type { Maintenance } from '../maintenance';
 import {
   addListed,
@@ -37,7 +40,9 @@ import {
   selected,
   type Selection,
   SELECTION_OPTIONS,
+  startOfSelection,
 } from '../selection';
+import { collectFor } from '../upkeep';
 
 export type ChunkStringOptions = Selection & {
   /** Leave strings with fewer bytes than this as they are. Default: with `match`, one chunk; with `key`, 0. */
@@ -101,6 +106,7 @@ class ChunkString implements Migration {
       maintenance.report(stored.key, 'moved', this.store ? 'into the store' : 'into chunks');
     };
     await this.forEachPlain(context, change, undefined, false);
+    await this.listAndCollect(context);
     const swept = await this.sweepStore(context);
     if (swept > 0) maintenance.report(null, 'freed', `${plural(swept, 'part')} in the store`);
   }
@@ -154,6 +160,21 @@ class ChunkString implements Migration {
   }
 
   /** A pattern's keys may have several templates, and one that has expired is found only by its index. */
+  /** The collector's look takes an earlier release's TTL off the chunks, and frees those of a key that is gone. */
+  private async listAndCollect(context: MigrationContext): Promise<void> {
+    const { connection } = context;
+    const glob =
+      this.options.match === undefined ? escapeGlob(toBytes(this.options.key)) : toBytes(this.options.match);
+    for await (const companions of companionsMatching(context, glob)) {
+      const chunked = companions.filter(({ suffix }) => suffix === 'chunks');
+      await fanOutOver(chunked, async ({ key }) => {
+        const deadline = deadlineIn(await connection.call('PEXPIRETIME', key));
+        await listIfUnknown(connection, { kind: CHUNKED_STRING, key }, deadline);
+      });
+    }
+    await collectFor(context, startOfSelection(this.options));
+  }
+
   private async sweepStore(context: MigrationContext, terms?: Partial<Sweep>): Promise<number> {
     if (!this.store) return 0;
     const { key, match } = this.options;

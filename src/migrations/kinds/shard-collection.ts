@@ -1,9 +1,10 @@
 import { onlyKnownOptions, wholeNumber } from '../../arguments';
 import { createSharded, isAbsent } from '../../collections/creation';
+import { memoryOf } from '../../collections/memory-usage';
 import { ObservedCollection } from '../../collections/observed';
 import { hasCode } from '../../errors';
 import { wrongType } from '../../layout/kinds';
-import { destination, restsOnPlain } from '../../layout/manifest';
+import { destination, type Generation, restsOnPlain } from '../../layout/manifest';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
 import { type Layout, StoredKey } from '../../layout/stored-key';
 import { abortStoredKey } from '../../move/abort';
@@ -14,10 +15,11 @@ import { isShardRule, MAX_SHARD_BYTES, MAX_SHARD_ELEMENTS } from '../../move/pla
 import type { Watched } from '../../move/rehearsal/direct-calls';
 import { planStoredKey, raisesFence, Split } from '../../move/split';
 import { type CollectionType, HASH, SET, SORTED_SET } from '../../protocol/collection-types';
-import { tended } from '../../protocol/upkeep';
+import { tend, tended } from '../../protocol/upkeep';
 import { formatBytes, plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
+import { unlessWrongType } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { type Maintenance, reportingFailure } from '../maintenance';
 import {
@@ -32,13 +34,14 @@ import {
 } from '../migration';
 import {
   checkSelection,
-  manifestsOf,
   matcherOf,
   selected,
+  selectedOrLeft,
   type Selection,
   SELECTION_OPTIONS,
+  startOfSelection,
 } from '../selection';
-import { finishAbandoned, freeWhenDue, isRolledBack } from '../upkeep';
+import { collectFor, finishAbandoned, freeWhenDue, isRolledBack, keepListed, pruneJournal } from '../upkeep';
 
 export type ShardOptions = Selection &
   Goal & {
@@ -90,7 +93,7 @@ class ShardCollection implements Migration {
     private readonly type: CollectionType,
     readonly options: ShardOptions,
   ) {
-    onlyKnownOptions(kind, options, [...SELECTION_OPTIONS, 'shards', 'minSize', 'expiring', 'cache']);
+    onlyKnownOptions(kind, options, [...SELECTION_OPTIONS, 'shards', 'minSize', 'cache']);
     const { shards, cache, minSize } = options;
     const subject = checkSelection(options);
     checkShardCount(shards);
@@ -112,40 +115,30 @@ class ShardCollection implements Migration {
   }
 
   async maintain(context: MigrationContext, maintenance: Maintenance): Promise<void> {
-    const { connection } = context;
     const isOwn = (name: Bytes): boolean => !maintenance.isSuperseded(name, this.type.name);
-    // A key that has expired is found only by its manifest.
-    for await (const names of manifestsOf(context, this.options)) {
-      const tend = (name: Bytes): Promise<void> =>
-        this.tend(context, maintenance, new StoredKey(connection, name)).catch(
-          reportingFailure(maintenance, name),
-        );
-      await fanOutOver(names.filter(isOwn), tend, 4);
-    }
-    if (!maintenance.isApplied) return;
-    for await (const names of selected(context, this.options, false)) {
-      await visitAll(
-        await this.candidates(context, names.filter(isOwn), false, maintenance),
-        async (candidate) => {
-          const failed = reportingFailure(maintenance, candidate.key.name);
-          if (await isRolledBack(candidate.layout, context.journal))
-            return maintenance.report(
-              candidate.key.name,
-              'left',
-              'it was merged, or its move was aborted; `keyshard split` shards it again',
-            );
-          const plan = await this.planUpkeep(candidate).catch(failed);
-          if (!plan) return;
-          if (raisesFence(plan)) await context.beforeFence();
-          await context.checkpoint(null);
-          const detail = `${plural(candidate.elements, this.type.elementNoun)} into ${plural(plan.shards, 'shard')}`;
-          await this.move(context, candidate, plan).then(
-            () => maintenance.report(candidate.key.name, plan.fromShards > 1 ? 'resplit' : 'moved', detail),
-            failed,
-          );
-        },
+    /** Leaves out the keys that fail, and those for which `step` has nothing. */
+    const forEach = async <Item extends { key: StoredKey }, Result>(
+      items: Item[],
+      step: (item: Item) => Promise<Result | undefined>,
+      atOnce: number,
+    ): Promise<Result[]> => {
+      const results = await fanOutOver(
+        items,
+        (item) => step(item).catch(reportingFailure(maintenance, item.key.name)),
+        atOnce,
       );
+      return results.filter((result) => result !== undefined) as Result[];
+    };
+    for await (const names of selectedOrLeft(context, this.options)) {
+      const keys = names.filter(isOwn).map((name) => ({ key: new StoredKey(context.connection, name) }));
+      const found = await forEach(keys, ({ key }) => key.load(), SMALL_KEYS_AT_ONCE);
+      const layouts = await forEach(found, (layout) => this.tend(context, maintenance, layout), 4);
+      if (!maintenance.isApplied) continue;
+      const candidates = await forEach(layouts, (layout) => this.growthCandidate(layout), SMALL_KEYS_AT_ONCE);
+      await visitAll(candidates, (candidate) => this.moveIfGrown(context, maintenance, candidate));
     }
+    await collectFor(context, startOfSelection(this.options));
+    await pruneJournal(context, maintenance.retentionMs);
   }
 
   async down(context: MigrationContext): Promise<Effects> {
@@ -212,19 +205,78 @@ class ShardCollection implements Migration {
     return journal.note(key.name, String(before?.shards ?? 1));
   }
 
-  private async tend(context: MigrationContext, maintenance: Maintenance, key: StoredKey): Promise<void> {
+  /** Finishes and frees what is due. Resolves to the key's layout after that. */
+  private async tend(context: MigrationContext, maintenance: Maintenance, found: Layout): Promise<Layout> {
+    if (found.stored === '') return found;
     await context.checkpoint(null);
-    const layout = await tended(key);
-    const { manifest } = layout;
-    if ((manifest.type ?? manifest.remains?.type ?? this.type.name) !== this.type.name) return;
+    const layout = await tend(found);
+    const { key, manifest } = layout;
+    await keepListed(layout);
+    if ((manifest.type ?? manifest.remains?.type ?? this.type.name) !== this.type.name) return layout;
     if (manifest.phase === 'rest') {
       const bytes = await freeWhenDue(layout, maintenance.retentionMs);
-      return bytes === undefined
-        ? undefined
-        : maintenance.report(key.name, 'freed', `about ${formatBytes(bytes)}`, bytes);
+      if (bytes === undefined) return layout;
+      maintenance.report(key.name, 'freed', `about ${formatBytes(bytes)}`, bytes);
+    } else {
+      const reason = await finishAbandoned(layout, context, () => this.noteShards(context, layout));
+      maintenance.report(key.name, reason ? 'left' : 'finished', reason ?? 'its runner had died');
     }
-    const reason = await finishAbandoned(layout, context, () => this.noteShards(context, layout));
-    maintenance.report(key.name, reason ? 'left' : 'finished', reason ?? 'its runner had died');
+    return key.load();
+  }
+
+  /** A key that may need a move. Most are told from that by a command or two. */
+  private async growthCandidate(layout: Layout): Promise<Candidate | undefined> {
+    const { key, manifest, keyType, stored } = layout;
+    const actual = restsOnPlain(manifest) ? keyType : manifest.type;
+    if (actual !== this.type.name || manifest.phase !== 'rest') return undefined;
+    if (manifest.home) {
+      if (!(await this.mayBeOutgrown(key, manifest.home))) return undefined;
+      return {
+        key,
+        layout,
+        elements: await new ObservedCollection(key.connection, key.name, this.type).length(),
+      };
+    }
+    const elements = Number((await unlessWrongType(key.connection.call(this.type.length, key.name))) ?? 0);
+    // A key with a manifest may have been merged, which the journal must learn while the manifest lasts.
+    return elements >= (this.options.minSize ?? 0) || stored !== '' ? { key, layout, elements } : undefined;
+  }
+
+  /** Shards fill evenly, so one that is under half the limits speaks for all. */
+  private async mayBeOutgrown({ connection, names }: StoredKey, home: Generation): Promise<boolean> {
+    if (this.goal.shards !== 'auto') return this.goal.shards === 'compact';
+    const { data } = names.shard(home, 0);
+    const [elements, bytes] = await Promise.all([
+      unlessWrongType(connection.call(this.type.length, data)),
+      memoryOf(connection, [data]),
+    ]);
+    return Number(elements) > MAX_SHARD_ELEMENTS / 2 || (bytes ?? Infinity) > MAX_SHARD_BYTES / 2;
+  }
+
+  private async moveIfGrown(
+    context: MigrationContext,
+    maintenance: Maintenance,
+    candidate: Candidate,
+  ): Promise<void> {
+    const { name } = candidate.key;
+    if (await isRolledBack(candidate.layout, context.journal)) {
+      maintenance.report(
+        name,
+        'left',
+        'it was merged, or its move was aborted; `keyshard split` shards it again',
+      );
+      return;
+    }
+    const failed = reportingFailure(maintenance, name);
+    const plan = await this.planUpkeep(candidate).catch(failed);
+    if (!plan) return;
+    if (raisesFence(plan)) await context.beforeFence();
+    await context.checkpoint(null);
+    const detail = `${plural(candidate.elements, this.type.elementNoun)} into ${plural(plan.shards, 'shard')}`;
+    await this.move(context, candidate, plan).then(
+      () => maintenance.report(name, plan.fromShards > 1 ? 'resplit' : 'moved', detail),
+      failed,
+    );
   }
 
   /** A sharded key keeps its count, whoever chose it, until it outgrows a rule. */
@@ -289,12 +341,7 @@ class ShardCollection implements Migration {
   }
 
   /** The keys of this migration's type. Another type is an error only if the key was named. */
-  private async candidates(
-    context: MigrationContext,
-    names: Bytes[],
-    isNamed = false,
-    maintenance?: Maintenance,
-  ): Promise<Candidate[]> {
+  private async candidates(context: MigrationContext, names: Bytes[], isNamed = false): Promise<Candidate[]> {
     const examine = async (name: Bytes): Promise<Candidate[]> => {
       const key = new StoredKey(context.connection, name);
       const layout = await key.load();
@@ -315,9 +362,7 @@ class ShardCollection implements Migration {
         },
       ];
     };
-    const examineOrReport = async (name: Bytes): Promise<Candidate[]> =>
-      (await (maintenance ? examine(name).catch(reportingFailure(maintenance, name)) : examine(name))) ?? [];
-    return (await fanOutOver(names, examineOrReport, SMALL_KEYS_AT_ONCE)).flat();
+    return (await fanOutOver(names, examine, SMALL_KEYS_AT_ONCE)).flat();
   }
 }
 

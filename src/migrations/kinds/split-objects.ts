@@ -1,5 +1,5 @@
 import { invalidArgument, onlyKnownOptions } from '../../arguments';
-import { KeyshardError } from '../../errors';
+import { hasCode, KeyshardError } from '../../errors';
 import { evictingNode, mayEvict } from '../../layout/eviction';
 import { KeyNames } from '../../layout/names';
 import { refuseUnfitServer } from '../../layout/server-fitness';
@@ -15,7 +15,7 @@ import { printable, quoted } from '../../redis/quoting';
 import type { Codec } from '../../structures/codecs';
 import { convert, type Planner, toOld, toSplit, type WriteGate } from '../../structures/object/conversion';
 import { HashFields, type Members, membersOf } from '../../structures/object/members';
-import { checkPrefix, type PartDefinition, Partition } from '../../structures/object/partition';
+import { checkPrefix, COLD, type PartDefinition, Partition } from '../../structures/object/partition';
 import { type Family, isObjectOf, rolloutOf, StoredObject } from '../../structures/object/stored-object';
 import { type OldForm, Rollout } from '../../structures/rollout';
 import type { Maintenance } from '../maintenance';
@@ -29,6 +29,7 @@ import {
   skip,
 } from '../migration';
 import { companionsMatching, type InDatabase, matching } from '../selection';
+import { collectFor } from '../upkeep';
 
 export interface SplitObjectsOptions extends InDatabase {
   prefix: string | Buffer;
@@ -86,7 +87,9 @@ class SplitObjects implements Migration {
   }
 
   async maintain(context: MigrationContext, maintenance: Maintenance): Promise<void> {
-    const { changed } = maintenance.isApplied ? await this.cleanup(context) : noEffects();
+    if (!maintenance.isApplied) return;
+    await collectFor(context, this.prefix);
+    const { changed } = await this.cleanup(context);
     if (changed > 0) maintenance.report(null, 'freed', `${plural(changed, 'part')} of objects that are gone`);
   }
 
@@ -113,16 +116,22 @@ class SplitObjects implements Migration {
     );
   }
 
-  /** A conversion keeps no copy. This frees the parts that old code's DEL or SET has left behind. */
+  /** A conversion keeps no copy. This frees the parts of objects that are gone, and lists those of an earlier release. */
   async cleanup(context: MigrationContext): Promise<Effects> {
     const [effects, family] = [noEffects(), this.family(context)];
     for await (const companions of companionsMatching(context, `${escapeGlob(this.prefix)}*` as Bytes)) {
       await fanOutOver(companions, async (companion) => {
         if (!companion.suffix.startsWith('part.') || !isObjectOf(family, companion.key)) return;
-        const swept = await new StoredObject(family, companion.key).sweep([
-          companion.suffix.slice('part.'.length),
-        ]);
+        const object = new StoredObject(family, companion.key);
+        const part = companion.suffix.slice('part.'.length);
+        const swept = await object.sweep([part]);
         effects.changed += swept;
+        if (part !== COLD || swept > 0) return;
+        // Its key may have become something else since.
+        await object.timeLeft().catch((error: unknown) => {
+          if (!hasCode(error, 'WRONG_TYPE')) throw error;
+        });
+        if (object.isOutOfStep) await object.bringIntoStep((name) => this.options.parts?.[name]?.ttlMs);
       });
     }
     return effects;

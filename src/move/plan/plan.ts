@@ -26,8 +26,6 @@ import { packingLimits, surveyShape } from './survey';
 export interface Goal {
   /** 1 to 65,536, where 1 is a plain key; or the fewest under the limits, or the fewest that stay listpacks. */
   shards: number | ShardRule;
-  /** @deprecated Every key takes a TTL. */
-  expiring?: boolean;
   /** The data may be lost: allow a server that evicts keys, giving up every guarantee. The second copy must still fit. */
   cache?: boolean;
 }

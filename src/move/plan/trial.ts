@@ -70,7 +70,7 @@ export async function tryOnScratchKey(key: StoredKey, type: CollectionType, cach
       key.connection,
       key.names.companion(`trial.${randomBytes(4).toString('hex')}`),
     );
-    // What a failed purge leaves has a TTL.
+    // The scratch key has a TTL, so the collector frees what a failed purge leaves.
     const outcome = moveAndAbort(scratch, type, cache).finally(() =>
       deleteStoredKey(scratch, { purge: true }).catch(() => undefined),
     );

@@ -62,7 +62,7 @@ export async function copyForward(
   const sums = await untilSumsAgree(move, barrier, copyAndVerify, async () =>
     sum(await move.frozenLengths(STEPS_IN_FLIGHT)),
   );
-  // A new horizon changes the manifest, but not what the sums have shown.
+  // The collector may have changed the manifest, but not what the sums have shown.
   const layout = await tended(move.key);
   const { manifest } = layout;
   if (manifest.phase !== 'copying' || manifest.target.id !== move.target.id) return undefined;

@@ -7,6 +7,7 @@ import { Barrier } from '../../protocol/barrier';
 import { finishClosing, finishRevert, repeatLostSwap } from '../../protocol/finish';
 import { type Answers, isRefusal, Move } from '../../protocol/move';
 import { dropFinishedRecord, readRecord } from '../../protocol/progress-record';
+import { recoverLostSwitch } from '../../protocol/switching';
 import { beginRevert } from '../../protocol/transitions';
 import { tended } from '../../protocol/upkeep';
 import { formatDuration, sum } from '../../quantities';
@@ -103,7 +104,7 @@ export class Runner {
     } catch (error) {
       if (!isRefusal(error)) throw error;
       const isUnchanged = (await this.key.load()).stored === layout.stored;
-      if (isUnchanged && !(await repeatLostSwap(layout, move)))
+      if (isUnchanged && !(await recoverLostSwitch(layout)) && !(await repeatLostSwap(layout, move)))
         throw this.key.damaged('its shards refuse its manifest');
     }
   }

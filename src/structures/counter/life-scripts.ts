@@ -13,9 +13,14 @@ if holder == 'string' and redis.call('GETRANGE', KEYS[1], 0, 31):match('^%-?%d+$
 
 /**
  * KEYS: 1 the user's key, 2 the record.
- * Reply: the holder, the record, the key's TTL.
+ * Reply: the holder, the record, the key's PTTL, and if it has a TTL its PEXPIRETIME.
  */
-export const read = defineScript('reads', STATE, `return { holder, record, redis.call('PTTL', KEYS[1]) }`);
+export const read = defineScript(
+  'reads',
+  STATE,
+  `local ttl = redis.call('PTTL', KEYS[1])
+return { holder, record, ttl, ttl >= 0 and redis.call('PEXPIRETIME', KEYS[1]) }`,
+);
 
 /**
  * Starts every script below, which then does nothing unless the state is still the one that its caller read.

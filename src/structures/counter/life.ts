@@ -4,6 +4,7 @@ import { type EvictionOptions, refuseEviction } from '../../layout/eviction';
 import { FORMATS } from '../../layout/formats';
 import { warnIfShardsAreHidden } from '../../layout/hidden-shards';
 import type { KeyNames } from '../../layout/names';
+import { collectorOf } from '../../protocol/collector/collector';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
@@ -18,6 +19,7 @@ import * as bucketScripts from './scripts';
 import {
   type CounterRecord,
   type CounterState,
+  counterSubject,
   isDueForConversion,
   isOldForm,
   KEY_IS_BUCKET,
@@ -65,6 +67,7 @@ async function beginLife(
   record: CounterRecord,
   moreArgs: Arg[] = [],
 ): Promise<void> {
+  await collectorOf(connection).listNew(counterSubject(names), state.deadline).listing;
   await swap(connection, names, state, script, record, moreArgs);
 }
 
@@ -190,14 +193,13 @@ export async function freeBuckets(
 
 /**
  * Frees all that a counter left, if its key is gone or replaced. It is safe beside any other call, and can be run
- * again after a crash. 'alive' means that a record remains, so the key is to be looked at again later: it is in
- * use, has been created anew, or is of the old form and in its day of grace.
+ * again after a crash. Resolves to the state after that, in which a record remains if the counter is in use, has
+ * been created anew, or is of the old form and in its day of grace.
  */
-export async function freeEndedCounter(connection: Connection, names: KeyNames): Promise<'alive' | 'freed'> {
+export async function freeEndedCounter(connection: Connection, names: KeyNames): Promise<CounterState> {
   for (;;) {
     const state = await readState(connection, names);
-    if (!state.record) return 'freed';
-    if (!state.hasEnded || isKeptForOldClients(state)) return 'alive';
+    if (!state.hasEnded || isKeptForOldClients(state)) return state;
     await freeBuckets(connection, names, state);
   }
 }

@@ -2,6 +2,7 @@ import { onlyKnownOptions, wholeNumber } from '../../arguments';
 import { onceNameIsFree } from '../../collections/emptiness';
 import type { EvictionOptions } from '../../layout/eviction';
 import { KeyNames } from '../../layout/names';
+import { collectorOf } from '../../protocol/collector/collector';
 import type { RedisClient } from '../../redis/client';
 import { Connection } from '../../redis/connection';
 import { explain, explained, isReplyError } from '../../redis/failures';
@@ -105,6 +106,7 @@ export class ShardedCounter {
     work: (known: Counter | undefined) => Promise<Result>,
   ): Promise<Result> {
     const { connection, names } = this;
+    collectorOf(connection).noteCall(names.key);
     return onceNameIsFree(connection, names.key, async () => {
       for (let attempt = 1; attempt <= MAX_ATTEMPTS; attempt++) {
         try {

@@ -1,3 +1,4 @@
+import { collectorOf } from '../../protocol/collector/collector';
 import type { KeyNames } from '../../layout/names';
 import type { Connection } from '../../redis/connection';
 import { outcomeUnknown } from '../../redis/failures';
@@ -6,7 +7,7 @@ import { absenceOf } from './absence';
 import { Adding } from './adding';
 import { type Bucket, bucketsOf } from './buckets';
 import { Outdated } from './failures';
-import { type CounterState, isDueForConversion, readState } from './state';
+import { counterSubject, type CounterState, isDueForConversion, readState } from './state';
 import { Taking } from './taking';
 import { tally } from './tally';
 
@@ -14,9 +15,14 @@ const stateReads = sharingNextRun<CounterState>();
 
 /** The state at some time after this call. One client's concurrent calls share the read. */
 export function freshState(connection: Connection, names: KeyNames): Promise<CounterState> {
-  return stateReads(connection, names.key, () =>
-    absenceOf(connection).watching(names.slot, readState(connection, names)),
-  );
+  return stateReads(connection, names.key, async () => {
+    const state = await absenceOf(connection).watching(names.slot, readState(connection, names));
+    const { record, hasEnded, deadline } = state;
+    // A counter gets its TTL from a raw command, so only a read can bring the index that news.
+    if (record && !hasEnded)
+      void collectorOf(connection).noteAlive(counterSubject(names), { life: record.id ?? '', deadline });
+    return state;
+  });
 }
 
 /** One life of a counter with several buckets. A call throws Outdated if the life was over before it. */

@@ -2,6 +2,7 @@ import { FORMATS, parseRecord, unreadable, type Versioned } from '../../layout/f
 import { COUNTER_MARKER } from '../../layout/kinds';
 import type { KeyNames } from '../../layout/names';
 import { hashField } from '../../layout/routing';
+import type { Subject } from '../../protocol/collector/entries';
 import type { Bytes } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { quoted } from '../../redis/quoting';
@@ -49,6 +50,15 @@ export interface CounterState {
   readonly life: CounterRecord | undefined;
   /** When the key expires, on the clock of `performance.now()`. Infinity if it has no TTL. */
   readonly expiresAt: number;
+  /** The same in epoch milliseconds, or null. */
+  readonly deadline: number | null;
+}
+
+/** Its kind in the index. */
+export const COUNTER = 'counter';
+
+export function counterSubject({ key }: KeyNames): Subject {
+  return { kind: COUNTER, key };
 }
 
 export function recordKey(names: KeyNames): Bytes {
@@ -104,10 +114,11 @@ function isKeptAlive(record: CounterRecord, holder: string, marker: Marker | und
 
 export async function readState(connection: Connection, names: KeyNames): Promise<CounterState> {
   const askedAt = performance.now();
-  const [holder, stored, ttl] = await connection.run<[Bytes, Bytes, number]>(scripts.read, names.slot, [
-    names.key,
-    recordKey(names),
-  ]);
+  const [holder, stored, ttl, deadline] = await connection.run<[Bytes, Bytes, number, number | null]>(
+    scripts.read,
+    names.slot,
+    [names.key, recordKey(names)],
+  );
   const record = stored === '' ? undefined : decodeRecord(stored, names);
   const marker = decodeMarker(holder, names);
   const isAlive = record !== undefined && isKeptAlive(record, holder, marker);
@@ -119,5 +130,6 @@ export async function readState(connection: Connection, names: KeyNames): Promis
     hasEnded: record !== undefined && !isAlive,
     life: isAlive && record.slots.length > 1 ? record : undefined,
     expiresAt: Number(ttl) < 0 ? Infinity : askedAt + Number(ttl),
+    deadline: deadline === null ? null : Number(deadline),
   };
 }

@@ -46,10 +46,14 @@ export function removeObject(stored: Form, own: Partition): Command[] {
   return [undefined, ...parts].map((part) => ({ part, words: ['UNLINK'] }));
 }
 
+/** Says that the object is in the index. Whoever sends it must see to that, by `listAsNew`. */
+export const LISTED: Command = { words: ['LISTED'] };
+
 export function storeSplit(partition: Partition, members: Members, ttlOf: PartTtls): Command[] {
-  return partition.parts.flatMap((part) =>
+  const parts = partition.parts.flatMap((part) =>
     createPart(part, pairsInPart(partition, part, members), ttlOf(part)),
   );
+  return [...parts, LISTED];
 }
 
 /** `oldForm` is what `migrate down` turns the object back into. */

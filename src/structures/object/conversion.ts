@@ -2,7 +2,7 @@ import { KeyshardError, messageOf } from '../../errors';
 import { sum } from '../../quantities';
 import { explain, isTransient } from '../../redis/failures';
 import { parseJson } from '../json-text';
-import { createMarker, type PartTtls, removeObject, storeOld, storeSplit } from './commands';
+import { createMarker, LISTED, type PartTtls, removeObject, storeOld, storeSplit } from './commands';
 import { type HashFields, type Members, UNTYPED } from './members';
 import { Partition } from './partition';
 import { fillMissingParts, type OldForm, type Reading } from './reading';
@@ -120,6 +120,7 @@ export async function convert(
         keepsTtl: true,
         passesHold: true,
       };
+      if (!dryRun && plan.commands.includes(LISTED)) await object.listAsNew(await object.deadline());
       if (dryRun || (await gate(plan.members, () => object.write(change))).status === 'done') {
         return { status: 'converted', bytesByPart: bytesByPart(object.family.partition, plan.members) };
       }

@@ -17,22 +17,19 @@ local isSplit = form == 'split object'
 if isSplit then form = marker end
 if form == 'string' and string.match(redis.call('GETRANGE', key, 0, 31), '^%-?%d+$') then form = 'counter' end`;
 
-/** Defines isOutOfStep(cold): a raw command has changed the object's TTL, which its cold part always shares. */
-const IN_STEP = `
-local function isOutOfStep(cold)
-  local deadline = redis.call('PEXPIRETIME', cold)
-  return deadline ~= -2 and deadline ~= redis.call('PEXPIRETIME', KEYS[1])
-end`;
-
 /**
- * A part with a TTL of its own notes that deadline, or -1, since the object's may cut it short for a while.
- * Defines noteOwn(part) and restoreOwn(part). A part that 0.1.0 wrote has no note.
+ * The cold part notes the deadline with which the object was listed in the index, or -1.
+ * Defines noteListed(cold, deadline), and isOutOfStep(cold): the object has another deadline by now, is not listed,
+ * or has parts to which an earlier release gave its TTL.
  */
-const OWN_DEADLINE = `
-local function noteOwn(part) redis.call('HSET', part, '', string.format('%.0f', redis.call('PEXPIRETIME', part))) end
-local function restoreOwn(part)
-  local own = redis.call('HGET', part, '') or ''
-  if own == '-1' then redis.call('PERSIST', part) elseif own ~= '' then redis.call('PEXPIREAT', part, own) end
+const IN_STEP = `
+local function listedNote(deadline) return string.format('listed %.0f', deadline) end
+local function noteListed(cold, deadline)
+  if redis.call('EXISTS', cold) == 1 then redis.call('HSET', cold, '', listedNote(deadline)) end
+end
+local function isOutOfStep(cold)
+  local note = redis.call('HGET', cold, '')
+  return note and (note ~= listedNote(redis.call('PEXPIRETIME', KEYS[1])) or redis.call('PEXPIRETIME', cold) >= 0)
 end`;
 
 const CONTENTS = `
@@ -96,14 +93,14 @@ return { form, { found }, redis.call('EXISTS', KEYS[2]) == 1 }`,
  * Runs a list of commands, if the object is as expected. They were built for that form, so none can fail.
  * KEYS: the object, its hold, its parts, the cold part, the once record.
  * ARGV: two acceptable forms, a digest or '', '1' to pass a hold, '1' to keep the TTL, a result to remember or '',
- *   then per command: key index, condition, n, n words; then those of ONCE. The words NOTE and RESTORE are for a part's own deadline.
- * Reply: 'done', the result and 1 if the parts were out of step; 'held', 'missing' and a key index, or 'changed' and the form.
+ *   then per command: key index, condition, n, n words; then those of ONCE.
+ *   The word NOTE notes a part's own deadline, which 0.2.0 needs, and LISTED says that the caller has listed the object.
+ * Reply: 'done', the result and 1 if the object is out of step; 'held', 'missing' and a key index, or 'changed' and the form.
  */
 const WRITE = [
   FORM,
   IN_STEP,
   CONTENTS,
-  OWN_DEADLINE,
   ONCE,
   `local function storedParts()
   local count = 1
@@ -124,18 +121,18 @@ while at <= #ARGV - 2 do
   at = at + 3 + size
 end
 
-local deadline, wasOutOfStep = redis.call('PEXPIRETIME', key), isSplit and isOutOfStep(KEYS[#KEYS - 1])
+local cold, before, isListed = KEYS[#KEYS - 1], redis.call('PEXPIRETIME', key), false
 for _, command in ipairs(commands) do
-  if command[1] == 'NOTE' then noteOwn(command[2])
-  elseif command[1] == 'RESTORE' then restoreOwn(command[2])
+  if command[1] == 'LISTED' then isListed = true
+  elseif command[1] == 'NOTE' then redis.call('HSET', command[2], '', string.format('%.0f', redis.call('PEXPIRETIME', command[2])))
   else redis.call(unpack(command)) end
 end
-if ARGV[5] ~= '1' then deadline = redis.call('PEXPIRETIME', key) end
-if deadline >= 0 then
-  -- No part outlives its object.
-  for i = 1, #KEYS - 2 do redis.call('PEXPIREAT', KEYS[i], string.format('%.0f', deadline), 'LT') end
-end
-return { 'done', ARGV[6] ~= '' and remember(ARGV[6]), wasOutOfStep }`,
+if ARGV[5] == '1' and before >= 0 then redis.call('PEXPIREAT', key, string.format('%.0f', before)) end
+local after = redis.call('PEXPIRETIME', key)
+-- A renewal needs no new entry: the collector moves the old one on.
+local isRenewal = before >= 0 and after > before and redis.call('HGET', cold, '') == listedNote(before)
+if isListed or isRenewal then noteListed(cold, after) end
+return { 'done', ARGV[6] ~= '' and remember(ARGV[6]), isOutOfStep(cold) }`,
 ];
 export const write = defineScript('grows', ...WRITE);
 export const remove = defineScript('frees', ...WRITE);
@@ -174,24 +171,32 @@ redis.call('HSET', KEYS[3], ARGV[2], mark .. text)
 return { 'done', remember(text), isSplit and isOutOfStep(KEYS[4]) }`,
 );
 
-/** KEYS: the object, its parts.  ARGV: for each part, '1' if it has a TTL of its own. */
-export const followTtl = defineScript(
+/**
+ * Notes that the object is listed, and takes the object's TTL off its parts, where an earlier release put it.
+ * A part's own deadline is in its note. One that 0.1.0 wrote has none, and keeps the TTL that it has.
+ * KEYS: 1 the object, then its parts, the cold one last.
+ * ARGV: 1 the deadline with which it was listed, then for each part '1' if it has a TTL of its own.
+ */
+export const bringIntoStep = defineScript(
   'frees',
   FORM,
-  OWN_DEADLINE,
-  `local deadline = string.format('%.0f', redis.call('PEXPIRETIME', key))
-for i = 2, isSplit and #KEYS or 0 do
-  if ARGV[i - 1] == '1' then restoreOwn(KEYS[i]) end
-  if deadline ~= '-1' then redis.call('PEXPIREAT', KEYS[i], deadline, unpack(ARGV[i - 1] == '1' and { 'LT' } or {}))
-  elseif ARGV[i - 1] ~= '1' then redis.call('PERSIST', KEYS[i]) end
-end`,
+  IN_STEP,
+  `if not isSplit then return end
+local shared = redis.call('PEXPIRETIME', KEYS[#KEYS])
+for i = 2, #KEYS do
+  local own = tonumber(redis.call('HGET', KEYS[i], '') or '')
+  local hasObjectsTtl = ARGV[i] ~= '1' and redis.call('PEXPIRETIME', KEYS[i]) == shared
+  if own and own >= 0 then redis.call('PEXPIREAT', KEYS[i], string.format('%.0f', own))
+  elseif own or hasObjectsTtl then redis.call('PERSIST', KEYS[i]) end
+end
+noteListed(KEYS[#KEYS], ARGV[1])`,
 );
 
-/** Removes the parts that a raw DEL or SET left behind.  KEYS: the object, parts.  Reply: how many. */
+/** Removes the parts of an object that is gone.  KEYS: 1 the object, then parts.  Reply: how many, or nil if it exists. */
 export const sweep = defineScript(
   'frees',
   FORM,
-  `return isSplit and 0 or redis.call('UNLINK', unpack(KEYS, 2))`,
+  `return not isSplit and redis.call('UNLINK', unpack(KEYS, 2))`,
 );
 
 /** KEYS: the object, its cold part.  Reply: its form, its PTTL, and 1 if the parts are out of step. */
@@ -210,5 +215,9 @@ local own = tonumber(redis.call('HGET', KEYS[2], '') or '') or deadline == redis
 return own < 0 and -1 or own - deadline + redis.call('PTTL', KEYS[2])`,
 );
 
-/** KEYS: the object.  Reply: its marker, if it is split. */
-export const marker = defineScript('reads', FORM, 'return isSplit and form');
+/** KEYS: 1 the object.  Reply: if it is split, its marker and its PEXPIRETIME. */
+export const marker = defineScript(
+  'reads',
+  FORM,
+  `return isSplit and { form, redis.call('PEXPIRETIME', key) }`,
+);

@@ -3,6 +3,7 @@ import { LRUCache } from 'lru-cache';
 import { invalidArgument, list, onlyKnownOptions, wholeNumber } from '../../arguments';
 import { onceNameIsFree } from '../../collections/emptiness';
 import { KeyNames } from '../../layout/names';
+import { collectorOf } from '../../protocol/collector/collector';
 import { type Bytes, nameToBytes } from '../../redis/bytes';
 import type { RedisClient } from '../../redis/client';
 import { perDatabase } from '../../redis/client-state';
@@ -171,7 +172,7 @@ export class SplitObject<
     });
   }
 
-  /** Gives the object and its parts a new TTL. A part with its own TTL keeps that. */
+  /** Gives the object a new TTL. A part with its own TTL keeps that. */
   pexpire(id: Id, ttlMs: number): Promise<boolean> {
     return this.on(id, 'write', (object) =>
       new ObjectWriter(object, this.rules).expire(wholeNumber('ttlMs', ttlMs, 1)),
@@ -242,6 +243,7 @@ export class SplitObject<
         `${quoted(key)} is not an object of this prefix: an id is not empty and has no colon.`,
       );
     const { family } = this;
+    collectorOf(family.connection).noteCall(key);
     const [partitions, { marker }] = [partitionsOf(family.connection), family.partition];
     const manner = {
       writes: effect !== 'read',
@@ -255,7 +257,7 @@ export class SplitObject<
       try {
         const result = await onceNameIsFree(family.connection, key, () => work(object));
         // The call has had its answer, so a failure is left for the next one.
-        if (object.isOutOfStep) await object.followTtl(this.rules.ttlOf).catch(() => undefined);
+        if (object.isOutOfStep) await object.bringIntoStep(this.rules.ttlOf).catch(() => undefined);
         return result;
       } finally {
         if (object.formSeen === family.partition) partitions.set(key, marker);

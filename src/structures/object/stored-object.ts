@@ -3,6 +3,8 @@ import { KeyshardError, messageOf } from '../../errors';
 import { OBJECT_MARKER, wrongType } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
 import { exactlyOnce, type Keeping, type Ticket } from '../../layout/once';
+import { collectorOf } from '../../protocol/collector/collector';
+import { deadlineIn, nextLook } from '../../protocol/collector/entries';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import type { Arg, Keyword } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
@@ -10,6 +12,7 @@ import { escapeGlob } from '../../redis/keyspace';
 import { neutralize, quoted } from '../../redis/quoting';
 import type { Script } from '../../redis/script';
 import { Rollout } from '../rollout';
+import { objectSubject } from './keeper';
 import { COLD, Partition } from './partition';
 import { entriesOf, type Form, nameInPart, type OldForm, type Reading, someMembersOf } from './reading';
 import * as scripts from './scripts';
@@ -81,7 +84,7 @@ function wire(form: Form): Bytes {
 export class StoredObject {
   /** What a read or an increment last found. */
   formSeen: Form | undefined;
-  /** A raw command has changed its TTL, and its parts have yet to follow. */
+  /** The index lacks its deadline, or its parts have a TTL from an earlier release. See `bringIntoStep`. */
   isOutOfStep = false;
   private readonly names: KeyNames;
 
@@ -191,8 +194,21 @@ export class StoredObject {
 
   /** The parts that it has, if it is split. */
   async partition(): Promise<Partition | undefined> {
-    const marker = await this.run<Bytes | null>(scripts.marker, [], []);
-    return marker === null ? undefined : Partition.fromMarker(marker, this.label);
+    return (await this.readMarker())?.partition;
+  }
+
+  /** Lists it in the index. That must be sent before the write that makes its parts, and need not be answered first. */
+  listAsNew(deadline: number | null): Promise<void> {
+    const { connection, partition } = this.family;
+    return collectorOf(connection).listNew(objectSubject(this.key, partition), deadline).listing;
+  }
+
+  async deadline(): Promise<number | null> {
+    return deadlineIn(await this.family.connection.call('PEXPIRETIME', this.key));
+  }
+
+  noteGone(partition: Partition): Promise<void> {
+    return collectorOf(this.family.connection).noteGone(objectSubject(this.key, partition));
   }
 
   async ownTimeLeft(part: string): Promise<number> {
@@ -207,13 +223,15 @@ export class StoredObject {
     return Number(left);
   }
 
-  async followTtl(ttlOf: (part: string) => number | undefined): Promise<void> {
-    const parts = (await this.partition())?.parts ?? [];
-    await this.run(
-      scripts.followTtl,
-      parts,
-      parts.map((part) => Number(ttlOf(part) !== undefined)),
-    );
+  /** Lists it with the deadline that it has now, and leaves its parts no TTL but their own. */
+  async bringIntoStep(ttlOf: (part: string) => number | undefined): Promise<void> {
+    const found = await this.readMarker();
+    if (!found) return;
+    const { partition, deadline } = found;
+    const collector = collectorOf(this.family.connection);
+    await collector.listAt(objectSubject(this.key, partition), nextLook(deadline, collector.now), true);
+    const haveOwnTtls = partition.parts.map((part) => Number(ttlOf(part) !== undefined));
+    await this.run(scripts.bringIntoStep, partition.parts, [deadline ?? -1, ...haveOwnTtls]);
   }
 
   /** Makes wrappers' writes wait for a moment, so that a conversion cannot lose the race for ever. */
@@ -233,6 +251,13 @@ export class StoredObject {
   invalid(action: 'read' | 'write', cause: unknown): KeyshardError {
     const lead = action === 'read' ? `${this.label} cannot be read` : `Nothing was written to ${this.label}`;
     return new KeyshardError('INVALID_VALUE', `${lead}: ${neutralize(messageOf(cause))}.`, { cause });
+  }
+
+  private async readMarker(): Promise<{ partition: Partition; deadline: number | null } | undefined> {
+    const reply = await this.run<[Bytes, number] | null>(scripts.marker, [], []);
+    return reply
+      ? { partition: Partition.fromMarker(reply[0], this.label), deadline: deadlineIn(reply[1]) }
+      : undefined;
   }
 
   private foundIn([, found = [], hasOrphans, isOutOfStep, digest, oldForm]: ReadReply, form: Form): Reading {

@@ -1,5 +1,6 @@
 import { KeyshardError } from '../../errors';
 import type { Ticket } from '../../layout/once';
+import { collectorOf } from '../../protocol/collector/collector';
 import type { NewForm, Rollout } from '../rollout';
 import {
   createMarker,
@@ -27,8 +28,8 @@ export interface WriteRules {
 
 const NOT_FOUND: Outcome = { status: 'missing' };
 
-function expiryOf(part: string | undefined, ttlMs: number | undefined): Command {
-  return { part, words: ttlMs === undefined ? ['PERSIST'] : ['PEXPIRE', ttlMs] };
+function expiryOf(ttlMs: number | undefined): Command {
+  return { words: ttlMs === undefined ? ['PERSIST'] : ['PEXPIRE', ttlMs] };
 }
 
 /** Changes one object, in whichever form it turns out to have. An old form stays an old form. */
@@ -41,7 +42,7 @@ export class ObjectWriter {
   async set(members: Members, ttlMs: number | undefined): Promise<void> {
     const { object, rules } = this;
     const { partition } = object.family;
-    const expiry = expiryOf(undefined, ttlMs);
+    const expiry = expiryOf(ttlMs);
     await this.untilApplied(async (form) => {
       const target =
         form === 'none'
@@ -64,10 +65,13 @@ export class ObjectWriter {
       ];
       const createsSplit = rules.createAs ? rules.createAs === 'new' : rules.rollout.isKnownToBeOver;
       const expects = form === 'none' ? [partition, form] : createsSplit ? [form, 'none' as const] : [form];
-      return object.write({
-        expects,
-        commands: [...removeParts, ...marker, ...storeSplit(partition, members, rules.ttlOf), expiry],
-      });
+      const commands = [...removeParts, ...marker, ...storeSplit(partition, members, rules.ttlOf), expiry];
+      const deadline = ttlMs === undefined ? null : collectorOf(object.family.connection).now + ttlMs;
+      const [, outcome] = await Promise.all([
+        object.listAsNew(deadline),
+        object.write({ expects, commands }),
+      ]);
+      return outcome;
     });
   }
 
@@ -125,29 +129,25 @@ export class ObjectWriter {
     let existed = false;
     await this.untilApplied((form) => {
       existed = form !== 'none';
-      const follow = (part: string): Command =>
-        this.rules.ttlOf(part) === undefined ? expiryOf(part, ttlMs) : { part, words: ['RESTORE'] };
-      return this.object.write({
-        expects: [form],
-        commands: [expiryOf(undefined, ttlMs), ...(form instanceof Partition ? form.parts.map(follow) : [])],
-        onlyRemoves: true,
-      });
+      return this.object.write({ expects: [form], commands: [expiryOf(ttlMs)], onlyRemoves: true });
     });
     return existed;
   }
 
   /** Resolves to whether there was an object. */
   async delete(): Promise<boolean> {
-    let existed = false;
+    const { object } = this;
+    let deleted: Form = 'none';
     await this.untilApplied((form) => {
-      existed = form !== 'none';
-      return this.object.write({
+      deleted = form;
+      return object.write({
         expects: [form],
-        commands: removeObject(form, this.object.family.partition),
+        commands: removeObject(form, object.family.partition),
         onlyRemoves: true,
       });
     });
-    return existed;
+    if (typeof deleted === 'object') await object.noteGone(deleted);
+    return deleted !== 'none';
   }
 
   private async untilApplied(attempt: (form: Form) => Promise<Outcome>): Promise<Outcome> {

@@ -4,6 +4,7 @@ import { describe, invalidArgument, onlyKnownOptions, wholeNumber } from '../../
 import { onceNameIsFree } from '../../collections/emptiness';
 import { hasCode } from '../../errors';
 import { wrongType } from '../../layout/kinds';
+import { collectorOf } from '../../protocol/collector/collector';
 import { type Bytes, toBuffer } from '../../redis/bytes';
 import type { RedisClient } from '../../redis/client';
 import { perClient, perDatabase } from '../../redis/client-state';
@@ -115,7 +116,7 @@ export class ChunkedString<T = string> {
     return this.inTurn(READ, async () => (await this.readState()).size);
   }
 
-  /** The stored bytes of one version, which stays while they are read, unless its TTL ends. Null if there is no value. */
+  /** The stored bytes of one version, which stays while they are read. Null if there is no value. */
   getStream(): Promise<Readable | null> {
     return this.inTurn(READ, async () => {
       for (;;) {
@@ -216,6 +217,7 @@ export class ChunkedString<T = string> {
 
   private inTurn<Result>(manner: Manner, work: () => Promise<Result>): Promise<Result> {
     const { key } = this.stored;
+    collectorOf(this.connection).noteCall(key);
     return inTurn(this.connection, key, manner, () =>
       explained(key, manner.writes ? 'write' : 'read', () => onceNameIsFree(this.connection, key, work)),
     );
@@ -256,7 +258,7 @@ export class ChunkedString<T = string> {
     const { connection, stored } = this;
     const state = await stored.readState(withPlainValue);
     if (state.otherKind) throw wrongType(stored.key, state.otherKind, 'string');
-    if (state.isOutOfStep) await stored.followTtl(state).catch(() => undefined);
+    if (state.form === 'chunked') await stored.bringIntoStep(state).catch(() => undefined);
     if (stored.parts) this.sweepIfDue();
     if (withPlainValue) stored.sweep(state).catch(() => undefined);
     if (state.form === 'plain' && !this.options.createAs)

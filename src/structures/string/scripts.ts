@@ -4,7 +4,7 @@ import { defineScript } from '../../redis/script';
 
 /**
  * A chunked string's own key is a list, on which GET fails, holding a pointer to its chunks. The registry is
- * a copy of that pointer, by which the chunks are still found after a raw DEL or SET.
+ * a copy of that pointer, by which the chunks are still found once the key is gone. Only the key has a TTL.
  * KEYS: the key, the registry.
  */
 const HEAD = `${KIND_OF}
@@ -20,13 +20,12 @@ local function point(text, deadline)
   redis.call('RPUSH', key, text)
   redis.call('SET', registry, text)
   setDeadline(key, deadline)
-  setDeadline(registry, deadline)
 end`;
 
 /**
  * KEYS: then the merging flag, and the record that a counter of this name would have.  ARGV: '1' for a plain string's value.
- * Reply: the pointer or the key's kind, the registry, 1 if merging, a plain string's length and value, 1 if a raw
- * command has changed the TTL of a chunked one.
+ * Reply: the pointer or the key's kind, the registry, 1 if merging, a plain string's length and value, 1 if an
+ * earlier release has given the chunks a TTL, the key's PEXPIRETIME.
  */
 export const readState = defineScript(
   'reads',
@@ -36,17 +35,16 @@ if isPlain and redis.call('EXISTS', KEYS[4]) == 1 and tonumber(redis.call('GETRA
   return { 'counter', registered }
 end
 return { form, registered, redis.call('EXISTS', KEYS[3]), isPlain and redis.call('STRLEN', key), isPlain and ARGV[1] == '1' and redis.call('GET', key),
-  form == pointer and deadlineOf(key) ~= deadlineOf(registry) }`,
+  form == pointer and deadlineOf(registry) ~= '-1', deadlineOf(key) }`,
 );
 
-/** Gives the chunks the key's own TTL.  KEYS: then the chunks.  ARGV: the pointer. */
-export const followTtl = defineScript(
+/** Takes the TTL off the chunks.  KEYS: then the chunks.  ARGV: 1 the pointer. */
+export const keepChunks = defineScript(
   'frees',
   HEAD,
   `if form ~= ARGV[1] then return end
-local deadline = deadlineOf(key)
 redis.call('SET', registry, form)
-for i = 2, #KEYS do setDeadline(KEYS[i], deadline) end`,
+for i = 3, #KEYS do redis.call('PERSIST', KEYS[i]) end`,
 );
 
 /**
@@ -75,13 +73,8 @@ if ARGV[5] == 'SWEEP' then return 1 end
 redis.call('UNLINK', key)
 if ARGV[5] == 'NOTHING' then return 1 end
 if ARGV[5] == 'PLAIN' then redis.call('RENAME', KEYS[firstNew], key) else point(ARGV[5], '-1') end
-if tonumber(ARGV[4]) then
-  redis.call('PEXPIRE', key, ARGV[4])
-  deadline = deadlineOf(key)
-end
-setDeadline(key, deadline)
-setDeadline(registry, deadline)
-for i = firstNew, lastNew do setDeadline(KEYS[i], deadline) end
+if tonumber(ARGV[4]) then redis.call('PEXPIRE', key, ARGV[4]) else setDeadline(key, deadline) end
+for i = firstNew, lastNew do redis.call('PERSIST', KEYS[i]) end
 return 1`,
 );
 
@@ -95,12 +88,13 @@ export const adopt = defineScript(
   `if form ~= 'string' or registered then return 0 end
 local deadline, size = deadlineOf(key), redis.call('STRLEN', key)
 redis.call('RENAME', key, KEYS[3])
+redis.call('PERSIST', KEYS[3])
 point((string.gsub(ARGV[1], '"SIZE"', size)), deadline)
 return 1`,
 );
 
 /**
- * The present version's chunks have the key's own TTL, and are left alone.
+ * The present version's chunks have no TTL, and are left alone.
  * KEYS: the key, the set of the version's readers, its chunks.  ARGV: the chunks' id, a reader or '', milliseconds.
  */
 const VERSION = `

@@ -5,6 +5,8 @@ import { FORMATS } from '../../layout/formats';
 import { CHUNKS_POINTER, imitatesMark } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
 import { exactlyOnce } from '../../layout/once';
+import { collectorOf } from '../../protocol/collector/collector';
+import { deadlineIn, type Subject } from '../../protocol/collector/entries';
 import { type Bytes, NO_BYTES, toBytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
@@ -28,9 +30,12 @@ import { DIGEST_LENGTH, PART_BYTES, StoredParts, type Sweep, type ValueStore } f
 
 export const DEFAULT_GRACE_MS = 60_000;
 
+/** Its kind in the index. */
+export const CHUNKED_STRING = 'string';
+
 export interface StringState {
   readonly form: 'none' | 'plain' | 'chunked';
-  /** The key's chunks; if it is not chunked, those that a raw DEL or SET has left behind. */
+  /** The key's chunks; if it is not chunked, those that it has left behind. */
   readonly chunks?: Chunks;
   readonly size: number;
   readonly plainValue?: Bytes;
@@ -38,8 +43,10 @@ export interface StringState {
   readonly isMerging: boolean;
   /** Set if the key is neither a string nor chunked. */
   readonly otherKind?: string;
-  /** A raw command has changed its TTL, and its chunks have yet to follow. */
-  readonly isOutOfStep?: boolean;
+  /** An earlier release has given its chunks a TTL. */
+  readonly chunksExpire?: boolean;
+  /** The key's own, in epoch milliseconds. */
+  readonly deadline: number | null;
   /** What a commit compares. */
   readonly expected: Arg[];
 }
@@ -94,15 +101,20 @@ export class StoredString {
   }
 
   async readState(withPlainValue = false): Promise<StringState> {
-    const [form, registered, isMerging, length, value, isOutOfStep] = await this.run<
-      [Bytes, Bytes | null, number?, (number | null)?, (Bytes | null)?, (number | null)?]
+    const [form, registered, isMerging, length, value, chunksExpire, deadline = -1] = await this.run<
+      [Bytes, Bytes | null, number?, (number | null)?, (Bytes | null)?, (number | null)?, Bytes?]
     >(scripts.readState, [this.mergingFlag, this.names.companion('counter')], [Number(withPlainValue)]);
     const isChunked = form.startsWith(CHUNKS_POINTER);
     const pointer = isChunked ? form : registered;
     const chunks = pointer === null ? undefined : chunksIn(pointer, this.label);
-    const common = { chunks, isMerging: Number(isMerging) === 1, expected: [form, registered ?? NO_BYTES] };
+    const common = {
+      chunks,
+      isMerging: Number(isMerging) === 1,
+      deadline: deadlineIn(deadline),
+      expected: [form, registered ?? NO_BYTES],
+    };
     if (isChunked)
-      return { ...common, form: 'chunked', size: chunks!.size, isOutOfStep: Boolean(isOutOfStep) };
+      return { ...common, form: 'chunked', size: chunks!.size, chunksExpire: Boolean(chunksExpire) };
     return {
       ...common,
       form: form === 'string' ? 'plain' : 'none',
@@ -112,9 +124,11 @@ export class StoredString {
     };
   }
 
-  async followTtl({ chunks, expected }: StringState): Promise<void> {
-    await this.run(scripts.followTtl, this.chunkKeys(chunks!), [expected[0]!]);
-    await this.parts?.lookAtSoon(chunks!.id, chunks!.parts ?? 0);
+  /** For a chunked value that is in use. It sends nothing unless the key's TTL is news, or its chunks have one. */
+  async bringIntoStep({ chunks, expected, deadline, chunksExpire }: StringState): Promise<void> {
+    const listing = collectorOf(this.connection).noteAlive(this.subject, { life: '', deadline });
+    if (listing) await Promise.all([listing, this.parts?.lookAtSoon(chunks!.id, chunks!.parts ?? 0)]);
+    if (chunksExpire) await this.run(scripts.keepChunks, this.chunkKeys(chunks!), [expected[0]!]);
   }
 
   /** Rejects with VERSION_GONE if the present version lacks a chunk. */
@@ -140,7 +154,11 @@ export class StoredString {
     const leftMs = async (key: Bytes, id: string): Promise<number> => {
       const owner = new StoredString(connection, key);
       await owner.sweep(await owner.readState());
-      return Number(await connection.call('PTTL', chunkKey(owner.names, id, 0)));
+      const ofChunk = Number(await connection.call('PTTL', chunkKey(owner.names, id, 0)));
+      if (ofChunk !== -1) return ofChunk;
+      // It is the present version, which lasts as long as its key. If that has just ended, the next sweep is due at once.
+      const ofKey = Number(await connection.call('PTTL', key));
+      return ofKey === -2 ? 0 : ofKey;
     };
     let again: NodeJS.Timeout | undefined;
     const onGone = (): void => {
@@ -238,7 +256,7 @@ export class StoredString {
 
   /** Makes `next` the value. False if the key has changed since `look`. */
   async commit(
-    { chunks, expected }: StringState,
+    { chunks, expected, deadline }: StringState,
     next: Staged | 'NOTHING' | 'SWEEP',
     ttl?: number | 'KEEP',
   ): Promise<boolean> {
@@ -248,6 +266,8 @@ export class StoredString {
       typeof next === 'string'
         ? [[], next]
         : [this.chunkKeys(next.chunks), next.place === 'plain' ? 'PLAIN' : pointerTo(next.chunks)];
+    if (typeof next !== 'string' && next.place !== 'plain')
+      await this.listAsNew(ttl === 'KEEP' ? deadline : this.deadlineAfter(ttl));
     const reply = await exactlyOnce(connection, names, names.slot, 'until answered', (run) =>
       run<number>(
         scripts.commit,
@@ -257,11 +277,12 @@ export class StoredString {
     );
     if (reply < 0) throw this.expired();
     if (typeof next !== 'string') next.isCommitted = reply > 0;
+    if (reply > 0 && chunks && next === 'NOTHING') await collectorOf(connection).noteGone(this.subject);
     if (reply > 0 && chunks) await this.review(chunks).catch(() => undefined);
     return reply > 0;
   }
 
-  /** Frees the chunks that a raw DEL or SET has left behind. */
+  /** Frees the chunks that an expiry, or a raw DEL or SET, has left behind. */
   async sweep(state: StringState): Promise<void> {
     if (state.form !== 'chunked' && state.chunks) await this.commit(state, 'SWEEP');
   }
@@ -275,11 +296,26 @@ export class StoredString {
 
   async adopt(): Promise<void> {
     const id = freshId();
+    await this.listAsNew(deadlineIn(await this.connection.call('PEXPIRETIME', this.key)));
     await this.run(
       scripts.adopt,
       [chunkKey(this.names, id, 0)],
       [pointerTo({ format: IN_REDIS_FORMAT, id, version: id, size: 'SIZE', chunkBytes: 'SIZE', count: 1 })],
     );
+  }
+
+  /** Its entry in the index. */
+  get subject(): Subject {
+    return { kind: CHUNKED_STRING, key: this.key };
+  }
+
+  private deadlineAfter(ttlMs: number | undefined): number | null {
+    return ttlMs === undefined ? null : collectorOf(this.connection).now + ttlMs;
+  }
+
+  private async listAsNew(deadline: number | null): Promise<void> {
+    const { listing, collecting } = collectorOf(this.connection).listNew(this.subject, deadline);
+    await Promise.all([listing, collecting]);
   }
 
   private requireParts(): StoredParts {

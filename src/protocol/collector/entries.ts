@@ -1,0 +1,77 @@
+import { DAY_MS } from '../../layout/manifest-scripts';
+import type { Bytes } from '../../redis/bytes';
+
+// An index is a sorted set. Its members name keys that have data beside them, and its scores say when to look at each.
+
+/**
+ * Why a key is to be looked at. The order is stored format: a score is a time, plus an eighth for each place here.
+ * - `routine`: a day has passed.
+ * - `deadline`: its TTL ends, unless it has been renewed.
+ * - `overdue`: that time has come, and a collector has claimed the entry.
+ * - `empty`: it was empty a day earlier.
+ * - `gone`: nothing was left of it a minute earlier.
+ */
+const REASONS = ['routine', 'deadline', 'overdue', 'empty', 'gone'] as const;
+const STEP = 1 / 8;
+
+/** A later time would leave a score no room for its reason. */
+const LATEST = 2 ** 48;
+
+export type Reason = (typeof REASONS)[number];
+
+export interface Appointment {
+  /** Epoch milliseconds. */
+  readonly at: number;
+  readonly reason: Reason;
+}
+
+export interface Subject {
+  /** Chooses the keeper that looks at the key. What follows a colon is for that keeper to read. */
+  readonly kind: string;
+  readonly key: Bytes;
+}
+
+export interface Entry extends Subject, Appointment {
+  /** The sorted set that holds it. */
+  readonly list: Bytes;
+}
+
+export function fractionOf(reason: Reason): number {
+  return REASONS.indexOf(reason) * STEP;
+}
+
+export function scoreOf({ at, reason }: Appointment): number {
+  return Math.min(Math.floor(at), LATEST) + fractionOf(reason);
+}
+
+export function appointmentIn(score: number): Appointment {
+  const at = Math.floor(score);
+  return { at, reason: REASONS[(score - at) / STEP] ?? 'routine' };
+}
+
+export function memberOf({ kind, key }: Subject): Bytes {
+  return `${kind} ${key}` as Bytes;
+}
+
+/** Reads members with their scores, which come flat in RESP2 and in pairs in RESP3. */
+export function entriesIn(list: Bytes, reply: unknown[]): Entry[] {
+  const items = reply.flat() as Bytes[];
+  const entries: Entry[] = [];
+  for (let at = 0; at < items.length; at += 2) {
+    const member = items[at]!;
+    const space = member.indexOf(' ');
+    const subject = { kind: member.slice(0, space), key: member.slice(space + 1) as Bytes };
+    entries.push({ list, ...subject, ...appointmentIn(Number(items[at + 1])) });
+  }
+  return entries;
+}
+
+/** When to look next at a key that exists. */
+export function nextLook(deadline: number | null, now: number): Appointment {
+  return deadline === null ? { at: now + DAY_MS, reason: 'routine' } : { at: deadline, reason: 'deadline' };
+}
+
+/** Reads a reply of PEXPIRETIME for a key that exists. */
+export function deadlineIn(reply: unknown): number | null {
+  return Number(reply) < 0 ? null : Number(reply);
+}

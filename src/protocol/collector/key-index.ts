@@ -1,0 +1,229 @@
+import { LRUCache } from 'lru-cache';
+import { KeyshardError } from '../../errors';
+import { KeyNames } from '../../layout/names';
+import { shardOf, shardSlot } from '../../layout/routing';
+import { memoized } from '../../memoized';
+import type { Bytes } from '../../redis/bytes';
+import { perDatabase } from '../../redis/client-state';
+import type { Connection } from '../../redis/connection';
+import { isReplyError } from '../../redis/failures';
+import { serverTime } from '../../redis/nodes';
+import { quoted } from '../../redis/quoting';
+import { defineScript } from '../../redis/script';
+import { hashTag, slotOf } from '../../redis/slots';
+import {
+  type Appointment,
+  appointmentIn,
+  entriesIn,
+  type Entry,
+  fractionOf,
+  memberOf,
+  scoreOf,
+  type Subject,
+} from './entries';
+
+/** Stored format. An index is this many lists on as many slots, so that it is no big or hot key itself. */
+const LISTS = 8;
+export const INDEX_SUFFIX = 'index.';
+
+/** How long a claimed entry is hidden from other collectors. */
+const CLAIM_MS = 10_000;
+const DENIAL_MS = 600_000;
+const MOST_STARTS = 8;
+
+/** Where a word of a name ends: after a character that is no letter or digit, or before a number. */
+const END_OF_WORD = /(?<=[^A-Za-z0-9])|(?<=[A-Za-z])(?=[0-9])/g;
+
+/**
+ * Adds or moves an entry. A deadline stays unless a nearer one comes, since the caller may not know of it yet. A
+ * routine look is not put off, and a key that is gone gets no entry if it has none.
+ * KEYS: 1 the list.  ARGV: 1 the member, 2 its score, 3 '1' to replace whatever is there.
+ * Reply: the list's first member and score.
+ */
+const put = defineScript(
+  'frees',
+  `local old, new = tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1]) or ''), tonumber(ARGV[2])
+local function isNews()
+  if not old then return new % 1 ~= ${fractionOf('gone')} end
+  if old % 1 == ${fractionOf('deadline')} then return new % 1 == ${fractionOf('deadline')} and new < old end
+  return old % 1 ~= ${fractionOf('routine')} or new % 1 ~= ${fractionOf('routine')}
+end
+if ARGV[3] == '1' or isNews() then redis.call('ZADD', KEYS[1], ARGV[2], ARGV[1]) end
+return redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')`,
+);
+
+/**
+ * Takes entries that are due, by putting them off. If the caller dies they fall due again.
+ * KEYS: 1 the list.  ARGV: 1 the time now, 2 until when they are put off, 3 how many to take.
+ * Reply: the members with their new scores, then the list's first member and score.
+ */
+const claim = defineScript(
+  'frees',
+  `local due = redis.call('ZRANGE', KEYS[1], 0, ARGV[1], 'BYSCORE', 'LIMIT', 0, ARGV[3], 'WITHSCORES')
+for i = 1, #due, 2 do
+  local reason = due[i + 1] % 1
+  if reason == ${fractionOf('deadline')} then reason = ${fractionOf('overdue')} end
+  due[i + 1] = string.format('%.3f', ARGV[2] + reason)
+  redis.call('ZADD', KEYS[1], due[i + 1], due[i])
+end
+return { due, redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES') }`,
+);
+
+/**
+ * Moves or removes an entry, unless someone has put it there again since it was read.
+ * KEYS: 1 the list.  ARGV: 1 the member, 2 its score as read, 3 its next score, or '' to remove it.
+ */
+const settle = defineScript(
+  'frees',
+  `if tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1]) or 0) ~= tonumber(ARGV[2]) then return end
+if ARGV[3] == '' then redis.call('ZREM', KEYS[1], ARGV[1]) else redis.call('ZADD', KEYS[1], ARGV[3], ARGV[1]) end`,
+);
+
+/** The lists of the index that is named after `start`. With a hash tag they stay in its slot, as an ACL may require. */
+const listsOf = memoized((start: Bytes): Bytes[] => {
+  const names = new KeyNames(start);
+  const isTagged = hashTag(start) !== undefined;
+  return Array.from({ length: LISTS }, (_, list) =>
+    names.companion(INDEX_SUFFIX + list, isTagged ? names.slot : shardSlot(names.slot, LISTS, list)),
+  );
+});
+
+/** The Redis user has no right to any index for some name. */
+export class NoIndex extends KeyshardError {}
+
+function isDeniedKey(error: unknown): boolean {
+  return isReplyError(error, 'NOPERM') && /\bkeys?\b/.test(error.message);
+}
+
+interface Knowledge {
+  readonly firstDue: Map<Bytes, number>;
+  /** Starts of names to whose index the Redis user has no right. */
+  readonly denied: LRUCache<Bytes, true>;
+  clockOffsetMs: number;
+}
+
+function knowingNothing(): Knowledge {
+  const denied = new LRUCache<Bytes, true>({ maxSize: 1000, sizeCalculation: () => 1, ttl: DENIAL_MS });
+  return { firstDue: new Map(), denied, clockOffsetMs: 0 };
+}
+
+/**
+ * The indexes that one client reads and writes. An index is named after the shortest start of a key's name that the
+ * Redis user has rights to. So most users have one for all keys, and a user who is held to `cart:*` has one for those.
+ */
+export class KeyIndex {
+  constructor(
+    private readonly connection: Connection,
+    private known = knowingNothing(),
+  ) {}
+
+  /** When the first entry of each list was due, as last seen. A list that was empty is left out. */
+  get firstDue(): ReadonlyMap<Bytes, number> {
+    return this.known.firstDue;
+  }
+
+  /** For a second connection of the same client: what either learns, both know. */
+  joinKnowledgeOf(other: KeyIndex): void {
+    this.known = other.known;
+  }
+
+  /** The server's time, as of the last `readClock`. */
+  get now(): number {
+    return Date.now() + this.known.clockOffsetMs;
+  }
+
+  async readClock(): Promise<void> {
+    this.known.clockOffsetMs = (await serverTime(this.connection, 0)) - Date.now();
+  }
+
+  /** Undefined if the user may use no index for such a name. */
+  startFor(name: Bytes): Bytes | undefined {
+    const { prefix } = this.connection;
+    const shortest = name.startsWith(prefix) ? prefix : ('' as Bytes);
+    if (!this.known.denied.has(shortest)) return shortest;
+    const ends = Array.from(name.matchAll(END_OF_WORD), ({ index }) => index).filter(
+      (end) => end > shortest.length,
+    );
+    const starts = [...ends.slice(0, MOST_STARTS), name.length].map((end) => name.slice(0, end) as Bytes);
+    return starts.find((start) => !this.known.denied.has(start));
+  }
+
+  /** Runs `work` on the lists of the index for `name`, and again on a longer start's while the user lacks the right. */
+  async onLists<Result>(name: Bytes, work: (lists: Bytes[]) => Promise<Result>): Promise<Result> {
+    for (let start = this.startFor(name); start !== undefined; start = this.startFor(name)) {
+      try {
+        return await work(listsOf(start));
+      } catch (error) {
+        if (!isDeniedKey(error)) throw error;
+        this.known.denied.set(start, true);
+      }
+    }
+    throw new NoIndex(
+      'REDIS_ERROR',
+      `NOPERM This Redis user may not write an index for ${quoted(name)}. Grant it by ACL: see docs/runbook.md.`,
+    );
+  }
+
+  /** Resolves to the list that holds the entry. */
+  put(subject: Subject, appointment: Appointment, replaces = false): Promise<Bytes> {
+    return this.onListOf(subject.key, async (list) => {
+      const args = [memberOf(subject), scoreOf(appointment), Number(replaces)];
+      this.noteFirst(list, await this.connection.run(put, slotOf(list), [list], args));
+      return list;
+    });
+  }
+
+  find(subject: Subject): Promise<Appointment | undefined> {
+    return this.onListOf(subject.key, async (list) => {
+      const score = await this.connection.call<Bytes | number | null>('ZSCORE', list, memberOf(subject));
+      return score === null ? undefined : appointmentIn(Number(score));
+    });
+  }
+
+  async remove(subject: Subject): Promise<void> {
+    await this.onListOf(subject.key, (list) => this.connection.call('ZREM', list, memberOf(subject)));
+  }
+
+  async readFirst(list: Bytes): Promise<void> {
+    this.noteFirst(list, await this.connection.call('ZRANGE', list, 0, 0, 'WITHSCORES'));
+  }
+
+  async sample(list: Bytes, count: number): Promise<Entry[]> {
+    return entriesIn(list, await this.connection.call('ZRANDMEMBER', list, count, 'WITHSCORES'));
+  }
+
+  async claim(list: Bytes, count: number, now = this.now): Promise<Entry[]> {
+    const [due, first] = await this.connection.run<[Bytes[], Bytes[]]>(
+      claim,
+      slotOf(list),
+      [list],
+      [now, now + CLAIM_MS, count],
+    );
+    this.noteFirst(list, first);
+    return entriesIn(list, due);
+  }
+
+  /** With no `next`, the entry goes. */
+  async settle(entry: Entry, next: Appointment | undefined): Promise<void> {
+    const { list } = entry;
+    await this.connection.run(
+      settle,
+      slotOf(list),
+      [list],
+      [memberOf(entry), scoreOf(entry), next ? scoreOf(next) : ''],
+    );
+    if (next && next.at < (this.firstDue.get(list) ?? Infinity)) this.known.firstDue.set(list, next.at);
+  }
+
+  private onListOf<Result>(key: Bytes, work: (list: Bytes) => Promise<Result>): Promise<Result> {
+    return this.onLists(key, (lists) => work(lists[shardOf(key, LISTS)]!));
+  }
+
+  private noteFirst(list: Bytes, reply: unknown[]): void {
+    const [first] = entriesIn(list, reply);
+    if (first) this.known.firstDue.set(list, first.at);
+    else this.known.firstDue.delete(list);
+  }
+}
+
+export const indexOf = perDatabase((connection) => new KeyIndex(connection));

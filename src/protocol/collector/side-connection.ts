@@ -1,0 +1,40 @@
+import type { Connection } from '../../redis/connection';
+
+const IDLE_MS = 10_000;
+
+/**
+ * A second connection, for work that goes on after the call that began it. On the application's own it could fall
+ * into a MULTI, follow a SELECT, or hold calls up. It is open only while there is work, and ends with its client.
+ */
+export class SideConnection {
+  private open: Connection | undefined;
+  private idleTimer: NodeJS.Timeout | undefined;
+  private isListening = false;
+
+  constructor(
+    private readonly parent: Connection,
+    private readonly database: number,
+  ) {}
+
+  /** Call it for each piece of work. Undefined once the application's client has ended. */
+  get(): Connection | undefined {
+    const { client } = this.parent;
+    if (client.status === 'end') return undefined;
+    if (!this.isListening) client.on('end', () => this.close());
+    this.isListening = true;
+    clearTimeout(this.idleTimer);
+    this.idleTimer = setTimeout(() => this.close(), IDLE_MS).unref();
+    return (this.open ??= this.parent.duplicate(this.database));
+  }
+
+  /** For a connection that has failed, and may not mend itself. The next work opens another. */
+  discard(failed: Connection): void {
+    if (failed === this.open) this.close();
+  }
+
+  close(): void {
+    clearTimeout(this.idleTimer);
+    this.open?.client.disconnect();
+    this.open = undefined;
+  }
+}

@@ -1,0 +1,71 @@
+import { sum } from '../../quantities';
+import { BATCH_ELEMENTS } from '../../redis/batches';
+import type { Bytes } from '../../redis/bytes';
+import type { Connection } from '../../redis/connection';
+import { CursorWalk } from '../../redis/cursor-walk';
+import { fanOutOver } from '../../redis/fan-out';
+import { slotOf } from '../../redis/slots';
+import { entriesIn, type Entry, type Subject } from './entries';
+import { indexOf } from './key-index';
+import { lookAtDue } from './looks';
+
+// For tools, which work on a whole index and wait for the result. `name` is a key, or a start of keys, in that index.
+
+export interface CollectOptions {
+  /** Called before each batch. It may wait, or throw to stop. */
+  readonly beforeBatch?: () => Promise<void>;
+  /** Takes it to be this much later than it is. */
+  readonly aheadMs?: number;
+}
+
+/** Looks at every entry that is due. */
+export async function collectDue(
+  connection: Connection,
+  name: Bytes,
+  options: CollectOptions = {},
+): Promise<void> {
+  const index = indexOf(connection);
+  await index.readClock();
+  const now = (): number => index.now + (options.aheadMs ?? 0);
+  const mayGoOn = async (): Promise<boolean> => {
+    await options.beforeBatch?.();
+    return true;
+  };
+  await index.onLists(name, (lists) => lookAtDue(connection, lists, now, mayGoOn));
+}
+
+export async function countDue(connection: Connection, name: Bytes): Promise<number> {
+  const index = indexOf(connection);
+  await index.readClock();
+  const countIn = (list: Bytes): Promise<number> =>
+    connection.call('ZCOUNT', list, 0, index.now).then(Number);
+  return sum(await index.onLists(name, (lists) => fanOutOver(lists, countIn)));
+}
+
+/** An entry may come twice. */
+export function allEntries(connection: Connection, name: Bytes): Promise<Entry[]> {
+  return indexOf(connection).onLists(name, async (lists) => {
+    const walk = new CursorWalk(connection, lists.length, 2, (at, cursor, count, trace) =>
+      connection.send(slotOf(lists[at]!), 'ZSCAN', [lists[at]!, cursor, 'COUNT', count], trace),
+    );
+    const entries: Entry[] = [];
+    while (!walk.isDone) {
+      for (const { shard, items } of await walk.next(BATCH_ELEMENTS))
+        entries.push(...entriesIn(lists[shard]!, items));
+    }
+    return entries;
+  });
+}
+
+/** Has the next collection look at a key whose entry is missing, or is later than its `deadline`. */
+export async function listIfUnknown(
+  connection: Connection,
+  subject: Subject,
+  deadline: number | null,
+): Promise<void> {
+  const index = indexOf(connection);
+  const entry = await index.find(subject);
+  const knowsDeadline = entry?.reason === 'deadline' && entry.at <= deadline!;
+  if (entry && (deadline === null || knowsDeadline)) return;
+  await index.put(subject, { at: 0, reason: 'routine' }, true);
+}

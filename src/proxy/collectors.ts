@@ -1,0 +1,54 @@
+import { LRUCache } from 'lru-cache';
+import type { Scope } from '../client/scope';
+import { type Collector, collectorOf, ROUND_MS } from '../protocol/collector/collector';
+import { Connection } from '../redis/connection';
+import type { Upstream } from './upstream';
+
+const MOST_LOGINS = 64;
+
+/**
+ * Collects on a timer, since a client of the proxy may stay for only one command. The proxy's own user may lack the
+ * rights, so each user and database that a client has used gets a collector, on a connection like that client's.
+ */
+export class Collectors {
+  private readonly upstreams = new LRUCache<string, Upstream>({ max: MOST_LOGINS, dispose: close });
+  private readonly timer = setInterval(() => this.round(), ROUND_MS).unref();
+
+  /** `own` is the proxy's own connection, which collects before any client has come. */
+  constructor(
+    private readonly own: Connection,
+    private readonly scope: Scope,
+  ) {}
+
+  /** The collector for a client's present user and database. */
+  of(client: Upstream): Collector {
+    const { identity } = client;
+    let upstream = this.upstreams.get(identity);
+    if (!upstream || upstream.home.isLost) {
+      upstream = client.duplicate();
+      this.upstreams.set(identity, upstream);
+    }
+    return collectorOf(Connection.of(upstream));
+  }
+
+  /** After a failover their connections lead to the old primary. */
+  reset(): void {
+    this.upstreams.clear();
+  }
+
+  close(): void {
+    clearInterval(this.timer);
+    this.reset();
+  }
+
+  private round(): void {
+    const shared = [...this.upstreams.values()].map((upstream) => Connection.of(upstream));
+    for (const connection of [this.own, ...shared])
+      collectorOf(connection).noteCall(this.scope.literalStarts);
+  }
+}
+
+function close(upstream: Upstream): void {
+  collectorOf(Connection.of(upstream)).close();
+  upstream.disconnect();
+}

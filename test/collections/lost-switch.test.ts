@@ -1,0 +1,143 @@
+import assert from 'node:assert/strict';
+import { diagnoseKey, ShardedHash, ShardedSet } from '../../src';
+import { collectForDays, dataLeft, isIndex, leftovers, neverCollecting } from '../support/collecting';
+import { commandsDuring, fields, fillHash, halfSplit } from '../support/data';
+import { type Deployment, startCluster, startStandalone } from '../support/deployment';
+import { suite } from '../support/suite';
+import { until } from '../support/wait';
+
+/** Takes one node back to how it was before `work`, as a failover to a replica that lagged would. The index is spared. */
+async function losingOn(deployment: Deployment, node: number, work: (client: any) => Promise<unknown>) {
+  const { admin } = deployment.servers[node]!;
+  const keys = async () => (await admin.keys('*')).filter((key) => !isIndex(key));
+  const save = async (key: string) =>
+    [key, await admin.pexpiretime(key), await admin.dumpBuffer(key)] as const;
+  const saved = await Promise.all((await keys()).map(save));
+  // With such a replica the collector would not get past its barrier.
+  const client = neverCollecting(deployment.connect());
+  await work(client);
+  client.disconnect();
+  for (const key of await keys()) await admin.del(key);
+  for (const [key, at, value] of saved) if (value) await admin.restore(key, Math.max(0, at), value, 'ABSTTL');
+}
+
+const [A, B, C] = ['{k}a', '{k}b', '{k}c'] as const;
+const BEFORE = [fields(60), { old: '1' }, {}];
+
+const SWITCHES: Record<
+  string,
+  [work: (open: (key: string) => ShardedHash) => Promise<unknown>, after: object[]]
+> = {
+  'a deletion': [(open) => open(A).del(), [{}, { old: '1' }, {}]],
+  'a rename over another key': [(open) => open(A).rename(B), [{}, fields(60), {}]],
+  'two renames': [
+    (open) =>
+      open(A)
+        .rename(C)
+        .then(() => open(C).rename(B)),
+    [{}, fields(60), {}],
+  ],
+  'a rename and a deletion': [
+    (open) =>
+      open(A)
+        .rename(C)
+        .then(() => open(C).del()),
+    [{}, { old: '1' }, {}],
+  ],
+  'a TTL that is cut short and lifted': [
+    (open) =>
+      open(A)
+        .pexpire(1900)
+        .then(() => open(A).persist()),
+    BEFORE,
+  ],
+};
+
+async function nodeOfKey(deployment: Deployment) {
+  const found = await Promise.all(deployment.servers.map(({ admin }) => admin.keys(A)));
+  return found.findIndex((keys) => keys.length > 0);
+}
+
+suite('a failover that loses part of a switch', (test) => {
+  for (const [name, [work, after]] of Object.entries(SWITCHES)) {
+    test.cluster(`${name} is undone or stands, and no key is left in part`, async (deployment) => {
+      for (const node of [0, 1, 2]) {
+        await deployment.reset();
+        const { redis } = deployment;
+        await new ShardedHash(redis, A, { shards: 6 }).hset(fields(60));
+        await new ShardedHash(redis, B, { shards: 6 }).hset('old', 1);
+        const isUndone = node === (await nodeOfKey(deployment));
+        await losingOn(deployment, node, (client) => work((key) => new ShardedHash(client, key)));
+
+        const hashes = [A, B, C].map((key) => new ShardedHash(deployment.connect(), key));
+        const read = () => Promise.all(hashes.map((hash) => hash.hgetall()));
+        assert.deepEqual(await read(), isUndone ? BEFORE : after, `node ${node}`);
+        await collectForDays(redis);
+        assert.deepEqual(await read(), isUndone ? BEFORE : after, `node ${node}, after collection`);
+        for (const key of isUndone ? [A, B] : [B]) assert.equal((await diagnoseKey(redis, key)).damage, null);
+        for (const hash of hashes) await hash.del();
+        await collectForDays(redis, 7);
+        assert.deepEqual(await leftovers(deployment), [], `node ${node}`);
+      }
+    });
+  }
+
+  test.cluster('a deletion during a move is repeated', async (deployment) => {
+    await fillHash(deployment.redis, A, 700);
+    await halfSplit(deployment, A, 6);
+    await losingOn(deployment, await nodeOfKey(deployment), (client) => new ShardedHash(client, A).del());
+    assert.deepEqual(await new ShardedHash(deployment.connect(), A).hgetall(), {});
+    await collectForDays(deployment.redis);
+    assert.deepEqual(await leftovers(deployment), []);
+  });
+});
+
+/** Deletes, renames, shortens and empties a key. */
+async function switchEveryWay(client: any) {
+  const [a, b] = [A, B].map((key) => new ShardedSet(client, key, { shards: 6 })) as [ShardedSet, ShardedSet];
+  await a.sadd('m').then(() => a.del());
+  await a.sadd('m').then(() => a.rename(B));
+  await b.pexpire(1900).then(() => b.expire(600));
+  assert.deepEqual([await b.srem('m'), await client.exists(B)], [1, 0]);
+}
+
+suite('no caller waits for a disk or a replica', (test) => {
+  test.newer(
+    'Redis 8',
+    'on one server, nothing waits at all',
+    async (deployment) => {
+      const { wait, waitaof } = await commandsDuring(deployment, () => switchEveryWay(deployment.redis));
+      assert.deepEqual([wait, waitaof, await dataLeft(deployment)], [undefined, undefined, []]);
+    },
+    (binary) => startStandalone(['appendonly yes'], binary),
+  );
+
+  test.on(
+    () => startCluster({ replicas: true, config: ['cluster-node-timeout 60000'] }),
+    'on a cluster the calls end while a replica is stuck, and the data is freed once it is back',
+    async (deployment) => {
+      const replica = deployment.servers[3]!.process;
+      const client = deployment.connect();
+      const [big, ...primaries] = [
+        new ShardedHash(client, 'big', { shards: 6 }),
+        ...deployment.servers.slice(0, 3),
+      ];
+      const kept = async () =>
+        (await Promise.all(primaries.map(({ admin }) => admin.keys('big*:frozen')))).flat();
+      await big.hset(fields(60));
+      replica.kill('SIGSTOP');
+      try {
+        await big.del();
+        await switchEveryWay(client);
+        // The collector is the one that waits.
+        await until('a WAIT is blocked', async () => Number(await primaries[0]!.info('blocked_clients')) > 0);
+        assert.equal((await kept()).length, 6);
+      } finally {
+        replica.kill('SIGCONT');
+      }
+      await until('the data is freed', () =>
+        big.hlen().then(async () => (await dataLeft(deployment)).length === 0),
+      );
+    },
+  );
+});
