@@ -55,7 +55,7 @@ async function verdictOnLife(layout: Layout, entry: Entry, now: number): Promise
   const { key, manifest, ttl } = layout;
   const leftoversDue = whenLeftoversAreDue(layout);
   if (leftoversDue) await indexOf(key.connection).put(leftoversOf(key), leftoversDue);
-  if (namesNothing(manifest)) return null;
+  if (namesNothing(manifest)) return 'not found';
   if (restsOnPlain(manifest) && manifest.retired.length === 0) return { at: now + DAY_MS, reason: 'gone' };
   if (ttl || !(await isEmptyAtRest(layout))) return nextLook(ttl?.deadline ?? null, now);
   if (entry.reason !== 'empty') return { at: now + DAY_MS, reason: 'empty' };
@@ -67,9 +67,13 @@ async function look(connection: Connection, entry: Entry, now: number): Promise<
   const key = new StoredKey(connection, entry.key);
   const found = await key.load();
   const conclude = async (layout: Layout): Promise<Verdict> => {
-    // No client noticed its end, so none needs a day in which to make it again as it was.
-    if (found.unfinished && namesNothing(layout.manifest)) await key.run(expireManifest, [layout.stored]);
-    return entry.kind === LEFTOVERS ? whenLeftoversAreDue(layout) : verdictOnLife(layout, entry, now);
+    if (found.unfinished && namesNothing(layout.manifest)) {
+      // No client noticed its end, so none needs a day in which to make it again as it was.
+      await key.run(expireManifest, [layout.stored]);
+      return 'freed';
+    }
+    if (entry.kind === LEFTOVERS) return whenLeftoversAreDue(layout) ?? 'freed';
+    return verdictOnLife(layout, entry, now);
   };
   const layout = await dropWhatIsDue(await tend(found), now);
   if (!awaitsReplicas(layout.manifest)) return conclude(layout);

@@ -11,7 +11,7 @@ import {
 } from '../layout/manifest';
 import type { StoredKey } from '../layout/stored-key';
 import { checkPaceOptions, Pacer, stopOn } from '../pacing/pacer';
-import { collectorOf } from '../protocol/collector/collector';
+import { listerOf } from '../protocol/collector/collector';
 import type { Subject } from '../protocol/collector/entries';
 import { indexOf } from '../protocol/collector/key-index';
 import { leftoversOf, lifeOf } from '../protocol/listing';
@@ -91,7 +91,7 @@ async function deleteUnsharded(
   }
   // A move that could not start has left an entry, and no manifest.
   if (purge) await unlist(key, [structure?.subject ?? lifeOf(key)]);
-  else if (structure) await collectorOf(connection).noteGone(structure.subject);
+  else if (structure) await listerOf(connection).noteGone(structure.subject);
   return existed;
 }
 

@@ -3,7 +3,7 @@ import { generationsInUse, type Manifest, phaseOf, type Remains } from '../layou
 import { DAY_MS } from '../layout/manifest-scripts';
 import type { Layout } from '../layout/stored-key';
 import { serverTime } from '../redis/nodes';
-import { collectorOf } from './collector/collector';
+import { listerOf } from './collector/collector';
 import { indexOf } from './collector/key-index';
 import { GONE, markGates } from './gates';
 import { leftoversOf, lifeOf, whenLeftoversAreDue } from './listing';
@@ -55,7 +55,7 @@ export async function bury(layout: Layout, old: Manifest): Promise<void> {
   const displaced = [...old.retired, ...(old.remains ? generationsInUse(old.remains.phase) : [])];
   const next = { ...manifest, remains, dropped: dropping(manifest, displaced) };
   if (await key.swap(layout, next))
-    await collectorOf(key.connection).listAt(
+    await listerOf(key.connection).list(
       leftoversOf(key),
       whenLeftoversAreDue({ ...layout, manifest: next })!,
     );

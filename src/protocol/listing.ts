@@ -1,6 +1,6 @@
 import { awaitsReplicas, destination, hasLeftovers } from '../layout/manifest';
 import { type Layout, namesNothing, type StoredKey } from '../layout/stored-key';
-import { collectorOf } from './collector/collector';
+import { collectorOf, listerOf } from './collector/collector';
 import type { Appointment, Subject } from './collector/entries';
 
 // What the index holds for a sharded key: an entry for its life, and one while an earlier life has left something.
@@ -34,10 +34,8 @@ export function noteLayout(
   deadline = layout.ttl?.deadline ?? null,
 ): Promise<void> | undefined {
   const { key, manifest } = layout;
-  const collector = collectorOf(key.connection);
+  const lister = listerOf(key.connection);
   const home = destination(manifest);
-  if (home) return collector.noteAlive(lifeOf(key), { life: home.id, deadline });
-  return namesNothing(manifest) && collector.hasListed(lifeOf(key))
-    ? collector.noteGone(lifeOf(key))
-    : undefined;
+  if (home) return lister.noteAlive(lifeOf(key), { life: home.id, deadline });
+  return namesNothing(manifest) && lister.hasSeen(lifeOf(key)) ? lister.noteGone(lifeOf(key)) : undefined;
 }

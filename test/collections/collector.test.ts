@@ -195,11 +195,11 @@ suite('the collector', (test) => {
   );
 
   test.on(
-    () => startStandalone(['maxmemory 8mb', 'maxmemory-policy volatile-lru']),
+    () => startStandalone(['maxmemory 6mb', 'maxmemory-policy volatile-lru']),
     'under eviction, keys pass through a server that holds a fraction of them',
     async (deployment) => {
       const client = withSharding(deployment.connect(), { keys: ['session:*'], shards: 4 });
-      for (let id = 0; id < 1000; id++)
+      for (let id = 0; id < 2000; id++)
         await client
           .multi()
           .hset(`session:${id}`, 'a', 'x'.repeat(20_000))

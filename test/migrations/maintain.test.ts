@@ -8,16 +8,7 @@ import { sum } from '../../src/quantities';
 import { dataLeft, neverCollecting } from '../support/collecting';
 import { scratchFolder } from '../support/children';
 import { cli, startCli } from '../support/cli';
-import {
-  commandsDuring,
-  fields,
-  fillHash,
-  heldSplit,
-  manifestOf,
-  phaseOf,
-  rejects,
-  split,
-} from '../support/data';
+import { commandsDuring, fields, fillHash, heldSplit, phaseOf, rejects, split } from '../support/data';
 import { migrationFolder, migrator, sourceOf } from '../support/migrations';
 import { suite } from '../support/suite';
 import { alongside, until } from '../support/wait';

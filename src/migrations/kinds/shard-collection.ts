@@ -127,7 +127,7 @@ class ShardCollection implements Migration {
         (item) => step(item).catch(reportingFailure(maintenance, item.key.name)),
         atOnce,
       );
-      return results.filter((result) => result !== undefined) as Result[];
+      return results.filter((result) => result !== undefined);
     };
     for await (const names of selectedOrLeft(context, this.options)) {
       const keys = names.filter(isOwn).map((name) => ({ key: new StoredKey(context.connection, name) }));

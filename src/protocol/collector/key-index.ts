@@ -23,13 +23,15 @@ import {
 } from './entries';
 
 /** Stored format. An index is this many lists on as many slots, so that it is no big or hot key itself. */
-const LISTS = 8;
+export const LISTS = 8;
 export const INDEX_SUFFIX = 'index.';
 
 /** How long a claimed entry is hidden from other collectors. */
 const CLAIM_MS = 10_000;
 const DENIAL_MS = 600_000;
 const MOST_STARTS = 8;
+const MOST_INDEXES = 1000;
+const DRAWN_FOR_A_SAMPLE = 8;
 
 /** Where a word of a name ends: after a character that is no letter or digit, or before a number. */
 const END_OF_WORD = /(?<=[^A-Za-z0-9])|(?<=[A-Za-z])(?=[0-9])/g;
@@ -99,12 +101,14 @@ interface Knowledge {
   readonly firstDue: Map<Bytes, number>;
   /** Starts of names to whose index the Redis user has no right. */
   readonly denied: LRUCache<Bytes, true>;
+  /** For each index that the client uses, by its start: a name that leads to it. */
+  readonly inUse: Map<Bytes, Bytes>;
   clockOffsetMs: number;
 }
 
 function knowingNothing(): Knowledge {
   const denied = new LRUCache<Bytes, true>({ maxSize: 1000, sizeCalculation: () => 1, ttl: DENIAL_MS });
-  return { firstDue: new Map(), denied, clockOffsetMs: 0 };
+  return { firstDue: new Map(), denied, inUse: new Map(), clockOffsetMs: 0 };
 }
 
 /**
@@ -148,6 +152,12 @@ export class KeyIndex {
     return starts.find((start) => !this.known.denied.has(start));
   }
 
+  /** Adds the index for `name` to those that `readInTurn` goes through. */
+  remember(name: Bytes): void {
+    const start = this.startFor(name);
+    if (start !== undefined && this.known.inUse.size < MOST_INDEXES) this.known.inUse.set(start, name);
+  }
+
   /** Runs `work` on the lists of the index for `name`, and again on a longer start's while the user lacks the right. */
   async onLists<Result>(name: Bytes, work: (lists: Bytes[]) => Promise<Result>): Promise<Result> {
     for (let start = this.startFor(name); start !== undefined; start = this.startFor(name)) {
@@ -156,6 +166,8 @@ export class KeyIndex {
       } catch (error) {
         if (!isDeniedKey(error)) throw error;
         this.known.denied.set(start, true);
+        for (const list of listsOf(start)) this.known.firstDue.delete(list);
+        if (this.known.inUse.delete(start)) this.remember(name);
       }
     }
     throw new NoIndex(
@@ -169,6 +181,7 @@ export class KeyIndex {
     return this.onListOf(subject.key, async (list) => {
       const args = [memberOf(subject), scoreOf(appointment), Number(replaces)];
       this.noteFirst(list, await this.connection.run(put, slotOf(list), [list], args));
+      this.remember(subject.key);
       return list;
     });
   }
@@ -184,12 +197,28 @@ export class KeyIndex {
     await this.onListOf(subject.key, (list) => this.connection.call('ZREM', list, memberOf(subject)));
   }
 
-  async readFirst(list: Bytes): Promise<void> {
-    this.noteFirst(list, await this.connection.call('ZRANGE', list, 0, 0, 'WITHSCORES'));
+  /** Learns when the first entry of one list is due. Successive turns go through all the lists in use. */
+  async readInTurn(turn: number): Promise<void> {
+    const names = [...this.known.inUse.values()];
+    if (names.length === 0) return;
+    await this.onLists(names[turn % names.length]!, async (lists) => {
+      const list = lists[Math.floor(turn / names.length) % LISTS]!;
+      this.noteFirst(list, await this.connection.call('ZRANGE', list, 0, 0, 'WITHSCORES'));
+    });
   }
 
+  /** Up to `count` random entries of keys that are taken to exist. */
   async sample(list: Bytes, count: number): Promise<Entry[]> {
-    return entriesIn(list, await this.connection.call('ZRANDMEMBER', list, count, 'WITHSCORES'));
+    const drawn = await this.connection.call<unknown[]>(
+      'ZRANDMEMBER',
+      list,
+      -count * DRAWN_FOR_A_SAMPLE,
+      'WITHSCORES',
+    );
+    const living = entriesIn(list, drawn).filter(
+      ({ reason }) => reason === 'routine' || reason === 'deadline',
+    );
+    return [...new Map(living.map((entry) => [memberOf(entry), entry])).values()].slice(0, count);
   }
 
   async claim(list: Bytes, count: number, now = this.now): Promise<Entry[]> {

@@ -8,13 +8,13 @@ import { Barrier } from '../barrier';
 import { type Appointment, deadlineIn, type Entry, scoreOf } from './entries';
 import { indexOf } from './key-index';
 
-/** An entry outlasts its key by this long, in case it was put there for a key that is about to be written. */
+/** An entry whose key is not found stays this long, in case it was put there for a key that is about to be written. */
 export const LINGER_MS = 60_000;
 const LOOKS_AT_ONCE = 16;
 const SOONEST_MS = 1000;
 
-/** When to look at the key again, or null if nothing is left of it. */
-export type Verdict = Appointment | null;
+/** When to look at the key again; or that this look has freed the last of it; or that it found nothing of it. */
+export type Verdict = Appointment | 'freed' | 'not found';
 
 /** The rest of a look, which must wait until the replicas have all that was written so far. */
 export type AfterBarrier = () => Promise<Verdict>;
@@ -31,7 +31,6 @@ export function defineKeeper(kind: string, keeper: Keeper): void {
 
 /** Whether an entry that is not due deserves a look: its key is gone, or a raw command has changed its TTL for the nearer. */
 export async function isSuspect(connection: Connection, { key, reason, at }: Entry): Promise<boolean> {
-  if (reason !== 'routine' && reason !== 'deadline') return false;
   const reply = Number(await connection.call('PEXPIRETIME', key));
   if (reply === -2) return true;
   const deadline = deadlineIn(reply);
@@ -82,7 +81,9 @@ export class Looks {
   }
 
   private nextFor(entry: Entry, verdict: Verdict): Appointment | undefined {
-    if (!verdict) return entry.reason === 'gone' ? undefined : { at: this.now + LINGER_MS, reason: 'gone' };
+    if (verdict === 'freed') return undefined;
+    if (verdict === 'not found')
+      return entry.reason === 'gone' ? undefined : { at: this.now + LINGER_MS, reason: 'gone' };
     // The key's own node may have a slower clock.
     return verdict.at > this.now ? verdict : { at: this.now + SOONEST_MS, reason: 'overdue' };
   }

@@ -8,6 +8,6 @@ import { COUNTER } from './state';
 
 defineKeeper(COUNTER, async (connection, { key }, now) => {
   const { record, hasEnded, deadline } = await freeEndedCounter(connection, new KeyNames(key));
-  if (!record) return null;
+  if (!record) return 'not found';
   return hasEnded ? { at: record.convertsAt!, reason: 'gone' } : nextLook(deadline, now);
 });

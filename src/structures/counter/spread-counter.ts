@@ -1,4 +1,4 @@
-import { collectorOf } from '../../protocol/collector/collector';
+import { listerOf } from '../../protocol/collector/collector';
 import type { KeyNames } from '../../layout/names';
 import type { Connection } from '../../redis/connection';
 import { outcomeUnknown } from '../../redis/failures';
@@ -20,7 +20,7 @@ export function freshState(connection: Connection, names: KeyNames): Promise<Cou
     const { record, hasEnded, deadline } = state;
     // A counter gets its TTL from a raw command, so only a read can bring the index that news.
     if (record && !hasEnded)
-      void collectorOf(connection).noteAlive(counterSubject(names), { life: record.id ?? '', deadline });
+      void listerOf(connection).noteAlive(counterSubject(names), { life: record.id ?? '', deadline });
     return state;
   });
 }

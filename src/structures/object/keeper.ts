@@ -20,7 +20,7 @@ defineKeeper(OBJECT, async (connection, { kind, key }, now) => {
     connection.run(sweep, names.slot, [key, ...parts.map((part) => names.companion(`part.${part}`))]),
     connection.call('PEXPIRETIME', key),
   ]);
-  if (freed !== null) return null;
+  if (freed !== null) return Number(freed) > 0 ? 'freed' : 'not found';
   // It may have expired between the two.
   return Number(deadline) === -2 ? { at: now, reason: 'overdue' } : nextLook(deadlineIn(deadline), now);
 });

@@ -3,7 +3,7 @@ import { KeyshardError, messageOf } from '../../errors';
 import { OBJECT_MARKER, wrongType } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
 import { exactlyOnce, type Keeping, type Ticket } from '../../layout/once';
-import { collectorOf } from '../../protocol/collector/collector';
+import { collectorOf, listerOf } from '../../protocol/collector/collector';
 import { deadlineIn, nextLook } from '../../protocol/collector/entries';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import type { Arg, Keyword } from '../../redis/command';
@@ -208,7 +208,7 @@ export class StoredObject {
   }
 
   noteGone(partition: Partition): Promise<void> {
-    return collectorOf(this.family.connection).noteGone(objectSubject(this.key, partition));
+    return listerOf(this.family.connection).noteGone(objectSubject(this.key, partition));
   }
 
   async ownTimeLeft(part: string): Promise<number> {
@@ -229,7 +229,7 @@ export class StoredObject {
     if (!found) return;
     const { partition, deadline } = found;
     const collector = collectorOf(this.family.connection);
-    await collector.listAt(objectSubject(this.key, partition), nextLook(deadline, collector.now), true);
+    await collector.lister.list(objectSubject(this.key, partition), nextLook(deadline, collector.now), true);
     const haveOwnTtls = partition.parts.map((part) => Number(ttlOf(part) !== undefined));
     await this.run(scripts.bringIntoStep, partition.parts, [deadline ?? -1, ...haveOwnTtls]);
   }

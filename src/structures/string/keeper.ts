@@ -11,6 +11,5 @@ defineKeeper(CHUNKED_STRING, async (connection, { key }, now) => {
     await stored.bringIntoStep(state);
     return nextLook(state.deadline, now);
   }
-  await stored.sweep(state);
-  return null;
+  return (await stored.sweep(state)) ? 'freed' : 'not found';
 });

@@ -5,7 +5,7 @@ import { FORMATS } from '../../layout/formats';
 import { CHUNKS_POINTER, imitatesMark } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
 import { exactlyOnce } from '../../layout/once';
-import { collectorOf } from '../../protocol/collector/collector';
+import { collectorOf, listerOf } from '../../protocol/collector/collector';
 import { deadlineIn, type Subject } from '../../protocol/collector/entries';
 import { type Bytes, NO_BYTES, toBytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
@@ -126,7 +126,7 @@ export class StoredString {
 
   /** For a chunked value that is in use. It sends nothing unless the key's TTL is news, or its chunks have one. */
   async bringIntoStep({ chunks, expected, deadline, chunksExpire }: StringState): Promise<void> {
-    const listing = collectorOf(this.connection).noteAlive(this.subject, { life: '', deadline });
+    const listing = listerOf(this.connection).noteAlive(this.subject, { life: '', deadline });
     if (listing) await Promise.all([listing, this.parts?.lookAtSoon(chunks!.id, chunks!.parts ?? 0)]);
     if (chunksExpire) await this.run(scripts.keepChunks, this.chunkKeys(chunks!), [expected[0]!]);
   }
@@ -277,14 +277,14 @@ export class StoredString {
     );
     if (reply < 0) throw this.expired();
     if (typeof next !== 'string') next.isCommitted = reply > 0;
-    if (reply > 0 && chunks && next === 'NOTHING') await collectorOf(connection).noteGone(this.subject);
+    if (reply > 0 && chunks && next === 'NOTHING') await listerOf(connection).noteGone(this.subject);
     if (reply > 0 && chunks) await this.review(chunks).catch(() => undefined);
     return reply > 0;
   }
 
-  /** Frees the chunks that an expiry, or a raw DEL or SET, has left behind. */
-  async sweep(state: StringState): Promise<void> {
-    if (state.form !== 'chunked' && state.chunks) await this.commit(state, 'SWEEP');
+  /** Frees the chunks that an expiry, or a raw DEL or SET, has left behind. Resolves to whether it did. */
+  async sweep(state: StringState): Promise<boolean> {
+    return state.form !== 'chunked' && state.chunks !== undefined && this.commit(state, 'SWEEP');
   }
 
   async setMerging(isMerging: boolean): Promise<void> {
