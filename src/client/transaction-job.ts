@@ -5,6 +5,7 @@ import { collectionAt } from '../commands/command';
 import { submit } from '../commands/execute';
 import { prepare, typeOfCommand } from '../commands/table';
 import { hasCode, messageOf } from '../errors';
+import { collectorOf } from '../protocol/collector/collector';
 import { isRefusal, staleLayout } from '../protocol/move';
 import { sum } from '../quantities';
 import { type Bytes, toBytes } from '../redis/bytes';
@@ -38,6 +39,7 @@ export class TransactionJob<Raw> implements Job {
   private readonly body: Request<Raw>[];
   private readonly hasWatch: boolean;
   private hasCreated = false;
+  private timesAborted = 0;
 
   /** `watched` are the keys on which the application's own WATCH is in force. */
   constructor(
@@ -156,6 +158,10 @@ export class TransactionJob<Raw> implements Job {
     const outcome = replies.at(-1)!;
     const items = outcome instanceof Error ? null : wire.itemsOf(outcome);
     if (!items) {
+      const error = replies.find((reply) => reply instanceof Error);
+      const isWorthRepeating = await collectorOf(caller.connection).makeRoomAfter(error, ++this.timesAborted);
+      // With `onSent`, later transactions have been sent behind this one.
+      if (isWorthRepeating && !onSent && !this.hasWatch) throw staleLayout();
       sharedOut(replies.slice(1), pieces).forEach((own, step) => {
         const failure = own.find((reply) => reply instanceof Error);
         if (failure) this.body[step]!.answer(failure);

@@ -4,6 +4,7 @@ import { create } from '../layout/manifest-scripts';
 import { refuseUnfitCreation } from '../layout/server-fitness';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
+import { collectorOf } from '../protocol/collector/collector';
 import { listShardedKey } from '../protocol/listing';
 import { tended } from '../protocol/upkeep';
 
@@ -33,9 +34,6 @@ export async function createSharded(key: StoredKey, type: CollectionType, creati
   // Whoever loads it next gives each shard its gate.
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number, isApplied: false };
   const changes = { type: type.name, cache: creation.cache ?? false, horizon, lastShards: null };
-  await key.swap(
-    layout,
-    revise(manifest, { phase: 'rest', home: freshGeneration(creation.shards) }, changes),
-    create,
-  );
+  const next = revise(manifest, { phase: 'rest', home: freshGeneration(creation.shards) }, changes);
+  await collectorOf(key.connection).withRoom(() => key.swap(layout, next, create));
 }

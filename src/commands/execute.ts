@@ -7,6 +7,7 @@ import { collectorOf } from '../protocol/collector/collector';
 import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
+import { isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import { inTurns, Lane, READ, type Turn, WRITE } from '../redis/turns';
 import type { Call, Caller, Reply, Shape } from './command';
@@ -36,6 +37,7 @@ class KeyCall implements Turn {
   private whereabouts: Whereabouts | undefined = undefined;
   /** When it first waited for its key's layout. */
   private loadingSince: number | undefined = undefined;
+  private timesFull = 0;
 
   constructor(
     private readonly lane: Lane,
@@ -75,9 +77,11 @@ class KeyCall implements Turn {
         this.resolve(this.group === undefined ? (reply as Reply) : normalized(call.shape, reply), call.shape);
       },
       (error: unknown) => {
-        if (this.group === undefined || !isRefusal(error)) return this.fail(error);
+        const isFull = isReplyError(error, 'OOM');
+        if (this.group === undefined || !(isFull || isRefusal(error))) return this.fail(error);
+        const { key } = call.direct!;
         this.lane.closeGroup();
-        this.repeatAfter(this.recover(call.direct!.key));
+        this.repeatAfter(isFull ? this.makeRoom(key, error) : this.recover(key));
       },
     );
   }
@@ -98,6 +102,13 @@ class KeyCall implements Turn {
       'UNAVAILABLE',
       `A write to ${quoted(key.name)} was not applied: other code created the key between it and a later write. Try again.`,
     );
+  }
+
+  /** A later call may have been applied already, so only the last one is repeated. */
+  private async makeRoom(key: LiveKey, error: unknown): Promise<void> {
+    const isLast = this.lane.isLast(this);
+    const isWorthRepeating = await collectorOf(key.connection).makeRoomAfter(error, ++this.timesFull);
+    if (!isLast || !isWorthRepeating) throw error;
   }
 
   private repeatAfter(step: Promise<unknown>): void {

@@ -16,7 +16,7 @@ export interface Generation extends ShardSet {
   readonly gated?: true;
 }
 
-/** A generation of a key that has ended. The collector frees it once the replicas know of that. */
+/** A generation of a key that has ended. The collector clears it away once the replicas know of that. */
 export interface Dropped extends Generation {
   /** How long its fences then stay. */
   readonly fenceMs: number;

@@ -70,8 +70,8 @@ export async function keepListed({ key, manifest, ttl }: Layout): Promise<void> 
 
 /** Runs the collector on the index of the keys that start with `start`, without the client's prefix. */
 export function collectFor({ connection, pacer, checkpoint }: MigrationContext, start: Bytes): Promise<void> {
-  const beforeBatch = (): Promise<void> => pacer.turn(0, checkpoint);
-  return collectDue(connection, (connection.prefix + start) as Bytes, { beforeBatch });
+  const betweenBatches = (): Promise<void> => pacer.turn(0, checkpoint);
+  return collectDue(connection, (connection.prefix + start) as Bytes, { betweenBatches });
 }
 
 /** For a day, a client may make a deleted key again with its shards, and `down` must then still know of it. */

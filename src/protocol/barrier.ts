@@ -29,6 +29,7 @@ export class Barrier {
   private own: Connection | undefined;
   private hasGivenUpOnLog = false;
   private hasWarned = false;
+  private countsStandbys = false;
   /** A replica that drops out still counts, or a primary that is cut off would pass with none. */
   private readonly replicasSeen = new Map<string, number>();
 
@@ -37,6 +38,12 @@ export class Barrier {
     private readonly onNotice: (notice: string) => void = () => undefined,
     private readonly isWaived = false,
   ) {}
+
+  /** Also waits for replicas whose link is down, as long as the cluster could still promote them. */
+  countingStandbys(): this {
+    this.countsStandbys = true;
+    return this;
+  }
 
   /** Runs `step`, then waits until all that it read or wrote is on every replica of the same primaries. */
   async after<Result>(step: () => Promise<Result>): Promise<Result> {
@@ -64,7 +71,8 @@ export class Barrier {
     const { address, info } = node;
     if (!info) return this.warn('INFO');
     const server = identity(info);
-    const replicas = Math.max(this.replicasSeen.get(server) ?? 0, replicaOffsets(info).length);
+    const standbys = this.countsStandbys ? (node.standbys ?? 0) : 0;
+    const replicas = Math.max(this.replicasSeen.get(server) ?? 0, standbys, replicaOffsets(info).length);
     this.replicasSeen.set(server, replicas);
 
     let connection = this.key.connection;

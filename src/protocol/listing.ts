@@ -23,9 +23,8 @@ export function whenLeftoversAreDue({ manifest }: Layout): Appointment | null {
 }
 
 /** Comes before a key's first shard. */
-export async function listShardedKey(key: StoredKey, deadline: number | null): Promise<void> {
-  const { listing, collecting } = collectorOf(key.connection).listNew(lifeOf(key), deadline);
-  await Promise.all([listing, collecting]);
+export function listShardedKey(key: StoredKey, deadline: number | null): Promise<void> {
+  return collectorOf(key.connection).listNew(lifeOf(key), deadline);
 }
 
 /** Keeps the index true to what a client has seen of a key that it uses. */

@@ -9,7 +9,7 @@ import { fanOut } from '../redis/fan-out';
 import { defineScript } from '../redis/script';
 import { BASICS, DELETED_FENCE_MS, FENCE_MS } from './lua';
 
-// Renaming shards. A cluster's nodes fail over one by one, so any of these steps may be lost while the others are
+// Renaming and deleting shards. A cluster's nodes fail over one by one, so any of these steps may be lost while the others are
 // kept. Each therefore leaves a fence that says where the data went, by which the step can be repeated or undone.
 
 const FORWARDS = `${FENCE}>`;
@@ -22,7 +22,7 @@ function fenceMsAfter({ from, to }: Transfer): number {
   return from.key === to.key ? DELETED_FENCE_MS : 3_600_000;
 }
 
-/** Defines forwardedTo(name): where a shard's data went, if its fence says so. */
+/** Defines forwardedTo(name): where a shard's data went, if its fence says so. That is '' if it was freed. */
 const FORWARDED_TO = `
 local function forwardedTo(name)
   local fence = isFence(name) and redis.call('GET', name) or ''
@@ -51,14 +51,18 @@ redis.call('HSET', KEYS[5], 'deadline', '')`,
 );
 
 /**
- * Turns all callers away from a shard of a key that has ended, and keeps its data for the collector.
- * KEYS: 1 data, 2 gate, 3 frozen.
+ * Turns all callers away from a shard of a key that has ended. Its fence stays until the collector shortens it.
+ * KEYS: 1 data, 2 gate, 3 frozen, 4 touched, 5 count.  ARGV: 1 '1' to keep the data, at the frozen name.
  */
-const setAside = defineScript(
+const endShard = defineScript(
   'frees',
   BASICS,
   FORWARDED_TO,
   `if forwardedTo(KEYS[1]) then return end
+if ARGV[1] ~= '1' then
+  redis.call('UNLINK', unpack(KEYS))
+  return redis.call('SET', KEYS[1], '${FORWARDS}')
+end
 if typeOf(KEYS[1]) ~= 'none' and not isFence(KEYS[1]) then redis.call('RENAME', KEYS[1], KEYS[3]) end
 redis.call('UNLINK', KEYS[2])
 redis.call('SET', KEYS[1], '${FORWARDS}' .. KEYS[3])`,
@@ -91,7 +95,7 @@ async function transferShard(
   do {
     const keys = [source, `${source}:gate`, `${source}:frozen`, target.data, target.gate] as Bytes[];
     source = await connection.run<Bytes | null>(transfer, target.slot, keys, [fenceMs]);
-  } while (searches && source !== null);
+  } while (searches && source);
 }
 
 export async function transferShards(
@@ -144,26 +148,35 @@ export async function shortenFences(connection: Connection, { from, to }: Transf
   await fanOut(to.generation.shards, async (shard) => {
     const { slot, data: last } = shardAt(connection, to, shard);
     let name: Bytes | null = shardAt(connection, from, shard).data;
-    while (name !== null && name !== last)
+    while (name && name !== last)
       name = await connection.run<Bytes | null>(shortenFence, slot, [name], [fenceMsAfter({ from, to })]);
   });
 }
 
-export async function setShardsAside(key: StoredKey, generations: readonly Generation[]): Promise<void> {
+export async function endShards(
+  key: StoredKey,
+  generations: readonly Generation[],
+  keepsData: boolean,
+): Promise<void> {
   for (const generation of generations) {
     await fanOut(generation.shards, (shard) => {
-      const { slot, data, gate, frozen } = key.names.shardKeys(generation, shard);
-      return key.connection.run(setAside, slot, [data, gate, frozen]);
+      const { slot, data, gate, frozen, touched, count } = key.names.shardKeys(generation, shard);
+      return key.connection.run(endShard, slot, [data, gate, frozen, touched, count], [Number(keepsData)]);
     });
   }
 }
 
-/** Whether a deletion or a rename has reached a shard of this generation. */
-export async function hasForwardingFence(key: StoredKey, generation: Generation): Promise<boolean> {
-  const starts = await fanOut(generation.shards, (shard) =>
-    unlessWrongType(
-      key.connection.call<Bytes>('GETRANGE', key.names.shard(generation, shard).data, 0, FORWARDS.length - 1),
-    ),
-  );
-  return starts.includes(FORWARDS as Bytes);
+export type Fate = 'in place' | 'renamed' | 'freed';
+
+/** What deletions and renames have done to each shard of a generation. */
+export function fatesOf({ connection, names }: StoredKey, generation: Generation): Promise<Fate[]> {
+  const fateOf = async (name: Bytes, isForwarded: boolean): Promise<Fate> => {
+    const fence = await unlessWrongType(connection.call<Bytes | null>('GET', name));
+    if (!fence) return isForwarded ? 'renamed' : 'in place';
+    if (fence === FORWARDS) return 'freed';
+    if (fence.startsWith(FORWARDS)) return fateOf(fence.slice(FORWARDS.length) as Bytes, true);
+    // A plain fence at the shard's own name is a move's.
+    return isForwarded ? 'freed' : 'in place';
+  };
+  return fanOut(generation.shards, (shard) => fateOf(names.shard(generation, shard).data, false));
 }

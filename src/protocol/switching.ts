@@ -26,13 +26,7 @@ import { collectorOf } from './collector/collector';
 import { beginRename, beginReplacement, endSwitch } from './lifecycle-scripts';
 import { leftoversOf, listShardedKey } from './listing';
 import { DELETED_FENCE_MS, FENCE_MS } from './lua';
-import {
-  hasForwardingFence,
-  repeatLostTransfers,
-  setShardsAside,
-  transferShards,
-  unconfirmedInto,
-} from './shard-transfer';
+import { endShards, fatesOf, repeatLostTransfers, transferShards, unconfirmedInto } from './shard-transfer';
 import { freeGenerations } from './transitions';
 
 // Deleting, replacing and renaming a sharded key. Each starts with one swap, and anyone may finish it.
@@ -107,17 +101,18 @@ export function beginRenewal(
 }
 
 /**
- * For when shards refuse a manifest that has not changed. If a failover lost a deletion or a rename that they have
- * seen, a key at rest gets its shards back. A move cannot go on, so there the deletion is repeated.
+ * For when shards refuse a manifest that has not changed, because a failover lost a deletion or a rename that they
+ * have seen. A key at rest gets its shards back if they all still exist. Otherwise the deletion is repeated.
  * Resolves to false if that is not what happened.
  */
 export async function recoverLostSwitch(layout: Layout): Promise<boolean> {
   const { key, manifest } = layout;
-  const found = await fanOutOver(generationsInUse(manifest), (generation) =>
-    hasForwardingFence(key, generation),
-  );
-  if (!found.includes(true)) return false;
-  if (manifest.phase === 'rest') await beginRenewal(layout, manifest.home!, { recovers: true });
+  const fates = (
+    await fanOutOver(generationsInUse(manifest), (generation) => fatesOf(key, generation))
+  ).flat();
+  if (fates.every((fate) => fate === 'in place')) return false;
+  if (manifest.phase === 'rest' && !fates.includes('freed'))
+    await beginRenewal(layout, manifest.home!, { recovers: true });
   else await beginDeletion(layout);
   return true;
 }
@@ -189,21 +184,25 @@ function unconfirmedAfter(manifest: Common & Switching, key: StoredKey): readonl
 }
 
 /**
- * Turns callers away from generations that have ended, and resolves to the manifest's next `dropped`. One server's
- * replicas get its writes in order, so there the data is freed at once. On a cluster a failover could undo the
- * deletion and not the freeing, so that is left to the collector.
+ * Turns callers away from generations that have ended, frees them, and resolves to the manifest's next `dropped`.
+ * One server's replicas get its writes in order, so there that is all. On a cluster a failover could lose the swap
+ * alone, so the fences stay until the replicas have it. So does the data of a key that a rename replaced, which comes
+ * back if the rename is undone.
  */
 async function endGenerations(
   key: StoredKey,
   manifest: Common,
   ended: readonly Generation[],
+  isRename: boolean,
 ): Promise<readonly Dropped[]> {
-  if (key.connection.client.isCluster) {
-    await setShardsAside(key, ended);
-    return dropping(manifest, ended, fenceMsFor(ended));
+  const { connection, names } = key;
+  if (!connection.client.isCluster) {
+    await freeGenerations(key, ended, fenceMsFor(ended));
+    return manifest.dropped;
   }
-  await freeGenerations(key, ended, fenceMsFor(ended));
-  return manifest.dropped;
+  const isReplaced = isRename || Number(await connection.call('EXISTS', names.companion('incoming'))) === 1;
+  await endShards(key, ended, isReplaced);
+  return dropping(manifest, ended, fenceMsFor(ended));
 }
 
 export async function finishSwitch(layout: Layout, manifest: Common & Switching): Promise<void> {
@@ -211,7 +210,7 @@ export async function finishSwitch(layout: Layout, manifest: Common & Switching)
   const { connection } = key;
   const { outgoing, transfer, then, unlessEmpty, recovers = false } = manifest;
   await repeatLostTransfers(connection, manifest.unconfirmed);
-  const dropped = await endGenerations(key, manifest, outgoing);
+  const dropped = await endGenerations(key, manifest, outgoing, transfer !== null);
   if (transfer) await transferShards(connection, transfer, recovers);
   const unconfirmed = connection.client.isCluster ? unconfirmedAfter(manifest, key) : [];
   const next = revise(manifest, then, { dropped, unconfirmed });
@@ -219,7 +218,7 @@ export async function finishSwitch(layout: Layout, manifest: Common & Switching)
   if (unlessEmpty && (await isEmpty(key, transfer!.to.generation))) {
     await key.swap(layout, {
       ...deletion(next),
-      dropped: await endGenerations(key, next, [transfer!.from.generation]),
+      dropped: await endGenerations(key, next, [transfer!.from.generation], true),
     });
     return;
   }

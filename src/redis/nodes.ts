@@ -12,6 +12,8 @@ export interface Primary {
   /** One of its slots. */
   readonly slot: number;
   readonly ranges: [first: number, last: number][];
+  /** On a cluster: how many replicas could take its place, whether or not they are connected to it. */
+  readonly standbys?: number;
 }
 
 export type Info = Partial<Record<string, string>>;
@@ -32,7 +34,8 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
     // Each node lists them in an order of its own.
     const [host, port] = (connection.usesReplicas ? replicas.sort()[0] : primary) ?? noReplica(primary!);
     const address = `${host ?? ''}:${port}`;
-    if (!byAddress.has(address)) byAddress.set(address, { address, slot: Number(first), ranges: [] });
+    if (!byAddress.has(address))
+      byAddress.set(address, { address, slot: Number(first), ranges: [], standbys: replicas.length });
     byAddress.get(address)!.ranges.push([Number(first), Number(last)]);
   }
   return [...byAddress.values()];

@@ -105,6 +105,11 @@ export class Lane {
     return (turn.writes ? this.newestApplied : this.newestWrite) > turn.number;
   }
 
+  /** No call has been made on the key since this one. */
+  isLast(turn: Turn): boolean {
+    return turn.number === this.entered;
+  }
+
   /** Starts what can start. */
   proceed(): void {
     if (this.sentBack) {

@@ -1,14 +1,15 @@
-import { mayEvictKeysWithTtl } from '../../layout/eviction';
+import { hasCode } from '../../errors';
+import { mayEvictKeysWithTtl, mayHaveEvicted } from '../../layout/eviction';
 import type { Bytes } from '../../redis/bytes';
 import { perDatabase } from '../../redis/client-state';
 import type { Connection } from '../../redis/connection';
-import { isConnectionFailure } from '../../redis/failures';
+import { isConnectionFailure, isReplyError } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { atMost } from '../../waiting';
 import { type Entry, nextLook, type Subject } from './entries';
 import { indexOf, type KeyIndex, LISTS } from './key-index';
 import { Lister, withinACall } from './lister';
-import { isSuspect, lookAtDue, Looks } from './looks';
+import { isSuspect, Looks } from './looks';
 import { Setbacks } from './setbacks';
 import { SideConnection } from './side-connection';
 
@@ -16,12 +17,19 @@ export const ROUND_MS = 1000;
 const LISTS_READ_A_SECOND = 2;
 const SAMPLES_IN_A_ROUND = 2;
 const SAMPLES_FOR_A_NEW_KEY = 4;
+const SAMPLES_WHEN_FULL = 8;
+const ATTEMPTS_WHEN_FULL = 4;
 const DUE_FOR_A_NEW_KEY = 2;
 const CLOCK_EVERY_MS = 60_000;
 /** Work that takes longer than this, as on a dead node, no longer keeps other work from starting. */
 const STUCK_MS = 5000;
 /** The longest that making a key waits for its share of the collecting. */
 const COLLECTING_WAIT_MS = 20;
+
+function lastingARound(): () => boolean {
+  const endsAt = performance.now() + ROUND_MS;
+  return () => performance.now() < endsAt;
+}
 
 /**
  * One client's share in freeing what ended keys have left. It has no timer: calls drive it. Its reads leave in the
@@ -38,6 +46,8 @@ export class Collector {
   private clockReadAt = -Infinity;
   private workingSince = -Infinity;
   private hasMoreWork = false;
+  private makingRoom: Promise<void> | undefined;
+  private foundEvictedAt = -Infinity;
 
   constructor(private readonly connection: Connection) {
     this.index = indexOf(connection);
@@ -70,11 +80,37 @@ export class Collector {
     );
   }
 
-  /** Lists a key that is about to be made, and collects at least as much as that adds. A caller may wait for either. */
-  listNew(subject: Subject, deadline: number | null): { listing: Promise<void>; collecting: Promise<void> } {
-    const listed = this.lister.write(subject, nextLook(deadline, this.now), true);
-    const collecting = listed.then((list) => list && this.makeRoom(list));
-    return { listing: withinACall(listed), collecting: atMost(COLLECTING_WAIT_MS, collecting) };
+  /** Lists a key that is about to be made, and collects at least as much as that adds. */
+  async listNew(subject: Subject, deadline: number | null): Promise<void> {
+    const listing = this.lister.write(subject, nextLook(deadline, this.now), true);
+    const collecting = listing.then((list) => list && this.collectShare(list, subject.key));
+    await withinACall(listing);
+    // Where garbage is known to be waiting, the caller is held back a little, or it could outrun the collector.
+    const isBehind = this.dueLists().length > 0 || performance.now() - this.foundEvictedAt < ROUND_MS;
+    if (isBehind) await atMost(COLLECTING_WAIT_MS, collecting);
+  }
+
+  /**
+   * Runs a write that can be repeated. Evicting a key's own name frees little, so a server with a `volatile-*` policy
+   * may be full of what evicted keys have left. If it refuses the write, that is freed first.
+   */
+  async withRoom<Result>(write: () => Promise<Result>): Promise<Result> {
+    for (let attempt = 1; ; attempt++) {
+      try {
+        return await write();
+      } catch (error) {
+        if (!(await this.makeRoomAfter(error, attempt))) throw error;
+      }
+    }
+  }
+
+  /** Resolves to whether a write is worth repeating, whose attempt of that number has failed with `error`. */
+  async makeRoomAfter(error: unknown, attempt: number): Promise<boolean> {
+    // A string's new chunks have a TTL until they are committed, so the server evicts them before it refuses anything.
+    const isForLackOfRoom = isReplyError(error, 'OOM') || hasCode(error, 'VERSION_GONE');
+    if (!isForLackOfRoom || attempt >= ATTEMPTS_WHEN_FULL || !(await this.mayEvict())) return false;
+    await this.makeRoom();
+    return true;
   }
 
   /** For work that should not wait for the next call. */
@@ -120,50 +156,62 @@ export class Collector {
     this.hasMoreWork = startedAt - this.workingSince < STUCK_MS;
     if (this.hasMoreWork) return;
     this.workingSince = startedAt;
-    const hasTime = (): boolean => performance.now() - startedAt < ROUND_MS;
-    await this.onSide(async (side) => {
-      await lookAtDue(side, lists, () => this.now, hasTime);
-      await new Looks(side, this.now).at(suspects);
-      // Keys are evicted in crowds.
-      for (const { list } of suspects) await this.lookAtSamples(side, list, hasTime);
+    const hasTime = lastingARound();
+    await this.look(async (looks) => {
+      await looks.atDue(lists, hasTime);
+      await looks.at(suspects);
     });
+    // Keys are evicted in crowds.
+    if (suspects.length > 0) await this.makeRoom();
     this.workingSince = -Infinity;
     if (this.hasMoreWork) await this.work([]);
   }
 
-  /** Under eviction a key ends before it is due, so only samples find it. */
-  private async makeRoom(list: Bytes): Promise<void> {
-    const isDue = (this.index.firstDue.get(list) ?? Infinity) <= this.now;
-    const startedAt = performance.now();
-    if (!isDue && !(await mayEvictKeysWithTtl(this.connection).catch(() => false))) return;
-    await this.onSide(async (side) => {
-      if (isDue)
-        await new Looks(side, this.now).at(await indexOf(side).claim(list, DUE_FOR_A_NEW_KEY, this.now));
-      if (await mayEvictKeysWithTtl(side))
-        await this.lookAtSamples(side, list, () => performance.now() - startedAt < COLLECTING_WAIT_MS);
+  /** A new key's share. Under eviction a key ends before it is due, so only samples find it. */
+  private async collectShare(list: Bytes, newKey: Bytes): Promise<void> {
+    if (this.dueLists().includes(list))
+      await this.look((looks) => looks.atDue([list], () => false, DUE_FOR_A_NEW_KEY));
+    if (!(await this.mayEvict())) return;
+    await this.look(async (looks) => {
+      if (!(await looks.atSample(list, SAMPLES_FOR_A_NEW_KEY, newKey))) return;
+      if (await mayHaveEvicted(looks.connection)) await this.makeRoom();
     });
   }
 
-  /** Goes on for as long as it finds something. */
-  private async lookAtSamples(side: Connection, list: Bytes, hasTime: () => boolean): Promise<void> {
-    do {
-      const drawn = await indexOf(side).sample(list, SAMPLES_FOR_A_NEW_KEY);
-      const areSuspects = await fanOutOver(drawn, (entry) => isSuspect(side, entry));
-      if (!areSuspects.includes(true)) return;
-      await new Looks(side, this.now).at(drawn.filter((_, at) => areSuspects[at]));
-    } while (hasTime());
+  /** Samples every list for as long as that finds keys which are gone. Callers at the same time share the work. */
+  private makeRoom(): Promise<void> {
+    this.foundEvictedAt = performance.now();
+    const hasTime = lastingARound();
+    this.makingRoom ??= this.look(async (looks) => {
+      await looks.atDue(this.dueLists(), hasTime);
+      const sampleWhileFinding = async (list: Bytes): Promise<void> => {
+        let hasFound = true;
+        while (hasFound && hasTime()) hasFound = await looks.atSample(list, SAMPLES_WHEN_FULL);
+      };
+      await fanOutOver(this.index.listsInUse, sampleWhileFinding, LISTS);
+    }).finally(() => (this.makingRoom = undefined));
+    return atMost(ROUND_MS, this.makingRoom);
   }
 
-  /** It never rejects. */
-  private async onSide(work: (side: Connection) => Promise<void>): Promise<void> {
+  private mayEvict(): Promise<boolean> {
+    return mayEvictKeysWithTtl(this.connection).catch(() => false);
+  }
+
+  /** Does `work` on the second connection. It never rejects, and leaves what must wait for replicas to go on by itself. */
+  private async look(work: (looks: Looks) => Promise<void>): Promise<void> {
     const side = this.side.get();
     if (!side) return;
     indexOf(side).joinKnowledgeOf(this.index);
     ownCollector(side).lister.isOff = true;
-    await work(side).catch((error: unknown) => {
+    const fail = (error: unknown): void => {
       if (isConnectionFailure(error)) this.side.discard(side);
+      // The client logged in by a command, and its options do not say how.
+      if (isReplyError(error, 'NOAUTH')) this.setbacks.warn(error);
       this.setbacks.note(error);
-    });
+    };
+    const looks = new Looks(side, () => this.now);
+    await work(looks).catch(fail);
+    looks.finish().catch(fail);
   }
 }
 

@@ -126,6 +126,10 @@ export class KeyIndex {
     return this.known.firstDue;
   }
 
+  get listsInUse(): Bytes[] {
+    return [...this.known.inUse.keys()].flatMap(listsOf);
+  }
+
   /** For a second connection of the same client: what either learns, both know. */
   joinKnowledgeOf(other: KeyIndex): void {
     this.known = other.known;

@@ -1,16 +1,17 @@
 import { hasCode } from '../../errors';
+import { mayHaveEvicted } from '../../layout/eviction';
 import { DAY_MS } from '../../layout/manifest-scripts';
-import { StoredKey } from '../../layout/stored-key';
 import type { Bytes } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { fanOutOver } from '../../redis/fan-out';
-import { Barrier } from '../barrier';
 import { type Appointment, deadlineIn, type Entry, scoreOf } from './entries';
 import { indexOf } from './key-index';
+import { waitForReplicas } from './replica-wait';
 
 /** An entry whose key is not found stays this long, in case it was put there for a key that is about to be written. */
 export const LINGER_MS = 60_000;
 const LOOKS_AT_ONCE = 16;
+const CLAIMED_AT_ONCE = 16;
 const SOONEST_MS = 1000;
 
 /** When to look at the key again; or that this look has freed the last of it; or that it found nothing of it. */
@@ -38,33 +39,85 @@ export async function isSuspect(connection: Connection, { key, reason, at }: Ent
   return reason === 'routine' || scoreOf({ at: deadline, reason }) < at;
 }
 
-/** Looks at a batch of entries, and moves each on or removes it. */
+/**
+ * For a key that is gone and has left data: until when that stays, in case a raw DEL or RENAME was a mistake.
+ * Undefined if the key has expired, may have been evicted, or has had its day.
+ */
+export async function graceFor(
+  connection: Connection,
+  { reason, at }: Entry,
+  now: number,
+): Promise<Appointment | undefined> {
+  if (reason === 'routine') return { at: now + DAY_MS, reason: 'overdue' };
+  if (reason !== 'deadline' || at <= now || (await mayHaveEvicted(connection))) return undefined;
+  return { at: Math.min(at, now + DAY_MS), reason: 'overdue' };
+}
+
+/** Looks at entries, and moves each on or removes it. One key's failure keeps no other from its look. */
 export class Looks {
+  private readonly waiting = new Map<Entry, AfterBarrier>();
+  private readonly failures: unknown[] = [];
+
   constructor(
-    private readonly connection: Connection,
-    private readonly now: number,
+    readonly connection: Connection,
+    private readonly clock: () => number,
   ) {}
 
-  /** One key's failure keeps no other from its look. The first is thrown at the end. */
   async at(entries: readonly Entry[]): Promise<void> {
-    const waiting = new Map<Entry, AfterBarrier>();
-    const failures: unknown[] = [];
-    const run = async (entry: Entry, step: () => Promise<Verdict | AfterBarrier>): Promise<void> => {
-      try {
-        const outcome = await step().catch((error: unknown) => this.passOverUnreadable(error));
-        if (typeof outcome === 'function') waiting.set(entry, outcome);
-        else await indexOf(this.connection).settle(entry, this.nextFor(entry, outcome));
-      } catch (error) {
-        failures.push(error);
-      }
-    };
-    await fanOutOver(entries, (entry) => run(entry, () => this.begin(entry)), LOOKS_AT_ONCE);
-    const [first] = waiting.keys();
-    if (first) {
-      await this.passBarrier(first.key);
-      await fanOutOver([...waiting], ([entry, rest]) => run(entry, rest), LOOKS_AT_ONCE);
+    await fanOutOver(entries, (entry) => this.take(entry, () => this.begin(entry)), LOOKS_AT_ONCE);
+  }
+
+  /** Claims what is due in `lists`, `count` from each at a time, for as long as there is more and `mayGoOn`. */
+  async atDue(
+    lists: readonly Bytes[],
+    mayGoOn: () => boolean | Promise<boolean>,
+    count = CLAIMED_AT_ONCE,
+  ): Promise<void> {
+    const index = indexOf(this.connection);
+    let due = lists;
+    while (due.length > 0) {
+      const claimed = await fanOutOver(due, (list) => index.claim(list, count, this.now));
+      await this.at(claimed.flat());
+      due = due.filter((_, at) => claimed[at]!.length === count);
+      if (!(await mayGoOn())) return;
     }
-    if (failures.length > 0) throw failures[0];
+  }
+
+  /** Looks at the suspects in a sample of `list`, and resolves to whether there were any. `newKey` may not exist yet. */
+  async atSample(list: Bytes, count: number, newKey?: Bytes): Promise<boolean> {
+    const { connection } = this;
+    const drawn = await indexOf(connection).sample(list, count);
+    const areSuspects = await fanOutOver(
+      drawn,
+      async (entry) => entry.key !== newKey && isSuspect(connection, entry),
+    );
+    const suspects = drawn.filter((_, at) => areSuspects[at]);
+    await this.at(suspects);
+    return suspects.length > 0;
+  }
+
+  /** Ends the looks that wait for the replicas, and throws the first failure of any look. */
+  async finish(): Promise<void> {
+    const [first] = this.waiting.keys();
+    if (first) {
+      await waitForReplicas(this.connection, first.key);
+      await fanOutOver([...this.waiting], ([entry, rest]) => this.take(entry, rest), LOOKS_AT_ONCE);
+    }
+    if (this.failures.length > 0) throw this.failures[0];
+  }
+
+  private get now(): number {
+    return this.clock();
+  }
+
+  private async take(entry: Entry, step: () => Promise<Verdict | AfterBarrier>): Promise<void> {
+    try {
+      const outcome = await step().catch((error: unknown) => this.passOverUnreadable(error));
+      if (typeof outcome === 'function') this.waiting.set(entry, outcome);
+      else await indexOf(this.connection).settle(entry, this.nextFor(entry, outcome));
+    } catch (error) {
+      this.failures.push(error);
+    }
   }
 
   private begin(entry: Entry): Promise<Verdict | AfterBarrier> {
@@ -80,34 +133,13 @@ export class Looks {
     return { at: this.now + DAY_MS, reason: 'routine' };
   }
 
-  private nextFor(entry: Entry, verdict: Verdict): Appointment | undefined {
+  private nextFor({ reason }: Entry, verdict: Verdict): Appointment | undefined {
+    const soon: Appointment = { at: this.now + SOONEST_MS, reason: 'overdue' };
     if (verdict === 'freed') return undefined;
-    if (verdict === 'not found')
-      return entry.reason === 'gone' ? undefined : { at: this.now + LINGER_MS, reason: 'gone' };
     // The key's own node may have a slower clock.
-    return verdict.at > this.now ? verdict : { at: this.now + SOONEST_MS, reason: 'overdue' };
-  }
-
-  private async passBarrier(anyKey: Bytes): Promise<void> {
-    const barrier = new Barrier(new StoredKey(this.connection, anyKey));
-    await barrier.after(() => Promise.resolve()).finally(() => barrier.close());
-  }
-}
-
-const CLAIMED_FROM_A_LIST = 16;
-
-/** Looks at all that is due in `lists`, in batches, for as long as `mayGoOn`. */
-export async function lookAtDue(
-  connection: Connection,
-  lists: readonly Bytes[],
-  now: () => number,
-  mayGoOn: () => boolean | Promise<boolean>,
-): Promise<void> {
-  const index = indexOf(connection);
-  let due = lists;
-  while (due.length > 0 && (await mayGoOn())) {
-    const claimed = await fanOutOver(due, (list) => index.claim(list, CLAIMED_FROM_A_LIST, now()));
-    await new Looks(connection, now()).at(claimed.flat());
-    due = due.filter((_, at) => claimed[at]!.length === CLAIMED_FROM_A_LIST);
+    if (verdict !== 'not found') return verdict.at > this.now ? verdict : soon;
+    if (reason === 'gone') return undefined;
+    // A sample often meets a key just as it is being made.
+    return reason === 'overdue' ? { at: this.now + LINGER_MS, reason: 'gone' } : soon;
   }
 }

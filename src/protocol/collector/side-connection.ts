@@ -1,6 +1,8 @@
 import type { Connection } from '../../redis/connection';
+import { stopWaitingForReplicas } from './replica-wait';
 
-const IDLE_MS = 10_000;
+/** Longer than a claim lasts, so that work which has to be tried again finds the connection open. */
+const IDLE_MS = 15_000;
 
 /**
  * A second connection, for work that goes on after the call that began it. On the application's own it could fall
@@ -34,7 +36,9 @@ export class SideConnection {
 
   close(): void {
     clearTimeout(this.idleTimer);
-    this.open?.client.disconnect();
+    if (!this.open) return;
+    stopWaitingForReplicas(this.open);
+    this.open.client.disconnect();
     this.open = undefined;
   }
 }

@@ -7,14 +7,15 @@ import { fanOutOver } from '../../redis/fan-out';
 import { slotOf } from '../../redis/slots';
 import { entriesIn, type Entry, type Subject } from './entries';
 import { indexOf } from './key-index';
-import { lookAtDue } from './looks';
+import { Looks } from './looks';
+import { stopWaitingForReplicas } from './replica-wait';
 
 // For tools, which work on a whole index and wait for the result. `name` is a key, or a start of keys, in that index.
 
 export interface CollectOptions {
-  /** Called before each batch. It may wait, or throw to stop. */
-  readonly beforeBatch?: () => Promise<void>;
-  /** Takes it to be this much later than it is. */
+  /** It may wait, or throw to stop. */
+  readonly betweenBatches?: () => Promise<void>;
+  /** Takes it to be this much later than it is. For tests, which cannot wait a day. */
   readonly aheadMs?: number;
 }
 
@@ -28,10 +29,12 @@ export async function collectDue(
   await index.readClock();
   const now = (): number => index.now + (options.aheadMs ?? 0);
   const mayGoOn = async (): Promise<boolean> => {
-    await options.beforeBatch?.();
+    await options.betweenBatches?.();
     return true;
   };
-  await index.onLists(name, (lists) => lookAtDue(connection, lists, now, mayGoOn));
+  const looks = new Looks(connection, now);
+  await index.onLists(name, (lists) => looks.atDue(lists, mayGoOn));
+  await looks.finish().finally(() => stopWaitingForReplicas(connection));
 }
 
 export async function countDue(connection: Connection, name: Bytes): Promise<number> {

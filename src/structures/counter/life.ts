@@ -67,7 +67,7 @@ async function beginLife(
   record: CounterRecord,
   moreArgs: Arg[] = [],
 ): Promise<void> {
-  await collectorOf(connection).listNew(counterSubject(names), state.deadline).listing;
+  await collectorOf(connection).listNew(counterSubject(names), state.deadline);
   await swap(connection, names, state, script, record, moreArgs);
 }
 

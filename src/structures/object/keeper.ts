@@ -1,9 +1,9 @@
 import { KeyNames } from '../../layout/names';
 import { deadlineIn, nextLook, type Subject } from '../../protocol/collector/entries';
-import { defineKeeper } from '../../protocol/collector/looks';
+import { defineKeeper, graceFor } from '../../protocol/collector/looks';
 import type { Bytes } from '../../redis/bytes';
 import type { Partition } from './partition';
-import { sweep } from './scripts';
+import { marker, sweep } from './scripts';
 
 // The collector's look at a split object. The entry names its parts, since nothing else does once the object is gone.
 
@@ -13,14 +13,17 @@ export function objectSubject(key: Bytes, { parts }: Partition): Subject {
   return { kind: `${OBJECT}:${parts.join(',')}`, key };
 }
 
-defineKeeper(OBJECT, async (connection, { kind, key }, now) => {
+defineKeeper(OBJECT, async (connection, entry, now) => {
+  const { kind, key } = entry;
   const names = new KeyNames(key);
-  const parts = kind.slice(OBJECT.length + 1).split(',');
-  const [freed, deadline] = await Promise.all([
-    connection.run(sweep, names.slot, [key, ...parts.map((part) => names.companion(`part.${part}`))]),
-    connection.call('PEXPIRETIME', key),
-  ]);
-  if (freed !== null) return Number(freed) > 0 ? 'freed' : 'not found';
-  // It may have expired between the two.
-  return Number(deadline) === -2 ? { at: now, reason: 'overdue' } : nextLook(deadlineIn(deadline), now);
+  const found = await connection.run<[Bytes, number] | null>(marker, names.slot, [key]);
+  if (found) return nextLook(deadlineIn(found[1]), now);
+
+  const partNames = kind.slice(OBJECT.length + 1).split(',');
+  const parts = partNames.map((part) => names.companion(`part.${part}`));
+  if (Number(await connection.send(names.slot, 'EXISTS', parts)) === 0) return 'not found';
+  const grace = await graceFor(connection, entry, now);
+  if (grace) return grace;
+  const freed = await connection.run<number | null>(sweep, names.slot, [key, ...parts]);
+  return Number(freed) > 0 ? 'freed' : 'not found';
 });

@@ -136,7 +136,8 @@ export class SplitObject<
       onlyKnownOptions('set', options, ['ttlMs']);
       const ttlMs = optionalTtl(options.ttlMs) ?? this.ttlMs;
       const members = await encoding(object, () => encoded);
-      await new ObjectWriter(object, this.rules).set(members, ttlMs);
+      const writer = new ObjectWriter(object, this.rules);
+      await collectorOf(this.family.connection).withRoom(() => writer.set(members, ttlMs));
     });
   }
 

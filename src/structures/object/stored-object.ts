@@ -200,7 +200,7 @@ export class StoredObject {
   /** Lists it in the index. That must be sent before the write that makes its parts, and need not be answered first. */
   listAsNew(deadline: number | null): Promise<void> {
     const { connection, partition } = this.family;
-    return collectorOf(connection).listNew(objectSubject(this.key, partition), deadline).listing;
+    return collectorOf(connection).listNew(objectSubject(this.key, partition), deadline);
   }
 
   async deadline(): Promise<number | null> {

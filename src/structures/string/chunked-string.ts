@@ -142,7 +142,10 @@ export class ChunkedString<T = string> {
     const [ttlMs, encoded] = [this.ttlFrom(options), observed(this.codec.encodeBuffer(value))];
     const earlier = this.uploads;
     await this.inTurn(WRITE, async () => {
-      await this.stage([await encoded], await this.readState(), (staged) => this.commit(staged, ttlMs));
+      const source = [await encoded];
+      await collectorOf(this.connection).withRoom(async () =>
+        this.stage(source, await this.readState(), (staged) => this.commit(staged, ttlMs)),
+      );
       this.endUploads(earlier);
     });
     return 'OK';

@@ -208,11 +208,9 @@ export class StoredString {
     const pin = new Pin(() => this.onVersion(scripts.keepAlive, id, count, ''), this.graceMs);
     const append = async (chunk: number, offset: number, piece: Bytes): Promise<void> => {
       count = chunk + 1;
-      const reply = await this.connection.run(
-        scripts.append,
-        this.names.slot,
-        [chunkKey(this.names, id, chunk)],
-        [offset, piece, this.graceMs],
+      const keys = [chunkKey(this.names, id, chunk)];
+      const reply = await collectorOf(this.connection).withRoom(() =>
+        this.connection.run(scripts.append, this.names.slot, keys, [offset, piece, this.graceMs]),
       );
       if (Number(reply) === 0) throw this.expired();
     };
@@ -313,9 +311,8 @@ export class StoredString {
     return ttlMs === undefined ? null : collectorOf(this.connection).now + ttlMs;
   }
 
-  private async listAsNew(deadline: number | null): Promise<void> {
-    const { listing, collecting } = collectorOf(this.connection).listNew(this.subject, deadline);
-    await Promise.all([listing, collecting]);
+  private listAsNew(deadline: number | null): Promise<void> {
+    return collectorOf(this.connection).listNew(this.subject, deadline);
   }
 
   private requireParts(): StoredParts {
