@@ -11,6 +11,12 @@ const TRAFFIC_WINDOW_MS = 500;
 /** A few hundred commands. */
 const IDLE_BYTES_PER_SECOND = 20_000;
 
+/** Reasons to wait. Memory is a reason only for work that adds data. */
+export interface Concerns {
+  readonly lag?: string;
+  readonly memory?: string;
+}
+
 /** Watches the primaries for a reason to stop adding load. */
 export class Health {
   /** Whether other clients are sending commands. Until that is known, they are taken to be. */
@@ -23,9 +29,12 @@ export class Health {
     private readonly watchesMemory: boolean,
   ) {}
 
-  async concern(): Promise<string | undefined> {
+  async concerns(): Promise<Concerns> {
     const nodes = await primaries(this.connection).then((found) => this.readAll(found));
-    return nodes.map((node) => this.replicaLag(node) ?? this.memoryPressure(node)).find(Boolean);
+    return {
+      lag: nodes.map((node) => this.replicaLag(node)).find(Boolean),
+      memory: nodes.map((node) => this.memoryPressure(node)).find(Boolean),
+    };
   }
 
   /** Our own bytes are counted as INFO is sent, so that all of them have reached the servers before it. */

@@ -6,7 +6,7 @@ import type { Connection } from '../redis/connection';
 import { isReplyError, unlessBlocked } from '../redis/failures';
 import { primaries } from '../redis/nodes';
 import type { BatchSizer } from './batch-sizer';
-import { Health } from './health';
+import { type Concerns, Health } from './health';
 import { type Load, Room } from './room';
 
 export interface PaceOptions {
@@ -50,7 +50,7 @@ export class Pacer {
   private readonly maxWaitMs: number;
   private readonly health: Health | undefined;
   private readonly room: Room;
-  private concern: string | undefined;
+  private concerns: Concerns = {};
   private healthCheckedAt = -Infinity;
   private nextTurnAt = 0;
   private networkMs: number | undefined;
@@ -73,9 +73,9 @@ export class Pacer {
     return Math.min(sizer.size, Math.ceil(this.rate / BATCHES_PER_SECOND_AT_LEAST));
   }
 
-  /** Waits until a batch may go. `elements` is what it counts against the rate. */
-  async turn(elements: number, checkpoint: Checkpoint): Promise<void> {
-    await this.untilHealthy(checkpoint);
+  /** Waits until a batch may go. `elements` is what it counts against the rate. A batch that adds no data does not wait for memory. */
+  async turn(elements: number, checkpoint: Checkpoint, addsData = true): Promise<void> {
+    await this.untilHealthy(checkpoint, addsData);
     const now = performance.now();
     // Time lost to a pause or a slow batch is not made up in a burst.
     const startAt = Math.max(
@@ -156,14 +156,15 @@ export class Pacer {
     return result;
   }
 
-  private async untilHealthy(checkpoint: Checkpoint): Promise<void> {
+  private async untilHealthy(checkpoint: Checkpoint, addsData: boolean): Promise<void> {
     for (const since = performance.now(); ;) {
       if (performance.now() - this.healthCheckedAt >= HEALTH_EVERY_MS) {
         this.healthCheckedAt = performance.now();
-        this.concern = await this.health?.concern();
+        this.concerns = (await this.health?.concerns()) ?? {};
       }
-      if (!this.concern) return;
-      await this.hold(this.concern, since, checkpoint);
+      const concern = this.concerns.lag ?? (addsData ? this.concerns.memory : undefined);
+      if (!concern) return;
+      await this.hold(concern, since, checkpoint);
     }
   }
 

@@ -1,12 +1,20 @@
 import { evicts } from '../layout/eviction';
 import { formatBytes } from '../quantities';
+import { BATCH_BYTES, BATCH_ELEMENTS } from '../redis/batches';
 import type { Connection } from '../redis/connection';
 import { infoFields, infoOfPrimaries, type PrimaryInfo } from '../redis/nodes';
+import { MEMORY_CEILING } from './health';
 
 /** What a batch carries. */
 export interface Load {
   readonly elements: number;
   readonly bytes: number;
+}
+
+/** How many bytes batches may claim, and the node that allows no more. */
+interface Limit {
+  readonly bytes: number;
+  readonly node?: PrimaryInfo;
 }
 
 /** Redis holds a batch's bytes in the request and in the key, and its allocator rounds both up. */
@@ -21,11 +29,37 @@ const READING_FRESH_MS = 250;
 /** Others write too, so a reading is trusted for no more than this share of maxmemory, or for one batch. */
 const SHARE_PER_READING = 0.01;
 
+/** A forecast can be a tenth low, and the server's own use varies, so advice asks for this much more. */
+const ADVICE_MARGIN = 1.25;
+
 /** A volatile policy evicts only keys with a TTL, so without any it is like noeviction. */
 function hasKeysToEvict(node: PrimaryInfo): boolean {
   const databases = Object.entries(node.info ?? {}).filter(([name]) => /^db\d+$/.test(name));
   const hasTtls = databases.some(([, counts]) => infoFields(counts).expires !== '0');
-  return evicts(node, hasTtls || databases.length === 0);
+  return Number(node.info?.maxmemory) > 0 && evicts(node, hasTtls || databases.length === 0);
+}
+
+/** Whether a big request or reply could make some node evict keys. */
+export async function isEvicting(connection: Connection): Promise<boolean> {
+  return (await infoOfPrimaries(connection)).some(hasKeysToEvict);
+}
+
+/** The room that Room will ask for the biggest batch of some work. A plan adds it to what the work leaves in Redis. */
+export function workingBytes(largest: Load = { elements: 0, bytes: 0 }): number {
+  return costOf({
+    elements: Math.max(largest.elements, 2 * BATCH_ELEMENTS),
+    bytes: Math.max(largest.bytes, BATCH_BYTES),
+  });
+}
+
+export function withMargin(bytesNeeded: number): number {
+  return bytesNeeded * ADVICE_MARGIN;
+}
+
+/** A `maxmemory` setting under which `bytesNeeded` more would fit, with a little to spare for connections. */
+export function enoughMaxmemory({ info }: PrimaryInfo, bytesNeeded: number): string {
+  const bytes = (Number(info?.used_memory) + withMargin(bytesNeeded)) / MEMORY_CEILING;
+  return `${Math.ceil(bytes / 2 ** 20) + 1}mb`;
 }
 
 /**
@@ -37,7 +71,7 @@ export class Room {
   private claimed = 0;
   private answered = 0;
   /** How far `claimed` may go, by the last reading of the fullest node. */
-  private limit = { bytes: 0, address: '' };
+  private limit: Limit = { bytes: 0 };
   /** The time, and the value of `claimed`, from which a new reading is needed. */
   private stale = { at: -Infinity, claimed: 0 };
 
@@ -53,8 +87,13 @@ export class Room {
     const fits = (): boolean => this.claimed + cost <= this.limit.bytes;
     const isStale = performance.now() >= this.stale.at || this.claimed >= this.stale.claimed;
     if (isStale || !fits()) await this.read();
-    if (!fits())
-      return `memory on ${this.limit.address} is so near its maxmemory that ${formatBytes(cost)} more could make Redis evict keys`;
+    const { node } = this.limit;
+    if (node && !fits()) {
+      return (
+        `memory on ${node.address} is so near its maxmemory that ${formatBytes(cost)} more could make Redis evict keys ` +
+        `(a maxmemory of ${enoughMaxmemory(node, cost)} would let this batch go)`
+      );
+    }
     this.claimed += cost;
     return undefined;
   }
@@ -66,14 +105,14 @@ export class Room {
 
   private async read(): Promise<void> {
     const { answered } = this;
-    const limit = { bytes: Infinity, address: '' };
+    let limit: Limit = { bytes: Infinity };
     const stale = { at: performance.now() + READING_FRESH_MS, claimed: Infinity };
     for (const node of await infoOfPrimaries(this.connection)) {
       const maxmemory = Number(node.info?.maxmemory);
-      if (!(maxmemory > 0) || !hasKeysToEvict(node)) continue;
+      if (!hasKeysToEvict(node)) continue;
       const reserve = Math.min(maxmemory * RESERVED_SHARE, this.mayFillUp ? RESERVED_BYTES : Infinity);
       const bytes = answered + maxmemory - reserve - Number(node.info?.used_memory);
-      if (bytes < limit.bytes) Object.assign(limit, { bytes, address: node.address });
+      if (bytes < limit.bytes) limit = { bytes, node };
       stale.claimed = Math.min(stale.claimed, this.claimed + maxmemory * SHARE_PER_READING);
     }
     this.limit = limit;

@@ -146,6 +146,87 @@ suite('a move causes no eviction', (test) => {
   });
 });
 
+suite('a move of large values causes no eviction', (test) => {
+  const megabytes = (count: number) => 'x'.repeat(count * 1_000_000);
+  const adviceIn = (refusal: string) => /Raise maxmemory to (\d+mb)/.exec(refusal)![1]!;
+
+  /** Redis evicts only as a command starts, so a reply that is too big shows best in the bytes that it sent. */
+  async function bytesSentDuring(deployment: Deployment, work: () => Promise<unknown>) {
+    const [before] = await statOfEach(deployment, 'total_net_output_bytes');
+    await work();
+    const [after] = await statOfEach(deployment, 'total_net_output_bytes');
+    return after! - before!;
+  }
+
+  test.standalone('a plan reads none of them', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 4, () => megabytes(2));
+    const assertNoEviction = await fillTo(deployment, 0.89);
+    const plan = () => rejects(planSplit(redis, 'h', { shards: 4, cache: true }), 'MOVE_REFUSED');
+    assert.ok((await bytesSentDuring(deployment, plan)) < 500_000);
+    await assertNoEviction();
+  });
+
+  test.standalone('a copy reads none that does not fit', async (deployment) => {
+    await deployment.redis.hset('h', 'big', megabytes(8));
+    await deployment.configure('maxmemory', '1gb', 'maxmemory-policy', 'allkeys-lru');
+    const runner = await heldSplit(deployment, 'h', 4, { cache: true, maxWaitMs: 200 });
+    const assertNoEviction = await fillTo(deployment, 0.8);
+    const copy = () => rejects(runner.finish(), 'MOVE_STOPPED', /could make Redis evict/);
+    assert.ok((await bytesSentDuring(deployment, copy)) < 500_000);
+    await assertNoEviction();
+  });
+
+  test.both('the advised maxmemory is enough for one among many small ones', async (deployment) => {
+    const { redis } = deployment;
+    const contents = { ...(await fillHash(redis, 'h', 10_000)), big: megabytes(6) };
+    await redis.hset('h', 'big', contents.big);
+    const assertNoEviction = await fillTo(deployment, 0.83);
+    const refusal = await split(redis, 'h', 8, { cache: true, maxWaitMs: 5000 }).catch((error) => error);
+    assert.equal(refusal.code, 'MOVE_REFUSED');
+    await deployment.configure('maxmemory', adviceIn(refusal.message));
+    await split(redis, 'h', 8, { cache: true, maxWaitMs: 5000 });
+    await assertNoEviction();
+    assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents);
+  });
+
+  test.standalone(
+    'splitObjects refuses before it reads one, and its advice is enough',
+    async (deployment) => {
+      const { redis } = deployment;
+      for (const id of [1, 2, 3]) await redis.set(`p:${id}`, JSON.stringify({ a: 1, b: megabytes(2) }));
+      const dir = migrationFolder("splitObjects({ prefix: 'p', hot: ['a'], cache: true })");
+      const migrations = migrator(redis, dir, { maxWaitMs: 5000 });
+      const assertNoEviction = await fillTo(deployment, 0.8);
+      let refusal = '';
+      const plan = async () => (refusal = (await migrations.plan())[0]!.refusal!);
+      assert.ok((await bytesSentDuring(deployment, plan)) < 500_000);
+      await deployment.configure('maxmemory', adviceIn(refusal));
+      await migrations.up();
+      await assertNoEviction();
+    },
+  );
+
+  test.standalone('a move with only its verification left ends above 90%', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 2000);
+    await redis.setrange('ballast', 60_000_000, 'x');
+    const stop = new AbortController();
+    const stopped = split(redis, 'h', 4, {
+      cache: true,
+      rate: 4000,
+      signal: stop.signal,
+      onProgress: ({ stage }) => {
+        if (stage === 'verify') stop.abort();
+      },
+    });
+    await rejects(stopped, 'INTERRUPTED');
+    const assertNoEviction = await fillTo(deployment, 0.91);
+    assert.equal((await split(redis, 'h', 4, { maxWaitMs: 1000 })).shards, 4);
+    await assertNoEviction();
+  });
+});
+
 suite('a move that lost data says so', (test) => {
   const evict = async (deployment: Deployment, pattern: string) =>
     deployment.redis.del((await deployment.keys(pattern))[0]!);

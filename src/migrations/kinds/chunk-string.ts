@@ -53,6 +53,9 @@ export type ChunkStringOptions = Selection & {
   store?: ValueStore;
 };
 
+/** A conversion reads and writes one chunk at a time. */
+const ONE_CHUNK = { elements: 1, bytes: CHUNK_BYTES };
+
 /** The primary that holds a string and all its chunks. */
 async function nodesOf(key: StoredKey): Promise<PrimaryInfo[]> {
   return (await infoOfPrimaries(key.connection, 'MEMORY')).filter((node) => owns(node, key.names.slot));
@@ -141,7 +144,7 @@ class ChunkString implements Migration {
         if (form !== 'chunked' || claims.some(({ store }) => store || !this.store)) continue;
         const storedKey = new StoredKey(context.connection, stored.key);
         for (const node of await nodesOf(storedKey))
-          if (evicts(node, true)) checkMemory(storedKey, node, size);
+          if (evicts(node, true)) checkMemory(storedKey, node, size, ONE_CHUNK);
         await this.convert(context, stored, claims.length > 0 ? 'chunks' : 'plain');
         effects.changed++;
       }
@@ -285,8 +288,8 @@ class ChunkString implements Migration {
     // Chunks have a TTL while they are written, so a volatile policy counts too.
     const evicting = evictingNode(nodes, true);
     if (evicting && !this.options.cache)
-      throw mayEvict(evicting, stored.label, '`cache: true`', memoryShortage(evicting, size));
-    for (const node of nodes) checkMemory(key, node, size);
+      throw mayEvict(evicting, stored.label, '`cache: true`', memoryShortage(evicting, size, ONE_CHUNK));
+    for (const node of nodes) checkMemory(key, node, size, ONE_CHUNK);
   }
 }
 

@@ -16,9 +16,11 @@ import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
 import { checkShardCount, typeOfLayout } from '../../move/plan/plan';
 import { checkMemory, memoryShortage, refusal, shardsOn } from '../../move/plan/preflight';
 import { isShardRule, recommendShards, type ShardRule } from '../../move/plan/shard-count';
-import { packingLimits, surveyShape } from '../../move/plan/survey';
+import { packingLimits, type SurveyedShape, surveyKeys } from '../../move/plan/survey';
+import type { Load } from '../../pacing/room';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { formatBytes, formatCount, plural, sum } from '../../quantities';
+import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
 import { type Bytes, toName } from '../../redis/bytes';
 import { fanOutOver } from '../../redis/fan-out';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
@@ -58,6 +60,16 @@ const UNDER_WAY = 'importing';
 
 function hadElements(fingerprint: string | null): boolean {
   return parseInt(fingerprint ?? '', 10) > 0;
+}
+
+/** A page of a scan joins up to this many replies. */
+const REPLIES_PER_PAGE = 8;
+
+/** An import reads by plain scans, so at worst one page has as many of the large elements as it can hold. */
+function largestPage({ large, largest }: SurveyedShape, totalBytes: number): Load {
+  const elements = 2 * BATCH_ELEMENTS;
+  const largeBytes = Math.min(large?.bytes ?? 0, elements * largest.bytes);
+  return { elements, bytes: Math.min(totalBytes, largeBytes + REPLIES_PER_PAGE * BATCH_BYTES) };
 }
 
 class ImportShards implements Migration {
@@ -223,18 +235,14 @@ class ImportShards implements Migration {
     if (next && Number(await connection.call('EXISTS', next)) === 1)
       throw refusal(key, `${quoted(next)} exists too. Raise count.`);
 
-    const collections = present.map((name) => new Collection(connection, name, type));
-    const shape = {
-      ...(await surveyShape(collections[0]!)),
-      elements: sum(await fanOutOver(collections, (collection) => collection.length())),
-    };
+    const shape = await surveyKeys(connection, type, present);
     const limits = await packingLimits(connection, type.name);
     const shards = isShardRule(this.options.shards)
       ? recommendShards(shape, limits, this.options.shards).shards
       : this.options.shards;
     const bytes = forecastBytes(shape, shards, limits);
     for (const notice of await refuseUnfitSharding(key, type.name, shards)) context.notice(notice);
-    await this.checkServers(key, shards, bytes);
+    await this.checkServers(key, shards, bytes, largestPage(shape, bytes));
     const summary =
       `${plural(shape.elements, type.elementNoun)} from ${plural(present.length, 'key')} into ${plural(shards, 'shard')}, the fullest with about ` +
       `${formatCount(fullestShard(shape.elements, shards))}; about ${formatBytes(bytes)} more until cleanup. Their writers must be stopped.`;
@@ -245,15 +253,15 @@ class ImportShards implements Migration {
     };
   }
 
-  private async checkServers(key: StoredKey, shards: number, bytes: number): Promise<void> {
+  private async checkServers(key: StoredKey, shards: number, bytes: number, largest: Load): Promise<void> {
     const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
     const bytesOn = (node: PrimaryInfo): number => (bytes * shardsOn(node, key, shards).length) / shards;
     const evicting = evictingNode(nodes, false);
     if (evicting && shards > 1 && !this.options.cache) {
-      const shortages = nodes.map((node) => memoryShortage(node, bytesOn(node)));
+      const shortages = nodes.map((node) => memoryShortage(node, bytesOn(node), largest));
       throw mayEvict(evicting, key.label, '`cache: true`', shortages.find(Boolean));
     }
-    for (const node of nodes) checkMemory(key, node, bytesOn(node));
+    for (const node of nodes) checkMemory(key, node, bytesOn(node), largest);
   }
 
   private async copyAndVerify(

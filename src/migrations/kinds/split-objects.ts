@@ -5,9 +5,11 @@ import { KeyNames } from '../../layout/names';
 import { refuseUnfitServer } from '../../layout/server-fitness';
 import { memoryShortage } from '../../move/plan/preflight';
 import type { Watched } from '../../move/rehearsal/direct-calls';
+import { isEvicting, type Load, workingBytes } from '../../pacing/room';
 import { plural, sum } from '../../quantities';
 import { type Bytes, toBytes, toName } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
+import { unlessBlocked } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { escapeGlob } from '../../redis/keyspace';
 import { infoOfPrimaries } from '../../redis/nodes';
@@ -45,9 +47,27 @@ export interface SplitObjectsOptions extends InDatabase {
   cache?: boolean;
 }
 
+/** What the parts add to the server for good, and the largest object on its way there. */
+interface MemoryNeed {
+  readonly extraBytes: number;
+  readonly largest: Load;
+}
+
 const OBJECTS_AT_ONCE = 4;
 /** Roughly what the marker list, and each part's key, take on Redis 7.0 beyond their names and contents. */
 const [MARKER_BYTES, PART_BYTES] = [190, 110];
+
+/** The memory that an object takes in any form, learned without reading it. 0 where MEMORY USAGE is blocked. */
+async function storedBytes(object: StoredObject): Promise<number> {
+  const { connection } = object.family;
+  const names = new KeyNames(object.key);
+  const parts = (await object.partition())?.parts ?? [];
+  const keys = [object.key, ...parts.map((part) => names.companion(`part.${part}`))];
+  const sizes = await fanOutOver(keys, (key) =>
+    unlessBlocked(connection.send<number | null>(names.slot, 'MEMORY', ['USAGE', key, 'SAMPLES', 0])),
+  );
+  return sum(sizes.map((size) => Number(size ?? 0)));
+}
 
 class SplitObjects implements Migration {
   readonly [MIGRATION] = true;
@@ -172,18 +192,67 @@ class SplitObjects implements Migration {
     for (const notice of notices) context.notice(notice);
   }
 
-  /** Where Redis evicts keys, the parts must fit. Only a pass over all objects shows how much they take. */
+  /**
+   * Where Redis evicts keys, the parts must fit, and so must the largest object on its way. Only a dry run shows exactly
+   * what that takes. It reads each object whole, so their sizes are checked first.
+   */
   private async checkEviction(context: MigrationContext): Promise<void> {
     const nodes = await infoOfPrimaries(context.connection, 'MEMORY');
     const evicting = evictingNode(nodes, true);
     if (!evicting) return;
-    const { extraBytes } = await this.convertAll(context, this.planner(), { dryRun: true, isQuiet: true });
-    const shortage = nodes
-      .map((node) => memoryShortage(node, extraBytes / nodes.length, 'keeping them in parts'))
-      .find(Boolean);
+    const shortageOf = ({ extraBytes, largest }: MemoryNeed): string | undefined =>
+      nodes
+        .map((node) => memoryShortage(node, extraBytes / nodes.length, largest, 'keeping them in parts'))
+        .find(Boolean);
+    const shortage =
+      shortageOf(await this.needBySizes(context)) ?? shortageOf(await this.needByDryRun(context));
     if (!this.options.cache) throw mayEvict(evicting, this.label, '`cache: true`', shortage);
     if (shortage)
       throw new KeyshardError('MOVE_REFUSED', `The objects ${this.label} were not split: ${shortage}`);
+  }
+
+  private async needBySizes(context: MigrationContext): Promise<MemoryNeed> {
+    const family = this.family(context);
+    const largest = { elements: 1, bytes: 0 };
+    let extraBytes = 0;
+    const measure = async (name: Bytes): Promise<void> => {
+      await context.pacer.turn(1, context.checkpoint, false);
+      const object = new StoredObject(family, name);
+      const bytes = await storedBytes(object);
+      largest.bytes = Math.max(largest.bytes, bytes);
+      if (!(await object.partition())) extraBytes += this.extraBytesOf(name);
+    };
+    for await (const names of this.objectNames(context)) await fanOutOver(names, measure, OBJECTS_AT_ONCE);
+    return { extraBytes, largest };
+  }
+
+  private async needByDryRun(context: MigrationContext): Promise<MemoryNeed> {
+    const planner = this.planner();
+    let largest: Load = { elements: 0, bytes: 0 };
+    const measuring: Planner = async (found, object) => {
+      const plan = await planner(found, object);
+      const load = plan && this.loadOf(plan.members);
+      if (load && workingBytes(load) > workingBytes(largest)) largest = load;
+      return plan;
+    };
+    const { extraBytes } = await this.convertAll(context, measuring, { dryRun: true, isQuiet: true });
+    return { extraBytes, largest };
+  }
+
+  private extraBytesOf(name: Bytes): number {
+    const { marker, parts } = this.partition;
+    return MARKER_BYTES + marker.length + parts.length * (PART_BYTES + name.length);
+  }
+
+  private loadOf(members: Members): Load {
+    const bytes = sum([...members].map(([field, json]) => Buffer.byteLength(field + json)));
+    return { elements: members.size + this.partition.parts.length, bytes };
+  }
+
+  private async *objectNames(context: MigrationContext): AsyncGenerator<Bytes[]> {
+    const family = this.family(context);
+    for await (const names of matching(context, `${escapeGlob(this.prefix)}*` as Bytes))
+      yield names.filter((name) => isObjectOf(family, name));
   }
 
   private get label(): string {
@@ -212,15 +281,19 @@ class SplitObjects implements Migration {
     const family = this.family(context);
     // A walk may meet a key twice.
     const [busy, skipped] = [[] as Bytes[], new Set<Bytes>()];
-    const withRoom: WriteGate = (members, write) => {
-      const bytes = sum([...members].map(([field, json]) => Buffer.byteLength(field + json)));
-      const elements = members.size + this.partition.parts.length;
-      return context.pacer.withRoom({ elements, bytes }, context.checkpoint, write);
+    const withRoom: WriteGate = (members, write) =>
+      context.pacer.withRoom(this.loadOf(members), context.checkpoint, write);
+    // Where Redis evicts, objects go one by one, so the room that a read waited for is still there when it is sent.
+    const mindsReads = await isEvicting(context.connection);
+    const untilReadFits = async (object: StoredObject): Promise<void> => {
+      const load = { elements: 1, bytes: await storedBytes(object) };
+      await context.pacer.withRoom(load, context.checkpoint, () => Promise.resolve());
     };
     const visit = async (name: Bytes): Promise<void> => {
       await context.pacer.turn(1, context.checkpoint);
       const object = new StoredObject(family, name);
       if (onlySplit && !(await object.partition())) return;
+      if (mindsReads) await untilReadFits(object);
       const conversion = await convert(object, planner, dryRun, withRoom);
       if (conversion.status === 'busy') busy.push(name);
       if (conversion.status === 'unconvertible' && !skipped.has(name)) {
@@ -230,21 +303,12 @@ class SplitObjects implements Migration {
       if (conversion.status !== 'converted') return;
       effects.changed++;
       if (!isQuiet) context.onKeyChanged(name);
-      if (!onlySplit)
-        effects.extraBytes +=
-          MARKER_BYTES +
-          this.partition.marker.length +
-          this.partition.parts.length * (PART_BYTES + name.length);
+      if (!onlySplit) effects.extraBytes += this.extraBytesOf(name);
       for (const [part, bytes] of conversion.bytesByPart)
         effects.bytesByPart[part] = (effects.bytesByPart[part] ?? 0) + bytes;
     };
-    for await (const names of matching(context, `${escapeGlob(this.prefix)}*` as Bytes)) {
-      await fanOutOver(
-        names.filter((name) => isObjectOf(family, name)),
-        visit,
-        OBJECTS_AT_ONCE,
-      );
-    }
+    for await (const names of this.objectNames(context))
+      await fanOutOver(names, visit, mindsReads ? 1 : OBJECTS_AT_ONCE);
     if (busy.length === 0) return effects;
     throw new KeyshardError(
       'MOVE_STOPPED',

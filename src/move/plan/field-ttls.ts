@@ -1,13 +1,14 @@
-import { startWalk } from '../../collections/scan';
 import type { Shards } from '../../collections/shards';
 import type { StoredKey } from '../../layout/stored-key';
-import type { CollectionType } from '../../protocol/collection-types';
-import { BATCH_ELEMENTS, inBatches } from '../../redis/batches';
+import { type CollectionType, HASH } from '../../protocol/collection-types';
+import { BATCH_BYTES, BATCH_ELEMENTS, inBatches } from '../../redis/batches';
 import type { Bytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
-import { fieldsOf } from '../../redis/cursor-walk';
+import { CursorWalk, type ReadPage } from '../../redis/cursor-walk';
 import { isReplyError } from '../../redis/failures';
 import { infoFields, infoOfPrimaries } from '../../redis/nodes';
+import { defineScript } from '../../redis/script';
+import { bucketScan } from './bucket-scan';
 import { refusal } from './preflight';
 
 // A copy would drop per-field TTLs (Redis 7.4, Valkey 9), and frozen keys would change as they ran out.
@@ -42,7 +43,21 @@ export async function anyFieldTtl(
   return false;
 }
 
-/** Reads every field, where the server has any with a TTL. */
+/** KEYS: a hash.  ARGV: cursor, count.  Reply: the next cursor, and for each field '1' if it has a TTL, or else '0'. */
+const scanFieldTtls = defineScript(
+  'reads',
+  bucketScan(HASH),
+  `local marks = {}
+local cursor = eachBucket(KEYS[1], ARGV[1], tonumber(ARGV[2]), ${BATCH_BYTES}, function(items)
+  for at = 1, #items, 2 do
+    local expiresAt = redis.call('HPEXPIRETIME', KEYS[1], 'FIELDS', 1, items[at])[1]
+    marks[#marks + 1] = expiresAt >= 0 and '1' or '0'
+  end
+end)
+return { cursor, marks }`,
+);
+
+/** Asks about every field, where the server has any with a TTL. */
 export async function refuseFieldTtls(
   key: StoredKey,
   shards: Shards,
@@ -50,12 +65,14 @@ export async function refuseFieldTtls(
 ): Promise<void> {
   const { type } = shards;
   if (!(await mayHaveFieldTtls(key, type))) return;
-  const walk = startWalk(shards);
+  const read: ReadPage = (shard, cursor, count, trace) => {
+    const { slot, data } = shards.address(shard);
+    return key.connection.run(scanFieldTtls, slot, [data], [cursor, count], trace);
+  };
+  const walk = new CursorWalk(key.connection, shards.parts, 1, read);
   while (!walk.isDone) {
     await beforePage();
-    for (const { shard, items } of await walk.next(BATCH_ELEMENTS)) {
-      const ask = (args: Arg[]): Promise<number[]> => shards.send(shard, 'HPEXPIRETIME', args);
-      if (await anyFieldTtl(fieldsOf(items, type.scanWidth), ask)) throw refusal(key, FIELD_TTL_REMEDY);
-    }
+    const marks = (await walk.next(BATCH_ELEMENTS)).flatMap(({ items }) => items);
+    if (marks.some((mark) => mark === '1')) throw refusal(key, FIELD_TTL_REMEDY);
   }
 }

@@ -9,6 +9,14 @@ export interface Shape {
   readonly elements: number;
   readonly keyBytes: number;
   readonly sample: readonly Element[];
+  /** The large elements, if all were counted. A sample may miss them, or make them seem common. */
+  readonly large?: { readonly elements: number; readonly bytes: number };
+}
+
+const LARGE_ELEMENT_BYTES = 4096;
+
+export function isLarge(fieldBytes: number, valueBytes: number): boolean {
+  return fieldBytes + valueBytes > LARGE_ELEMENT_BYTES;
 }
 
 /** Up to these, Redis packs a collection into one allocation. No entries means that it never does. */
@@ -53,10 +61,14 @@ function mean(sample: readonly Element[], bytesOf: (element: Element) => number)
   return sample.length === 0 ? 0 : sum(sample.map(bytesOf)) / sample.length;
 }
 
+/** The memory that one element takes where it is not packed. */
+export function tableBytes(type: CollectionName, fieldBytes: number, valueBytes: number): number {
+  const forValue = { hash: stringBytes(valueBytes), zset: SKIPLIST_NODE, set: 0 }[type];
+  return DICT_ENTRY + stringBytes(fieldBytes) + forValue;
+}
+
 export function tableBytesPerElement({ type, sample }: Shape): number {
-  const valueBytes = (value: Bytes): number =>
-    type === 'hash' ? stringBytes(value.length) : type === 'zset' ? SKIPLIST_NODE : 0;
-  return mean(sample, ([field, value]) => DICT_ENTRY + stringBytes(field.length) + valueBytes(value));
+  return mean(sample, ([field, value]) => tableBytes(type, field.length, value.length));
 }
 
 /** The share of sampled elements that are small enough to be packed. */
@@ -79,6 +91,14 @@ const SIZE_SPREAD_WEIGHT = sum(SIZE_SPREAD.map(([, weight]) => weight));
 
 /** The memory that a collection takes in `shards` shards, on Redis 7 with jemalloc. */
 export function forecastBytes(shape: Shape, shards: number, limits: PackingLimits): number {
+  const { large } = shape;
+  if (!large) return forecastFromSample(shape, shards, limits);
+  const elements = Math.max(0, shape.elements - large.elements);
+  const sample = shape.sample.filter(([field, value]) => !isLarge(field.length, value.length));
+  return large.bytes + forecastFromSample({ ...shape, elements, sample }, shards, limits);
+}
+
+function forecastFromSample(shape: Shape, shards: number, limits: PackingLimits): number {
   const perTableElement = tableBytesPerElement(shape);
   const perPackedElement = mean(
     shape.sample,

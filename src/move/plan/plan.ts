@@ -12,6 +12,7 @@ import {
 import { MAX_SHARDS } from '../../layout/routing';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
 import type { Layout, StoredKey } from '../../layout/stored-key';
+import type { Load } from '../../pacing/room';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
@@ -160,7 +161,7 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
       return { address: node.address, shards, bytes: Math.round((bytesAfter * shards) / plan.shards) };
     }),
   };
-  plan.notices.push(...(await checkServers(key, type, plan, forecast, nodes)));
+  plan.notices.push(...(await checkServers(key, type, plan, forecast, shape.largest, nodes)));
   return { ...plan, action: 'move', forecast };
 }
 
@@ -169,11 +170,12 @@ async function checkServers(
   type: CollectionType,
   plan: SplitPlan,
   forecast: Forecast,
+  largest: Load,
   nodes: PrimaryInfo[],
 ): Promise<string[]> {
   const evicting = evictingNode(nodes, false);
   if (evicting && !plan.cache) {
-    const shortages = nodes.map((node, index) => memoryShortage(node, forecast.nodes[index]!.bytes));
+    const shortages = nodes.map((node, index) => memoryShortage(node, forecast.nodes[index]!.bytes, largest));
     throw mayEvict(evicting, key.label, '--cache', shortages.find(Boolean));
   }
 
@@ -195,7 +197,7 @@ async function checkServers(
     const found = [
       await checkRights(key, type, node, names),
       await checkNotRebalancing(key, node),
-      checkMemory(key, node, forecast.nodes[index]!.bytes),
+      checkMemory(key, node, forecast.nodes[index]!.bytes, largest),
     ];
     notices.push(...found.filter((notice) => notice !== undefined));
   }

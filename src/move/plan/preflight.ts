@@ -3,6 +3,7 @@ import { evicts } from '../../layout/eviction';
 import { shardSlot } from '../../layout/routing';
 import type { StoredKey } from '../../layout/stored-key';
 import { MEMORY_CEILING } from '../../pacing/health';
+import { enoughMaxmemory, type Load, withMargin, workingBytes } from '../../pacing/room';
 import type { CollectionType } from '../../protocol/collection-types';
 import { formatBytes } from '../../quantities';
 import { type Bytes, toText } from '../../redis/bytes';
@@ -32,26 +33,23 @@ export function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): num
   );
 }
 
-/** A `maxmemory` setting under which `bytesNeeded` would fit, with a little to spare for connections. */
-function enoughMaxmemory({ info }: PrimaryInfo, bytesNeeded: number): string {
-  const bytes = (Number(info?.used_memory) + bytesNeeded) / MEMORY_CEILING;
-  return `${Math.ceil(bytes / 2 ** 20) + 1}mb`;
-}
-
-/** Why `bytesNeeded` more do not fit on a node, and what would be enough. Undefined if they fit, or INFO does not say. */
+/**
+ * Why `bytesKept` more do not fit on a node, and what would be enough. Undefined if they fit, or INFO does not say.
+ * A node that evicts must also have room for the `largest` batch on its way, even if it keeps nothing.
+ */
 export function memoryShortage(
   node: PrimaryInfo,
-  bytesNeeded: number,
+  bytesKept: number,
+  largest?: Load,
   what = 'the second copy',
 ): string | undefined {
-  const free = freeMemory(node.info);
-  if (free === undefined || bytesNeeded <= free) return undefined;
-  // Even a node that gets no shard gets a few small keys, and a full one would evict for those.
   const isEvicting = evicts(node, true);
-  if (bytesNeeded === 0 && !isEvicting) return undefined;
+  const bytesNeeded = bytesKept + (isEvicting ? workingBytes(largest) : 0);
+  const free = freeMemory(node.info);
+  if (free === undefined || bytesNeeded === 0 || bytesNeeded <= free) return undefined;
 
   const need = `${what} needs about ${formatBytes(bytesNeeded)} on ${node.address}, which has ${formatBytes(Math.max(0, free))} of memory to spare`;
-  const freeing = `${formatBytes(bytesNeeded - free)} there (\`keyshard status\` lists copies that await cleanup)`;
+  const freeing = `${formatBytes(withMargin(bytesNeeded) - free)} there (\`keyshard status\` lists copies that await cleanup)`;
   if (!(Number(node.info?.maxmemory) > 0)) return `${need}. Add memory to its machine, or free ${freeing}.`;
   const shortage = `${need} below ${MEMORY_CEILING * 100}% of its maxmemory. Raise maxmemory to ${enoughMaxmemory(node, bytesNeeded)}, or free ${freeing}.`;
   return isEvicting
@@ -59,10 +57,15 @@ export function memoryShortage(
     : shortage;
 }
 
-export function checkMemory(key: StoredKey, node: PrimaryInfo, bytesNeeded: number): string | undefined {
+export function checkMemory(
+  key: StoredKey,
+  node: PrimaryInfo,
+  bytesKept: number,
+  largest?: Load,
+): string | undefined {
   if (freeMemory(node.info) === undefined)
     return `Free memory on ${node.address} could not be checked: INFO does not show it.`;
-  const shortage = memoryShortage(node, bytesNeeded);
+  const shortage = memoryShortage(node, bytesKept, largest);
   if (shortage) throw refusal(key, shortage);
   return undefined;
 }

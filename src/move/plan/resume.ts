@@ -1,4 +1,3 @@
-import { ObservedCollection } from '../../collections/observed';
 import { evicts } from '../../layout/eviction';
 import type { Copying } from '../../layout/manifest';
 import type { StoredKey } from '../../layout/stored-key';
@@ -9,35 +8,31 @@ import { fanOut } from '../../redis/fan-out';
 import { infoOfPrimaries } from '../../redis/nodes';
 import { forecastBytes } from './memory-model';
 import { memoryShortage, refusal, shardsOn } from './preflight';
-import { packingLimits, surveyShape } from './survey';
+import { packingLimits, surveyKeys } from './survey';
 
-/** Refuses to resume a move whose rest would not fit on a node that evicts. Elsewhere the runner can safely wait. */
+/**
+ * Refuses to resume a move whose rest would not fit on a node that evicts. Elsewhere the runner can safely wait.
+ * So it can when all has been copied, or no shard is frozen yet.
+ */
 export async function checkRoomToResume(key: StoredKey, move: Copying, type: CollectionType): Promise<void> {
-  const evicting = (await infoOfPrimaries(key.connection, 'MEMORY')).filter((node) => evicts(node, true));
-  if (evicting.length === 0) return;
-  const bytes = await bytesLeftToCopy(key, move, type);
-  const { shards } = move.target;
-  for (const node of evicting) {
-    const shortage = memoryShortage(node, (bytes * shardsOn(node, key, shards).length) / shards);
-    if (shortage) throw refusal(key, `the rest of ${shortage} Or go back, with ${key.command('abort')}.`);
-  }
-}
-
-/** Shards are much alike, so the first stands for all. Until it is frozen, this gives 0. */
-async function bytesLeftToCopy(
-  key: StoredKey,
-  { source, target }: Copying,
-  type: CollectionType,
-): Promise<number> {
   const { connection, names } = key;
-  const { frozen } = names.shardKeys(source, 0);
-  const shape = await surveyShape(new ObservedCollection(connection, frozen, type));
-  const elements = shape.elements * source.shards;
+  const { source, target } = move;
+  const evicting = (await infoOfPrimaries(connection, 'MEMORY')).filter((node) => evicts(node, true));
+  if (evicting.length === 0) return;
+
+  const frozen = Array.from({ length: source.shards }, (_, shard) => names.shardKeys(source, shard).frozen);
+  const shape = await surveyKeys(connection, type, frozen);
   const counts = await fanOut(target.shards, (shard) =>
     connection.call<Bytes | null>('GET', names.shardKeys(target, shard).count),
   );
-  const left = elements - sum(counts.map(Number));
-  if (left <= 0) return 0;
+  const left = shape.elements - sum(counts.map(Number));
+  if (left <= 0) return;
+
   const limits = await packingLimits(connection, type.name);
-  return (forecastBytes({ ...shape, elements }, target.shards, limits) * left) / elements;
+  const bytesLeft = (forecastBytes(shape, target.shards, limits) * left) / shape.elements;
+  for (const node of evicting) {
+    const share = shardsOn(node, key, target.shards).length / target.shards;
+    const shortage = memoryShortage(node, bytesLeft * share, shape.largest);
+    if (shortage) throw refusal(key, `the rest of ${shortage} Or go back, with ${key.command('abort')}.`);
+  }
 }

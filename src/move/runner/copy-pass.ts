@@ -1,7 +1,9 @@
 import { KeyshardError } from '../../errors';
 import { BatchSizer } from '../../pacing/batch-sizer';
 import { type Checkpoint, type Pacer, SCRAP_ELEMENTS } from '../../pacing/pacer';
+import { isEvicting } from '../../pacing/room';
 import type { CopyResult, Move } from '../../protocol/move';
+import type { Bookmark } from '../../protocol/progress-record';
 import { plural, sum } from '../../quantities';
 import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
@@ -17,6 +19,7 @@ import {
 } from '../../redis/cursor-walk';
 import { fanOutOver } from '../../redis/fan-out';
 import { anyFieldTtl, FIELD_TTL_REMEDY } from '../plan/field-ttls';
+import { BoundedWalk } from './bounded-walk';
 import { type Batch, CopyBuffer } from './copy-buffer';
 
 // A page scatters over all target shards, so pages are buffered until each shard has a batch worth sending.
@@ -40,6 +43,8 @@ export interface PassEvents {
 export class CopyPass {
   private readonly rounds: [CopyBuffer, CopyBuffer];
   private probesLeft = 0;
+  /** Verifying adds next to nothing, so it goes on when the copy has left the server nearly full. */
+  private addsData = true;
   private readonly readSizer: BatchSizer;
   /** Two, so that one wave is made ready while Redis works on the other. */
   private readonly writeSizers: BatchSizer[];
@@ -58,10 +63,13 @@ export class CopyPass {
   }
 
   /** Resolves to the number of elements that were missing. */
-  async run(from?: WalkPosition): Promise<number> {
+  async run(stage: Bookmark['stage'], from?: WalkPosition): Promise<number> {
     const { key, source, type } = this.move;
     const read: ReadPage = (...page) => this.readPage(...page);
-    const walk = new CursorWalk(key.connection, source.shards, type.scanWidth, read, { from });
+    const walk = (await isEvicting(key.connection))
+      ? new BoundedWalk(this.move, from)
+      : new CursorWalk(key.connection, source.shards, type.scanWidth, read, { from });
+    this.addsData = stage === 'copy';
     let missing = 0;
     this.probesLeft = sum(this.frozenLengths) > WORTH_PROBING ? PROBES : 0;
     const write = async (buffered: CopyBuffer, position: WalkPosition): Promise<void> => {
@@ -93,33 +101,41 @@ export class CopyPass {
     if (cursor === START && this.frozenLengths[shard] === 0) return [START, []];
     const { key, type } = this.move;
     const { slot, frozen } = this.move.sourceKeys(shard);
-    const page = await key.connection.send<ScanReply>(
-      slot,
-      type.scan,
-      [frozen, cursor, 'COUNT', count],
-      trace,
-    );
-    const ask = (args: Arg[]): Promise<number[]> =>
-      key.connection.send(slot, 'HPEXPIRETIME', [frozen, ...args]);
-    if (this.checksFieldTtls && (await anyFieldTtl(fieldsOf(page[1], type.scanWidth), ask)))
-      throw this.stop(FIELD_TTL_REMEDY);
-    return page;
+    return key.connection.send<ScanReply>(slot, type.scan, [frozen, cursor, 'COUNT', count], trace);
   }
 
-  private async gather(walk: CursorWalk, into: CopyBuffer): Promise<void> {
+  private async refuseFieldTtls({ shard, items }: Page): Promise<void> {
+    const { key, type } = this.move;
+    const { slot, frozen } = this.move.sourceKeys(shard);
+    const ask = (args: Arg[]): Promise<number[]> =>
+      key.connection.send(slot, 'HPEXPIRETIME', [frozen, ...args]);
+    if (await anyFieldTtl(fieldsOf(items, type.scanWidth), ask)) throw this.stop(FIELD_TTL_REMEDY);
+  }
+
+  /** Waits for its turn, and for room where a reply could make Redis evict keys. */
+  private async nextPages(walk: CursorWalk | BoundedWalk): Promise<Page[]> {
     const { move, pacer, readSizer } = this;
     const { checkpoint } = this.events;
+    await pacer.turn(0, checkpoint, this.addsData);
+    const count = pacer.sizeFrom(readSizer);
+    const read = async (): Promise<Page[]> => {
+      const pages = await walk.next(count);
+      if (this.checksFieldTtls) await fanOutOver(pages, (page) => this.refuseFieldTtls(page));
+      return pages;
+    };
+    const sizeOf = (pages: Page[]): number =>
+      sum(pages.map(({ items }) => items.length / move.type.scanWidth));
+    const timedRead = (): Promise<Page[]> => pacer.timed(readSizer, read, sizeOf, checkpoint);
+    if (walk instanceof CursorWalk) return timedRead();
+    return pacer.withRoom(walk.loadOfNext(count), checkpoint, timedRead);
+  }
+
+  private async gather(walk: CursorWalk | BoundedWalk, into: CopyBuffer): Promise<void> {
+    const { move, pacer } = this;
     const { scanWidth } = move.type;
     const enough = Math.min(move.target.shards * ELEMENTS_PER_SHARD, pacer.rate / 2);
-    const sizeOf = (pages: Page[]): number => sum(pages.map(({ items }) => items.length / scanWidth));
     while (!walk.isDone && into.elements < enough && into.bytes < MAX_BUFFERED_BYTES) {
-      await pacer.turn(0, checkpoint);
-      for (const { items } of await pacer.timed(
-        readSizer,
-        () => walk.next(pacer.sizeFrom(readSizer)),
-        sizeOf,
-        checkpoint,
-      )) {
+      for (const { items } of await this.nextPages(walk)) {
         for (let i = 0; i < items.length; i += scanWidth) {
           into.add(move.targetOf(items[i]!), items[i]!, scanWidth === 2 ? items[i + 1]! : NO_BYTES);
         }
@@ -160,7 +176,7 @@ export class CopyPass {
   private async send(wave: Batch[], sizer: BatchSizer, isProbe = false): Promise<number> {
     const { move, pacer, events } = this;
     const elements = sum(wave.map((batch) => batch.fields.length));
-    await pacer.turn(elements, events.checkpoint);
+    await pacer.turn(elements, events.checkpoint, this.addsData);
     const sendAll = (): Promise<CopyResult[]> =>
       fanOutOver(wave, ({ shard, fields, values }) => move.copy(shard, fields, values));
     const cost = elements + wave.length * CALL_COST;

@@ -46,7 +46,7 @@ export async function copyForward(
   const runFrom = (bookmark: Bookmark): Promise<number> => {
     supervisor.bookmark = bookmark;
     meter.begin(bookmark.stage, atStart, bookmark.done);
-    return pass.run(bookmark.position);
+    return pass.run(bookmark.stage, bookmark.position);
   };
 
   const copyAndVerify = async (round: number): Promise<void> => {

@@ -1,0 +1,85 @@
+import type { Load } from '../../pacing/room';
+import type { Move } from '../../protocol/move';
+import { BATCH_BYTES } from '../../redis/batches';
+import type { Bytes } from '../../redis/bytes';
+import {
+  CursorWalk,
+  type Page,
+  type ReadPage,
+  type ScanReply,
+  START,
+  type WalkPosition,
+} from '../../redis/cursor-walk';
+import { defineScript, type Script } from '../../redis/script';
+import { bucketScan } from '../plan/bucket-scan';
+
+/**
+ * KEYS: a frozen shard.  ARGV: cursor, count, the most bytes to send.
+ * Reply: as a scan's; or, if even one bucket has more bytes than that, their number.
+ */
+const READ_PAGE = `local page, size, mostBytes = {}, 0, tonumber(ARGV[3])
+local cursor = eachBucket(KEYS[1], ARGV[1], tonumber(ARGV[2]), mostBytes, function(items, bytes)
+  size = size + bytes
+  for _, item in ipairs(items) do page[#page + 1] = item end
+end)
+if size > mostBytes then return size end
+return { cursor, page }`;
+
+/** Carries the size of a page that was not sent out of a CursorWalk, which then stays where it was. */
+class PageTooBig extends Error {
+  constructor(readonly bytes: number) {
+    super(`The next page has ${bytes} bytes.`);
+  }
+}
+
+/**
+ * Scans a move's frozen shards on a server that evicts keys. It reads one shard at a time, and knows before each read
+ * the most that it can bring, so that the caller can wait for room.
+ */
+export class BoundedWalk {
+  position: WalkPosition;
+  private mostBytes = BATCH_BYTES;
+  private readonly script: Script;
+
+  constructor(
+    private readonly move: Move,
+    from: WalkPosition = { shard: 0, cursor: START },
+  ) {
+    this.position = from;
+    this.script = defineScript('reads', bucketScan(move.type), READ_PAGE);
+  }
+
+  get isDone(): boolean {
+    return this.position.shard >= this.move.source.shards;
+  }
+
+  /** The most that `next(count)` can bring. */
+  loadOfNext(count: number): Load {
+    return { elements: count, bytes: this.mostBytes };
+  }
+
+  /** Gives nothing if the page is bigger than `loadOfNext` said. That then says how big it is. */
+  async next(count: number): Promise<Page[]> {
+    const { key, type } = this.move;
+    const { shard } = this.position;
+    const { slot, frozen } = this.move.sourceKeys(shard);
+    const read: ReadPage = async (_, cursor: Bytes, __, trace) => {
+      const args = [cursor, count, this.mostBytes];
+      const reply = await key.connection.run<ScanReply | number>(this.script, slot, [frozen], args, trace);
+      if (!Array.isArray(reply)) throw new PageTooBig(Number(reply));
+      return reply;
+    };
+    const from = { ...this.position, shard: 0 };
+    const walk = new CursorWalk(key.connection, 1, type.scanWidth, read, { from });
+    try {
+      const pages = await walk.next(count);
+      this.position = { ...walk.position, shard: shard + walk.position.shard };
+      this.mostBytes = BATCH_BYTES;
+      return pages.map(({ items }) => ({ shard, items }));
+    } catch (error) {
+      if (!(error instanceof PageTooBig)) throw error;
+      this.mostBytes = error.bytes;
+      return [];
+    }
+  }
+}
