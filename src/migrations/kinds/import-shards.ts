@@ -14,7 +14,7 @@ import { deleteStoredKey } from '../../move/delete';
 import { mayHaveFieldTtls, refuseFieldTtls } from '../../move/plan/field-ttls';
 import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
 import { checkShardCount, typeOfLayout } from '../../move/plan/plan';
-import { checkMemory, memoryShortage, refusal, shardsOn } from '../../move/plan/preflight';
+import { refusal, shardsOn, worstShortage } from '../../move/plan/preflight';
 import { isShardRule, recommendShards, type ShardRule } from '../../move/plan/shard-count';
 import { packingLimits, type SurveyedShape, surveyKeys } from '../../move/plan/survey';
 import type { Load } from '../../pacing/room';
@@ -257,11 +257,10 @@ class ImportShards implements Migration {
     const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
     const bytesOn = (node: PrimaryInfo): number => (bytes * shardsOn(node, key, shards).length) / shards;
     const evicting = evictingNode(nodes, false);
-    if (evicting && shards > 1 && !this.options.cache) {
-      const shortages = nodes.map((node) => memoryShortage(node, bytesOn(node), largest));
-      throw mayEvict(evicting, key.label, '`cache: true`', shortages.find(Boolean));
-    }
-    for (const node of nodes) checkMemory(key, node, bytesOn(node), largest);
+    const shortage = worstShortage(nodes, bytesOn, largest);
+    if (evicting && shards > 1 && !this.options.cache)
+      throw mayEvict(evicting, key.label, '`cache: true`', shortage);
+    if (shortage) throw refusal(key, shortage);
   }
 
   private async copyAndVerify(

@@ -3,7 +3,7 @@ import { hasCode, KeyshardError } from '../../errors';
 import { evictingNode, mayEvict } from '../../layout/eviction';
 import { KeyNames } from '../../layout/names';
 import { refuseUnfitServer } from '../../layout/server-fitness';
-import { memoryShortage } from '../../move/plan/preflight';
+import { worstShortage } from '../../move/plan/preflight';
 import type { Watched } from '../../move/rehearsal/direct-calls';
 import { isEvicting, type Load, workingBytes } from '../../pacing/room';
 import { plural, sum } from '../../quantities';
@@ -201,9 +201,7 @@ class SplitObjects implements Migration {
     const evicting = evictingNode(nodes, true);
     if (!evicting) return;
     const shortageOf = ({ extraBytes, largest }: MemoryNeed): string | undefined =>
-      nodes
-        .map((node) => memoryShortage(node, extraBytes / nodes.length, largest, 'keeping them in parts'))
-        .find(Boolean);
+      worstShortage(nodes, () => extraBytes / nodes.length, largest, 'keeping them in parts');
     const shortage =
       shortageOf(await this.needBySizes(context)) ?? shortageOf(await this.needByDryRun(context));
     if (!this.options.cache) throw mayEvict(evicting, this.label, '`cache: true`', shortage);

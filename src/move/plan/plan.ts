@@ -19,7 +19,7 @@ import { plural } from '../../quantities';
 import { toName } from '../../redis/bytes';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { forecastBytes, fullestShard } from './memory-model';
-import { checkMemory, checkNotRebalancing, checkRights, memoryShortage, shardsOn } from './preflight';
+import { checkMemory, checkNotRebalancing, checkRights, refusal, shardsOn, worstShortage } from './preflight';
 import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
@@ -174,10 +174,9 @@ async function checkServers(
   nodes: PrimaryInfo[],
 ): Promise<string[]> {
   const evicting = evictingNode(nodes, false);
-  if (evicting && !plan.cache) {
-    const shortages = nodes.map((node, index) => memoryShortage(node, forecast.nodes[index]!.bytes, largest));
-    throw mayEvict(evicting, key.label, '--cache', shortages.find(Boolean));
-  }
+  const shortage = worstShortage(nodes, (node) => forecast.nodes[nodes.indexOf(node)]!.bytes, largest);
+  if (evicting && !plan.cache) throw mayEvict(evicting, key.label, '--cache', shortage);
+  if (shortage) throw refusal(key, shortage);
 
   const example = freshGeneration(plan.shards);
   const notices = nodes.every(reportsEviction)

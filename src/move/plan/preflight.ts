@@ -57,6 +57,18 @@ export function memoryShortage(
     : shortage;
 }
 
+/** The shortage of the node that would be fullest, so that the maxmemory it advises is enough for all of them. */
+export function worstShortage(
+  nodes: readonly PrimaryInfo[],
+  bytesOn: (node: PrimaryInfo) => number,
+  largest: Load,
+  what?: string,
+): string | undefined {
+  const usedAfter = (node: PrimaryInfo): number => Number(node.info?.used_memory ?? 0) + bytesOn(node);
+  const fullestFirst = [...nodes].sort((a, b) => usedAfter(b) - usedAfter(a));
+  return fullestFirst.map((node) => memoryShortage(node, bytesOn(node), largest, what)).find(Boolean);
+}
+
 export function checkMemory(
   key: StoredKey,
   node: PrimaryInfo,

@@ -5,9 +5,9 @@ import type { CollectionType } from '../../protocol/collection-types';
 import { sum } from '../../quantities';
 import type { Bytes } from '../../redis/bytes';
 import { fanOut } from '../../redis/fan-out';
-import { infoOfPrimaries } from '../../redis/nodes';
+import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { forecastBytes } from './memory-model';
-import { memoryShortage, refusal, shardsOn } from './preflight';
+import { refusal, shardsOn, worstShortage } from './preflight';
 import { packingLimits, surveyKeys } from './survey';
 
 /**
@@ -30,9 +30,8 @@ export async function checkRoomToResume(key: StoredKey, move: Copying, type: Col
 
   const limits = await packingLimits(connection, type.name);
   const bytesLeft = (forecastBytes(shape, target.shards, limits) * left) / shape.elements;
-  for (const node of evicting) {
-    const share = shardsOn(node, key, target.shards).length / target.shards;
-    const shortage = memoryShortage(node, bytesLeft * share, shape.largest);
-    if (shortage) throw refusal(key, `the rest of ${shortage} Or go back, with ${key.command('abort')}.`);
-  }
+  const bytesOn = (node: PrimaryInfo): number =>
+    (bytesLeft * shardsOn(node, key, target.shards).length) / target.shards;
+  const shortage = worstShortage(evicting, bytesOn, shape.largest);
+  if (shortage) throw refusal(key, `the rest of ${shortage} Or go back, with ${key.command('abort')}.`);
 }
