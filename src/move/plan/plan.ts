@@ -12,13 +12,14 @@ import {
 import { MAX_SHARDS } from '../../layout/routing';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
 import type { Layout, StoredKey } from '../../layout/stored-key';
+import type { Load } from '../../pacing/room';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
 import { toName } from '../../redis/bytes';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { forecastBytes, fullestShard } from './memory-model';
-import { checkMemory, checkNotRebalancing, checkRights, memoryShortage, shardsOn } from './preflight';
+import { checkMemory, checkNotRebalancing, checkRights, refusal, shardsOn, worstShortage } from './preflight';
 import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
@@ -160,7 +161,7 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
       return { address: node.address, shards, bytes: Math.round((bytesAfter * shards) / plan.shards) };
     }),
   };
-  plan.notices.push(...(await checkServers(key, type, plan, forecast, nodes)));
+  plan.notices.push(...(await checkServers(key, type, plan, forecast, shape.largest, nodes)));
   return { ...plan, action: 'move', forecast };
 }
 
@@ -169,13 +170,13 @@ async function checkServers(
   type: CollectionType,
   plan: SplitPlan,
   forecast: Forecast,
+  largest: Load,
   nodes: PrimaryInfo[],
 ): Promise<string[]> {
   const evicting = evictingNode(nodes, false);
-  if (evicting && !plan.cache) {
-    const shortages = nodes.map((node, index) => memoryShortage(node, forecast.nodes[index]!.bytes));
-    throw mayEvict(evicting, key.label, '--cache', shortages.find(Boolean));
-  }
+  const shortage = worstShortage(nodes, (node) => forecast.nodes[nodes.indexOf(node)]!.bytes, largest);
+  if (evicting && !plan.cache) throw mayEvict(evicting, key.label, '--cache', shortage);
+  if (shortage) throw refusal(key, shortage);
 
   const example = freshGeneration(plan.shards);
   const notices = nodes.every(reportsEviction)
@@ -195,7 +196,7 @@ async function checkServers(
     const found = [
       await checkRights(key, type, node, names),
       await checkNotRebalancing(key, node),
-      checkMemory(key, node, forecast.nodes[index]!.bytes),
+      checkMemory(key, node, forecast.nodes[index]!.bytes, largest),
     ];
     notices.push(...found.filter((notice) => notice !== undefined));
   }
