@@ -5,6 +5,7 @@ import { KeyNames } from '../../src/layout/names';
 import type { Bytes } from '../../src/redis/bytes';
 import { Connection } from '../../src/redis/connection';
 import { freeEndedCounter } from '../../src/structures/counter/life';
+import { neverCollecting } from '../support/collecting';
 import { commandsDuring, keysWithoutTtl, rejects } from '../support/data';
 import { type Deployment, startCluster } from '../support/deployment';
 import { Stepper } from '../support/stepper';
@@ -293,6 +294,54 @@ suite("a ShardedCounter's life", (test) => {
       await counterOn(redis).add(1);
       await redis.del('stock');
       assert.equal(await reader.total(), 0);
+    },
+  );
+
+  test.standalone(
+    'a user who is denied any one command is told so, and changes no count',
+    async (deployment) => {
+      const setUps = {
+        integer: (redis: Redis) => redis.set('stock', 60),
+        'one bucket': (redis: Redis) => new ShardedCounter(redis, 'stock').add(60),
+        spread: (redis: Redis) => counterOn(redis).add(60),
+        old: (redis: Redis) => storeOldCounter(redis, 20),
+        due: async (redis: Redis) => {
+          await storeOldCounter(redis, 20);
+          await counterOn(redis).total();
+          await endGrace(redis);
+        },
+      };
+      const calls: [(counter: ShardedCounter) => Promise<unknown>, number][] = [
+        [(counter) => counter.total(), 0],
+        [(counter) => counter.add(9), 9],
+        [(counter) => counter.take(1), -1],
+        [(counter) => counter.take(50), -50],
+      ];
+      const commands = `decrby exists get getrange hdel hget hincrby hmget hset hsetnx incrby lindex pexpire pexpireat
+      pexpiretime pttl rpush sadd set sismember srem type unlink zadd zrangebyscore zremrangebyscore zscore`;
+      for (const command of commands.split(/\s+/)) {
+        for (const [form, setUp] of Object.entries(setUps)) {
+          for (const [call, change] of calls) {
+            const admin = neverCollecting(deployment.connect());
+            const user = neverCollecting(await deployment.connectAs(`~* +@all -${command}`));
+            await admin.flushall();
+            await setUp(admin);
+            await admin.pexpireat('stock', 5e12);
+            let due = 60;
+            try {
+              await call(counterOn(user));
+              due += change;
+            } catch (error: any) {
+              assert.match(`${error.code} ${error.message}`, /^REDIS_ERROR .*(NOPERM|can't run|ACL)/);
+            }
+            const left = [await counterOn(admin).total(), await admin.pexpiretime('stock')];
+            assert.deepEqual([command, form, ...left], [command, form, due, 5e12]);
+            await Promise.all([admin.quit(), user.quit()]);
+          }
+        }
+      }
+      const denied = counterOn(await deployment.connectAs('~* +@all -rpush'), 'other');
+      await rejects(denied.add(5), 'REDIS_ERROR', /may not run RPUSH.*Grant it by ACL/);
     },
   );
 

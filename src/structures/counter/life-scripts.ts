@@ -1,5 +1,6 @@
 import { COUNTER_MARKER } from '../../layout/kinds';
 import { defineScript } from '../../redis/script';
+import { ALL_RIGHTS, ifAllowed } from './rights';
 
 // The scripts that begin and end a counter's life. All run in the slot of the user's key.
 
@@ -45,6 +46,7 @@ return 1`,
  */
 export const meet = defineScript(
   'frees',
+  ifAllowed('SET', 'HSET'),
   IF_UNCHANGED,
   `redis.call('SET', KEYS[1], 0, 'NX')
 redis.call('HSET', KEYS[4], 'life', ARGV[4])
@@ -54,10 +56,12 @@ return 1`,
 
 /**
  * Moves the integer at the key to the first bucket, and puts a marker with the same TTL in its place.
+ * It asks for every right, so that no user turns a count into a form which that user cannot work with.
  * KEYS and ARGV: those of IF_UNCHANGED.  ARGV: 4 the life's id, 5 the marker, 6 what is booked besides that integer.
  */
 export const spread = defineScript(
   'grows',
+  ifAllowed(...ALL_RIGHTS),
   IF_UNCHANGED,
   `-- This fails, before anything has changed, on digits that Redis cannot count with.
 redis.call('INCRBY', KEYS[1], 0)
@@ -79,6 +83,7 @@ return 1`,
  */
 export const retire = defineScript(
   'frees',
+  ifAllowed('UNLINK', 'SET'),
   IF_UNCHANGED,
   `redis.call('UNLINK', KEYS[3], KEYS[4])
 if ARGV[3] == '' then redis.call('UNLINK', KEYS[2]) else redis.call('SET', KEYS[2], ARGV[3]) end

@@ -1,5 +1,6 @@
 import { ONCE } from '../../layout/once';
 import { defineScript } from '../../redis/script';
+import { ifAllowed, type Right, TO_REMEMBER } from './rights';
 
 // The scripts that work on one bucket. Those with ONCE get its key and its two arguments after their own.
 //
@@ -11,6 +12,9 @@ export const NOT_A_COUNT = 'NOTCOUNT';
 
 /** An opening that takes longer than this starts again. */
 const CLAIM_MS = 60_000;
+
+/** What `claim` and `open` run. Every share of an add asks for these, so that none goes in if one could not. */
+const TO_OPEN: Right[] = ['SADD', 'PEXPIRE', 'SISMEMBER', 'HSET', 'HDEL', 'EXISTS', 'SET', 'UNLINK'];
 
 /** Defines `available`. Needs `stored`, an integer's text. */
 const AVAILABLE = `if not stored:match('^%-?%d+$') then return redis.error_reply('${NOT_A_COUNT} it is not an integer') end
@@ -28,6 +32,7 @@ ${AVAILABLE}`;
  */
 export const addPlain = defineScript(
   'grows',
+  ifAllowed('INCRBY', ...TO_REMEMBER),
   PLAIN,
   `if available + ARGV[1] >= 2 ^ 53 then return 0 end
 redis.call('INCRBY', KEYS[1], ARGV[1])
@@ -41,6 +46,7 @@ return 1`,
  */
 export const takePlain = defineScript(
   'frees',
+  ifAllowed('DECRBY', ...TO_REMEMBER),
   PLAIN,
   `if available < tonumber(ARGV[1]) then return 0 end
 redis.call('DECRBY', KEYS[1], ARGV[1])
@@ -72,6 +78,7 @@ const OUTBOX = `redis.call('HMGET', KEYS[2], 'id', 'sent', 'arrived')`;
  */
 export const book = defineScript(
   'grows',
+  ifAllowed('HINCRBY', 'INCRBY', ...TO_OPEN, ...TO_REMEMBER),
   ONCE,
   MINUS,
   `if earlier then return 1 end
@@ -89,6 +96,7 @@ return 1`,
  */
 export const add = defineScript(
   'grows',
+  ifAllowed('INCRBY', ...TO_OPEN, ...TO_REMEMBER),
   ONCE,
   `if earlier then return 1 end`,
   IF_OPEN,
@@ -111,6 +119,7 @@ end`;
  */
 export const take = defineScript(
   'frees',
+  ifAllowed('HINCRBY', 'DECRBY', ...TO_REMEMBER),
   ONCE,
   `if earlier then return { 1 } end`,
   IF_OPEN,
@@ -125,6 +134,7 @@ export const take = defineScript(
  */
 export const takeAtHome = defineScript(
   'frees',
+  ifAllowed('HSET', 'INCRBY', 'HINCRBY', 'DECRBY', ...TO_REMEMBER),
   ONCE,
   `if earlier then return { 1 } end`,
   IF_OPEN,
@@ -147,6 +157,7 @@ end`,
  */
 export const sendHome = defineScript(
   'frees',
+  ifAllowed('HSETNX', 'HSET', 'HINCRBY', 'DECRBY', 'HMGET'),
   IF_OPEN,
   `local amount = string.format('%.0f', math.min(available, tonumber(ARGV[3])))
 if amount ~= '0' then
@@ -168,6 +179,7 @@ if id == ARGV[1] and minus(ARGV[2], arrived) > 0 then redis.call('HSET', KEYS[1]
 /** KEYS: 1 a bucket's claims.  ARGV: 1 the caller's token. */
 export const claim = defineScript(
   'frees',
+  ifAllowed(...TO_OPEN),
   `redis.call('SADD', KEYS[1], ARGV[1])
 redis.call('PEXPIRE', KEYS[1], ${CLAIM_MS})`,
 );
@@ -179,6 +191,7 @@ redis.call('PEXPIRE', KEYS[1], ${CLAIM_MS})`,
  */
 export const open = defineScript(
   'frees',
+  ifAllowed(...TO_OPEN),
   `if redis.call('SISMEMBER', KEYS[3], ARGV[3]) == 0 then return end
 local isOurs = (redis.call('HGET', KEYS[2], 'life') or ARGV[2]) == ARGV[1]
 redis.call('HSET', KEYS[2], 'life', ARGV[1])
