@@ -5,7 +5,7 @@ import { KeyNames } from '../../src/layout/names';
 import type { Bytes } from '../../src/redis/bytes';
 import { Connection } from '../../src/redis/connection';
 import { freeEndedCounter } from '../../src/structures/counter/life';
-import { neverCollecting } from '../support/collecting';
+import { neverCollecting, runCollector } from '../support/collecting';
 import { commandsDuring, keysWithoutTtl, rejects } from '../support/data';
 import { type Deployment, startCluster } from '../support/deployment';
 import { Stepper } from '../support/stepper';
@@ -274,6 +274,41 @@ suite("a ShardedCounter's life", (test) => {
     await counter.add(100);
     assert.deepEqual([await counter.total(), (await recordOf(redis)).format], [100, 1]);
   });
+
+  test.both(
+    'an old counter with real stock has ended if its key went before it was met',
+    async (deployment) => {
+      const { redis } = deployment;
+      const reader = counterOn(await deployment.connectAs('~* +@all -@write'));
+      for (const end of [() => redis.del('stock'), () => expire(redis)]) {
+        for (const bucket of await storeOldCounter(redis, 250)) await redis.set(bucket, 250);
+        await end();
+        assert.equal(await reader.total(), 0);
+        assert.deepEqual([await counterOn(redis).take(), await counterOn(redis).total()], [false, 0]);
+        await until(
+          'its buckets are freed',
+          async () => (await deployment.keys('stock*bucket*')).length === 0,
+        );
+      }
+    },
+  );
+
+  test.both(
+    'the collector converts an old counter when its day ends, whatever its TTL',
+    async (deployment) => {
+      const { redis } = deployment;
+      await storeOldCounter(redis, 20);
+      await redis.pexpireat('stock', 5e12);
+      await new ShardedCounter(redis, 'stock', { cache: true }).total();
+      await runCollector(redis, DAY_MS - 60_000);
+      assert.equal(await redis.type('stock'), 'string');
+      await runCollector(redis, DAY_MS + 60_000);
+      assert.match((await redis.lindex('stock', 0))!, /"cache":true/);
+      assert.deepEqual([await counterOn(redis).total(), await redis.pexpiretime('stock')], [60, 5e12]);
+      await redis.set('stock', 0);
+      assert.equal(await counterOn(redis).total(), 0);
+    },
+  );
 
   test.standalone('a conversion loses and repeats nothing of a call under way', async (deployment) => {
     const { redis } = deployment;

@@ -3,7 +3,7 @@ import { hashField } from '../../layout/routing';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { owns, primaries, slotOn } from '../../redis/nodes';
-import { type CounterRecord, inheritsBuckets, KEY_IS_BUCKET } from './state';
+import { bucketKey, type CounterRecord, inheritsBuckets, KEY_IS_BUCKET } from './state';
 
 export interface Bucket {
   readonly index: number;
@@ -31,7 +31,7 @@ export function bucketsOf(names: KeyNames, record: CounterRecord): Bucket[] {
       const [key, ledger] = firstBucketKeys(names);
       return { index, slot, key: isOld ? names.key : key, ledger, owner: [id, NO_BYTES] };
     }
-    const key = names.companion(`bucket.${index}`, slot);
+    const key = bucketKey(names, index, slot);
     const ledger = names.companion(`outbox.${index}`, slot);
     return { index, slot, key, ledger, owner: [id, idIfNone] };
   });

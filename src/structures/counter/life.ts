@@ -24,6 +24,7 @@ import {
   isOldForm,
   KEY_IS_BUCKET,
   markerText,
+  nextDuty,
   readState,
   recordKey,
 } from './state';
@@ -67,7 +68,7 @@ async function beginLife(
   record: CounterRecord,
   moreArgs: Arg[] = [],
 ): Promise<void> {
-  await collectorOf(connection).listNew(counterSubject(names), state.deadline).listing;
+  await collectorOf(connection).listNew(counterSubject(names), nextDuty(record, state.deadline)).listing;
   await swap(connection, names, state, script, record, moreArgs);
 }
 
@@ -112,10 +113,11 @@ export async function meetOldCounter(
   connection: Connection,
   names: KeyNames,
   state: CounterState,
+  { cache }: CreationOptions,
 ): Promise<void> {
   const { slots, convertsAt = Date.now() + GRACE_MS } = state.record!;
   const id = randomId();
-  const record = { format: KEY_IS_BUCKET, slots, id, convertsAt };
+  const record = { format: KEY_IS_BUCKET, slots, id, convertsAt, cache };
   await beginLife(connection, names, state, lifeScripts.meet, record, [id]);
 }
 
@@ -124,14 +126,13 @@ export async function convertOldCounter(
   connection: Connection,
   names: KeyNames,
   state: CounterState,
-  { cache = false }: CreationOptions,
 ): Promise<void> {
   const life = state.life!;
   const id = life.id as Bytes;
   const { total, inFirstBucket, taken } = await tally(connection, names, bucketsOf(names, life));
   const bookedElsewhere = String(BigInt(total - inFirstBucket) + taken) as Bytes;
   const record = { format: FORMATS.counter, slots: life.slots, id, inherits: true };
-  const marker = markerText(names, id, cache);
+  const marker = markerText(names, id, life.cache ?? false);
   await swap(connection, names, state, lifeScripts.spread, record, [id, marker, bookedElsewhere]);
 }
 

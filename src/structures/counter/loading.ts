@@ -67,14 +67,13 @@ function upkeepFor(
   connection: Connection,
   names: KeyNames,
   state: CounterState,
-  options: CreationOptions,
 ): (() => Promise<void>) | undefined {
   const { record, life, hasEnded } = state;
   // A counter with one bucket keeps its record, and so stays in one piece.
   const hasBucketsToFree = hasEnded && (record!.slots.length > 1 || record!.ended);
   if (hasBucketsToFree && !isKeptForOldClients(state)) return () => freeBuckets(connection, names, state);
   if (life && !isUnmet(state) && isDueForConversion(life))
-    return () => convertOldCounter(connection, names, state, options);
+    return () => convertOldCounter(connection, names, state);
   return undefined;
 }
 
@@ -92,7 +91,7 @@ async function settle(
   purpose: Purpose,
   options: CreationOptions,
 ): Promise<boolean> {
-  const upkeep = upkeepFor(connection, names, state, options);
+  const upkeep = upkeepFor(connection, names, state);
   if (upkeep) {
     const run = upkeepRuns(connection, names.key, upkeep).then(() => true);
     if (purpose === 'add') return run;
@@ -110,7 +109,7 @@ async function settle(
   }
 
   if (isUnmet(state) || (purpose === 'add' && isKeptForOldClients(state))) {
-    const meeting = meetOldCounter(connection, names, state).then(() => true);
+    const meeting = meetOldCounter(connection, names, state, options).then(() => true);
     return purpose === 'total' ? meeting.catch(ignoreRefusal) : meeting;
   }
 

@@ -88,8 +88,8 @@ export class ShardedCounter {
       const state = await freshState(connection, names);
       await assertIsCounter(connection, names, state);
       if (isUnmet(state)) {
-        // Until an old counter has been met, the absence of its key does not end it.
-        await meetOldCounter(connection, names, state);
+        // Until an old counter has been met, the absence of its key may not end it.
+        await meetOldCounter(connection, names, state, this.options);
         throw new Outdated();
       }
       if (!(await removeKey(connection, names, state))) throw new Outdated();

@@ -7,7 +7,7 @@ import { absenceOf } from './absence';
 import { Adding } from './adding';
 import { type Bucket, bucketsOf } from './buckets';
 import { Outdated } from './failures';
-import { counterSubject, type CounterState, isDueForConversion, readState } from './state';
+import { counterSubject, type CounterState, isDueForConversion, nextDuty, readState } from './state';
 import { Taking } from './taking';
 import { tally } from './tally';
 
@@ -19,8 +19,10 @@ export function freshState(connection: Connection, names: KeyNames): Promise<Cou
     const state = await absenceOf(connection).watching(names.slot, readState(connection, names));
     const { record, hasEnded, deadline } = state;
     // A counter gets its TTL from a raw command, so only a read can bring the index that news.
-    if (record && !hasEnded)
-      void listerOf(connection).noteAlive(counterSubject(names), { life: record.id ?? '', deadline });
+    if (record && !hasEnded) {
+      const sighting = { life: record.id ?? '', deadline: nextDuty(record, deadline) };
+      void listerOf(connection).noteAlive(counterSubject(names), sighting);
+    }
     return state;
   });
 }

@@ -3,8 +3,10 @@ import { COUNTER_MARKER } from '../../layout/kinds';
 import type { KeyNames } from '../../layout/names';
 import { hashField } from '../../layout/routing';
 import type { Subject } from '../../protocol/collector/entries';
+import { sum } from '../../quantities';
 import type { Bytes } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
+import { fanOutOver } from '../../redis/fan-out';
 import { quoted } from '../../redis/quoting';
 import * as scripts from './life-scripts';
 
@@ -24,6 +26,8 @@ export interface CounterRecord extends Versioned {
   readonly inherits?: boolean;
   /** Until then, in epoch milliseconds, a counter of format 1 keeps that form, for clients of 0.2.0. */
   readonly convertsAt?: number;
+  /** It was met with `cache: true`, which its conversion puts in the marker. */
+  readonly cache?: boolean;
   /** Its buckets are being freed, so nothing at the key can bring this life back. */
   readonly ended?: boolean;
 }
@@ -65,6 +69,11 @@ export function recordKey(names: KeyNames): Bytes {
   return names.companion('counter');
 }
 
+/** The key of a bucket other than the first. */
+export function bucketKey(names: KeyNames, index: number, slot: number): Bytes {
+  return names.companion(`bucket.${index}`, slot);
+}
+
 export function markerText(names: KeyNames, id: string, cache: boolean): Bytes {
   const marker: Marker = { format: FORMATS.counter, id, keyHash: hashField(names.key), cache };
   return (COUNTER_MARKER + JSON.stringify(marker)) as Bytes;
@@ -90,6 +99,11 @@ export function isDueForConversion({ convertsAt }: CounterRecord): boolean {
   return convertsAt !== undefined && convertsAt <= Date.now();
 }
 
+/** When the collector is needed next: at the key's deadline, or at the end of the day of grace if that is sooner. */
+export function nextDuty({ convertsAt }: CounterRecord, deadline: number | null): number | null {
+  return convertsAt === undefined ? deadline : Math.min(convertsAt, deadline ?? Infinity);
+}
+
 function decodeRecord(stored: Bytes, names: KeyNames): CounterRecord {
   const label = quoted(names.key);
   const isSound = ({ slots }: CounterRecord): boolean => slots.length > 0 && slots.every(Number.isInteger);
@@ -104,12 +118,39 @@ function decodeMarker(holder: Bytes, names: KeyNames): Marker | undefined {
   return parseRecord('counter', json, label, isSound) ?? unreadable(label, 'marker');
 }
 
-function isKeptAlive(record: CounterRecord, holder: string, marker: Marker | undefined): boolean {
+/** Anything less likely than this is taken not to have happened. */
+const NEGLIGIBLE_CHANCE = 1e-9;
+
+/**
+ * Whether a counter of the old form may never have had its key. 0.2.0 always created it, and 0.1.0 did so with the
+ * first share for the first bucket. An add went round the buckets from a random one, so each unit of stock missed
+ * the first with a chance of at most 1 - 1/buckets. Only a little stock can have missed it every time.
+ */
+async function mayNeverHaveHadKey(
+  connection: Connection,
+  names: KeyNames,
+  { slots }: CounterRecord,
+): Promise<boolean> {
+  const others = slots.map((slot, index) => bucketKey(names, index, slot)).slice(1);
+  const stocks = await fanOutOver(others, (key) => connection.call<Bytes | null>('GET', key));
+  const stock = sum(stocks.map((text) => Number(text) || 0));
+  const chance = (1 - 1 / slots.length) ** stock;
+  return chance >= NEGLIGIBLE_CHANCE;
+}
+
+async function isKeptAlive(
+  connection: Connection,
+  names: KeyNames,
+  record: CounterRecord,
+  holder: string,
+  marker: Marker | undefined,
+): Promise<boolean> {
   if (record.ended) return false;
   if (record.format !== KEY_IS_BUCKET) return marker?.id === record.id;
   if (holder === 'integer') return true;
-  // 0.1.0 could leave the key absent while other buckets held stock. Meeting such a counter creates the key.
-  return holder === 'none' && isOldForm(record) && record.convertsAt === undefined;
+  // Meeting an old counter creates its key, so from then on an absent key has been deleted.
+  const isNewToUs = isOldForm(record) && record.convertsAt === undefined;
+  return holder === 'none' && isNewToUs && mayNeverHaveHadKey(connection, names, record);
 }
 
 export async function readState(connection: Connection, names: KeyNames): Promise<CounterState> {
@@ -121,7 +162,7 @@ export async function readState(connection: Connection, names: KeyNames): Promis
   );
   const record = stored === '' ? undefined : decodeRecord(stored, names);
   const marker = decodeMarker(holder, names);
-  const isAlive = record !== undefined && isKeptAlive(record, holder, marker);
+  const isAlive = record !== undefined && (await isKeptAlive(connection, names, record, holder, marker));
   return {
     holder,
     marker,
