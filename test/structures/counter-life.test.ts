@@ -127,6 +127,19 @@ suite("a ShardedCounter's life", (test) => {
     },
   );
 
+  test.both('one bucket is fixed only until the key is deleted', async ({ redis }) => {
+    const single = new ShardedCounter(redis, 'stock', { buckets: 1 });
+    for (const end of [() => redis.del('stock'), () => single.clear(), () => expire(redis)]) {
+      await single.add(5);
+      await counterOn(redis).add(5);
+      assert.equal(await redis.get('stock'), '10');
+      await end();
+      await counterOn(redis).add(8);
+      assert.deepEqual([(await keyStatus(redis, 'stock')).shards, await single.total()], [3, 8]);
+      await end();
+    }
+  });
+
   test.standalone('a cache goes on after any of its keys is evicted', async (deployment) => {
     const { redis } = deployment;
     const counter = new ShardedCounter(redis, 'stock', { buckets: 3, cache: true });

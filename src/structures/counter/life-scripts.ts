@@ -32,11 +32,12 @@ return { holder, record, ttl, ttl >= 0 and redis.call('PEXPIRETIME', KEYS[1]) }`
 const IF_UNCHANGED = `${STATE}
 if holder ~= ARGV[1] or record ~= ARGV[2] then return 0 end`;
 
-/** KEYS and ARGV: those of IF_UNCHANGED. */
+/** Creates the key too, without which the counter would have ended.  KEYS and ARGV: those of IF_UNCHANGED. */
 export const recordOneBucket = defineScript(
   'grows',
   IF_UNCHANGED,
-  `redis.call('SET', KEYS[2], ARGV[3])
+  `redis.call('SET', KEYS[1], 0, 'NX')
+redis.call('SET', KEYS[2], ARGV[3])
 return 1`,
 );
 

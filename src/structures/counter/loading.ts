@@ -68,10 +68,8 @@ function upkeepFor(
   names: KeyNames,
   state: CounterState,
 ): (() => Promise<void>) | undefined {
-  const { record, life, hasEnded } = state;
-  // A counter with one bucket keeps its record, and so stays in one piece.
-  const hasBucketsToFree = hasEnded && (record!.slots.length > 1 || record!.ended);
-  if (hasBucketsToFree && !isKeptForOldClients(state)) return () => freeBuckets(connection, names, state);
+  const { life, hasEnded } = state;
+  if (hasEnded && !isKeptForOldClients(state)) return () => freeBuckets(connection, names, state);
   if (life && !isUnmet(state) && isDueForConversion(life))
     return () => convertOldCounter(connection, names, state);
   return undefined;

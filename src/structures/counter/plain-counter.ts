@@ -3,7 +3,7 @@ import { exactlyOnce } from '../../layout/once';
 import type { Bytes } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import type { Script } from '../../redis/script';
-import { notACounter, tooLarge } from './failures';
+import { notACounter, Outdated, tooLarge } from './failures';
 import * as scripts from './scripts';
 
 /** A count that is an integer at the user's key. Once it has been spread, every call fails with WRONGTYPE. */
@@ -34,6 +34,7 @@ export class PlainCounter {
     const reply = await exactlyOnce(connection, names, names.slot, 'briefly', (run) =>
       run(script, [names.key], [amount]),
     );
+    if (reply === null) throw new Outdated();
     return Number(reply) === 1;
   }
 }

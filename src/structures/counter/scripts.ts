@@ -28,13 +28,14 @@ ${AVAILABLE}`;
 
 /**
  * KEYS: 1 a counter with one bucket.  ARGV: 1 the amount.
- * Reply: 1, or 0 if it would not fit.
+ * Reply: 1; 0 if it would not fit; nil if the key is gone, so that the add is to choose the buckets anew.
  */
 export const addPlain = defineScript(
   'grows',
   ifAllowed('INCRBY', ...TO_REMEMBER),
   PLAIN,
-  `if available + ARGV[1] >= 2 ^ 53 then return 0 end
+  `if redis.call('EXISTS', KEYS[1]) == 0 then return false end
+if available + ARGV[1] >= 2 ^ 53 then return 0 end
 redis.call('INCRBY', KEYS[1], ARGV[1])
 remember('')
 return 1`,

@@ -95,7 +95,7 @@ export class ShardedCounter {
       if (!(await removeKey(connection, names, state))) throw new Outdated();
       const known = knownCounter(connection, names);
       if (known instanceof SpreadCounter) known.end();
-      if (state.record && state.record.slots.length > 1) await freeEndedCounter(connection, names);
+      if (state.record) await freeEndedCounter(connection, names);
     };
     return inTurn(connection, names.key, WRITE, () => this.run('write', clearNow));
   }
