@@ -14,9 +14,12 @@ import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
-import { StoredString } from '../structures/string/stored-string';
+import { assertStructureWhole } from '../structures/structure-of';
 import type { Census, Group } from './census';
 import { type KeyRow, type Limits, limitsPassed, type ScanReport } from './scan-report';
+
+/** The groups that show a key to be a chunked string, a split object or a counter. */
+const STRUCTURE_GROUPS = ['chunks', 'part', 'counter'];
 
 export interface GroupedRows {
   rows: KeyRow[];
@@ -109,9 +112,9 @@ export async function groupedRows(
     }
     const generations = [...groups].filter(([kind]) => kind.includes(' '));
     try {
-      if (groups.has('chunks')) await new StoredString(connection, name).assertWhole();
-      if (generations.length === 0 && !groups.has('manifest')) return;
       const key = new StoredKey(connection, name);
+      if (STRUCTURE_GROUPS.some((kind) => groups.has(kind))) await assertStructureWhole(key);
+      if (generations.length === 0 && !groups.has('manifest')) return;
       const layout = await key.load();
       const { manifest, unfinished } = layout;
       const isSwitching = unfinished?.phase === 'switching';
@@ -138,7 +141,7 @@ export async function groupedRows(
           problem: `${key.label} has shards that no manifest names.`,
         });
     } catch (error) {
-      if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT', 'VERSION_GONE')) throw error;
+      if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
       result.damaged.push({ database, key: toName(name), problem: messageOf(error) });
     }
   });

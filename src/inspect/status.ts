@@ -12,7 +12,7 @@ import { collectionType } from '../protocol/collection-types';
 import { NoIndex } from '../protocol/collector/key-index';
 import { allEntries, countDue } from '../protocol/collector/whole-index';
 import { COLLECTION } from '../protocol/listing';
-import { assertNoShardMissing } from '../protocol/missing-shards';
+import { assertNoShardMissing, countEvictedShards } from '../protocol/missing-shards';
 import { type Progress, readRecord } from '../protocol/progress-record';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
@@ -39,6 +39,8 @@ export interface KeyStatus {
   /** It has a TTL. */
   expiring: boolean;
   cache: boolean;
+  /** Only for a cache that has lost shards, which Redis may evict: how many are known to be missing. */
+  missingShards?: number;
   /** Epoch milliseconds. */
   deadline: number | null;
   copiesAwaitingCleanup: number;
@@ -61,12 +63,14 @@ export function keyStatus(client: RedisClient, key: string | Buffer): Promise<Ke
 export async function statusOf(key: StoredKey): Promise<KeyStatus> {
   const layout = await key.load();
   const found = restsOnPlain(layout.manifest) ? await structureOf(key) : undefined;
+  await found?.assertWhole();
   const structure = found?.hasEnded ? undefined : found;
   const { manifest, keyType, ttl, unfinished } = layout;
   const leftovers = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
   const copiesAwaitingCleanup = manifest.retired.length + Number(leftovers);
   if (!structure && isAbsent(layout) && copiesAwaitingCleanup === 0) throw missingKey(key);
   await assertNoShardMissing(layout);
+  const missingShards = await countEvictedShards(layout);
   const deadline = ttl?.deadline ?? (manifest.format === 1 ? manifest.horizon.deadline : null);
   const place = destination(manifest);
   const type =
@@ -80,6 +84,7 @@ export async function statusOf(key: StoredKey): Promise<KeyStatus> {
     bytes: structure?.bytes,
     expiring: deadline !== null,
     cache: manifest.cache,
+    ...(missingShards > 0 && { missingShards }),
     deadline,
     copiesAwaitingCleanup,
     ...(manifest.phase === 'rest' ? { size: await sizeOf(key, type) } : { move: await moveOf(layout) }),

@@ -14,7 +14,13 @@ import {
 import { KEY_FENCE } from '../layout/manifest-scripts';
 import { findDamage, type StoredKey } from '../layout/stored-key';
 import { liveMark, markGate } from '../protocol/gates';
-import { describeMissing, findMissingShards, lostShards, missingShards } from '../protocol/missing-shards';
+import {
+  countEvictedShards,
+  describeMissing,
+  findMissingShards,
+  lostShards,
+  missingShards,
+} from '../protocol/missing-shards';
 import { onComeback, recoverLostSwitch } from '../protocol/switching';
 import { publish } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
@@ -23,6 +29,7 @@ import type { RedisClient } from '../redis/client';
 import type { Arg } from '../redis/command';
 import { fanOut, fanOutOver } from '../redis/fan-out';
 import { defineScript } from '../redis/script';
+import { assertStructureWhole } from '../structures/structure-of';
 import { onKey } from './on-key';
 import { missingKey, typeOfLayout } from './plan/plan';
 import { hasRemains, restoreRemains, retireRemains } from './remains';
@@ -35,6 +42,8 @@ export interface Diagnosis {
   damage: string | null;
   /** The key, or some of its shards, are gone, and only an operator can say whether to accept that. */
   needsChoice: boolean;
+  /** Only for a cache that has lost shards. Redis may evict them, so that is no damage. */
+  missingShards?: number;
 }
 
 export interface RepairOptions extends Observers {
@@ -103,7 +112,11 @@ async function examine(key: StoredKey): Promise<Finding> {
   const loss = await findMissingShards(layout);
   if (loss) return { ...sound, damage: loss, needsChoice: true, hasLostShards: true };
   const isRestorable = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
-  return isRestorable ? { ...sound, damage: DELETED, needsChoice: true } : sound;
+  if (isRestorable) return { ...sound, damage: DELETED, needsChoice: true };
+  // No repair can bring back a piece of a counter, a chunked string or a split object.
+  if (restsOnPlain(manifest)) await assertStructureWhole(key);
+  const evicted = await countEvictedShards(layout);
+  return evicted > 0 ? { ...sound, missingShards: evicted } : sound;
 }
 
 /** A fence with no manifest and no trace of a shard was copied here by itself, as by DUMP or MIGRATE. */
@@ -155,11 +168,11 @@ async function moveAgain(key: StoredKey, observers: Observers): Promise<void> {
   await new Split(key, { ...observers, shards }).run();
 }
 
-/** What is wrong with a key, if anything. Writes nothing. */
+/** What is wrong with a key, if anything. Rejects with LAYOUT_DAMAGED if no repair can mend it. Writes nothing. */
 export function diagnoseKey(client: RedisClient, key: string | Buffer): Promise<Diagnosis> {
   return onKey(client, key, async (stored) => {
-    const { key, damage, needsChoice } = await examine(stored);
-    return { key, damage, needsChoice };
+    const { key, damage, needsChoice, missingShards } = await examine(stored);
+    return { key, damage, needsChoice, ...(missingShards !== undefined && { missingShards }) };
   });
 }
 

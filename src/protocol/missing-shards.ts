@@ -3,7 +3,7 @@ import type { Generation, StoredManifest } from '../layout/manifest';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import { formatCount } from '../quantities';
 import type { Bytes } from '../redis/bytes';
-import { fanOut } from '../redis/fan-out';
+import { fanOut, fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
 
 // Redis keeps no empty hash, so a shard that is empty has no key, like one that is lost. Its gate tells them apart.
@@ -32,6 +32,16 @@ export async function missingShards(key: StoredKey, manifest: StoredManifest): P
   const hasMoved = gates.some((fields) => fields.includes('state' as Bytes));
   if (!hasMoved && !promisesGates(manifest)) return [];
   return [...gates.keys()].filter((shard) => gates[shard]!.length === 0);
+}
+
+/** How many shards of a cache at rest have neither data nor a gate. Redis may evict them, so that is no damage. */
+export async function countEvictedShards({ key, manifest, unfinished }: Layout): Promise<number> {
+  if (!manifest.cache || manifest.phase !== 'rest' || unfinished) return 0;
+  const ungated = await missingShards(key, { ...manifest, cache: false });
+  const found = await fanOutOver(ungated, (shard) =>
+    key.connection.call('EXISTS', key.names.shard(manifest.home!, shard).data),
+  );
+  return found.filter((count) => Number(count) === 0).length;
 }
 
 export function describeMissing(key: StoredKey, home: Generation, missing: number[]): string {

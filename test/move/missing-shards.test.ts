@@ -1,5 +1,15 @@
 import assert from 'node:assert/strict';
-import { cleanupKey, diagnoseKey, keyStatus, repairKey, scanKeys, ShardedHash } from '../../src';
+import {
+  ChunkedString,
+  cleanupKey,
+  diagnoseKey,
+  keyStatus,
+  repairKey,
+  scanKeys,
+  ShardedCounter,
+  ShardedHash,
+  SplitObject,
+} from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
 import { cli } from '../support/cli';
 import { fields, fillHash, manifestOf, rejects, split } from '../support/data';
@@ -13,6 +23,11 @@ async function shardKeys({ redis }: Deployment, key: string, shard: number) {
 async function exitCodes({ url }: Deployment, key: string) {
   const commands = [['status', key], ['status'], ['scan'], ['repair', key, '--yes']];
   return Promise.all(commands.map(async (command) => (await cli(url, ...command)).code));
+}
+
+async function assertDamaged({ redis }: Deployment, key: string, problem: RegExp) {
+  await rejects(keyStatus(redis, key), 'LAYOUT_DAMAGED', problem);
+  await rejects(repairKey(redis, key), 'LAYOUT_DAMAGED', problem);
 }
 
 suite('shards that are missing', (test) => {
@@ -62,6 +77,65 @@ suite('shards that are missing', (test) => {
       await rejects(new ShardedHash(deployment.connect(), 'h').hlen(), 'LAYOUT_DAMAGED');
     },
   );
+
+  test.both(
+    'a counter that has lost a bucket is reported, and a bucket not yet used is not',
+    async (deployment) => {
+      const { redis } = deployment;
+      const counter = new ShardedCounter(redis, 'stock', { buckets: 4 });
+      const everyBucketAndLedger = '*:[bio][unu][cbt]*';
+      for (const lost of ['*bucket.0', '*inbox', '*bucket.2', '*outbox.2', everyBucketAndLedger]) {
+        await counter.clear();
+        await counter.add(1);
+        assert.equal((await diagnoseKey(redis, 'stock')).damage, null);
+        await counter.add(100);
+        for (const key of await deployment.keys(`stock${lost}`)) await redis.del(key);
+        await assertDamaged(deployment, 'stock', /lost at least 1 of its 4 buckets/);
+      }
+      await redis.set('stock', 5);
+      assert.equal((await diagnoseKey(redis, 'stock')).damage, null);
+
+      await new ShardedCounter(redis, 'cache', { buckets: 4, cache: true }).add(100);
+      for (const key of await deployment.keys('cache*bucket*')) await redis.del(key);
+      assert.equal((await diagnoseKey(redis, 'cache')).damage, null);
+    },
+  );
+
+  test.standalone(
+    'a string without a chunk and an object without its cold part are reported',
+    async (deployment) => {
+      const { redis } = deployment;
+      await new ChunkedString(redis, 'text', { createAs: 'chunked' }).set('x'.repeat(700_000));
+      await redis.del(await deployment.keys('text*:chunk.*.0'));
+      await assertDamaged(deployment, 'text', /chunks is gone/);
+      assert.deepEqual(await exitCodes(deployment, 'text'), [1, 1, 1, 1]);
+
+      const parts = { deal: { fields: ['deal'], ttlMs: 500_000 } };
+      await new SplitObject<any, any, any>(redis, 'p', { hot: ['n'], parts }).set(1, { n: 0, deal: 5 });
+      await redis.del(await deployment.keys('p:1*part.deal'));
+      assert.equal((await diagnoseKey(redis, 'p:1')).damage, null);
+      await redis.del(await deployment.keys('p:1*part.cold'));
+      await assertDamaged(deployment, 'p:1', /its cold part is gone/);
+    },
+  );
+
+  test.standalone('the missing shards of a cache are counted, and are no error', async (deployment) => {
+    const { redis, url } = deployment;
+    await fillHash(redis, 'h', 600);
+    await split(redis, 'h', 4, { cache: true });
+    await cleanupKey(redis, 'h');
+    await redis.del((await shardKeys(deployment, 'h', 0)).gate);
+    assert.equal((await keyStatus(redis, 'h')).missingShards, undefined);
+    for (const shard of [0, 1, 2, 3]) {
+      const { data, gate } = await shardKeys(deployment, 'h', shard);
+      await redis.del(data, gate);
+      assert.equal((await keyStatus(redis, 'h')).missingShards, shard + 1);
+    }
+    const [status, repair] = await Promise.all([cli(url, 'status', 'h'), cli(url, 'repair', 'h')]);
+    assert.deepEqual([status.code, repair.code], [0, 0]);
+    assert.match(status.stdout, /missing:? +4 of its 4 shards/);
+    assert.match(repair.stdout, /is missing 4 shards/);
+  });
 
   test.standalone('status warns of a shard that has lost only its data', async (deployment) => {
     const { redis, url } = deployment;

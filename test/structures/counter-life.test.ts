@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
 import { deleteKey, keyStatus, ShardedCounter, withSharding } from '../../src';
 import { KeyNames } from '../../src/layout/names';
+import { listerOf } from '../../src/protocol/collector/collector';
 import type { Bytes } from '../../src/redis/bytes';
 import { Connection } from '../../src/redis/connection';
 import { freeEndedCounter } from '../../src/structures/counter/life';
@@ -372,6 +373,8 @@ suite("a ShardedCounter's life", (test) => {
           for (const [call, change] of calls) {
             const admin = neverCollecting(deployment.connect());
             const user = neverCollecting(await deployment.connectAs(`~* +@all -${command}`));
+            // A user who may not write the index would warn of that each time.
+            listerOf(Connection.of(user)).isOff = true;
             await admin.flushall();
             await setUp(admin);
             await admin.pexpireat('stock', 5e12);

@@ -1,5 +1,6 @@
 import { type Command, Option } from 'commander';
 import { diagnoseKey, repairKey } from '../../move/repair';
+import { plural } from '../../quantities';
 import { defineAction } from '../context';
 import { show, suggest } from '../output';
 
@@ -28,6 +29,10 @@ export function addRepair(program: Command): void {
         ? 'restore'
         : undefined;
     const diagnosis = await diagnoseKey(client, key);
+    if (diagnosis.missingShards) {
+      const loss = `${show(key)} is missing ${plural(diagnosis.missingShards, 'shard')}.`;
+      return context.result(diagnosis, [`${loss} It is a cache, which Redis may evict. Nothing to do.`]);
+    }
     if (diagnosis.damage === null)
       return context.result(diagnosis, [`${show(key)} is sound. Nothing to do.`]);
 

@@ -26,7 +26,8 @@ function piecesOf({ type, shards }: KeyStatus): string {
 const WELL_FILLED = 50;
 
 /** Its gate is there, so the shard may have been emptied by ordinary calls, such as a scan that deletes as it goes. */
-function hasOddlyEmptyShard({ size, shards }: KeyStatus): boolean {
+function hasOddlyEmptyShard({ size, shards, missingShards }: KeyStatus): boolean {
+  if (missingShards) return false;
   return size !== undefined && size.emptiestShard === 0 && size.elements / shards >= WELL_FILLED;
 }
 
@@ -52,6 +53,10 @@ function describeKey(status: KeyStatus): string[] {
       move && ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],
       deadline !== null && ['expires', new Date(Math.min(deadline, 8.64e15)).toISOString()],
       status.cache && ['cache', 'Redis may evict any part of this key'],
+      status.missingShards !== undefined && [
+        'missing',
+        `${formatCount(status.missingShards)} of its ${plural(shards, 'shard')}`,
+      ],
       copies > 0 && [
         'cleanup',
         `${plural(copies, 'old copy', 'old copies')} to free with ${suggest('cleanup', key)}`,
@@ -65,6 +70,7 @@ function row(status: KeyStatus | UnreadableKey): string[] {
     return [show(status.key), '-', status.phase, '-', '-', '-', status.problem];
   const { key, type, phase, shards, size, move, copiesAwaitingCleanup } = status;
   const notes = [
+    status.missingShards && `${plural(status.missingShards, 'shard')} missing`,
     move?.paused && 'paused',
     move && !move.runner && 'no runner',
     move?.progress && describeProgress(move.progress),

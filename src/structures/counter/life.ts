@@ -183,7 +183,7 @@ export async function freeBuckets(
   if (!(await swap(connection, names, state, lifeScripts.retire, ended))) return;
   await fanOutOver(bucketsOf(names, record).slice(1), (bucket) => {
     const keys = [bucket.key, bucket.ledger, claimsKey(names, bucket)];
-    return connection.run(bucketScripts.release, bucket.slot, keys, [...bucket.owner]);
+    return connection.run(bucketScripts.release, bucket.slot, keys, [bucket.owner[0]]);
   });
   const { format, slots, convertsAt } = record;
   const isInGrace = isOldForm(record) && convertsAt !== undefined && !isDueForConversion(record);

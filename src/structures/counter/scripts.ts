@@ -177,6 +177,16 @@ export const acknowledge = defineScript(
 if id == ARGV[1] and minus(ARGV[2], arrived) > 0 then redis.call('HSET', KEYS[1], 'arrived', ARGV[2]) end`,
 );
 
+/**
+ * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 a life's id.
+ * Reply: how many of the two are there, counting only a ledger of that life.
+ */
+export const countHalves = defineScript(
+  'reads',
+  `local hasLedger = redis.call('HGET', KEYS[2], 'life') == ARGV[1]
+return redis.call('EXISTS', KEYS[1]) + (hasLedger and 1 or 0)`,
+);
+
 /** KEYS: 1 a bucket's claims.  ARGV: 1 the caller's token. */
 export const claim = defineScript(
   'frees',
@@ -205,10 +215,11 @@ redis.call('UNLINK', KEYS[3])`,
 
 /**
  * Removes a bucket of a life that has ended, unless a later life has it. Either way all claims to it are void.
- * KEYS: 1 the bucket, 2 its ledger, 3 its claims.  ARGV: 1 and 2 its `owner`.
+ * One that has lost its ledger goes too, since no later life would count it.
+ * KEYS: 1 the bucket, 2 its ledger, 3 its claims.  ARGV: 1 the life's id.
  */
 export const release = defineScript(
   'frees',
-  `if (redis.call('HGET', KEYS[2], 'life') or ARGV[2]) == ARGV[1] then redis.call('UNLINK', KEYS[1], KEYS[2]) end
+  `if (redis.call('HGET', KEYS[2], 'life') or ARGV[1]) == ARGV[1] then redis.call('UNLINK', KEYS[1], KEYS[2]) end
 redis.call('UNLINK', KEYS[3])`,
 );

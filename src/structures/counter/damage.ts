@@ -1,0 +1,46 @@
+import { KeyshardError } from '../../errors';
+import type { KeyNames } from '../../layout/names';
+import { formatCount } from '../../quantities';
+import type { Connection } from '../../redis/connection';
+import { fanOutOver } from '../../redis/fan-out';
+import { quoted } from '../../redis/quoting';
+import { type Bucket, bucketsOf } from './buckets';
+import { strayMarker } from './failures';
+import * as scripts from './scripts';
+import { type CounterRecord, type CounterState, readState } from './state';
+
+/**
+ * The first bucket and its ledger are made with the marker. Another is made with its ledger by its first share, so
+ * it is known to be lost only if one of the two is left. One that 0.1.0 or 0.2.0 made may lack either.
+ */
+async function isLost(connection: Connection, life: CounterRecord, bucket: Bucket): Promise<boolean> {
+  const { index, slot, key, ledger, owner } = bucket;
+  const halves = Number(await connection.run(scripts.countHalves, slot, [key, ledger], [owner[0]]));
+  if (index === 0) return halves < 2;
+  return halves === 1 && !life.inherits;
+}
+
+function lostBuckets({ key }: KeyNames, lost: Bucket[], buckets: Bucket[]): KeyshardError {
+  const count = `at least ${formatCount(lost.length)} of its ${formatCount(buckets.length)} buckets`;
+  return new KeyshardError(
+    'LAYOUT_DAMAGED',
+    `${quoted(key)} is damaged: it has lost ${count}, such as ${quoted(lost[0]!.key)}. SET the key to the right count, or DEL it.`,
+  );
+}
+
+/** Rejects with LAYOUT_DAMAGED if a counter is known to have lost a bucket or its record. A cache may lose any. */
+export async function assertCounterWhole(
+  connection: Connection,
+  names: KeyNames,
+  { marker, life, holder, stored }: CounterState,
+): Promise<void> {
+  if (!marker || marker.cache) return;
+  if (!life) throw strayMarker(names);
+  const buckets = bucketsOf(names, life);
+  const areLost = await fanOutOver(buckets, (bucket) => isLost(connection, life, bucket));
+  const lost = buckets.filter(({ index }) => areLost[index]);
+  if (lost.length === 0) return;
+  // The counter may have ended meanwhile, and its buckets been freed.
+  const now = await readState(connection, names);
+  if (now.holder === holder && now.stored === stored) throw lostBuckets(names, lost, buckets);
+}
