@@ -2,9 +2,11 @@ import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
 import { deleteKey, keyStatus, ShardedCounter, withSharding } from '../../src';
 import { KeyNames } from '../../src/layout/names';
+import { listerOf } from '../../src/protocol/collector/collector';
 import type { Bytes } from '../../src/redis/bytes';
 import { Connection } from '../../src/redis/connection';
 import { freeEndedCounter } from '../../src/structures/counter/life';
+import { neverCollecting, runCollector } from '../support/collecting';
 import { commandsDuring, keysWithoutTtl, rejects } from '../support/data';
 import { type Deployment, startCluster } from '../support/deployment';
 import { Stepper } from '../support/stepper';
@@ -125,6 +127,19 @@ suite("a ShardedCounter's life", (test) => {
       assert.deepEqual([await free(redis), await leftovers(deployment)], ['freed', []]);
     },
   );
+
+  test.both('one bucket is fixed only until the key is deleted', async ({ redis }) => {
+    const single = new ShardedCounter(redis, 'stock', { buckets: 1 });
+    for (const end of [() => redis.del('stock'), () => single.clear(), () => expire(redis)]) {
+      await single.add(5);
+      await counterOn(redis).add(5);
+      assert.equal(await redis.get('stock'), '10');
+      await end();
+      await counterOn(redis).add(8);
+      assert.deepEqual([(await keyStatus(redis, 'stock')).shards, await single.total()], [3, 8]);
+      await end();
+    }
+  });
 
   test.standalone('a cache goes on after any of its keys is evicted', async (deployment) => {
     const { redis } = deployment;
@@ -274,6 +289,41 @@ suite("a ShardedCounter's life", (test) => {
     assert.deepEqual([await counter.total(), (await recordOf(redis)).format], [100, 1]);
   });
 
+  test.both(
+    'an old counter with real stock has ended if its key went before it was met',
+    async (deployment) => {
+      const { redis } = deployment;
+      const reader = counterOn(await deployment.connectAs('~* +@all -@write'));
+      for (const end of [() => redis.del('stock'), () => expire(redis)]) {
+        for (const bucket of await storeOldCounter(redis, 250)) await redis.set(bucket, 250);
+        await end();
+        assert.equal(await reader.total(), 0);
+        assert.deepEqual([await counterOn(redis).take(), await counterOn(redis).total()], [false, 0]);
+        await until(
+          'its buckets are freed',
+          async () => (await deployment.keys('stock*bucket*')).length === 0,
+        );
+      }
+    },
+  );
+
+  test.both(
+    'the collector converts an old counter when its day ends, whatever its TTL',
+    async (deployment) => {
+      const { redis } = deployment;
+      await storeOldCounter(redis, 20);
+      await redis.pexpireat('stock', 5e12);
+      await new ShardedCounter(redis, 'stock', { cache: true }).total();
+      await runCollector(redis, DAY_MS - 60_000);
+      assert.equal(await redis.type('stock'), 'string');
+      await runCollector(redis, DAY_MS + 60_000);
+      assert.match((await redis.lindex('stock', 0))!, /"cache":true/);
+      assert.deepEqual([await counterOn(redis).total(), await redis.pexpiretime('stock')], [60, 5e12]);
+      await redis.set('stock', 0);
+      assert.equal(await counterOn(redis).total(), 0);
+    },
+  );
+
   test.standalone('a conversion loses and repeats nothing of a call under way', async (deployment) => {
     const { redis } = deployment;
     const setUp = () => storeOldCounter(redis, 20).then(() => counterOn(redis).total());
@@ -293,6 +343,56 @@ suite("a ShardedCounter's life", (test) => {
       await counterOn(redis).add(1);
       await redis.del('stock');
       assert.equal(await reader.total(), 0);
+    },
+  );
+
+  test.standalone(
+    'a user who is denied any one command is told so, and changes no count',
+    async (deployment) => {
+      const setUps = {
+        integer: (redis: Redis) => redis.set('stock', 60),
+        'one bucket': (redis: Redis) => new ShardedCounter(redis, 'stock').add(60),
+        spread: (redis: Redis) => counterOn(redis).add(60),
+        old: (redis: Redis) => storeOldCounter(redis, 20),
+        due: async (redis: Redis) => {
+          await storeOldCounter(redis, 20);
+          await counterOn(redis).total();
+          await endGrace(redis);
+        },
+      };
+      const calls: [(counter: ShardedCounter) => Promise<unknown>, number][] = [
+        [(counter) => counter.total(), 0],
+        [(counter) => counter.add(9), 9],
+        [(counter) => counter.take(1), -1],
+        [(counter) => counter.take(50), -50],
+      ];
+      const commands = `decrby exists get getrange hdel hget hincrby hmget hset hsetnx incrby lindex pexpire pexpireat
+      pexpiretime pttl rpush sadd set sismember srem type unlink zadd zrangebyscore zremrangebyscore zscore`;
+      for (const command of commands.split(/\s+/)) {
+        for (const [form, setUp] of Object.entries(setUps)) {
+          for (const [call, change] of calls) {
+            const admin = neverCollecting(deployment.connect());
+            const user = neverCollecting(await deployment.connectAs(`~* +@all -${command}`));
+            // A user who may not write the index would warn of that each time.
+            listerOf(Connection.of(user)).isOff = true;
+            await admin.flushall();
+            await setUp(admin);
+            await admin.pexpireat('stock', 5e12);
+            let due = 60;
+            try {
+              await call(counterOn(user));
+              due += change;
+            } catch (error: any) {
+              assert.match(`${error.code} ${error.message}`, /^REDIS_ERROR .*(NOPERM|can't run|ACL)/);
+            }
+            const left = [await counterOn(admin).total(), await admin.pexpiretime('stock')];
+            assert.deepEqual([command, form, ...left], [command, form, due, 5e12]);
+            await Promise.all([admin.quit(), user.quit()]);
+          }
+        }
+      }
+      const denied = counterOn(await deployment.connectAs('~* +@all -rpush'), 'other');
+      await rejects(denied.add(5), 'REDIS_ERROR', /may not run RPUSH.*Grant it by ACL/);
     },
   );
 
