@@ -12,12 +12,20 @@ import { Unsupported } from './request';
 
 export type Places = Map<Bytes, Whereabouts>;
 
+/** For a job that later ones on its key may follow before it has its reply. */
+export interface Overlap {
+  /** They may go now. */
+  begin(): void;
+  /** No more may go. False if there are any, so that the job cannot be repeated in its place. */
+  end(): boolean;
+}
+
 /** A command or a transaction, on keys that may be sharded. */
 export interface Job {
   readonly keys: readonly Bytes[];
   /** It sends before it returns, and answers the application unless it rejects. */
   onPlain(): Promise<unknown>;
-  onSharded(places: Places, onSent?: () => void): Promise<unknown>;
+  onSharded(places: Places, overlap?: Overlap): Promise<unknown>;
   /** On one key at rest, it sends all that it applies at one instant. The next such job need not wait for the reply. */
   readonly mayOverlap?: boolean;
   /** Whether an error of `onPlain` may be a fence's doing. */
@@ -100,13 +108,19 @@ export class JobRun {
   /** A fence that refuses one such job refuses the later ones too, and the lane repeats them in order. */
   private runOverlapping(layout: Layout): void {
     const [share] = this.shares as [Share];
-    share.lane.closeGroup();
-    this.job
-      .onSharded(new Map([[layout.key.name, layout]]), () => share.lane.openGroup(share))
-      .then(
-        () => this.end(false),
-        (error: unknown) => (isReplyError(error, RELOAD) ? this.sendBack(error) : this.fail(error)),
-      );
+    const { lane } = share;
+    const overlap: Overlap = {
+      begin: () => lane.openGroup(share),
+      end: () => {
+        lane.closeGroup();
+        return lane.isLast(share);
+      },
+    };
+    lane.closeGroup();
+    this.job.onSharded(new Map([[layout.key.name, layout]]), overlap).then(
+      () => this.end(false),
+      (error: unknown) => (isReplyError(error, RELOAD) ? this.sendBack(error) : this.fail(error)),
+    );
   }
 
   private sendBack(refusal: unknown): void {

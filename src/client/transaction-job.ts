@@ -14,7 +14,7 @@ import { isOnOneField, runOnCluster } from './cluster-transaction';
 import type { Session } from './command-job';
 import { LOSES_LAYOUTS } from './command-lists';
 import { sendIfExpected } from './guards';
-import type { Job, Places } from './job';
+import type { Job, Overlap, Places } from './job';
 import { argumentsOf, type Request, status } from './request';
 import { stageable, stageAll } from './staged-calls';
 import { traitsOf } from './traits';
@@ -131,7 +131,7 @@ export class TransactionJob<Raw> implements Job {
     return isRefusal(error) || /same slot/.test(messageOf(error));
   }
 
-  async onSharded(places: Places, onSent?: () => void): Promise<void> {
+  async onSharded(places: Places, overlap?: Overlap): Promise<void> {
     const { caller, wire } = this.session;
     const steps = await this.stepsIn(places);
     if (caller.connection.obeysSlots)
@@ -145,7 +145,7 @@ export class TransactionJob<Raw> implements Job {
           : [request],
     );
     const sent = this.send(places, [this.requests[0]!, ...pieces.flat(), this.requests.at(-1)!]);
-    onSent?.();
+    overlap?.begin();
     const replies = await sent;
     if (!replies) return;
     // Nothing has been applied, and the next attempt keeps to one slot.
@@ -158,10 +158,10 @@ export class TransactionJob<Raw> implements Job {
     const outcome = replies.at(-1)!;
     const items = outcome instanceof Error ? null : wire.itemsOf(outcome);
     if (!items) {
+      const mayRepeat = !this.hasWatch && (overlap?.end() ?? true);
       const error = replies.find((reply) => reply instanceof Error);
-      const isWorthRepeating = await collectorOf(caller.connection).makeRoomAfter(error, ++this.timesAborted);
-      // With `onSent`, later transactions have been sent behind this one.
-      if (isWorthRepeating && !onSent && !this.hasWatch) throw staleLayout();
+      const hasRoomNow = await collectorOf(caller.connection).makeRoomAfter(error, ++this.timesAborted);
+      if (mayRepeat && hasRoomNow) throw staleLayout();
       sharedOut(replies.slice(1), pieces).forEach((own, step) => {
         const failure = own.find((reply) => reply instanceof Error);
         if (failure) this.body[step]!.answer(failure);

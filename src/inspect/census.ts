@@ -156,7 +156,7 @@ export class Census {
     // There may be millions of split objects, so one gets a row only if a part of it is big.
     const matters = generation
       ? key.type !== 'string' && role !== 'gate'
-      : ['manifest', 'cut', 'chunk', 'chunks'].includes(kind) || (kind === 'part' && isOver);
+      : ['manifest', 'cut', 'chunk', 'chunks', 'counter'].includes(kind) || (kind === 'part' && isOver);
     if (!matters) return void (isOver && this.findings.add(key));
     const record = this.owned.obtain(owner, () => ({ weight: 0, groups: new Map<string, Group>() }));
     record.weight = isOver ? Infinity : record.weight + key.memory + (key.elements ?? 0);

@@ -51,7 +51,7 @@ redis.call('HSET', KEYS[5], 'deadline', '')`,
 );
 
 /**
- * Turns all callers away from a shard of a key that has ended. Its fence stays until the collector shortens it.
+ * Turns all callers away from a shard of a key that has ended. The collector shortens its fence later.
  * KEYS: 1 data, 2 gate, 3 frozen, 4 touched, 5 count.  ARGV: 1 '1' to keep the data, at the frozen name.
  */
 const endShard = defineScript(
@@ -61,7 +61,7 @@ const endShard = defineScript(
   `if forwardedTo(KEYS[1]) then return end
 if ARGV[1] ~= '1' then
   redis.call('UNLINK', unpack(KEYS))
-  return redis.call('SET', KEYS[1], '${FORWARDS}')
+  return redis.call('SET', KEYS[1], '${FORWARDS}', 'PX', ${FENCE_MS})
 end
 if typeOf(KEYS[1]) ~= 'none' and not isFence(KEYS[1]) then redis.call('RENAME', KEYS[1], KEYS[3]) end
 redis.call('UNLINK', KEYS[2])

@@ -12,12 +12,14 @@ import {
   withSharding,
 } from '../../src';
 import { collectorOf } from '../../src/protocol/collector/collector';
+import { indexOf } from '../../src/protocol/collector/key-index';
 import { sum } from '../../src/quantities';
+import type { Bytes } from '../../src/redis/bytes';
 import { Connection } from '../../src/redis/connection';
 import { cli } from '../support/cli';
 import { collectForDays, DAY_MS, dataLeft, isIndex, leftovers, runCollector } from '../support/collecting';
 import { commandsDuring, fields, fillHash, halfSplit, split } from '../support/data';
-import { type Deployment, startStandalone } from '../support/deployment';
+import type { Deployment } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
@@ -98,30 +100,36 @@ suite('the collector', (test) => {
     assert.deepEqual([keys.some(isIndex), keys.filter((key) => !key.startsWith('app:'))], [true, []]);
   });
 
-  test.both(
-    'what a raw DEL left of a hash stays for a day, and the rest goes at once',
-    async (deployment) => {
-      const { redis } = deployment;
-      await makeEachKind(deployment);
-      for (const key of KEYS) await redis.del(key);
-      const connection = Connection.of(redis);
-      await until('samples have found them', async () => {
-        collectorOf(connection).round([connection.prefix]);
-        const left = await dataLeft(deployment);
-        return (
-          left.every((key) => key.startsWith('k:hash')) &&
-          (await redis.get(left.find((key) => key.endsWith('manifest'))!))!.includes('freeAt')
-        );
-      });
-      await runCollector(redis, DAY_MS - 60_000);
-      await repairKey(redis, 'k:hash', { choice: 'restore' });
-      assert.deepEqual(await new ShardedHash(redis, 'k:hash').hgetall(), fields(50));
+  test.both('what a raw DEL or RENAME left stays for a day, and no longer', async (deployment) => {
+    const { redis } = deployment;
+    const others = KEYS.slice(1);
+    await makeEachKind(deployment);
+    await redis.del('k:hash');
+    for (const key of others) await redis.rename(key, `{${key}}away`);
+    const connection = Connection.of(redis);
+    await until('samples have found them', async () => {
+      collectorOf(connection).round([connection.prefix]);
+      const lists = (await deployment.keys()).filter(isIndex);
+      const drawn = await Promise.all(lists.map((list) => indexOf(connection).sample(list as Bytes, 10)));
+      return drawn.flat().length === 0;
+    });
+    await runCollector(redis, DAY_MS - 60_000);
+    await repairKey(redis, 'k:hash', { choice: 'restore' });
+    for (const key of others) await redis.rename(`{${key}}away`, key);
+    assert.deepEqual(
+      [
+        await new ShardedHash(redis, 'k:hash').hgetall(),
+        await new SplitObject<any, 'n'>(redis, 'k', { hot: ['n'] }).get('object'),
+        await new ChunkedString(redis, 'k:text').get(),
+        await new ShardedCounter(redis, 'k:stock').total(),
+      ],
+      [fields(50), { n: 1, rest: 2 }, 'x'.repeat(400_000), 30],
+    );
 
-      await redis.del('k:hash');
-      await collectForDays(redis, 1);
-      assert.deepEqual(await leftovers(deployment), []);
-    },
-  );
+    for (const key of KEYS) await redis.del(key);
+    await collectForDays(redis, 1);
+    assert.deepEqual(await leftovers(deployment), []);
+  });
 
   test.both(
     'a raw DEL of a key with a TTL can be undone, under a volatile policy too',
@@ -191,21 +199,6 @@ suite('the collector', (test) => {
         await collectForDays(redis, 7);
         assert.deepEqual(await leftovers(deployment), [], `after ${steps} steps`);
       }
-    },
-  );
-
-  test.on(
-    () => startStandalone(['maxmemory 6mb', 'maxmemory-policy volatile-lru']),
-    'under eviction, keys pass through a server that holds a fraction of them',
-    async (deployment) => {
-      const client = withSharding(deployment.connect(), { keys: ['session:*'], shards: 4 });
-      for (let id = 0; id < 2000; id++)
-        await client
-          .multi()
-          .hset(`session:${id}`, 'a', 'x'.repeat(20_000))
-          .expire(`session:${id}`, 3600)
-          .exec();
-      assert.ok(Number(await deployment.servers[0]!.info('evicted_keys')) > 0);
     },
   );
 

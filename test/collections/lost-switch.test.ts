@@ -3,6 +3,7 @@ import { diagnoseKey, ShardedHash, ShardedSet } from '../../src';
 import { collectForDays, dataLeft, isIndex, leftovers, neverCollecting } from '../support/collecting';
 import { commandsDuring, fields, fillHash, halfSplit } from '../support/data';
 import { type Deployment, startCluster, startStandalone } from '../support/deployment';
+import type { Server } from '../support/server';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
@@ -66,7 +67,8 @@ suite('a failover that loses part of a switch', (test) => {
         const { redis } = deployment;
         await new ShardedHash(redis, A, { shards: 6 }).hset(fields(60));
         await new ShardedHash(redis, B, { shards: 6 }).hset('old', 1);
-        const isUndone = node === (await nodeOfKey(deployment));
+        // A deletion has freed the shards on the other nodes, so it is repeated.
+        const isUndone = node === (await nodeOfKey(deployment)) && !name.includes('deletion');
         await losingOn(deployment, node, (client) => work((key) => new ShardedHash(client, key)));
 
         const hashes = [A, B, C].map((key) => new ShardedHash(deployment.connect(), key));
@@ -112,32 +114,58 @@ suite('no caller waits for a disk or a replica', (test) => {
     (binary) => startStandalone(['appendonly yes'], binary),
   );
 
-  test.on(
-    () => startCluster({ replicas: true, config: ['cluster-node-timeout 60000'] }),
-    'on a cluster the calls end while a replica is stuck, and the data is freed once it is back',
-    async (deployment) => {
-      const replica = deployment.servers[3]!.process;
-      const client = deployment.connect();
-      const [big, ...primaries] = [
-        new ShardedHash(client, 'big', { shards: 6 }),
-        ...deployment.servers.slice(0, 3),
-      ];
-      const kept = async () =>
-        (await Promise.all(primaries.map(({ admin }) => admin.keys('big*:frozen')))).flat();
-      await big.hset(fields(60));
-      replica.kill('SIGSTOP');
-      try {
-        await big.del();
-        await switchEveryWay(client);
-        // The collector is the one that waits.
-        await until('a WAIT is blocked', async () => Number(await primaries[0]!.info('blocked_clients')) > 0);
-        assert.equal((await kept()).length, 6);
-      } finally {
-        replica.kill('SIGCONT');
-      }
-      await until('the data is freed', () =>
-        big.hlen().then(async () => (await dataLeft(deployment)).length === 0),
-      );
+  const absences: Record<string, (replica: Server) => Promise<() => unknown>> = {
+    'is stuck': async ({ process }) => {
+      process.kill('SIGSTOP');
+      return () => process.kill('SIGCONT');
     },
-  );
+    'has lost its link': async ({ admin }) => {
+      await admin.config('SET', 'masterauth', 'cut off');
+      await admin.call('CLIENT', 'KILL', 'TYPE', 'master');
+      return () => admin.config('SET', 'masterauth', '');
+    },
+  };
+  for (const [absence, begin] of Object.entries(absences)) {
+    test.on(
+      () => startCluster({ replicas: true, config: ['cluster-node-timeout 60000'] }),
+      `on a cluster the calls end while a replica ${absence}, and only a replaced key's data waits for it`,
+      async (deployment) => {
+        const client = deployment.connect();
+        const primaries = deployment.servers.slice(0, 3);
+        const open = (name: string) => new ShardedHash(client, `{big}${name}`, { shards: 6 });
+        const withData = async (name: string) => {
+          const hashes = primaries.map(({ admin }) =>
+            admin.scan(0, 'MATCH', `*{big}${name}*`, 'COUNT', 1e4, 'TYPE', 'hash'),
+          );
+          return (await Promise.all(hashes)).flatMap(([, keys]) => keys);
+        };
+        for (const name of ['deleted', 'replaced', 'renamed']) await open(name).hset(fields(60));
+        const listsEveryReplica = async ({ admin }: Server) =>
+          (await admin.cluster('SLOTS')).every((range) => range.length === 4);
+        for (const primary of primaries)
+          await until('the replicas are announced', () => listsEveryReplica(primary), 30_000);
+        const end = await begin(deployment.servers[3]!);
+        try {
+          await open('deleted').del();
+          assert.deepEqual(await withData('deleted'), []);
+          await open('renamed').rename('{big}replaced');
+          await switchEveryWay(client);
+          // The collector is the one that waits.
+          await until(
+            'a WAIT is blocked',
+            async () => Number(await primaries[0]!.info('blocked_clients')) > 0,
+          );
+          assert.equal((await withData('replaced')).filter((key) => key.endsWith(':frozen')).length, 6);
+        } finally {
+          await end();
+        }
+        await open('replaced').del();
+        const isFreed = async () => (
+          await open('replaced').hlen(),
+          (await dataLeft(deployment)).length === 0
+        );
+        await until('the data is freed', isFreed, 30_000);
+      },
+    );
+  }
 });

@@ -92,6 +92,7 @@ suite('shards that are missing', (test) => {
         for (const key of await deployment.keys(`stock${lost}`)) await redis.del(key);
         await assertDamaged(deployment, 'stock', /lost at least 1 of its 4 buckets/);
       }
+      assert.equal((await scanKeys(redis)).damagedKeys.length, 1);
       await redis.set('stock', 5);
       assert.equal((await diagnoseKey(redis, 'stock')).damage, null);
 

@@ -106,7 +106,10 @@ export function addStatus(program: Command): void {
     const keys = await listKeys(client, { fromIndex: fromIndex !== undefined, start });
     const awaitingCollection = await countAwaitingCollection(client, start);
     const header = ['key', 'type', 'phase', 'shards', 'elements', 'old copies', ''];
-    const lines = keys.length > 0 ? table([header, ...keys.map(row)]) : ['No key has been sharded here.'];
+    const none = fromIndex
+      ? 'The index lists no sharded key. If the application has a keyPrefix, pass it with --key-prefix.'
+      : 'No key has been sharded here.';
+    const lines = keys.length > 0 ? table([header, ...keys.map(row)]) : [none];
     if (awaitingCollection)
       lines.push(
         `The collector is due to look at ${plural(awaitingCollection, 'key')}. It runs in any client that is in use, and in \`keyshard maintain\`.`,

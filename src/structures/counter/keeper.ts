@@ -1,14 +1,20 @@
 import { KeyNames } from '../../layout/names';
 import { nextLook } from '../../protocol/collector/entries';
-import { defineKeeper } from '../../protocol/collector/looks';
+import { defineKeeper, graceFor } from '../../protocol/collector/looks';
 import { convertOldCounter, freeEndedCounter } from './life';
-import { COUNTER, nextDuty } from './state';
+import { COUNTER, isOldForm, nextDuty, readState } from './state';
 
 // The collector's look at a counter. It also converts one of the old form whose day of grace is over, since until
 // then a SET of the key reaches only the first bucket.
 
-defineKeeper(COUNTER, async (connection, { key }, now) => {
-  const names = new KeyNames(key);
+defineKeeper(COUNTER, async (connection, entry, now) => {
+  const names = new KeyNames(entry.key);
+  const found = await readState(connection, names);
+  // A marker that is renamed back brings its life with it.
+  const mayReturn = found.hasEnded && !found.record!.ended && !isOldForm(found.record!);
+  const grace = mayReturn && (await graceFor(connection, entry, now));
+  if (grace) return grace;
+
   let state = await freeEndedCounter(connection, names);
   const convertsAt = state.life?.convertsAt ?? Infinity;
   if (convertsAt <= now) {
