@@ -115,9 +115,9 @@ suite('no caller waits for a disk or a replica', (test) => {
   );
 
   const absences: Record<string, (replica: Server) => Promise<() => unknown>> = {
-    'is stuck': async ({ process }) => {
+    'is stuck': ({ process }) => {
       process.kill('SIGSTOP');
-      return () => process.kill('SIGCONT');
+      return Promise.resolve(() => process.kill('SIGCONT'));
     },
     'has lost its link': async ({ admin }) => {
       await admin.config('SET', 'masterauth', 'cut off');
