@@ -4,11 +4,11 @@ import type { Layout } from '../layout/stored-key';
 import { formatCount, sum } from '../quantities';
 import type { Bytes } from '../redis/bytes';
 import { CursorWalk, type ScanReply } from '../redis/cursor-walk';
-import { fanOut } from '../redis/fan-out';
+import { fanOut, fanOutOver } from '../redis/fan-out';
 import type { Barrier } from './barrier';
-import type { Answers, Move, Tally } from './move';
+import type { Move, Tally } from './move';
 import type { Stage } from './progress-record';
-import { withAnswers } from './routes';
+import { routedBatches } from './routes';
 import { beginRevert, closeShard, comeToRest, commit, STEPS_IN_FLIGHT } from './transitions';
 
 interface StageMeter {
@@ -21,6 +21,9 @@ export interface Sums {
   readonly expected: number;
   readonly tallies: readonly Tally[];
 }
+
+/** Carries back some fields that share a route. */
+export type Carry = (fields: Bytes[]) => Promise<void>;
 
 const MAX_ROUNDS = 5;
 const REVERT_PAGE = 200;
@@ -64,7 +67,7 @@ export async function finishRevert(
   move: Move,
   barrier: Barrier,
   meter?: StageMeter,
-  settle = (answers: Answers): Promise<void> => move.settle(answers),
+  carry: Carry = async (batch) => move.settle(await move.answer(batch)),
 ): Promise<Sums> {
   const { shards } = move.source;
   const touchedTotal = async (): Promise<number> =>
@@ -79,7 +82,7 @@ export async function finishRevert(
     );
     while (!walk.isDone) {
       const fields = (await walk.next(REVERT_PAGE)).flatMap((page) => page.items);
-      await withAnswers(move, fields, settle, STEPS_IN_FLIGHT);
+      await fanOutOver(routedBatches(move, fields), carry, STEPS_IN_FLIGHT);
       meter?.add(fields.length);
     }
   };

@@ -82,6 +82,11 @@ export class Move {
     return { fields, answers };
   }
 
+  /** While reverting: how long the values are that `answer` would bring. `fields` share a route. */
+  valueLengths(fields: readonly Bytes[]): Promise<number[]> {
+    return this.onSealed(sources.measureSealed(this.type), this.sourceOf(fields[0]!), fields);
+  }
+
   read(answers: Answers): Promise<(Bytes | null)[]> {
     return this.withAnswers(targets.read(this.type), answers);
   }

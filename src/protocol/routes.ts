@@ -14,6 +14,13 @@ export function groupBy<Item>(items: Iterable<Item>, groupOf: (item: Item) => un
   return [...groups.values()];
 }
 
+/** Cuts `fields` into batches that each share a route. */
+export function routedBatches(move: Move, fields: readonly Bytes[]): Bytes[][] {
+  return groupBy(fields, (field) => move.routeOf(field)).flatMap((route) => [
+    ...inBatches(route, (field) => field.length),
+  ]);
+}
+
 /** Asks the sources about any fields, and hands each batch of answers to `use`. */
 export function withAnswers<Result>(
   move: Move,
@@ -21,8 +28,6 @@ export function withAnswers<Result>(
   use: (answers: Answers) => Promise<Result>,
   inFlight?: number,
 ): Promise<Result[]> {
-  const batches = groupBy(fields, (field) => move.routeOf(field)).flatMap((route) => [
-    ...inBatches(route, (field) => field.length),
-  ]);
+  const batches = routedBatches(move, fields);
   return fanOutOver(batches, async (batch) => use(await move.answer(batch)), inFlight);
 }

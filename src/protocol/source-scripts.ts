@@ -46,5 +46,14 @@ end
 return answers`,
 );
 
+/** ARGV: fields.  Reply: the length of each one's value. */
+export const measureSealed = typedScript(
+  'frees',
+  SEALED_SOURCE,
+  `local lengths = {}
+for i, field in ipairs(ARGV) do lengths[i] = #(fetch(data, { field })[1] or '') end
+return lengths`,
+);
+
 /** ARGV: a read-only set command and what follows its key.  Reply: that of the command, on touched. */
 export const querySealed = typedScript('frees', SEALED_SOURCE, `return command(touched, 1)`);

@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { abortMove, planSplit, ShardedHash } from '../../src';
+import { abortMove, deleteKey, planSplit, ShardedHash } from '../../src';
 import { startCli } from '../support/cli';
 import {
   digest,
@@ -174,6 +174,33 @@ suite('a move of large values causes no eviction', (test) => {
     const assertNoEviction = await fillTo(deployment, 0.8);
     const copy = () => rejects(runner.finish(), 'MOVE_STOPPED', /could make Redis evict/);
     assert.ok((await bytesSentDuring(deployment, copy)) < 500_000);
+    await assertNoEviction();
+  });
+
+  test.standalone('an abort reads none that does not fit', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 2000);
+    await abandonedSplit(deployment, 2);
+    const hash = new ShardedHash(redis, 'h');
+    await hash.hset('big', megabytes(8));
+    const assertNoEviction = await fillTo(deployment, 0.8);
+    const stop = new AbortController();
+    const onNotice = (notice: string) => /could make Redis evict/.test(notice) && stop.abort();
+    const abort = () => rejects(abortMove(redis, 'h', { signal: stop.signal, onNotice }), 'INTERRUPTED');
+    assert.ok((await bytesSentDuring(deployment, abort)) < 500_000);
+    await assertNoEviction();
+    await deployment.configure('maxmemory', '1gb');
+    await abortMove(redis, 'h');
+    assert.equal(await redis.hstrlen('h', 'big'), 8_000_000);
+  });
+
+  test.standalone('a deletion in batches reads none of them', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 100, () => megabytes(0.2));
+    const assertNoEviction = await fillTo(deployment, 0.9);
+    const deletion = () => deleteKey(redis, 'h', { batches: true });
+    assert.ok((await bytesSentDuring(deployment, deletion)) < 500_000);
+    assert.equal(await redis.exists('h'), 0);
     await assertNoEviction();
   });
 

@@ -3,9 +3,10 @@ import { KeyshardError, messageOf } from '../../errors';
 import { type Copying, destination, type Manifest } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { DEFAULT_MAX_WAIT_MS, type Checkpoint, type PaceOptions, Pacer } from '../../pacing/pacer';
+import { isEvicting } from '../../pacing/room';
 import { Barrier } from '../../protocol/barrier';
 import { finishClosing, finishRevert, repeatLostSwap } from '../../protocol/finish';
-import { type Answers, isRefusal, Move } from '../../protocol/move';
+import { isRefusal, Move } from '../../protocol/move';
 import { dropFinishedRecord, readRecord } from '../../protocol/progress-record';
 import { recoverLostSwitch } from '../../protocol/switching';
 import { beginRevert } from '../../protocol/transitions';
@@ -15,6 +16,7 @@ import { isTransient } from '../../redis/failures';
 import { neutralize } from '../../redis/quoting';
 import { typeOfLayout } from '../plan/plan';
 import { watchedKey } from '../rehearsal/direct-calls';
+import { carryingWithRoom } from './carry-back';
 import { copyForward } from './forward';
 import { Lease } from './lease';
 import { lossOfAbort } from './loss';
@@ -149,11 +151,8 @@ export class Runner {
       this.noticeOnce(`Backing off: ${waitingFor}.`);
       return Promise.resolve();
     };
-    const settle = (batch: Answers): Promise<void> => {
-      const bytes = sum([...batch.fields, ...batch.answers].map((item) => item.length));
-      return pacer.withRoom({ elements: batch.fields.length, bytes }, checkpoint, () => move.settle(batch));
-    };
-    const sums = await finishRevert(layout, move, this.barrier, meter, settle);
+    const carry = (await isEvicting(key.connection)) ? carryingWithRoom(move, pacer, checkpoint) : undefined;
+    const sums = await finishRevert(layout, move, this.barrier, meter, carry);
     this.loss = lossOfAbort(move, this.sizesAtStart.get(move.source.id) ?? 0, sums);
   }
 
