@@ -11,7 +11,7 @@ import { dropFinishedRecord, readRecord } from '../../protocol/progress-record';
 import { recoverLostSwitch } from '../../protocol/switching';
 import { beginRevert } from '../../protocol/transitions';
 import { tended } from '../../protocol/upkeep';
-import { formatDuration, sum } from '../../quantities';
+import { formatDuration } from '../../quantities';
 import { isTransient } from '../../redis/failures';
 import { neutralize } from '../../redis/quoting';
 import { typeOfLayout } from '../plan/plan';
