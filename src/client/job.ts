@@ -12,11 +12,11 @@ import { Unsupported } from './request';
 
 export type Places = Map<Bytes, Whereabouts>;
 
-/** For a job that later ones on its key may follow before it has its reply. */
+/** Lets a job say whether later jobs on its key may be sent before it has its reply. */
 export interface Overlap {
-  /** They may go now. */
+  /** This job has been sent, so later jobs may follow it. */
   begin(): void;
-  /** No more may go. False if there are any, so that the job cannot be repeated in its place. */
+  /** Holds later jobs back again. Returns true if none has come yet, so that repeating this job keeps the order. */
   end(): boolean;
 }
 

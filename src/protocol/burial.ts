@@ -13,10 +13,11 @@ import { beginDeletion, dropping } from './switching';
 // A key's fence is gone. If it expired or was evicted, its shards go too. If a raw command removed it, that may have
 // been a mistake, so they stay for a day.
 
-/** The key's deadline as last noted, or null if it had no TTL. */
+/** The key's deadline as last noted: null if it had no TTL, and 0 if it is to count as expired. */
 async function lastKnownDeadline({ key }: Layout, { horizon }: Manifest): Promise<number | null> {
   const entry = await indexOf(key.connection).find(lifeOf(key));
-  // A key of an earlier release that is in no index. Where it says no more, its shards were not meant to be kept.
+  // A key of an earlier release is in no index, so its manifest decides. That release freed the shards of a key with a
+  // held horizon as soon as its fence was gone, so such a key counts as expired.
   if (!entry) return horizon.at === 'held' ? 0 : horizon.deadline;
   if (entry.reason === 'overdue') return 0;
   return entry.reason === 'deadline' ? entry.at : null;

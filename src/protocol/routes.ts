@@ -26,8 +26,7 @@ export function withAnswers<Result>(
   move: Move,
   fields: readonly Bytes[],
   use: (answers: Answers) => Promise<Result>,
-  inFlight?: number,
 ): Promise<Result[]> {
   const batches = routedBatches(move, fields);
-  return fanOutOver(batches, async (batch) => use(await move.answer(batch)), inFlight);
+  return fanOutOver(batches, async (batch) => use(await move.answer(batch)));
 }

@@ -153,6 +153,7 @@ export class Collector {
     const startedAt = performance.now();
     const lists = this.dueLists();
     if (lists.length === 0 && suspects.length === 0) return;
+    // If other work is under way, it is told to run once more when it ends.
     this.hasMoreWork = startedAt - this.workingSince < STUCK_MS;
     if (this.hasMoreWork) return;
     this.workingSince = startedAt;
@@ -161,7 +162,7 @@ export class Collector {
       await looks.atDue(lists, hasTime);
       await looks.at(suspects);
     });
-    // Keys are evicted in crowds.
+    // Redis evicts many keys at a time, so one that is gone suggests more.
     if (suspects.length > 0) await this.makeRoom();
     this.workingSince = -Infinity;
     if (this.hasMoreWork) await this.work([]);

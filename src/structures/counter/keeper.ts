@@ -10,7 +10,7 @@ import { COUNTER, isOldForm, nextDuty, readState } from './state';
 defineKeeper(COUNTER, async (connection, entry, now) => {
   const names = new KeyNames(entry.key);
   const found = await readState(connection, names);
-  // A marker that is renamed back brings its life with it.
+  // The key may only have been renamed by a raw command. If it is renamed back, the counter needs its buckets again.
   const mayReturn = found.hasEnded && !found.record!.ended && !isOldForm(found.record!);
   const grace = mayReturn && (await graceFor(connection, entry, now));
   if (grace) return grace;
