@@ -25,6 +25,8 @@ const CLOCK_EVERY_MS = 60_000;
 const STUCK_MS = 5000;
 /** The longest that making a key waits for its share of the collecting. */
 const COLLECTING_WAIT_MS = 20;
+/** The server filled up after it had queued a transaction's commands. It has applied none of them. */
+const OOM_AT_EXEC = 'EXECABORT Transaction discarded because of: OOM';
 
 function lastingARound(): () => boolean {
   const endsAt = performance.now() + ROUND_MS;
@@ -107,7 +109,7 @@ export class Collector {
   /** Resolves to whether a write is worth repeating, whose attempt of that number has failed with `error`. */
   async makeRoomAfter(error: unknown, attempt: number): Promise<boolean> {
     // A string's new chunks have a TTL until they are committed, so the server evicts them before it refuses anything.
-    const isForLackOfRoom = isReplyError(error, 'OOM') || hasCode(error, 'VERSION_GONE');
+    const isForLackOfRoom = isReplyError(error, 'OOM', OOM_AT_EXEC) || hasCode(error, 'VERSION_GONE');
     if (!isForLackOfRoom || attempt >= ATTEMPTS_WHEN_FULL || !(await this.mayEvict())) return false;
     await this.makeRoom();
     return true;
