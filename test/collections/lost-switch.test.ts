@@ -150,11 +150,12 @@ suite('no caller waits for a disk or a replica', (test) => {
           assert.deepEqual(await withData('deleted'), []);
           await open('renamed').rename('{big}replaced');
           await switchEveryWay(client);
-          // The collector is the one that waits.
-          await until(
-            'a WAIT is blocked',
-            async () => Number(await primaries[0]!.info('blocked_clients')) > 0,
-          );
+          // The collector is the one that waits. Its WAIT gives up after a while, and only calls make it try again.
+          const isWaitBlocked = async () => {
+            await open('replaced').hlen();
+            return Number(await primaries[0]!.info('blocked_clients')) > 0;
+          };
+          await until('a WAIT is blocked', isWaitBlocked, 60_000);
           assert.equal((await withData('replaced')).filter((key) => key.endsWith(':frozen')).length, 6);
         } finally {
           await end();
