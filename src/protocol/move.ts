@@ -6,6 +6,7 @@ import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword, Trace } from '../redis/command';
 import { isReplyError } from '../redis/failures';
 import { fanOut } from '../redis/fan-out';
+import { leavingNoGarbage } from '../redis/lua-garbage';
 import { type Piece, type Script, scriptPiece } from '../redis/script';
 import type { CollectionType } from './collection-types';
 import { RELOAD, type ShardCommand, wordFor } from './lua';
@@ -84,7 +85,8 @@ export class Move {
 
   /** While reverting: how long the values are that `answer` would bring. `fields` share a route. */
   valueLengths(fields: readonly Bytes[]): Promise<number[]> {
-    return this.onSealed(sources.measureSealed(this.type), this.sourceOf(fields[0]!), fields);
+    const measure = leavingNoGarbage(sources.measureSealed(this.type));
+    return this.onSealed(measure, this.sourceOf(fields[0]!), fields);
   }
 
   read(answers: Answers): Promise<(Bytes | null)[]> {
@@ -113,13 +115,14 @@ export class Move {
   }
 
   async settle(answers: Answers): Promise<void> {
-    await this.withAnswers(targets.settle(this.type), answers);
+    await this.withAnswers(leavingNoGarbage(targets.settle(this.type)), answers);
   }
 
   /** Inserts the untouched fields that are missing, and compares the others. */
   async copy(shard: number, fields: Bytes[], values: Bytes[]): Promise<CopyResult> {
     const args = ([fields.length] as Arg[]).concat(fields, values);
-    const [missing, different] = await this.onTarget<[number, number]>(targets.copy(this.type), shard, args);
+    const copy = leavingNoGarbage(targets.copy(this.type));
+    const [missing, different] = await this.onTarget<[number, number]>(copy, shard, args);
     return { missing: Number(missing), different: Number(different) };
   }
 

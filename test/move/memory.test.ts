@@ -150,6 +150,12 @@ suite('a move of large values causes no eviction', (test) => {
   const megabytes = (count: number) => 'x'.repeat(count * 1_000_000);
   const adviceIn = (refusal: string) => /Raise maxmemory to (\d+mb)/.exec(refusal)![1]!;
 
+  /** Unlike Redis 7, Redis 8 counts the memory of scripts towards maxmemory. */
+  function onBothVersions(name: string, body: (deployment: Deployment) => Promise<void>) {
+    test.standalone(name, body);
+    test.newer('Redis 8', name, body);
+  }
+
   /** Redis evicts only as a command starts, so a reply that is too big shows best in the bytes that it sent. */
   async function bytesSentDuring(deployment: Deployment, work: () => Promise<unknown>) {
     const [before] = await statOfEach(deployment, 'total_net_output_bytes');
@@ -158,7 +164,7 @@ suite('a move of large values causes no eviction', (test) => {
     return after! - before!;
   }
 
-  test.standalone('a plan reads none of them', async (deployment) => {
+  onBothVersions('a plan reads none of them', async (deployment) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 4, () => megabytes(2));
     const assertNoEviction = await fillTo(deployment, 0.89);
@@ -167,7 +173,7 @@ suite('a move of large values causes no eviction', (test) => {
     await assertNoEviction();
   });
 
-  test.standalone('a copy reads none that does not fit', async (deployment) => {
+  onBothVersions('a copy reads none that does not fit', async (deployment) => {
     await deployment.redis.hset('h', 'big', megabytes(8));
     await deployment.configure('maxmemory', '1gb', 'maxmemory-policy', 'allkeys-lru');
     const runner = await heldSplit(deployment, 'h', 4, { cache: true, maxWaitMs: 200 });
@@ -177,7 +183,7 @@ suite('a move of large values causes no eviction', (test) => {
     await assertNoEviction();
   });
 
-  test.standalone('an abort reads none that does not fit', async (deployment) => {
+  onBothVersions('an abort reads none that does not fit', async (deployment) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 2000);
     await abandonedSplit(deployment, 2);
@@ -194,7 +200,7 @@ suite('a move of large values causes no eviction', (test) => {
     assert.equal(await redis.hstrlen('h', 'big'), 8_000_000);
   });
 
-  test.standalone('a deletion in batches reads none of them', async (deployment) => {
+  onBothVersions('a deletion in batches reads none of them', async (deployment) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 100, () => megabytes(0.2));
     const assertNoEviction = await fillTo(deployment, 0.9);
@@ -204,7 +210,7 @@ suite('a move of large values causes no eviction', (test) => {
     await assertNoEviction();
   });
 
-  test.both('the advised maxmemory is enough for one among many small ones', async (deployment) => {
+  const adviceIsEnough = async (deployment: Deployment) => {
     const { redis } = deployment;
     const contents = { ...(await fillHash(redis, 'h', 10_000)), big: megabytes(6) };
     await redis.hset('h', 'big', contents.big);
@@ -215,26 +221,25 @@ suite('a move of large values causes no eviction', (test) => {
     await split(redis, 'h', 8, { cache: true, maxWaitMs: 5000 });
     await assertNoEviction();
     assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents);
+  };
+  onBothVersions('the advised maxmemory is enough for one among many small ones', adviceIsEnough);
+  test.cluster('the advised maxmemory is enough for one among many small ones', adviceIsEnough);
+
+  onBothVersions('splitObjects refuses before it reads one, and its advice is enough', async (deployment) => {
+    const { redis } = deployment;
+    for (const id of [1, 2, 3]) await redis.set(`p:${id}`, JSON.stringify({ a: 1, b: megabytes(2) }));
+    const dir = migrationFolder("splitObjects({ prefix: 'p', hot: ['a'], cache: true })");
+    const migrations = migrator(redis, dir, { maxWaitMs: 5000 });
+    const assertNoEviction = await fillTo(deployment, 0.8);
+    let refusal = '';
+    const plan = async () => (refusal = (await migrations.plan())[0]!.refusal!);
+    assert.ok((await bytesSentDuring(deployment, plan)) < 500_000);
+    await deployment.configure('maxmemory', adviceIn(refusal));
+    await migrations.up();
+    await assertNoEviction();
   });
 
-  test.standalone(
-    'splitObjects refuses before it reads one, and its advice is enough',
-    async (deployment) => {
-      const { redis } = deployment;
-      for (const id of [1, 2, 3]) await redis.set(`p:${id}`, JSON.stringify({ a: 1, b: megabytes(2) }));
-      const dir = migrationFolder("splitObjects({ prefix: 'p', hot: ['a'], cache: true })");
-      const migrations = migrator(redis, dir, { maxWaitMs: 5000 });
-      const assertNoEviction = await fillTo(deployment, 0.8);
-      let refusal = '';
-      const plan = async () => (refusal = (await migrations.plan())[0]!.refusal!);
-      assert.ok((await bytesSentDuring(deployment, plan)) < 500_000);
-      await deployment.configure('maxmemory', adviceIn(refusal));
-      await migrations.up();
-      await assertNoEviction();
-    },
-  );
-
-  test.standalone('a move with only its verification left ends above 90%', async (deployment) => {
+  onBothVersions('a move with only its verification left ends above 90%', async (deployment) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 2000);
     await redis.setrange('ballast', 60_000_000, 'x');

@@ -1,4 +1,5 @@
 import type { CollectionType } from '../../protocol/collection-types';
+import { FREE_GARBAGE } from '../../redis/lua-garbage';
 
 /**
  * Lua that defines eachBucket(key, cursor, count, mostBytes, visit), a scan of about `count` elements that stops short
@@ -6,11 +7,11 @@ import type { CollectionType } from '../../protocol/collection-types';
  * The first bucket is visited whatever its size, so that a scan always advances. It returns the next cursor.
  *
  * A reply counts towards maxmemory until it has been sent, so a big one makes Redis evict keys. What a script only
- * looks at does not.
+ * looks at is freed before the script ends.
  */
 export function bucketScan({ scan, scanWidth }: CollectionType): string {
   return `
-local function eachBucket(key, cursor, count, mostBytes, visit)
+local function visitBuckets(key, cursor, count, mostBytes, visit)
   local elements, total = 0, 0
   for _ = 1, count do
     local reply = redis.call('${scan}', key, cursor, 'COUNT', 1)
@@ -23,6 +24,11 @@ local function eachBucket(key, cursor, count, mostBytes, visit)
     total = total + bytes
     if cursor == '0' or elements >= count or total >= mostBytes then break end
   end
+  return cursor
+end
+local function eachBucket(...)
+  local cursor = visitBuckets(...)
+  ${FREE_GARBAGE}
   return cursor
 end`;
 }

@@ -20,6 +20,7 @@ import { bucketScan } from '../plan/bucket-scan';
 const READ_PAGE = `local page, size, mostBytes = {}, 0, tonumber(ARGV[3])
 local cursor = eachBucket(KEYS[1], ARGV[1], tonumber(ARGV[2]), mostBytes, function(items, bytes)
   size = size + bytes
+  if size > mostBytes then return end
   for _, item in ipairs(items) do page[#page + 1] = item end
 end)
 if size > mostBytes then return size end

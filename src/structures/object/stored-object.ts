@@ -9,6 +9,7 @@ import { type Bytes, toBytes } from '../../redis/bytes';
 import type { Arg, Keyword } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
 import { escapeGlob } from '../../redis/keyspace';
+import { leavingNoGarbage } from '../../redis/lua-garbage';
 import { neutralize, quoted } from '../../redis/quoting';
 import type { Script } from '../../redis/script';
 import { Rollout } from '../rollout';
@@ -100,8 +101,10 @@ export class StoredObject {
   }
 
   async readAll(withDigest = false): Promise<Reading> {
+    // A digest takes several copies of the object.
+    const script = withDigest ? leavingNoGarbage(scripts.readAll) : scripts.readAll;
     for (let partition = this.guess(); ; partition = this.guess()) {
-      const reply = await this.run<ReadReply>(scripts.readAll, partition.parts, [
+      const reply = await this.run<ReadReply>(script, partition.parts, [
         partition.marker,
         Number(withDigest),
       ]);
@@ -157,8 +160,9 @@ export class StoredObject {
     for (const { part, condition = '', words } of change.commands) {
       args.push(part === undefined ? 1 : parts.indexOf(part) + 3, condition, words.length, ...words);
     }
+    const script = change.onlyRemoves ? scripts.remove : scripts.write;
     const outcome = await this.change(
-      change.onlyRemoves ? scripts.remove : scripts.write,
+      change.digest ? leavingNoGarbage(script) : script,
       parts.map((part) => this.partKey(part)),
       args,
       ticket,
