@@ -13,12 +13,38 @@ const layers = [
   'cache',
   'client',
   'structures',
+  'execute',
   'commands',
   'collections',
   'protocol',
   'pacing',
   'layout',
+  'adapters',
   'redis',
+];
+
+// One statement does one thing.
+const denseCode = [
+  {
+    selector: 'AssignmentExpression[left.type="ArrayPattern"][right.type="ArrayExpression"]',
+    message: 'Assign each variable in a statement of its own.',
+  },
+  {
+    selector: 'VariableDeclarator[id.type="ArrayPattern"][init.type="ArrayExpression"]',
+    message: 'Declare each variable in a statement of its own.',
+  },
+  {
+    selector: ':not(ExpressionStatement, ForStatement) > AssignmentExpression',
+    message: 'Make this assignment a statement of its own.',
+  },
+  {
+    selector: 'ForStatement > AssignmentExpression.test',
+    message: 'Make this assignment a statement of its own.',
+  },
+  {
+    selector: ':not(ExpressionStatement, ForStatement) > UpdateExpression',
+    message: 'Make this increment or decrement a statement of its own.',
+  },
 ];
 
 export default defineConfig(
@@ -35,6 +61,13 @@ export default defineConfig(
     rules: {
       '@typescript-eslint/explicit-function-return-type': ['error', { allowExpressions: true }],
       '@typescript-eslint/prefer-promise-reject-errors': ['error', { allowThrowingUnknown: true }],
+      '@typescript-eslint/no-confusing-void-expression': ['error', { ignoreArrowShorthand: true }],
+      curly: ['error', 'multi-line'],
+      'no-nested-ternary': 'error',
+      'no-restricted-syntax': ['error', ...denseCode],
+      'no-sequences': ['error', { allowInParentheses: false }],
+      'no-void': ['error', { allowAsStatement: true }],
+      'one-var': ['error', 'never'],
     },
   },
   layers.slice(1).map((layer, index) => ({

@@ -49,8 +49,9 @@ export function onlyKnownOptions(owner: string, options: object, known: readonly
       throw invalidArgument(`${owner} has no option ${JSON.stringify(name)}. It takes ${known.join(', ')}.`);
     }
     const value = (options as Record<string, unknown>)[name];
-    if (SWITCHES.has(name) && value !== undefined && typeof value !== 'boolean')
+    if (SWITCHES.has(name) && value !== undefined && typeof value !== 'boolean') {
       throw invalidArgument(`${name} must be true or false, not ${describe(value)}.`);
+    }
   }
 }
 

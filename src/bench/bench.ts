@@ -143,9 +143,9 @@ export class Bench {
           (count) => (this.forecast(count) * shardsOn(node, this.key, count).length) / count,
         ),
       );
-      if (free === undefined)
+      if (free === undefined) {
         this.notices.push(`Free memory on ${node.address} could not be checked: INFO does not show it.`);
-      else if (needed > Math.max(0, free)) {
+      } else if (needed > Math.max(0, free)) {
         throw new KeyshardError(
           'MOVE_REFUSED',
           `The bench needs about ${formatBytes(needed)} on ${node.address}, which has ${formatBytes(Math.max(0, free))} of memory to spare. Use a smaller --size.`,

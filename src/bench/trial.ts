@@ -3,7 +3,7 @@ import { addElements } from '../collections/fields';
 import type { Element } from '../collections/placement';
 import type { Shards } from '../collections/shards';
 import type { Caller } from '../commands/command';
-import { execute } from '../commands/execute';
+import { execute } from '../execute/execute';
 import type { StoredKey } from '../layout/stored-key';
 import type { Checkpoint, Pacer } from '../pacing/pacer';
 import { HASH } from '../protocol/collection-types';

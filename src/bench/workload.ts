@@ -44,11 +44,13 @@ export class Workload {
         ],
       ]);
     }
-    if (valueBytes !== undefined)
+    if (valueBytes !== undefined) {
       throw invalidArgument('--like takes its values from the key, so it cannot go with --value-bytes.');
+    }
     const key = StoredKey.of(client, like);
-    if (typeOfLayout(await key.load()) !== HASH)
+    if (typeOfLayout(await key.load()) !== HASH) {
       throw new KeyshardError('WRONG_TYPE', `${key.label} is not a hash, and only a hash can be imitated.`);
+    }
     const { elements, sample } = await surveyShape(new ObservedCollection(key.connection, key.name, HASH));
     if (sample.length === 0) throw missingKey(key);
     return new Workload(wholeNumber('size', size ?? elements, 1, MAX_BENCH_SIZE), sample);

@@ -59,7 +59,7 @@ export class Bus {
   private awaitsAnswerSince: number | undefined;
 
   constructor(private readonly connection: Connection) {
-    connection.client.on('end', () => this.drop());
+    connection.onEnd(() => this.drop());
   }
 
   /** Returns the function that ends it. */
@@ -81,8 +81,7 @@ export class Bus {
   subscribe(name: Bytes): Promise<void> | undefined {
     const channel = this.channels.get(name);
     if (!channel || channel.subscribing) return channel?.subscribing;
-    if (performance.now() - this.lostAt < RETRY_MS || this.connection.client.status === 'end')
-      return undefined;
+    if (performance.now() - this.lostAt < RETRY_MS || this.connection.hasEnded) return undefined;
     const subscriber = (this.subscriber ??= this.connect());
     if (!subscriber) return undefined;
     const request = subscriber.subscribe(toBuffer(name)).catch((error: Error) => {
@@ -136,8 +135,9 @@ export class Bus {
     subscriber?.on('error', () => undefined);
     subscriber?.on('close', () => this.subscriber === subscriber && this.drop());
     subscriber?.on('messageBuffer', (name, message) => {
-      for (const listener of this.channels.get(toBytes(name))?.listeners ?? [])
+      for (const listener of this.channels.get(toBytes(name))?.listeners ?? []) {
         listener.deref()?.onMessage(toBytes(message));
+      }
     });
     return subscriber;
   }

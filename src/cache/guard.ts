@@ -86,8 +86,9 @@ export class Guard {
       if (isTesting(node)) throw unavailable('is not answering');
       const late = (): Error => unavailable('did not answer in time');
       const reply = node.breaker.execute(() => withDeadline(send(), ms, late));
-      if (isTesting(node))
+      if (isTesting(node)) {
         node.test = withDeadline(reply, ms * TEST_SHARE_OF_WAIT, late).catch(() => undefined);
+      }
       return await reply;
     } catch (error) {
       throw isBrokenCircuitError(error) ? unavailable('is not answering') : error;

@@ -29,8 +29,9 @@ export class HeavyKeeper {
         if (count === 0) this.fingerprints[bucket] = fingerprint;
         else left = this.wearDown(bucket, count, left);
       }
-      if (this.fingerprints[bucket] === fingerprint)
+      if (this.fingerprints[bucket] === fingerprint) {
         estimate = Math.max(estimate, (this.counts[bucket]! += left));
+      }
     }
     this.rank(id, weight, estimate);
   }

@@ -1,12 +1,13 @@
+import { connectionOf } from '../adapters/connection-of';
 import { describe, invalidArgument, list, onlyKnownOptions, wholeNumber } from '../arguments';
 import { hasCode, KeyshardError, messageOf } from '../errors';
 import { type Bytes, toBytes, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
-import { Connection } from '../redis/connection';
+import type { Connection } from '../redis/connection';
 import { explain, explained } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
-import { inTurn, type Manner, WRITE } from '../redis/turns';
+import { inTurn, type Manner, WRITE } from '../execute/turns';
 import { observed } from '../structures/values';
 import { type Audit, audit } from './audit';
 import { CacheKeys } from './cache-keys';
@@ -79,7 +80,7 @@ export class HotCache<T = unknown> {
     private readonly options: HotCacheOptions<T>,
   ) {
     const tuning = (this.tuning = tuningOf(options));
-    const connection = (this.connection = Connection.of(client));
+    const connection = (this.connection = connectionOf(client));
     this.name = connection.fullKey(name);
     const guard = guardOf(connection);
     this.codec = new EntryCodec(this.name, options);
@@ -106,8 +107,9 @@ export class HotCache<T = unknown> {
       options === undefined
         ? this.local.entries.get(typeof id === 'number' ? String(id) : (id as string))
         : undefined;
-    if (entry?.shared === undefined || entry.freshUntil <= performance.now())
+    if (entry?.shared === undefined || entry.freshUntil <= performance.now()) {
       return this.getAnswer(id, options).then(({ value }) => value);
+    }
     this.countLocalHit(entry);
     return entry.shared;
   }
@@ -133,11 +135,12 @@ export class HotCache<T = unknown> {
   /** Stores a value, or null for "not found", and tells every process. Rejects if Redis was not reached. */
   async set(id: CacheId, value: T | null, options: { ttlMs?: number } = {}): Promise<void> {
     onlyKnownOptions('set', options, ['ttlMs']);
-    if (value === undefined)
+    if (value === undefined) {
       throw new KeyshardError(
         'INVALID_VALUE',
         `undefined cannot be stored. Use null for "not found", or invalidate().`,
       );
+    }
     const [text, ttlMs] = [
       this.usable(id),
       wholeNumber('ttlMs', options.ttlMs ?? this.tuning.ttlMs, 1, 1e12),
@@ -184,11 +187,12 @@ export class HotCache<T = unknown> {
   async pin(cacheId: CacheId, forMs = DEFAULT_PIN_MS): Promise<void> {
     const id = this.usable(cacheId);
     await this.exchangeNow([id, wholeNumber('forMs', forMs, 1, 1e11)]);
-    if (!this.routes.all.has(id))
+    if (!this.routes.all.has(id)) {
       throw new KeyshardError(
         'TOO_LARGE',
         `${this.codec.labelOf(id)} was not pinned: this cache already has ${MAX_ROUTES} routes.`,
       );
+    }
   }
 
   async unpin(id: CacheId): Promise<void> {

@@ -48,14 +48,16 @@ export class NodeLimit {
     };
     this.allowances.set(node.address, allowance);
     for (;;) {
-      if (performance.now() >= allowance.until)
+      if (performance.now() >= allowance.until) {
         Object.assign(allowance, { tokens: 0, granted: 0, isExhausted: false });
+      }
       if (allowance.tokens > 0) return void allowance.tokens--;
-      if (allowance.isExhausted)
+      if (allowance.isExhausted) {
         throw new KeyshardError(
           'RATE_LIMITED',
           `${node.address} has had its ${this.perSecond} reads this second. Raise nodeLimit, or localTtlMs.`,
         );
+      }
       await (allowance.asking ??= this.ask(node.slot, allowance, waitMs).finally(
         () => (allowance.asking = undefined),
       ));

@@ -102,8 +102,9 @@ export function tuningOf<T>(options: HotCacheOptions<T>): Tuning {
       'load or loadMany is required, and they, fallback, onEvent and onProblem must be functions.',
     );
   }
-  if (!(sampleRate > 0 && sampleRate <= 1))
+  if (!(sampleRate > 0 && sampleRate <= 1)) {
     throw invalidArgument('sampleRate must be above 0 and at most 1.');
+  }
   const entries = Object.entries(RANGES).map(([name, [byDefault, min, max]]) => [
     name,
     wholeNumber(name, options[name as keyof Tuning] ?? byDefault, min, max),

@@ -40,8 +40,12 @@ export class Reporter {
     this.telemetry.settle();
     this.coherence.check();
     const reads = this.sketch?.take() ?? [];
-    if (this.isExchanging || (reads.length === 0 && performance.now() - this.exchangedAt < QUIET_EXCHANGE_MS))
+    if (
+      this.isExchanging ||
+      (reads.length === 0 && performance.now() - this.exchangedAt < QUIET_EXCHANGE_MS)
+    ) {
       return;
+    }
     [this.isExchanging, this.exchangedAt] = [true, performance.now()];
     // Reads do not depend on this, and meet any failure themselves.
     void this.routes

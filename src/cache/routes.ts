@@ -175,12 +175,13 @@ export class Routes {
       most === 0 &&
       tuning.maxReplicas > 0 &&
       (report.pin || report.reads.some(([, count]) => count >= tuning.hotThreshold))
-    )
+    ) {
       void warnIfShardsAreHidden(
         connection,
         keys.shared,
         'HotCache cannot spread replicas of a hot key. Its local tier still works.',
       );
+    }
     const args: Arg[] = [
       tuning.hotThreshold,
       most,
@@ -195,8 +196,9 @@ export class Routes {
     if (!flat) return;
     [this.revision, this.routes] = [revision, new Map<string, Route>()];
     for (let i = 0; i < flat.length; i += 2) {
-      if (flat[i]!.startsWith('='))
+      if (flat[i]!.startsWith('=')) {
         this.routes.set(toText(flat[i]!).slice(1), JSON.parse(flat[i + 1]!) as Route);
+      }
     }
   }
 }

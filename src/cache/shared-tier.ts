@@ -148,8 +148,7 @@ export class SharedTier {
     this.sawVersion(id, Number(version));
     const outdate = (slot: number): Promise<unknown> =>
       this.run(scripts.writeReplica, this.keys.replica(id, slot), [version, '', 0, 0]);
-    const lacksRoutes =
-      isWrite && isNew && this.connection.client.isCluster && !(await this.routes.isRecent());
+    const lacksRoutes = isWrite && isNew && this.connection.isCluster && !(await this.routes.isRecent());
     // Every slot that could hold one is told then. Few of them do, so one that fails is no reason to reject.
     if (lacksRoutes) await Promise.allSettled(this.routes.possibleSlotsOf(id).map(outdate));
     const slots = [...new Set([...listed.map(Number), ...this.routes.slotsOf(id)])];

@@ -94,8 +94,9 @@ export class Source {
       if (hasCode(error, 'RATE_LIMITED')) throw error;
       this.noteError(error);
       fetchOptions.signal?.throwIfAborted();
-      if (fetchOptions.standIn !== undefined)
+      if (fetchOptions.standIn !== undefined) {
         return { ...this.fetched(fetchOptions.standIn, fetchOptions, 'blindly'), tier: 'stale' };
+      }
       return joined(this.withoutRedis, id, async () =>
         this.fetched(await this.load(id, fetchOptions), fetchOptions, 'blindly'),
       );
@@ -103,8 +104,9 @@ export class Source {
     if (typeof answer !== 'string') return { ...answer, mayKeep: 'yes' };
 
     const holder = answer;
-    if (holder === token)
+    if (holder === token) {
       return joined(this.underLease, token, () => this.loadAndStore(id, token, fetchOptions));
+    }
     const again = async (pollMs: number): Promise<Fetched> => {
       await sleep(pollMs, undefined, { ref: !fetchOptions.signal });
       return this.fetch(

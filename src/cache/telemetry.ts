@@ -53,21 +53,24 @@ function registerInstruments(): void {
   const topKeys = meter.createObservableGauge('keyshard.cache.top_keys');
 
   const observe = (result: BatchObservableResult, cache: string, stats: CacheStats): void => {
-    for (const [tier, count] of Object.entries({ ...stats.hits, loader: stats.misses }))
+    for (const [tier, count] of Object.entries({ ...stats.hits, loader: stats.misses })) {
       result.observe(reads, count, { cache, tier });
+    }
     for (const [of, count] of Object.entries({
       load: stats.loadErrors,
       redis: stats.redisErrors,
       read: stats.failures,
-    }))
+    })) {
       result.observe(errors, count, { cache, of });
+    }
     result.observe(loads, stats.loads, { cache });
     result.observe(degraded, stats.degraded, { cache });
     result.observe(duration, stats.p95Ms, { cache, quantile: '0.95' });
     result.observe(duration, stats.p99Ms, { cache, quantile: '0.99' });
     // By rank, since an SDK keeps every series that it has ever been given.
-    for (let rank = 1; rank <= SHOWN_KEYS; rank++)
+    for (let rank = 1; rank <= SHOWN_KEYS; rank++) {
       result.observe(topKeys, stats.topKeys[rank - 1]?.count ?? 0, { cache, rank });
+    }
   };
   const observeAll = (result: BatchObservableResult): void => {
     for (const reference of reported) {

@@ -51,8 +51,9 @@ function parseQuery(query: string | undefined, known: string[]): Partial<Record<
     .split('&')
     .filter(Boolean)
     .map((pair) => pair.split(/=(.*)/s) as [string, string?]);
-  if (pairs.some(([name]) => !known.includes(name)))
+  if (pairs.some(([name]) => !known.includes(name))) {
     throw malformed(`has a ?parameter other than ${known.join(', ')}`);
+  }
   return Object.fromEntries(pairs.map(([name, value]) => [name, decode(value)]));
 }
 
@@ -70,7 +71,7 @@ function parseDatabase(...given: (string | undefined)[]): number | undefined {
 
 export function parseAddress(url: string): Address {
   const [, login, socket, socketQuery] = SOCKET.exec(url.trim()) ?? [];
-  if (socket)
+  if (socket) {
     return {
       endpoints: [],
       path: decode(socket),
@@ -78,6 +79,7 @@ export function parseAddress(url: string): Address {
       ...parseLogin(login),
       db: parseDatabase(parseQuery(socketQuery, ['db']).db),
     };
+  }
 
   const [, tls, isSentinel, credentials, hosts, path = '', query] = ADDRESS.exec(url.trim()) ?? [];
   if (!hosts) throw malformed('is not valid');

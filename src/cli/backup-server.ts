@@ -26,8 +26,9 @@ async function checkHeader(path: string): Promise<void> {
   } catch (error) {
     throw invalidArgument(`Cannot read ${path}: ${(error as Error).message}`);
   }
-  if (!/^(REDIS\d{4}|VALKEY\d{3})/.test(header))
+  if (!/^(REDIS\d{4}|VALKEY\d{3})/.test(header)) {
     throw invalidArgument(`${path} is not an RDB file. If it is compressed, unpack it first.`);
+  }
 }
 
 async function launch(programs: string[], folder: string): Promise<ChildProcess> {
@@ -48,8 +49,9 @@ async function launch(programs: string[], folder: string): Promise<ChildProcess>
         () => true,
         () => false,
       )
-    )
+    ) {
       return child;
+    }
   }
   throw invalidArgument(
     `--rdb needs a Redis server on this machine, and ${programs.join(' or ')} could not be started. Install one, or pass --redis-server <path>.`,

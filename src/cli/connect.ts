@@ -83,8 +83,9 @@ async function open(client: Client): Promise<void> {
   client.on('error', (error: Error & { lastNodeError?: Error }) => (cause ??= error.lastNodeError ?? error));
   await client.connect().catch((error: unknown) => (cause ??= error));
   // A failed SELECT is only an event too, and would leave the client in database 0.
-  if (cause !== undefined && (client.status !== 'ready' || (cause as Error).name === 'ReplyError'))
+  if (cause !== undefined && (client.status !== 'ready' || (cause as Error).name === 'ReplyError')) {
     throw cause as Error;
+  }
 }
 
 async function greet(client: Redis): Promise<Record<string, unknown>> {
@@ -114,11 +115,13 @@ export async function connect(
   const establish = async (first: Redis): Promise<void> => {
     await open(first);
     const { mode, role, version } = await greet(first);
-    if (parseInt(String(version), 10) < 7)
+    if (parseInt(String(version), 10) < 7) {
       throw new Error(`keyshard needs Redis 7.0 or later, and this is ${String(version)}`);
+    }
     if (mode === 'sentinel') throw new Error('it is a Sentinel; use redis+sentinel://host:port/name');
-    if (mode !== 'cluster' && role !== 'master' && !takesReplica)
+    if (mode !== 'cluster' && role !== 'master' && !takesReplica) {
       throw new Error("it is a replica; give the primary's address");
+    }
     if (mode !== 'cluster') return;
     if (address.path) throw new Error('it is a node of a cluster; give its host and port');
     first.disconnect();

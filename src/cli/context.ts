@@ -27,8 +27,9 @@ export class Context<Flags extends object = object> {
   constructor(readonly flags: Flags & CommonFlags) {}
 
   get address(): Address {
-    if (!this.flags.url)
+    if (!this.flags.url) {
       throw invalidArgument('Say which Redis: pass --url redis://host:port, or set REDIS_URL.');
+    }
     return parseAddress(this.flags.url);
   }
 
@@ -64,8 +65,9 @@ export class Context<Flags extends object = object> {
   async confirm(plan: readonly string[]): Promise<void> {
     printLines(this.flags.json ? process.stderr : process.stdout, plan);
     if (this.flags.yes) return;
-    if (!process.stdin.isTTY || !process.stderr.isTTY)
+    if (!process.stdin.isTTY || !process.stderr.isTTY) {
       throw invalidArgument('Nothing was changed. Pass --yes to go ahead without a terminal.');
+    }
     const terminal = createInterface({ input: process.stdin, output: process.stderr });
     const closed = new Promise<string>((resolve) => terminal.once('close', () => resolve('')));
     const answer = await Promise.race([terminal.question('Go ahead? [y/N] ').catch(() => ''), closed]);

@@ -58,8 +58,9 @@ function createProgram(): Command {
     addBench,
     addDelete,
     addProxy,
-  ])
+  ]) {
     add(program);
+  }
   return program;
 }
 

@@ -28,10 +28,12 @@ function nobodySeen(ms: number): string {
 export function describeSplitPlan(plan: SplitPlan): string[] {
   const { key, type, action, fromShards, shards, forecast } = plan;
   const subject = `${type} ${show(key)}`;
-  if (action === 'none')
+  if (action === 'none') {
     return [`The ${subject} is already ${shards === 1 ? '' : 'in '}${layoutName(shards)}. Nothing to do.`];
-  if (action === 'create')
+  }
+  if (action === 'create') {
     return [`The ${subject} does not exist. Create it empty, in ${layoutName(shards)}.`];
+  }
   if (!forecast) return [`Resume the move of the ${subject}, to ${layoutName(shards)}.`];
 
   const { elements, fullestShard, bytesNow, bytesDuring, bytesAfter, nodes } = forecast;

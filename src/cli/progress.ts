@@ -25,8 +25,9 @@ export class ProgressDisplay {
   readonly onProgress = (progress: Progress, subject?: string): void => {
     const text = `${subject ? `${subject}: ` : ''}${describeProgress(progress)}`;
     if (process.stderr.isTTY) return this.draw(progress, text);
-    if ((subject || progress.stage === this.stage) && performance.now() - this.printedAt < LINE_EVERY_MS)
+    if ((subject || progress.stage === this.stage) && performance.now() - this.printedAt < LINE_EVERY_MS) {
       return;
+    }
     [this.stage, this.printedAt] = [progress.stage, performance.now()];
     printLines(process.stderr, [text]);
   };

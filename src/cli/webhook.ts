@@ -42,6 +42,7 @@ export async function sendWebhook(
     ),
     (error: Error) => (error.cause as NodeJS.ErrnoException | undefined)?.code ?? error.name,
   );
-  if (problem)
+  if (problem) {
     throw new KeyshardError('UNAVAILABLE', `The webhook at ${url.host} was not delivered: ${problem}.`);
+  }
 }

@@ -33,18 +33,19 @@ export async function runOnCluster<Raw>(
   const { request, call: first } = steps.find(({ call }) => call) as Required<Step<Raw>>;
   const calls = steps.flatMap(({ call }) => (call?.layout === first.layout ? [call] : []));
   const onField = calls.filter(({ fields }) => fields.length > 0);
-  if (calls.length < steps.length || !isOnOneField(calls.map(({ fields }) => fields)) || hasWatch)
+  if (calls.length < steps.length || !isOnOneField(calls.map(({ fields }) => fields)) || hasWatch) {
     throw refused(
       request.name,
       first.layout.key.name,
       'can share a transaction on a cluster only with commands on the same field, and TTL commands on that key',
     );
+  }
 
   const results: (Raw | Error)[] = [];
   for (const call of calls) {
-    if (onField.length > 1 && call === onField[0])
+    if (onField.length > 1 && call === onField[0]) {
       for (const result of await runOnOneShard(session, onField)) results.push(result);
-    else if (onField.length === 1 || call.fields.length === 0) results.push(await runByItself(wire, call));
+    } else if (onField.length === 1 || call.fields.length === 0) results.push(await runByItself(wire, call));
   }
   return wire.list(results);
 }
@@ -70,8 +71,9 @@ async function runOnOneShard<Raw>(
     // A shard that refuses one refuses all.
     if (isRefusal(items[0])) throw items[0] as Error;
     const results: (Raw | Error)[] = [];
-    for (const [at, replies] of sharedOut(items, pieces).entries())
+    for (const [at, replies] of sharedOut(items, pieces).entries()) {
       results.push(await resultOf(wire, calls[at]!, plans.get(calls[at]!)!, replies));
+    }
     return results;
   });
 }

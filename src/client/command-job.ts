@@ -55,8 +55,9 @@ function assertSetMayReplace(args: Words, key: Bytes): void {
     const option = optionAt(args, at);
     if (SET_READS.has(option)) throw new CommandError(WRONG_TYPE);
     if (SET_EXPIRIES.has(option)) at += 1;
-    else if (!SET_FLAGS.has(option))
+    else if (!SET_FLAGS.has(option)) {
       throw new Unsupported('SET', key, 'cannot run on it with an option that keyshard does not know');
+    }
   }
 }
 
@@ -123,12 +124,13 @@ export class CommandJob<Raw> implements Job {
       if (
         leavesScope(name, args, session.scope) &&
         whereaboutsIn(await deleteIfEmpty(new StoredKey(caller.connection, args[0]!)))
-      )
+      ) {
         throw new Unsupported(
           name,
           args[0]!,
           `would give it the name ${quoted(args[1]!)}, which is not among the keys that may be sharded`,
         );
+      }
       return request.answer(wire.encode(await call.run(), call.shape));
     }
     const now = await fanOutOver(layouts, ({ key }) =>
@@ -136,10 +138,11 @@ export class CommandJob<Raw> implements Job {
     );
     const sharded = now.filter(whereaboutsIn);
     if (sharded.length === 0) throw staleLayout();
-    if (name === 'MEMORY')
+    if (name === 'MEMORY') {
       return request.answer(
         wire.encode(await memoryUsage(sharded[0]!, argumentsOf(request).slice(2)), 'integer'),
       );
+    }
     if (ON_UNSHARDED_TYPES.has(name)) {
       request.markSurviving();
       return request.answer(await request.send());
@@ -211,8 +214,9 @@ export class CommandJob<Raw> implements Job {
       return request.send().catch(again);
     }
     if (failure) throw failure;
-    if (this.wouldWaitInVain && !(reply instanceof Error) && wire.decode(reply) === null)
+    if (this.wouldWaitInVain && !(reply instanceof Error) && wire.decode(reply) === null) {
       throw new Unsupported(request.name, keys[0]!, 'cannot wait for its first member');
+    }
     return reply;
   }
 }

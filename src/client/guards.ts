@@ -119,8 +119,9 @@ export async function sendIfExpected<Raw>(
   if (items) return isCluster ? replies.with(-1, wire.list(items.slice(1))) : replies;
   if (![verdict, probe, last].some((reply) => reply instanceof Error && isSlotMigrating(reply))) {
     if (!(verdict instanceof Error) && Number(wire.decode(verdict as Raw)) === 0) throw staleLayout();
-    if (!(last instanceof Error) && !hasWatch && (await hasChanged(connection, expected)))
+    if (!(last instanceof Error) && !hasWatch && (await hasChanged(connection, expected))) {
       throw staleLayout();
+    }
     return replies;
   }
   if (hasWatch) throw staleLayout();

@@ -1,13 +1,13 @@
-import { peekLayout, type Whereabouts, whereaboutsIn } from '../collections/layout-cache';
+import { NOT_LOADED, peekLayout, type Whereabouts, whereaboutsIn } from '../collections/layout-cache';
 import { LiveKey } from '../collections/live-key';
-import { asRedisWould, ON_PLAIN } from '../commands/execute';
+import { asRedisWould, ON_PLAIN } from '../execute/execute';
 import type { Layout } from '../layout/stored-key';
 import { RELOAD } from '../protocol/lua';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
-import { Lane, type Turn } from '../redis/turns';
+import { Lane, type Turn } from '../execute/turns';
 import { Unsupported } from './request';
 
 export type Places = Map<Bytes, Whereabouts>;
@@ -87,18 +87,19 @@ export class JobRun {
     if (this.isNative) return ON_PLAIN;
     const { connection, job } = this;
     const layout = job.mayOverlap && this.refusal === undefined ? peekLayout(connection, job.keys[0]!) : null;
-    this.overlapsOn = layout?.manifest.phase === 'rest' ? layout : undefined;
+    this.overlapsOn = layout !== NOT_LOADED && layout?.manifest.phase === 'rest' ? layout : undefined;
     return this.overlapsOn?.manifest;
   }
 
   startShare(): void {
     if (--this.waiting > 0) return;
     if (this.overlapsOn) return this.runOverlapping(this.overlapsOn);
-    if (!this.isNative)
+    if (!this.isNative) {
       return void this.runAlone().then(
         () => this.end(false),
         (error: unknown) => this.fail(error),
       );
+    }
     this.job.onPlain().then(
       () => this.end(true),
       (error: unknown) => (this.job.mayBeFence(error) ? this.sendBack(error) : this.fail(error)),
@@ -132,10 +133,13 @@ export class JobRun {
     const { connection, job } = this;
     for (let plainRefusals = Number(this.refusal !== undefined); ;) {
       const keys = job.keys.map((name) => new LiveKey(connection, name));
-      const isFresh = this.refusal !== undefined || keys.some((key) => key.peek() === undefined);
+      const isFresh = this.refusal !== undefined || keys.some((key) => key.peek() === NOT_LOADED);
       const layouts = isFresh ? await fanOutOver(keys, (key) => key.reload(), 256) : undefined;
       const places: Places = new Map(
-        keys.map((key, at) => [key.name, layouts ? whereaboutsIn(layouts[at]!) : (key.peek() ?? null)]),
+        keys.map((key, at) => [
+          key.name,
+          layouts ? whereaboutsIn(layouts[at]!) : (key.peek() as Whereabouts),
+        ]),
       );
       const isPlain = [...places.values()].every((place) => place === null);
       if (isPlain && plainRefusals > 0 && this.refusalStands(layouts!, plainRefusals)) throw this.refusal;

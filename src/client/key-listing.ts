@@ -46,8 +46,9 @@ export async function listKeysAsPlain<Raw>(
       if (
         name !== undefined &&
         (name === drawn || Number(await session.caller.connection.call('EXISTS', name)) === 1)
-      )
+      ) {
         return wire.encode(name, 'text');
+      }
     }
     return wire.encode(null, 'text');
   }

@@ -54,8 +54,9 @@ export function pipelineRouting(
       !commands.every(
         ({ name, args }) => /^(multi|exec)$/.test(name) || router.letsPass({ name: keywordOf(name), args }),
       )
-    )
+    ) {
       return false;
+    }
     return commands.some(({ name }) => name === 'multi')
       ? !router.session.watches.isAny
       : !(client.isCluster && spansNodes(pipeline, wire));
@@ -67,10 +68,11 @@ export function pipelineRouting(
     let isSent = false;
     pipeline.exec = (...args) => {
       // A cluster's own pipeline calls this again after a redirect.
-      if (!isSent)
+      if (!isSent) {
         [pipeline.redis, pipeline.isCluster] = staysAsItIs(pipeline)
           ? [client, client.isCluster]
           : [collector, false];
+      }
       const result = exec.apply(pipeline, args);
       isSent ||= result !== pipeline;
       flush();

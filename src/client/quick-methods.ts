@@ -28,8 +28,9 @@ export function quickMethodsFor(client: RedisClient): ReadonlyMap<unknown, Metho
     if (!String(usual).includes('showFriendlyErrorStack')) continue;
     methods.set(usual, function (...args) {
       const { keyPrefix, enableAutoPipelining, showFriendlyErrorStack } = this.options;
-      if (enableAutoPipelining || showFriendlyErrorStack || !args.every(isSimple))
+      if (enableAutoPipelining || showFriendlyErrorStack || !args.every(isSimple)) {
         return usual.apply(this, args);
+      }
       return this.sendCommand(new Command(name, alreadyFlat(args), { keyPrefix, replyEncoding: 'utf8' }));
     });
   }

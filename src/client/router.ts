@@ -1,12 +1,12 @@
 import { peekLayout, rememberedCreation } from '../collections/layout-cache';
 import { isOwnCursor } from '../collections/scan';
-import { ON_PLAIN, submit } from '../commands/execute';
+import { ON_PLAIN, submit } from '../execute/execute';
 import { CommandError } from '../commands/parsing';
 import { collectorOf } from '../protocol/collector/collector';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { slotOf } from '../redis/slots';
-import { Lane } from '../redis/turns';
+import { Lane } from '../execute/turns';
 import { CommandJob, leavesScope, type Session } from './command-job';
 import { LISTS_KEYS, SCANS_A_KEY } from './command-lists';
 import { Holds } from './holds';
@@ -106,31 +106,36 @@ export class Router<Raw> {
   private dispatch(request: Request<Raw>, traits: Traits, isExecAhead: boolean): void {
     const { name } = request;
     const { session, holds } = this;
-    if (this.transaction || (name === 'MULTI' && request.args.length === 0))
+    if (this.transaction || (name === 'MULTI' && request.args.length === 0)) {
       return this.queue(request, isExecAhead);
+    }
     // It may read the key of any other call, so it runs alone.
-    if (traits.isSort && isPatternSort(request, session.scope))
+    if (traits.isSort && isPatternSort(request, session.scope)) {
       return holds.whenIdle(() =>
         this.holdUntil(runPatternSort(session, request), (reply) => request.answer(reply)),
       );
-    if (traits.isBarrier)
+    }
+    if (traits.isBarrier) {
       return LISTS_KEYS.has(name)
         ? holds.when(
             () => holds.underWay === this.listings,
             () => this.listKeys(request),
           )
         : holds.whenIdle(() => (name === 'RESET' && session.watches.forget(), request.passThrough()));
+    }
     // The EXEC of an earlier transaction may not have left yet, and would use it up.
-    if (name === 'WATCH' && this.transactions > 0)
+    if (name === 'WATCH' && this.transactions > 0) {
       return holds.when(
         () => this.transactions === 0,
         () => this.route(request),
       );
-    if (this.meetsPin([request]))
+    }
+    if (this.meetsPin([request])) {
       return holds.when(
         () => !this.meetsPin([request]),
         () => this.route(request),
       );
+    }
     const keys = session.scope.keysOf(request, traits);
     if (keys.length > 0) return this.onKeys(request, traits, keys);
     if (name === 'WATCH') session.watches.add(allKeysOf(request));
@@ -156,8 +161,9 @@ export class Router<Raw> {
       mayBeNative &&
       requests[0]!.name === 'MGET' &&
       inScope.every((key) => Lane.isOpen(connection, key, ON_PLAIN))
-    )
+    ) {
       return undefined;
+    }
     return mayBeNative ? all : all.filter((key) => !this.session.scope.includes(key));
   }
 
@@ -218,8 +224,9 @@ export class Router<Raw> {
     open.requests.push(request);
     if (isExecAhead) return;
     // DISCARD would end a WATCH, and a cluster has no one server to ask.
-    if (session.watches.isAny || session.caller.connection.client.isCluster)
+    if (session.watches.isAny || session.caller.connection.isCluster) {
       return request.answer(status(wire, 'QUEUED'));
+    }
     // A user who may not send MULTI has just had the command run, as in Redis. It must not run again.
     this.askServer(
       open,
@@ -233,12 +240,13 @@ export class Router<Raw> {
   private refuseInside(open: OpenTransaction<Raw>, request: Request<Raw>): void {
     const { watches } = this.session;
     const { name } = request;
-    if (watches.isAny)
+    if (watches.isAny) {
       return request.answer(
         new CommandError(
           name === 'MULTI' ? 'ERR MULTI calls can not be nested' : 'ERR WATCH inside MULTI is not allowed',
         ),
       );
+    }
     this.askServer(open, request, 'EXEC', ([, , outcome]) => outcome instanceof Error);
   }
 
@@ -294,13 +302,15 @@ export class Router<Raw> {
       );
       return void verdicts.then((refused) => ((isDoomed = refused.includes(true)), end()));
     }
-    if (open.requests.some((request) => isPatternSort(request, this.session.scope)))
+    if (open.requests.some((request) => isPatternSort(request, this.session.scope))) {
       return this.holds.whenIdle(() => this.execWithSorts(open, exec));
-    if (this.meetsPin(open.requests))
+    }
+    if (this.meetsPin(open.requests)) {
       return this.holds.when(
         () => !this.meetsPin(open.requests),
         () => this.exec(open, exec),
       );
+    }
     const { session } = this;
     const requests = [...open.requests, exec];
     const keys = [

@@ -83,8 +83,9 @@ async function findingEmpty(layout: Layout, calls: StageableCall[]): Promise<Set
     const isOnTtl = call.fields.length === 0;
     const wouldNotice = isOnTtl || (call.change === 'adds' && removed.size > 0);
     const mayBeEmpty = added.size === 0;
-    if (wouldNotice && mayBeEmpty && (scriptSeesEmptiness(layout) || (await holdsOnly(layout, removed))))
+    if (wouldNotice && mayBeEmpty && (scriptSeesEmptiness(layout) || (await holdsOnly(layout, removed)))) {
       found.add(call);
+    }
     for (const field of call.fields) {
       if (call.change === 'adds') added.add(field);
       else if (call.change === 'removes') {
@@ -99,8 +100,9 @@ async function findingEmpty(layout: Layout, calls: StageableCall[]): Promise<Set
 async function stageAfterLosingTtl(call: StageableCall, layout: Layout): Promise<Staged> {
   const key = new LiveKey(layout.key.connection, layout.key.name);
   // On a cluster the fence is not on the shard's node.
-  if (key.connection.obeysSlots)
+  if (key.connection.obeysSlots) {
     return changeTtl(key, PERSIST).then(() => call.staging.stage(layout, 'always'));
+  }
   const [first, own] = await Promise.all([
     ttlStaging(key, PERSIST, 0).stage(layout, scriptSeesEmptiness(layout) ? 'if empty' : 'always'),
     call.staging.stage(layout, 'always'),

@@ -1,8 +1,8 @@
 import type { Collection } from '../collections/collection';
 import { deleteIfEmpty } from '../collections/emptiness';
-import { peekLayout, reloadLayout } from '../collections/layout-cache';
+import { NOT_LOADED, peekLayout, reloadLayout } from '../collections/layout-cache';
 import { collectionAt } from '../commands/command';
-import { submit } from '../commands/execute';
+import { submit } from '../execute/execute';
 import { prepare, typeOfCommand } from '../commands/table';
 import { hasCode, messageOf } from '../errors';
 import { collectorOf } from '../protocol/collector/collector';
@@ -97,7 +97,7 @@ export class TransactionJob<Raw> implements Job {
     const { caller } = this.session;
     const layout =
       caller.connection.obeysSlots && !this.hasWatch && peekLayout(caller.connection, this.keys[0]!);
-    if (!layout) return false;
+    if (!layout || layout === NOT_LOADED) return false;
     const calls = this.body.map((request) => {
       const [args, { command }] = [argumentsOf(request), traitsOf(request.name)];
       return command && args[0] === layout.key.name
@@ -134,8 +134,9 @@ export class TransactionJob<Raw> implements Job {
   async onSharded(places: Places, overlap?: Overlap): Promise<void> {
     const { caller, wire } = this.session;
     const steps = await this.stepsIn(places);
-    if (caller.connection.obeysSlots)
+    if (caller.connection.obeysSlots) {
       return this.finish(await runOnCluster(this.session, steps, this.hasWatch));
+    }
     const plans = await stageAll(steps.flatMap(({ call }) => (call ? [call] : [])));
     const pieces = steps.map(({ request, call, failure }) =>
       call
@@ -153,8 +154,9 @@ export class TransactionJob<Raw> implements Job {
       !this.hasWatch &&
       replies.at(-1) instanceof Error &&
       replies.some((reply) => caller.connection.learnsOfSlots(reply))
-    )
+    ) {
       throw staleLayout();
+    }
     const outcome = replies.at(-1)!;
     const items = outcome instanceof Error ? null : wire.itemsOf(outcome);
     if (!items) {
@@ -181,11 +183,12 @@ export class TransactionJob<Raw> implements Job {
 
   fail(error: unknown): void {
     // As after any EXEC, no WATCH stays in force.
-    if (this.hasWatch)
+    if (this.hasWatch) {
       this.session.wire
         .request('UNWATCH', [])
         .send()
         .catch(() => undefined);
+    }
     this.finish(error as Error);
   }
 

@@ -1,5 +1,5 @@
 import { reloadLayout } from '../collections/layout-cache';
-import { asRedisWould } from '../commands/execute';
+import { asRedisWould } from '../execute/execute';
 import type { Staged } from '../commands/staging';
 import { hasArity } from '../commands/table';
 import { generationsInUse } from '../layout/manifest';
@@ -73,9 +73,9 @@ export async function endedMeanwhile<Raw>(
   const [found, ended] = [new Set<Layout>(), new Map<Layout, number>()];
   for (const [at, { call }] of steps.entries()) {
     if (!call || ended.has(call.layout)) continue;
-    if (replyLists[at]!.some((reply) => isReplyError(reply, RELOAD)))
+    if (replyLists[at]!.some((reply) => isReplyError(reply, RELOAD))) {
       ended.set(call.layout, found.has(call.layout) ? at : 0);
-    else if (call.fields.length === 0 && replyLists[at]!.length > 0) found.add(call.layout);
+    } else if (call.fields.length === 0 && replyLists[at]!.length > 0) found.add(call.layout);
   }
   await fanOutOver([...ended.keys()], async (layout) => {
     const now = await reloadLayout(layout.key.connection, layout.key.name);

@@ -27,8 +27,9 @@ function standIn<Client extends RedisClient>(
     _autoPipelines: new Map(),
     _runningAutoPipelines: new Set(),
   });
-  for (const name of ON_THE_ORIGINAL)
+  for (const name of ON_THE_ORIGINAL) {
     if (name in client) own[name] = (...args: unknown[]) => methods[name]!(...args);
+  }
   const quickMethods = quickMethodsFor(client);
   return new Proxy(client, {
     get(target, property) {
@@ -44,8 +45,9 @@ function listingNode(node: RedisClient, router: Router<unknown>): RedisClient {
   const wire = new IoredisWire(node);
   const sendCommand = (command: IoredisCall, ...rest: never[]): unknown => {
     const request = new IoredisRequest(wire, command);
-    if (rest[0] || !LISTS_KEYS.has(request.name))
+    if (rest[0] || !LISTS_KEYS.has(request.name)) {
       return (node as unknown as Methods).sendCommand!(command, ...rest);
+    }
     const answer = (reply: unknown): void => request.answer(reply);
     listKeysAsPlain(router.session, request, wire).then(answer, answer);
     return command.promise;
@@ -60,8 +62,9 @@ function listingNode(node: RedisClient, router: Router<unknown>): RedisClient {
 export function withSharding<Client extends RedisClient>(given: Client, options: ShardingOptions): Client {
   const connection = Connection.of(given);
   const client = connection.client as Client;
-  if (client !== given)
+  if (client !== given) {
     throw invalidArgument('This client already comes from withSharding. Give all the keys to one call.');
+  }
   const methods = client as unknown as Methods;
   const wire = new IoredisWire(client);
   const router = new Router(connection, wire, new Scope(options, connection.prefix));

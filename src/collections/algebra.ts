@@ -74,8 +74,9 @@ export async function* combine(combination: Combination): AsyncGenerator<Element
                 rows.map(({ member }) => member),
               );
         rows.forEach((row, at) => row.values.push(found ? found[at]! : row.value));
-        if (found && operation !== 'union')
+        if (found && operation !== 'union') {
           rows = rows.filter((_, at) => (found[at] === null) === (operation === 'diff'));
+        }
       }
       yield rows.map(({ member, values }) => [
         member,
@@ -94,8 +95,9 @@ export async function collect(
   const found = new Map<Bytes, Bytes>();
   let bytes = 0;
   for await (const page of combine(combination)) {
-    for (const [member, score] of page)
+    for (const [member, score] of page) {
       if (found.size < most && !found.has(member)) bytes += (found.set(member, score), member.length);
+    }
     limit(found.size, bytes);
     if (found.size === most) break;
   }

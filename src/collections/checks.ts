@@ -4,7 +4,7 @@ import type { Layout } from '../layout/stored-key';
 import { GONE } from '../protocol/gates';
 import { staleLayout } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
-import type { Trace } from '../redis/command';
+import type { Delivery } from '../redis/command';
 import { isReplyError } from '../redis/failures';
 
 // No fence survives a flush, and a raw DEL leaves none. So calls also check that their key is still there.
@@ -45,8 +45,8 @@ export class TickChecks {
   ofKey(): Check {
     if (this.isUnsent(this.ofTheKey)) return this.ofTheKey;
     const { connection, name, names } = this.layout.key;
-    const request = (trace: Trace): Promise<Bytes> =>
-      connection.send(names.slot, 'GETRANGE', [name, 0, FENCE_START - 1], trace);
+    const request = (delivery: Delivery): Promise<Bytes> =>
+      connection.send(names.slot, 'GETRANGE', [name, 0, FENCE_START - 1], delivery);
     return (this.ofTheKey = this.checkOf(request, (start) =>
       start === this.fenceStart ? 'current' : start.startsWith(FENCE) ? 'changed' : 'gone',
     ));
@@ -55,12 +55,12 @@ export class TickChecks {
   /** On a cluster, a check of the key itself would bring all the traffic back to its node. */
   ofShard(home: Generation, shard: number): Check {
     const { key } = this.layout;
-    if (!key.connection.client.isCluster) return this.ofKey();
+    if (!key.connection.isCluster) return this.ofKey();
     const check = this.ofGates[shard];
     if (this.isUnsent(check)) return check;
     const { slot, gate } = key.names.shardKeys(home, shard);
-    const request = (trace: Trace): Promise<[Bytes | null]> =>
-      key.connection.send(slot, 'HMGET', [gate, 'deadline' as Bytes], trace);
+    const request = (delivery: Delivery): Promise<[Bytes | null]> =>
+      key.connection.send(slot, 'HMGET', [gate, 'deadline' as Bytes], delivery);
     return (this.ofGates[shard] = this.checkOf(request, ([mark]) => verdictOfGate(mark)));
   }
 
@@ -70,7 +70,10 @@ export class TickChecks {
     );
   }
 
-  private checkOf<Reply>(send: (trace: Trace) => Promise<Reply>, judge: (reply: Reply) => Verdict): Check {
+  private checkOf<Reply>(
+    send: (delivery: Delivery) => Promise<Reply>,
+    judge: (reply: Reply) => Verdict,
+  ): Check {
     const check: Check = {
       verdict: undefined,
       tick: this.layout.key.connection.ticks,

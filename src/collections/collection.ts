@@ -10,7 +10,7 @@ import { joiningRuns, sharingNextRun } from '../redis/shared-runs';
 import { assertCurrent } from './checks';
 import type { Creation } from './creation';
 import { deleteIfEmptied } from './emptiness';
-import type { Whereabouts } from './layout-cache';
+import { NOT_LOADED, type Whereabouts } from './layout-cache';
 import { LiveKey } from './live-key';
 import type { Effect, Placement } from './placement';
 import { placementOf } from './placement-of';
@@ -69,8 +69,9 @@ export class Collection extends LiveKey {
 
   /** After removals that went past `apply`. */
   async deleteIfEmptied(): Promise<void> {
-    const whereabouts = this.peek();
-    if (whereabouts !== null) await deleteIfEmptied(whereabouts ?? (await this.reload()));
+    const known = this.peek();
+    if (known === null) return;
+    await deleteIfEmptied(known === NOT_LOADED ? await this.reload() : known);
   }
 
   /** One client at a time, since all would do the same work. */

@@ -24,8 +24,9 @@ async function stepToRest(layout: Layout): Promise<void> {
   // No old element is left for a failover to lose, so nobody waits for the replicas.
   const barrier = new Barrier(key, undefined, true);
   if (manifest.phase === 'closing') await finishClosing(layout, manifest, barrier);
-  else if (manifest.phase === 'reverting')
+  else if (manifest.phase === 'reverting') {
     await finishRevert(layout, new Move(layout, manifest, collectionType(manifest.type)!), barrier);
+  }
 }
 
 async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
@@ -33,8 +34,9 @@ async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
   if (!(await placementOf(layout).isEmpty())) return 'done';
   if (manifest.phase !== 'rest') await stepToRest(layout);
   // A write may come at any moment, so only fences can show that the key is empty.
-  else if (await beginRenewal(layout, manifest.home!, { unlessEmpty: true }))
+  else if (await beginRenewal(layout, manifest.home!, { unlessEmpty: true })) {
     return tended(key).then(() => 'done');
+  }
   return 'again';
 }
 
@@ -65,8 +67,9 @@ export async function deleteIfEmptied(layout: Layout): Promise<void> {
     await placementOf(layout)
       .isEmpty()
       .catch(() => true)
-  )
+  ) {
     await deleteIfEmpty(key, true).catch(() => undefined);
+  }
 }
 
 /** Runs `work` again if a sharded key was in its way that turns out to be empty. For the wrappers of other types. */
@@ -77,8 +80,9 @@ export function onceNameIsFree<Result>(
 ): Promise<Result> {
   return work().catch(async (error: unknown) => {
     const isSharded = hasCode(error, 'WRONG_TYPE') && (await kindOf(connection, key)) === 'sharded key';
-    if (isSharded && restsOnPlain((await deleteIfEmpty(new StoredKey(connection, key))).manifest))
+    if (isSharded && restsOnPlain((await deleteIfEmpty(new StoredKey(connection, key))).manifest)) {
       return work();
+    }
     throw error;
   });
 }

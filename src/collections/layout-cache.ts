@@ -17,6 +17,10 @@ export const LEASE_MS = 2000;
 /** Where a client takes a key to be. Null is the user's own key, whose fence refuses if that is wrong. */
 export type Whereabouts = Layout | null;
 
+/** In place of a key's whereabouts, while its layout has to be loaded first. */
+export const NOT_LOADED = Symbol('not loaded');
+export type NotLoaded = typeof NOT_LOADED;
+
 export function whereaboutsIn(layout: Layout): Whereabouts {
   return restsOnPlain(layout.manifest) ? null : layout;
 }
@@ -52,15 +56,16 @@ class LayoutTracker {
     private readonly trackers: LRUCache<Bytes, LayoutTracker>,
   ) {}
 
-  /** Undefined if it has to be loaded. Starts a refresh beside the caller's command when one is due. */
-  peek(calledAt?: number): Whereabouts | undefined {
+  /** Starts a refresh beside the caller's command when one is due. */
+  peek(calledAt?: number): Whereabouts | NotLoaded {
     const { layout } = this;
-    if (this.isDamaged) return undefined;
+    if (this.isDamaged) return NOT_LOADED;
     if (!layout && !this.recreation) return null;
     const now = performance.now();
-    if (layout && (calledAt ?? now) > this.leaseEndsAt) return undefined;
-    if (now - this.askedAt > REFRESH_MS || this.socketsSeen !== this.key.connection.socketsSeen)
+    if (layout && (calledAt ?? now) > this.leaseEndsAt) return NOT_LOADED;
+    if (now - this.askedAt > REFRESH_MS || this.socketsSeen !== this.key.connection.socketsSeen) {
       this.fetch(true).catch(() => undefined);
+    }
     return layout ?? null;
   }
 
@@ -80,8 +85,9 @@ class LayoutTracker {
     try {
       const layout = await tended(this.key, { impatient, isLazy: true });
       this.socketsSeen = connection.socketsSeen;
-      if (number > this.newestAnswered)
+      if (number > this.newestAnswered) {
         this.leaseEndsAt = askedAt + Math.min(LEASE_MS, layout.ttl?.leftMs ?? Infinity);
+      }
       this.keep(number, layout);
       return layout;
     } catch (error) {
@@ -112,10 +118,10 @@ function trackerFor(connection: Connection, key: Bytes): LayoutTracker {
 }
 
 /**
- * A key counts as plain until it has refused a call. Undefined means that `reloadLayout` is due. A call that has
+ * A key counts as plain until it has refused a call. After NOT_LOADED, `reloadLayout` is due. A call that has
  * waited for that gives the time at which it began to, or a server slower than the lease would never be called.
  */
-export function peekLayout(connection: Connection, key: Bytes, calledAt?: number): Whereabouts | undefined {
+export function peekLayout(connection: Connection, key: Bytes, calledAt?: number): Whereabouts | NotLoaded {
   const trackers = trackersOf(connection);
   const tracker = trackers.size > 0 && trackers.get(key);
   return tracker ? tracker.peek(calledAt) : null;

@@ -80,8 +80,9 @@ async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
       // Some may still take it to be at rest.
       const move = new Move(layout, manifest, collectionType(manifest.type)!);
       const fenced = manifest.phase === 'copying' ? move.frozenLengths() : move.tallies();
-      if (await fenced.catch((error: unknown) => (isRefusal(error) ? undefined : Promise.reject(error))))
+      if (await fenced.catch((error: unknown) => (isRefusal(error) ? undefined : Promise.reject(error)))) {
         return;
+      }
     }
   }
 }
@@ -113,8 +114,9 @@ export async function changeFenceTtl(key: LiveKey, layout: Layout, change: TtlCh
 export async function freeIfReplaced(key: StoredKey): Promise<void> {
   const layout = await key.load();
   const { unfinished } = layout;
-  if (unfinished && unfinished.phase !== 'switching')
+  if (unfinished && unfinished.phase !== 'switching') {
     await beginDeletion({ ...layout, manifest: unfinished });
+  }
   await reloadLayout(key.connection, key.name);
 }
 

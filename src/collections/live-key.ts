@@ -13,6 +13,8 @@ import { slotOf } from '../redis/slots';
 import { createSharded, type Creation } from './creation';
 import { deleteIfEmpty } from './emptiness';
 import {
+  NOT_LOADED,
+  type NotLoaded,
   peekLayout,
   reloadLayout,
   rememberedCreation,
@@ -42,10 +44,10 @@ export class LiveKey {
 
   /** Only a cluster needs it. */
   get slot(): number {
-    return this.connection.client.isCluster ? slotOf(this.name) : 0;
+    return this.connection.isCluster ? slotOf(this.name) : 0;
   }
 
-  peek(calledAt?: number): Whereabouts | undefined {
+  peek(calledAt?: number): Whereabouts | NotLoaded {
     return peekLayout(this.connection, this.name, calledAt);
   }
 
@@ -66,8 +68,8 @@ export class LiveKey {
             if (!isRefusal(error)) throw error;
             return this.afterRefusal(whereabouts, effect).then(attemptAt);
           });
-    const whereabouts = options?.fresh ? undefined : this.peek();
-    if (whereabouts === undefined) return this.reload().then(whereaboutsIn).then(attemptAt);
+    const whereabouts = options?.fresh ? NOT_LOADED : this.peek();
+    if (whereabouts === NOT_LOADED) return this.reload().then(whereaboutsIn).then(attemptAt);
     return attemptAt(whereabouts);
   }
 

@@ -5,7 +5,7 @@ import type { Answers, Move } from '../protocol/move';
 import { withAnswers } from '../protocol/routes';
 import { sum } from '../quantities';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
-import type { Arg, Trace } from '../redis/command';
+import type { Arg, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { fieldsOf, type ScanReply } from '../redis/cursor-walk';
 import type { Piece } from '../redis/script';
@@ -61,8 +61,9 @@ export class Moving implements Placement {
   /** A source's answers never change, so they can be fetched ahead. */
   async stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece> {
     const answers = await this.move.answer(fields);
-    if (command.effect !== 'read')
+    if (command.effect !== 'read') {
       return this.move.stage(answers, { name: command.name, grows: command.effect === 'grow' }, args);
+    }
     return { ...this.move.stage(answers), replyFrom: command.replyFrom as Piece['replyFrom'] };
   }
 
@@ -94,15 +95,15 @@ export class Moving implements Placement {
   }
 
   /** All else that a target holds is in a source too, so only its touched fields are scanned. */
-  async scan(part: number, args: Arg[], trace?: Trace): Promise<ScanReply> {
+  async scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply> {
     const { move, type } = this;
-    if (this.isFrozen(part)) return move.queryFrozen(part, type.scan, args, trace);
+    if (this.isFrozen(part)) return move.queryFrozen(part, type.scan, args, delivery);
     const [next, fields] = await move.queryTarget<ScanReply>(
       part - move.source.shards,
       'TOUCHED',
       'SSCAN',
       args,
-      trace,
+      delivery,
     );
     return [next, type.scanWidth === 1 ? fields : fields.flatMap((field) => [field, NO_BYTES])];
   }

@@ -1,10 +1,11 @@
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { Collection } from './collection';
+import { NOT_LOADED, type NotLoaded } from './layout-cache';
 
 /** For status and plans, which change nothing: it leaves undone what a caller would see to. */
 export class ObservedCollection extends Collection {
-  override peek(): undefined {
-    return undefined;
+  override peek(): NotLoaded {
+    return NOT_LOADED;
   }
 
   override async reload(): Promise<Layout> {

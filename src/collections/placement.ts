@@ -1,7 +1,7 @@
 import type { CollectionType } from '../protocol/collection-types';
 import type { ShardCommand } from '../protocol/lua';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
-import type { Arg, Keyword, Trace } from '../redis/command';
+import type { Arg, Keyword, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import type { ScanReply } from '../redis/cursor-walk';
 import type { Piece } from '../redis/script';
@@ -52,7 +52,7 @@ export interface Placement {
   query<Reply>(part: number, command: ShardCommand, args: Arg[]): Promise<Reply>;
   /** Whether what `query` finds in a part may have changed since. */
   isFrozen(part: number): boolean;
-  scan(part: number, args: Arg[], trace?: Trace): Promise<ScanReply>;
+  scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply>;
   /** What `scan` or `query` found, as it is now. Elements that are gone are left out. */
   current(items: Bytes[]): Element[] | Promise<Element[]>;
   urns(): Promise<Urn[]>;
@@ -60,8 +60,9 @@ export interface Placement {
 
 export function elementsOf(items: Bytes[], width: number): Element[] {
   const elements: Element[] = [];
-  for (let i = 0; i < items.length; i += width)
+  for (let i = 0; i < items.length; i += width) {
     elements.push([items[i]!, width === 2 ? items[i + 1]! : NO_BYTES]);
+  }
   return elements;
 }
 

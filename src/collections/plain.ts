@@ -3,7 +3,7 @@ import type { CollectionType } from '../protocol/collection-types';
 import { type ShardCommand, wordFor } from '../protocol/lua';
 import { writeIfPresent } from '../protocol/resting-scripts';
 import type { Bytes } from '../redis/bytes';
-import type { Arg, Trace } from '../redis/command';
+import type { Arg, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { slotOf } from '../redis/slots';
 import { Shards } from './shards';
@@ -26,7 +26,7 @@ export class Plain extends Shards {
   }
 
   address(): ShardAddress {
-    return { slot: this.connection.client.isCluster ? slotOf(this.name) : 0, data: this.name };
+    return { slot: this.connection.isCluster ? slotOf(this.name) : 0, data: this.name };
   }
 
   send<Reply>(
@@ -34,10 +34,10 @@ export class Plain extends Shards {
     command: ShardCommand,
     args: readonly Arg[] = [],
     grows = false,
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply> {
     const address = this.address();
-    if (!grows || !this.mustExist) return this.sendTo(address, command, args, trace);
+    if (!grows || !this.mustExist) return this.sendTo(address, command, args, delivery);
     const script = writeIfPresent(this.type, command);
     return this.connection.run(script, address.slot, [this.name], [wordFor(command), ...args]);
   }

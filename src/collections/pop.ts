@@ -66,8 +66,9 @@ export function popRandom(set: Collection, count: number): Promise<Element[]> {
     const lengths = await shards.lengths();
     const shares = sharesOf(lengths, left);
     await fanOut(shards.parts, async (shard) => {
-      for (let due = shares[shard]!; due > 0; due -= BATCH_ELEMENTS)
+      for (let due = shares[shard]!; due > 0; due -= BATCH_ELEMENTS) {
         popped.push(...elementsOf(await shards.send(shard, 'SPOP', [Math.min(due, BATCH_ELEMENTS)]), 1));
+      }
     });
     if (shares.some((share, shard) => share > 0 && share === lengths[shard])) await set.deleteIfEmptied();
     return sum(shares) > 0;

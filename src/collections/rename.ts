@@ -44,8 +44,9 @@ async function attempt(
     [from, to].map(({ connection, name }) => tended(new StoredKey(connection, name))),
   )) as [Layout, Layout];
   // Only fences can show that a sharded key is empty, and then the rename is to a plain one.
-  if (ifAbsent && !isAbsent(target))
+  if (ifAbsent && !isAbsent(target)) {
     return restsOnPlain(target.manifest) || !isAbsent(await deleteIfEmpty(target.key)) ? 'taken' : 'again';
+  }
 
   const { manifest } = source;
   if (manifest.phase !== 'rest') return 'moving';
@@ -85,11 +86,12 @@ export async function renameKey(
     if (outcome !== 'moving' && outcome !== 'again') return outcome;
     if (outcome === 'again') continue;
     const key = new StoredKey(from.connection, from.name);
-    if (performance.now() >= giveUpAt)
+    if (performance.now() >= giveUpAt) {
       throw new KeyshardError(
         'MOVE_IN_PROGRESS',
         `${key.label} cannot be renamed until its move ends. See ${key.command('status')}, or raise moveWaitMs.`,
       );
+    }
     await sleep(POLL_MS);
   }
 }

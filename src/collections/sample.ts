@@ -54,8 +54,9 @@ async function allFields(collection: Collection): Promise<Bytes[]> {
 export function randomFields(collection: Collection, count: number): Promise<Bytes[]> {
   const wanted = Math.abs(count);
   return collection.runWhole('read', async (placement) => {
-    if (placement.isPlain && wanted <= BATCH_ELEMENTS)
+    if (placement.isPlain && wanted <= BATCH_ELEMENTS) {
       return placement.query(0, placement.type.random, [count]);
+    }
 
     const urns = await placement.urns();
     const inUrns = sum(urns.map((urn) => urn.size));

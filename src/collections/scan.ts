@@ -26,11 +26,11 @@ export function startWalk(
     ...options
   }: WalkOptions & { match?: Bytes; first?: number; end?: number } = {},
 ): CursorWalk {
-  const read: ReadPage = (part, cursor, count, trace) =>
+  const read: ReadPage = (part, cursor, count, delivery) =>
     placement.scan(
       first + part,
       match === undefined ? [cursor, 'COUNT', count] : [cursor, 'MATCH', match, 'COUNT', count],
-      trace,
+      delivery,
     );
   return new CursorWalk(placement.connection, end - first, placement.type.scanWidth, read, options);
 }
@@ -58,9 +58,9 @@ export class Scan {
       yield await this.collection.runWhole('read', async (placement) => {
         const { tag } = placement;
         // An attempt that was refused has given its page to nobody.
-        if (tag === this.tag)
+        if (tag === this.tag) {
           this.walk!.position = this.walk === walk ? position! : { shard: 0, cursor: START };
-        else {
+        } else {
           this.hasStartedAgain ||= this.walk !== undefined;
           [this.tag, this.walk] = [tag, startWalk(placement)];
         }

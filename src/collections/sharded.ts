@@ -10,7 +10,7 @@ import { dropStray } from '../protocol/resting-scripts';
 import { repeatIfLost, unconfirmedInto } from '../protocol/shard-transfer';
 import { closeShard } from '../protocol/transitions';
 import type { Bytes } from '../redis/bytes';
-import type { Arg, Trace } from '../redis/command';
+import type { Arg, Delivery } from '../redis/command';
 import { outcomeUnknown } from '../redis/failures';
 import type { Piece } from '../redis/script';
 import { assertPassed, type Check, TickChecks, type Verdict } from './checks';
@@ -59,9 +59,9 @@ export class Sharded extends Shards {
     command: ShardCommand,
     args: readonly Arg[] = [],
     _?: boolean,
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply> {
-    const send = (): Promise<Reply> => this.sendTo(this.address(shard), command, args, trace);
+    const send = (): Promise<Reply> => this.sendTo(this.address(shard), command, args, delivery);
     return this.prepare(shard)?.then(send) ?? send();
   }
 
@@ -137,12 +137,9 @@ export class Sharded extends Shards {
 
   /** Whether a gate that is missing should be made: in a cache, and for a key that an earlier release left without. */
   private needsGate({ manifest }: Layout): boolean {
-    if (
-      !this.connection.client.isCluster ||
-      promisesGates(manifest) ||
-      typeof manifest.horizon.at === 'number'
-    )
+    if (!this.connection.isCluster || promisesGates(manifest) || typeof manifest.horizon.at === 'number') {
       return false;
+    }
     // A cluster is flushed node by node, so the key must have outlasted that.
     this.firstDoubtAt ??= performance.now();
     return performance.now() - this.firstDoubtAt >= LEASE_MS;
@@ -161,8 +158,9 @@ export class Sharded extends Shards {
     const layout = await reload();
     if (verdict === 'changed' && isInUse(layout)) {
       // Should this fail, the next call tries again.
-      if (this.needsGate(layout))
+      if (this.needsGate(layout)) {
         await markGate(key, home, shard, liveMark(layout.manifest)).catch(() => undefined);
+      }
       return;
     }
     const { slot, data, gate } = key.names.shardKeys(home, shard);

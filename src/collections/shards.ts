@@ -5,7 +5,7 @@ import { type ShardCommand, wordFor } from '../protocol/lua';
 import { ownCommand } from '../protocol/resting-scripts';
 import { sum } from '../quantities';
 import type { Bytes } from '../redis/bytes';
-import type { Arg, Keyword, Trace } from '../redis/command';
+import type { Arg, Keyword, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import type { ScanReply } from '../redis/cursor-walk';
 import { fanOut } from '../redis/fan-out';
@@ -38,7 +38,7 @@ export abstract class Shards implements Placement {
     command: ShardCommand,
     args?: readonly Arg[],
     grows?: boolean,
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply>;
 
   routeOf(field: Bytes): number {
@@ -79,8 +79,8 @@ export abstract class Shards implements Placement {
     return false;
   }
 
-  scan(part: number, args: Arg[], trace?: Trace): Promise<ScanReply> {
-    return this.send(part, this.type.scan, args, false, trace);
+  scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply> {
+    return this.send(part, this.type.scan, args, false, delivery);
   }
 
   current(items: Bytes[]): Element[] {
@@ -98,11 +98,11 @@ export abstract class Shards implements Placement {
     { slot, data }: ShardAddress,
     command: ShardCommand,
     args: readonly Arg[],
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply> {
-    if (typeof command === 'string') return this.connection.send(slot, command, [data, ...args], trace);
+    if (typeof command === 'string') return this.connection.send(slot, command, [data, ...args], delivery);
     return this.connection
       .run<never>(ownCommand(this.type, command), slot, [data], [wordFor(command), ...args])
-      .then(trace?.onReply) as Promise<Reply>;
+      .then(delivery?.onReply) as Promise<Reply>;
   }
 }

@@ -84,8 +84,9 @@ class Draft {
       await collection.connection.call('PEXPIRE', collection.name, DRAFT_MS);
       if ((await collection.length()) < this.size) this.lost();
     };
-    for await (const page of new Scan(collection).pages())
+    for await (const page of new Scan(collection).pages()) {
       await addElements(destination, page).then(assertWhole);
+    }
     for await (const page of new Scan(destination).pages()) {
       const kept = await valuesOf(collection, page.map(fieldOf));
       await assertWhole();

@@ -63,10 +63,12 @@ function conditionsIn(words: Bytes[]): Set<string> {
   const unknown = words.find((word) => !/^(NX|XX|GT|LT)$/i.test(word));
   if (unknown !== undefined) refuse(`Unsupported option ${unknown}`);
   const conditions = new Set(words.map((word) => word.toUpperCase()));
-  if (conditions.has('NX') && conditions.size > 1)
+  if (conditions.has('NX') && conditions.size > 1) {
     refuse('NX and XX, GT or LT options at the same time are not compatible');
-  if (conditions.has('GT') && conditions.has('LT'))
+  }
+  if (conditions.has('GT') && conditions.has('LT')) {
     refuse('GT and LT options at the same time are not compatible');
+  }
   return conditions;
 }
 
@@ -88,8 +90,9 @@ function expiry(unitMs: number, isAbsolute: boolean): Command {
       const conditions = args.length > 1 ? conditionsIn(args.slice(1)) : NO_CONDITIONS;
       const ms = integerIn(args[0]) * unitMs;
       const exactMs = BigInt(args[0]!) * BigInt(unitMs);
-      if (exactMs !== BigInt.asIntN(64, exactMs))
+      if (exactMs !== BigInt.asIntN(64, exactMs)) {
         refuse(`invalid expire time in '${name.toLowerCase()}' command`);
+      }
       // Only a time near this process's own clock is worth asking the server about.
       const leftMs = isAbsolute ? ms - Date.now() - CLOCK_DOUBT_MS : ms;
       const run = async (): Promise<number> => {

@@ -57,8 +57,9 @@ export function windowIn(by: 'score' | 'lex', min: Bytes, max: Bytes, isReversed
   for (const bound of [min, max]) {
     if (by === 'lex' && !/^([+-](\0|$)|[([])/.test(bound)) refuse('min or max not valid string range item');
     const score = bound.replace(/^\(|\0.*/gs, '');
-    if (by === 'score' && score !== '' && Number.isNaN(parseFloatAsRedis(score.replace(/^[ \t-\r]+/, ''))))
+    if (by === 'score' && score !== '' && Number.isNaN(parseFloatAsRedis(score.replace(/^[ \t-\r]+/, '')))) {
       refuse('min or max is not a float');
+    }
   }
   return { by, min, max, isReversed };
 }

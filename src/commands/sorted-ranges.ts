@@ -29,23 +29,25 @@ function rangeIn(
   for (let at = 0; at < words.length; at++) {
     const word = words[at]!.toUpperCase();
     if (word === 'WITHSCORES' && !isStored) withScores = true;
-    else if (word === 'LIMIT' && at + 2 < words.length)
+    else if (word === 'LIMIT' && at + 2 < words.length) {
       [offset, count] = [integerIn(words[++at]), integerIn(words[++at])];
-    else if (word === 'REV' && isReversed === undefined) isReversed = true;
+    } else if (word === 'REV' && isReversed === undefined) isReversed = true;
     else if (word === 'BYSCORE' && !by) by = 'score';
     else if (word === 'BYLEX' && !by) by = 'lex';
     else syntaxError();
   }
   [by, isReversed] = [by ?? 'rank', isReversed ?? false];
-  if (by === 'rank' && count !== -1)
+  if (by === 'rank' && count !== -1) {
     refuse('syntax error, LIMIT is only supported in combination with either BYSCORE or BYLEX');
+  }
   if (by === 'lex' && withScores) refuse('syntax error, WITHSCORES not supported in combination with BYLEX');
-  if (by === 'rank')
+  if (by === 'rank') {
     return {
       window: wholeSet(isReversed),
       extent: { start: integerIn(from), stop: integerIn(to) },
       withScores,
     };
+  }
   const window = isReversed ? windowIn(by, to!, from!, true) : windowIn(by, from!, to!);
   return {
     window,

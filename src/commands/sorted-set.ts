@@ -39,8 +39,9 @@ const ZADD: Command = {
     const pairs = (args.length - flags.length - 1) / 2;
     if (pairs === 0 || !Number.isInteger(pairs)) syntaxError();
     if (has('NX') && has('XX')) refuse('XX and NX options at the same time are not compatible');
-    if (['GT', 'LT', 'NX'].filter(has).length > 1)
+    if (['GT', 'LT', 'NX'].filter(has).length > 1) {
       refuse('GT, LT, and/or NX options at the same time are not compatible');
+    }
     if (has('INCR') && pairs > 1) refuse('INCR option supports a single increment-element pair');
     // Redis would refuse only the batch that holds a bad score.
     for (let at = flags.length + 1; at < args.length; at += 2) floatIn(args[at]!);
@@ -126,18 +127,18 @@ function algebraOptions(words: Bytes[], count: number, operation: Operation, out
   const options: AlgebraOptions = { aggregate: 'SUM', withScores: false, most: 0 };
   while (words.length > 0) {
     const word = words.shift()!.toUpperCase();
-    if (word === 'WEIGHTS' && isWeighted && words.length >= count)
+    if (word === 'WEIGHTS' && isWeighted && words.length >= count) {
       options.weights = words
         .splice(0, count)
         .map((weight) => floatIn(weight, 'weight value is not a float'));
-    else if (word === 'AGGREGATE' && isWeighted) {
+    } else if (word === 'AGGREGATE' && isWeighted) {
       const given = words.shift();
       options.aggregate =
         (['SUM', 'MIN', 'MAX'] as const).find((known) => isWord(given, known)) ?? syntaxError();
     } else if (word === 'WITHSCORES' && output === 'read') options.withScores = true;
-    else if (word === 'LIMIT' && output === 'count' && words.length > 0)
+    else if (word === 'LIMIT' && output === 'count' && words.length > 0) {
       options.most = atLeast(0, words.shift(), "LIMIT can't be negative");
-    else syntaxError();
+    } else syntaxError();
   }
   return options;
 }

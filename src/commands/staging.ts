@@ -62,8 +62,9 @@ export function fieldStaging(
 export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: number): Staging {
   const stage = (whereabouts: Whereabouts, when: When): Promise<Staged> => {
     const layout = whereabouts!;
-    if (when === 'never')
+    if (when === 'never') {
       return Promise.resolve({ pieces: [], finish: () => Promise.resolve(replyIfAbsent) });
+    }
     const finish = async ([outcome]: Reply[]): Promise<Reply> => {
       const numbers = (outcome as Reply[]).map(Number);
       if (numbers.length === 0) return replyIfAbsent;
@@ -72,8 +73,9 @@ export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: numbe
       return numbers[0]!;
     };
     const args = [fenceStartOf(layout), change.name, ...change.args];
-    if (when === 'always')
+    if (when === 'always') {
       return Promise.resolve({ pieces: [scriptPiece(onFence, [key.name], args)], finish });
+    }
     const home = destination(layout.manifest)!;
     const shards = Array.from(
       { length: home.shards },

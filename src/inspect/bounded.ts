@@ -13,8 +13,9 @@ export class Top<Item> {
 
   add(item: Item): void {
     this.seen++;
-    if (this.scoreOf(item) > this.floor && this.items.push(item) >= this.size * 2)
+    if (this.scoreOf(item) > this.floor && this.items.push(item) >= this.size * 2) {
       this.floor = this.scoreOf(this.sorted().at(-1)!);
+    }
   }
 
   sorted(): Item[] {

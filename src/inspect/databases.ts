@@ -19,7 +19,7 @@ export async function inDatabase<Result>(
 ): Promise<Result> {
   if (database === connection.database) return work(connection);
   const other = connection.duplicate(database);
-  return work(other).finally(() => other.client.disconnect());
+  return work(other).finally(() => other.close());
 }
 
 export function biggest<Row extends Pick<KeyRow, 'bytes'> & Partial<KeyRow>>(

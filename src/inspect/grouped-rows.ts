@@ -82,13 +82,14 @@ export async function groupedRows(
     const retired = [...manifest.retired, ...manifest.dropped, ...left].flatMap(({ id }) =>
       of(id, 'data', 'frozen', 'touched'),
     );
-    if (retired.length > 0 || (left.length > 0 && !manifest.remains?.until))
+    if (retired.length > 0 || (left.length > 0 && !manifest.remains?.until)) {
       result.awaitingCleanup.push({
         database,
         key: toName(name),
         bytes: sum(retired.map((group) => group.memory)),
         by: 'cleanup',
       });
+    }
   };
 
   for (const [stem, group] of census.numbered) {
@@ -101,8 +102,9 @@ export async function groupedRows(
   }
   await fanOutOver([...census.owned], async ([name, { groups }]) => {
     const [cut, part, chunk] = ['cut', 'part', 'chunk'].map((kind) => groups.get(kind));
-    if (cut)
+    if (cut) {
       result.awaitingCleanup.push({ database, key: toName(name), bytes: cut.memory, by: 'migrate cleanup' });
+    }
     const pieces = part ?? chunk;
     if (pieces && (await connection.call<string>('TYPE', name)) === 'none') {
       result.awaitingCleanup.push({ database, key: toName(name), bytes: pieces.memory, by: 'maintain' });
@@ -134,12 +136,13 @@ export async function groupedRows(
         (await fanOutOver(unnamed, ([, { example }]) => connection.call('PTTL', example))).some(
           (ttl) => Number(ttl) === -1,
         )
-      )
+      ) {
         result.damaged.push({
           database,
           key: toName(name),
           problem: `${key.label} has shards that no manifest names.`,
         });
+      }
     } catch (error) {
       if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
       result.damaged.push({ database, key: toName(name), problem: messageOf(error) });

@@ -1,11 +1,11 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { connectionOf } from '../adapters/connection-of';
 import { onlyKnownOptions, wholeNumber } from '../arguments';
 import { READS_SUFFIX, ROUTES_SUFFIX } from '../cache/cache-keys';
 import { KeyNames, parseCompanion } from '../layout/names';
 import { checkPaceOptions } from '../pacing/pacer';
 import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
-import { Connection } from '../redis/connection';
 import { unlessBlocked } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { owns, type Primary, type PrimaryInfo } from '../redis/nodes';
@@ -89,8 +89,9 @@ async function cacheReports(walk: Walk, node: Primary, top: number): Promise<[By
         [names.companion(READS_SUFFIX)],
         [top],
       );
-      for (let i = 0; i < flat.length; i += 2)
+      for (let i = 0; i < flat.length; i += 2) {
         reads.push([(names.key + flat[i]!) as Bytes, Number(flat[i + 1])]);
+      }
     }
   }
   return reads;
@@ -107,7 +108,7 @@ export async function findHotKeys(client: RedisClient, options: HotOptions = {})
     wholeNumber('maxRate', options.maxRate ?? 1000, 1),
   ];
   const windowMs = wholeNumber('windowMs', options.windowMs ?? 2000, 1, 600_000);
-  const connection = Connection.of(client);
+  const connection = connectionOf(client);
 
   const before = await readNodes(connection, 'ALL');
   const startedAt = performance.now();

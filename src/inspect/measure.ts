@@ -72,7 +72,7 @@ export class Measurer {
 
   /** Leaves out keys that vanish or change type meanwhile. */
   async measure(names: Bytes[]): Promise<Measured[]> {
-    const slots = names.map((name) => (this.connection.client.isCluster ? slotOf(name) : 0));
+    const slots = names.map((name) => (this.connection.isCluster ? slotOf(name) : 0));
     const send = <Reply>(at: number, command: Keyword, args: Arg[]): Promise<Reply> =>
       this.connection.send<Reply>(slots[at]!, command, args);
     const types = await Promise.all(names.map((name, at) => send<string>(at, 'TYPE', [name])));

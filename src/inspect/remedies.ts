@@ -31,26 +31,31 @@ async function remedyFor(connection: Connection, row: KeyRow, templates: Templat
   const { type, layout } = row;
   const key = toBytes(row.key);
   const library = await libraryOf(connection, layout === 'family' ? (`${key}0` as Bytes) : key);
-  if (library)
+  if (library) {
     return {
       library: library.name,
       text: `It is ${library.name}'s, and must not be split. ${library.remedy}`,
     };
-  if (layout === 'object')
+  }
+  if (layout === 'object') {
     return { text: 'A part of this split object is big. Move some of its fields to another part.' };
-  if (type === 'list')
+  }
+  if (type === 'list') {
     return { migration: 'boundList', text: 'Bound it with boundList, if its old elements may go.' };
-  if (type === 'stream')
+  }
+  if (type === 'stream') {
     return { migration: 'trimStream', text: 'Trim it with trimStream, and give XADD a MAXLEN or MINID.' };
+  }
   const { bytes, elements } = row.fullestShard ?? row;
   if (type === 'string') {
     const siblings =
       layout === 'plain' && (await isJsonObject(connection, key)) ? templates.stringsBeside(key) : [];
-    if ((await Promise.all(siblings.map((sibling) => isJsonObject(connection, sibling)))).includes(true))
+    if ((await Promise.all(siblings.map((sibling) => isJsonObject(connection, sibling)))).includes(true)) {
       return {
         migration: 'splitObjects',
         text: 'It is a JSON object among its like. Part its hot fields from the rest with splitObjects.',
       };
+    }
     return bytes! > CHUNK_BYTES
       ? { migration: 'chunkString', text: 'Chunk it with chunkString.' }
       : { text: `Chunks are ${formatBytes(CHUNK_BYTES)}, so they would be no smaller.` };

@@ -1,3 +1,4 @@
+import { connectionOf } from '../adapters/connection-of';
 import { invalidArgument, list, onlyKnownOptions, wholeNumber } from '../arguments';
 import { KeyshardError, messageOf } from '../errors';
 import { globToRegExp, KeyPattern } from '../layout/key-pattern';
@@ -6,7 +7,7 @@ import { sum } from '../quantities';
 import { type Bytes, nameToBytes, toBytes } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
-import { Connection } from '../redis/connection';
+import type { Connection } from '../redis/connection';
 import { isReplyError, isTransient } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { escapeGlob, type KeyspaceOptions, KeyspaceWalk } from '../redis/keyspace';
@@ -117,22 +118,25 @@ export async function scanKeys(client: RedisClient, options: ScanOptions = {}): 
   ]);
   checkPaceOptions(options);
   const limits = { ...DEFAULT_LIMITS };
-  for (const name of Object.keys(limits) as (keyof Limits)[])
+  for (const name of Object.keys(limits) as (keyof Limits)[]) {
     limits[name] = wholeNumber(name, options[name] ?? limits[name], 0);
+  }
   const top = wholeNumber('top', options.top ?? 20, 1, MAX_FINDINGS);
-  const own = Connection.of(client);
-  if (options.replicas && !own.client.isCluster)
+  const own = connectionOf(client);
+  if (options.replicas && !own.isCluster) {
     throw invalidArgument("--replicas is for a cluster. For one server, give a replica's own address.");
+  }
   const connection = options.replicas ? own.duplicate(own.database, true) : own;
   try {
     // Read first, so that the traffic figures are not the scan's own.
     const nodes = await readNodes(connection);
     const behind = nodes.find(({ info }) => info?.master_link_status === 'down');
-    if (behind)
+    if (behind) {
       throw new KeyshardError(
         'UNAVAILABLE',
         `There is no report, because ${behind.address} is a replica that is not in sync with its primary.`,
       );
+    }
     const reports: ScanReport[] = [];
     for (const database of options.allDatabases ? databasesIn(connection, nodes) : [connection.database]) {
       const before = sum(reports.map(({ keysScanned }) => keysScanned));
@@ -152,7 +156,7 @@ export async function scanKeys(client: RedisClient, options: ScanOptions = {}): 
         : [];
     return { ...report, notices: [...report.notices, ...unseen] };
   } finally {
-    if (connection !== own) connection.client.disconnect();
+    if (connection !== own) connection.close();
   }
 }
 

@@ -103,11 +103,12 @@ export async function settingsAdvice(
     if (off.length > 0) advice.push({ line: `${setting} yes`, reason: harm + where(off) });
   }
   const unlimited = nodes.filter(({ info }) => info?.maxmemory === '0');
-  if (unlimited.length > 0)
+  if (unlimited.length > 0) {
     advice.push({
       line: 'maxmemory <bytes>',
       reason: `nothing stops a growing key before the machine runs out of memory${where(unlimited)}`,
     });
+  }
   const evicting = nodes.filter((node) => evicts(node, false));
   if (evicting.length > 0 && hasShardedKeys) {
     advice.push({

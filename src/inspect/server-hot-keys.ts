@@ -73,10 +73,11 @@ export async function trackHotKeys(
     const runs = await get();
     if (!runs) return undefined;
     const isStillOurs = isOurs && startOf(runs) === startedAt;
-    if (isStillOurs)
+    if (isStillOurs) {
       await Promise.all(
         (['STOP', 'RESET'] as const).map((step) => unlessBlocked(connection.send(node, 'HOTKEYS', [step]))),
       );
+    }
     return trackedIn(runs, !isStillOurs);
   };
 }

@@ -1,3 +1,4 @@
+import { connectionOf } from '../adapters/connection-of';
 import { onlyKnownOptions } from '../arguments';
 import { isAbsent } from '../collections/creation';
 import { ObservedCollection } from '../collections/observed';
@@ -17,7 +18,7 @@ import { type Progress, readRecord } from '../protocol/progress-record';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
-import { Connection } from '../redis/connection';
+import type { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { KeyspaceWalk } from '../redis/keyspace';
@@ -132,8 +133,9 @@ export interface ListOptions {
 async function namesInKeyspace(connection: Connection): Promise<Bytes[]> {
   const names: Bytes[] = [];
   for await (const page of new KeyspaceWalk(connection, { match: '*:ks*:[mc]*' as Bytes }).pages()) {
-    for (const companion of page.map(parseCompanion))
+    for (const companion of page.map(parseCompanion)) {
       if (companion && LISTED.includes(companion.suffix)) names.push(companion.key);
+    }
   }
   return names;
 }
@@ -149,7 +151,7 @@ export async function listKeys(
   options: ListOptions = {},
 ): Promise<(KeyStatus | UnreadableKey)[]> {
   onlyKnownOptions('listKeys', options, ['fromIndex', 'start']);
-  const connection = Connection.of(client);
+  const connection = connectionOf(client);
   const start = connection.fullKey(options.start ?? '');
   const found = await (options.fromIndex ? namesInIndex(connection, start) : namesInKeyspace(connection));
   const names = new Set(found.filter((name) => name.startsWith(start)));
@@ -163,7 +165,7 @@ export async function listKeys(
 
 /** How many keys the collector is due to look at. Null if this user may not read their index. */
 export async function countAwaitingCollection(client: RedisClient, start = ''): Promise<number | null> {
-  const connection = Connection.of(client);
+  const connection = connectionOf(client);
   try {
     return await countDue(connection, connection.fullKey(start));
   } catch (error) {

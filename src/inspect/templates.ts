@@ -84,8 +84,9 @@ export class Templates {
 
   private child(parent: Branch, wanted: string): Branch {
     const isRoot = parent === this.root;
-    if (!isRoot && parent.children.size >= MAX_VARIANTS && !parent.children.has(wanted))
+    if (!isRoot && parent.children.size >= MAX_VARIANTS && !parent.children.has(wanted)) {
       this.collapse(parent);
+    }
     const isFull = this.branches >= MAX_BRANCHES || (isRoot && parent.children.size >= MAX_FIRST_SEGMENTS);
     const segment = parent.isCollapsed || (isFull && !parent.children.has(wanted)) ? ANY : wanted;
     let child = parent.children.get(segment);

@@ -48,8 +48,9 @@ const lastRead = perClient(() => ({ at: -Infinity, nodes: [] as PrimaryInfo[] })
 
 async function recentPolicies(connection: Connection): Promise<PrimaryInfo[]> {
   const known = lastRead(connection);
-  if (performance.now() - known.at >= POLICY_FRESH_MS || evictingNode(known.nodes, false))
+  if (performance.now() - known.at >= POLICY_FRESH_MS || evictingNode(known.nodes, false)) {
     Object.assign(known, { nodes: await infoOfPrimaries(connection, 'MEMORY'), at: performance.now() });
+  }
   return known.nodes;
 }
 

@@ -19,7 +19,7 @@ export async function warnIfShardsAreHidden(
   names: KeyNames,
   warning: string,
 ): Promise<void> {
-  if (connection.client.isCluster) return;
+  if (connection.isCluster) return;
   const state = stateOf(connection);
   const keys = [0, 1].map((step): Bytes => names.companion('probe', (names.slot + step) % SLOT_COUNT));
   state.isSharded ??= connection.run(doNothing, names.slot, keys).then(

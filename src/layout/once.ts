@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
 import type { Bytes } from '../redis/bytes';
 import { perClient } from '../redis/client-state';
-import type { Arg, Trace } from '../redis/command';
+import type { Arg, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { isConnectionFailure } from '../redis/failures';
 import type { Script } from '../redis/script';
@@ -59,11 +59,11 @@ class Calls {
     family: KeyNames,
     slot: number,
     keeping: Keeping,
-    send: (ticket: Ticket, trace: Trace) => Promise<Result>,
+    send: (ticket: Ticket, delivery: Delivery) => Promise<Result>,
   ): Promise<Result> {
     const { connection } = this;
     const record = family.companion(`once.${this.id}`, slot);
-    const [call, trace] = [++this.last, { sockets: [] } as Trace];
+    const [call, delivery] = [++this.last, { sockets: [] } as Delivery];
     const use = this.records.get(record) ?? { slot, awaited: 0, highest: 0 };
     if (keeping !== 'nothing') this.records.set(record, use);
     [use.awaited, use.highest] = [use.awaited + 1, call];
@@ -71,19 +71,20 @@ class Calls {
     try {
       return await send(
         (script, keys, args) =>
-          connection.run(script, slot, [...keys, record], [...args, call, this.lowestAwaited], trace),
-        trace,
+          connection.run(script, slot, [...keys, record], [...args, call, this.lowestAwaited], delivery),
+        delivery,
       );
     } catch (error) {
-      trace.wasResent ||= isConnectionFailure(error);
+      delivery.wasResent ||= isConnectionFailure(error);
       throw error;
     } finally {
       this.awaitedSince.delete(call);
       use.awaited--;
-      if (trace.wasResent) this.inDoubt.set(record, true);
+      if (delivery.wasResent) this.inDoubt.set(record, true);
       if (keeping === 'until answered') await this.forget(record, use);
-      else if (this.records.size > 0)
+      else if (this.records.size > 0) {
         this.timer ??= setTimeout(() => this.forgetAll(), FORGET_AFTER_MS).unref();
+      }
     }
   }
 
@@ -120,7 +121,7 @@ export function exactlyOnce<Result>(
   family: KeyNames,
   slot: number,
   keeping: Keeping,
-  send: (ticket: Ticket, trace: Trace) => Promise<Result>,
+  send: (ticket: Ticket, delivery: Delivery) => Promise<Result>,
 ): Promise<Result> {
   return callsOf(connection).make(family, slot, keeping, send);
 }

@@ -1,8 +1,9 @@
+import { connectionOf } from '../adapters/connection-of';
 import { KeyshardError } from '../errors';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Arg } from '../redis/command';
-import { Connection } from '../redis/connection';
+import type { Connection } from '../redis/connection';
 import { commandLine, quoted } from '../redis/quoting';
 import type { Script } from '../redis/script';
 import {
@@ -85,7 +86,7 @@ export class StoredKey {
   }
 
   static of(client: RedisClient, key: string | Buffer): StoredKey {
-    const connection = Connection.of(client);
+    const connection = connectionOf(client);
     return new StoredKey(connection, connection.fullKey(key));
   }
 
@@ -146,8 +147,9 @@ export class StoredKey {
   private layoutOf({ stored, keyType, ttl, inFence }: Snapshot, manifest: StoredManifest): Layout {
     const layout = { key: this, stored: stored ?? NO_BYTES, isFenced: inFence !== null, keyType, ttl };
     const outcome = manifest.phase === 'switching' ? revise(manifest, manifest.then) : manifest;
-    if (inFence === null && !restsOnPlain(outcome))
+    if (inFence === null && !restsOnPlain(outcome)) {
       return { ...layout, manifest: revise(outcome, PLAIN, onDeletion(outcome)), unfinished: manifest };
+    }
     if (outcome === manifest) return { ...layout, manifest: outcome };
     return {
       ...layout,

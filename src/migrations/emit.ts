@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto';
 import { readdir, readFile } from 'node:fs/promises';
 import { join } from 'node:path';
+import { connectionOf } from '../adapters/connection-of';
 import { ObservedCollection } from '../collections/observed';
 import { inDatabase } from '../inspect/databases';
 import type { KeyRow, Limits, ScanReport } from '../inspect/scan-report';
@@ -12,7 +13,7 @@ import { collectionType } from '../protocol/collection-types';
 import { formatBytes, plural } from '../quantities';
 import { type Bytes, toBytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
-import { Connection } from '../redis/connection';
+import type { Connection } from '../redis/connection';
 import { safeJson } from '../redis/quoting';
 import { isMigrationFile } from './files';
 import { type Kind, migrationSource, timestamp, writeMigration } from './template';
@@ -86,7 +87,7 @@ async function draftFor(connection: Connection, row: KeyRow, limits: Limits): Pr
       ...options,
     ],
   });
-  if (kind === 'boundList')
+  if (kind === 'boundList') {
     return draft(
       [
         'max: undefined, // how many elements to keep; the rest are discarded',
@@ -94,16 +95,19 @@ async function draftFor(connection: Connection, row: KeyRow, limits: Limits): Pr
       ],
       'It discards data, so fill in max and keep.',
     );
-  if (kind === 'trimStream')
+  }
+  if (kind === 'trimStream') {
     return draft(
       ['maxLength: undefined, // or maxAgeMs; older entries go for good'],
       'It discards data, so fill in maxLength or maxAgeMs.',
     );
-  if (kind === 'splitObjects')
+  }
+  if (kind === 'splitObjects') {
     return draft(
       ['hot: [], // the fields that are read or changed most, as in your SplitObject'],
       'Fill in the hot fields.',
     );
+  }
   return draft(
     kind === 'chunkString' ? [] : [`shards: ${await shardCount(connection, row, limits)},`],
     toBytes(row.template ?? '').includes('*')
@@ -136,7 +140,7 @@ export async function emitMigrations(
       database === atTop && !present.includes(`db${database}`) ? folder : join(folder, `db${database}`);
     const rows = bigKeys.filter((row) => row.database === database);
     emitted.push(
-      ...(await inDatabase(Connection.of(client), database, (there) => emitInto(own, there, rows, limits))),
+      ...(await inDatabase(connectionOf(client), database, (there) => emitInto(own, there, rows, limits))),
     );
   }
   return emitted;

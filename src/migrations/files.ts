@@ -65,8 +65,9 @@ async function loadFile(folder: string, file: string): Promise<MigrationFile> {
   try {
     const source = await readSource(path);
     const migration = (await evaluate(source, resolve(path))) as Migration | undefined;
-    if (!migration?.[MIGRATION])
+    if (!migration?.[MIGRATION]) {
       throw new Error('its default export is not a migration, such as shardHash({ ... })');
+    }
     const checksum = createHash('sha256')
       .update(source.trimEnd())
       .update(JSON.stringify(migration.options))
@@ -91,8 +92,9 @@ export async function loadMigrations(folder = DEFAULT_FOLDER): Promise<Migration
   const files: MigrationFile[] = [];
   for (const file of names.filter(isMigrationFile).sort()) {
     const loaded = await loadFile(folder, file);
-    if (files.some(({ name }) => name === loaded.name))
+    if (files.some(({ name }) => name === loaded.name)) {
       throw broken(join(folder, file), 'another file has the same name, with another extension');
+    }
     files.push(loaded);
   }
   return files;

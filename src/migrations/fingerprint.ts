@@ -23,10 +23,11 @@ export class Fingerprint {
       await pacer.turn(page.length, checkpoint);
       await onPage?.(page);
       // One score can have two spellings.
-      for (const [field, value] of page)
+      for (const [field, value] of page) {
         fingerprint.add(
           `${field.length} ${field}${collection.type.name === 'zset' ? scoreValue(value) : value}`,
         );
+      }
     }
     if (!scan.hasStartedAgain) return fingerprint;
     throw new KeyshardError(

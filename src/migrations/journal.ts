@@ -41,8 +41,8 @@ export class Journal {
   }
 
   async *pages(): AsyncGenerator<Element[]> {
-    const walk = new CursorWalk(this.connection, BUCKETS, 2, (index, cursor, count, trace) =>
-      this.connection.send(this.ledger.slot, 'HSCAN', [this.bucket(index), cursor, 'COUNT', count], trace),
+    const walk = new CursorWalk(this.connection, BUCKETS, 2, (index, cursor, count, delivery) =>
+      this.connection.send(this.ledger.slot, 'HSCAN', [this.bucket(index), cursor, 'COUNT', count], delivery),
     );
     while (!walk.isDone) {
       const notes = elementsOf(

@@ -1,10 +1,11 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { connectionOf } from '../adapters/connection-of';
 import { onlyKnownOptions, wholeNumber } from '../arguments';
 import { hasCode, KeyshardError } from '../errors';
 import { type Rehearsal, rehearsalMs, type RehearsalOptions } from '../move/rehearsal/rehearse';
 import { checkPaceOptions, type Checkpoint, type PaceOptions, stopOn } from '../pacing/pacer';
 import type { RedisClient } from '../redis/client';
-import { Connection } from '../redis/connection';
+import type { Connection } from '../redis/connection';
 import { explain, explained } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import { loadMigrations, type MigrationFile } from './files';
@@ -123,7 +124,7 @@ export class Migrator {
   ) {
     onlyKnownOptions('Migrator', options, OPTIONS);
     checkPaceOptions(options);
-    this.connection = Connection.of(client);
+    this.connection = connectionOf(client);
     this.rehearsals = new Rehearsals(this.connection, options);
     rehearsalMs(options);
     this.checkSignal = stopOn(options.signal, 'Every key works. Run the same command again to resume.');
@@ -145,8 +146,9 @@ export class Migrator {
         const outcome = await one.file.migration.plan(context).then(
           (effects) => outcomeOf(one, effects),
           (error: unknown) => {
-            if (!(error instanceof KeyshardError) || hasCode(error, 'UNAVAILABLE', 'INTERRUPTED'))
+            if (!(error instanceof KeyshardError) || hasCode(error, 'UNAVAILABLE', 'INTERRUPTED')) {
               throw error;
+            }
             return { ...outcomeOf(one, noEffects()), refusal: error.message };
           },
         );
@@ -325,11 +327,12 @@ export class Migrator {
     const { connection, options, rehearsals, checkSignal } = this;
     for (const { name, file } of chosen) {
       const { database = connection.database } = file.migration.options as InDatabase;
-      if (database !== connection.database)
+      if (database !== connection.database) {
         throw new KeyshardError(
           'BAD_MIGRATION',
           `${name} is for database ${database}, and this connection uses ${connection.database}. Put /${database} in the URL. Nothing was run.`,
         );
+      }
     }
     const named = (await this.files!).flatMap(
       ({ migration }) => (migration.options as { key?: string | Buffer }).key ?? [],

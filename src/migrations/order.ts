@@ -80,13 +80,15 @@ export function refuseEdited(known: Known[]): void {
 
 function within(all: Known[], candidates: Known[], { to, step }: Range, defaultStep: number): Known[] {
   if (to !== undefined && step !== undefined) throw invalidArgument('Give either --to or --step.');
-  if (to === undefined)
+  if (to === undefined) {
     return candidates.slice(0, step === undefined ? defaultStep : wholeNumber('step', step, 1));
+  }
   const last = to === 0 ? all.length : all.findIndex(({ name }) => name === nameOf(to).normalize());
-  if (last < 0)
+  if (last < 0) {
     throw invalidArgument(
       `There is no migration named ${JSON.stringify(to)}. See \`keyshard migrate status\`.`,
     );
+  }
   return candidates.filter((candidate) => all.indexOf(candidate) <= last);
 }
 
@@ -117,11 +119,12 @@ export function toRevert(known: Known[], range: Range, skipsFinal = false): Runn
     1,
   ).map(withFile);
   const final = chosen.find(({ entry }) => entry!.isFinal);
-  if (final)
+  if (final) {
     throw new KeyshardError(
       'IRREVERSIBLE',
       `${final.name} cannot be reverted: ${final.file.migration.keepsNoCopy ? 'it kept no' : 'cleanup has freed its'} old data. Nothing was run. To leave it applied and revert the others, pass --skip-irreversible.`,
     );
+  }
   return chosen;
 }
 

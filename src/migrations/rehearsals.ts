@@ -39,14 +39,16 @@ export class Rehearsals {
 
   /** At the end of a command. Only a plan's clean rehearsals are kept, for the run that follows it. */
   async forget(keepsClean: boolean): Promise<void> {
-    for (const [migration, { rehearsal }] of this.done)
+    for (const [migration, { rehearsal }] of this.done) {
       if (
         !keepsClean ||
         (await rehearsal.then(
           ({ callers }) => callers.length > 0,
           () => true,
         ))
-      )
+      ) {
         this.done.delete(migration);
+      }
+    }
   }
 }

@@ -48,8 +48,9 @@ export async function* companionsMatching(
   glob: Bytes,
 ): AsyncGenerator<{ key: Bytes; suffix: string }[]> {
   const pattern = new KeyPattern((escapeGlob(context.connection.prefix) + glob) as Bytes);
-  for await (const page of paced(context, pattern.coarse))
+  for await (const page of paced(context, pattern.coarse)) {
     yield page.filter((name) => pattern.matches(name)).flatMap((name) => parseCompanion(name) ?? []);
+  }
 }
 
 async function* paced(
@@ -116,11 +117,12 @@ export async function* selectedOrLeft(
       companion.suffix === 'manifest' && Number(await connection.call('EXISTS', companion.key)) === 0;
     return isLeft ? [companion.key] : [];
   };
-  for await (const page of paced(context, pattern.coarse))
+  for await (const page of paced(context, pattern.coarse)) {
     yield (
       await fanOutOver(
         page.filter((name) => pattern.matches(name)),
         keyToVisit,
       )
     ).flat();
+  }
 }

@@ -65,8 +65,9 @@ export async function createMigration(name: string, options: CreateOptions = {})
   onlyKnownOptions('createMigration', options, ['dir', 'kind', 'js']);
   const { dir = DEFAULT_FOLDER, kind = 'shardHash', js = false } = options;
   const slug = name.trim().replace(/\s+/g, '-');
-  if (!/^[\p{L}\p{N}_-]{1,100}$/u.test(slug))
+  if (!/^[\p{L}\p{N}_-]{1,100}$/u.test(slug)) {
     throw invalidArgument("A migration's name is up to 100 letters, digits, _ and -.");
+  }
   if (!KINDS.includes(kind)) throw invalidArgument(`kind must be one of ${KINDS.join(', ')}.`);
   return writeMigration(
     dir,

@@ -28,9 +28,9 @@ export async function finishAbandoned(
   if (record?.paused) return 'its move is paused';
   if (record?.runner) return 'another runner is moving it';
   const options = context.runnerOptions(key.name);
-  if (manifest.phase === 'reverting' || (manifest.phase === 'closing' && manifest.outgoing.length > 1))
+  if (manifest.phase === 'reverting' || (manifest.phase === 'closing' && manifest.outgoing.length > 1)) {
     await abortStoredKey(key, options);
-  else await beforeResuming().then(() => new Split(key, { ...options, shards: place.shards }).run());
+  } else await beforeResuming().then(() => new Split(key, { ...options, shards: place.shards }).run());
   return undefined;
 }
 
@@ -111,8 +111,9 @@ export async function isRolledBack(
   if (manifest.phase !== 'rest' || keyType === 'none') return false;
   const note = (await journal.get(key.name)) ?? '';
   const isNoted = note.endsWith(ROLLED_BACK);
-  if (manifest.home)
+  if (manifest.home) {
     return isNoted ? journal.set(key.name, note.slice(0, -ROLLED_BACK.length)).then(() => false) : false;
+  }
   const copies =
     stored === '' ? [] : [...manifest.retired, ...(manifest.ended.length === 0 ? manifest.cleaned : [])];
   // An empty note is that of `down`, after which `up` has run again.

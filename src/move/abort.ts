@@ -46,8 +46,9 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     if (manifest.phase !== 'rest' && place!.id === revertId(moveId)) return 'advance';
     if (mentions(manifest, revertId(moveId))) return { result: { aborted: true, shards } };
     // The key has been deleted since, or flushed.
-    if (!mentions(manifest, moveId) || [moveId, revertId(moveId)].some((id) => hasEnded(manifest, id)))
+    if (!mentions(manifest, moveId) || [moveId, revertId(moveId)].some((id) => hasEnded(manifest, id))) {
       return { result: { aborted: false, shards } };
+    }
     if (
       manifest.phase !== 'copying' ||
       manifest.target.id !== moveId ||

@@ -31,14 +31,14 @@ async function fieldReader(connection: Connection, name: Bytes, type: Collection
   const slot = slotOf(name);
   if (await isEvicting(connection)) {
     const script = readFields(type);
-    return (_, cursor, count, trace) => connection.run(script, slot, [name], [cursor, count], trace);
+    return (_, cursor, count, delivery) => connection.run(script, slot, [name], [cursor, count], delivery);
   }
-  return async (_, cursor, count, trace) => {
+  return async (_, cursor, count, delivery) => {
     const [next, items] = await connection.send<ScanReply>(
       slot,
       type.scan,
       [name, cursor, 'COUNT', count],
-      trace,
+      delivery,
     );
     return [next, fieldsOf(items, type.scanWidth)];
   };
@@ -56,8 +56,9 @@ async function removerFor(
     return async (count) => {
       if (walk.isDone) return null;
       const fields = (await walk.next(count))[0]?.items ?? [];
-      for (const batch of inBatches(fields, (field) => field.length))
+      for (const batch of inBatches(fields, (field) => field.length)) {
         await connection.call(type.remove, name, ...batch);
+      }
       return fields.length;
     };
   }

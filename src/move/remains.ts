@@ -36,8 +36,9 @@ export async function hasRemains(key: StoredKey, { remains }: Manifest): Promise
 }
 
 export async function retireRemains(key: StoredKey): Promise<void> {
-  for (let layout = await tended(key); layout.manifest.remains; layout = await tended(key))
+  for (let layout = await tended(key); layout.manifest.remains; layout = await tended(key)) {
     await cleanRetired(layout);
+  }
 }
 
 /** Undoes a raw DEL. Resolves to where it put what had been written to the key since, if anything had. */
@@ -48,26 +49,28 @@ export async function restoreRemains(key: StoredKey): Promise<Bytes | undefined>
     const { manifest } = layout;
     if (outcome === 1) return undefined;
     if (outcome === 2) return tended(aside).then(() => aside.name);
-    if (!(await hasRemains(key, manifest)))
+    if (!(await hasRemains(key, manifest))) {
       throw new KeyshardError(
         'KEY_NOT_FOUND',
         `${key.label} cannot be restored: its shards have expired, or were freed to make room.`,
       );
-    if (manifest.phase !== 'rest')
+    }
+    if (manifest.phase !== 'rest') {
       throw new KeyshardError(
         'MOVE_IN_PROGRESS',
         `${key.label} has been made again, and is on the move. Run ${key.command('abort')} first.`,
       );
+    }
 
     const { deadline } = manifest.remains!;
     const soonest = (await serverTime(key.connection, key.names.slot)) + LEAST_TTL_MS;
     const comeback = { ...manifest.remains!, deadline: deadline && Math.max(deadline, soonest) };
     await listShardedKey(key, comeback.deadline);
-    if (manifest.home)
+    if (manifest.home) {
       outcome = (await beginRenaming(layout, manifest.home, await aside.load(), { ifAbsent: true, comeback }))
         ? 2
         : 0;
-    else {
+    } else {
       const next = revise(manifest, comeback.phase, onComeback(manifest, comeback));
       outcome = Number(
         await key.run(comeBack, [...swapArgs(layout, next), comeback.deadline ?? -1], [aside.name]),

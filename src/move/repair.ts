@@ -107,8 +107,14 @@ async function examine(key: StoredKey): Promise<Finding> {
   }
   const layout = await key.load();
   const { manifest, unfinished } = layout;
-  if (!unfinished && manifest.phase === 'rest' && manifest.home && (await anyShardFenced(key, manifest.home)))
+  if (
+    !unfinished &&
+    manifest.phase === 'rest' &&
+    manifest.home &&
+    (await anyShardFenced(key, manifest.home))
+  ) {
     return { ...sound, damage: FENCED_SHARDS };
+  }
   const loss = await findMissingShards(layout);
   if (loss) return { ...sound, damage: loss, needsChoice: true, hasLostShards: true };
   const isRestorable = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
@@ -127,12 +133,12 @@ async function lossBesideFence(
 ): Promise<string | undefined> {
   const home = manifest.phase === 'switching' ? null : (generationsInUse(manifest)[0] ?? null);
   if (!home) return undefined;
-  const traces = await fanOut(home.shards, (shard) => {
+  const deliveries = await fanOut(home.shards, (shard) => {
     const { slot, data, gate } = key.names.shardKeys(home, shard);
     return key.connection.send<number>(slot, 'EXISTS', [data, gate]);
   });
-  const isAlone = !hasManifest && traces.every((count) => Number(count) === 0);
-  const missing = isAlone ? [...traces.keys()] : await missingShards(key, manifest);
+  const isAlone = !hasManifest && deliveries.every((count) => Number(count) === 0);
+  const missing = isAlone ? [...deliveries.keys()] : await missingShards(key, manifest);
   return missing.length > 0 ? describeMissing(key, home, missing) : undefined;
 }
 
@@ -159,12 +165,13 @@ async function moveAgain(key: StoredKey, observers: Observers): Promise<void> {
   }
   const { manifest } = layout;
   const { shards } = destination(manifest)!;
-  if (manifest.phase === 'rest')
+  if (manifest.phase === 'rest') {
     await publish(layout, manifest.home, {
       type: typeOfLayout(layout),
       target: freshGeneration(shards),
       cache: manifest.cache,
     });
+  }
   await new Split(key, { ...observers, shards }).run();
 }
 
@@ -189,20 +196,23 @@ export async function repairStoredKey(
   key: StoredKey,
   { choice, ...observers }: RepairOptions,
 ): Promise<RepairResult> {
-  if (choice !== undefined && choice !== 'restore' && choice !== 'accept-delete')
+  if (choice !== undefined && choice !== 'restore' && choice !== 'accept-delete') {
     throw invalidArgument(`choice must be 'restore' or 'accept-delete'.`);
+  }
   const { rewrite: args, hasLostShards, ...diagnosis } = await examine(key);
   if (diagnosis.damage === null) return diagnosis;
   if (diagnosis.damage === FENCED_SHARDS) return moveAgain(key, observers).then(() => diagnosis);
   if (hasLostShards && choice !== 'accept-delete') throw lostShards(key, diagnosis.damage);
-  if (args && Number(await key.run(rewrite, args)) === 0)
+  if (args && Number(await key.run(rewrite, args)) === 0) {
     return repairStoredKey(key, { choice, ...observers });
+  }
   if (hasLostShards) return acceptLostShards(key).then(() => diagnosis);
   if (args) return tended(key).then(() => diagnosis);
-  if (!choice)
+  if (!choice) {
     throw invalidArgument(
       `${key.label}: ${diagnosis.damage}. Pass --restore to bring it back, or --accept-delete to let it go.`,
     );
+  }
   if (choice === 'accept-delete') return retireRemains(key).then(() => diagnosis);
   const aside = await restoreRemains(key);
   return aside === undefined ? diagnosis : { ...diagnosis, setAside: toName(aside) };

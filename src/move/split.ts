@@ -206,11 +206,12 @@ export class Split {
         `The move of ${key.label} was aborted${why}. It has its old layout and every write; ${key.command('cleanup')} frees the partial copy.`,
       );
     }
-    if ([moveId, revertId(moveId)].some((id) => hasEnded(manifest, id)))
+    if ([moveId, revertId(moveId)].some((id) => hasEnded(manifest, id))) {
       throw new KeyshardError(
         'KEY_NOT_FOUND',
         `${key.label} was deleted, expired or was evicted during its move. There is nothing left to move.`,
       );
+    }
     if (mentions(manifest, moveId)) return this.done(manifest, true);
     throw new KeyshardError(
       'MOVE_STOPPED',

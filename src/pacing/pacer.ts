@@ -39,8 +39,9 @@ const REST_PER_SLOW_MS = 3;
 const BATCHES_PER_SECOND_AT_LEAST = 10;
 
 export function checkPaceOptions({ rate, maxWaitMs }: PaceOptions): void {
-  if (rate !== undefined && !(typeof rate === 'number' && rate >= 1))
+  if (rate !== undefined && !(typeof rate === 'number' && rate >= 1)) {
     throw invalidArgument('rate must be 1 or more elements a second.');
+  }
   if (maxWaitMs !== undefined && !(maxWaitMs >= 0)) throw invalidArgument('maxWaitMs must be 0 or more.');
 }
 

@@ -58,7 +58,7 @@ export class Barrier {
     if (!this.own) return;
     const shared = sharedOf(this.key.connection);
     this.own = undefined;
-    if (--shared.users === 0) shared.connection!.client.disconnect();
+    if (--shared.users === 0) shared.connection!.close();
   }
 
   private join(): Connection {
@@ -105,10 +105,11 @@ export class Barrier {
       if (replicas > 0) {
         const acknowledged = await unlessBlocked(connection.send<number>(node, 'WAIT', [replicas, WAIT_MS]));
         if (acknowledged === undefined) this.warn('WAIT');
-        else if (acknowledged < replicas)
+        else if (acknowledged < replicas) {
           throw failed(
             `only ${acknowledged} of ${replicas} replicas of ${address} answered. Fix or remove the others; a move can go back without them by ${key.command('abort', '--ignore-replicas')}`,
           );
+        }
       }
       if (hasLog) {
         // Servers before 7.2 have no WAITAOF.
@@ -122,10 +123,11 @@ export class Barrier {
   }
 
   private warn(command: string): void {
-    if (!this.hasWarned)
+    if (!this.hasWarned) {
       this.onNotice(
         `${command} is blocked, so the move cannot wait for replicas. A failover during it may lose old data.`,
       );
+    }
     this.hasWarned = true;
   }
 }

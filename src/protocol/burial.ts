@@ -55,9 +55,10 @@ export async function bury(layout: Layout, old: Manifest): Promise<void> {
   };
   const displaced = [...old.retired, ...(old.remains ? generationsInUse(old.remains.phase) : [])];
   const next = { ...manifest, remains, dropped: dropping(manifest, displaced) };
-  if (await key.swap(layout, next))
+  if (await key.swap(layout, next)) {
     await listerOf(key.connection).list(
       leftoversOf(key),
       whenLeftoversAreDue({ ...layout, manifest: next })!,
     );
+  }
 }

@@ -77,8 +77,8 @@ export async function finishRevert(
       ),
     );
   const carryBack = async (): Promise<void> => {
-    const walk = new CursorWalk(move.key.connection, shards, 1, (shard, cursor, count, trace) =>
-      move.querySealed<ScanReply>(shard, 'SSCAN', [cursor, 'COUNT', count], trace),
+    const walk = new CursorWalk(move.key.connection, shards, 1, (shard, cursor, count, delivery) =>
+      move.querySealed<ScanReply>(shard, 'SSCAN', [cursor, 'COUNT', count], delivery),
     );
     while (!walk.isDone) {
       const fields = (await walk.next(REVERT_PAGE)).flatMap((page) => page.items);

@@ -24,8 +24,9 @@ export async function confirmLeftovers(before: Layout): Promise<Layout> {
   // What is repeated now has to wait for the next barrier.
   if (await repeatLostTransfers(key.connection, layout.manifest.unconfirmed)) return layout;
   for (const transfer of transfers) await shortenFences(key.connection, transfer);
-  for (const generation of dropped)
+  for (const generation of dropped) {
     await freeGenerations(key, [generation], generation.fenceMs, STEPS_IN_FLIGHT);
+  }
 
   const done = new Set([...dropped, ...transfers].map(nameOf));
   const isLeft = (item: Dropped | Transfer): boolean => !done.has(nameOf(item));

@@ -3,7 +3,7 @@ import type { ShardKeys } from '../layout/names';
 import { shardOf } from '../layout/routing';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
-import type { Arg, Keyword, Trace } from '../redis/command';
+import type { Arg, Keyword, Delivery } from '../redis/command';
 import { isReplyError } from '../redis/failures';
 import { fanOut } from '../redis/fan-out';
 import { leavingNoGarbage } from '../redis/lua-garbage';
@@ -144,14 +144,14 @@ export class Move {
     return fanOut(this.target.shards, tally, inFlight);
   }
 
-  queryFrozen<Reply>(shard: number, command: ShardCommand, args: Arg[], trace?: Trace): Promise<Reply> {
+  queryFrozen<Reply>(shard: number, command: ShardCommand, args: Arg[], delivery?: Delivery): Promise<Reply> {
     const script = sources.queryFrozen(this.type, command);
-    return this.onFrozen(script, shard, [wordFor(command), ...args], trace);
+    return this.onFrozen(script, shard, [wordFor(command), ...args], delivery);
   }
 
   /** Runs a set command on the fields that were written during the aborted move. */
-  querySealed<Reply>(shard: number, command: Keyword, args: Arg[] = [], trace?: Trace): Promise<Reply> {
-    return this.onSealed(sources.querySealed(this.type), shard, [command, ...args], trace);
+  querySealed<Reply>(shard: number, command: Keyword, args: Arg[] = [], delivery?: Delivery): Promise<Reply> {
+    return this.onSealed(sources.querySealed(this.type), shard, [command, ...args], delivery);
   }
 
   queryTarget<Reply>(
@@ -159,9 +159,14 @@ export class Move {
     role: 'DATA' | 'TOUCHED',
     command: ShardCommand,
     args: Arg[],
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply> {
-    return this.onTarget(targets.query(this.type, command), shard, [role, wordFor(command), ...args], trace);
+    return this.onTarget(
+      targets.query(this.type, command),
+      shard,
+      [role, wordFor(command), ...args],
+      delivery,
+    );
   }
 
   sourceKeys(shard: number): ShardKeys {
@@ -172,30 +177,30 @@ export class Move {
     script: Script,
     shard: number,
     args: readonly Arg[],
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply> {
     const { slot, data, gate, frozen } = this.sourceKeys(shard);
     const head: Arg[] = [Number(this.source.plain), Number(this.manifest.cache)];
-    return this.key.connection.run(script, slot, [data, gate, frozen], head.concat(args), trace);
+    return this.key.connection.run(script, slot, [data, gate, frozen], head.concat(args), delivery);
   }
 
   private onSealed<Reply>(
     script: Script,
     shard: number,
     args: readonly Arg[],
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply> {
     const { slot, data, gate, touched } = this.sourceKeys(shard);
-    return this.key.connection.run(script, slot, [data, gate, touched], [...args], trace);
+    return this.key.connection.run(script, slot, [data, gate, touched], [...args], delivery);
   }
 
   private withAnswers<Reply>(script: Script, { fields, answers }: Answers, rest: Arg[] = []): Promise<Reply> {
     return this.onTarget(script, this.targetOf(fields[0]!), [fields.length, ...fields, ...answers, ...rest]);
   }
 
-  private onTarget<Reply>(script: Script, shard: number, args: Arg[], trace?: Trace): Promise<Reply> {
+  private onTarget<Reply>(script: Script, shard: number, args: Arg[], delivery?: Delivery): Promise<Reply> {
     const { slot, keys, head } = this.targetCall(shard);
-    return this.key.connection.run(script, slot, keys, head.concat(args), trace);
+    return this.key.connection.run(script, slot, keys, head.concat(args), delivery);
   }
 
   private targetCall(shard: number): { slot: number; keys: Bytes[]; head: Arg[] } {

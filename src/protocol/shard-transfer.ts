@@ -90,7 +90,7 @@ async function transferShard(
   searches: boolean,
 ): Promise<void> {
   const target = shardAt(connection, to, shard);
-  const fenceMs = connection.client.isCluster ? FENCE_MS : fenceMsAfter({ from, to });
+  const fenceMs = connection.isCluster ? FENCE_MS : fenceMsAfter({ from, to });
   let source: Bytes | null = shardAt(connection, from, shard).data;
   do {
     const keys = [source, `${source}:gate`, `${source}:frozen`, target.data, target.gate] as Bytes[];
@@ -148,8 +148,9 @@ export async function shortenFences(connection: Connection, { from, to }: Transf
   await fanOut(to.generation.shards, async (shard) => {
     const { slot, data: last } = shardAt(connection, to, shard);
     let name: Bytes | null = shardAt(connection, from, shard).data;
-    while (name && name !== last)
+    while (name && name !== last) {
       name = await connection.run<Bytes | null>(shortenFence, slot, [name], [fenceMsAfter({ from, to })]);
+    }
   });
 }
 

@@ -111,9 +111,9 @@ export async function recoverLostSwitch(layout: Layout): Promise<boolean> {
     await fanOutOver(generationsInUse(manifest), (generation) => fatesOf(key, generation))
   ).flat();
   if (fates.every((fate) => fate === 'in place')) return false;
-  if (manifest.phase === 'rest' && !fates.includes('freed'))
+  if (manifest.phase === 'rest' && !fates.includes('freed')) {
     await beginRenewal(layout, manifest.home!, { recovers: true });
-  else await beginDeletion(layout);
+  } else await beginDeletion(layout);
   return true;
 }
 
@@ -196,7 +196,7 @@ async function endGenerations(
   isRename: boolean,
 ): Promise<readonly Dropped[]> {
   const { connection, names } = key;
-  if (!connection.client.isCluster) {
+  if (!connection.isCluster) {
     await freeGenerations(key, ended, fenceMsFor(ended));
     return manifest.dropped;
   }
@@ -212,7 +212,7 @@ export async function finishSwitch(layout: Layout, manifest: Common & Switching)
   await repeatLostTransfers(connection, manifest.unconfirmed);
   const dropped = await endGenerations(key, manifest, outgoing, transfer !== null);
   if (transfer) await transferShards(connection, transfer, recovers);
-  const unconfirmed = connection.client.isCluster ? unconfirmedAfter(manifest, key) : [];
+  const unconfirmed = connection.isCluster ? unconfirmedAfter(manifest, key) : [];
   const next = revise(manifest, then, { dropped, unconfirmed });
 
   if (unlessEmpty && (await isEmpty(key, transfer!.to.generation))) {

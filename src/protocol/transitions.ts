@@ -119,11 +119,12 @@ export async function cleanRetired(layout: Layout): Promise<boolean> {
   const { key, manifest } = layout;
   const { retired, remains } = manifest;
   // First, so that nobody restores what is half freed.
-  if (remains)
+  if (remains) {
     return key.swap(
       layout,
       amend(manifest, { remains: null, retired: [...retired, ...generationsInUse(remains.phase)] }),
     );
+  }
   await freeGenerations(key, retired, FENCE_MS, STEPS_IN_FLIGHT);
   return key.swap(
     layout,

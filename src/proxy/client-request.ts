@@ -51,8 +51,9 @@ export class ClientRequest implements Request<Buffer>, Outgoing, Receiver {
     const { host, slot } = this;
     if (slot.state !== 'open') return;
     const isError = reply instanceof Error;
-    if (isError && (slot.hasBegun || (host.isLost && !isReplyError(reply))))
+    if (isError && (slot.hasBegun || (host.isLost && !isReplyError(reply)))) {
       return host.outbox.close(slot, 'cut');
+    }
     host.outbox.add(slot, isError ? encodeError(reply) : reply);
     host.outbox.close(slot, 'whole');
   }

@@ -128,8 +128,9 @@ export class ClientSession implements Host, Downstream {
   }
 
   private refusalOf(request: ClientRequest): Error | undefined {
-    if (request.name === 'SYNC' || request.name === 'PSYNC')
+    if (request.name === 'SYNC' || request.name === 'PSYNC') {
       return new CommandError('ERR keyshard proxy does not carry replication. Connect to Redis directly.');
+    }
     return this.upstream.isCluster ? refusalOnCluster(request) : undefined;
   }
 
@@ -146,12 +147,13 @@ export class ClientSession implements Host, Downstream {
       end();
     };
     this.outbox.whenFirst(request.slot, () => {
-      if (SUBSCRIBES.test(request.name))
+      if (SUBSCRIBES.test(request.name)) {
         upstream.subscriptions.expect(
           request.name,
           request.args.length,
           () => (upstream.home.stopWaiting(), answer(NOTHING)),
         );
+      }
       upstream.send(request, { onReply: (frame) => answer(orError(frame)), onLoss: answer });
     });
   }
@@ -174,15 +176,16 @@ export class ClientSession implements Host, Downstream {
       this.input !== 'ended' &&
       outbox.load < WINDOW &&
       !this.isProbing
-    )
+    ) {
       isDry = this.routeSome();
+    }
     this.isPumping = false;
     // A single request may be far longer than the backlog.
     if (!isDry && this.input === 'open' && this.framer.backlog > MAX_BACKLOG) socket.pause();
     else if (socket.isPaused()) socket.resume();
-    if (this.isCongested && socket.isPaused())
+    if (this.isCongested && socket.isPaused()) {
       this.stalemate ??= setTimeout(() => this.destroy(), STALEMATE_MS).unref();
-    else if (this.stalemate) this.stalemate = void clearTimeout(this.stalemate);
+    } else if (this.stalemate) this.stalemate = void clearTimeout(this.stalemate);
     if (this.input === 'open') return;
     const { first } = outbox;
     if (first ? first.state === 'cut' : this.input === 'ended' || (isDry && !this.isProbing)) this.close();

@@ -53,8 +53,9 @@ export class ClusterUpstream extends Upstream {
     if (request.name === 'UNWATCH') this.unwatch();
     if (key === undefined) return runWithoutKey(this, request, receiver);
     const slot = slotOf(key);
-    if (request.name === 'WATCH' && slot !== (this.watch?.slot ?? slot))
+    if (request.name === 'WATCH' && slot !== (this.watch?.slot ?? slot)) {
       return queueMicrotask(() => receiver.onReply(encodeError(acrossSlots())));
+    }
     this.follow({ node: this.servers.ownerOf(slot) }, receiver, (link) => {
       if (request.name === 'WATCH') this.watch = { slot, link };
       return request.bytes;
@@ -92,11 +93,12 @@ export class ClusterUpstream extends Upstream {
         replies.at(-1) instanceof Error && replies.map((reply) => this.wayAfter(reply, way)).find(Boolean);
       if (!next || redirects === MAX_REDIRECTS) return replies;
       // The WATCH did not move with the slot.
-      if (watch)
+      if (watch) {
         return [
           ...replies.slice(0, -1).map(queuedIfFailed),
           encode(null, 'poppedFrom', this.condition.protocol),
         ];
+      }
       if ((way = next).mustWait) await sleep(TRY_AGAIN_MS);
     }
   }
@@ -106,22 +108,25 @@ export class ClusterUpstream extends Upstream {
     super.noteApplied(request);
     if (!/^(AUTH|HELLO|SELECT|RESET)$/.test(request.name)) return;
     if (request.name === 'RESET') this.watch = undefined;
-    for (const link of this.links.values())
+    for (const link of this.links.values()) {
       if (link !== this.home) {
         this.links.delete(link.node);
         link.stream?.destroy();
       }
+    }
   }
 
   override onClose(link: Link): void {
     this.servers.refresh();
-    if (link.hasConnected && (link === this.home || link === this.watch?.link))
+    if (link.hasConnected && (link === this.home || link === this.watch?.link)) {
       return this.downstream?.onLoss();
+    }
     if (this.links.get(link.node) === link) this.links.delete(link.node);
     if (link === this.watch?.link) this.watch = undefined;
     const { primaries } = this.servers;
-    if (link === this.home)
+    if (link === this.home) {
       this.home = this.linkTo(primaries[(primaries.indexOf(link.node) + 1) % primaries.length]!);
+    }
   }
 
   /** What never reached a node goes to the next. */

@@ -43,8 +43,9 @@ export class Collectors {
 
   private round(): void {
     const shared = [...this.upstreams.values()].map((upstream) => Connection.of(upstream));
-    for (const connection of [this.own, ...shared])
+    for (const connection of [this.own, ...shared]) {
       collectorOf(connection).noteCall(this.scope.literalStarts);
+    }
   }
 }
 

@@ -45,10 +45,11 @@ export class ProxyWire implements Wire<Buffer> {
       requests.at(-1)!.name === 'EXEC' &&
       Buffer.isBuffer(last) &&
       requests.some(({ name }) => /^(SELECT|HELLO|AUTH)$/.test(name))
-    )
+    ) {
       itemsOf(last)?.forEach(
         (item, at) => item instanceof Error || this.upstream.noteApplied(requests[multiAt + 1 + at]!),
       );
+    }
     return replies;
   }
 

@@ -6,8 +6,9 @@ for (const [kinds, following] of [
   ['$=!', -1],
   ['*~>', 1],
   ['%|', 2],
-] as const)
+] as const) {
   for (const kind of Buffer.from(kinds)) FOLLOWING[kind] = following;
+}
 const ATTRIBUTES = '|'.charCodeAt(0);
 
 /** Finds where a server's replies end. It keeps none of their bytes, so a reply of any size can pass through. */

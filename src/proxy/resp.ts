@@ -49,12 +49,14 @@ class Reader {
     if (kind === '_') return null;
     if (kind === '-') return new ServerError(frame.subarray(start, this.at));
     const number = integerAt(frame, start + 1, end);
-    if ('+,(#'.includes(kind) || (kind === ':' && !Number.isSafeInteger(number)))
+    if ('+,(#'.includes(kind) || (kind === ':' && !Number.isSafeInteger(number))) {
       return frame.toString('latin1', start + 1, end);
+    }
     if (kind === ':') return number;
     if (number < 0) return null;
-    if (!'$=!'.includes(kind))
+    if (!'$=!'.includes(kind)) {
       return Array.from({ length: kind === '%' ? 2 * number : number }, () => this.value());
+    }
     this.at += number + 2;
     return frame.toString('latin1', end + (kind === '=' ? 6 : 2), this.at - 2);
   }

@@ -75,8 +75,9 @@ export class Servers {
 
   private async readSlots(): Promise<void> {
     const found = await primaries(Connection.of(this.control));
-    for (const { address, ranges } of found)
+    for (const { address, ranges } of found) {
       for (const [first, last] of ranges) this.owners.fill(this.at(address), first, last + 1);
+    }
     if (found.length > 0) this.primaries = found.map(({ address }) => this.at(address));
   }
 

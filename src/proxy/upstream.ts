@@ -88,8 +88,9 @@ export class Upstream implements RedisClient, LinkOwner {
   /** The same for clients that act as one user on one database. */
   get identity(): string {
     const { credentials } = this;
-    if (this.login?.of !== credentials)
+    if (this.login?.of !== credentials) {
       this.login = { of: credentials, text: encodeRequest(credentials).toString('latin1') };
+    }
     return `${this.condition.select} ${this.login.text}`;
   }
 
@@ -131,8 +132,9 @@ export class Upstream implements RedisClient, LinkOwner {
       this.subscriptions.reset();
     } else if (name === 'HELLO' && args.length > 0) {
       condition.protocol = Number(args[0]);
-      for (let at = 1; at < args.length; at += 2)
+      for (let at = 1; at < args.length; at += 2) {
         if (isWord(toBytes(args[at]!), 'AUTH')) this.credentials = copies(args.slice(++at, at + 2));
+      }
     }
   }
 

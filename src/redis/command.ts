@@ -17,7 +17,7 @@ export interface Observer {
 }
 
 /** Filled in as a command is written. */
-export interface Trace {
+export interface Delivery {
   /** The last socket that it was written to, and so the one that answered. */
   socket?: Writable;
   /** It went to another socket before, so a copy may still be on its way. */
@@ -40,7 +40,7 @@ export type CommandClass = new (
   name: Keyword,
   args: Arg[],
   observer: Observer,
-  trace?: Trace,
+  delivery?: Delivery,
 ) => IoredisCommand;
 
 /** A short string is cheaper to hand to a socket than a Buffer is to make. */
@@ -91,7 +91,7 @@ function extend(Base: IoredisCommandClass): CommandClass {
       private readonly keyword: Keyword,
       args: Arg[],
       private readonly observer: Observer,
-      private readonly ownTrace?: Trace,
+      private readonly ownDelivery?: Delivery,
     ) {
       super(observer.nameForIoredis(keyword), NO_ARGUMENTS, REPLY_AS_BYTES);
       this.args = args;
@@ -107,14 +107,15 @@ function extend(Base: IoredisCommandClass): CommandClass {
     }
 
     override transformReply(reply: unknown): unknown {
-      const onReply = this.ownTrace?.onReply;
+      const onReply = this.ownDelivery?.onReply;
       return onReply ? onReply(this.asBytes(reply) as never) : this.asBytes(reply);
     }
 
     private asBytes(reply: unknown): unknown {
       if (typeof reply !== 'object' || reply === null) return reply;
-      if (reply instanceof Buffer)
+      if (reply instanceof Buffer) {
         return reply.length === 1 ? String.fromCharCode(reply[0]!) : reply.toString('latin1');
+      }
       if (!Array.isArray(reply)) return super.transformReply(reply);
       for (let at = 0; at < reply.length; at++) reply[at] = this.asBytes(reply[at]);
       return reply;
@@ -123,11 +124,11 @@ function extend(Base: IoredisCommandClass): CommandClass {
     toWritable(socket: Writable): string | Buffer {
       const use = this.observer.useOf(socket);
       use.gather();
-      const trace = this.ownTrace;
-      if (trace && !trace.onReply) {
-        trace.wasResent ||= (trace.socket ?? socket) !== socket;
-        trace.socket = socket;
-        trace.sockets?.push(socket);
+      const delivery = this.ownDelivery;
+      if (delivery && !delivery.onReply) {
+        delivery.wasResent ||= (delivery.socket ?? socket) !== socket;
+        delivery.socket = socket;
+        delivery.sockets?.push(socket);
       }
       const request = encode(ownSpelling(this.keyword), this.args as Arg[]);
       this.observer.bytesSent += request.length;

@@ -10,7 +10,7 @@ import {
   commandClassFor,
   type Keyword,
   type Observer,
-  type Trace,
+  type Delivery,
 } from './command';
 import { isReplyError, isSlotMigrating, refuseOldServer } from './failures';
 import type { Script } from './script';
@@ -71,6 +71,26 @@ export class Connection implements Observer {
     return connection;
   }
 
+  get isCluster(): boolean {
+    return this.client.isCluster;
+  }
+
+  get isReady(): boolean {
+    return this.client.status === 'ready';
+  }
+
+  get hasEnded(): boolean {
+    return this.client.status === 'end';
+  }
+
+  onEnd(listener: () => void): void {
+    this.client.on('end', listener);
+  }
+
+  close(): void {
+    this.client.disconnect();
+  }
+
   /** The selected database, which `select()` can change at any time. */
   get database(): number {
     const { condition } = this.client as { condition?: { select: number } | null };
@@ -111,9 +131,9 @@ export class Connection implements Observer {
     return Object.assign(Connection.of(copy), { usesReplicas });
   }
 
-  send<Reply>(target: Target, name: Keyword, args: Arg[], trace?: Trace): Promise<Reply> {
-    if (!this.client.isCluster) return this.dispatch(target, name, args, trace);
-    return this.outlastingMigration(() => this.dispatch<Reply>(target, name, args, trace));
+  send<Reply>(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<Reply> {
+    if (!this.client.isCluster) return this.dispatch(target, name, args, delivery);
+    return this.outlastingMigration(() => this.dispatch<Reply>(target, name, args, delivery));
   }
 
   /** Sends a command whose first argument is its key. */
@@ -121,8 +141,14 @@ export class Connection implements Observer {
     return this.send(slotOf(key), name, [key, ...args]);
   }
 
-  run<Reply>(script: Script, target: Target, keys: Bytes[], args: Arg[] = [], trace?: Trace): Promise<Reply> {
-    return this.outlastingMigration(() => this.runOnce<Reply>(script, target, keys, args, trace));
+  run<Reply>(
+    script: Script,
+    target: Target,
+    keys: Bytes[],
+    args: Arg[] = [],
+    delivery?: Delivery,
+  ): Promise<Reply> {
+    return this.outlastingMigration(() => this.runOnce<Reply>(script, target, keys, args, delivery));
   }
 
   /** As `run`, but rejects instead of waiting for a slot that is migrating. */
@@ -131,15 +157,15 @@ export class Connection implements Observer {
     target: Target,
     keys: Bytes[],
     args: Arg[] = [],
-    trace?: Trace,
+    delivery?: Delivery,
   ): Promise<Reply> {
     const request = [script.source, keys.length, ...keys, ...args];
-    return this.dispatch<Reply>(target, 'EVAL', request, trace).catch(refuseOldServer);
+    return this.dispatch<Reply>(target, 'EVAL', request, delivery).catch(refuseOldServer);
   }
 
-  private dispatch<Reply>(target: Target, name: Keyword, args: Arg[], trace?: Trace): Promise<Reply> {
+  private dispatch<Reply>(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<Reply> {
     const slot = typeof target === 'number' ? target : target.slot;
-    const command = new this.Command(slot, name, args, this, trace) as never;
+    const command = new this.Command(slot, name, args, this, delivery) as never;
     if (this.usesReplicas) (command as { isReadOnly: boolean }).isReadOnly = true;
     if (typeof target === 'number') return this.client.sendCommand(command) as Promise<Reply>;
     return new Promise((resolve) =>

@@ -1,7 +1,7 @@
 import { KeyshardError } from '../errors';
 import { BATCH_BYTES } from './batches';
 import type { Bytes } from './bytes';
-import type { Trace } from './command';
+import type { Delivery } from './command';
 import type { Connection } from './connection';
 import { fanOut } from './fan-out';
 import { serverBehind } from './server-identity';
@@ -9,8 +9,13 @@ import { serverBehind } from './server-identity';
 export const START = '0' as Bytes;
 
 export type ScanReply = [cursor: Bytes, items: Bytes[]];
-/** It must hand `trace` to the command that takes the cursor. */
-export type ReadPage = (shard: number, cursor: Bytes, count: number, trace: Trace) => Promise<ScanReply>;
+/** It must hand `delivery` to the command that takes the cursor. */
+export type ReadPage = (
+  shard: number,
+  cursor: Bytes,
+  count: number,
+  delivery: Delivery,
+) => Promise<ScanReply>;
 
 export interface WalkPosition {
   readonly shard: number;
@@ -73,18 +78,18 @@ export class CursorWalk {
     const { shard: first, cursor, stamp } = this.position;
     const count = Math.max(1, Math.min(wanted, this.countThatFits));
     const window = Math.min(this.window, this.shards - first);
-    const traces = Array.from({ length: window }, (): Trace => ({}));
+    const deliveries = Array.from({ length: window }, (): Delivery => ({}));
     const replies = await fanOut(window, (offset) =>
-      this.read(first + offset, offset === 0 ? cursor : START, count, traces[offset]!),
+      this.read(first + offset, offset === 0 ? cursor : START, count, deliveries[offset]!),
     );
-    if (cursor !== START && stamp !== (await this.stampFor(traces[0]!))) return this.startShardAgain();
+    if (cursor !== START && stamp !== (await this.stampFor(deliveries[0]!))) return this.startShardAgain();
 
     const pages: Page[] = [];
     for (const [offset, [next, items]] of replies.entries()) {
       const shard = first + offset;
       pages.push({ shard, items });
       if (next !== START) {
-        this.position = { shard, cursor: next, stamp: await this.stampFor(traces[offset]!) };
+        this.position = { shard, cursor: next, stamp: await this.stampFor(deliveries[offset]!) };
         break;
       }
       [this.position, this.restartsOfShard] = [{ shard: shard + 1, cursor: START }, 0];
@@ -93,8 +98,8 @@ export class CursorWalk {
     return pages;
   }
 
-  private async stampFor(trace: Trace): Promise<string> {
-    const server = await serverBehind(this.connection, trace);
+  private async stampFor(delivery: Delivery): Promise<string> {
+    const server = await serverBehind(this.connection, delivery);
     return this.options.stampOf?.(server) ?? server;
   }
 
@@ -118,8 +123,9 @@ export class CursorWalk {
       for (const item of page.items) bytes += item.length;
     }
     const [elements, { pageBytes = BATCH_BYTES }] = [items / this.itemsPerElement, this.options];
-    if (elements > 0)
+    if (elements > 0) {
       this.countThatFits = Math.min(count * GROWTH, Math.ceil((pageBytes * elements) / (bytes + 1)));
+    }
     const shardsThatFit = Math.floor((count * pages.length) / (elements + 1));
     this.window = wereWholeShards
       ? Math.max(1, Math.min(shardsThatFit, this.window * GROWTH, MAX_WINDOW))

@@ -1,6 +1,6 @@
 import { KeyshardError, messageOf } from '../errors';
 import type { Bytes } from './bytes';
-import type { Trace } from './command';
+import type { Delivery } from './command';
 import { neutralize, quoted } from './quoting';
 
 /** Redis answered with an error. With `prefixes`, one that starts with any of them. */
@@ -97,8 +97,9 @@ export function explained<Result>(
 
 /** Redis 6 takes a script's first line for a syntax error. */
 export function refuseOldServer(error: unknown): never {
-  if (!isReplyError(error) || !/unexpected symbol near '#'|^ERR unknown command .eval/i.test(error.message))
+  if (!isReplyError(error) || !/unexpected symbol near '#'|^ERR unknown command .eval/i.test(error.message)) {
     throw error;
+  }
   throw new KeyshardError(
     'UNSUPPORTED_SERVER',
     'This server cannot run the scripts: keyshard needs Redis 7.0 or later, or Valkey, with EVAL.',
@@ -106,7 +107,7 @@ export function refuseOldServer(error: unknown): never {
 }
 
 /** For a command whose node could not be reached. Each socket that it went to is still open, and so has turned it away. */
-export function neverArrived(error: unknown, { sockets }: Trace): boolean {
+export function neverArrived(error: unknown, { sockets }: Delivery): boolean {
   if (isReplyError(error, 'CLUSTERDOWN')) return !sockets!.some(({ destroyed }) => destroyed);
   return (
     isConnectionFailure(error) &&

@@ -40,3 +40,11 @@ export function fanOutOver<Item, Result>(
 ): Promise<Result[]> {
   return fanOut(items.length, (index) => visit(items[index]!), inFlight);
 }
+
+/** As `Promise.all`, but it rejects only once every step has ended, so that none goes on behind the caller's back. */
+export async function allEnded<Steps extends readonly unknown[] | []>(
+  steps: Steps,
+): Promise<{ -readonly [At in keyof Steps]: Awaited<Steps[At]> }> {
+  await Promise.allSettled(steps);
+  return Promise.all(steps);
+}

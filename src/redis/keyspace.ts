@@ -16,7 +16,7 @@ export function escapeGlob(literal: Bytes): Bytes {
 
 /** By address, text that changes whenever a primary may have been handed keys by another. */
 async function arrivalMarks(connection: Connection, nodes: Primary[]): Promise<Map<string, string>> {
-  if (!connection.client.isCluster) return new Map(nodes.map(({ address }) => [address, '']));
+  if (!connection.isCluster) return new Map(nodes.map(({ address }) => [address, '']));
   const views = await Promise.all(
     nodes.map(async (node) => {
       const info = await readInfo(connection, node, 'ALL');
@@ -61,8 +61,9 @@ export class KeyspaceWalk {
       const marks = await arrivalMarks(this.connection, nodes);
       const due = nodes.filter(({ address }) => walked.get(address) !== marks.get(address));
       if (due.length === 0) return;
-      if (round === (this.options.onlyOnce ? 1 : MAX_ROUNDS))
+      if (round === (this.options.onlyOnce ? 1 : MAX_ROUNDS)) {
         throw cutShort('The cluster was rebalanced, or a node restarted or failed over,');
+      }
       walked = marks;
       yield due;
     }
@@ -73,8 +74,8 @@ export class KeyspaceWalk {
     const { connection } = this;
     const { match, onlyOnce } = this.options;
     const filter: Arg[] = match === undefined ? [] : ['MATCH', match];
-    const walk = new CursorWalk(connection, 1, 1, (_, cursor, __, trace) =>
-      connection.send(node, 'SCAN', [cursor, ...filter, 'COUNT', KEYS_PER_SCAN], trace),
+    const walk = new CursorWalk(connection, 1, 1, (_, cursor, __, delivery) =>
+      connection.send(node, 'SCAN', [cursor, ...filter, 'COUNT', KEYS_PER_SCAN], delivery),
     );
     while (!walk.isDone) {
       const [page] = await walk.next(KEYS_PER_SCAN);

@@ -26,16 +26,16 @@ function noReplica([host, port]: [Bytes | null, number]): never {
 
 /** The primaries that own slots, in slot order, or under `usesReplicas` a replica in place of each. A single server owns them all. */
 export async function primaries(connection: Connection): Promise<Primary[]> {
-  if (!connection.client.isCluster)
-    return [{ address: 'the server', slot: 0, ranges: [[0, SLOT_COUNT - 1]] }];
+  if (!connection.isCluster) return [{ address: 'the server', slot: 0, ranges: [[0, SLOT_COUNT - 1]] }];
   const reply = await askForSlots(connection);
   const byAddress = new Map<string, Primary>();
   for (const [first, last, primary, ...replicas] of reply.sort((a, b) => a[0] - b[0])) {
     // Each node lists them in an order of its own.
     const [host, port] = (connection.usesReplicas ? replicas.sort()[0] : primary) ?? noReplica(primary!);
     const address = `${host ?? ''}:${port}`;
-    if (!byAddress.has(address))
+    if (!byAddress.has(address)) {
       byAddress.set(address, { address, slot: Number(first), ranges: [], standbys: replicas.length });
+    }
     byAddress.get(address)!.ranges.push([Number(first), Number(last)]);
   }
   return [...byAddress.values()];
@@ -44,7 +44,7 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
 /** Any node knows the topology, so a dead one is passed over. They are tried from a random start, in case one hangs. */
 async function askForSlots(connection: Connection): Promise<SlotsReply> {
   // Until it is ready, a cluster client has only the addresses that it was given.
-  const addresses = connection.client.status === 'ready' ? [...connection.nodeClients.keys()] : [];
+  const addresses = connection.isReady ? [...connection.nodeClients.keys()] : [];
   for (const address of rotated(addresses)) {
     try {
       return await connection.send({ address, slot: 0 }, 'CLUSTER', ['SLOTS']);

@@ -1,23 +1,23 @@
 import { randomUUID } from 'node:crypto';
 import type { Writable } from 'node:stream';
 import type { Bytes } from './bytes';
-import type { Trace } from './command';
+import type { Delivery } from './command';
 import type { Connection } from './connection';
 
 const identities = new WeakMap<Writable, Promise<string>>();
 
 async function runIdBehind(connection: Connection, socket: Writable): Promise<string | undefined> {
   const [address] = [...connection.nodeClients].find(([, node]) => node.stream === socket) ?? [];
-  const trace: Trace = {};
-  const info = await connection.send<Bytes>(address ? { address, slot: 0 } : 0, 'INFO', ['SERVER'], trace);
-  return trace.socket === socket ? /^run_id:(\w+)/m.exec(info)?.[1] : undefined;
+  const delivery: Delivery = {};
+  const info = await connection.send<Bytes>(address ? { address, slot: 0 } : 0, 'INFO', ['SERVER'], delivery);
+  return delivery.socket === socket ? /^run_id:(\w+)/m.exec(info)?.[1] : undefined;
 }
 
 /**
  * Names the server process that answered a command. It is asked once for each socket. One that will not
  * say is named after the socket, so that a reconnect counts as another process.
  */
-export function serverBehind(connection: Connection, { socket }: Trace): Promise<string> {
+export function serverBehind(connection: Connection, { socket }: Delivery): Promise<string> {
   let identity = identities.get(socket!);
   if (!identity) {
     identity = runIdBehind(connection, socket!).then(

@@ -9,11 +9,12 @@ export function joiningRuns<Result>(): Sharing<Result> {
   const runsOf = perDatabase(() => new Map<Bytes, Promise<Result>>());
   return (connection, key, work) => {
     const runs = runsOf(connection);
-    if (!runs.has(key))
+    if (!runs.has(key)) {
       runs.set(
         key,
         work().finally(() => runs.delete(key)),
       );
+    }
     return runs.get(key)!;
   };
 }

@@ -12,8 +12,9 @@ function joinPieces(socket: Socket): void {
   const writeEach = socket._writev!.bind(socket);
   socket._writev = (pieces, done) => {
     let text = '';
-    for (const { chunk, encoding } of pieces as { chunk: string; encoding: string }[])
+    for (const { chunk, encoding } of pieces as { chunk: string; encoding: string }[]) {
       if (encoding !== 'utf8' || (text += chunk).length > MOST_JOINED) return writeEach(pieces, done);
+    }
     socket._write(text, 'utf8', done);
   };
 }

@@ -62,8 +62,9 @@ export function number(): Codec<number> {
     decode(stored: string) {
       const value = Number(stored);
       if (!DECIMAL.test(stored) || !Number.isFinite(value)) throw new Error('it is not a number');
-      if (isRounded(stored, value))
+      if (isRounded(stored, value)) {
         throw new Error('it has more digits than a number holds; read it as a string');
+      }
       return value;
     },
   };

@@ -5,8 +5,9 @@ const KEPT_KINDS = ['[object Object]', '[object Array]'];
 /** What JSON.stringify would turn into something else in silence. */
 function lossIn(value: unknown, isInArray: boolean, allowDates: boolean): string | undefined {
   if (typeof value === 'number') return Number.isFinite(value) ? undefined : describe(value);
-  if (typeof value === 'function' || typeof value === 'symbol' || (value === undefined && isInArray))
+  if (typeof value === 'function' || typeof value === 'symbol' || (value === undefined && isInArray)) {
     return describe(value);
+  }
   if (typeof value !== 'object' || value === null) return undefined;
   const kind = Object.prototype.toString.call(value);
   return KEPT_KINDS.includes(kind) || (allowDates && kind === '[object Date]')
@@ -79,8 +80,9 @@ export function parseJson(text: string): unknown {
 /** The members of a JSON object, each value as the very text that it has there. */
 export function splitMembers(text: string): [name: string, json: string][] {
   const value = parseLoosely(text);
-  if (typeof value !== 'object' || value === null || Array.isArray(value))
+  if (typeof value !== 'object' || value === null || Array.isArray(value)) {
     throw new Error('it is not a JSON object');
+  }
   const members: [string, string][] = [];
   let [depth, start, colon] = [0, 0, -1];
   for (const [token, at] of tokensOutsideStrings(text)) {

@@ -95,11 +95,12 @@ export class Rollout {
       await ((await this.stored()) ? this.propose(form) : this.look([form]));
       createsNew.delete(this.key);
     };
-    if (!reported.has(this.key))
+    if (!reported.has(this.key)) {
       reported.set(
         this.key,
         report().catch(() => undefined),
       );
+    }
     return reported.get(this.key)!;
   }
 
@@ -130,11 +131,12 @@ export class Rollout {
       return verdict || this.siblings.search ? this.propose(verdict ?? 'unseen') : 'unseen';
     };
     const name = `${met.join()} ${this.key}` as Bytes;
-    if (!looks.has(name))
+    if (!looks.has(name)) {
       looks.set(
         name,
         decide().finally(() => looks.delete(name)),
       );
+    }
     return looks.get(name)!;
   }
 

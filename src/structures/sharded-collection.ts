@@ -1,18 +1,18 @@
+import { connectionOf } from '../adapters/connection-of';
 import { onlyKnownOptions } from '../arguments';
 import { type Element, flatElements } from '../collections/placement';
 import { PartialPop } from '../collections/pop';
 import { Scan } from '../collections/scan';
 import { collectionAt, type Reply } from '../commands/command';
-import { execute, submit } from '../commands/execute';
+import { execute, submit } from '../execute/execute';
 import { COMMANDS, keyIndexes } from '../commands/table';
 import { withPopped } from '../errors';
 import type { CollectionType } from '../protocol/collection-types';
 import { type Bytes, type Name, nameToBytes, toBuffer } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
-import { Connection } from '../redis/connection';
 import { explain, explained } from '../redis/failures';
-import { inTurn, READ } from '../redis/turns';
+import { inTurn, READ } from '../execute/turns';
 import { type ShardedOptions, WrapperTerms } from './wrapper-terms';
 
 export type ExpiryCondition = 'NX' | 'XX' | 'GT' | 'LT' | 'nx' | 'xx' | 'gt' | 'lt';
@@ -75,7 +75,7 @@ export abstract class ShardedCollection {
     owner: string,
   ) {
     onlyKnownOptions(owner, options, OPTIONS);
-    const connection = Connection.of(client);
+    const connection = connectionOf(client);
     this.key = connection.fullKey(key);
     this.hasCodec = 'codec' in options;
     this.terms = new WrapperTerms(connection, this.key, type, options);
@@ -165,7 +165,7 @@ export abstract class ShardedCollection {
           reject(error);
         }
       };
-      if (args instanceof Promise)
+      if (args instanceof Promise) {
         submit(
           terms,
           name,
@@ -174,7 +174,7 @@ export abstract class ShardedCollection {
           fail,
           args.then((ready) => [key, ...ready]),
         );
-      else submit(terms, name, [key, ...args], succeed, fail);
+      } else submit(terms, name, [key, ...args], succeed, fail);
     });
   }
 
@@ -194,9 +194,11 @@ export abstract class ShardedCollection {
   /** @internal The arguments of a command that names other keys, with the keys' full names. */
   protected argumentsAcross(name: Keyword, given: unknown[], at: number): Bytes[] {
     const args = words(...given).toSpliced(at, 0, this.key);
-    for (const index of keyIndexes(COMMANDS.get(name)!, args))
-      if (index !== at && index < args.length)
+    for (const index of keyIndexes(COMMANDS.get(name)!, args)) {
+      if (index !== at && index < args.length) {
         args[index] = (this.terms.connection.prefix + args[index]!) as Bytes;
+      }
+    }
     return args;
   }
 

@@ -24,16 +24,19 @@ function toField(field: unknown): Bytes {
 function fieldsAndValues(args: readonly unknown[]): [Bytes[], unknown[]] {
   const [first] = args;
   if (args.length === 1 && typeof first === 'object' && first !== null && !Array.isArray(first)) {
-    if (first instanceof Map)
+    if (first instanceof Map) {
       return [Array.from(first.keys(), toField), [...(first as Map<unknown, unknown>).values()]];
-    if (Object.prototype.toString.call(first) === '[object Object]')
+    }
+    if (Object.prototype.toString.call(first) === '[object Object]') {
       return [Object.keys(first).map(toField), Object.values(first)];
+    }
   }
   const flat = listFrom('hset', args);
-  if (flat.length % 2 !== 0)
+  if (flat.length % 2 !== 0) {
     throw invalidArgument(
       `hset needs a value for every field, but ends with ${describe(flat.at(-1))} alone.`,
     );
+  }
   const [fields, values] = columnsOf(flat);
   return [fields.map(toField), values];
 }
@@ -44,13 +47,14 @@ function recordOf(flat: unknown[]): Record<string, unknown> {
     const name = flat[at] as string;
     // An assignment would take that field for the prototype.
     if (name !== '__proto__') record[name] = flat[at + 1];
-    else
+    else {
       Object.defineProperty(record, name, {
         value: flat[at + 1],
         enumerable: true,
         writable: true,
         configurable: true,
       });
+    }
   }
   return record;
 }

@@ -122,8 +122,9 @@ export class ShardedSet<T = string> extends ShardedCollection {
   }
 
   private onMembers<Result>(name: Keyword, given: readonly unknown[], ifNone: Result): Promise<Result> {
-    if (given.length === 1 && Array.isArray(given[0]) && given[0].length === 0)
+    if (given.length === 1 && Array.isArray(given[0]) && given[0].length === 0) {
       return Promise.resolve(ifNone);
+    }
     return this.call(name, () => this.codec.encodeAll(listFrom(name, given)));
   }
 

@@ -63,8 +63,9 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
     const given = listFrom('zadd', args);
     const first = given.findIndex((arg) => typeof arg !== 'string' || !FLAG.test(arg));
     if (first < 0) return 0;
-    if ((given.length - first) % 2 !== 0)
+    if ((given.length - first) % 2 !== 0) {
       throw invalidArgument('zadd takes flags, then pairs of a score and a member.');
+    }
     const [scores, members] = columnsOf(given.slice(first));
     const [flags, texts] = [given.slice(0, first).map(word), scores.map(word)];
     return await this.call(

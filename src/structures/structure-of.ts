@@ -81,7 +81,7 @@ export async function structureOf(key: StoredKey): Promise<Structure | undefined
   const { connection, names } = key;
   const text = new StoredString(connection, key.name);
   const { chunks, otherKind } = await text.readState();
-  if (chunks)
+  if (chunks) {
     return {
       type: 'chunked string',
       subject: text.subject,
@@ -90,6 +90,7 @@ export async function structureOf(key: StoredKey): Promise<Structure | undefined
       keys: [key.name, ...text.chunkKeys(chunks), text.registry],
       assertWhole: () => assertNoChunkLost(key, text),
     };
+  }
 
   const marker = otherKind === 'split object' && (await connection.call<Bytes | null>('LINDEX', key.name, 0));
   if (!marker) return counterAt(key, await readState(connection, names));

@@ -20,8 +20,9 @@ export function observed<Value>(value: Value): Value {
 
 function storedBytes(stored: unknown): Bytes {
   if (typeof stored === 'string') return toBytes(stored);
-  if (stored instanceof Uint8Array)
+  if (stored instanceof Uint8Array) {
     return toBytes(Buffer.from(stored.buffer, stored.byteOffset, stored.byteLength));
+  }
   throw new Error(`the codec gave ${describe(stored)}, not a string or bytes`);
 }
 

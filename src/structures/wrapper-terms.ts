@@ -53,8 +53,9 @@ export class WrapperTerms implements Caller {
 
   readonly limit: ReadLimit = (elements, bytes) => {
     if (bytes > this.maxBytes) throw this.tooLarge(formatBytes(this.maxBytes), 'maxReadBytes');
-    if (elements > this.maxElements)
+    if (elements > this.maxElements) {
       throw this.tooLarge(`${formatCount(this.maxElements)} elements`, 'maxReadElements');
+    }
   };
 
   creationFor(key: Bytes): Creation | undefined {
@@ -64,10 +65,11 @@ export class WrapperTerms implements Caller {
   explain(name: Keyword, error: unknown): unknown {
     const call = `${name.toLowerCase()} on ${quoted(this.key)}`;
     if (error instanceof CommandError) return error.cause ?? invalidArgument(`${error.message} (${call})`);
-    if (isReplyError(error, 'WRONGTYPE'))
+    if (isReplyError(error, 'WRONGTYPE')) {
       return new KeyshardError('WRONG_TYPE', `${WRONG_TYPE} (${call}). Check the names of the keys.`, {
         cause: error,
       });
+    }
     return explain(error, this.key, COMMANDS.get(name)!.effect === 'read' ? 'read' : 'write');
   }
 

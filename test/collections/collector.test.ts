@@ -11,11 +11,11 @@ import {
   SplitObject,
   withSharding,
 } from '../../src';
+import { connectionOf } from '../../src/adapters/connection-of';
 import { collectorOf } from '../../src/protocol/collector/collector';
 import { indexOf } from '../../src/protocol/collector/key-index';
 import { sum } from '../../src/quantities';
 import type { Bytes } from '../../src/redis/bytes';
-import { Connection } from '../../src/redis/connection';
 import { cli } from '../support/cli';
 import { collectForDays, DAY_MS, dataLeft, isIndex, leftovers, runCollector } from '../support/collecting';
 import { commandsDuring, fields, fillHash, halfSplit, split } from '../support/data';
@@ -106,7 +106,7 @@ suite('the collector', (test) => {
     await makeEachKind(deployment);
     await redis.del('k:hash');
     for (const key of others) await redis.rename(key, `{${key}}away`);
-    const connection = Connection.of(redis);
+    const connection = connectionOf(redis);
     await until('samples have found them', async () => {
       collectorOf(connection).round([connection.prefix]);
       const lists = (await deployment.keys()).filter(isIndex);
@@ -213,7 +213,7 @@ suite('the collector', (test) => {
       await Promise.all(Array.from({ length: 2000 }, (_, id) => objects.set(id, { n: 1 })));
       const client = deployment.connect();
       await client.ping();
-      const connection = Connection.of(client);
+      const connection = connectionOf(client);
       const calls = await commandsDuring(deployment, async () => {
         for (let round = 0; round < 20; round++) {
           collectorOf(connection).round([connection.prefix]);

@@ -1,11 +1,11 @@
 // The ways in, each behind one signature.
 import type { Redis } from 'ioredis';
 import { ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
+import { connectionOf } from '../../src/adapters/connection-of';
 import type { Caller } from '../../src/commands/command';
-import { execute } from '../../src/commands/execute';
+import { execute } from '../../src/execute/execute';
 import { prepare } from '../../src/commands/table';
 import { type Bytes, toBytes, toText } from '../../src/redis/bytes';
-import { Connection } from '../../src/redis/connection';
 import type { CommandLine } from './arguments';
 
 export type Driver = (line: CommandLine) => Promise<any>;
@@ -17,7 +17,7 @@ export const WRAPPERS: Record<string, any> = { H: ShardedHash, S: ShardedSet, Z:
 function callerFor(redis: Redis, shards: number): Caller {
   const creation = shards > 1 ? { shards, cache: false, assumeNoEviction: false } : undefined;
   return {
-    connection: Connection.of(redis),
+    connection: connectionOf(redis),
     limit: () => undefined,
     moveWaitMs: 0,
     creationFor: () => creation,

@@ -2,11 +2,11 @@ import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import fc from 'fast-check';
+import { connectionOf } from '../../src/adapters/connection-of';
 import { KeyPattern } from '../../src/layout/key-pattern';
 import { KeyNames, parseCompanion } from '../../src/layout/names';
 import { hashField, MAX_SHARDS, shardOf, shardSlot } from '../../src/layout/routing';
 import { toBuffer, toBytes } from '../../src/redis/bytes';
-import { Connection } from '../../src/redis/connection';
 import { slotOf, tagFor } from '../../src/redis/slots';
 import { ROOT } from '../support/paths';
 import { awkwardKey, check } from '../support/properties';
@@ -111,7 +111,7 @@ suite('routing', (test) => {
     return check(
       fc.asyncProperty(awkwardKey, key, shard, async (keyPrefix, name, { generation, index }) => {
         const client = admin.duplicate({ keyPrefix, lazyConnect: true });
-        const names = new KeyNames(Connection.of(client).fullKey(name));
+        const names = new KeyNames(connectionOf(client).fullKey(name));
         const { slot, data, touched } = names.shardKeys(generation, index);
         const slots = await Promise.all(
           [names.key, names.manifest, data, touched].map((full) => admin.cluster('KEYSLOT', toBuffer(full))),

@@ -9,8 +9,8 @@ import {
   SplitObject,
   withSharding,
 } from '../../src';
+import { connectionOf } from '../../src/adapters/connection-of';
 import { DirectCalls } from '../../src/move/rehearsal/direct-calls';
-import { Connection } from '../../src/redis/connection';
 import { cli } from '../support/cli';
 import { digest, fillHash, heldSplit, rejects } from '../support/data';
 import { type Deployment, replicaInSync, startStandalone } from '../support/deployment';
@@ -60,7 +60,7 @@ suite('rehearsal', (test) => {
 
   test.standalone('calls on look-alikes crowd out no real caller', async ({ redis }) => {
     await Promise.all([redis.hset('cart:1', 'a', 1), redis.set('cart:1:lock', 1)]);
-    const calls = new DirectCalls(Connection.of(redis), {
+    const calls = new DirectCalls(connectionOf(redis), {
       matches: () => true,
       types: ['hash'],
       staysNative: true,

@@ -1,10 +1,10 @@
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { keyStatus } from '../../src';
+import { connectionOf } from '../../src/adapters/connection-of';
 import { ClusterUpstream } from '../../src/proxy/cluster-upstream';
 import { Servers } from '../../src/proxy/servers';
 import { toBytes } from '../../src/redis/bytes';
-import { Connection } from '../../src/redis/connection';
 import { slotOf } from '../../src/redis/slots';
 import { certificate } from '../support/certificates';
 import { cli } from '../support/cli';
@@ -452,7 +452,7 @@ suite('keyshard proxy', (test) => {
     const upstream = new ClusterUpstream(
       await Servers.behind(redis, { host: HOST, port: site.ports[0]! } as any),
     );
-    const connection = Connection.of(upstream);
+    const connection = connectionOf(upstream);
     assert.equal(await connection.call('EXISTS', toBytes('a')), 0);
     upstream.disconnect();
     for (const key of ['a', 'b', 'c']) await assert.rejects(connection.call('EXISTS', toBytes(key)));

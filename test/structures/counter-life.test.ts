@@ -1,10 +1,10 @@
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
 import { deleteKey, keyStatus, ShardedCounter, withSharding } from '../../src';
+import { connectionOf } from '../../src/adapters/connection-of';
 import { KeyNames } from '../../src/layout/names';
 import { listerOf } from '../../src/protocol/collector/collector';
 import type { Bytes } from '../../src/redis/bytes';
-import { Connection } from '../../src/redis/connection';
 import { freeEndedCounter } from '../../src/structures/counter/life';
 import { neverCollecting, runCollector } from '../support/collecting';
 import { commandsDuring, keysWithoutTtl, rejects } from '../support/data';
@@ -19,7 +19,7 @@ const DAY_MS = 24 * 3_600_000;
 
 const counterOn = (redis: Redis, key = 'stock') => new ShardedCounter(redis, key, { buckets: 3 });
 const free = async (redis: Redis) =>
-  (await freeEndedCounter(Connection.of(redis), NAMES)).record ? 'alive' : 'freed';
+  (await freeEndedCounter(connectionOf(redis), NAMES)).record ? 'alive' : 'freed';
 const recordOf = async (redis: Redis) => JSON.parse((await redis.get(RECORD))!);
 
 /** What is left for good. The records of calls have a TTL, and go at any moment. */
@@ -374,7 +374,7 @@ suite("a ShardedCounter's life", (test) => {
             const admin = neverCollecting(deployment.connect());
             const user = neverCollecting(await deployment.connectAs(`~* +@all -${command}`));
             // A user who may not write the index would warn of that each time.
-            listerOf(Connection.of(user)).isOff = true;
+            listerOf(connectionOf(user)).isOff = true;
             await admin.flushall();
             await setUp(admin);
             await admin.pexpireat('stock', 5e12);

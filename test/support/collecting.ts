@@ -1,14 +1,14 @@
 import type { Redis } from 'ioredis';
+import { connectionOf } from '../../src/adapters/connection-of';
 import { collectorOf } from '../../src/protocol/collector/collector';
 import { collectDue } from '../../src/protocol/collector/whole-index';
-import { Connection } from '../../src/redis/connection';
 import type { Deployment } from './deployment';
 
 export const DAY_MS = 86_400_000;
 
 /** Runs the collector as if it were `aheadMs` later. */
 export function runCollector(redis: Redis, aheadMs = 0) {
-  const connection = Connection.of(redis);
+  const connection = connectionOf(redis);
   return collectDue(connection, connection.prefix, { aheadMs });
 }
 
@@ -19,7 +19,7 @@ export async function collectForDays(redis: Redis, firstDay = 0) {
 
 /** A client that lists its keys, and never gets to collect. */
 export function neverCollecting(redis: Redis) {
-  Object.assign(collectorOf(Connection.of(redis)), { round() {}, side: { get() {} } });
+  Object.assign(collectorOf(connectionOf(redis)), { round() {}, side: { get() {} } });
   return redis;
 }
 

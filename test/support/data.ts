@@ -1,9 +1,9 @@
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
 import { KeyshardError, keyStatus, splitKey, type SplitOptions } from '../../src';
+import { connectionOf } from '../../src/adapters/connection-of';
 import { StoredKey } from '../../src/layout/stored-key';
 import { assumeTried } from '../../src/move/plan/trial';
-import { Connection } from '../../src/redis/connection';
 import { keysBesideIndex } from './collecting';
 import type { Deployment } from './deployment';
 import { Stepper } from './stepper';
@@ -30,7 +30,7 @@ export function split(
   shards: number,
   options: Partial<SplitOptions> = {},
 ) {
-  assumeTried(Connection.of(redis));
+  assumeTried(connectionOf(redis));
   return splitKey(redis, key, { shards, allowDirectCalls: true, ...options });
 }
 

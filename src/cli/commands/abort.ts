@@ -13,8 +13,9 @@ export function addAbort(program: Command): void {
   defineAction<{ ignoreReplicas?: boolean }>(command, { changesData: true }, async (context, name) => {
     const [client, key] = [await context.connect(), context.key(name)];
     const { move, shards } = await keyStatus(client, key);
-    if (!move)
+    if (!move) {
       return context.result({ key, aborted: false, shards }, [`${show(key)} is not moving. Nothing to do.`]);
+    }
 
     await context.confirm([`Abort the move of ${show(key)}. Writes made since it began are carried back.`]);
     const result = await abortMove(client, key, {

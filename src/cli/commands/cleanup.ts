@@ -11,10 +11,11 @@ export function addCleanup(program: Command): void {
     const [client, key] = [await context.connect(), context.key(name)];
     const copies = (count: number): string => `${plural(count, 'old copy', 'old copies')} of ${show(key)}`;
     const { copiesAwaitingCleanup } = await keyStatus(client, key);
-    if (copiesAwaitingCleanup === 0)
+    if (copiesAwaitingCleanup === 0) {
       return context.result({ key, freed: 0, bytesFreed: 0 }, [
         `${show(key)} has no old copy. Nothing to do.`,
       ]);
+    }
 
     await context.confirm([`Free ${copies(copiesAwaitingCleanup)}. Its live data is not touched.`]);
     const { freed, bytesFreed } = await cleanupKey(client, key);

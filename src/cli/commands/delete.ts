@@ -51,8 +51,9 @@ export function addDelete(program: Command): void {
     const { purge = false, batches, rate } = context.flags;
     const [client, key] = [await context.connect(), context.key(name)];
     const plan = await planFor(client, key, purge);
-    if (!plan)
+    if (!plan) {
       return context.result({ key, deleted: false }, [`${show(key)} does not exist. Nothing to do.`]);
+    }
     await context.confirm(plan);
     context.result(await deleteKey(client, key, { purge, batches, rate, signal: context.signal }), [
       `Deleted ${show(key)}.`,

@@ -1,12 +1,12 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Command, Option } from 'commander';
+import { connectionOf } from '../../adapters/connection-of';
 import { hasCode, messageOf } from '../../errors';
 import { DEFAULT_FOLDER } from '../../migrations/files';
 import { DEFAULT_LEDGER } from '../../migrations/ledger';
 import { DEFAULT_RETENTION_MS, type MaintenanceReport } from '../../migrations/maintenance';
 import { collectorOf, ROUND_MS } from '../../protocol/collector/collector';
 import { formatBytes, formatCount } from '../../quantities';
-import { Connection } from '../../redis/connection';
 import { isTransient } from '../../redis/failures';
 import { defineAction, parseCount, parseDuration, withRehearsal } from '../context';
 import { checkWritable, replaceFile } from '../files';
@@ -86,13 +86,14 @@ export function addMaintain(program: Command): void {
     };
     if (every === undefined) return void (process.exitCode = (await runOnce()) ? 0 : 1);
     const { signal } = context;
-    const connection = Connection.of(await context.connectAsApplication());
+    const connection = connectionOf(await context.connectAsApplication());
     // Expired keys should not wait for the next run.
     setInterval(() => collectorOf(connection).noteCall(connection.prefix), ROUND_MS).unref();
     while (!signal.aborted) {
       await runOnce().catch((error: unknown) => {
-        if (!signal.aborted && !isTransient(error) && !hasCode(error, 'MOVE_STOPPED', 'REDIS_ERROR'))
+        if (!signal.aborted && !isTransient(error) && !hasCode(error, 'MOVE_STOPPED', 'REDIS_ERROR')) {
           throw error;
+        }
         context.display.onNotice(messageOf(error));
       });
       await sleep(Math.max(every, LEAST_PAUSE_MS), undefined, { signal }).catch(() => undefined);

@@ -103,26 +103,29 @@ function addDirection(migrate: Command, direction: Direction): void {
   if (direction !== 'cleanup') {
     withRehearsal(command.option('--rate <elements/s>', 'go no faster than this', parseCount));
   }
-  if (direction === 'down')
+  if (direction === 'down') {
     command.option('--skip-irreversible', 'leave applied what cannot be reverted, and go on');
+  }
   defineAction<Flags>(command, { changesData: true }, async (context) => {
     const totals = new Map<string, number>();
     const [migrator, range] = [await migratorFor(context, totals), rangeOf(context.flags)];
     const intended = await (direction === 'up' ? migrator.plan(range) : migrator.preview(direction, range));
-    if (intended.length === 0 && !context.flags.acceptEdits)
+    if (intended.length === 0 && !context.flags.acceptEdits) {
       return context.result({ migrations: [] }, [
         direction === 'down'
           ? 'Nothing to do. If migrations have run, check the database and --key-prefix.'
           : 'Nothing to do.',
       ]);
+    }
 
     if (direction === 'up') intended.forEach(({ name, changed }) => totals.set(name, changed));
     const first = intended.find(({ rehearsal }) => rehearsal?.callers.length);
-    if (first)
+    if (first) {
       throw new KeyshardError(
         'MOVE_REFUSED',
         `${first.name}: ${[first.refusal, ...first.warnings!].join(' ')}`,
       );
+    }
 
     await context.confirm(
       intended.length > 0

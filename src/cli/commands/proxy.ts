@@ -31,8 +31,9 @@ function parsePort(text: string): number {
 
 function tlsOptions({ tlsCert, tlsKey, tlsCa }: Flags): TlsOptions | undefined {
   if (tlsCert === undefined && tlsKey === undefined && tlsCa === undefined) return undefined;
-  if (tlsCert === undefined || tlsKey === undefined)
+  if (tlsCert === undefined || tlsKey === undefined) {
     throw invalidArgument('TLS needs both --tls-cert and --tls-key.');
+  }
   try {
     const [cert, key, ca] = [tlsCert, tlsKey, tlsCa].map((file) =>
       file === undefined ? undefined : readFileSync(file),
@@ -72,8 +73,9 @@ export function addProxy(program: Command): void {
       tlsOptions(context.flags),
     ];
     const { address, signal } = context;
-    if (address.db)
+    if (address.db) {
       throw invalidArgument('Leave the database out of the URL: each client of the proxy selects its own.');
+    }
     const servers = await Servers.behind(await context.connect(), {
       ...(address.endpoints[0] ?? { host: 'localhost', port: 0 }),
       path: address.path,
@@ -85,10 +87,11 @@ export function addProxy(program: Command): void {
       throw invalidArgument(`Cannot listen there: ${messageOf(error)}.`);
     });
     const endpoint = { host: bound.address, port: bound.port };
-    if (!/^(127\.|::1$)/.test(bound.address))
+    if (!/^(127\.|::1$)/.test(bound.address)) {
       context.display.onNotice(
         'Redis will see every client as coming from this machine, so its protected mode will not stop them. Give Redis a password.',
       );
+    }
     context.result(endpoint, [
       `Listening on ${describeAddress({ endpoints: [endpoint] })}, in front of ${describeAddress(address)}.`,
     ]);

@@ -33,8 +33,9 @@ export function addRepair(program: Command): void {
       const loss = `${show(key)} is missing ${plural(diagnosis.missingShards, 'shard')}.`;
       return context.result(diagnosis, [`${loss} It is a cache, which Redis may evict. Nothing to do.`]);
     }
-    if (diagnosis.damage === null)
+    if (diagnosis.damage === null) {
       return context.result(diagnosis, [`${show(key)} is sound. Nothing to do.`]);
+    }
 
     // Without a choice that it needs, the repair refuses and changes nothing.
     if (choice || !diagnosis.needsChoice) {

@@ -150,8 +150,9 @@ export function addScan(program: Command): void {
 
   defineAction<Flags>(command, {}, async (context) => {
     const { flags } = context;
-    if (flags.db !== undefined && flags.rdb === undefined)
+    if (flags.db !== undefined && flags.rdb === undefined) {
       throw invalidArgument('--db goes with --rdb. For a server, put the database in the URL.');
+    }
     const webhook = flags.webhook ? parseWebhook(flags.webhook) : undefined;
     const earlier = flags.since === undefined ? undefined : await readReport(flags.since);
     await checkWritable(flags.html);

@@ -40,8 +40,9 @@ export function addSplit(program: Command): void {
     const [client, key] = [await context.connect(), context.key(name)];
     const plan = await planSplit(client, key, { shards, cache, allowDirectCalls, rehearseMs: rehearse });
     const planText = describeSplitPlan(plan);
-    if (dryRun || plan.action === 'none')
+    if (dryRun || plan.action === 'none') {
       return context.result({ ...plan, moved: false }, [...planText, ...plan.notices]);
+    }
 
     await context.confirm([...planText, ...plan.notices]);
     const { onNotice, ...observers } = context.observers;

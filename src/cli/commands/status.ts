@@ -66,8 +66,9 @@ function describeKey(status: KeyStatus): string[] {
 }
 
 function row(status: KeyStatus | UnreadableKey): string[] {
-  if (status.phase === 'unreadable')
+  if (status.phase === 'unreadable') {
     return [show(status.key), '-', status.phase, '-', '-', '-', status.problem];
+  }
   const { key, type, phase, shards, size, move, copiesAwaitingCleanup } = status;
   const notes = [
     status.missingShards && `${plural(status.missingShards, 'shard')} missing`,
@@ -110,10 +111,11 @@ export function addStatus(program: Command): void {
       ? 'The index lists no sharded key. If the application has a keyPrefix, pass it with --key-prefix.'
       : 'No key has been sharded here.';
     const lines = keys.length > 0 ? table([header, ...keys.map(row)]) : [none];
-    if (awaitingCollection)
+    if (awaitingCollection) {
       lines.push(
         `The collector is due to look at ${plural(awaitingCollection, 'key')}. It runs in any client that is in use, and in \`keyshard maintain\`.`,
       );
+    }
     context.result({ keys, awaitingCollection }, lines);
     if (keys.some((key) => key.phase === 'unreadable')) process.exitCode = 1;
   });

@@ -19,9 +19,11 @@ function listedKeys(report: ScanReport): (KeyRow & { level: string })[] {
   };
   const rows = new Map<string, KeyRow & { level: string }>();
   for (const [level, keys] of Object.entries(lists)) {
-    for (const row of keys)
-      if (!rows.has(row.database + row.layout + toBytes(row.key)))
+    for (const row of keys) {
+      if (!rows.has(row.database + row.layout + toBytes(row.key))) {
         rows.set(row.database + row.layout + toBytes(row.key), { ...row, level });
+      }
+    }
   }
   return [...rows.values()];
 }

@@ -22,8 +22,9 @@ function arrange(tiles: Tile[], box: Box): [Tile, Box][] {
   if (tiles.length <= 1) return tiles.map((tile) => [tile, box]);
   const total = sum(tiles.map(({ bytes }) => bytes));
   let [count, taken] = [1, tiles[0]!.bytes];
-  while (count < tiles.length - 1 && taken + tiles[count]!.bytes / 2 < total / 2)
+  while (count < tiles.length - 1 && taken + tiles[count]!.bytes / 2 < total / 2) {
     taken += tiles[count++]!.bytes;
+  }
   const [[left, top, width, height], share] = [box, taken / total];
   const [first, second]: [Box, Box] =
     width >= height

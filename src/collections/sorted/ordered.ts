@@ -118,12 +118,15 @@ export class Ordered {
 
       // Nothing unread can come before the earliest point up to which a part has been read.
       let horizon: Scored | undefined;
-      for (const { hasMore, after } of cursors)
+      for (const { hasMore, after } of cursors) {
         if (hasMore && (!horizon || this.order(after!, horizon) < 0)) horizon = after;
+      }
       const ready: Scored[] = [];
-      for (const { buffer } of cursors)
-        while (buffer.length > 0 && (!horizon || this.order(buffer.at(-1)!, horizon) <= 0))
+      for (const { buffer } of cursors) {
+        while (buffer.length > 0 && (!horizon || this.order(buffer.at(-1)!, horizon) <= 0)) {
           ready.push(buffer.pop()!);
+        }
+      }
       const page = ready
         .sort((a, b) => this.order(a, b))
         .filter(({ element }, at) => element[0] !== ready[at - 1]?.element[0])
@@ -166,8 +169,9 @@ export class Ordered {
   /** A first page needs no search, and so no script. */
   private firstPage(part: number, count: number): Promise<unknown> {
     const { by, min, max, isReversed } = this.window;
-    if (by === 'rank')
+    if (by === 'rank') {
       return this.placement.query(part, isReversed ? 'ZREVRANGE' : 'ZRANGE', [0, count - 1, 'WITHSCORES']);
+    }
     const [command, from, to] = isReversed
       ? (['ZREVRANGEBYSCORE', max, min] as const)
       : (['ZRANGEBYSCORE', min, max] as const);

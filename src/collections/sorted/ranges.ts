@@ -23,8 +23,9 @@ export function boundOf({ extent }: Range): number {
 
 /** The range's pages in order. During a change of layout, or of a member's score, a member may come twice. */
 export async function* pagesOf(placement: Placement, { window, extent }: Range): AsyncGenerator<Element[]> {
-  if ('offset' in extent)
+  if ('offset' in extent) {
     return void (yield* new Ordered(placement, window).slice(extent.offset, extent.count));
+  }
   const { start, stop } = extent;
   const size = start < 0 || stop < -1 ? await placement.length() : Infinity;
   const offset = start < 0 ? Math.max(0, size + start) : start;
@@ -88,8 +89,9 @@ export function readRange(
     const found = new Map<Bytes, Bytes>();
     let bytes = 0;
     for await (const page of pagesOf(placement, flipped || range)) {
-      for (const [member, score] of page)
+      for (const [member, score] of page) {
         if (!found.has(member)) bytes += (found.set(member, score), member.length);
+      }
       limit(found.size, bytes);
     }
     return flatElements(flipped ? [...found].reverse() : found, withScores);

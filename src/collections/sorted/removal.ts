@@ -42,9 +42,11 @@ async function removePages(
         ? await placement.query<number | null>(0, REMOVE_IF_FEW, [FEW, by as Bytes, min, max])
         : null;
     if (atOnce !== null) removed = Number(atOnce);
-    else
-      for await (const page of pagesIn(placement, removed))
+    else {
+      for await (const page of pagesIn(placement, removed)) {
         await removeIfUnchanged(collection, page, () => removed++);
+      }
+    }
   });
   return removed;
 }
@@ -57,8 +59,9 @@ async function elementAt(placement: Placement, rank: number): Promise<Element | 
   for await (const [element] of new Ordered(placement, wholeSet(rank < 0)).slice(
     rank < 0 ? -rank - 1 : rank,
     1,
-  ))
+  )) {
     return element;
+  }
   return undefined;
 }
 

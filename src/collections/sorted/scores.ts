@@ -33,8 +33,9 @@ export function scoreText(reply: string | number): Bytes {
 /** A native reply of members and scores, or of fields and values, which RESP3 gives in pairs. */
 export function flatPairs(reply: unknown): Bytes[] {
   const items = reply as (Bytes | number | (Bytes | number)[])[];
-  if (items.length === 0 || (typeof items[0] === 'string' && typeof items[1] === 'string'))
+  if (items.length === 0 || (typeof items[0] === 'string' && typeof items[1] === 'string')) {
     return items as Bytes[];
+  }
   const flat: Bytes[] = [];
   for (const item of items) {
     if (typeof item === 'object') flat.push(item[0] as Bytes, scoreText(item[1]!));

@@ -100,8 +100,9 @@ class BoundList implements Migration {
   constructor(readonly options: BoundListOptions) {
     onlyKnownOptions(this.kind, options, [...SELECTION_OPTIONS, 'max', 'keep']);
     const subject = checkSelection(options);
-    if (options.max === undefined)
+    if (options.max === undefined) {
       throw invalidArgument('max is missing; fill in how many elements to keep.');
+    }
     const max = wholeNumber('max', options.max, 1, MAX_LIST_BOUND);
     this.summary = `${subject} to the ${formatCount(max)} elements at the ${checkKeptEnd(options.keep)}`;
   }
@@ -114,8 +115,9 @@ class BoundList implements Migration {
     return this.forEachLongList(context, async (name) => {
       await context.pacer.turn(this.options.max, context.checkpoint);
       // What `down` could not put back belonged to a list that is gone.
-      if ((await context.journal.get(name)) === '')
+      if ((await context.journal.get(name)) === '') {
         await context.connection.call('UNLINK', cutKey(context, name));
+      }
       const cut = async (): Promise<void> => {
         await context.journal.note(name, this.options.keep);
         await this.run(context, cutOff, name);
@@ -135,12 +137,12 @@ class BoundList implements Migration {
           await context.pacer.turn(this.options.max, context.checkpoint);
           left = await this.run<number | string>(context, restore, name, keep as KeptEnd);
         } while (Number(left) > 0);
-        if (Number.isNaN(Number(left)))
+        if (Number.isNaN(Number(left))) {
           skip(effects, {
             key: toName(name),
             reason: `it is ${left === 'none' ? 'gone' : `now a ${left}`}; what was cut stays at ${printable(cutKey(context, name))} until cleanup, or the next cut`,
           });
-        else effects.changed++;
+        } else effects.changed++;
         await context.journal.markUndone(name);
       }
     }

@@ -130,11 +130,12 @@ class ChunkString implements Migration {
     const { key, match } = this.options;
     if (!staysChunked(context.connection.fullKey(key ?? match))) {
       const settle = await this.settling(context, 'string');
-      for await (const names of selected(context, this.options, false))
+      for await (const names of selected(context, this.options, false)) {
         await fanOutOver(
           names.filter((name) => !staysChunked(name)),
           settle,
         );
+      }
       await Rollout.untilHeard();
     }
     for await (const names of selected(context, this.options, false)) {
@@ -143,8 +144,9 @@ class ChunkString implements Migration {
         const claims = chunkersOf(stored.key).filter(({ minSize }) => size >= minSize);
         if (form !== 'chunked' || claims.some(({ store }) => store || !this.store)) continue;
         const storedKey = new StoredKey(context.connection, stored.key);
-        for (const node of await nodesOf(storedKey))
+        for (const node of await nodesOf(storedKey)) {
           if (evicts(node, true)) checkMemory(storedKey, node, size, ONE_CHUNK);
+        }
         await this.convert(context, stored, claims.length > 0 ? 'chunks' : 'plain');
         effects.changed++;
       }
@@ -210,8 +212,9 @@ class ChunkString implements Migration {
     const pace = async (bytes: number): Promise<void> => {
       await pacer.turn(1, checkpoint);
       // Pieces go one by one, so each has been written before the next asks for room.
-      if (place !== 'store')
+      if (place !== 'store') {
         await pacer.withRoom({ elements: 1, bytes }, checkpoint, () => Promise.resolve());
+      }
     };
     if (place === 'chunks' && !this.store) return toChunked(stored, pace);
     if (await (place === 'plain' ? toPlain(stored, pace) : toPlace(stored, place, pace))) return;
@@ -260,8 +263,9 @@ class ChunkString implements Migration {
         if (isWanted) await refuseUnfitServer(context.connection, { label: stored.label });
         if (isWanted && !this.store) await this.checkServer(context, stored, state.size);
         if (form && !state.otherKind) await (settle ??= await this.settling(context, form))(stored.key);
-        if (match === undefined && state.form === 'none')
+        if (match === undefined && state.form === 'none') {
           skip(effects, { key, reason: 'it does not exist; a wrapper will create it chunked' });
+        }
         if (!isWanted) continue;
 
         await change(stored);
@@ -287,8 +291,9 @@ class ChunkString implements Migration {
     const nodes = await nodesOf(key);
     // Chunks have a TTL while they are written, so a volatile policy counts too.
     const evicting = evictingNode(nodes, true);
-    if (evicting && !this.options.cache)
+    if (evicting && !this.options.cache) {
       throw mayEvict(evicting, stored.label, '`cache: true`', memoryShortage(evicting, size, ONE_CHUNK));
+    }
     for (const node of nodes) checkMemory(key, node, size, ONE_CHUNK);
   }
 }

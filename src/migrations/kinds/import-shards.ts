@@ -86,16 +86,18 @@ class ImportShards implements Migration {
     const { key, from = key, count, shards } = options;
     this.target = checkName('key', key);
     checkShardCount(shards);
-    if (Array.isArray(from) && count !== undefined)
+    if (Array.isArray(from) && count !== undefined) {
       throw invalidArgument('count does not go with a list of names.');
+    }
     this.sources = Array.isArray(from)
       ? from.map((name) => checkName('from', name))
       : Array.from(
           { length: wholeNumber('count', count, 1, MAX_SHARDS) },
           (_, index) => `${checkName('from', from)}:${index}` as Bytes,
         );
-    if (this.sources.length === 0 || new Set([...this.sources, this.target]).size <= this.sources.length)
+    if (this.sources.length === 0 || new Set([...this.sources, this.target]).size <= this.sources.length) {
       throw invalidArgument('from must name one or more keys, each once, and not key itself.');
+    }
     this.summary = `${printable(this.sources[0]!)} to ${printable(this.sources.at(-1)!)} into ${printable(this.target)}`;
   }
 
@@ -142,10 +144,11 @@ class ImportShards implements Migration {
     for (const name of this.sourceNames(context)) {
       const typeName = await context.connection.call<string>('TYPE', name);
       if (typeName === 'none') continue;
-      if (isTargetGone)
+      if (isTargetGone) {
         throw refuse(
           `${key.label} is gone, so the old keys are the only copy. Revert this migration, or delete them yourself.`,
         );
+      }
       const type = collectionType(typeName);
       if (
         !type ||
@@ -161,8 +164,9 @@ class ImportShards implements Migration {
 
   async cleanup(context: MigrationContext): Promise<Effects> {
     const effects = noEffects();
-    if (await context.journal.get(this.targetKey(context).name))
+    if (await context.journal.get(this.targetKey(context).name)) {
       await free(context, this.sourceNames(context), effects);
+    }
     return effects;
   }
 
@@ -221,19 +225,25 @@ class ImportShards implements Migration {
     if (present.length === 0) return undefined;
     const kinds = [...new Set(types)].filter((kind) => kind !== 'none');
     const type = kinds.length === 1 ? collectionType(kinds[0]!) : undefined;
-    if (!type)
+    if (!type) {
       throw refusal(
         key,
         `the old keys must be all hashes, all sets or all sorted sets, and they are: ${kinds.join(', ')}.`,
       );
-    if (!isAbsent(await key.load()) && !(await journal.get(key.name)))
+    }
+    if (!isAbsent(await key.load()) && !(await journal.get(key.name))) {
       throw refusal(key, 'it already exists. Import into a new key.');
-    if ((await fanOutOver(present, (name) => connection.call<number>('PTTL', name))).some((ttl) => ttl >= 0))
+    }
+    if (
+      (await fanOutOver(present, (name) => connection.call<number>('PTTL', name))).some((ttl) => ttl >= 0)
+    ) {
       throw refusal(key, 'some old keys have a TTL, which an import cannot keep.');
+    }
     const next =
       this.options.count === undefined ? undefined : (names[0]!.replace(/0$/, String(names.length)) as Bytes);
-    if (next && Number(await connection.call('EXISTS', next)) === 1)
+    if (next && Number(await connection.call('EXISTS', next)) === 1) {
       throw refusal(key, `${quoted(next)} exists too. Raise count.`);
+    }
 
     const shape = await surveyKeys(connection, type, present);
     const limits = await packingLimits(connection, type.name);
@@ -258,8 +268,9 @@ class ImportShards implements Migration {
     const bytesOn = (node: PrimaryInfo): number => (bytes * shardsOn(node, key, shards).length) / shards;
     const evicting = evictingNode(nodes, false);
     const shortage = worstShortage(nodes, bytesOn, largest);
-    if (evicting && shards > 1 && !this.options.cache)
+    if (evicting && shards > 1 && !this.options.cache) {
       throw mayEvict(evicting, key.label, '`cache: true`', shortage);
+    }
     if (shortage) throw refusal(key, shortage);
   }
 
@@ -299,16 +310,19 @@ class ImportShards implements Migration {
     const imported = await Fingerprint.of(context, target);
     for (const [at, source] of sources.entries()) {
       const again = await Fingerprint.of(context, source);
-      if (String(again) !== copied[at] || again.count !== (await source.length()))
+      if (String(again) !== copied[at] || again.count !== (await source.length())) {
         throw stop(`${quoted(source.name)} changed meanwhile. Stop its writers, then run this again.`);
+      }
       await context.journal.set(source.name, copied[at]);
     }
-    if (imported.count < whole.count)
+    if (imported.count < whole.count) {
       throw stop(
         `${plural(whole.count - imported.count, type.elementNoun)} appeared in more than one old key${this.options.cache ? ', or were evicted from the new one' : ''}. Remove the copies that are out of date.`,
       );
-    if (String(imported) !== String(whole))
+    }
+    if (String(imported) !== String(whole)) {
       throw stop('the new key differs from the old ones, so something else is writing to it.');
+    }
     await context.journal.set(key.name, String(imported));
   }
 }

@@ -151,12 +151,14 @@ class ShardCollection implements Migration {
           context.runnerOptions(key.name),
         ];
         const { manifest } = layout;
-        if (manifest.phase === 'copying' && manifest.target.shards !== shards)
+        if (manifest.phase === 'copying' && manifest.target.shards !== shards) {
           await abortStoredKey(key, options);
+        }
         // A key that has been made again, plain, was never this migration's to shard.
         const isOwn = !isAbsent(layout) && (!restsOnPlain(manifest) || this.goal.shards === 1);
-        if (isOwn)
+        if (isOwn) {
           await new Split(key, { ...options, shards, onlyType: this.type }).run().catch(unlessDeleted);
+        }
         await context.journal.markUndone(key.name);
         effects.changed++;
       });
@@ -283,8 +285,9 @@ class ShardCollection implements Migration {
   private async planUpkeep({ key, layout, elements }: Candidate): Promise<SplitPlan | undefined> {
     const { manifest } = layout;
     if (manifest.phase !== 'rest' || elements === 0) return undefined;
-    if (manifest.home ? !isShardRule(this.goal.shards) : elements < (this.options.minSize ?? 0))
+    if (manifest.home ? !isShardRule(this.goal.shards) : elements < (this.options.minSize ?? 0)) {
       return undefined;
+    }
     const plan = await planStoredKey(key, this.goal);
     if (!plan.forecast || plan.shards <= plan.fromShards) return undefined;
     const isOutgrown =
@@ -317,8 +320,9 @@ class ShardCollection implements Migration {
       context.onKeyChanged(key.name);
       addListed(effects.splits, plan);
     };
-    for await (const names of selected(context, this.options))
+    for await (const names of selected(context, this.options)) {
       await visitAll(await this.candidates(context, names, match === undefined), visit);
+    }
     return effects;
   }
 
@@ -326,8 +330,9 @@ class ShardCollection implements Migration {
   private async planKey(layout: Layout): Promise<SplitPlan | undefined> {
     if (layout.keyType !== 'none') return planStoredKey(layout.key, this.goal).catch(unlessDeleted);
     const { shards, cache = false } = this.goal;
-    if (this.options.match !== undefined || isShardRule(shards) || shards === 1 || !isAbsent(layout))
+    if (this.options.match !== undefined || isShardRule(shards) || shards === 1 || !isAbsent(layout)) {
       return undefined;
+    }
     return {
       key: toName(layout.key.name),
       type: this.type.name,

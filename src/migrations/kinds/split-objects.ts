@@ -93,8 +93,9 @@ class SplitObjects implements Migration {
       'cache',
     ]);
     this.prefix = checkPrefix(options.prefix);
-    if (![undefined, 'json', 'hash'].includes(options.revertAs))
+    if (![undefined, 'json', 'hash'].includes(options.revertAs)) {
       throw invalidArgument(`revertAs must be 'json' or 'hash'.`);
+    }
     this.partition = Partition.define(options.hot, options.parts);
     this.hashFields = new HashFields(options.fields);
     this.defaults = membersOf(options.defaults ?? {});
@@ -205,8 +206,9 @@ class SplitObjects implements Migration {
     const shortage =
       shortageOf(await this.needBySizes(context)) ?? shortageOf(await this.needByDryRun(context));
     if (!this.options.cache) throw mayEvict(evicting, this.label, '`cache: true`', shortage);
-    if (shortage)
+    if (shortage) {
       throw new KeyshardError('MOVE_REFUSED', `The objects ${this.label} were not split: ${shortage}`);
+    }
   }
 
   private async needBySizes(context: MigrationContext): Promise<MemoryNeed> {
@@ -249,8 +251,9 @@ class SplitObjects implements Migration {
 
   private async *objectNames(context: MigrationContext): AsyncGenerator<Bytes[]> {
     const family = this.family(context);
-    for await (const names of matching(context, `${escapeGlob(this.prefix)}*` as Bytes))
+    for await (const names of matching(context, `${escapeGlob(this.prefix)}*` as Bytes)) {
       yield names.filter((name) => isObjectOf(family, name));
+    }
   }
 
   private get label(): string {
@@ -302,11 +305,13 @@ class SplitObjects implements Migration {
       effects.changed++;
       if (!isQuiet) context.onKeyChanged(name);
       if (!onlySplit) effects.extraBytes += this.extraBytesOf(name);
-      for (const [part, bytes] of conversion.bytesByPart)
+      for (const [part, bytes] of conversion.bytesByPart) {
         effects.bytesByPart[part] = (effects.bytesByPart[part] ?? 0) + bytes;
+      }
     };
-    for await (const names of this.objectNames(context))
+    for await (const names of this.objectNames(context)) {
       await fanOutOver(names, visit, mindsReads ? 1 : OBJECTS_AT_ONCE);
+    }
     if (busy.length === 0) return effects;
     throw new KeyshardError(
       'MOVE_STOPPED',

@@ -79,8 +79,9 @@ class TrimStream implements Migration {
   constructor(readonly options: TrimStreamOptions) {
     onlyKnownOptions(this.kind, options, [...SELECTION_OPTIONS, 'maxLength', 'maxAgeMs']);
     const { maxLength, maxAgeMs } = options;
-    if ((maxLength === undefined) === (maxAgeMs === undefined))
+    if ((maxLength === undefined) === (maxAgeMs === undefined)) {
       throw invalidArgument('Fill in either maxLength or maxAgeMs.');
+    }
     const kept =
       maxAgeMs === undefined
         ? plural(wholeNumber('maxLength', maxLength, 0), 'entry', 'entries')
@@ -110,13 +111,15 @@ class TrimStream implements Migration {
     for await (const names of selected(context, this.options)) {
       for (const name of names) {
         const [count, , holder, type] = await this.trim(context, name);
-        if (this.options.match === undefined && type !== 'stream' && type !== 'none')
+        if (this.options.match === undefined && type !== 'stream' && type !== 'none') {
           throw wrongType(name, type, 'stream');
-        if (holder !== null)
+        }
+        if (holder !== null) {
           skip(effects, {
             key: toName(name),
             reason: `its newer entries, which the group ${quoted(holder)} has not acknowledged; a later migration can trim them`,
           });
+        }
         if (count === 0) continue;
         effects.changed++;
         context.onKeyChanged(name);

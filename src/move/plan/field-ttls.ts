@@ -65,9 +65,9 @@ export async function refuseFieldTtls(
 ): Promise<void> {
   const { type } = shards;
   if (!(await mayHaveFieldTtls(key, type))) return;
-  const read: ReadPage = (shard, cursor, count, trace) => {
+  const read: ReadPage = (shard, cursor, count, delivery) => {
     const { slot, data } = shards.address(shard);
-    return key.connection.run(scanFieldTtls, slot, [data], [cursor, count], trace);
+    return key.connection.run(scanFieldTtls, slot, [data], [cursor, count], delivery);
   };
   const walk = new CursorWalk(key.connection, shards.parts, 1, read);
   while (!walk.isDone) {

@@ -37,8 +37,9 @@ function stringBytes(length: number): number {
 }
 
 function packedBytes(item: Bytes): number {
-  if (!/^(0|-?[1-9]\d{0,17})$/.test(item))
+  if (!/^(0|-?[1-9]\d{0,17})$/.test(item)) {
     return item.length + (item.length < 64 ? 2 : item.length < 126 ? 3 : 4);
+  }
   const size = Math.abs(Number(item));
   return size < 2 ** 7
     ? 2

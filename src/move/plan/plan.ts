@@ -134,8 +134,9 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
 
   const shape = await surveyShape(new ObservedCollection(key.connection, key.name, type));
   const limits = await packingLimits(key.connection, type.name);
-  if (limits.isAssumed)
+  if (limits.isAssumed) {
     plan.notices.push('CONFIG is blocked, so the forecast assumes the default listpack limits.');
+  }
   if (isShardRule(goal.shards)) Object.assign(plan, recommendShards(shape, limits, goal.shards));
   const choice = (rule: ShardRule): { shards: number; bytes: number } => {
     const { shards } = recommendShards(shape, limits, rule);

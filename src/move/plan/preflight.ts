@@ -75,18 +75,20 @@ export function checkMemory(
   bytesKept: number,
   largest?: Load,
 ): string | undefined {
-  if (freeMemory(node.info) === undefined)
+  if (freeMemory(node.info) === undefined) {
     return `Free memory on ${node.address} could not be checked: INFO does not show it.`;
+  }
   const shortage = memoryShortage(node, bytesKept, largest);
   if (shortage) throw refusal(key, shortage);
   return undefined;
 }
 
 export async function checkNotRebalancing(key: StoredKey, node: Primary): Promise<string | undefined> {
-  if (!key.connection.client.isCluster) return undefined;
+  if (!key.connection.isCluster) return undefined;
   const table = await unlessBlocked(key.connection.send<Bytes>(node, 'CLUSTER', ['NODES']));
-  if (table === undefined)
+  if (table === undefined) {
     return 'Whether the cluster is rebalancing could not be checked: CLUSTER NODES is blocked.';
+  }
   const [, slot] = /\[(\d+)-[<>]-/.exec(toText(table)) ?? [];
   if (slot === undefined) return undefined;
   throw refusal(

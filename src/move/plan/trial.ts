@@ -27,8 +27,9 @@ const trialsOf = perClient(() => new Map<string, { outcome: Promise<void>; until
 
 /** For tests that step through a move, and must not meet the trial's steps first. */
 export function assumeTried(connection: Connection): void {
-  for (const type of Object.keys(ADD))
+  for (const type of Object.keys(ADD)) {
     trialsOf(connection).set(type, { outcome: Promise.resolve(), until: Infinity });
+  }
 }
 
 async function moveAndAbort(key: StoredKey, type: CollectionType, cache: boolean): Promise<void> {

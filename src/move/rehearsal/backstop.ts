@@ -63,8 +63,9 @@ export class Backstop {
       // Any change counts, since the statistics may have been reset or turned off. With no count, it looks anyway.
       const hasChanged = refusals.has(node.address) && count !== refusals.get(node.address);
       refusals.set(node.address, count);
-      if ((hasChanged || count === undefined) && !this.look)
+      if ((hasChanged || count === undefined) && !this.look) {
         this.look = this.lookAt(node).finally(() => (this.look = undefined));
+      }
     }
     return false;
   }
@@ -101,8 +102,9 @@ export class Backstop {
       if (
         calls.seen > before &&
         performance.now() - (times.at(-1) ?? this.calledAt.at(-1) ?? -Infinity) >= 500
-      )
+      ) {
         times.push(performance.now());
+      }
     };
     const seconds = await monitor(connection, node, { ...LOOK, signal: this.ending.signal }, onCommand).catch(
       () => 0,

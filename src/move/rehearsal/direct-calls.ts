@@ -135,14 +135,16 @@ export class DirectCalls {
     this.script = undefined;
     if (name === 'MULTI') this.inTransaction.add(client);
     else if (name === 'EXEC' || name === 'DISCARD') this.inTransaction.delete(client);
-    else if (name === 'CLIENT' && /^setname$/i.test(words[1] ?? '') && this.names.size < MAX_CALLERS)
+    else if (name === 'CLIENT' && /^setname$/i.test(words[1] ?? '') && this.names.size < MAX_CALLERS) {
       this.names.set(client, printable(unescapeWord(words[2] ?? '')));
-    if (speller === 'keyshard' && name === 'HEXISTS' && words[2]?.startsWith(REFUSAL_MARK))
+    }
+    if (speller === 'keyshard' && name === 'HEXISTS' && words[2]?.startsWith(REFUSAL_MARK)) {
       return this.count(
         { client, command: words[2].slice(REFUSAL_MARK.length), counted: new Set() },
         database,
         words,
       );
+    }
     if (speller === 'keyshard' || (speller === 'survivor' && this.watched.staysNative)) return;
 
     // Those come from its primary, which spells some in its own way, and is watched itself.
@@ -217,8 +219,9 @@ export class DirectCalls {
     if (
       SORTS.has(words[0]!.toUpperCase()) &&
       this.sorts.note(client, command, words.slice(1).map(unescapeWord))
-    )
+    ) {
       this.seen++;
+    }
     for (const key of keysNamedBy(words)) {
       if (counted.has(key) || !this.watched.matches(key)) continue;
       counted.add(key);
@@ -226,8 +229,9 @@ export class DirectCalls {
       const id = `${client} ${command}`;
       if (!this.tallies.has(id)) this.admit(id, client, command);
       const calls = this.tallies.get(id)?.calls;
-      if (calls && (calls.has(key) || calls.size < MAX_KEYS_OF_A_CALLER))
+      if (calls && (calls.has(key) || calls.size < MAX_KEYS_OF_A_CALLER)) {
         calls.set(key, (calls.get(key) ?? 0) + 1);
+      }
     }
   }
 }
@@ -249,16 +253,19 @@ function isSort({ command }: DirectCaller): boolean {
 function remedyFor(callers: readonly DirectCaller[]): string {
   const others = callers.filter((caller) => !isSort(caller));
   const remedies: string[] = [];
-  if (!others.every(isInherent))
+  if (!others.every(isInherent)) {
     remedies.push('A direct call has to go through withSharding, a wrapper or the proxy.');
-  if (others.some(isInherent))
+  }
+  if (others.some(isInherent)) {
     remedies.push(
       'Even through keyshard, a sharded key takes no Lua, WATCH or blocking pop, and in a transaction only TTL commands and those that name their fields: on a cluster, one field.',
     );
-  if (callers.some(isSort))
+  }
+  if (callers.some(isSort)) {
     remedies.push(
       'Even through keyshard, SORT cannot read the key afterwards, by name or through BY or GET. Sort in the application.',
     );
+  }
   return remedies.join(' ');
 }
 

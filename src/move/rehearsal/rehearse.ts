@@ -101,10 +101,11 @@ export async function rehearse(
     results.forEach((result, at) => {
       if (share !== undefined) result.ms = ms;
       if (notice) result.notices.push(notice);
-      if (sorters[at]!.hasLeftSomeOut)
+      if (sorters[at]!.hasLeftSomeOut) {
         result.notices.push(
           `So many connections to ${where} named matching keys that not all were checked. Narrow the pattern.`,
         );
+      }
       result.callers.push(...found[at]!);
     });
   };

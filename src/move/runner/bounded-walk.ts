@@ -64,9 +64,9 @@ export class BoundedWalk {
     const { key, type } = this.move;
     const { shard } = this.position;
     const { slot, frozen } = this.move.sourceKeys(shard);
-    const read: ReadPage = async (_, cursor: Bytes, __, trace) => {
+    const read: ReadPage = async (_, cursor: Bytes, __, delivery) => {
       const args = [cursor, count, this.mostBytes];
-      const reply = await key.connection.run<ScanReply | number>(this.script, slot, [frozen], args, trace);
+      const reply = await key.connection.run<ScanReply | number>(this.script, slot, [frozen], args, delivery);
       if (!Array.isArray(reply)) throw new PageTooBig(Number(reply));
       return reply;
     };

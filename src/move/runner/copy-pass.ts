@@ -7,7 +7,7 @@ import type { Bookmark } from '../../protocol/progress-record';
 import { plural, sum } from '../../quantities';
 import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
-import type { Arg, Trace } from '../../redis/command';
+import type { Arg, Delivery } from '../../redis/command';
 import {
   CursorWalk,
   fieldsOf,
@@ -97,11 +97,16 @@ export class CopyPass {
   }
 
   /** Unguarded: if the move has ended meanwhile, the targets refuse and the sums are never compared. */
-  private async readPage(shard: number, cursor: Bytes, count: number, trace: Trace): Promise<ScanReply> {
+  private async readPage(
+    shard: number,
+    cursor: Bytes,
+    count: number,
+    delivery: Delivery,
+  ): Promise<ScanReply> {
     if (cursor === START && this.frozenLengths[shard] === 0) return [START, []];
     const { key, type } = this.move;
     const { slot, frozen } = this.move.sourceKeys(shard);
-    return key.connection.send<ScanReply>(slot, type.scan, [frozen, cursor, 'COUNT', count], trace);
+    return key.connection.send<ScanReply>(slot, type.scan, [frozen, cursor, 'COUNT', count], delivery);
   }
 
   private async refuseFieldTtls({ shard, items }: Page): Promise<void> {

@@ -106,8 +106,9 @@ export class Runner {
     } catch (error) {
       if (!isRefusal(error)) throw error;
       const isUnchanged = (await this.key.load()).stored === layout.stored;
-      if (isUnchanged && !(await recoverLostSwitch(layout)) && !(await repeatLostSwap(layout, move)))
+      if (isUnchanged && !(await recoverLostSwitch(layout)) && !(await repeatLostSwap(layout, move))) {
         throw this.key.damaged('its shards refuse its manifest');
+      }
     }
   }
 
@@ -134,8 +135,9 @@ export class Runner {
       if (!(error instanceof DirectCallsSeen)) throw error;
       this.directCallers = error.message;
       const now = await tended(key);
-      if (now.manifest.phase === 'copying' && now.manifest.target.id === manifest.target.id)
+      if (now.manifest.phase === 'copying' && now.manifest.target.id === manifest.target.id) {
         await beginRevert(now, now.manifest);
+      }
     } finally {
       if (supervisor.meter.handled > 0) this.failingSince = undefined;
       await supervisor.release();
@@ -180,7 +182,7 @@ export class Runner {
   private async outwait(error: unknown, since: number): Promise<void> {
     const { maxWaitMs = DEFAULT_MAX_WAIT_MS } = this.options;
     const reason = neutralize(messageOf(error));
-    const hasEnded = this.key.connection.client.status === 'end';
+    const hasEnded = this.key.connection.hasEnded;
     if (hasEnded || performance.now() - since > maxWaitMs) {
       const waited = hasEnded
         ? 'its connection was closed'

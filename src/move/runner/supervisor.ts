@@ -110,8 +110,9 @@ export class Supervisor {
   }
 
   private tell(waitingFor: string | null): void {
-    if (waitingFor !== null && waitingFor !== this.meter.waitingFor)
+    if (waitingFor !== null && waitingFor !== this.meter.waitingFor) {
       this.notify(`Backing off: ${waitingFor}.`);
+    }
     this.meter.wait(waitingFor);
   }
 

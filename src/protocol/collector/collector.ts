@@ -73,7 +73,7 @@ export class Collector {
   }
 
   round(names: readonly Bytes[], lists = LISTS_READ_A_SECOND): void {
-    if (this.connection.client.status !== 'ready' || this.setbacks.isPaused) return;
+    if (!this.connection.isReady || this.setbacks.isPaused) return;
     for (const name of names) this.index.remember(name);
     this.lister.retryUnwritten();
     this.readIndex(lists).then(
@@ -138,8 +138,9 @@ export class Collector {
     for (let read = 0; read < lists; read++) reads.push(index.readInTurn(this.listsRead++));
     const filled = [...index.firstDue.keys()];
     const drawnFrom = filled[Math.floor(Math.random() * filled.length)];
-    if (drawnFrom)
+    if (drawnFrom) {
       reads.push(index.sample(drawnFrom, SAMPLES_IN_A_ROUND).then((drawn) => (this.samples = drawn)));
+    }
     await Promise.all(reads);
     const areSuspects = await verdicts;
     return samples.filter((_, at) => areSuspects[at]);
@@ -172,8 +173,9 @@ export class Collector {
 
   /** A new key's share. Under eviction a key ends before it is due, so only samples find it. */
   private async collectShare(list: Bytes, newKey: Bytes): Promise<void> {
-    if (this.dueLists().includes(list))
+    if (this.dueLists().includes(list)) {
       await this.look((looks) => looks.atDue([list], () => false, DUE_FOR_A_NEW_KEY));
+    }
     if (!(await this.mayEvict())) return;
     await this.look(async (looks) => {
       if (!(await looks.atSample(list, SAMPLES_FOR_A_NEW_KEY, newKey))) return;

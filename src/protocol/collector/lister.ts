@@ -73,8 +73,9 @@ export class Lister {
     try {
       return await this.index.put(subject, appointment, replaces);
     } catch (error) {
-      if (isTransient(error) && this.unwritten.size < MOST_REMEMBERED)
+      if (isTransient(error) && this.unwritten.size < MOST_REMEMBERED) {
         this.unwritten.set(member, () => this.write(subject, appointment, replaces));
+      }
       this.setbacks.note(error);
       // Whoever writes a key that it cannot list leaves garbage, where a reader does no harm.
       if (replaces && isDenial(error)) this.setbacks.warn(error);

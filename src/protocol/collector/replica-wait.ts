@@ -26,7 +26,7 @@ export function waitForReplicas(connection: Connection, anyKey: Bytes): Promise<
       // The newest barrier is left open, so that the next one finds its connection ready.
       state.last?.close();
       state.last = barrier;
-      if (connection.client.status === 'end') barrier.close();
+      if (connection.hasEnded) barrier.close();
     }
   });
 }

@@ -20,9 +20,8 @@ export class SideConnection {
 
   /** Call it for each piece of work. Undefined once the application's client has ended. */
   get(): Connection | undefined {
-    const { client } = this.parent;
-    if (client.status === 'end') return undefined;
-    if (!this.isListening) client.on('end', () => this.close());
+    if (this.parent.hasEnded) return undefined;
+    if (!this.isListening) this.parent.onEnd(() => this.close());
     this.isListening = true;
     clearTimeout(this.idleTimer);
     this.idleTimer = setTimeout(() => this.close(), IDLE_MS).unref();
@@ -38,7 +37,7 @@ export class SideConnection {
     clearTimeout(this.idleTimer);
     if (!this.open) return;
     stopWaitingForReplicas(this.open);
-    this.open.client.disconnect();
+    this.open.close();
     this.open = undefined;
   }
 }

@@ -48,13 +48,14 @@ export async function countDue(connection: Connection, name: Bytes): Promise<num
 /** An entry may come twice. */
 export function allEntries(connection: Connection, name: Bytes): Promise<Entry[]> {
   return indexOf(connection).onLists(name, async (lists) => {
-    const walk = new CursorWalk(connection, lists.length, 2, (at, cursor, count, trace) =>
-      connection.send(slotOf(lists[at]!), 'ZSCAN', [lists[at]!, cursor, 'COUNT', count], trace),
+    const walk = new CursorWalk(connection, lists.length, 2, (at, cursor, count, delivery) =>
+      connection.send(slotOf(lists[at]!), 'ZSCAN', [lists[at]!, cursor, 'COUNT', count], delivery),
     );
     const entries: Entry[] = [];
     while (!walk.isDone) {
-      for (const { shard, items } of await walk.next(BATCH_ELEMENTS))
+      for (const { shard, items } of await walk.next(BATCH_ELEMENTS)) {
         entries.push(...entriesIn(lists[shard]!, items));
+      }
     }
     return entries;
   });

@@ -71,4 +71,4 @@ export class Absence {
   }
 }
 
-export const absenceOf = perClient(({ client }) => new Absence(client.isCluster));
+export const absenceOf = perClient(({ isCluster }) => new Absence(isCluster));

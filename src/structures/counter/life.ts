@@ -80,8 +80,9 @@ export async function createCounter(
   options: CreationOptions,
 ): Promise<'recorded' | 'unrecorded'> {
   // A debt in one bucket would not hold back takes from the others.
-  if (state.holder === 'integer' && (await new PlainCounter(connection, names).total()) < 0)
+  if (state.holder === 'integer' && (await new PlainCounter(connection, names).total()) < 0) {
     throw await notACounter(connection, names);
+  }
   const slots = await dealBucketSlots(connection, names, options.buckets);
   if (options.buckets === undefined) {
     const warning = 'a new ShardedCounter gets one bucket. Pass `buckets` to spread it.';

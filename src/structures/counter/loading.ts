@@ -70,8 +70,9 @@ function upkeepFor(
 ): (() => Promise<void>) | undefined {
   const { life, hasEnded } = state;
   if (hasEnded && !isKeptForOldClients(state)) return () => freeBuckets(connection, names, state);
-  if (life && !isUnmet(state) && isDueForConversion(life))
+  if (life && !isUnmet(state) && isDueForConversion(life)) {
     return () => convertOldCounter(connection, names, state);
+  }
   return undefined;
 }
 

@@ -1,12 +1,13 @@
+import { connectionOf } from '../../adapters/connection-of';
 import { onlyKnownOptions, wholeNumber } from '../../arguments';
 import { onceNameIsFree } from '../../collections/emptiness';
 import type { EvictionOptions } from '../../layout/eviction';
 import { KeyNames } from '../../layout/names';
 import { collectorOf } from '../../protocol/collector/collector';
 import type { RedisClient } from '../../redis/client';
-import { Connection } from '../../redis/connection';
+import type { Connection } from '../../redis/connection';
 import { explain, explained, isReplyError } from '../../redis/failures';
-import { inTurn, type Manner, READ, WRITE } from '../../redis/turns';
+import { inTurn, type Manner, READ, WRITE } from '../../execute/turns';
 import { absenceOf, unlessSlowOrFailing } from './absence';
 import { dealBucketSlots } from './buckets';
 import { earlierAdds, noteAdd } from './earlier-adds';
@@ -41,7 +42,7 @@ export class ShardedCounter {
     private readonly options: ShardedCounterOptions = {},
   ) {
     onlyKnownOptions('ShardedCounter', options, ['buckets', 'cache', 'assumeNoEviction']);
-    this.connection = Connection.of(client);
+    this.connection = connectionOf(client);
     this.names = new KeyNames(this.connection.fullKey(key));
     if (options.buckets !== undefined) wholeNumber('buckets', options.buckets, 1, MAX_BUCKETS);
   }
@@ -142,7 +143,7 @@ export class ShardedCounter {
     const { connection, names } = this;
     const known = knownCounter(connection, names);
     const mayHaveEnded = known instanceof SpreadCounter && !known.mayLast;
-    if (mayHaveEnded || !connection.client.isCluster) return (await this.load('take')).take(amount);
+    if (mayHaveEnded || !connection.isCluster) return (await this.load('take')).take(amount);
 
     const loading = absenceOf(connection).isAway(names.slot) ? undefined : this.load('take');
     const loaded = loading && (await unlessSlowOrFailing(loading));

@@ -30,12 +30,12 @@ function attemptTake(
   { slot, key, ledger, owner }: Bucket,
   args: Arg[],
 ): Promise<Attempt> {
-  return exactlyOnce(connection, names, slot, 'briefly', async (run, trace): Promise<Attempt> => {
+  return exactlyOnce(connection, names, slot, 'briefly', async (run, delivery): Promise<Attempt> => {
     try {
       const request = run<TakeReply | null>(script, [key, ledger], [...owner, ...args]);
       return (await absenceOf(connection).watching(slot, request)) ?? 'not open';
     } catch (error) {
-      if (neverArrived(error, trace)) return 'unreachable';
+      if (neverArrived(error, delivery)) return 'unreachable';
       throw error;
     }
   });
@@ -126,8 +126,9 @@ export class Taking {
       throw new Outdated();
     }
     // This only saves later takes some work, so it must not fail one that has its stock.
-    for (const [{ slot, ledger }, [id, sent]] of underWay)
+    for (const [{ slot, ledger }, [id, sent]] of underWay) {
       this.connection.run(scripts.acknowledge, slot, [ledger], [id, sent]).catch(() => undefined);
+    }
     return isTaken(reply) ? 0 : amount - Number(reply[1]);
   }
 

@@ -1,4 +1,5 @@
 import { randomUUID } from 'node:crypto';
+import { connectionOf } from '../../adapters/connection-of';
 import { integer, invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
 import { onceNameIsFree } from '../../collections/emptiness';
 import { KeyshardError, withPopped } from '../../errors';
@@ -6,12 +7,12 @@ import { imitatesMark, kindOf, wrongType } from '../../layout/kinds';
 import type { Bytes } from '../../redis/bytes';
 import type { RedisClient } from '../../redis/client';
 import type { Arg } from '../../redis/command';
-import { Connection } from '../../redis/connection';
+import type { Connection } from '../../redis/connection';
 import { explain, isReplyError } from '../../redis/failures';
 import { quoted } from '../../redis/quoting';
 import type { Script } from '../../redis/script';
 import { slotOf } from '../../redis/slots';
-import { inTurn, type Manner, WRITE } from '../../redis/turns';
+import { inTurn, type Manner, WRITE } from '../../execute/turns';
 import { type Codec, string } from '../codecs';
 import { type Input, observed, Values } from '../values';
 import * as scripts from './scripts';
@@ -54,7 +55,7 @@ export class BoundedList<T = string> {
 
   constructor(client: RedisClient, key: string | Buffer, options: BoundedListOptions<T>) {
     onlyKnownOptions('BoundedList', options, ['max', 'keep', 'codec', 'ttlMs', 'unique']);
-    this.connection = Connection.of(client);
+    this.connection = connectionOf(client);
     this.key = this.connection.fullKey(key);
     this.slot = slotOf(this.key);
     this.codec = new Values(options.codec ?? (string() as Codec<T>), this.key);
@@ -135,11 +136,12 @@ export class BoundedList<T = string> {
 
   private pushEncoded(given: Bytes[]): Promise<number> {
     let elements = given;
-    if (elements.some((element) => imitatesMark(element, 'list')))
+    if (elements.some((element) => imitatesMark(element, 'list'))) {
       throw new KeyshardError(
         'INVALID_VALUE',
         `Nothing was written to ${quoted(this.key)}: a value would make the list pass for another of keyshard's structures.`,
       );
+    }
     if (this.unique) elements = [...new Set(elements.toReversed())].reverse();
     const most = Math.floor(MAX_COMPARISONS / this.max);
     if (this.unique && Math.min(elements.length, this.max) > most) {

@@ -52,8 +52,9 @@ export function toSplit(
       const left = await Promise.all(
         partition.fieldsOf(part)!.map((field) => object.ownTimeLeft((form as Partition).partOf(field))),
       );
-      if (left.some((ms) => ms >= 0))
+      if (left.some((ms) => ms >= 0)) {
         timeLeft.set(part, Math.max(1, Math.min(...left.filter((ms) => ms >= 0))));
+      }
     }
     const marker = createMarker(
       partition,
@@ -127,8 +128,9 @@ export async function convert(
     }
     return { status: 'busy' };
   } catch (error) {
-    if (!(error instanceof KeyshardError) || !['INVALID_VALUE', 'WRONG_TYPE'].includes(error.code))
+    if (!(error instanceof KeyshardError) || !['INVALID_VALUE', 'WRONG_TYPE'].includes(error.code)) {
       throw explain(error, object.key, 'read');
+    }
     return {
       status: 'unconvertible',
       reason: messageOf(error.cause ?? error),

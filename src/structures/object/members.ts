@@ -18,8 +18,9 @@ export const UNTYPED = '~';
 export type FieldCodecs<T> = { readonly [Field in keyof T]?: Codec<Exclude<T[Field], undefined>> };
 
 export function membersOf(fields: object, options?: { allowDates: boolean }): Members {
-  if (typeof fields !== 'object' || fields === null || Array.isArray(fields))
+  if (typeof fields !== 'object' || fields === null || Array.isArray(fields)) {
     throw new Error(`expected an object, got ${describe(fields)}`);
+  }
   return new Map(Object.entries(fields).map(([field, value]) => [field, stringifyJson(value, options)]));
 }
 
@@ -79,8 +80,9 @@ export class HashFields {
 
   async toHash(members: Members): Promise<[Bytes, Bytes][]> {
     const pairs: [Bytes, Bytes][] = [];
-    for (const [field, member] of members)
+    for (const [field, member] of members) {
       pairs.push([toBytes(field), toBytes(await naming(field, () => this.encode(field, member)))]);
+    }
     return pairs;
   }
 
@@ -93,8 +95,9 @@ export class HashFields {
     const json = stringifyJson(value);
     if (member !== json && (await decodeToJson(codec, member).catch(() => undefined)) === json) return member;
     const stored = await encodeText(codec, value);
-    if (!isDeepStrictEqual(await decodeText(codec, stored), value))
+    if (!isDeepStrictEqual(await decodeText(codec, stored), value)) {
       throw new Error('its codec in `fields` would change the value');
+    }
     return stored;
   }
 }
@@ -110,7 +113,8 @@ function isSpellingOf(json: string, text: string): boolean {
 async function decodeToJson(codec: Codec<unknown>, stored: string): Promise<string> {
   const value = await decodeText(codec, stored);
   const text = stringifyJson(value);
-  if (!isDeepStrictEqual(JSON.parse(text), value))
+  if (!isDeepStrictEqual(JSON.parse(text), value)) {
     throw new Error('its codec in `fields` gives a value that JSON cannot hold');
+  }
   return text;
 }

@@ -16,8 +16,9 @@ export interface PartDefinition<Field extends string = string> {
 export function checkPrefix(prefix: unknown): Bytes {
   const bytes = nameToBytes('prefix', prefix);
   if (bytes === '') throw invalidArgument('prefix is empty; fill it in.');
-  if (bytes.endsWith(':'))
+  if (bytes.endsWith(':')) {
     throw invalidArgument("Give the prefix without its colon: 'product' stands for product:<id>.");
+  }
   return `${bytes}:` as Bytes;
 }
 
@@ -37,10 +38,11 @@ export class Partition {
     this.parts = [...named, COLD];
     for (const part of named) {
       for (const field of fieldsByPart[part]!) {
-        if (this.partByField.has(field))
+        if (this.partByField.has(field)) {
           throw invalidArgument(
             `The field ${JSON.stringify(field)} is listed twice. It can be in only one part.`,
           );
+        }
         this.partByField.set(field, part);
       }
     }

@@ -1,5 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import { LRUCache } from 'lru-cache';
+import { connectionOf } from '../../adapters/connection-of';
 import { invalidArgument, list, onlyKnownOptions, wholeNumber } from '../../arguments';
 import { onceNameIsFree } from '../../collections/emptiness';
 import { KeyNames } from '../../layout/names';
@@ -7,11 +8,10 @@ import { collectorOf } from '../../protocol/collector/collector';
 import { type Bytes, nameToBytes } from '../../redis/bytes';
 import type { RedisClient } from '../../redis/client';
 import { perDatabase } from '../../redis/client-state';
-import { Connection } from '../../redis/connection';
 import { explain } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { quoted } from '../../redis/quoting';
-import { inTurn } from '../../redis/turns';
+import { inTurn } from '../../execute/turns';
 import { type Codec, decodeText, encodeText, UNCHECKED_JSON } from '../codecs';
 import { joinMembers, parseJson, splitMembers } from '../json-text';
 import { checkCodec, observed } from '../values';
@@ -75,12 +75,17 @@ export class SplitObject<
   private readonly rules: WriteRules;
   private readonly ttlMs: number | undefined;
 
-  constructor(client: RedisClient, prefix: string | Buffer, options: SplitObjectOptions<T, Hot, Parts>) {
+  constructor(
+    private readonly client: RedisClient,
+    prefix: string | Buffer,
+    options: SplitObjectOptions<T, Hot, Parts>,
+  ) {
     onlyKnownOptions('SplitObject', options, OPTIONS);
     const { hot, parts, defaults = {}, createAs } = options;
-    if (![undefined, 'split', 'json', 'hash'].includes(createAs))
+    if (![undefined, 'split', 'json', 'hash'].includes(createAs)) {
       throw invalidArgument(`createAs must be 'split', 'json' or 'hash'.`);
-    const connection = Connection.of(client);
+    }
+    const connection = connectionOf(client);
     const partition = Partition.define(hot, parts);
     this.family = {
       connection,
@@ -90,8 +95,9 @@ export class SplitObject<
     };
     this.codec = checkCodec(options.codec ?? (UNCHECKED_JSON as Codec<T>));
     this.ttlMs = optionalTtl(options.ttlMs);
-    if (Object.values(defaults).includes(undefined))
+    if (Object.values(defaults).includes(undefined)) {
       throw invalidArgument('A default cannot be undefined. Use null.');
+    }
     this.rules = {
       createAs: createAs && ({ split: 'new', json: 'string', hash: 'hash' } as const)[createAs],
       rollout: rolloutOf(this.family),
@@ -197,7 +203,7 @@ export class SplitObject<
   get layout(): { client: RedisClient; prefix: Bytes; partition: Partition } {
     const { connection, names, partition } = this.family;
     return {
-      client: connection.client,
+      client: this.client,
       prefix: names.key.slice(connection.prefix.length, -1) as Bytes,
       partition,
     };
@@ -239,10 +245,11 @@ export class SplitObject<
   ): Promise<Result> {
     const name = nameToBytes('An id', id);
     const key = (this.family.names.key + name) as Bytes;
-    if (name === '' || name.includes(':'))
+    if (name === '' || name.includes(':')) {
       throw invalidArgument(
         `${quoted(key)} is not an object of this prefix: an id is not empty and has no colon.`,
       );
+    }
     const { family } = this;
     collectorOf(family.connection).noteCall(key);
     const [partitions, { marker }] = [partitionsOf(family.connection), family.partition];

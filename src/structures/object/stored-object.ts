@@ -330,11 +330,13 @@ export class StoredObject {
     const { family } = this;
     const form = String(reply) as Bytes;
     if (form === '1') return (family.lastForm = expected);
-    if (form.startsWith(OBJECT_MARKER))
+    if (form.startsWith(OBJECT_MARKER)) {
       return (family.lastForm =
         form === family.partition.marker ? family.partition : Partition.fromMarker(form, this.label));
-    if (form === 'string' || form === 'hash' || form === 'none')
+    }
+    if (form === 'string' || form === 'hash' || form === 'none') {
       return (family.lastForm = form as OldForm | 'none');
+    }
     throw wrongType(this.key, form, 'JSON object or hash', { cause: new Error(`it is a ${form}`) });
   }
 }

@@ -77,12 +77,14 @@ export class ObjectWriter {
 
   async update(patch: Members): Promise<void> {
     const outcome = await this.untilApplied((form) => {
-      if (form instanceof Partition)
+      if (form instanceof Partition) {
         return this.object.write({ expects: [form], commands: this.patchParts(form, patch) });
-      if (form === 'hash')
+      }
+      if (form === 'hash') {
         return this.writeOld(form, async () =>
           setFields(undefined, await this.rules.hashFields.toHash(patch)),
         );
+      }
       return this.rewriteJson((members) => void patch.forEach((json, field) => members.set(field, json)));
     });
     if (outcome.status !== 'done') throw notFound(this.object, outcome.detail);
@@ -94,10 +96,12 @@ export class ObjectWriter {
       const before = JSON.parse(members.get(field) ?? '0') as unknown;
       if (typeof before !== 'number') return { status: 'not a number' };
       const after = before + amount;
-      if (Math.max(Math.abs(before), Math.abs(after)) > Number.MAX_SAFE_INTEGER)
+      if (Math.max(Math.abs(before), Math.abs(after)) > Number.MAX_SAFE_INTEGER) {
         return { status: 'too large' };
-      if (floor !== undefined && amount < 0 && after < floor)
+      }
+      if (floor !== undefined && amount < 0 && after < floor) {
         return { status: 'below', detail: String(before) };
+      }
       members.set(field, String(after));
       return { status: 'done', detail: String(after) };
     };

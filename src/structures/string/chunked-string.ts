@@ -1,5 +1,6 @@
 import { Readable } from 'node:stream';
 import { LRUCache } from 'lru-cache';
+import { connectionOf } from '../../adapters/connection-of';
 import { describe, invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
 import { onceNameIsFree } from '../../collections/emptiness';
 import { hasCode } from '../../errors';
@@ -8,9 +9,9 @@ import { collectorOf } from '../../protocol/collector/collector';
 import { type Bytes, toBuffer } from '../../redis/bytes';
 import type { RedisClient } from '../../redis/client';
 import { perClient, perDatabase } from '../../redis/client-state';
-import { Connection } from '../../redis/connection';
+import type { Connection } from '../../redis/connection';
 import { explained } from '../../redis/failures';
-import { inTurn, type Manner, READ, WRITE } from '../../redis/turns';
+import { inTurn, type Manner, READ, WRITE } from '../../execute/turns';
 import { type Codec, string } from '../codecs';
 import { type Input, observed, Values } from '../values';
 import { placeOf, type ValuePlace } from './chunks';
@@ -40,8 +41,9 @@ export interface Versioned<T> {
 
 async function* asBytes(source: Iterable<unknown> | AsyncIterable<unknown>): AsyncGenerator<Uint8Array> {
   for await (const piece of source) {
-    if (typeof piece !== 'string' && !(piece instanceof Uint8Array))
+    if (typeof piece !== 'string' && !(piece instanceof Uint8Array)) {
       throw invalidArgument(`A stream must give strings or bytes, not ${describe(piece)}.`);
+    }
     yield typeof piece === 'string' ? Buffer.from(piece) : piece;
   }
 }
@@ -65,10 +67,11 @@ export class ChunkedString<T = string> {
   ) {
     onlyKnownOptions('ChunkedString', options, ['codec', 'ttlMs', 'createAs', 'graceMs', 'store']);
     checkStore(options.store);
-    if (![undefined, 'chunked', 'plain'].includes(options.createAs))
+    if (![undefined, 'chunked', 'plain'].includes(options.createAs)) {
       throw invalidArgument(`createAs must be 'chunked' or 'plain'.`);
+    }
     if (options.ttlMs !== undefined) wholeNumber('ttlMs', options.ttlMs, 1, 1e12);
-    const connection = (this.connection = Connection.of(client));
+    const connection = (this.connection = connectionOf(client));
     this.stored = new StoredString(
       connection,
       connection.fullKey(key),
@@ -88,8 +91,9 @@ export class ChunkedString<T = string> {
       // The first try writes nothing. Later ones pin their version, so that a busy writer cannot starve them.
       for (let lost: string | undefined; ;) {
         const { form, chunks, plainValue } = await this.readState(true);
-        if (form !== 'chunked')
+        if (form !== 'chunked') {
           return { value: await this.codec.decodeOrNull(plainValue ?? null), version: null };
+        }
         if (chunks!.version === version) return undefined;
         const pinned = lost === undefined ? undefined : await this.stored.pinForReading(chunks!);
         try {
@@ -121,17 +125,19 @@ export class ChunkedString<T = string> {
     return this.inTurn(READ, async () => {
       for (;;) {
         const { form, chunks, plainValue } = await this.readState(true);
-        if (form !== 'chunked')
+        if (form !== 'chunked') {
           return plainValue === undefined
             ? null
             : Readable.from([toBuffer(plainValue)], { objectMode: false });
+        }
         const pinned = await this.stored.pinForReading(chunks!);
         // The pin holds only if the version was still there when it was set.
         const now = await this.readState().catch(
           (error: unknown) => (pinned.release(), Promise.reject(error as Error)),
         );
-        if (now.form === 'chunked' && now.chunks!.id === chunks!.id)
+        if (now.form === 'chunked' && now.chunks!.id === chunks!.id) {
           return Readable.from(pinned.pieces(), { objectMode: false }).once('close', () => pinned.release());
+        }
         pinned.release();
       }
     });
@@ -162,8 +168,9 @@ export class ChunkedString<T = string> {
     uploadsOf(this.connection).set(this.stored.key, [...earlier, upload]);
     try {
       const ttlMs = this.ttlFrom(options);
-      if (!(Symbol.iterator in Object(source) || Symbol.asyncIterator in Object(source)))
+      if (!(Symbol.iterator in Object(source) || Symbol.asyncIterator in Object(source))) {
         throw invalidArgument(`setStream takes a stream or another iterable, not ${describe(source)}.`);
+      }
       const commit = (staged: Staged): Promise<void> =>
         this.inTurn(WRITE, async () => {
           if (this.uploads.includes(upload)) await this.commit(staged, ttlMs);
@@ -251,8 +258,9 @@ export class ChunkedString<T = string> {
   private async commit(staged: Staged, ttlMs: number | undefined): Promise<void> {
     for (;;) {
       const state = await this.readState();
-      if ((await this.placeFor(state)) !== staged.place)
+      if ((await this.placeFor(state)) !== staged.place) {
         return this.stage(this.stored.read(staged.chunks), state, (again) => this.commit(again, ttlMs));
+      }
       if (await this.stored.commit(state, staged, ttlMs)) return;
     }
   }
@@ -264,8 +272,9 @@ export class ChunkedString<T = string> {
     if (state.form === 'chunked') await stored.bringIntoStep(state).catch(() => undefined);
     if (stored.parts) this.sweepIfDue();
     if (withPlainValue) stored.sweep(state).catch(() => undefined);
-    if (state.form === 'plain' && !this.options.createAs)
+    if (state.form === 'plain' && !this.options.createAs) {
       await rolloutOfSiblings(connection, stored.key).met('string');
+    }
     return state;
   }
 }

@@ -72,8 +72,9 @@ export async function toPlace(
       state.form === 'none' ||
       placeOf(state.chunks!) === place ||
       (await restore(stored, state, place, pace))
-    )
+    ) {
       return true;
+    }
   }
   return false;
 }

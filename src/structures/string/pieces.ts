@@ -9,11 +9,12 @@ export type Source = Iterable<Uint8Array> | AsyncIterable<Uint8Array>;
 export async function* inPieces(source: Source, pieceBytes: number, label: string): AsyncGenerator<Buffer> {
   let [parts, length, total] = [[] as Buffer[], 0, 0];
   for await (const bytes of source) {
-    if ((total += bytes.length) > MAX_STRING_BYTES)
+    if ((total += bytes.length) > MAX_STRING_BYTES) {
       throw new KeyshardError(
         'TOO_LARGE',
         `Nothing was written to ${label}: a value can be up to ${formatBytes(MAX_STRING_BYTES)}.`,
       );
+    }
     for (let at = 0; at < bytes.length;) {
       if (length === pieceBytes) {
         yield Buffer.concat(parts);

@@ -30,8 +30,9 @@ export async function* readChunks(
   const requests: Promise<Buffer>[] = [];
   for (let offset = 0; offset < size || requests.length > 0;) {
     await pin?.hold();
-    for (; offset < size && requests.length < PIECES_AHEAD; offset += lengthAt(offset))
+    for (; offset < size && requests.length < PIECES_AHEAD; offset += lengthAt(offset)) {
       requests.push(observed(pieceAt(offset)));
+    }
     yield await requests.shift()!;
   }
 }

@@ -44,8 +44,9 @@ export function checkStore(store: ValueStore | undefined): void {
   if (
     store !== undefined &&
     !(['put', 'getBytes', 'delete'] as const).every((method) => typeof store?.[method] === 'function')
-  )
+  ) {
     throw invalidArgument('store must have the methods put, getBytes and delete.');
+  }
 }
 
 function digestOf(bytes: Uint8Array): Bytes {

@@ -113,8 +113,9 @@ export class StoredString {
       deadline: deadlineIn(deadline),
       expected: [form, registered ?? NO_BYTES],
     };
-    if (isChunked)
+    if (isChunked) {
       return { ...common, form: 'chunked', size: chunks!.size, chunksExpire: Boolean(chunksExpire) };
+    }
     return {
       ...common,
       form: form === 'string' ? 'plain' : 'none',
@@ -136,8 +137,9 @@ export class StoredString {
     const { form, chunks } = await this.readState();
     if (form !== 'chunked') return;
     const found = await this.connection.send<number>(this.names.slot, 'EXISTS', this.chunkKeys(chunks!));
-    if (found < chunks!.count && (await this.readState()).chunks?.id === chunks!.id)
+    if (found < chunks!.count && (await this.readState()).chunks?.id === chunks!.id) {
       throw chunkGone(this.key);
+    }
   }
 
   /** Rejects with VERSION_GONE if a chunk is missing. */
@@ -218,11 +220,12 @@ export class StoredString {
       // With a first byte, a chunk that has expired cannot come back. A sweep may have gone by its absence.
       if (parts) await append(0, 0, ' ' as Bytes);
       for await (const piece of inPieces(source, parts ? PART_BYTES : CHUNK_BYTES, this.label)) {
-        if (isPlain && size === 0 && imitatesMark(toBytes(piece), 'string'))
+        if (isPlain && size === 0 && imitatesMark(toBytes(piece), 'string')) {
           throw new KeyshardError(
             'INVALID_VALUE',
             `Nothing was written to ${this.label}: the value would pass for a fence.`,
           );
+        }
         await pin.hold();
         if (parts) {
           // An empty value needs no part.
@@ -264,8 +267,9 @@ export class StoredString {
       typeof next === 'string'
         ? [[], next]
         : [this.chunkKeys(next.chunks), next.place === 'plain' ? 'PLAIN' : pointerTo(next.chunks)];
-    if (typeof next !== 'string' && next.place !== 'plain')
+    if (typeof next !== 'string' && next.place !== 'plain') {
       await this.listAsNew(ttl === 'KEEP' ? deadline : this.deadlineAfter(ttl));
+    }
     const reply = await exactlyOnce(connection, names, names.slot, 'until answered', (run) =>
       run<number>(
         scripts.commit,

@@ -1,4 +1,4 @@
-import type { Whereabouts } from '../collections/layout-cache';
+import { NOT_LOADED, type Whereabouts } from '../collections/layout-cache';
 import type { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
 import { hasCode, KeyshardError } from '../errors';
@@ -9,11 +9,11 @@ import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
-import { inTurns, Lane, READ, type Turn, WRITE } from '../redis/turns';
-import type { Call, Caller, Reply, Shape } from './command';
-import { CommandError, WRONG_TYPE } from './parsing';
-import { normalized } from './replies';
-import { COMMANDS, keyIndexes, prepare } from './table';
+import { inTurns, Lane, READ, type Turn, WRITE } from './turns';
+import type { Call, Caller, Reply, Shape } from '../commands/command';
+import { CommandError, WRONG_TYPE } from '../commands/parsing';
+import { normalized } from '../commands/replies';
+import { COMMANDS, keyIndexes, prepare } from '../commands/table';
 
 /** Groups of calls that may overlap. Direct calls on a key that is not plain are grouped by its manifest. */
 const [LOADING, CREATING] = [Symbol('loading'), Symbol('creating')];
@@ -51,7 +51,8 @@ class KeyCall implements Turn {
   isReady(): boolean {
     if (!this.call) return false;
     const { direct } = this.call;
-    const whereabouts = (this.whereabouts = direct?.key.peek(this.loadingSince));
+    const known = direct?.key.peek(this.loadingSince);
+    const whereabouts = (this.whereabouts = known === NOT_LOADED ? undefined : known);
     if (!direct) this.group = undefined;
     else if (whereabouts === undefined) this.group = LOADING;
     else if (!direct.worksAt(whereabouts) || direct.key.isOtherType(whereabouts)) this.group = undefined;
@@ -96,8 +97,9 @@ class KeyCall implements Turn {
     await key.afterRefusal(refused, this.effect);
     // Only a plain key can take a call after refusing one. It held something else then, so the refusal stands.
     if (refused || !this.lane.hasOvertaken(this)) return;
-    if (this.group === ON_PLAIN)
+    if (this.group === ON_PLAIN) {
       throw wrongType(key.name, 'key of another type', key.expected?.noun ?? 'plain key');
+    }
     throw new KeyshardError(
       'UNAVAILABLE',
       `A write to ${quoted(key.name)} was not applied: other code created the key between it and a later write. Try again.`,

@@ -1,6 +1,6 @@
-import type { Bytes } from './bytes';
-import { perClient } from './client-state';
-import type { Connection } from './connection';
+import type { Bytes } from '../redis/bytes';
+import { perClient } from '../redis/client-state';
+import type { Connection } from '../redis/connection';
 
 /** Calls may overlap if none of them writes, or if they are of one group and so keep their order by themselves. */
 export interface Manner {
@@ -120,8 +120,9 @@ export class Lane {
       }
       this.sentBack = undefined;
     }
-    for (let turn; (turn = this.first) && this.admit(turn); turn.start())
+    for (let turn; (turn = this.first) && this.admit(turn); turn.start()) {
       [this.first, turn.next] = [turn.next, undefined];
+    }
     if (this !== this.lanes.lastOpened) this.closeIfIdle();
   }
 
