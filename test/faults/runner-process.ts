@@ -7,6 +7,7 @@ import { collectionType } from '../../src/protocol/collection-types';
 import * as lifecycle from '../../src/protocol/lifecycle-scripts';
 import * as sources from '../../src/protocol/source-scripts';
 import * as targets from '../../src/protocol/target-scripts';
+import { leavingNoGarbage } from '../../src/redis/lua-garbage';
 import { split } from '../support/data';
 import { connectTo, type Site } from '../support/deployment';
 import type { SubjectName } from './subjects';
@@ -51,11 +52,11 @@ function stepOf(args: unknown[]): Step | undefined {
     ];
   const steps: [string, Step][] = [
     [sources.queryFrozen(type).source, 'freeze'],
-    [targets.copy(type).source, stage as Step],
+    [leavingNoGarbage(targets.copy(type)).source, stage as Step],
     [targets.tally(type).source, 'sums'],
     [lifecycle.close.source, 'close'],
     [sources.querySealed(type).source, 'seal'],
-    [targets.settle(type).source, 'carry back'],
+    [leavingNoGarbage(targets.settle(type)).source, 'carry back'],
     [lifecycle.clean.source, 'cleanup'],
   ];
   return steps.find(([source]) => source === args[0])?.[1];
