@@ -77,10 +77,7 @@ export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: numbe
       return Promise.resolve({ pieces: [scriptPiece(onFence, [key.name], args)], finish });
     }
     const home = destination(layout.manifest)!;
-    const shards = Array.from(
-      { length: home.shards },
-      (_, shard) => layout.key.names.shard(home, shard).data,
-    );
+    const shards = layout.key.names.dataKeys(home);
     const piece = scriptPiece(
       onFenceByEmptiness,
       [key.name, ...shards],

@@ -53,6 +53,11 @@ export class KeyNames {
     return { slot, data: this.companion(`${id}:${index}`, slot) };
   }
 
+  /** The data key of each shard of a generation, in the order of the shards. */
+  dataKeys(generation: ShardSet): Bytes[] {
+    return Array.from({ length: generation.shards }, (_, index) => this.shard(generation, index).data);
+  }
+
   shardKeys(generation: ShardSet, index: number): ShardKeys {
     const { slot, data } = this.shard(generation, index);
     return {
