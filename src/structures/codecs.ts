@@ -1,5 +1,6 @@
 import type { StandardSchemaV1 } from '@standard-schema/spec';
 import { describe } from '../arguments';
+import { DECIMAL } from '../collections/sorted/scores';
 import { isRounded, parseJson, stringifyJson } from './json-text';
 
 type MaybePromise<T> = T | Promise<T>;
@@ -49,8 +50,6 @@ const STRING: Codec<string> = {
 export function string(): Codec<string> {
   return STRING;
 }
-
-export const DECIMAL = /^[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?$/i;
 
 /** Finite numbers, as text that HINCRBY understands. A stored integer that a number cannot hold is an error. */
 export function number(): Codec<number> {

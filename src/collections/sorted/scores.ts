@@ -1,7 +1,7 @@
 import type { Bytes } from '../../redis/bytes';
 
 const INFINITE = /^[+-]?inf(inity)?$/i;
-const DECIMAL = /^[+-]?(\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?$/i;
+export const DECIMAL = /^[+-]?(\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?$/i;
 const HEX = /^[+-]?0x(?=\.?[\da-f])([\da-f]*)(?:\.([\da-f]*))?(?:p([+-]?\d+))?$/i;
 
 /** As C's strtod reads it; NaN if it would not. With `mustFit`, also NaN if it is too large or too small for a double. */
