@@ -4,7 +4,6 @@ import type { Layout } from '../layout/stored-key';
 import { GONE } from '../protocol/gates';
 import { staleLayout } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
-import type { Delivery } from '../redis/command';
 import { isReplyError } from '../redis/failures';
 
 // No fence survives a flush, and a raw DEL leaves none. So calls also check that their key is still there.
@@ -16,7 +15,7 @@ const FENCE_START = 64;
 export type Verdict = 'current' | 'changed' | 'gone';
 
 export interface Check {
-  /** Set by the time that `request` resolves, and so before the reply to any command that was sent after it. */
+  /** Set by the time that `request` resolves. */
   verdict: Verdict | undefined;
   failure?: Error;
   readonly request: Promise<unknown>;
@@ -45,8 +44,7 @@ export class TickChecks {
   ofKey(): Check {
     if (this.isUnsent(this.ofTheKey)) return this.ofTheKey;
     const { connection, name, names } = this.layout.key;
-    const request = (delivery: Delivery): Promise<Bytes> =>
-      connection.send(names.slot, 'GETRANGE', [name, 0, FENCE_START - 1], delivery);
+    const request = connection.send<Bytes>(names.slot, 'GETRANGE', [name, 0, FENCE_START - 1]);
     return (this.ofTheKey = this.checkOf(request, (start) =>
       start === this.fenceStart ? 'current' : start.startsWith(FENCE) ? 'changed' : 'gone',
     ));
@@ -59,8 +57,7 @@ export class TickChecks {
     const check = this.ofGates[shard];
     if (this.isUnsent(check)) return check;
     const { slot, gate } = key.names.shardKeys(home, shard);
-    const request = (delivery: Delivery): Promise<[Bytes | null]> =>
-      key.connection.send(slot, 'HMGET', [gate, 'deadline' as Bytes], delivery);
+    const request = key.connection.send<[Bytes | null]>(slot, 'HMGET', [gate, 'deadline' as Bytes]);
     return (this.ofGates[shard] = this.checkOf(request, ([mark]) => verdictOfGate(mark)));
   }
 
@@ -70,14 +67,14 @@ export class TickChecks {
     );
   }
 
-  private checkOf<Reply>(
-    send: (delivery: Delivery) => Promise<Reply>,
-    judge: (reply: Reply) => Verdict,
-  ): Check {
+  private checkOf<Reply>(request: Promise<Reply>, judge: (reply: Reply) => Verdict): Check {
     const check: Check = {
       verdict: undefined,
       tick: this.layout.key.connection.ticks,
-      request: send({ onReply: (reply: Reply) => void (check.verdict = judge(reply)) }).catch(
+      request: request.then(
+        (reply) => {
+          check.verdict = judge(reply);
+        },
         (error: Error) => {
           check.verdict = isReplyError(error, 'WRONGTYPE') ? 'gone' : 'changed';
           if (!isReplyError(error, 'WRONGTYPE')) check.failure = error;

@@ -105,7 +105,7 @@ export class Sharded extends Shards {
     const check = this.checks.ofShard(this.home, shard);
     const onReply = (reply: Reply): Reply | Promise<Reply> =>
       check.verdict === 'current' ? reply : this.confirm(shard, check, effect).then(() => reply);
-    const request = this.sendTo<Reply>(this.address(shard), name, args, { onReply });
+    const request = this.sendTo<Reply>(this.address(shard), name, args).then(onReply);
     return effect === 'shrink' ? this.afterRemoval(shard, request) : request;
   }
 
@@ -127,7 +127,7 @@ export class Sharded extends Shards {
       const check = early ?? this.checks.ofShard(this.home, shard);
       return check.verdict === 'current' ? reply : this.confirm(shard, check, 'read').then(() => reply);
     };
-    return this.sendTo(this.address(shard), name, args, { onReply });
+    return this.sendTo<Reply>(this.address(shard), name, args).then(onReply);
   }
 
   private async confirm(shard: number, check: Check, effect: Effect): Promise<void> {

@@ -101,8 +101,6 @@ export abstract class Shards implements Placement {
     delivery?: Delivery,
   ): Promise<Reply> {
     if (typeof command === 'string') return this.connection.send(slot, command, [data, ...args], delivery);
-    return this.connection
-      .run<never>(ownCommand(this.type, command), slot, [data], [wordFor(command), ...args])
-      .then(delivery?.onReply) as Promise<Reply>;
+    return this.connection.run(ownCommand(this.type, command), slot, [data], [wordFor(command), ...args]);
   }
 }
