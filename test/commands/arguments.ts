@@ -229,3 +229,34 @@ export const transaction = fc
   .map(([lines, isOnOneKey]) =>
     lines.filter((line) => !line[0].endsWith('SCAN') && (!isOnOneKey || line[1] === lines[0]![1])),
   );
+
+const onFieldOf = (key: string, name: string) => {
+  const lines = {
+    h: [
+      args(one('HDEL', 'HEXISTS', 'HGET', 'HMGET', 'HSTRLEN'), key, name),
+      args(one('HSET', 'HMSET', 'HSETNX'), key, name, value),
+      args(one('HINCRBY', 'HINCRBYFLOAT'), key, name, count),
+    ],
+    s: [args(one('SADD', 'SISMEMBER', 'SMISMEMBER', 'SREM'), key, name)],
+    z: [
+      args(one('ZMSCORE', 'ZREM', 'ZSCORE'), key, name),
+      args('ZADD', key, flags, score, name),
+      args('ZINCRBY', key, score, name),
+    ],
+  }[key[0]!]!;
+  return fc.oneof(...lines);
+};
+const onTtlOf = (key: string) =>
+  fc
+    .constantFrom(...Object.keys(ARGUMENTS).filter((name) => /EXPIRE|TTL|PERSIST/.test(name)))
+    .chain(lineOf)
+    .map((line) => line.with(1, key));
+
+/** Commands on one field between TTL commands on its key, which is all that a cluster takes on a sharded key. */
+export const transactionOnOneField = fc
+  .tuple(fc.constantFrom(...COLLECTIONS.filter((key) => key !== 'lex')), fc.constantFrom(...FIELDS))
+  .chain(([key, name]) => {
+    const onTtl = fc.array(onTtlOf(key), { maxLength: 2 });
+    return fc.tuple(onTtl, fc.array(onFieldOf(key, name), { minLength: 1, maxLength: 4 }), onTtl);
+  })
+  .map((parts) => parts.flat() as CommandLine[]);

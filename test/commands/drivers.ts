@@ -9,8 +9,8 @@ import { type Bytes, toBytes, toText } from '../../src/redis/bytes';
 import type { CommandLine } from './arguments';
 
 export type Driver = (line: CommandLine) => Promise<any>;
-/** Undefined if it was refused as a whole. */
-export type BatchDriver = (lines: CommandLine[]) => Promise<PromiseSettledResult<any>[] | undefined>;
+/** It rejects if the batch was refused as a whole. */
+export type BatchDriver = (lines: CommandLine[]) => Promise<PromiseSettledResult<any>[]>;
 
 export const WRAPPERS: Record<string, any> = { H: ShardedHash, S: ShardedSet, Z: ShardedSortedSet };
 
@@ -68,11 +68,8 @@ export function batchDriver(redis: Redis, kind: 'pipeline' | 'multi'): BatchDriv
   return async (lines) => {
     const batch = redis[kind]();
     for (const line of lines) invoke(batch, line);
-    const results = await batch.exec().catch((error) => {
-      // Bad arguments are refused before a transaction starts, and so on a cluster is a mix of slots.
-      if (kind === 'pipeline' || error.name !== 'ReplyError') throw error;
-    });
-    return results?.map(([reason, value], at) =>
+    const results = await batch.exec();
+    return results!.map(([reason, value], at) =>
       reason ? { status: 'rejected', reason } : { status: 'fulfilled', value: flat(lines[at]![0], value) },
     );
   };

@@ -9,6 +9,22 @@ const LOOKUP: Record<string, string> = {
   SRANDMEMBER: 'SISMEMBER',
   ZRANDMEMBER: 'ZSCORE',
 };
+const READ_ALL: Record<string, string[]> = {
+  hash: ['HGETALL'],
+  set: ['SMEMBERS'],
+  zset: ['ZRANGE', '0', '-1', 'WITHSCORES'],
+  string: ['TYPE'],
+  none: ['EXISTS'],
+};
+
+/** The calls that show a key's contents and its TTL. */
+export async function linesThatReadAll(oracle: Redis, key: string): Promise<CommandLine[]> {
+  const [command, ...args] = READ_ALL[await oracle.type(key)]!;
+  return [
+    [command!, key, ...args],
+    ['TTL', key],
+  ];
+}
 
 function pairsOf(flat: unknown[]) {
   return flat.flatMap((item, at) => (at % 2 === 0 ? [[item, flat[at + 1]]] : []));

@@ -23,9 +23,11 @@ import {
   type CommandLine,
   STRING_KEY,
   transaction,
+  transactionOnOneField,
 } from './arguments';
 import { batchDriver, clientDriver, tableDriver, wrapperDriver, WRAPPERS } from './drivers';
-import { judge, scanToTheEnd } from './judge';
+import { judge, linesThatReadAll, scanToTheEnd } from './judge';
+import { TransactionJudge } from './transaction-judge';
 
 const EXPECTED_OF_OPERATORS = [
   'MOVE_IN_PROGRESS',
@@ -34,13 +36,8 @@ const EXPECTED_OF_OPERATORS = [
   'KEY_NOT_FOUND',
   'WRONG_TYPE',
 ];
-const READ_ALL: Record<string, string[]> = {
-  hash: ['HGETALL'],
-  set: ['SMEMBERS'],
-  zset: ['ZRANGE', '0', '-1', 'WITHSCORES'],
-  string: ['TYPE'],
-  none: ['EXISTS'],
-};
+/** Fewer transactions that had to be accepted on a key known to be sharded or moving would prove little. */
+const FEWEST_DUE_TRANSACTIONS = { standalone: 140, cluster: 40 };
 
 const key = fc.constantFrom(...COLLECTIONS);
 const newSplit = fc.record({ start: fc.constant('split'), key, shards: fc.constantFrom(1, 2, 3, 5) });
@@ -60,6 +57,15 @@ const action = fc.oneof(
     weight: 4,
     arbitrary: fc.record({
       lines: transaction,
+      client: fc.constantFrom(4, 5, 6),
+      batch: fc.constant('multi'),
+      ...steps,
+    }),
+  },
+  {
+    weight: 1,
+    arbitrary: fc.record({
+      lines: transactionOnOneField,
       client: fc.constantFrom(4, 5, 6),
       batch: fc.constant('multi'),
       ...steps,
@@ -100,13 +106,14 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
     { stringNumbers: true },
   );
   const met = new Set<string>();
+  const transactions = new TransactionJudge(deployment.connect({ stringNumbers: true }), oracle);
   let run = 0;
 
   const property = fc.asyncProperty(
     fc.constantFrom(1, 1, 3),
     fc.array(addition, { minLength: 20, maxLength: 20 }),
     fc.array(newSplit, { minLength: 4, maxLength: 6 }),
-    fc.array(action, { minLength: 100, maxLength: 140 }),
+    fc.array(action, { minLength: 105, maxLength: 146 }),
     async (shards, additions, splits, actions) => {
       // A rename needs one slot. The test of big keys has operands in several.
       const prefix = `{${run++}}:`;
@@ -122,6 +129,8 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
       ];
       const operators: { key: string; stepper: Stepper<unknown> }[] = [];
       await Promise.all([redis, oracle].map((client) => client.set(named(STRING_KEY), 'x')));
+
+      const keys = [...COLLECTIONS, STRING_KEY, 'none'].map(named);
 
       const perform = async (client: number, given: CommandLine[], kind?: 'pipeline' | 'multi') => {
         const [driver, dropIn] = [drivers[client]!, dropIns[client - clients.length]];
@@ -145,11 +154,20 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
         );
         for (const batch of [others!, scans!]) {
           const isBatch = dropIn && kind && batch === others && batch.length > 0;
+          if (isBatch && kind === 'multi') {
+            const fate = await transactions.run(batch, {
+              client: dropIn,
+              keys: keys.filter((key) => batch.flat().includes(key)),
+              createsSharded: dropIn === dropIns[0] && shards > 1,
+              isViaProxy: dropIn === viaProxy,
+            });
+            met.add(`multi ${fate}`);
+            continue;
+          }
           const outcomes = await (isBatch
             ? batchDriver(dropIn, kind)(batch)
             : Promise.allSettled(batch.map((line) => scanToTheEnd(driver, line))));
-          if (isBatch) met.add(`${kind} ${outcomes ? 'applied' : 'refused'}`);
-          if (!outcomes) continue;
+          if (isBatch) met.add('pipeline applied');
           for (const [at, line] of batch.entries()) await judge(oracle, line, outcomes[at]!);
         }
       };
@@ -190,12 +208,8 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
             assert.ok(EXPECTED_OF_OPERATORS.includes(outcome.reason.code), outcome.reason);
       }
       for (const name of COLLECTIONS) {
-        const [command, ...args] = READ_ALL[await oracle.type(named(name))]!;
-        for (const client of drivers.keys())
-          await perform(client, [
-            [command!, name, ...args],
-            ['TTL', name],
-          ]);
+        const lines = await linesThatReadAll(oracle, named(name));
+        for (const client of drivers.keys()) await perform(client, lines);
       }
     },
   );
@@ -216,6 +230,10 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
     await Promise.all([reference.stop(), proxy.close()]);
   }
   assert.deepEqual(unmet(), []);
+  assert.ok(
+    transactions.dueOnSharded >= FEWEST_DUE_TRANSACTIONS[redis.isCluster ? 'cluster' : 'standalone'],
+    `Only ${transactions.dueOnSharded} transactions had to be accepted on a sharded key`,
+  );
 }
 
 suite('the command table', (test) => {

@@ -1,0 +1,109 @@
+import assert from 'node:assert/strict';
+import type { Redis } from 'ioredis';
+import { manifestOf } from '../support/data';
+import type { CommandLine } from './arguments';
+import { batchDriver, tableDriver } from './drivers';
+import { judge, linesThatReadAll } from './judge';
+import { mustBeAccepted, type ShardedKeys, typeFor } from './transaction-rules';
+
+interface Circumstances {
+  client: Redis;
+  /** The keys that the transaction names. */
+  keys: string[];
+  /** The client has the option `shards`. */
+  createsSharded: boolean;
+  isViaProxy: boolean;
+}
+
+/**
+ * A known fault: on a cluster, a client refuses a transaction by its cached layout, without checking that the key is
+ * still sharded. This excuses a refusal that would be right if the key that it names were.
+ */
+function isRefusedByOldLayout(lines: CommandLine[], sharded: ShardedKeys, message: string) {
+  const named = /^ERR "(.+?)" is sharded/.exec(message)?.[1];
+  if (named === undefined || sharded.has(named)) return false;
+  return !mustBeAccepted(lines, new Map(sharded).set(named, new Set()), true);
+}
+
+/** Runs transactions while keys move, and holds each to the manual: applied as Redis would, or rightly refused. */
+export class TransactionJudge {
+  /** How many had to be accepted, and were, on a key that was sharded or moving both before and after. */
+  dueOnSharded = 0;
+
+  /** `inspector` is a client for this alone, so that its reads refresh no layout that a client under test has cached. */
+  constructor(
+    private readonly inspector: Redis,
+    private readonly oracle: Redis,
+  ) {}
+
+  async run(lines: CommandLine[], { client, keys, createsSharded, isViaProxy }: Circumstances) {
+    const before = await this.shardedAmong(keys);
+    const created = createsSharded ? await this.mayCreate(lines) : [];
+    const [result] = await Promise.allSettled([batchDriver(client, 'multi')(lines)]);
+    const after = await this.shardedAmong(keys);
+
+    const sharded: ShardedKeys = new Map();
+    for (const [key, type] of [...before, ...created, ...after])
+      sharded.set(key, new Set(sharded.get(key)).add(type));
+    const isDue = mustBeAccepted(lines, sharded, this.inspector.isCluster);
+
+    if (result.status === 'fulfilled') {
+      for (const [at, line] of lines.entries()) await judge(this.oracle, line, result.value[at]!);
+      if (isDue && [...before.keys()].some((key) => after.has(key))) this.dueOnSharded++;
+      return 'applied';
+    }
+
+    const { name, code, message, stack } = result.reason;
+    const context = `${JSON.stringify(lines)}, of which ${[...sharded.keys()].join()} may be sharded, gave ${stack}`;
+    assert.equal(name, 'ReplyError', context);
+    const isForArguments =
+      this.inspector.isCluster && sharded.size > 0 && (await this.errorsInArguments(lines)).includes(message);
+    if (!isForArguments) {
+      const isExcused = this.inspector.isCluster && isRefusedByOldLayout(lines, sharded, message);
+      assert.ok(!isDue || isExcused, `The manual allows this transaction. ${context}`);
+      assert.match(message, /^ERR ".+" is sharded, and .+, so nothing was applied\./, context);
+      // The wire carries an error's text alone.
+      if (!isViaProxy) assert.equal(code, 'UNSUPPORTED', context);
+    }
+    await this.assertUnchanged(keys);
+    return 'refused';
+  }
+
+  /** Those of `keys` that are sharded or moving, with their types. */
+  private async shardedAmong(keys: string[]) {
+    const manifests = await Promise.all(keys.map((key) => manifestOf(this.inspector, key)));
+    const types = new Map<string, string>();
+    for (const [at, { phase, home, type }] of manifests.entries())
+      if (phase !== 'rest' || home) types.set(keys[at]!, type);
+    return types;
+  }
+
+  /** The missing keys that the transaction may create, each with a type that it may give them. */
+  private async mayCreate(lines: CommandLine[]) {
+    const created: [key: string, type: string][] = [];
+    for (const line of lines) {
+      const type = typeFor(line);
+      if (type && Number(await this.oracle.exists(line[1]!)) === 0) created.push([line[1]!, type]);
+    }
+    return created;
+  }
+
+  /**
+   * What Redis says of those commands that fail on any key, such as ZADD with both NX and XX. On a cluster, a
+   * transaction on a sharded key is refused whole with such an error. They are tried in an empty database.
+   */
+  private async errorsInArguments(lines: CommandLine[]) {
+    const trial = this.oracle.pipeline().select(1);
+    for (const [name, ...args] of lines) trial.call(name, args).flushdb();
+    const results = await trial.select(0).exec();
+    return results!.map(([error]) => error?.message);
+  }
+
+  /** The oracle has not seen the refused transaction, so the keys must still read as the oracle's do. */
+  private async assertUnchanged(keys: string[]) {
+    const read = tableDriver(this.inspector);
+    const lines = (await Promise.all(keys.map((key) => linesThatReadAll(this.oracle, key)))).flat();
+    const outcomes = await Promise.allSettled(lines.map(read));
+    await Promise.all(lines.map((line, at) => judge(this.oracle, line, outcomes[at]!)));
+  }
+}
