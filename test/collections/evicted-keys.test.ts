@@ -2,7 +2,9 @@ import assert from 'node:assert/strict';
 import { ChunkedString, ShardedHash, SplitObject, withSharding } from '../../src';
 import { neverCollecting } from '../support/collecting';
 import { type Deployment, startStandalone } from '../support/deployment';
+import { startProxy } from '../support/proxy';
 import { suite } from '../support/suite';
+import { until } from '../support/wait';
 
 const HOUR_MS = 3_600_000;
 
@@ -28,15 +30,23 @@ const WRITERS: Record<string, (client: any) => (id: number, value: string) => Pr
     new ChunkedString(client, `s:${id}`, { ttlMs: HOUR_MS, createAs: 'chunked' }).set(value),
 };
 
-/** Leaves the server over its limit, with nothing in it but what evicted keys have left, and a hash with no TTL. */
-async function fillWithRemains(deployment: Deployment) {
+/** Lifts the server's limit, and writes a hash with no TTL and more hashes with a TTL than the limit has room for. */
+async function overfill(deployment: Deployment) {
   const client = neverCollecting(deployment.connect());
   await new ShardedHash(client, 'h:kept', { shards: 4 }).hset('n', 0);
   await deployment.configure('maxmemory', '1gb');
   const write = WRITERS.hashes!(client);
   for (let id = 0; id < 40; id++) await write(id, 'x'.repeat(300_000));
+}
+
+/** The server evicts what it can, and stays over its limit because of what the evicted keys have left. */
+async function restoreLimit(deployment: Deployment) {
   await deployment.configure('maxmemory', '8mb');
-  await assert.rejects(client.set('probe', 1), /OOM/);
+  // Redis evicts in slices of time, and takes writes until nothing is left to evict.
+  await until('all that has a TTL is evicted', async () =>
+    (await deployment.servers[0]!.info('db0'))!.includes('expires=0,'),
+  );
+  await assert.rejects(deployment.redis.set('probe', 1), /OOM/);
 }
 
 suite('under a volatile policy', (test) => {
@@ -59,11 +69,44 @@ suite('under a volatile policy', (test) => {
   };
   for (const [name, write] of Object.entries(writes)) {
     test.on(startSmallCache, `${name} that meets OOM is applied once there is room`, async (deployment) => {
-      await fillWithRemains(deployment);
+      await overfill(deployment);
+      await restoreLimit(deployment);
       const client = withSharding(deployment.connect(), { keys: ['h:*'] });
       assert.equal(await client.hget('h:kept', 'n'), '0');
       await write(client);
       assert.equal(await client.hget('h:kept', 'n'), '1');
     });
   }
+
+  test.on(
+    startSmallCache,
+    'a transaction that meets OOM only at its EXEC is applied once there is room',
+    async (deployment) => {
+      await overfill(deployment);
+      const proxy = await startProxy(deployment.site.ports[0]!);
+      try {
+        const client = withSharding(deployment.connect({ port: proxy.port }), { keys: ['h:*'] });
+        assert.equal(await client.hget('h:kept', 'n'), '0');
+        let replies = '';
+        proxy.editsReply = (reply) => {
+          replies += reply;
+          return reply;
+        };
+        // The server has queued the commands, and has not yet read the EXEC.
+        proxy.cut = { before: /\bexec\r\n/i, between: () => restoreLimit(deployment) };
+
+        const results = await client.multi().hincrby('h:kept', 'n', 1).hincrby('h:kept', 'm', 5).exec();
+
+        const firstOom = /^-.*OOM.*/m.exec(replies)?.[0];
+        assert.match(String(firstOom), /^-EXECABORT Transaction discarded because of: OOM/);
+        assert.deepEqual(results, [
+          [null, 1],
+          [null, 5],
+        ]);
+        assert.deepEqual(await client.hgetall('h:kept'), { n: '1', m: '5' });
+      } finally {
+        proxy.close();
+      }
+    },
+  );
 });

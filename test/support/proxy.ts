@@ -2,6 +2,10 @@ import { once } from 'node:events';
 import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import { HOST } from './server';
 
+function placeOf(text: string | RegExp, request: Buffer) {
+  return typeof text === 'string' ? request.indexOf(text) : request.toString('latin1').search(text);
+}
+
 /** Sits between a client and a server, counts what comes back, and can lose a reply. */
 export async function startProxy(serverPort: number) {
   const sockets = new Set<Socket>();
@@ -14,7 +18,7 @@ export async function startProxy(serverPort: number) {
     /** For imitating a service. It must keep the reply's length. */
     editsReply: undefined as ((reply: string) => string) | undefined,
     /** The first request with that text reaches the server in two pieces, and the second once `between` has run. */
-    cut: undefined as { before: string; between(): Promise<unknown> } | undefined,
+    cut: undefined as { before: string | RegExp; between(): Promise<unknown> } | undefined,
     close() {
       for (const socket of sockets) socket.destroy();
       listener.close();
@@ -30,7 +34,7 @@ export async function startProxy(serverPort: number) {
     client.on('data', (request) => {
       isDoomed ||= proxy.losesReplyTo(request.toString('latin1'));
       const { cut } = proxy;
-      const at = cut ? request.indexOf(cut.before) : -1;
+      const at = cut ? placeOf(cut.before, request) : -1;
       if (at < 0) return void server.write(request);
       proxy.cut = undefined;
       client.pause();
