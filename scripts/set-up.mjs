@@ -9,14 +9,11 @@ if (!existsSync(installed) || statSync(installed).mtimeMs < statSync('package-lo
   run('npm', 'ci', '--ignore-scripts', '--include=dev');
 }
 
-// Child processes start from this build: through ts-node each would take seconds.
+// Each file is compiled by itself, which takes a third of the time. `npm run typecheck` checks the types.
+const withoutTypes = ['--noCheck', '--noResolve', '--isolatedModules'];
+const withSourceMaps = ['--inlineSourceMap', '--sourceRoot', process.cwd()];
+const output = ['--noEmit', 'false', '--outDir', '.cache/build'];
+
+// The tests and their child processes run this build: through ts-node each process would take seconds to start.
 rmSync('.cache/build', { recursive: true, force: true });
-run(
-  process.execPath,
-  'node_modules/typescript/bin/tsc',
-  '--noEmit',
-  'false',
-  '--noCheck',
-  '--outDir',
-  '.cache/build',
-);
+run(process.execPath, 'node_modules/typescript/bin/tsc', ...withoutTypes, ...withSourceMaps, ...output);
