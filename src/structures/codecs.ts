@@ -2,8 +2,7 @@ import type { StandardSchemaV1 } from '@standard-schema/spec';
 import { describe } from '../arguments';
 import { DECIMAL } from '../collections/sorted/scores';
 import { isRounded, parseJson, stringifyJson } from './json-text';
-
-type MaybePromise<T> = T | Promise<T>;
+import { andThen, type MaybePromise } from './maybe-promise';
 
 /** Turns values into what Redis stores, and back. Either function throws to reject a value. */
 export type Codec<T> =
@@ -18,18 +17,12 @@ export type Codec<T> =
       decode(stored: Buffer): MaybePromise<T>;
     };
 
-export function andThen<T, Next>(
-  value: MaybePromise<T>,
-  next: (value: T) => MaybePromise<Next>,
-): MaybePromise<Next> {
-  return value instanceof Promise ? value.then(next) : next(value);
-}
-
-/** Runs a codec on text. */
+/** Decodes a value that is already text, whether the codec wants text or bytes. */
 export function decodeText<T>(codec: Codec<T>, text: string): MaybePromise<T> {
   return codec.binary ? codec.decode(Buffer.from(text)) : codec.decode(text);
 }
 
+/** Encodes a value as text, whether the codec gives text or bytes. */
 export async function encodeText<T>(codec: Codec<T>, value: T): Promise<string> {
   const stored = await codec.encode(value);
   return typeof stored === 'string' ? stored : Buffer.from(stored).toString();
@@ -69,28 +62,42 @@ export function number(): Codec<number> {
   };
 }
 
+const BUFFER: Codec<Buffer> = {
+  binary: true,
+  encode(value: Buffer) {
+    if (value instanceof Uint8Array) return value;
+    throw new Error(`expected a Buffer, got ${describe(value)}`);
+  },
+  decode: (stored: Buffer) => stored,
+};
+
+/** Bytes, as they are. */
 export function buffer(): Codec<Buffer> {
-  return {
-    binary: true,
-    encode(value: Buffer) {
-      if (value instanceof Uint8Array) return value;
-      throw new Error(`expected a Buffer, got ${describe(value)}`);
-    },
-    decode: (stored: Buffer) => stored,
-  };
+  return BUFFER;
+}
+
+/** Whether the codec is known to decode whatever may be stored. */
+export function decodesAnything(codec: Codec<unknown>): boolean {
+  return codec === STRING || codec === BUFFER;
+}
+
+const MAX_ISSUES_SHOWN = 3;
+
+/** Such as "address.zip: expected a string". */
+function describeIssue({ path = [], message }: StandardSchemaV1.Issue): string {
+  const steps = path.map((step) => String(typeof step === 'object' ? step.key : step));
+  return [steps.join('.'), message].filter(Boolean).join(': ');
 }
 
 function validate<T>(schema: StandardSchemaV1<unknown, T>, value: unknown): MaybePromise<T> {
   return andThen(schema['~standard'].validate(value), (result) => {
     if (!result.issues) return result.value;
-    const describeIssue = ({ path = [], message }: StandardSchemaV1.Issue): string =>
-      [path.map((step) => String(typeof step === 'object' ? step.key : step)).join('.'), message]
-        .filter(Boolean)
-        .join(': ');
-    throw new Error(result.issues.slice(0, 3).map(describeIssue).join('; '));
+    const shown = result.issues.slice(0, MAX_ISSUES_SHOWN);
+    throw new Error(shown.map(describeIssue).join('; '));
   });
 }
 
+/** What `json()` gives without a schema. */
 export const UNCHECKED_JSON: Codec<unknown> = { encode: (value) => stringifyJson(value), decode: parseJson };
 
 /** JSON. With a Standard Schema validator, values are checked when read, and before they are written. */

@@ -8,11 +8,14 @@ import { execute, submit } from '../execute/execute';
 import { COMMANDS, keyIndexes } from '../commands/table';
 import { withPopped } from '../errors';
 import type { CollectionType } from '../protocol/collection-types';
-import { type Bytes, type Name, nameToBytes, toBuffer } from '../redis/bytes';
+import { type Bytes, type Name, toBuffer } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
 import { explain, explained } from '../redis/failures';
 import { inTurn, READ } from '../execute/turns';
+import { type Codec, decodesAnything } from './codecs';
+import { toArgument, toArguments } from './command-arguments';
+import type { MaybePromise } from './maybe-promise';
 import { type ShardedOptions, WrapperTerms } from './wrapper-terms';
 
 export type ExpiryCondition = 'NX' | 'XX' | 'GT' | 'LT' | 'nx' | 'xx' | 'gt' | 'lt';
@@ -33,30 +36,21 @@ const OPTIONS = [
   'moveWaitMs',
 ];
 
-/** Arguments, of which some may still be in a codec. */
-type Encoded = Bytes[] | Promise<Bytes[]>;
+/** A command's arguments. They are a promise while an asynchronous codec is at work on some of them. */
+type Encoded = MaybePromise<Bytes[]>;
 
-/** The keys that a pop may take from, and afterwards the one that it did. */
-interface PopSource {
-  readonly keys: readonly Bytes[];
-  chosen(): Bytes;
+/** The steps of a pop, which differ between sets and sorted sets. */
+interface Pop<Result> {
+  /** Every key that it may take from. Default: the wrapper's. */
+  readonly keys?: readonly Bytes[];
+  /** Sends the command. `key` is the one that it took from. */
+  remove(): Promise<{ key: Bytes; elements: Element[] }>;
+  decode(elements: Element[]): MaybePromise<Result[]>;
+  putBack(key: Bytes, elements: Element[]): Promise<unknown>;
 }
 
-export function word(given: unknown): Bytes {
-  return given === Infinity
-    ? ('inf' as Bytes)
-    : given === -Infinity
-      ? ('-inf' as Bytes)
-      : nameToBytes('An argument', given);
-}
-
-/** The arguments that were given, without the optional ones that were not. */
-export function words(...given: unknown[]): Bytes[] {
-  return given
-    .slice(0, given.findLastIndex((arg) => arg !== undefined) + 1)
-    .flat()
-    .map(word);
-}
+/** What PEXPIRETIME answers for a key with no TTL. */
+const NO_DEADLINE = -1;
 
 /** What hashes, sets and sorted sets have in common. */
 export abstract class ShardedCollection {
@@ -64,20 +58,20 @@ export abstract class ShardedCollection {
   protected readonly key: Bytes;
   /** @internal */
   protected readonly terms: WrapperTerms;
-  private readonly hasCodec: boolean;
+  private readonly decodingMayFail: boolean;
 
   /** @internal */
   protected constructor(
     type: CollectionType,
     client: RedisClient,
     key: string | Buffer,
-    options: ShardedOptions,
+    options: ShardedOptions & { codec?: Codec<unknown> },
     owner: string,
   ) {
     onlyKnownOptions(owner, options, OPTIONS);
     const connection = connectionOf(client);
     this.key = connection.fullKey(key);
-    this.hasCodec = 'codec' in options;
+    this.decodingMayFail = options.codec !== undefined && !decodesAnything(options.codec);
     this.terms = new WrapperTerms(connection, this.key, type, options);
   }
 
@@ -110,19 +104,19 @@ export abstract class ShardedCollection {
   }
 
   expire(seconds: number | string, ...conditions: ExpiryCondition[]): Promise<number> {
-    return this.call('EXPIRE', () => [seconds, ...conditions].map(word));
+    return this.call('EXPIRE', () => [seconds, ...conditions].map(toArgument));
   }
 
   pexpire(milliseconds: number | string, ...conditions: ExpiryCondition[]): Promise<number> {
-    return this.call('PEXPIRE', () => [milliseconds, ...conditions].map(word));
+    return this.call('PEXPIRE', () => [milliseconds, ...conditions].map(toArgument));
   }
 
   expireat(unixSeconds: number | string, ...conditions: ExpiryCondition[]): Promise<number> {
-    return this.call('EXPIREAT', () => [unixSeconds, ...conditions].map(word));
+    return this.call('EXPIREAT', () => [unixSeconds, ...conditions].map(toArgument));
   }
 
   pexpireat(unixMilliseconds: number | string, ...conditions: ExpiryCondition[]): Promise<number> {
-    return this.call('PEXPIREAT', () => [unixMilliseconds, ...conditions].map(word));
+    return this.call('PEXPIREAT', () => [unixMilliseconds, ...conditions].map(toArgument));
   }
 
   expiretime(): Promise<number> {
@@ -146,8 +140,10 @@ export abstract class ShardedCollection {
   }
 
   /**
-   * @internal The arguments follow this wrapper's key. The busiest methods pass
-   * functions and are not async: each further promise costs a call about 5% of its time.
+   * @internal Runs a command on this wrapper's key, with `given` as the arguments after the key.
+   *
+   * Each further promise costs a call about 5% of its time, so the busiest methods are not async. They pass their
+   * arguments as a function, so that a bad one still rejects and does not throw, and they pass `decode`.
    */
   protected call<Result, Raw = Result>(
     name: Keyword,
@@ -166,43 +162,53 @@ export abstract class ShardedCollection {
         }
       };
       if (args instanceof Promise) {
-        submit(
-          terms,
-          name,
-          [key],
-          succeed,
-          fail,
-          args.then((ready) => [key, ...ready]),
-        );
-      } else submit(terms, name, [key, ...args], succeed, fail);
+        const withKey = args.then((ready) => [key, ...ready]);
+        submit(terms, name, [key], succeed, fail, withKey);
+      } else {
+        submit(terms, name, [key, ...args], succeed, fail);
+      }
     });
   }
 
-  /** @internal For a command that names other keys. This wrapper's key goes in at `at`. */
+  /**
+   * @internal Runs a command that names other keys too. This wrapper's key is inserted among `given` at `keyAt`,
+   * and `member` comes last.
+   */
   protected async callAcross<Result>(
     name: Keyword,
     given: unknown[],
-    at = 0,
-    last?: Bytes | Promise<Bytes>,
+    { keyAt = 0, member }: { keyAt?: number; member?: MaybePromise<Bytes> } = {},
   ): Promise<Result> {
-    const args = this.argumentsAcross(name, given, at);
-    if (typeof last === 'string') args.push(last);
-    const ready = last instanceof Promise ? last.then((encoded) => [...args, encoded]) : undefined;
+    const args = this.argumentsAcross(name, given, keyAt);
+    if (typeof member === 'string') args.push(member);
+    const ready = member instanceof Promise ? member.then((encoded) => [...args, encoded]) : undefined;
     return this.callOn(name, args, ready) as Promise<Result>;
   }
 
-  /** @internal The arguments of a command that names other keys, with the keys' full names. */
-  protected argumentsAcross(name: Keyword, given: unknown[], at: number): Bytes[] {
-    const args = words(...given).toSpliced(at, 0, this.key);
+  /** @internal Inserts this wrapper's key among `given` at `keyAt`, and gives the other keys the client's prefix. */
+  protected argumentsAcross(name: Keyword, given: unknown[], keyAt: number): Bytes[] {
+    const args = toArguments(...given).toSpliced(keyAt, 0, this.key);
     for (const index of keyIndexes(COMMANDS.get(name)!, args)) {
-      if (index !== at && index < args.length) {
+      if (index !== keyAt && index < args.length) {
         args[index] = (this.terms.connection.prefix + args[index]!) as Bytes;
       }
     }
     return args;
   }
 
-  /** @internal Each page takes its turn among this client's calls on the key. */
+  /**
+   * @internal Runs a command on any keys, which `args` has by their full names. If a codec is still at work,
+   * `ready` gives the whole arguments later.
+   */
+  protected async callOn(name: Keyword, args: Bytes[], ready?: Promise<Bytes[]>): Promise<Reply> {
+    try {
+      return await execute(this.terms, name, args, ready);
+    } catch (error) {
+      throw this.terms.explain(name, error);
+    }
+  }
+
+  /** @internal All elements, a page at a time. Each page takes its turn among this client's calls on the key. */
   protected async *pages(): AsyncGenerator<Element[]> {
     const { key, terms } = this;
     const pages = new Scan(collectionAt(terms, key, terms.onlyType)).pages();
@@ -215,48 +221,61 @@ export abstract class ShardedCollection {
     }
   }
 
-  /** @internal What a pop has removed must reach the caller, or else go back: the codec may be unable to read it. */
-  protected async popped<Result>(
-    pop: () => Promise<Element[]>,
-    decode: (elements: Element[]) => Result[] | Promise<Result[]>,
-    putBack: (elements: Element[]) => Promise<unknown>,
-    source: PopSource = { keys: [this.key], chosen: () => this.key },
-  ): Promise<Result[]> {
-    const handOver = async (error: unknown, elements: Element[]): Promise<never> => {
-      const values = await (async () => decode(elements))().catch(() =>
-        flatElements(elements, this.terms.onlyType.scanWidth === 2).map(toBuffer),
-      );
-      throw withPopped(error, values, elements.length);
-    };
-    // A pop that empties a key takes its TTL along.
-    const keysAtRisk = this.hasCodec ? source.keys : [];
-    const deadlines = new Map(keysAtRisk.map((key) => [key, this.integerOr(-1, 'PEXPIRETIME', key)]));
-    const elements = await pop().catch((error: unknown) => {
-      if (error instanceof PartialPop) return handOver(explain(error.cause, this.key, 'write'), error.popped);
-      throw error;
+  /**
+   * @internal Pops elements and decodes them, and loses none. If the codec cannot read them, they are put back.
+   * If that fails too, or the pop fails halfway, the error carries them.
+   */
+  protected async popAndDecode<Result>(pop: Pop<Result>): Promise<Result[]> {
+    const deadlines = this.askForDeadlines(pop.keys ?? [this.key]);
+    const { key, elements } = await pop.remove().catch(async (error: unknown) => {
+      if (!(error instanceof PartialPop)) throw error;
+      throw await this.withElements(explain(error.cause, this.key, 'write'), error.popped, pop);
     });
     try {
-      return await decode(elements);
+      return await pop.decode(elements);
     } catch (error) {
-      const key = source.chosen();
-      const expiresAt = (await deadlines.get(key)) ?? -1;
-      const hasLostTtl = expiresAt >= 0 && (await this.integerOr(1, 'EXISTS', key)) === 0;
-      await putBack(elements).catch((failure: unknown) => handOver(failure, elements));
-      // If the deadline has passed meanwhile, this deletes the key, as its expiry would have.
-      if (hasLostTtl) await this.callOn('PEXPIREAT', [key, ...words(expiresAt, 'NX')]);
+      const deadline = (await deadlines.get(key)) ?? NO_DEADLINE;
+      await this.undoPop(pop, key, elements, deadline);
       throw error;
     }
   }
 
-  /** @internal For a command on any key. `args` has the key's full name. */
-  protected async callOn(name: Keyword, args: Bytes[], ready?: Promise<Bytes[]>): Promise<Reply> {
-    try {
-      return await execute(this.terms, name, args, ready);
-    } catch (error) {
-      throw this.terms.explain(name, error);
-    }
+  /**
+   * Sends a PEXPIRETIME for each key ahead of a pop, in case the pop has to be undone.
+   *
+   * It cannot wait until a decode has failed: a pop that empties a key deletes it, and then nothing in Redis has
+   * its deadline. Nor will a deadline from an earlier call do, since any client may change it. So only a codec
+   * that cannot fail saves the command.
+   */
+  private askForDeadlines(keys: readonly Bytes[]): Map<Bytes, Promise<number>> {
+    const keysAtRisk = this.decodingMayFail ? keys : [];
+    return new Map(keysAtRisk.map((key) => [key, this.integerOr(NO_DEADLINE, 'PEXPIRETIME', key)]));
   }
 
+  private async undoPop(pop: Pop<unknown>, key: Bytes, elements: Element[], deadline: number): Promise<void> {
+    const hasLostTtl = deadline >= 0 && (await this.integerOr(1, 'EXISTS', key)) === 0;
+    try {
+      await pop.putBack(key, elements);
+    } catch (error) {
+      throw await this.withElements(error, elements, pop);
+    }
+    // If the deadline has passed meanwhile, this deletes the key, as its expiry would have.
+    if (hasLostTtl) await this.callOn('PEXPIREAT', [key, ...toArguments(deadline, 'NX')]);
+  }
+
+  /** Adds to an error the elements that a pop has removed: decoded if they can be, or else as Buffers. */
+  private async withElements(error: unknown, elements: Element[], pop: Pop<unknown>): Promise<unknown> {
+    let values: unknown[];
+    try {
+      values = await pop.decode(elements);
+    } catch {
+      const hasScores = this.terms.onlyType.scanWidth === 2;
+      values = flatElements(elements, hasScores).map(toBuffer);
+    }
+    return withPopped(error, values, elements.length);
+  }
+
+  /** The reply of a command on one key, or `fallback` if it fails. */
   private integerOr(fallback: number, name: Keyword, key: Bytes): Promise<number> {
     return this.callOn(name, [key]).then(Number, () => fallback);
   }

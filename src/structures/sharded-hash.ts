@@ -3,9 +3,11 @@ import { type Element, elementsOf } from '../collections/placement';
 import { HASH } from '../protocol/collection-types';
 import { type Bytes, type Name, nameToBytes, toBuffer, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
-import { andThen, type Codec, string } from './codecs';
+import { type Codec, string } from './codecs';
+import { toArguments } from './command-arguments';
+import { andThen } from './maybe-promise';
 import { columnsOf, interleaved } from './pairs';
-import { type ScanArgument, ShardedCollection, words } from './sharded-collection';
+import { type ScanArgument, ShardedCollection } from './sharded-collection';
 import { type Input, Values } from './values';
 import type { ShardedOptions } from './wrapper-terms';
 
@@ -21,16 +23,15 @@ function toField(field: unknown): Bytes {
   return nameToBytes('A field', field);
 }
 
-function fieldsAndValues(args: readonly unknown[]): [Bytes[], unknown[]] {
-  const [first] = args;
-  if (args.length === 1 && typeof first === 'object' && first !== null && !Array.isArray(first)) {
-    if (first instanceof Map) {
-      return [Array.from(first.keys(), toField), [...(first as Map<unknown, unknown>).values()]];
-    }
-    if (Object.prototype.toString.call(first) === '[object Object]') {
-      return [Object.keys(first).map(toField), Object.values(first)];
-    }
-  }
+function isPlainObject(value: unknown): value is object {
+  return Object.prototype.toString.call(value) === '[object Object]';
+}
+
+/** The arguments of `hset` may be one Map, one plain object, or a list in which each field is followed by its value. */
+function fieldsAndValues(args: readonly unknown[]): [fields: Bytes[], values: unknown[]] {
+  const only = args.length === 1 ? args[0] : undefined;
+  if (only instanceof Map) return [Array.from(only.keys(), toField), Array.from<unknown>(only.values())];
+  if (isPlainObject(only)) return [Object.keys(only).map(toField), Object.values(only)];
   const flat = listFrom('hset', args);
   if (flat.length % 2 !== 0) {
     throw invalidArgument(
@@ -41,19 +42,17 @@ function fieldsAndValues(args: readonly unknown[]): [Bytes[], unknown[]] {
   return [fields.map(toField), values];
 }
 
-function recordOf(flat: unknown[]): Record<string, unknown> {
-  const record: Record<string, unknown> = {};
+/** An object from a list in which each name is followed by its value. */
+function recordOf<Value>(flat: unknown[]): Record<string, Value> {
+  const record: Record<string, Value> = {};
   for (let at = 0; at < flat.length; at += 2) {
     const name = flat[at] as string;
-    // An assignment would take that field for the prototype.
-    if (name !== '__proto__') record[name] = flat[at + 1];
-    else {
-      Object.defineProperty(record, name, {
-        value: flat[at + 1],
-        enumerable: true,
-        writable: true,
-        configurable: true,
-      });
+    const value = flat[at + 1] as Value;
+    if (name === '__proto__') {
+      // An assignment would take this field for the prototype.
+      Object.defineProperty(record, name, { value, enumerable: true, writable: true, configurable: true });
+    } else {
+      record[name] = value;
     }
   }
   return record;
@@ -70,16 +69,18 @@ export class ShardedHash<T = string> extends ShardedCollection {
 
   hget(field: Name): Promise<T | null> {
     let name: Bytes;
-    return this.call(
-      'HGET',
-      () => [(name = toField(field))],
-      (value: Bytes | null) => this.codec.decodeOrNull(value, name),
-    );
+    const args = (): Bytes[] => {
+      name = toField(field);
+      return [name];
+    };
+    return this.call('HGET', args, (value: Bytes | null) => this.codec.decodeOrNull(value, name));
   }
 
   async hmget(...fields: Name[] | [readonly Name[]]): Promise<(T | null)[]> {
     const names = Array.from(listFrom('hmget', fields), toField);
-    return names.length === 0 ? [] : this.codec.decodeAllOrNull(await this.call('HMGET', names), names);
+    if (names.length === 0) return [];
+    const stored = await this.call<(Bytes | null)[]>('HMGET', names);
+    return this.codec.decodeAllOrNull(stored, names);
   }
 
   async hexists(field: Name): Promise<number> {
@@ -95,7 +96,8 @@ export class ShardedHash<T = string> extends ShardedCollection {
   hset(entries: Entries<T>): Promise<number>;
   hset<Fields extends { [Field in keyof Fields]: Input<T> }>(entries: Fields & object): Promise<number>;
   hset(...args: unknown[]): Promise<number> {
-    return args.length === 2 ? this.call('HSET', () => this.pair(args[0], args[1])) : this.setMany(args);
+    if (args.length !== 2) return this.setMany(args);
+    return this.call('HSET', () => this.pair(args[0], args[1]));
   }
 
   hmset(field: Name, value: Input<T>, ...more: (Name | Input<T>)[]): Promise<'OK'>;
@@ -139,11 +141,10 @@ export class ShardedHash<T = string> extends ShardedCollection {
   hrandfield(count: number | string): Promise<string[]>;
   hrandfield(count: number | string, withValues: 'WITHVALUES'): Promise<(string | T)[]>;
   async hrandfield(count?: number | string, withValues?: string): Promise<unknown> {
-    const reply = await this.call<Bytes | Bytes[] | null>('HRANDFIELD', words(count, withValues));
+    const reply = await this.call<Bytes | Bytes[] | null>('HRANDFIELD', toArguments(count, withValues));
     if (!Array.isArray(reply)) return reply === null ? null : toText(reply);
-    return withValues === undefined
-      ? reply.map(toText)
-      : (await this.decoded(elementsOf(reply, 2), toText)).flat(1);
+    if (withValues === undefined) return reply.map(toText);
+    return this.decodeFlat(reply);
   }
 
   /** The cursor is opaque. A field that is there throughout comes at least once, and may come again. */
@@ -151,8 +152,8 @@ export class ShardedHash<T = string> extends ShardedCollection {
     cursor: string | number,
     ...args: ScanArgument[]
   ): Promise<[cursor: string, elements: (string | T)[]]> {
-    const [next, items] = await this.call<[Bytes, Bytes[]]>('HSCAN', words(cursor, ...args));
-    return [next, (await this.decoded(elementsOf(items, 2), toText)).flatMap((pair) => pair)];
+    const [next, items] = await this.call<[Bytes, Bytes[]]>('HSCAN', toArguments(cursor, ...args));
+    return [next, await this.decodeFlat(items)];
   }
 
   /** Reads in pages, with no size limit. As with `hscan`, a field may come more than once. */
@@ -166,7 +167,9 @@ export class ShardedHash<T = string> extends ShardedCollection {
   }
 
   async *keys(): AsyncGenerator<string> {
-    for await (const page of this.pages()) for (const [field] of page) yield toText(field);
+    for await (const page of this.pages()) {
+      for (const [field] of page) yield toText(field);
+    }
   }
 
   async *values(): AsyncGenerator<T> {
@@ -176,12 +179,10 @@ export class ShardedHash<T = string> extends ShardedCollection {
   /** Reads a big hash in pages, and refuses one over `maxReadElements` or `maxReadBytes`. So do `hkeys` and `hvals`. */
   hgetall(): Promise<Record<string, T>> {
     return this.call('HGETALL', [], (items: Bytes[]) => {
-      if (this.codec.leavesAsIs(items)) return recordOf(items) as Record<string, T>;
+      if (this.codec.leavesAsIs(items)) return recordOf<T>(items);
       const [fields, stored] = columnsOf(items);
-      return andThen(
-        this.codec.decodeAll(stored, fields),
-        (values) => recordOf(interleaved(fields.map(toText), values)) as Record<string, T>,
-      );
+      const decoding = this.codec.decodeAll(stored, fields);
+      return andThen(decoding, (values) => recordOf<T>(interleaved(fields.map(toText), values)));
     });
   }
 
@@ -190,7 +191,7 @@ export class ShardedHash<T = string> extends ShardedCollection {
   }
 
   async hvals(): Promise<T[]> {
-    // With their fields, for a codec's error to name.
+    // HVALS would leave out the fields, and a codec's error names the field.
     const [fields, stored] = columnsOf(await this.call<Bytes[]>('HGETALL', []));
     return this.codec.decodeAll(stored, fields);
   }
@@ -198,10 +199,9 @@ export class ShardedHash<T = string> extends ShardedCollection {
   private async setMany(args: unknown[]): Promise<number> {
     const [fields, given] = fieldsAndValues(args);
     if (fields.length === 0) return 0;
-    return this.call(
-      'HSET',
-      andThen(this.codec.encodeAll(given, fields), (values) => interleaved(fields, values)),
-    );
+    const encoding = this.codec.encodeAll(given, fields);
+    const pairs = andThen(encoding, (values) => interleaved(fields, values));
+    return this.call('HSET', pairs);
   }
 
   private pair(field: unknown, value: unknown): Bytes[] | Promise<Bytes[]> {
@@ -210,15 +210,19 @@ export class ShardedHash<T = string> extends ShardedCollection {
     return typeof encoded === 'string' ? [name, encoded] : encoded.then((bytes) => [name, bytes]);
   }
 
+  /** For a reply in which each field is followed by its value. */
+  private async decodeFlat(items: Bytes[]): Promise<(string | T)[]> {
+    const entries = await this.decoded(elementsOf(items, 2), toText);
+    return entries.flatMap((entry) => entry);
+  }
+
   private async decoded<Field>(
     elements: Element[],
     fieldFrom: (field: Bytes) => Field,
   ): Promise<[Field, T][]> {
     const fields = elements.map(([field]) => field);
-    const values = await this.codec.decodeAll(
-      elements.map(([, value]) => value),
-      fields,
-    );
+    const stored = elements.map(([, value]) => value);
+    const values = await this.codec.decodeAll(stored, fields);
     return fields.map((field, at) => [fieldFrom(field), values[at]!]);
   }
 }

@@ -5,7 +5,8 @@ import type { Bytes } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
 import { type Codec, string } from './codecs';
-import { type KeysAndOptions, type ScanArgument, ShardedCollection, words } from './sharded-collection';
+import { toArguments } from './command-arguments';
+import { type KeysAndOptions, type ScanArgument, ShardedCollection } from './sharded-collection';
 import { type Input, observed, Values } from './values';
 import type { ShardedOptions } from './wrapper-terms';
 
@@ -52,7 +53,7 @@ export class ShardedSet<T = string> extends ShardedCollection {
   srandmember(count: number | string): Promise<T[]>;
   srandmember(count?: number | string): Promise<T[] | T | null>;
   async srandmember(count?: number | string): Promise<T[] | T | null> {
-    const reply = await this.call<Bytes | Bytes[] | null>('SRANDMEMBER', words(count));
+    const reply = await this.call<Bytes | Bytes[] | null>('SRANDMEMBER', toArguments(count));
     return Array.isArray(reply) ? this.codec.decodeAll(reply) : this.codec.decodeOrNull(reply);
   }
 
@@ -61,23 +62,27 @@ export class ShardedSet<T = string> extends ShardedCollection {
   spop(count: number | string): Promise<T[]>;
   spop(count?: number | string): Promise<T[] | T | null>;
   async spop(count?: number | string): Promise<T[] | T | null> {
-    const members = await this.popped(
-      () => this.call<Bytes[]>('SPOP', words(count ?? 1)).then((reply) => elementsOf(reply, 1)),
-      (elements) => this.codec.decodeAll(elements.map(fieldOf)),
-      (elements) => this.call('SADD', elements.map(fieldOf)),
-    );
-    return count !== undefined ? members : members.length > 0 ? members[0]! : null;
+    const members = await this.popAndDecode({
+      remove: async () => {
+        const reply = await this.call<Bytes[]>('SPOP', toArguments(count ?? 1));
+        return { key: this.key, elements: elementsOf(reply, 1) };
+      },
+      decode: (elements) => this.codec.decodeAll(elements.map(fieldOf)),
+      putBack: (_key, elements) => this.call('SADD', elements.map(fieldOf)),
+    });
+    if (count !== undefined) return members;
+    return members.length > 0 ? members[0]! : null;
   }
 
   /** The cursor is opaque. A member that is there throughout comes at least once, and may come again. */
   async sscan(cursor: string | number, ...args: ScanArgument[]): Promise<[cursor: string, members: T[]]> {
-    const [next, members] = await this.call<[Bytes, Bytes[]]>('SSCAN', words(cursor, ...args));
+    const [next, members] = await this.call<[Bytes, Bytes[]]>('SSCAN', toArguments(cursor, ...args));
     return [next, await this.codec.decodeAll(members)];
   }
 
   /** Reads in pages, with no size limit. As with `sscan`, a member may come more than once. */
   async *values(): AsyncGenerator<T> {
-    for await (const page of this.pages()) yield* await this.codec.decodeAll(page.map(([member]) => member));
+    for await (const page of this.pages()) yield* await this.codec.decodeAll(page.map(fieldOf));
   }
 
   /** Reads a big set in pages, and refuses one over `maxReadElements` or `maxReadBytes`. */
@@ -100,7 +105,7 @@ export class ShardedSet<T = string> extends ShardedCollection {
 
   /** `numkeys` counts this set too. */
   sintercard(numkeys: number | string, ...others: KeysAndOptions): Promise<number> {
-    return this.callAcross('SINTERCARD', [numkeys, ...others], 1);
+    return this.callAcross('SINTERCARD', [numkeys, ...others], { keyAt: 1 });
   }
 
   /** Replaces this set. So do `sunionstore` and `sdiffstore`. */
@@ -118,13 +123,14 @@ export class ShardedSet<T = string> extends ShardedCollection {
 
   /** With a sharded key, the member is in both sets for a moment. */
   async smove(destination: string | Buffer, member: Input<T>): Promise<number> {
-    return this.callAcross('SMOVE', [destination], 0, observed(this.codec.encode(member)));
+    const encoded = observed(this.codec.encode(member));
+    return this.callAcross('SMOVE', [destination], { member: encoded });
   }
 
+  /** Runs a command on a list of members. Redis refuses an empty list, so that is answered with `ifNone`. */
   private onMembers<Result>(name: Keyword, given: readonly unknown[], ifNone: Result): Promise<Result> {
-    if (given.length === 1 && Array.isArray(given[0]) && given[0].length === 0) {
-      return Promise.resolve(ifNone);
-    }
+    const isEmptyList = given.length === 1 && Array.isArray(given[0]) && given[0].length === 0;
+    if (isEmptyList) return Promise.resolve(ifNone);
     return this.call(name, () => this.codec.encodeAll(listFrom(name, given)));
   }
 

@@ -4,9 +4,11 @@ import { SORTED_SET } from '../protocol/collection-types';
 import { type Bytes, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
-import { andThen, type Codec, string } from './codecs';
+import { type Codec, string } from './codecs';
+import { toArgument, toArguments } from './command-arguments';
+import { andThen } from './maybe-promise';
 import { columnsOf, interleaved } from './pairs';
-import { type KeysAndOptions, type ScanArgument, ShardedCollection, word, words } from './sharded-collection';
+import { type KeysAndOptions, type ScanArgument, ShardedCollection } from './sharded-collection';
 import { type Input, Values } from './values';
 import type { ShardedOptions } from './wrapper-terms';
 
@@ -22,7 +24,7 @@ export type RangeArgument = 'WITHSCORES' | 'BYSCORE' | 'BYLEX' | 'REV' | 'LIMIT'
 type Bound = Score | Buffer;
 type Word<Text extends string> = Text | Lowercase<Text>;
 type Flag = Word<'NX' | 'XX' | 'GT' | 'LT' | 'CH'>;
-/** Of the arguments, those whose text is known. */
+/** The arguments whose exact text the compiler knows, such as 'WITHSCORES' written in the call. */
 type Literals<Args extends unknown[]> = {
   [At in keyof Args]: string extends Args[At] ? never : Args[At];
 }[number];
@@ -32,7 +34,11 @@ type Ranged<T, Args extends unknown[]> = Promise<
   'WITHSCORES' extends Uppercase<Literals<Args> & string> ? (T | string)[] : T[]
 >;
 
-const FLAG = /^(NX|XX|GT|LT|CH|INCR)$/i;
+const ZADD_FLAGS = new Set(['NX', 'XX', 'GT', 'LT', 'CH', 'INCR']);
+
+function isZaddFlag(arg: unknown): boolean {
+  return typeof arg === 'string' && ZADD_FLAGS.has(arg.toUpperCase());
+}
 
 function asksForScores(args: unknown[]): boolean {
   return args.some((arg) => typeof arg === 'string' && arg.toUpperCase() === 'WITHSCORES');
@@ -61,22 +67,23 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
   zadd(...args: (Score | Input<T>)[] | [readonly (Score | Input<T>)[]]): Promise<number>;
   async zadd(...args: unknown[]): Promise<unknown> {
     const given = listFrom('zadd', args);
-    const first = given.findIndex((arg) => typeof arg !== 'string' || !FLAG.test(arg));
-    if (first < 0) return 0;
-    if ((given.length - first) % 2 !== 0) {
+    const flagCount = given.findIndex((arg) => !isZaddFlag(arg));
+    if (flagCount < 0) return 0;
+    const pairs = given.slice(flagCount);
+    if (pairs.length % 2 !== 0) {
       throw invalidArgument('zadd takes flags, then pairs of a score and a member.');
     }
-    const [scores, members] = columnsOf(given.slice(first));
-    const [flags, texts] = [given.slice(0, first).map(word), scores.map(word)];
-    return await this.call(
-      'ZADD',
-      andThen(this.codec.encodeAll(members), (encoded) => flags.concat(interleaved(texts, encoded))),
-    );
+    const flags = given.slice(0, flagCount).map(toArgument);
+    const [givenScores, members] = columnsOf(pairs);
+    const scores = givenScores.map(toArgument);
+    const encoding = this.codec.encodeAll(members);
+    const command = andThen(encoding, (encoded) => flags.concat(interleaved(scores, encoded)));
+    return await this.call('ZADD', command);
   }
 
   zincrby(increment: Score, member: Input<T>): Promise<string> {
     return this.call('ZINCRBY', () => {
-      const amount = word(increment);
+      const amount = toArgument(increment);
       return andThen(this.codec.encode(member), (encoded) => [amount, encoded]);
     });
   }
@@ -100,11 +107,11 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
   }
 
   async zcount(min: Score, max: Score): Promise<number> {
-    return this.call('ZCOUNT', [word(min), word(max)]);
+    return this.call('ZCOUNT', [toArgument(min), toArgument(max)]);
   }
 
   async zlexcount(min: Bound, max: Bound): Promise<number> {
-    return this.call('ZLEXCOUNT', [word(min), word(max)]);
+    return this.call('ZLEXCOUNT', [toArgument(min), toArgument(max)]);
   }
 
   zrank(member: Input<T>): Promise<number | null>;
@@ -155,15 +162,15 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
 
   /** Many members go in batches, so not atomically. The same holds for the other two removals. */
   async zremrangebyscore(min: Score, max: Score): Promise<number> {
-    return this.call('ZREMRANGEBYSCORE', [word(min), word(max)]);
+    return this.call('ZREMRANGEBYSCORE', [toArgument(min), toArgument(max)]);
   }
 
   async zremrangebylex(min: Bound, max: Bound): Promise<number> {
-    return this.call('ZREMRANGEBYLEX', [word(min), word(max)]);
+    return this.call('ZREMRANGEBYLEX', [toArgument(min), toArgument(max)]);
   }
 
   async zremrangebyrank(start: number | string, stop: number | string): Promise<number> {
-    return this.call('ZREMRANGEBYRANK', [word(start), word(stop)]);
+    return this.call('ZREMRANGEBYRANK', [toArgument(start), toArgument(stop)]);
   }
 
   /** Each member goes to one caller. Beside other clients' writes, it may not be the very lowest. */
@@ -181,20 +188,18 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
     ...args: KeysAndOptions
   ): Promise<[key: string, popped: [member: T, score: string][]] | null> {
     const command = this.argumentsAcross('ZMPOP', [numkeys, ...args], 1);
-    const keys = command.slice(1, 1 + Number(numkeys));
     let from = this.key;
-    const pop = async (): Promise<Element[]> => {
-      const reply = (await this.callOn('ZMPOP', command)) as [Bytes, Element[]] | null;
-      if (!reply) return [];
-      from = reply[0];
-      return reply[1];
-    };
-    const popped = await this.popped(
-      pop,
-      (elements) => this.entriesOf(elements),
-      (elements) => this.putBack(from, elements),
-      { keys, chosen: () => from },
-    );
+    const popped = await this.popAndDecode({
+      keys: command.slice(1, 1 + Number(numkeys)),
+      remove: async () => {
+        const reply = (await this.callOn('ZMPOP', command)) as [key: Bytes, elements: Element[]] | null;
+        if (!reply) return { key: from, elements: [] };
+        from = reply[0];
+        return { key: from, elements: reply[1] };
+      },
+      decode: (elements) => this.entriesOf(elements),
+      putBack: (key, elements) => this.putBack(key, elements),
+    });
     return popped.length === 0 ? null : [toText(from), popped];
   }
 
@@ -202,10 +207,9 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
   zrandmember(count: number | string): Promise<T[]>;
   zrandmember(count: number | string, withScores: Word<'WITHSCORES'>): Promise<(T | string)[]>;
   async zrandmember(count?: number | string, withScores?: string): Promise<unknown> {
-    const reply = await this.call<Bytes | Bytes[] | null>('ZRANDMEMBER', words(count, withScores));
-    return Array.isArray(reply)
-      ? this.decoded(reply, withScores !== undefined)
-      : this.codec.decodeOrNull(reply);
+    const reply = await this.call<Bytes | Bytes[] | null>('ZRANDMEMBER', toArguments(count, withScores));
+    if (!Array.isArray(reply)) return this.codec.decodeOrNull(reply);
+    return withScores === undefined ? this.codec.decodeAll(reply) : this.decodeWithScores(reply);
   }
 
   /** The others may be sets or sorted sets. It walks the smallest. */
@@ -222,7 +226,7 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
   }
 
   zintercard(numkeys: number | string, ...args: KeysAndOptions): Promise<number> {
-    return this.callAcross('ZINTERCARD', [numkeys, ...args], 1);
+    return this.callAcross('ZINTERCARD', [numkeys, ...args], { keyAt: 1 });
   }
 
   /** Replaces this sorted set. `numkeys` counts only the sources, here and in the other two. */
@@ -243,8 +247,8 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
     cursor: string | number,
     ...args: ScanArgument[]
   ): Promise<[cursor: string, elements: (T | string)[]]> {
-    const [next, items] = await this.call<[Bytes, Bytes[]]>('ZSCAN', words(cursor, ...args));
-    return [next, await this.decoded(items, true)];
+    const [next, items] = await this.call<[Bytes, Bytes[]]>('ZSCAN', toArguments(cursor, ...args));
+    return [next, await this.decodeWithScores(items)];
   }
 
   /** In no order, with no size limit. As with `zscan`, a member may come more than once. */
@@ -253,54 +257,57 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
   }
 
   private async rank(name: Keyword, member: unknown, withScore: string | undefined): Promise<unknown> {
-    const rest = words(withScore);
-    return this.call(
-      name,
-      andThen(this.codec.encode(member), (encoded) => [encoded, ...rest]),
-    );
+    const options = toArguments(withScore);
+    const args = andThen(this.codec.encode(member), (encoded) => [encoded, ...options]);
+    return this.call(name, args);
   }
 
   private async range<Args extends unknown[]>(name: Keyword, ends: unknown[], args: Args): Ranged<T, Args> {
-    return this.decoded(await this.call(name, [...ends, ...args].map(word)), asksForScores(args)) as Ranged<
-      T,
-      Args
-    >;
+    const items = await this.call<Bytes[]>(name, [...ends, ...args].map(toArgument));
+    return this.decodeRange(items, args) as Ranged<T, Args>;
   }
 
+  /** ZINTER, ZUNION or ZDIFF of this sorted set and the others that `args` starts with. */
   private async combined<Args extends unknown[]>(
     name: Keyword,
     numkeys: unknown,
     args: Args,
   ): Ranged<T, Args> {
-    const options = args.flat().slice(Number(numkeys) - 1);
-    return this.decoded(await this.callAcross(name, [numkeys, ...args], 1), asksForScores(options)) as Ranged<
-      T,
-      Args
-    >;
+    const otherKeyCount = Number(numkeys) - 1;
+    const options = args.flat().slice(otherKeyCount);
+    const items = await this.callAcross<Bytes[]>(name, [numkeys, ...args], { keyAt: 1 });
+    return this.decodeRange(items, options) as Ranged<T, Args>;
   }
 
-  private async pop(name: Keyword, count: unknown): Promise<(T | string)[]> {
-    return this.popped(
-      () => this.call<Bytes[]>(name, [word(count)]).then((items) => elementsOf(items, 2)),
-      (elements) => this.decoded(flatElements(elements, true), true),
-      (elements) => this.putBack(this.key, elements),
-    );
+  private pop(name: Keyword, count: unknown): Promise<(T | string)[]> {
+    return this.popAndDecode<T | string>({
+      remove: async () => {
+        const items = await this.call<Bytes[]>(name, [toArgument(count)]);
+        return { key: this.key, elements: elementsOf(items, 2) };
+      },
+      decode: (elements) => this.decodeWithScores(flatElements(elements, true)),
+      putBack: (key, elements) => this.putBack(key, elements),
+    });
   }
 
+  /** A member that someone has added again since the pop keeps its newer score. */
   private putBack(key: Bytes, elements: Element[]): Promise<unknown> {
-    const args = [key, 'NX' as Bytes].concat(elements.flatMap(([member, score]) => [score, member]));
-    return this.callOn('ZADD', args);
+    const scoresAndMembers = elements.flatMap(([member, score]) => [score, member]);
+    return this.callOn('ZADD', [key, 'NX' as Bytes].concat(scoresAndMembers));
   }
 
   private async entriesOf(elements: Element[]): Promise<[member: T, score: string][]> {
-    return (await this.codec.decodeAll(elements.map(fieldOf))).map((member, at) => [
-      member,
-      elements[at]![1],
-    ]);
+    const members = await this.codec.decodeAll(elements.map(fieldOf));
+    return elements.map(([, score], at) => [members[at]!, score]);
   }
 
-  private decoded(items: Bytes[], withScores: boolean): (T | string)[] | Promise<(T | string)[]> {
-    if (!withScores) return this.codec.decodeAll(items);
+  /** For a reply that has scores only if the command's `options` asked for them. */
+  private decodeRange(items: Bytes[], options: unknown[]): (T | string)[] | Promise<(T | string)[]> {
+    return asksForScores(options) ? this.decodeWithScores(items) : this.codec.decodeAll(items);
+  }
+
+  /** For a reply in which each member is followed by its score. */
+  private decodeWithScores(items: Bytes[]): (T | string)[] | Promise<(T | string)[]> {
     const [members, scores] = columnsOf(items);
     return andThen(this.codec.decodeAll(members), (values) => interleaved(values, scores));
   }

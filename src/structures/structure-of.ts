@@ -5,9 +5,10 @@ import type { Bytes } from '../redis/bytes';
 import { defineScript } from '../redis/script';
 import { bucketsOf, firstBucketKeys } from './counter/buckets';
 import { assertCounterWhole } from './counter/damage';
-import { type CounterState, counterSubject, readState, recordKey } from './counter/state';
+import { counterSubject, readState, recordKey } from './counter/state';
 import { objectSubject } from './object/keeper';
 import { COLD, HOT, Partition } from './object/partition';
+import type { Chunks } from './string/chunks';
 import { StoredString } from './string/stored-string';
 
 /** A structure that keeps its data beside the user's key, without a manifest. */
@@ -15,11 +16,12 @@ export interface Structure {
   readonly type: 'split object' | 'chunked string' | 'counter';
   /** Its entry in the index. */
   readonly subject: Subject;
+  /** How many parts, chunks or buckets it has. */
   readonly pieces: number;
   readonly bytes?: number;
   /** The keys that hold its data. One that names the others comes last, so that a killed delete can go on. */
   readonly keys: Bytes[];
-  /** What clients have cached, and so only a purge may remove. */
+  /** The keys that describe it. Clients cache what these say, so only a purge may remove them. */
   readonly layoutKeys?: Bytes[];
   /** The user's key was deleted or replaced, and these are only the remains. */
   readonly hasEnded?: boolean;
@@ -61,48 +63,56 @@ async function assertNoPartLost(key: StoredKey, { parts, marker }: Partition): P
   }
 }
 
-/** The key goes after the buckets, so that a counter which is created anew meanwhile loses none of its own. */
-function counterAt({ connection, names }: StoredKey, state: CounterState): Structure | undefined {
+async function counterAt({ connection, names }: StoredKey): Promise<Structure | undefined> {
+  const state = await readState(connection, names);
   const { record, marker, hasEnded } = state;
   if (!record && !marker) return undefined;
-  const others = record ? bucketsOf(names, record).slice(1) : [];
+  const otherBuckets = record ? bucketsOf(names, record).slice(1) : [];
+  const otherKeys = otherBuckets.flatMap(({ key, account }) => [key, account]);
   return {
     type: 'counter',
     subject: counterSubject(names),
     pieces: record?.slots.length ?? 0,
-    keys: [...others.flatMap(({ key, ledger }) => [key, ledger]), ...firstBucketKeys(names), names.key],
+    // The user's key is deleted last. Otherwise a new counter could begin meanwhile, and lose its buckets.
+    keys: [...otherKeys, ...firstBucketKeys(names), names.key],
     layoutKeys: [recordKey(names)],
     hasEnded,
     assertWhole: () => assertCounterWhole(connection, names, state),
   };
 }
 
-export async function structureOf(key: StoredKey): Promise<Structure | undefined> {
-  const { connection, names } = key;
-  const text = new StoredString(connection, key.name);
-  const { chunks, otherKind } = await text.readState();
-  if (chunks) {
-    return {
-      type: 'chunked string',
-      subject: text.subject,
-      pieces: chunks.count,
-      bytes: chunks.size,
-      keys: [key.name, ...text.chunkKeys(chunks), text.registry],
-      assertWhole: () => assertNoChunkLost(key, text),
-    };
-  }
+function chunkedStringAt(key: StoredKey, text: StoredString, chunks: Chunks): Structure {
+  return {
+    type: 'chunked string',
+    subject: text.subject,
+    pieces: chunks.count,
+    bytes: chunks.size,
+    keys: [key.name, ...text.chunkKeys(chunks), text.registry],
+    assertWhole: () => assertNoChunkLost(key, text),
+  };
+}
 
-  const marker = otherKind === 'split object' && (await connection.call<Bytes | null>('LINDEX', key.name, 0));
-  if (!marker) return counterAt(key, await readState(connection, names));
-  const partition = Partition.fromMarker(marker, key.label);
-  const { parts } = partition;
+function splitObjectAt(key: StoredKey, partition: Partition): Structure {
+  const partKeys = partition.parts.map((part) => key.names.companion(`part.${part}`));
   return {
     type: 'split object',
     subject: objectSubject(key.name, partition),
-    pieces: parts.length,
-    keys: [...parts.map((part) => names.companion(`part.${part}`)), key.name],
+    pieces: partKeys.length,
+    keys: [...partKeys, key.name],
     assertWhole: () => assertNoPartLost(key, partition),
   };
+}
+
+/** The chunked string, split object or counter at a key. Undefined if it is none of these. */
+export async function structureOf(key: StoredKey): Promise<Structure | undefined> {
+  const text = new StoredString(key.connection, key.name);
+  const { chunks, otherKind } = await text.readState();
+  if (chunks) return chunkedStringAt(key, text, chunks);
+  if (otherKind === 'split object') {
+    const marker = await key.connection.call<Bytes | null>('LINDEX', key.name, 0);
+    if (marker) return splitObjectAt(key, Partition.fromMarker(marker, key.label));
+  }
+  return counterAt(key);
 }
 
 /** Rejects with LAYOUT_DAMAGED if the key is a structure that is known to have lost a piece. */

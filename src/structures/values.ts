@@ -3,6 +3,7 @@ import { KeyshardError, messageOf } from '../errors';
 import { type Bytes, isAscii, toBuffer, toBytes, toText } from '../redis/bytes';
 import { neutralize, quoted } from '../redis/quoting';
 import { type Codec, string } from './codecs';
+import { mapAll } from './maybe-promise';
 
 /** Where values are strings, ioredis takes numbers and Buffers too. */
 export type Input<T> = string extends T ? T | number | Buffer : T;
@@ -12,41 +13,26 @@ export function checkCodec<T>(codec: Codec<T>): Codec<T> {
   throw invalidArgument(`codec must have encode and decode, as json() does; it is ${describe(codec)}.`);
 }
 
-/** For a value that is awaited only when its call's turn comes, and must not reject unobserved meanwhile. */
+/** Returns its argument. A promise that will be awaited only later may then reject first, without ending the process. */
 export function observed<Value>(value: Value): Value {
   if (value instanceof Promise) value.catch(() => undefined);
   return value;
 }
 
-function storedBytes(stored: unknown): Bytes {
-  if (typeof stored === 'string') return toBytes(stored);
-  if (stored instanceof Uint8Array) {
-    return toBytes(Buffer.from(stored.buffer, stored.byteOffset, stored.byteLength));
-  }
-  throw new Error(`the codec gave ${describe(stored)}, not a string or bytes`);
+function notStorable(encoded: unknown): Error {
+  return new Error(`the codec gave ${describe(encoded)}, not a string or bytes`);
 }
 
-function mapAll<Item, Result>(
-  items: readonly Item[],
-  convert: (item: Item, index: number) => Result | Promise<Result>,
-): Result[] | Promise<Result[]> {
-  const results: (Result | Promise<Result>)[] = [];
-  let isAnyPending = false;
-  try {
-    for (let index = 0; index < items.length; index++) {
-      const result = convert(items[index]!, index);
-      isAnyPending ||= typeof result === 'object' && result instanceof Promise;
-      results.push(result);
-    }
-  } catch (error) {
-    // Checks that are already under way must not be left to reject unobserved.
-    void Promise.allSettled(results.filter((result) => result instanceof Promise));
-    throw error;
-  }
-  return isAnyPending ? Promise.all(results) : (results as Result[]);
+function storedBytes(encoded: unknown): Bytes {
+  if (typeof encoded === 'string') return toBytes(encoded);
+  if (!(encoded instanceof Uint8Array)) throw notStorable(encoded);
+  return toBytes(Buffer.from(encoded.buffer, encoded.byteOffset, encoded.byteLength));
 }
 
-/** A codec at work on one key: bytes in and out, and errors that say where. It stays synchronous if it can. */
+/**
+ * Runs a codec on the values of one key, and turns its failures into errors that name the key and the field.
+ * The methods that are not async give a promise only if the codec does.
+ */
 export class Values<T> {
   constructor(
     private readonly codec: Codec<T>,
@@ -78,20 +64,20 @@ export class Values<T> {
     }
   }
 
-  /** These two never hold a value as Bytes, which for a huge one would be another copy. */
+  /** As `encode`, for a huge value, of which a string of Bytes would be one more copy. */
   async encodeBuffer(value: unknown): Promise<Uint8Array> {
     try {
       const encoded = this.codec.encode(value as T);
       const stored = encoded instanceof Promise ? await encoded : encoded;
+      if (typeof stored !== 'string' && !(stored instanceof Uint8Array)) throw notStorable(stored);
       // A copy, since the caller may use its Buffer again before this one has been sent.
-      return typeof stored === 'string' || stored instanceof Uint8Array
-        ? Buffer.from(stored)
-        : toBuffer(storedBytes(stored));
+      return Buffer.from(stored);
     } catch (error) {
       return this.fail('write', error, undefined);
     }
   }
 
+  /** As `decode`, for a huge value. */
   async decodeBuffer(stored: Buffer): Promise<T> {
     try {
       return await (this.codec.binary ? this.codec.decode(stored) : this.codec.decode(stored.toString()));
@@ -109,7 +95,7 @@ export class Values<T> {
     }
   }
 
-  /** Whether these are their own values, as ASCII is with the default codec. */
+  /** Whether decoding can be skipped. With the default codec, ASCII bytes are already the strings that they stand for. */
   leavesAsIs(stored: readonly Bytes[]): boolean {
     return this.codec === (string() as Codec<unknown>) && stored.every(isAscii);
   }
@@ -118,6 +104,7 @@ export class Values<T> {
     return stored === null ? null : this.decode(stored, field);
   }
 
+  /** Encodes a value as a list of one argument. */
   encodeOne(value: unknown): Bytes[] | Promise<Bytes[]> {
     const encoded = this.encode(value);
     return typeof encoded === 'string' ? [encoded] : encoded.then((bytes) => [bytes]);
@@ -142,7 +129,7 @@ export class Values<T> {
   }
 
   private fail(action: 'read' | 'write', cause: unknown, field: Bytes | undefined): never {
-    const place = `${field === undefined ? '' : `${quoted(field)} in `}${quoted(this.key)}`;
+    const place = field === undefined ? quoted(this.key) : `${quoted(field)} in ${quoted(this.key)}`;
     const lead = action === 'read' ? `The codec cannot read ${place}` : `Nothing was written to ${place}`;
     throw new KeyshardError('INVALID_VALUE', `${lead}: ${neutralize(messageOf(cause))}.`, { cause });
   }

@@ -26,7 +26,8 @@ export interface ShardedOptions extends EvictionOptions {
   moveWaitMs?: number;
 }
 
-function limit(name: string, value: number | undefined, fallback: number): number {
+/** An option that is a whole number, or Infinity for no limit. */
+function limitOption(name: string, value: number | undefined, fallback: number): number {
   return value === Infinity ? value : wholeNumber(name, value ?? fallback, 0);
 }
 
@@ -46,9 +47,9 @@ export class WrapperTerms implements Caller {
     const { cache, assumeNoEviction } = options;
     const shards = wholeNumber('shards', options.shards ?? 1, 1, MAX_SHARDS);
     this.creation = shards > 1 ? { shards, cache, assumeNoEviction } : undefined;
-    this.maxElements = limit('maxReadElements', options.maxReadElements, 100_000);
-    this.maxBytes = limit('maxReadBytes', options.maxReadBytes, 64_000_000);
-    this.moveWaitMs = limit('moveWaitMs', options.moveWaitMs, 5000);
+    this.maxElements = limitOption('maxReadElements', options.maxReadElements, 100_000);
+    this.maxBytes = limitOption('maxReadBytes', options.maxReadBytes, 64_000_000);
+    this.moveWaitMs = limitOption('moveWaitMs', options.moveWaitMs, 5000);
   }
 
   readonly limit: ReadLimit = (elements, bytes) => {
@@ -58,6 +59,7 @@ export class WrapperTerms implements Caller {
     }
   };
 
+  /** The option `shards` applies to the wrapper's own key, and not to others that a command names. */
   creationFor(key: Bytes): Creation | undefined {
     return key === this.key ? this.creation : undefined;
   }
@@ -70,7 +72,8 @@ export class WrapperTerms implements Caller {
         cause: error,
       });
     }
-    return explain(error, this.key, COMMANDS.get(name)!.effect === 'read' ? 'read' : 'write');
+    const isRead = COMMANDS.get(name)!.effect === 'read';
+    return explain(error, this.key, isRead ? 'read' : 'write');
   }
 
   private tooLarge(amount: string, option: string): KeyshardError {

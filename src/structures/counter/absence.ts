@@ -17,26 +17,36 @@ export function unlessSlowOrFailing<Result>(request: Promise<Result>): Promise<R
   });
 }
 
-/** Which slots' nodes have failed one client a moment ago, or keep it waiting. Buckets there are tried last. */
+/** One client's requests to a slot that are still unanswered. */
+interface Wait {
+  calls: number;
+  /** When the wait began, or a request last ended. */
+  since: number;
+}
+
+/**
+ * Knows, by slot, which nodes have just failed one client or keep it waiting. Buckets there are tried last, so that
+ * a node which is down does not stop the takes from the others.
+ */
 export class Absence {
   private readonly failed = new LRUCache<number, true>({
     maxSize: 10_000,
     sizeCalculation: () => 1,
     ttl: AWAY_AFTER_A_FAILURE_MS,
   });
-  private readonly awaited = new Map<number, { calls: number; since: number }>();
+  private readonly awaited = new Map<number, Wait>();
   private readonly silent = new Set<number>();
 
   constructor(private readonly isCluster: boolean) {}
 
-  /** Surer than `isAway`: a request that `unlessSilent` gave up on is still unanswered. */
+  /** Whether a request that `unlessSilent` gave up on is still unanswered. That is surer evidence than `isAway`. */
   isSilent(slot: number): boolean {
     return this.silent.has(slot);
   }
 
   /**
-   * For a caller that another node has just answered: undefined if the node of `slot` is down or silent.
-   * A single server has no other node, so it is always waited for.
+   * The reply to `request`, or undefined if the node of `slot` is down or silent. It is for a caller that can do without
+   * that node. A single server is always waited for, since there is no other.
    */
   async unlessSilent<Reply>(slot: number, request: Promise<Reply>): Promise<Reply | undefined> {
     if (!this.isCluster) return request;
@@ -49,12 +59,14 @@ export class Absence {
     return reply;
   }
 
+  /** Whether the slot's node has failed in the last few seconds, or has answered nothing for SILENCE_MS. */
   isAway(slot: number): boolean {
-    return (
-      this.failed.has(slot) || performance.now() - (this.awaited.get(slot)?.since ?? Infinity) > SILENCE_MS
-    );
+    if (this.failed.has(slot)) return true;
+    const wait = this.awaited.get(slot);
+    return wait !== undefined && performance.now() - wait.since > SILENCE_MS;
   }
 
+  /** Passes on the outcome of a request to `slot`, and learns from it for `isAway`. */
   async watching<Reply>(slot: number, request: Promise<Reply>): Promise<Reply> {
     const wait = this.awaited.get(slot) ?? { calls: 0, since: performance.now() };
     this.awaited.set(slot, wait);
@@ -66,7 +78,8 @@ export class Absence {
       throw error;
     } finally {
       wait.since = performance.now();
-      if (--wait.calls === 0) this.awaited.delete(slot);
+      wait.calls--;
+      if (wait.calls === 0) this.awaited.delete(slot);
     }
   }
 }

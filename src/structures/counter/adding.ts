@@ -15,7 +15,7 @@ import * as scripts from './scripts';
 import { type CounterState, readState } from './state';
 import { tally } from './tally';
 
-/** Adds that were made while an earlier one was under way. They go as one. */
+/** One client's adds that were made while an earlier one was under way. Their sum is sent as one add. */
 interface Batch {
   amount: number;
   /** False if the sum does not fit. */
@@ -23,12 +23,14 @@ interface Batch {
 }
 
 /**
- * Adds to the buckets of one life. An add is admitted at the key first, in one step, so a refused one applies
- * nothing. Once admitted it is never repeated: if the life then ends, the add came just before that.
+ * Adds to the buckets of one life. An add is first *booked* in one step on the key's node, which checks that the life
+ * goes on and that the count stays a safe integer. So a refused add applies nothing. A booked one is never
+ * repeated: if the life ends meanwhile, the add counts as having come just before the end.
  */
 export class Adding {
-  /** At least this much has been taken in this life. */
+  /** At least this much has been taken in this life. It is read again only when an add seems not to fit. */
   private taken = 0n;
+  /** The batch that has not started yet, and that further adds may join. */
   private waiting: Batch | undefined;
   private lastBatch: Promise<unknown> = Promise.resolve();
 
@@ -40,13 +42,18 @@ export class Adding {
   ) {}
 
   async add(amount: number): Promise<void> {
-    const canJoin = this.waiting !== undefined && Number.isSafeInteger(this.waiting.amount + amount);
-    const batch = canJoin ? this.waiting! : this.newBatch();
+    const batch = this.batchWithRoomFor(amount);
     batch.amount += amount;
     if (await batch.fits) return;
-    // It may have been refused only for the company that it was in.
-    const fitsAlone = batch.amount > amount && (await this.afterLastBatch(() => this.apply(amount)));
+    // The sum was too much, but this add may fit by itself.
+    const hadCompany = batch.amount > amount;
+    const fitsAlone = hadCompany && (await this.afterLastBatch(() => this.apply(amount)));
     if (!fitsAlone) throw tooLarge(this.names);
+  }
+
+  private batchWithRoomFor(amount: number): Batch {
+    const { waiting } = this;
+    return waiting && Number.isSafeInteger(waiting.amount + amount) ? waiting : this.newBatch();
   }
 
   private newBatch(): Batch {
@@ -72,9 +79,12 @@ export class Adding {
     const { length } = this.buckets;
     const remainder = amount % length;
     const evenShare = (amount - remainder) / length;
-    const shares = rotated(this.buckets)
-      .slice(0, amount)
-      .map((bucket, at) => ({ bucket, share: at < remainder ? evenShare + 1 : evenShare }));
+    // A small amount reaches only some of the buckets, so they are taken from a random one on.
+    const receivers = rotated(this.buckets).slice(0, amount);
+    const shares = receivers.map((bucket, at) => ({
+      bucket,
+      share: at < remainder ? evenShare + 1 : evenShare,
+    }));
     await fanOutOver(shares, ({ bucket, share }) => this.addShare(bucket, share), length);
     return true;
   }
@@ -88,12 +98,12 @@ export class Adding {
 
   private async bookWithKnownTakes(amount: number): Promise<boolean> {
     const { connection, names, state } = this;
-    const home = this.buckets[0]!;
-    const args = [state.holder, home.owner[0], amount, String(this.taken) as Bytes];
-    const reply = await this.once(scripts.book, home.slot, [names.key, home.ledger], args);
+    const first = this.buckets[0]!;
+    const args = [state.atKey, first.lifeId, amount, String(this.taken) as Bytes];
+    const reply = await this.once(scripts.book, first.slot, [names.key, first.account], args);
     if (reply !== null) return Number(reply) === 1;
     // The life has ended, or else the first bucket was evicted.
-    await openBucket(connection, names, home);
+    await openBucket(connection, names, first);
     throw new Outdated();
   }
 
@@ -106,9 +116,10 @@ export class Adding {
     return Number.isSafeInteger(total + amount);
   }
 
-  private async addShare(first: Bucket, share: number): Promise<void> {
+  /** Opens the bucket first if this life has not used it yet. */
+  private async addShare(chosen: Bucket, share: number): Promise<void> {
     const { connection, names } = this;
-    let bucket = first;
+    let bucket = chosen;
     while (!(await this.addIfOpen(bucket, share))) {
       const life = await openBucket(connection, names, bucket);
       if (!life) return;
@@ -116,16 +127,17 @@ export class Adding {
     }
   }
 
-  private async addIfOpen({ slot, key, ledger, owner }: Bucket, share: number): Promise<boolean> {
+  private async addIfOpen({ slot, key, account, lifeId }: Bucket, share: number): Promise<boolean> {
     try {
-      // New stock goes only where the life's id is, even if the life has inherited the bucket.
-      return (await this.once(scripts.add, slot, [key, ledger], [owner[0], '', share])) !== null;
+      // No `idIfNone` is passed: new stock goes only into a bucket that bears the life's id, even an inherited one.
+      const reply = await this.once(scripts.add, slot, [key, account], [lifeId, '', share]);
+      return reply !== null;
     } catch (error) {
+      if (!isReplyError(error, 'WRONGTYPE')) throw error;
       // The old form's first bucket is the user's key, which may have been converted or replaced.
-      if (key === this.names.key && isReplyError(error, 'WRONGTYPE')) return false;
-      // Other shares may be in, so this must not pass for a refusal, after which the add would be repeated.
-      if (isReplyError(error, 'WRONGTYPE')) unreadable(quoted(this.names.key), 'bucket');
-      throw error;
+      if (key === this.names.key) return false;
+      // After a WRONGTYPE the whole add would be repeated, although other shares may be in already.
+      return unreadable(quoted(this.names.key), 'bucket');
     }
   }
 

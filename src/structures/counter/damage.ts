@@ -10,12 +10,13 @@ import * as scripts from './scripts';
 import { type CounterRecord, type CounterState, readState } from './state';
 
 /**
- * The first bucket and its ledger are made with the marker. Another is made with its ledger by its first share, so
- * it is known to be lost only if one of the two is left. One that 0.1.0 or 0.2.0 made may lack either.
+ * A bucket has two halves, its stock and its account. The first bucket gets both when the counter is spread. Any other
+ * gets both with its first share, so it is known to be lost only if just one half is left. Even that proves
+ * nothing for a bucket inherited from 0.1.0 or 0.2.0, which may always have lacked one.
  */
 async function isLost(connection: Connection, life: CounterRecord, bucket: Bucket): Promise<boolean> {
-  const { index, slot, key, ledger, owner } = bucket;
-  const halves = Number(await connection.run(scripts.countHalves, slot, [key, ledger], [owner[0]]));
+  const { index, slot, key, account, lifeId } = bucket;
+  const halves = Number(await connection.run(scripts.countHalves, slot, [key, account], [lifeId]));
   if (index === 0) return halves < 2;
   return halves === 1 && !life.inherits;
 }
@@ -32,7 +33,7 @@ function lostBuckets({ key }: KeyNames, lost: Bucket[], buckets: Bucket[]): Keys
 export async function assertCounterWhole(
   connection: Connection,
   names: KeyNames,
-  { marker, life, holder, stored }: CounterState,
+  { marker, life, atKey, stored }: CounterState,
 ): Promise<void> {
   if (!marker || marker.cache) return;
   if (!life) throw strayMarker(names);
@@ -42,5 +43,5 @@ export async function assertCounterWhole(
   if (lost.length === 0) return;
   // The counter may have ended meanwhile, and its buckets been freed.
   const now = await readState(connection, names);
-  if (now.holder === holder && now.stored === stored) throw lostBuckets(names, lost, buckets);
+  if (now.atKey === atKey && now.stored === stored) throw lostBuckets(names, lost, buckets);
 }

@@ -9,8 +9,10 @@ const addsUnderWay = perDatabase(() => new Map<Bytes, Promise<void>>());
 
 export function noteAdd(connection: Connection, key: Bytes, add: Promise<void>): void {
   const adds = addsUnderWay(connection);
-  const all: Promise<void> = Promise.allSettled([adds.get(key), add]).then(() => {
-    if (adds.get(key) === all) adds.delete(key);
+  const earlier = adds.get(key);
+  const all: Promise<void> = Promise.allSettled([earlier, add]).then(() => {
+    const isStillTheLast = adds.get(key) === all;
+    if (isStillTheLast) adds.delete(key);
   });
   adds.set(key, all);
 }

@@ -2,20 +2,25 @@ import { KeyNames } from '../../layout/names';
 import { nextLook } from '../../protocol/collector/entries';
 import { defineKeeper, graceFor } from '../../protocol/collector/looks';
 import { convertOldCounter, freeEndedCounter } from './life';
-import { COUNTER, isOldForm, nextDuty, readState } from './state';
+import { COUNTER, type CounterState, isOldForm, nextDuty, readState } from './state';
 
-// The collector's look at a counter. It also converts one of the old form whose day of grace is over, since until
-// then a SET of the key reaches only the first bucket.
+// What the collector does with a counter in its index: it frees the buckets of one that has ended. It also converts one
+// of the old form whose day of grace is over, since until then a SET of the key reaches only the first bucket.
+
+/** The key may only have been renamed by a raw command. If it is renamed back, the counter needs its buckets again. */
+function mayReturn({ record, hasEnded }: CounterState): boolean {
+  return record !== undefined && hasEnded && !record.ended && !isOldForm(record);
+}
 
 defineKeeper(COUNTER, async (connection, entry, now) => {
   const names = new KeyNames(entry.key);
   const found = await readState(connection, names);
-  // The key may only have been renamed by a raw command. If it is renamed back, the counter needs its buckets again.
-  const mayReturn = found.hasEnded && !found.record!.ended && !isOldForm(found.record!);
-  const grace = mayReturn && (await graceFor(connection, entry, now));
-  if (grace) return grace;
+  if (mayReturn(found)) {
+    const grace = await graceFor(connection, entry, now);
+    if (grace) return grace;
+  }
 
-  let state = await freeEndedCounter(connection, names);
+  let state = await freeEndedCounter(connection, names, found);
   const convertsAt = state.life?.convertsAt ?? Infinity;
   if (convertsAt <= now) {
     await convertOldCounter(connection, names, state);
@@ -23,5 +28,7 @@ defineKeeper(COUNTER, async (connection, entry, now) => {
   }
   const { record, hasEnded, deadline } = state;
   if (!record) return 'not found';
-  return hasEnded ? { at: record.convertsAt!, reason: 'gone' } : nextLook(nextDuty(record, deadline), now);
+  // An ended counter keeps its record only for clients of 0.2.0, until its day of grace is over.
+  if (hasEnded) return { at: record.convertsAt!, reason: 'gone' };
+  return nextLook(nextDuty(record, deadline), now);
 });

@@ -44,7 +44,7 @@ export function randomId(): Bytes {
   return randomBytes(8).toString('hex') as Bytes;
 }
 
-/** Runs one of life-scripts.ts. False if the state had changed. */
+/** Runs one of life-scripts.ts, with `next` as the record to store. False if the state had changed. */
 async function swap(
   connection: Connection,
   names: KeyNames,
@@ -55,11 +55,11 @@ async function swap(
 ): Promise<boolean> {
   const keys = [names.key, recordKey(names), ...firstBucketKeys(names)];
   const nextText = next ? (JSON.stringify(next) as Bytes) : NO_BYTES;
-  const args = [state.holder, state.stored, nextText, ...moreArgs];
+  const args = [state.atKey, state.stored, nextText, ...moreArgs];
   return Number(await connection.run(script, names.slot, keys, args)) === 1;
 }
 
-/** Every counter passes through here before its first companion is written, and so does an old one when it is met. */
+/** As `swap`, but first lists the counter in the collector's index, so that nothing is written which nobody would free. */
 async function beginLife(
   connection: Connection,
   names: KeyNames,
@@ -72,7 +72,10 @@ async function beginLife(
   await swap(connection, names, state, script, record, moreArgs);
 }
 
-/** For a key that is absent or an integer, and has no record. 'unrecorded' means that it is to be used as it is. */
+/**
+ * Chooses the buckets of a key that is absent or an integer, and has no record.
+ * 'unrecorded' means that nothing was written, and that the key is to be used as a plain integer.
+ */
 export async function createCounter(
   connection: Connection,
   names: KeyNames,
@@ -80,7 +83,7 @@ export async function createCounter(
   options: CreationOptions,
 ): Promise<'recorded' | 'unrecorded'> {
   // A debt in one bucket would not hold back takes from the others.
-  if (state.holder === 'integer' && (await new PlainCounter(connection, names).total()) < 0) {
+  if (state.atKey === 'integer' && (await new PlainCounter(connection, names).total()) < 0) {
     throw await notACounter(connection, names);
   }
   const slots = await dealBucketSlots(connection, names, options.buckets);
@@ -104,12 +107,12 @@ export async function createCounter(
   }
   const id = randomId();
   const record = { format: FORMATS.counter, slots, id };
-  const marker = markerText(names, id, options.cache ?? false);
+  const marker = markerText(names, id, options);
   await beginLife(connection, names, state, lifeScripts.spread, record, [id, marker, 0]);
   return 'recorded';
 }
 
-/** Gives a counter of the old form a life, and starts its day of grace. 0.2.0 ignores both. */
+/** For the first use of a counter of the old form: gives its life an id, and starts its day of grace. 0.2.0 ignores both. */
 export async function meetOldCounter(
   connection: Connection,
   names: KeyNames,
@@ -131,9 +134,10 @@ export async function convertOldCounter(
   const life = state.life!;
   const id = life.id as Bytes;
   const { total, inFirstBucket, taken } = await tally(connection, names, bucketsOf(names, life));
+  // 0.2.0 books nothing. All that was ever added is what is there now, and what was taken.
   const bookedElsewhere = String(BigInt(total - inFirstBucket) + taken) as Bytes;
   const record = { format: FORMATS.counter, slots: life.slots, id, inherits: true };
-  const marker = markerText(names, id, life.cache ?? false);
+  const marker = markerText(names, id, life);
   await swap(connection, names, state, lifeScripts.spread, record, [id, marker, bookedElsewhere]);
 }
 
@@ -156,14 +160,15 @@ export async function openBucket(
   const token = randomId();
   await connection.run(bucketScripts.claim, bucket.slot, [claims], [token]);
   const { life } = await readState(connection, names);
-  if (!life || life.id !== bucket.owner[0]) {
+  if (!life || life.id !== bucket.lifeId) {
     await connection.call('SREM', claims, token);
     return undefined;
   }
-  // A conversion moves the first bucket.
-  const { slot, key, ledger, owner } = bucketsOf(names, life)[bucket.index]!;
-  const isUsersKey = Number(key === names.key);
-  await connection.run(bucketScripts.open, slot, [key, ledger, claims], [...owner, token, isUsersKey]);
+  // The bucket is named anew, since a conversion meanwhile would have moved the first one.
+  const { slot, key, account, lifeId, idIfNone } = bucketsOf(names, life)[bucket.index]!;
+  const isUsersKey = key === names.key;
+  const args = [lifeId, idIfNone, token, Number(isUsersKey)];
+  await connection.run(bucketScripts.open, slot, [key, account, claims], args);
   return life;
 }
 
@@ -173,7 +178,10 @@ export function isKeptForOldClients({ record, hasEnded }: CounterState): boolean
   return record.convertsAt !== undefined && !isDueForConversion(record);
 }
 
-/** The record is marked first and removed last, so that anyone can finish, and no life begins meanwhile. */
+/**
+ * Deletes the buckets of a life that has ended. The record is marked `ended` first and removed last, so that anyone
+ * can finish the job after a crash, and no new life begins meanwhile.
+ */
 export async function freeBuckets(
   connection: Connection,
   names: KeyNames,
@@ -183,8 +191,8 @@ export async function freeBuckets(
   const ended: CounterRecord = { ...record, ended: true };
   if (!(await swap(connection, names, state, lifeScripts.retire, ended))) return;
   await fanOutOver(bucketsOf(names, record).slice(1), (bucket) => {
-    const keys = [bucket.key, bucket.ledger, claimsKey(names, bucket)];
-    return connection.run(bucketScripts.release, bucket.slot, keys, [bucket.owner[0]]);
+    const keys = [bucket.key, bucket.account, claimsKey(names, bucket)];
+    return connection.run(bucketScripts.release, bucket.slot, keys, [bucket.lifeId]);
   });
   const { format, slots, convertsAt } = record;
   const isInGrace = isOldForm(record) && convertsAt !== undefined && !isDueForConversion(record);
@@ -196,12 +204,17 @@ export async function freeBuckets(
 /**
  * Frees all that a counter left, if its key is gone or replaced. It is safe beside any other call, and can be run
  * again after a crash. Resolves to the state after that, in which a record remains if the counter is in use, has
- * been created anew, or is of the old form and in its day of grace.
+ * been created anew, or is of the old form and in its day of grace. A caller that has just read the state passes it.
  */
-export async function freeEndedCounter(connection: Connection, names: KeyNames): Promise<CounterState> {
-  for (;;) {
-    const state = await readState(connection, names);
-    if (!state.hasEnded || isKeptForOldClients(state)) return state;
+export async function freeEndedCounter(
+  connection: Connection,
+  names: KeyNames,
+  justRead?: CounterState,
+): Promise<CounterState> {
+  let state = justRead ?? (await readState(connection, names));
+  while (state.hasEnded && !isKeptForOldClients(state)) {
     await freeBuckets(connection, names, state);
+    state = await readState(connection, names);
   }
+  return state;
 }

@@ -17,7 +17,7 @@ import {
   meetOldCounter,
   removeKey,
 } from './life';
-import { PlainCounter } from './plain-counter';
+import { EvictedCounter, PlainCounter } from './plain-counter';
 import { freshState, SpreadCounter } from './spread-counter';
 import { type CounterState, isDueForConversion, isUnmet } from './state';
 
@@ -26,7 +26,7 @@ export type Counter = PlainCounter | SpreadCounter;
 /** What the counter is wanted for. Only an add begins a life, and a total works without the right to write. */
 export type Purpose = 'add' | 'take' | 'total';
 
-/** A call on one bucket reads no state, so that is read again after this long, in case the record has gone. */
+/** How long a client remembers that a counter has one bucket. Its calls read no state, and so would not see that change. */
 const PLAIN_KNOWN_MS = 1000;
 
 const knownCounters = perDatabase(() => new LRUCache<Bytes, Counter>({ max: 10_000, ttl: PLAIN_KNOWN_MS }));
@@ -41,17 +41,19 @@ export function knownCounter(connection: Connection, names: KeyNames): Counter |
 export async function assertIsCounter(
   connection: Connection,
   names: KeyNames,
-  { holder, marker }: CounterState,
+  { atKey, marker }: CounterState,
 ): Promise<void> {
-  if (!marker && holder !== 'none' && holder !== 'integer') throw await notACounter(connection, names);
+  if (!marker && atKey !== 'none' && atKey !== 'integer') throw await notACounter(connection, names);
 }
 
+/** The object that makes calls on a counter in this state. It is remembered for later calls, where that is safe. */
 function counterIn(connection: Connection, names: KeyNames, state: CounterState): Counter {
   const counters = knownCounters(connection);
   const known = counters.get(names.key);
   if (known instanceof SpreadCounter && known.follow(state)) return known;
   if (state.life) {
     const spread = new SpreadCounter(connection, names, state);
+    // It checks the state with each call, so it may be remembered with no time limit.
     counters.set(names.key, spread, { ttl: 0 });
     return spread;
   }
@@ -76,47 +78,52 @@ function upkeepFor(
   return undefined;
 }
 
-/** A client that may not write can still read the count. */
-function ignoreRefusal(error: unknown): false {
-  if (!isReplyError(error)) throw error;
-  return false;
+/** Resolves to false if Redis refuses the write. A client that may not write, or is on a replica, can still count. */
+async function unlessRefused(write: Promise<unknown>): Promise<boolean> {
+  try {
+    await write;
+    return true;
+  } catch (error) {
+    if (isReplyError(error)) return false;
+    throw error;
+  }
 }
 
-/** Takes one step towards a state that `purpose` can work on. Resolves to true if the state is to be read again. */
-async function settle(
+/** Frees or converts the counter, if that is due. Resolves to whether it did. */
+async function doUpkeep(
   connection: Connection,
   names: KeyNames,
   state: CounterState,
   purpose: Purpose,
-  options: CreationOptions,
 ): Promise<boolean> {
   const upkeep = upkeepFor(connection, names, state);
-  if (upkeep) {
-    const run = upkeepRuns(connection, names.key, upkeep).then(() => true);
-    if (purpose === 'add') return run;
-    // The answer does not depend on it, so a bucket's node that is down must not hold the call up.
-    if (await unlessSlowOrFailing(run.catch(ignoreRefusal))) return true;
-  }
-
-  await assertIsCounter(connection, names, state);
-  const { marker, record, life } = state;
-  if (marker && !life) {
-    const wasEvicted = !record && marker.cache && marker.keyHash === hashField(names.key);
-    if (!wasEvicted) throw strayMarker(names);
-    await removeKey(connection, names, state);
+  if (!upkeep) return false;
+  const run = upkeepRuns(connection, names.key, upkeep);
+  if (purpose === 'add') {
+    await run;
     return true;
   }
-
-  if (isUnmet(state) || (purpose === 'add' && isKeptForOldClients(state))) {
-    const meeting = meetOldCounter(connection, names, state, options).then(() => true);
-    return purpose === 'total' ? meeting.catch(ignoreRefusal) : meeting;
-  }
-
-  if (purpose !== 'add' || record) return false;
-  return (await createCounter(connection, names, state, options)) === 'recorded';
+  // The answer of a take or a total does not depend on it, so a bucket's node that is down must not hold the call up.
+  const isDone = await unlessSlowOrFailing(unlessRefused(run));
+  return isDone ?? false;
 }
 
-/** The counter that is at the key now. On the way it frees a life that has ended, and converts an old form. */
+/** For a marker with no record: whether the counter is a cache that lost it. Otherwise the marker was copied here. */
+function wasEvicted(names: KeyNames, { marker, record }: CounterState): boolean {
+  return marker !== undefined && !record && marker.cache && marker.keyHash === hashField(names.key);
+}
+
+/** Waits for a write that prepares the counter. Only a total goes on without it, and then this resolves to false. */
+async function prepared(purpose: Purpose, write: Promise<unknown>): Promise<boolean> {
+  if (purpose === 'total') return unlessRefused(write);
+  await write;
+  return true;
+}
+
+/**
+ * The counter that is at the key now. On the way it frees a life that has ended, converts an old form, and for an add
+ * creates the counter. After each such step it reads the state again, since other clients may be doing the same.
+ */
 export async function loadCounter(
   connection: Connection,
   names: KeyNames,
@@ -126,6 +133,21 @@ export async function loadCounter(
   for (;;) {
     const state = await freshState(connection, names);
     const counter = counterIn(connection, names, state);
-    if (!(await settle(connection, names, state, purpose, options))) return counter;
+    if (await doUpkeep(connection, names, state, purpose)) continue;
+    await assertIsCounter(connection, names, state);
+
+    if (state.marker && !state.life) {
+      if (!wasEvicted(names, state)) throw strayMarker(names);
+      const isRemoved = await prepared(purpose, removeKey(connection, names, state));
+      if (!isRemoved) return new EvictedCounter(connection, names);
+    } else if (isUnmet(state) || (purpose === 'add' && isKeptForOldClients(state))) {
+      const isMet = await prepared(purpose, meetOldCounter(connection, names, state, options));
+      if (!isMet) return counter;
+    } else if (purpose === 'add' && !state.record) {
+      const outcome = await createCounter(connection, names, state, options);
+      if (outcome === 'unrecorded') return counter;
+    } else {
+      return counter;
+    }
   }
 }

@@ -38,3 +38,10 @@ export class PlainCounter {
     return Number(reply) === 1;
   }
 }
+
+/** A cache's counter whose record was evicted, for a reader that cannot remove the marker which is left. */
+export class EvictedCounter extends PlainCounter {
+  override total(): Promise<number> {
+    return Promise.resolve(0);
+  }
+}

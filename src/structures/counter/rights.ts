@@ -38,7 +38,10 @@ export const TO_REMEMBER: Right[] = ['ZADD', 'ZREMRANGEBYSCORE', 'PEXPIRE'];
 
 /** Lua that ends the script with NOPERM unless the user may run all of `commands`. EVAL has checked the keys. */
 export function ifAllowed(...commands: Right[]): string {
-  const samples = commands.map((name) => `{ '${name}', KEYS[1]${", '0'".repeat(ARGUMENTS[name])} }`);
+  const samples = commands.map((name) => {
+    const dummyArguments = ", '0'".repeat(ARGUMENTS[name]);
+    return `{ '${name}', KEYS[1]${dummyArguments} }`;
+  });
   return `for _, sample in ipairs({ ${samples.join(', ')} }) do
   if not redis.acl_check_cmd(unpack(sample)) then
     return redis.error_reply('NOPERM this Redis user may not run ' .. sample[1] .. ', which a ShardedCounter needs. Grant it by ACL')

@@ -2,21 +2,24 @@ import { ONCE } from '../../layout/once';
 import { defineScript } from '../../redis/script';
 import { ifAllowed, type Right, TO_REMEMBER } from './rights';
 
-// The scripts that work on one bucket. Those with ONCE get its key and its two arguments after their own.
+// The scripts that work on one bucket. Those that include ONCE get one more key and two more arguments after the ones
+// listed here; it defines `earlier` and `remember`, by which a call that ioredis resends is applied only once.
 //
-// Stock is never held by a client. What a take needs from several buckets is transferred to the first, and taken
-// there. A bucket's outbox counts all that it has ever `sent`, and how much of that is known to have `arrived`. The
-// first bucket's ledger counts what it has credited from each. So anyone can finish a transfer, any number of times.
+// Stock is never in a client's hands, where a crash would lose it. What a take needs from several buckets is
+// transferred to the first bucket, and taken there. Each other bucket's account has an *outbox*: a random `id`, all that
+// the bucket has ever `sent`, and how much of that is known to have `arrived`. The first bucket's account has what it has
+// credited for each such id. These are running totals, so anyone can finish a transfer, any number of times.
 
+/** Starts the error of a script that finds something other than an integer in a bucket. */
 export const NOT_A_COUNT = 'NOTCOUNT';
 
-/** An opening that takes longer than this starts again. */
+/** The TTL of a claim. A client that takes longer to open a bucket has to start again. */
 const CLAIM_MS = 60_000;
 
 /** What `claim` and `open` run. Every share of an add asks for these, so that none goes in if one could not. */
 const TO_OPEN: Right[] = ['SADD', 'PEXPIRE', 'SISMEMBER', 'HSET', 'HDEL', 'EXISTS', 'SET', 'UNLINK'];
 
-/** Defines `available`. Needs `stored`, an integer's text. */
+/** Defines `available`, the stock as a number of 0 or more. Needs `stored`, the bucket's text. */
 const AVAILABLE = `if not stored:match('^%-?%d+$') then return redis.error_reply('${NOT_A_COUNT} it is not an integer') end
 local available = math.max(0, tonumber(stored))`;
 
@@ -56,24 +59,30 @@ return 1`,
 );
 
 /**
- * Ends the script with nil unless the bucket is open for the caller's life. Defines `available`.
- * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 the bucket's `owner`.
+ * Ends the script with nil unless the bucket is open for the caller's life. Defines `bucket`, `account`, `stored`
+ * and `available`.
+ * KEYS: 1 the bucket, 2 its account.  ARGV: 1 its `lifeId`, 2 its `idIfNone`.
  */
-const IF_OPEN = `local stored = redis.call('GET', KEYS[1])
-if not stored or (redis.call('HGET', KEYS[2], 'life') or ARGV[2]) ~= ARGV[1] then return false end
+const IF_OPEN = `local bucket, account = KEYS[1], KEYS[2]
+local stored = redis.call('GET', bucket)
+if not stored or (redis.call('HGET', account, 'life') or ARGV[2]) ~= ARGV[1] then return false end
 ${AVAILABLE}`;
 
-/** Defines minus(a, b). Running totals may pass 2^53, but never differ by as much. */
+/**
+ * Defines minus(a, b), for two integers as text. Running totals may pass 2^53, where Lua's numbers round, so the last
+ * nine digits are subtracted apart from the rest. The difference itself is never that large.
+ */
 const MINUS = `local function minus(a, b)
   local high = (tonumber(string.sub(a, 1, -10)) or 0) - (tonumber(string.sub(b, 1, -10)) or 0)
   return high * 1e9 + (string.sub(a, -9) - string.sub(b, -9))
 end`;
 
-const OUTBOX = `redis.call('HMGET', KEYS[2], 'id', 'sent', 'arrived')`;
+/** An expression for the bucket's outbox. Needs IF_OPEN. */
+const OUTBOX = `redis.call('HMGET', account, 'id', 'sent', 'arrived')`;
 
 /**
  * Books an add before any of it is applied. The count never exceeds what was booked less what was taken.
- * KEYS: 1 the user's key, 2 the first bucket's ledger.
+ * KEYS: 1 the user's key, 2 the first bucket's account.
  * ARGV: 1 the marker, 2 the life's id, 3 the amount, 4 how much is known to have been taken in this life.
  * Reply: 1; 0 if it might not fit; nil if the marker is gone or the first bucket is not open.
  */
@@ -83,16 +92,17 @@ export const book = defineScript(
   ONCE,
   MINUS,
   `if earlier then return 1 end
+local marker, lifeId, amount, taken = unpack(ARGV, 1, 4)
 local life, booked = unpack(redis.call('HMGET', KEYS[2], 'life', 'booked'))
-if life ~= ARGV[2] or redis.pcall('LINDEX', KEYS[1], 0) ~= ARGV[1] then return false end
-if minus(booked or '0', ARGV[4]) + ARGV[3] >= 2 ^ 53 then return 0 end
-redis.call('HINCRBY', KEYS[2], 'booked', ARGV[3])
+if life ~= lifeId or redis.pcall('LINDEX', KEYS[1], 0) ~= marker then return false end
+if minus(booked or '0', taken) + amount >= 2 ^ 53 then return 0 end
+redis.call('HINCRBY', KEYS[2], 'booked', amount)
 remember('')
 return 1`,
 );
 
 /**
- * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the amount.
+ * KEYS: 1 the bucket, 2 its account.  ARGV: 1 and 2 as for IF_OPEN, 3 the amount.
  * Reply: 1, or nil if it is not open.
  */
 export const add = defineScript(
@@ -101,21 +111,22 @@ export const add = defineScript(
   ONCE,
   `if earlier then return 1 end`,
   IF_OPEN,
-  `redis.call('INCRBY', KEYS[1], ARGV[3])
+  `redis.call('INCRBY', bucket, ARGV[3])
 remember('')
 return 1`,
 );
 
-/** Needs IF_OPEN and ONCE, and the amount in ARGV[3]. */
-const TAKE = `if available >= tonumber(ARGV[3]) then
-  redis.call('HINCRBY', KEYS[2], 'taken', ARGV[3])
-  redis.call('DECRBY', KEYS[1], ARGV[3])
+/** Takes the amount and ends the script, if the bucket has enough. Needs IF_OPEN and ONCE.  ARGV: 3 the amount. */
+const TAKE = `local amount = ARGV[3]
+if available >= tonumber(amount) then
+  redis.call('HINCRBY', account, 'taken', amount)
+  redis.call('DECRBY', bucket, amount)
   remember('')
   return { 1 }
 end`;
 
 /**
- * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the amount.
+ * KEYS: 1 the bucket, 2 its account.  ARGV: 1 and 2 as for IF_OPEN, 3 the amount.
  * Reply: 1; or 0, the stock and the outbox; or nil if it is not open.
  */
 export const take = defineScript(
@@ -130,10 +141,11 @@ export const take = defineScript(
 
 /**
  * Credits transfers to the first bucket, and then takes from it.
- * KEYS: 1 the first bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the amount, from 4 the outboxes, as three each.
+ * KEYS: 1 the first bucket, 2 its account.
+ * ARGV: 1 and 2 as for IF_OPEN, 3 the amount, from 4 the id, sent and arrived of each outbox.
  * Reply: 1; or 0 and the stock; or nil if it is not open.
  */
-export const takeAtHome = defineScript(
+export const takeFromFirst = defineScript(
   'frees',
   ifAllowed('HSET', 'INCRBY', 'HINCRBY', 'DECRBY', ...TO_REMEMBER),
   ONCE,
@@ -142,10 +154,11 @@ export const takeAtHome = defineScript(
   MINUS,
   `for i = 4, #ARGV - 2, 3 do
   local id, sent, arrived = unpack(ARGV, i, i + 2)
-  local due = math.min(minus(sent, arrived), minus(sent, redis.call('HGET', KEYS[2], id) or '0'))
+  local credited = redis.call('HGET', account, id) or '0'
+  local due = math.min(minus(sent, arrived), minus(sent, credited))
   if due > 0 then
-    redis.call('HSET', KEYS[2], id, sent)
-    available = math.max(0, redis.call('INCRBY', KEYS[1], string.format('%.0f', due)))
+    redis.call('HSET', account, id, sent)
+    available = math.max(0, redis.call('INCRBY', bucket, string.format('%.0f', due)))
   end
 end`,
   TAKE,
@@ -153,23 +166,28 @@ end`,
 );
 
 /**
- * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 and 2 its `owner`, 3 the most to send, 4 an id for a new outbox.
+ * Starts a transfer, by moving stock from a bucket to its outbox.
+ * KEYS: 1 the bucket, 2 its account.  ARGV: 1 and 2 as for IF_OPEN, 3 the most to send, 4 an id for a new outbox.
  * Reply: the outbox, or nil if the bucket is not open.
  */
-export const sendHome = defineScript(
+export const sendToFirst = defineScript(
   'frees',
   ifAllowed('HSETNX', 'HSET', 'HINCRBY', 'DECRBY', 'HMGET'),
   IF_OPEN,
   `local amount = string.format('%.0f', math.min(available, tonumber(ARGV[3])))
 if amount ~= '0' then
-  if redis.call('HSETNX', KEYS[2], 'id', ARGV[4]) == 1 then redis.call('HSET', KEYS[2], 'arrived', 0) end
-  redis.call('HINCRBY', KEYS[2], 'sent', amount)
-  redis.call('DECRBY', KEYS[1], amount)
+  local isNewOutbox = redis.call('HSETNX', account, 'id', ARGV[4]) == 1
+  if isNewOutbox then redis.call('HSET', account, 'arrived', 0) end
+  redis.call('HINCRBY', account, 'sent', amount)
+  redis.call('DECRBY', bucket, amount)
 end
 return ${OUTBOX}`,
 );
 
-/** KEYS: 1 a bucket's ledger.  ARGV: 1 its outbox's id, 2 how much has arrived. */
+/**
+ * Ends a transfer, by telling the outbox that the first bucket has been credited.
+ * KEYS: 1 a bucket's account.  ARGV: 1 its outbox's id, 2 how much has arrived in all.  Reply: nil.
+ */
 export const acknowledge = defineScript(
   'frees',
   MINUS,
@@ -178,16 +196,19 @@ if id == ARGV[1] and minus(ARGV[2], arrived) > 0 then redis.call('HSET', KEYS[1]
 );
 
 /**
- * KEYS: 1 the bucket, 2 its ledger.  ARGV: 1 a life's id.
- * Reply: how many of the two are there, counting only a ledger of that life.
+ * KEYS: 1 the bucket, 2 its account.  ARGV: 1 a life's id.
+ * Reply: how many of the two are there, counting only an account of that life.
  */
 export const countHalves = defineScript(
   'reads',
-  `local hasLedger = redis.call('HGET', KEYS[2], 'life') == ARGV[1]
-return redis.call('EXISTS', KEYS[1]) + (hasLedger and 1 or 0)`,
+  `local hasAccount = redis.call('HGET', KEYS[2], 'life') == ARGV[1]
+return redis.call('EXISTS', KEYS[1]) + (hasAccount and 1 or 0)`,
 );
 
-/** KEYS: 1 a bucket's claims.  ARGV: 1 the caller's token. */
+/**
+ * The first step of `openBucket` in life.ts.
+ * KEYS: 1 a bucket's claims.  ARGV: 1 the caller's token.  Reply: nil.
+ */
 export const claim = defineScript(
   'frees',
   ifAllowed(...TO_OPEN),
@@ -197,29 +218,34 @@ redis.call('PEXPIRE', KEYS[1], ${CLAIM_MS})`,
 
 /**
  * Gives a bucket to a life, if the caller's claim still stands. What another life left in it is dropped.
- * KEYS: 1 the bucket, 2 its ledger, 3 its claims.
- * ARGV: 1 and 2 its `owner`, 3 the caller's token, 4 '1' if the bucket is the user's key, which is left as it is.
+ * KEYS: 1 the bucket, 2 its account, 3 its claims.
+ * ARGV: 1 and 2 as for IF_OPEN, 3 the caller's token, 4 '1' if the bucket is the user's key, which is left as it is.
+ * Reply: nil.
  */
 export const open = defineScript(
   'frees',
   ifAllowed(...TO_OPEN),
-  `if redis.call('SISMEMBER', KEYS[3], ARGV[3]) == 0 then return end
-local isOurs = (redis.call('HGET', KEYS[2], 'life') or ARGV[2]) == ARGV[1]
-redis.call('HSET', KEYS[2], 'life', ARGV[1])
-if ARGV[4] ~= '1' then
-  if not isOurs then redis.call('HDEL', KEYS[2], 'id', 'sent', 'arrived', 'taken') end
-  if not isOurs or redis.call('EXISTS', KEYS[1]) == 0 then redis.call('SET', KEYS[1], 0) end
+  `local bucket, account, claims = unpack(KEYS)
+local lifeId, idIfNone, token, isUsersKey = unpack(ARGV)
+if redis.call('SISMEMBER', claims, token) == 0 then return end
+local isOurs = (redis.call('HGET', account, 'life') or idIfNone) == lifeId
+redis.call('HSET', account, 'life', lifeId)
+if isUsersKey ~= '1' then
+  if not isOurs then redis.call('HDEL', account, 'id', 'sent', 'arrived', 'taken') end
+  if not isOurs or redis.call('EXISTS', bucket) == 0 then redis.call('SET', bucket, 0) end
 end
-redis.call('UNLINK', KEYS[3])`,
+redis.call('UNLINK', claims)`,
 );
 
 /**
  * Removes a bucket of a life that has ended, unless a later life has it. Either way all claims to it are void.
- * One that has lost its ledger goes too, since no later life would count it.
- * KEYS: 1 the bucket, 2 its ledger, 3 its claims.  ARGV: 1 the life's id.
+ * One that has lost its account goes too, since no later life would count it.
+ * KEYS: 1 the bucket, 2 its account, 3 its claims.  ARGV: 1 the life's id.  Reply: nil.
  */
 export const release = defineScript(
   'frees',
-  `if (redis.call('HGET', KEYS[2], 'life') or ARGV[1]) == ARGV[1] then redis.call('UNLINK', KEYS[1], KEYS[2]) end
-redis.call('UNLINK', KEYS[3])`,
+  `local bucket, account, claims = unpack(KEYS)
+local life = redis.call('HGET', account, 'life')
+if not life or life == ARGV[1] then redis.call('UNLINK', bucket, account) end
+redis.call('UNLINK', claims)`,
 );

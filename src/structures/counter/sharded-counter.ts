@@ -28,7 +28,7 @@ const MAX_BUCKETS = 256;
 /** How often a call is made while the key keeps being replaced under it. */
 const MAX_ATTEMPTS = 50;
 
-/** Adds and takes overlap, since a hot counter gets both all the time. */
+/** One client's adds and takes do not wait for each other, since a hot counter gets both all the time. */
 const CHANGE: Manner = { writes: true, group: 'counter' };
 
 /** A count whose writes are spread over the primaries, for flash-sale stock. It never goes below zero. */
@@ -52,7 +52,10 @@ export class ShardedCounter {
     wholeNumber('The amount to add', amount, 0);
     const { connection, names } = this;
     return inTurn(connection, names.key, CHANGE, () => {
-      const adding = this.run('write', async (known) => (known ?? (await this.load('add'))).add(amount));
+      const adding = this.run('write', async (known) => {
+        const counter = known ?? (await this.load('add'));
+        return counter.add(amount);
+      });
       noteAdd(connection, names.key, adding);
       return adding;
     });
@@ -60,9 +63,11 @@ export class ShardedCounter {
 
   /** Exact when no write overlaps it. */
   async total(): Promise<number> {
-    const total = await inTurn(this.connection, this.names.key, READ, () =>
-      this.run('read', async (known) => (known ?? (await this.load('total'))).total()),
-    );
+    const count = async (known: Counter | undefined): Promise<number> => {
+      const counter = known ?? (await this.load('total'));
+      return counter.total();
+    };
+    const total = await inTurn(this.connection, this.names.key, READ, () => this.run('read', count));
     if (!Number.isSafeInteger(total)) throw tooLarge(this.names);
     return total;
   }
@@ -77,6 +82,7 @@ export class ShardedCounter {
       const adds = earlierAdds(connection, names.key);
       const isTaken = await takeNow();
       if (isTaken || !adds) return isTaken;
+      // It may have overtaken an add that this client made before it.
       await adds;
       return takeNow();
     });
@@ -89,7 +95,7 @@ export class ShardedCounter {
       const state = await freshState(connection, names);
       await assertIsCounter(connection, names, state);
       if (isUnmet(state)) {
-        // Until an old counter has been met, the absence of its key may not end it.
+        // A counter of 0.1.0 may live without its key, so deleting that ends it only once it has been met.
         await meetOldCounter(connection, names, state, this.options);
         throw new Outdated();
       }
@@ -101,7 +107,10 @@ export class ShardedCounter {
     return inTurn(connection, names.key, WRITE, () => this.run('write', clearNow));
   }
 
-  /** Runs `work` on the counter that this client knows, and then without it for as long as the key has changed. */
+  /**
+   * Runs `work` with the counter that this client remembers, if any. Whenever the key turns out to have been replaced,
+   * it runs `work` again with none, so that the counter is loaded anew.
+   */
   private run<Result>(
     effect: 'read' | 'write',
     work: (known: Counter | undefined) => Promise<Result>,
@@ -138,21 +147,30 @@ export class ShardedCounter {
     }
   }
 
-  /** The list of buckets is on the key's node, whose failure must not cost the others. */
+  /**
+   * Takes from a counter that has to be loaded first. Its record is on the key's node, but the other nodes' stock
+   * must stay on sale while that one is down. So if the record does not come soon, the buckets are guessed.
+   */
   private async loadAndTake(amount: number): Promise<boolean> {
     const { connection, names } = this;
     const known = knownCounter(connection, names);
     const mayHaveEnded = known instanceof SpreadCounter && !known.mayLast;
-    if (mayHaveEnded || !connection.isCluster) return (await this.load('take')).take(amount);
+    const mayGuess = connection.isCluster && !mayHaveEnded;
 
-    const loading = absenceOf(connection).isAway(names.slot) ? undefined : this.load('take');
-    const loaded = loading && (await unlessSlowOrFailing(loading));
-    if (loaded) return loaded.take(amount);
-    if (await this.takeWithoutRecord(amount)) return true;
-    return (await (loading ?? this.load('take'))).take(amount);
+    let loading: Promise<Counter> | undefined;
+    if (mayGuess) {
+      if (!absenceOf(connection).isAway(names.slot)) {
+        loading = this.load('take');
+        const loadedSoon = await unlessSlowOrFailing(loading);
+        if (loadedSoon) return loadedSoon.take(amount);
+      }
+      if (await this.takeWithoutRecord(amount)) return true;
+    }
+    const counter = await (loading ?? this.load('take'));
+    return counter.take(amount);
   }
 
-  /** Leaves the first bucket out, so false does not mean "sold out". */
+  /** Takes from a guessed bucket. It leaves the first bucket out, so false does not mean "sold out". */
   private async takeWithoutRecord(amount: number): Promise<boolean> {
     const { connection, names } = this;
     const slots = await explained(names.key, 'read', () =>
@@ -162,7 +180,7 @@ export class ShardedCounter {
     if (id === undefined) return false;
     const absence = absenceOf(connection);
     if (absence.isSilent(names.slot)) return true;
-    // The key's node may only have been slow to connect.
+    // The key's node may only have been slow to connect. If it answers now, the stock must be of the present life.
     const state = await absence.unlessSilent(names.slot, freshState(connection, names));
     if (!state) return true;
     if (!state.life) return false;

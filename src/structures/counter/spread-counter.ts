@@ -3,6 +3,7 @@ import type { KeyNames } from '../../layout/names';
 import type { Connection } from '../../redis/connection';
 import { outcomeUnknown } from '../../redis/failures';
 import { sharingNextRun } from '../../redis/shared-runs';
+import { observed } from '../values';
 import { absenceOf } from './absence';
 import { Adding } from './adding';
 import { type Bucket, bucketsOf } from './buckets';
@@ -63,6 +64,7 @@ export class SpreadCounter {
     return isSame;
   }
 
+  /** Takes note that the life is over. */
   end(): void {
     this.state = { ...this.state, life: undefined };
   }
@@ -78,30 +80,38 @@ export class SpreadCounter {
     return total;
   }
 
-  /** The state is read beside the take. Stock that turns out to be of an ended life was worth nothing. */
+  /**
+   * A bucket does not know that its life has ended, so the state is read beside the take. If the stock turns out to be
+   * of an ended life, the take does not count, and is made again.
+   */
   async take(amount: number): Promise<boolean> {
     const { connection, names } = this;
     const absence = absenceOf(connection);
-    const reading = absence.isSilent(names.slot) ? undefined : this.read();
     // The take may fail first, and then nobody waits for the reading.
-    reading?.catch(() => undefined);
-    if (!(await this.taking.take(amount))) {
+    const reading = absence.isSilent(names.slot) ? undefined : observed(this.read());
+    const isTaken = await this.taking.take(amount);
+    if (!isTaken) {
       await this.assertLasts();
       return false;
     }
     let state = reading && (await absence.unlessSilent(names.slot, reading));
-    // Without the key's node the take stands, but only while the key cannot have expired.
-    if (!state && this.mayLast) return true;
-    state ??= await (reading ?? this.read()).catch((error: unknown) => {
-      throw outcomeUnknown(names.key, error);
-    });
-    if (state.life?.id !== this.buckets[0]!.owner[0]) throw new Outdated();
+    if (!state) {
+      // Without the key's node the take stands, but only while the key cannot have expired.
+      if (this.mayLast) return true;
+      try {
+        state = await (reading ?? this.read());
+      } catch (error) {
+        throw outcomeUnknown(names.key, error);
+      }
+    }
+    if (state.life?.id !== this.buckets[0]!.lifeId) throw new Outdated();
     return true;
   }
 
-  /** For an answer that buckets which were freed meanwhile would have made too low. */
+  /** Confirms a total or a "sold out", which would be too low if the buckets had been freed meanwhile. */
   private async assertLasts(): Promise<void> {
-    if (!this.follow(await freshState(this.connection, this.names))) throw new Outdated();
+    const state = await freshState(this.connection, this.names);
+    if (!this.follow(state)) throw new Outdated();
   }
 
   private async read(): Promise<CounterState> {

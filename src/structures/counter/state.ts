@@ -13,6 +13,10 @@ import * as scripts from './life-scripts';
 // A counter with several buckets has lives. One begins when the count is spread, and ends when the user's key is
 // deleted, is replaced or expires. Each life has a random id, which is in the marker at the key, in the record
 // beside the key, and in every bucket. A bucket with another id holds nothing as far as this life is concerned.
+//
+// The *old form* is that of 0.1.0 and 0.2.0: it has no marker and no ids, and the user's key is its first bucket.
+// When this version first uses such a counter, it *meets* it, which gives its life an id. The counter keeps its form
+// for a *day of grace*, so that 0.2.0 can share it during a deploy, and is then converted.
 
 /** The format whose first bucket is the user's key itself: a counter with one bucket, or one of 0.1.0 or 0.2.0. */
 export const KEY_IS_BUCKET = 1;
@@ -32,9 +36,10 @@ export interface CounterRecord extends Versioned {
   readonly ended?: boolean;
 }
 
+/** Stands at the user's key while the counter is spread, as the only element of a list. */
 interface Marker extends Versioned {
   readonly id: string;
-  /** Of the key at which it was made. */
+  /** The hash of the key at which it was made, by which a renamed or copied marker is noticed. */
   readonly keyHash: number;
   /** The counter was made with `cache: true`, so its record may be evicted. */
   readonly cache: boolean;
@@ -43,7 +48,7 @@ interface Marker extends Versioned {
 /** The user's key and the record, at one instant. */
 export interface CounterState {
   /** What is at the key: a marker's text, 'integer', or else the key's type. */
-  readonly holder: Bytes;
+  readonly atKey: Bytes;
   readonly marker: Marker | undefined;
   /** The record's exact bytes; empty if there is none. */
   readonly stored: Bytes;
@@ -58,7 +63,7 @@ export interface CounterState {
   readonly deadline: number | null;
 }
 
-/** Its kind in the index. */
+/** A counter's kind in the collector's index. */
 export const COUNTER = 'counter';
 
 export function counterSubject({ key }: KeyNames): Subject {
@@ -74,7 +79,7 @@ export function bucketKey(names: KeyNames, index: number, slot: number): Bytes {
   return names.companion(`bucket.${index}`, slot);
 }
 
-export function markerText(names: KeyNames, id: string, cache: boolean): Bytes {
+export function markerText(names: KeyNames, id: string, { cache = false }: { cache?: boolean }): Bytes {
   const marker: Marker = { format: FORMATS.counter, id, keyHash: hashField(names.key), cache };
   return (COUNTER_MARKER + JSON.stringify(marker)) as Bytes;
 }
@@ -110,10 +115,10 @@ function decodeRecord(stored: Bytes, names: KeyNames): CounterRecord {
   return parseRecord('counter', stored, label, isSound) ?? unreadable(label, 'list of buckets');
 }
 
-function decodeMarker(holder: Bytes, names: KeyNames): Marker | undefined {
-  if (!holder.startsWith(COUNTER_MARKER)) return undefined;
+function decodeMarker(atKey: Bytes, names: KeyNames): Marker | undefined {
+  if (!atKey.startsWith(COUNTER_MARKER)) return undefined;
   const label = quoted(names.key);
-  const json = holder.slice(COUNTER_MARKER.length);
+  const json = atKey.slice(COUNTER_MARKER.length);
   const isSound = ({ id }: Marker): boolean => typeof id === 'string';
   return parseRecord('counter', json, label, isSound) ?? unreadable(label, 'marker');
 }
@@ -138,33 +143,33 @@ async function mayNeverHaveHadKey(
   return chance >= NEGLIGIBLE_CHANCE;
 }
 
+/** Whether what is at the user's key shows that the counter of this record has not ended. */
 async function isKeptAlive(
   connection: Connection,
   names: KeyNames,
   record: CounterRecord,
-  holder: string,
+  atKey: string,
   marker: Marker | undefined,
 ): Promise<boolean> {
   if (record.ended) return false;
   if (record.format !== KEY_IS_BUCKET) return marker?.id === record.id;
-  if (holder === 'integer') return true;
+  if (atKey === 'integer') return true;
   // Meeting an old counter creates its key, so from then on an absent key has been deleted.
   const isNewToUs = isOldForm(record) && record.convertsAt === undefined;
-  return holder === 'none' && isNewToUs && mayNeverHaveHadKey(connection, names, record);
+  return atKey === 'none' && isNewToUs && mayNeverHaveHadKey(connection, names, record);
 }
+
+type StateReply = [atKey: Bytes, record: Bytes, ttl: number, deadline: number | null];
 
 export async function readState(connection: Connection, names: KeyNames): Promise<CounterState> {
   const askedAt = performance.now();
-  const [holder, stored, ttl, deadline] = await connection.run<[Bytes, Bytes, number, number | null]>(
-    scripts.read,
-    names.slot,
-    [names.key, recordKey(names)],
-  );
+  const keys = [names.key, recordKey(names)];
+  const [atKey, stored, ttl, deadline] = await connection.run<StateReply>(scripts.read, names.slot, keys);
   const record = stored === '' ? undefined : decodeRecord(stored, names);
-  const marker = decodeMarker(holder, names);
-  const isAlive = record !== undefined && (await isKeptAlive(connection, names, record, holder, marker));
+  const marker = decodeMarker(atKey, names);
+  const isAlive = record !== undefined && (await isKeptAlive(connection, names, record, atKey, marker));
   return {
-    holder,
+    atKey,
     marker,
     stored,
     record,

@@ -10,6 +10,7 @@ import { notACounter } from './failures';
 export type Outbox = [id: Bytes, sent: Bytes, arrived: Bytes];
 export type OutboxReply = Outbox | null[];
 
+/** Whether the outbox has sent more than it knows to have arrived. */
 export function isUnderWay(outbox: OutboxReply): outbox is Outbox {
   return outbox[1] !== outbox[2];
 }
@@ -23,27 +24,30 @@ export interface Tally {
   readonly taken: bigint;
 }
 
+/** What one bucket has. */
 interface Contents {
   readonly stock: string;
   readonly taken: bigint;
   readonly outbox: OutboxReply;
 }
 
-const LEDGER_FIELDS = ['life', 'taken', 'id', 'sent', 'arrived'] as Bytes[];
+const ACCOUNT_FIELDS = ['life', 'taken', 'id', 'sent', 'arrived'] as Bytes[];
 
-/** The ledger is read first, so that a bucket which is being opened does not show the stock of an earlier life. */
-async function contentsOf(connection: Connection, { key, ledger, owner }: Bucket): Promise<Contents> {
-  const [[life, taken, ...outbox], stock] = await Promise.all([
-    connection.call<(Bytes | null)[]>('HMGET', ledger, ...LEDGER_FIELDS),
-    connection.call<Bytes | null>('GET', key),
+/** The account is read first, so that a bucket which is being opened does not show the stock of an earlier life. */
+async function contentsOf(connection: Connection, bucket: Bucket): Promise<Contents> {
+  const [fields, stock] = await Promise.all([
+    connection.call<(Bytes | null)[]>('HMGET', bucket.account, ...ACCOUNT_FIELDS),
+    connection.call<Bytes | null>('GET', bucket.key),
   ]);
-  const [id, idIfNone] = owner;
-  if (stock === null || (life ?? idIfNone) !== id) return { stock: '0', taken: 0n, outbox: [] };
+  const [life, taken, ...outbox] = fields;
+  const isOfThisLife = (life ?? bucket.idIfNone) === bucket.lifeId;
+  if (stock === null || !isOfThisLife) return { stock: '0', taken: 0n, outbox: [] };
   return { stock, taken: BigInt(taken ?? 0), outbox: outbox as OutboxReply };
 }
 
-async function onItsWay(connection: Connection, home: Bucket, [id, sent, arrived]: Outbox): Promise<number> {
-  const credited = (await connection.call<Bytes | null>('HGET', home.ledger, id)) ?? 0;
+/** How much has left a bucket by this outbox, and is not yet in the first bucket. */
+async function onItsWay(connection: Connection, first: Bucket, [id, sent, arrived]: Outbox): Promise<number> {
+  const credited = (await connection.call<Bytes | null>('HGET', first.account, id)) ?? 0;
   const unacknowledged = Number(BigInt(sent) - BigInt(arrived));
   const uncredited = Number(BigInt(sent) - BigInt(credited));
   return Math.max(0, Math.min(unacknowledged, uncredited));

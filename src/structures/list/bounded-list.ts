@@ -33,9 +33,30 @@ export interface BoundedListOptions<T> {
 }
 
 export const MAX_LIST_BOUND = 100_000;
+/** The most comparisons that one push to a `unique` list may cost the server. */
 const MAX_COMPARISONS = 1_000_000;
-/** Calls that are one command each keep their order on the socket. */
+/** For calls that send one script at once. The socket keeps those in order, so they need not wait for each other. */
 const ONE_STEP: Manner = { writes: true, group: 'one step' };
+
+type PopCommand = 'LPOP' | 'RPOP';
+type PopReply = [elements: Bytes[] | null, hasMore: number, deadline: number];
+
+interface Popped {
+  readonly elements: Bytes[];
+  /** The list's PEXPIRETIME before the pop. */
+  readonly deadline: number;
+}
+
+/** A value that no element has. The scripts remove an element by overwriting it with one. */
+function tombstone(): Bytes {
+  return `keyshard:removed:${randomUUID()}` as Bytes;
+}
+
+/** Keeps the last of each value, as pushing them one by one would. */
+function withoutRepeats(elements: Bytes[]): Bytes[] {
+  const lastFirst = new Set(elements.toReversed());
+  return [...lastFirst].reverse();
+}
 
 export function checkKeptEnd(keep: unknown): KeptEnd {
   if (keep === 'head' || keep === 'tail') return keep;
@@ -75,9 +96,9 @@ export class BoundedList<T = string> {
   }
 
   async lrange(start: number | string, stop: number | string): Promise<T[]> {
-    return this.codec.decodeAll(
-      await this.step<Bytes[]>('read', scripts.range, [integer('start', start), integer('stop', stop)]),
-    );
+    const args = [integer('start', start), integer('stop', stop)];
+    const elements = await this.step<Bytes[]>('read', scripts.range, args);
+    return this.codec.decodeAll(elements);
   }
 
   async lindex(index: number | string): Promise<T | null> {
@@ -90,13 +111,17 @@ export class BoundedList<T = string> {
   }
 
   async lrem(count: number | string, value: Input<T>): Promise<number> {
-    const [wanted, encoded] = [integer('count', count), observed(this.codec.encode(value))];
+    const wanted = integer('count', count);
+    const encoded = observed(this.codec.encode(value));
     return inTurn(this.connection, this.key, WRITE, async () => {
-      for (let total = 0; ;) {
-        const args = [tombstone(), total, wanted - Math.sign(wanted) * total, await encoded];
+      let total = 0;
+      for (;;) {
+        // As for LREM, the sign says from which end to remove.
+        const stillWanted = wanted - Math.sign(wanted) * total;
+        const args = [tombstone(), total, stillWanted, await encoded];
         const [removed, hasMore] = await this.run<[number, number]>('write', scripts.remove, args);
         total += Number(removed);
-        if (!Number(hasMore)) return total;
+        if (Number(hasMore) === 0) return total;
       }
     });
   }
@@ -120,12 +145,14 @@ export class BoundedList<T = string> {
 
   private async push(end: KeptEnd, values: unknown[]): Promise<number> {
     if (end !== this.keep) {
+      const rightMethod = end === 'head' ? 'rpush' : 'lpush';
       throw invalidArgument(
-        `${quoted(this.key)} keeps its ${this.keep}, so an element pushed at the ${end} would be dropped. Use ${end === 'head' ? 'rpush' : 'lpush'}, or keep: '${end}'.`,
+        `${quoted(this.key)} keeps its ${this.keep}, so an element pushed at the ${end} would be dropped. Use ${rightMethod}, or keep: '${end}'.`,
       );
     }
     if (values.length === 0) throw invalidArgument('A push needs at least one value.');
     const encoded = observed(this.codec.encodeAll(values));
+    // While a push waits for its codec, later calls must wait for the push.
     const manner = encoded instanceof Promise ? WRITE : ONE_STEP;
     const push = (): Promise<number> =>
       encoded instanceof Promise
@@ -135,78 +162,79 @@ export class BoundedList<T = string> {
   }
 
   private pushEncoded(given: Bytes[]): Promise<number> {
-    let elements = given;
-    if (elements.some((element) => imitatesMark(element, 'list'))) {
+    if (given.some((element) => imitatesMark(element, 'list'))) {
       throw new KeyshardError(
         'INVALID_VALUE',
         `Nothing was written to ${quoted(this.key)}: a value would make the list pass for another of keyshard's structures.`,
       );
     }
-    if (this.unique) elements = [...new Set(elements.toReversed())].reverse();
+    const elements = this.unique ? withoutRepeats(given) : given;
+    const kept = elements.slice(-this.max);
     const most = Math.floor(MAX_COMPARISONS / this.max);
-    if (this.unique && Math.min(elements.length, this.max) > most) {
+    if (this.unique && kept.length > most) {
       throw invalidArgument(
         `Each value is compared with all of ${quoted(this.key)}, so more than ${most} in one push would stall the server. Push fewer at a time.`,
       );
     }
-    return this.run('write', scripts.push, [this.ttlMs, Number(this.unique), ...elements.slice(-this.max)]);
+    return this.run('write', scripts.push, [this.ttlMs, Number(this.unique), ...kept]);
   }
 
-  private async pop(command: 'LPOP' | 'RPOP', count: number | string | undefined): Promise<T | T[] | null> {
+  private async pop(command: PopCommand, count: number | string | undefined): Promise<T | T[] | null> {
     const wanted = wholeNumber('count', integer('count', count ?? 1), 0);
-    return inTurn(this.connection, this.key, wanted === 1 ? ONE_STEP : WRITE, () =>
-      this.popNow(command, wanted, count === undefined),
-    );
+    return inTurn(this.connection, this.key, wanted === 1 ? ONE_STEP : WRITE, async () => {
+      const popped = await this.popInBatches(command, wanted);
+      if (!popped) return null;
+      try {
+        if (count === undefined) return await this.codec.decode(popped.elements[0]!);
+        return await this.codec.decodeAll(popped.elements);
+      } catch (error) {
+        // What cannot be decoded must not be lost.
+        await this.putBack(command, popped);
+        throw error;
+      }
+    });
   }
 
-  private async popNow(command: 'LPOP' | 'RPOP', wanted: number, isSingle: boolean): Promise<T | T[] | null> {
-    const popped: Bytes[] = [];
-    let deadline = -1;
-    for (let hasMore = true; hasMore;) {
-      const args: Arg[] = [tombstone(), popped.length, command, wanted - popped.length];
-      const [batch, more, expiresAt] = await this.run<[Bytes[] | null, number, number]>(
-        'write',
-        scripts.pop,
-        args,
-      ).catch(async (error: unknown) =>
-        Promise.reject(withPopped(error, await this.codec.decodeOrBytes(popped)) as Error),
-      );
-      if (batch === null && popped.length === 0) return null;
-      for (const element of batch ?? []) popped.push(element);
-      [hasMore, deadline] = [Number(more) === 1, expiresAt];
-    }
-    try {
-      return await (isSingle ? this.codec.decode(popped[0]!) : this.codec.decodeAll(popped));
-    } catch (error) {
-      // What cannot be decoded must not be lost.
-      await this.run('write', scripts.unpop, [command, ...popped, deadline]).catch(
-        async (failure: unknown) => {
-          throw withPopped(failure, await this.codec.decodeOrBytes(popped));
-        },
-      );
-      throw error;
+  /** Undefined if there is no list. */
+  private async popInBatches(command: PopCommand, wanted: number): Promise<Popped | undefined> {
+    const elements: Bytes[] = [];
+    for (;;) {
+      const args: Arg[] = [tombstone(), elements.length, command, wanted - elements.length];
+      const request = this.run<PopReply>('write', scripts.pop, args);
+      const [batch, hasMore, deadline] = await request.catch((error) => this.failWith(error, elements));
+      if (batch === null && elements.length === 0) return undefined;
+      for (const element of batch ?? []) elements.push(element);
+      if (Number(hasMore) !== 1) return { elements, deadline };
     }
   }
 
+  private async putBack(command: PopCommand, { elements, deadline }: Popped): Promise<void> {
+    const request = this.run('write', scripts.unpop, [command, ...elements, deadline]);
+    await request.catch((error) => this.failWith(error, elements));
+  }
+
+  /** Rejects with an error that carries the elements which a pop had already removed. */
+  private async failWith(error: unknown, popped: Bytes[]): Promise<never> {
+    throw withPopped(error, await this.codec.decodeOrBytes(popped));
+  }
+
+  /** A whole call that is one script. */
   private step<Reply>(effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {
     return inTurn(this.connection, this.key, ONE_STEP, () => this.run<Reply>(effect, script, args));
   }
 
+  /** Runs one of scripts.ts. `args` follow the two that all of them take. */
   private run<Reply>(effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {
-    const { connection, key } = this;
-    const attempt = (): Promise<Reply> =>
-      connection
-        .run<Reply>(script, this.slot, [key], [this.max, Number(this.keep === 'head'), ...args])
-        .catch(async (cause: unknown) => {
-          if (!isReplyError(cause, 'WRONGTYPE')) throw explain(cause, key, effect);
-          throw wrongType(key, await kindOf(connection, key).catch(() => 'key of another type'), 'list', {
-            cause,
-          });
-        });
-    return onceNameIsFree(connection, key, attempt);
+    const { connection, key, slot } = this;
+    const allArgs = [this.max, Number(this.keep === 'head'), ...args];
+    return onceNameIsFree(connection, key, () =>
+      connection.run<Reply>(script, slot, [key], allArgs).catch((cause) => this.fail(cause, effect)),
+    );
   }
-}
 
-function tombstone(): Bytes {
-  return `keyshard:removed:${randomUUID()}` as Bytes;
+  private async fail(cause: unknown, effect: 'read' | 'write'): Promise<never> {
+    if (!isReplyError(cause, 'WRONGTYPE')) throw explain(cause, this.key, effect);
+    const kind = await kindOf(this.connection, this.key).catch(() => 'key of another type');
+    throw wrongType(this.key, kind, 'list', { cause });
+  }
 }

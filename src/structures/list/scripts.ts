@@ -1,133 +1,194 @@
 import { KIND_OF } from '../../layout/kinds';
 import { defineScript } from '../../redis/script';
 
+// A list that was filled before it got its bound may be far longer than that. So all work stays within the *window*:
+// the `max` elements at the kept end. Its other end is the *far end*, which in such a list is somewhere in the middle.
+
 /** Each removal by index walks the list, so one script makes no more than this many. */
 const MAX_REMOVALS = 250;
 
 /**
- * The head of every script. A list may be far longer than its bound, so all work stays within the window:
- * the `size` elements at the kept end, which start at index `first`.
- * KEYS: the list.  ARGV: max, '1' if the head is kept.
+ * Starts every script, and fails on a key that is not an ordinary list. Defines `key`, `max`, `keepsHead`, the list's
+ * `length`, the window's `size`, and `fromKeptEnd`, the sign that makes LREM and LPOS start at the kept end.
+ * KEYS: 1 the list.  ARGV: 1 the bound, 2 '1' if the head is kept.
  */
 const WINDOW = `${KIND_OF}
 local key, max, keepsHead = KEYS[1], tonumber(ARGV[1]), ARGV[2] == '1'
 local length = redis.call('LLEN', key)
 if kindOfList(key, length) ~= 'list' then return redis.error_reply('WRONGTYPE it is not a list') end
 local size = math.min(length, max)
-local first, fromKeptEnd = keepsHead and 0 or length - size, keepsHead and 1 or -1`;
+local fromKeptEnd = keepsHead and 1 or -1`;
 
-/** An element can be removed by index only by overwriting it with a unique value, and removing that. */
+/** Defines removeAt. Redis cannot remove by index, so it overwrites the elements with a unique value and removes that. */
 const REMOVE_AT = `
 local function removeAt(indexes, tombstone)
   for _, index in ipairs(indexes) do redis.call('LSET', key, index, tombstone) end
   if #indexes > 0 then redis.call('LREM', key, #indexes * fromKeptEnd, tombstone) end
 end`;
 
+/** Defines pushAll, which adds the values from index `from` on at the kept end. Lua's `unpack` takes only so many. */
+const PUSH_ALL = `
+local pushCommand = keepsHead and 'LPUSH' or 'RPUSH'
+local function pushAll(values, from)
+  for i = from, #values, 1000 do
+    redis.call(pushCommand, key, unpack(values, i, math.min(i + 999, #values)))
+  end
+end`;
+
 /**
- * An overlong list loses only as many elements as it gains.
- * ARGV: then the TTL in milliseconds or 0, '1' if unique, values.  Reply: the window's size.
+ * Pushes and trims. A list that is over its bound loses only as many elements as it gains.
+ *
+ * In a unique list the old copies of a value are removed after the push, since a list that was empty in between would
+ * lose its TTL. The new copy goes by another name meanwhile, so that LREM spares it.
+ *
+ * KEYS: 1 the list.  ARGV: 1 and 2 as for WINDOW, 3 the TTL in milliseconds or 0, 4 '1' if unique, from 5 the values.
+ * Reply: the window's size.
  */
 export const push = defineScript(
   'grows',
   WINDOW,
-  `local limit, command = math.max(length, max), keepsHead and 'LPUSH' or 'RPUSH'
-if ARGV[4] == '1' then
+  PUSH_ALL,
+  `local ttl, isUnique = ARGV[3], ARGV[4] == '1'
+local limit = math.max(length, max)
+if isUnique then
+  local newest = keepsHead and 0 or -1
   for i = 5, #ARGV do
-    local repeats = #redis.call('LPOS', key, ARGV[i], 'RANK', fromKeptEnd, 'COUNT', 0, 'MAXLEN', max)
-    length = redis.call(command, key, ARGV[i]) - repeats
+    local value = ARGV[i]
+    local repeats = #redis.call('LPOS', key, value, 'RANK', fromKeptEnd, 'COUNT', 0, 'MAXLEN', max)
+    length = redis.call(pushCommand, key, value) - repeats
     if repeats > 0 then
-      -- The old copies go after the push, or a list of one would lose its TTL by being empty in between.
-      local tombstone = 'keyshard:moved:' .. redis.sha1hex(ARGV[i])
-      redis.call('LSET', key, keepsHead and 0 or -1, tombstone)
-      redis.call('LREM', key, repeats * fromKeptEnd, ARGV[i])
-      redis.call('LSET', key, keepsHead and 0 or -1, ARGV[i])
+      redis.call('LSET', key, newest, 'keyshard:moved:' .. redis.sha1hex(value))
+      redis.call('LREM', key, repeats * fromKeptEnd, value)
+      redis.call('LSET', key, newest, value)
     end
   end
 else
-  for i = 5, #ARGV, 1000 do length = redis.call(command, key, unpack(ARGV, i, math.min(i + 999, #ARGV))) end
+  pushAll(ARGV, 5)
+  length = length + #ARGV - 4
 end
 if length > limit then
   if keepsHead then redis.call('LTRIM', key, 0, limit - 1) else redis.call('LTRIM', key, -limit, -1) end
 end
-if ARGV[3] ~= '0' then redis.call('PEXPIRE', key, ARGV[3]) end
+if ttl ~= '0' then redis.call('PEXPIRE', key, ttl) end
 return math.min(length, max)`,
 );
 
-/** ARGV: then start and stop, as for LRANGE. */
+/**
+ * LRANGE, as if the window were the whole list.
+ * KEYS: 1 the list.  ARGV: 1 and 2 as for WINDOW, 3 start, 4 stop.  Reply: the elements.
+ */
 export const range = defineScript(
   'reads',
   WINDOW,
   `local start, stop = tonumber(ARGV[3]), tonumber(ARGV[4])
 if start < 0 then start = math.max(size + start, 0) end
-stop = stop < 0 and size + stop or math.min(stop, size - 1)
+if stop < 0 then stop = size + stop else stop = math.min(stop, size - 1) end
 if start > stop then return {} end
-return redis.call('LRANGE', key, first + start, first + stop)`,
+local offset = keepsHead and 0 or length - size
+return redis.call('LRANGE', key, offset + start, offset + stop)`,
 );
 
 /**
- * At the far end of an overlong list's window it removes only a batch. The elements that this brings into
- * view are left out of the next batch.
- * ARGV: then a tombstone, how many earlier batches removed, count and value as for LREM.
- * Reply: how many went, and 1 if another call could remove more.
+ * LREM within the window. From the far end of a list that is over its bound, it removes by index, and so only a batch.
+ * Each removal brings an element from beyond the window into it. Later batches leave those alone, except with
+ * a count of 0, which goes on until the window has no such value.
+ *
+ * KEYS: 1 the list.
+ * ARGV: 1 and 2 as for WINDOW, 3 a tombstone, 4 how many earlier batches removed, 5 the count as for LREM, 6 the value.
+ * Reply: how many it removed, and 1 if another call could remove more.
  */
 export const remove = defineScript(
   'frees',
   WINDOW,
   REMOVE_AT,
-  `local count, value = tonumber(ARGV[5]), ARGV[6]
-if length <= max and ARGV[4] == '0' then return { redis.call('LREM', key, ARGV[5], value), 0 } end
-local view = count == 0 and max or max - ARGV[4]
-local found = view > 0 and redis.call('LPOS', key, value, 'RANK', fromKeptEnd, 'COUNT', 0, 'MAXLEN', view) or {}
-local wanted = count == 0 and #found or math.min(#found, math.abs(count))
+  `local tombstone, removedBefore, count, value = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6]
+if length <= max and removedBefore == 0 then return { redis.call('LREM', key, ARGV[5], value), 0 } end
+
+local removesAll = count == 0
+local reach = removesAll and max or max - removedBefore
+if reach <= 0 then return { 0, 0 } end
+local found = redis.call('LPOS', key, value, 'RANK', fromKeptEnd, 'COUNT', 0, 'MAXLEN', reach)
+local wanted = removesAll and #found or math.min(#found, math.abs(count))
 if wanted == 0 then return { 0, 0 } end
-if wanted == #found or count * fromKeptEnd > 0 then
-  return { redis.call('LREM', key, wanted * fromKeptEnd, value), count == 0 and 1 or 0 }
+
+local startsAtKeptEnd = count * fromKeptEnd > 0
+if startsAtKeptEnd or wanted == #found then
+  return { redis.call('LREM', key, wanted * fromKeptEnd, value), removesAll and 1 or 0 }
 end
 local batch = math.min(wanted, ${MAX_REMOVALS})
-removeAt({ unpack(found, #found - batch + 1) }, ARGV[3])
+removeAt({ unpack(found, #found - batch + 1) }, tombstone)
 return { batch, batch < wanted and 1 or 0 }`,
 );
 
 /**
- * In batches, as `remove`.
- * ARGV: then a tombstone, how many earlier batches removed, 'LPOP' or 'RPOP', count.
- * Reply: the elements, or nil if there is no list; 1 if another call could remove more; the list's deadline before.
+ * LPOP or RPOP within the window. At the far end of a list that is over its bound it works in batches, as `remove` does.
+ * KEYS: 1 the list.
+ * ARGV: 1 and 2 as for WINDOW, 3 a tombstone, 4 how many earlier batches removed, 5 'LPOP' or 'RPOP', 6 the count.
+ * Reply: the elements, or nil if there is no list; 1 if another call could remove more; the list's PEXPIRETIME before.
  */
 export const pop = defineScript(
   'frees',
   WINDOW,
   REMOVE_AT,
-  `local view, deadline = math.min(length, max - ARGV[4]), redis.call('PEXPIRETIME', key)
-local isLeft, wanted = ARGV[5] == 'LPOP', math.min(tonumber(ARGV[6]), view)
-if isLeft == keepsHead or length == view or wanted == 0 then return { redis.call(ARGV[5], key, wanted), 0, deadline } end
+  `local tombstone, removedBefore, command = ARGV[3], ARGV[4], ARGV[5]
+local deadline = redis.call('PEXPIRETIME', key)
+local reach = math.min(length, max - removedBefore)
+local wanted = math.min(tonumber(ARGV[6]), reach)
+local isLeft = command == 'LPOP'
+local isEndOfList = isLeft == keepsHead or length == reach
+if isEndOfList or wanted == 0 then return { redis.call(command, key, wanted), 0, deadline } end
+
 local count = math.min(wanted, ${MAX_REMOVALS})
-local start = isLeft and length - view or view - count
-local elements, indexes, popped = redis.call('LRANGE', key, start, start + count - 1), {}, {}
-for i = 1, count do indexes[i], popped[i] = start + i - 1, elements[isLeft and i or count + 1 - i] end
-removeAt(indexes, ARGV[3])
+local start = isLeft and length - reach or reach - count
+local elements = redis.call('LRANGE', key, start, start + count - 1)
+local indexes, popped = {}, {}
+for i = 1, count do
+  indexes[i] = start + i - 1
+  popped[i] = elements[isLeft and i or count + 1 - i]
+end
+removeAt(indexes, tombstone)
 return { popped, count < wanted and 1 or 0, deadline }`,
 );
 
+/** KEYS: 1 the list.  ARGV: 1 and 2 as for WINDOW.  Reply: the window's size. */
 export const size = defineScript('reads', WINDOW, 'return size');
 
-/** Puts popped elements back at that end of the window.  ARGV: then 'LPOP' or 'RPOP', the elements as popped, the deadline then. */
+/**
+ * Puts popped elements back at the end of the window that they came from. To reach the far end, it lifts the rest of
+ * the window off the list, pushes the elements, and pushes the rest again.
+ *
+ * KEYS: 1 the list.
+ * ARGV: 1 and 2 as for WINDOW, 3 'LPOP' or 'RPOP', from 4 the elements as they were popped, last the list's
+ *   PEXPIRETIME before the pop.
+ * Reply: nil.
+ */
 export const unpop = defineScript(
   'frees',
   WINDOW,
-  `local isLeft, deadline = ARGV[3] == 'LPOP', table.remove(ARGV)
-local inside = (isLeft == keepsHead or length == 0) and 0 or math.max(0, math.min(length, max - (#ARGV - 3)))
-local push, pop = keepsHead and 'LPUSH' or 'RPUSH', keepsHead and 'LPOP' or 'RPOP'
--- A spare element keeps the list alive meanwhile, with its TTL and on a migrating slot.
-local isEmptied = inside > 0 and inside == length
-if isEmptied then redis.call(keepsHead and 'RPUSH' or 'LPUSH', key, '') end
-local held = inside > 0 and redis.call(pop, key, inside) or {}
+  PUSH_ALL,
+  `local deadline = table.remove(ARGV)
+local count = #ARGV - 3
+local wasKeptEnd = (ARGV[3] == 'LPOP') == keepsHead
 local elements = {}
-for i = 4, #ARGV do elements[i - 3] = ARGV[isLeft == keepsHead and #ARGV + 4 - i or i] end
-for i = #held, 1, -1 do elements[#elements + 1] = held[i] end
-for i = 1, #elements, 1000 do redis.call(push, key, unpack(elements, i, math.min(i + 999, #elements))) end
-if isEmptied then redis.call(keepsHead and 'RPOP' or 'LPOP', key) end
+for i = 1, count do
+  elements[i] = ARGV[3 + (wasKeptEnd and count + 1 - i or i)]
+end
+
+local toLift = wasKeptEnd and 0 or math.min(length, max - count)
+-- A spare element keeps the list alive meanwhile, with its TTL and on a migrating slot.
+local needsSpare = toLift > 0 and toLift == length
+if needsSpare then redis.call(keepsHead and 'RPUSH' or 'LPUSH', key, '') end
+if toLift > 0 then
+  local lifted = redis.call(keepsHead and 'LPOP' or 'RPOP', key, toLift)
+  for i = #lifted, 1, -1 do elements[#elements + 1] = lifted[i] end
+end
+pushAll(elements, 1)
+if needsSpare then redis.call(keepsHead and 'RPOP' or 'LPOP', key) end
 if length == 0 and tonumber(deadline) >= 0 then redis.call('PEXPIREAT', key, deadline) end`,
 );
 
-/** The window's LLEN fails on a key of another type, which UNLINK alone would delete. */
+/**
+ * Deletes the list. WINDOW refuses a key of another type, which UNLINK alone would delete.
+ * KEYS: 1 the list.  ARGV: 1 and 2 as for WINDOW.  Reply: nil.
+ */
 export const clear = defineScript('frees', WINDOW, `redis.call('UNLINK', key)`);

@@ -275,7 +275,7 @@ export class SplitObject<
     try {
       const result = await inTurn(family.connection, key, manner, run);
       const [{ lastForm }, { createAs, rollout }] = [family, this.rules];
-      if (!createAs && (lastForm === 'string' || lastForm === 'hash')) await rollout.met(lastForm);
+      if (!createAs && (lastForm === 'string' || lastForm === 'hash')) await rollout.reportOldForm(lastForm);
       return result;
     } catch (error) {
       throw explain(error, key, manner.writes ? 'write' : 'read');

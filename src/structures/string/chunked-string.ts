@@ -273,7 +273,7 @@ export class ChunkedString<T = string> {
     if (stored.parts) this.sweepIfDue();
     if (withPlainValue) stored.sweep(state).catch(() => undefined);
     if (state.form === 'plain' && !this.options.createAs) {
-      await rolloutOfSiblings(connection, stored.key).met('string');
+      await rolloutOfSiblings(connection, stored.key).reportOldForm('string');
     }
     return state;
   }

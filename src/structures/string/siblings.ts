@@ -38,6 +38,6 @@ export function siblingsName({ prefix }: Connection, key: Bytes): Bytes {
 
 export async function formOfNewString(connection: Connection, key: Bytes): Promise<NewForm> {
   const own =
-    siblingsName(connection, key) === key ? undefined : await rolloutOfKey(connection, key).stored();
+    siblingsName(connection, key) === key ? undefined : await rolloutOfKey(connection, key).storedVerdict();
   return own === 'new' || own === 'string' ? own : rolloutOfSiblings(connection, key).formToCreate();
 }

@@ -1,0 +1,15 @@
+import { type Bytes, nameToBytes } from '../redis/bytes';
+
+/** A caller's string, number or Buffer as an argument of a command. The infinities get Redis's spelling. */
+export function toArgument(given: unknown): Bytes {
+  if (given === Infinity) return 'inf' as Bytes;
+  if (given === -Infinity) return '-inf' as Bytes;
+  return nameToBytes('An argument', given);
+}
+
+/** As `toArgument`, for several. Arrays are flattened, and optional arguments left out at the end are dropped. */
+export function toArguments(...given: unknown[]): Bytes[] {
+  const lastGiven = given.findLastIndex((arg) => arg !== undefined);
+  const flat = given.slice(0, lastGiven + 1).flat();
+  return flat.map(toArgument);
+}
