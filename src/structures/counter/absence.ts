@@ -1,20 +1,25 @@
 import { LRUCache } from 'lru-cache';
+import { KeyshardError } from '../../errors';
 import { perClient } from '../../redis/client-state';
 import { isTransient } from '../../redis/failures';
+import { withDeadline } from '../../waiting';
 
 /** A node that has answered nothing for this long counts as away, until it does. */
 const SILENCE_MS = 250;
 const AWAY_AFTER_A_FAILURE_MS = 5000;
 
+function tooSlow(): KeyshardError {
+  return new KeyshardError('UNAVAILABLE', `Redis did not answer within ${SILENCE_MS} ms.`);
+}
+
 /** Undefined if `request` takes longer than SILENCE_MS, or fails as one to a node that is down does. */
-export function unlessSlowOrFailing<Result>(request: Promise<Result>): Promise<Result | undefined> {
-  return new Promise((resolve, reject) => {
-    // If it was this process that stalled, the reply is waiting in the socket, and is read before an immediate runs.
-    const timer = setTimeout(() => setImmediate(resolve, undefined), SILENCE_MS);
-    request
-      .finally(() => clearTimeout(timer))
-      .then(resolve, (error: Error) => (isTransient(error) ? resolve(undefined) : reject(error)));
-  });
+export async function unlessSlowOrFailing<Result>(request: Promise<Result>): Promise<Result | undefined> {
+  try {
+    return await withDeadline(request, SILENCE_MS, tooSlow);
+  } catch (error) {
+    if (isTransient(error)) return undefined;
+    throw error;
+  }
 }
 
 /** One client's requests to a slot that are still unanswered. */

@@ -24,13 +24,14 @@ export function membersOf(fields: object, options?: { allowDates: boolean }): Me
   return new Map(Object.entries(fields).map(([field, value]) => [field, stringifyJson(value, options)]));
 }
 
-/** Bytes that are not UTF-8 would be changed by being read as text. */
+/** As `toText`, but it throws for bytes that are not UTF-8, which being read as text would change. */
 export function strictText(bytes: Bytes): string {
   const text = toText(bytes);
   if (text.includes('\ufffd') && !isUtf8(toBuffer(bytes))) throw new Error('it is not UTF-8 text');
   return text;
 }
 
+/** Puts the field's name into the error of `work`. */
 async function naming<Result>(field: string, work: () => Promise<Result>): Promise<Result> {
   try {
     return await work();
@@ -41,23 +42,22 @@ async function naming<Result>(field: string, work: () => Promise<Result>): Promi
 
 /** Translates between JSON members and the strings of an old hash. It never guesses a type. */
 export class HashFields {
-  private readonly codecs: Map<string, Codec<unknown>>;
+  private readonly codecs = new Map<string, Codec<unknown>>();
 
   constructor(codecs: object = {}) {
-    this.codecs = new Map(
-      Object.entries(codecs as Record<string, Codec<unknown>>).map(([field, codec]) => [
-        field,
-        checkCodec(codec),
-      ]),
-    );
+    for (const [field, codec] of Object.entries(codecs as Record<string, Codec<unknown>>)) {
+      this.codecs.set(field, checkCodec(codec));
+    }
   }
 
-  /** Leaves no UNTYPED member: one with no codec is a string. */
+  /** For a reader. Turns every UNTYPED member into JSON, in place. One with no codec becomes a string. */
   async typed(members: Members): Promise<Members> {
     for (const [field, member] of members) {
       if (!member.startsWith(UNTYPED)) continue;
-      const [codec, text] = [this.codecs.get(field), member.slice(1)];
-      members.set(field, codec ? await naming(field, () => decodeToJson(codec, text)) : JSON.stringify(text));
+      const codec = this.codecs.get(field);
+      const text = member.slice(UNTYPED.length);
+      const json = codec ? await naming(field, () => decodeToJson(codec, text)) : JSON.stringify(text);
+      members.set(field, json);
     }
     return members;
   }
@@ -65,35 +65,48 @@ export class HashFields {
   /** For a conversion. It types the members that have a codec, in such a way that `toHash` gives the same text back. */
   async typedExactly(members: Members): Promise<Members> {
     for (const [field, member] of members) {
-      const [codec, text] = [this.codecs.get(field), member.slice(1)];
+      const codec = this.codecs.get(field);
       if (!codec || !member.startsWith(UNTYPED)) continue;
-      const type = async (): Promise<string> => {
-        const json = await decodeToJson(codec, text);
-        const exact = isSpellingOf(json, text) ? text : json;
-        if ((await this.encode(field, exact)) === text) return exact;
-        throw new Error('its codec in `fields` would not write the same text back');
-      };
-      members.set(field, await naming(field, type));
+      const text = member.slice(UNTYPED.length);
+      const json = await naming(field, () => this.decodeExactly(field, codec, text));
+      members.set(field, json);
     }
     return members;
   }
 
+  /** The fields and values of an old hash with these members. */
   async toHash(members: Members): Promise<[Bytes, Bytes][]> {
     const pairs: [Bytes, Bytes][] = [];
     for (const [field, member] of members) {
-      pairs.push([toBytes(field), toBytes(await naming(field, () => this.encode(field, member)))]);
+      const text = await naming(field, () => this.encode(field, member));
+      pairs.push([toBytes(field), toBytes(text)]);
     }
     return pairs;
   }
 
+  private async decodeExactly(field: string, codec: Codec<unknown>, text: string): Promise<string> {
+    const json = await decodeToJson(codec, text);
+    const member = isSpellingOf(json, text) ? text : json;
+    const writtenBack = await this.encode(field, member);
+    if (writtenBack !== text) throw new Error('its codec in `fields` would not write the same text back');
+    return member;
+  }
+
+  /** A member as an old hash stores it. */
   private async encode(field: string, member: string): Promise<string> {
-    if (member.startsWith(UNTYPED)) return member.slice(1);
-    const [codec, value] = [this.codecs.get(field), parseJson(member)];
-    if (!codec && typeof value === 'string') return value;
-    if (!codec) throw new Error('an old hash holds only strings; give this field a codec in `fields`');
-    // An old hash's own spelling, such as 9.90.
+    if (member.startsWith(UNTYPED)) return member.slice(UNTYPED.length);
+    const codec = this.codecs.get(field);
+    const value = parseJson(member);
+    if (!codec) {
+      if (typeof value === 'string') return value;
+      throw new Error('an old hash holds only strings; give this field a codec in `fields`');
+    }
     const json = stringifyJson(value);
-    if (member !== json && (await decodeToJson(codec, member).catch(() => undefined)) === json) return member;
+    if (member !== json) {
+      // A spelling that came from an old hash, such as 9.90, goes back as it is if the codec reads it rightly.
+      const asRead = await decodeToJson(codec, member).catch(() => undefined);
+      if (asRead === json) return member;
+    }
     const stored = await encodeText(codec, value);
     if (!isDeepStrictEqual(await decodeText(codec, stored), value)) {
       throw new Error('its codec in `fields` would change the value');
@@ -102,6 +115,7 @@ export class HashFields {
   }
 }
 
+/** Whether `text` is JSON for the same value as `json`, as 9.90 is for 9.9. */
 function isSpellingOf(json: string, text: string): boolean {
   try {
     return stringifyJson(parseJson(text)) === json;

@@ -12,7 +12,7 @@ export interface PartDefinition<Field extends string = string> {
   ttlMs?: number;
 }
 
-/** With its colon. */
+/** Checks the prefix of a family of objects, and returns it with its colon. */
 export function checkPrefix(prefix: unknown): Bytes {
   const bytes = nameToBytes('prefix', prefix);
   if (bytes === '') throw invalidArgument('prefix is empty; fill it in.');
@@ -22,8 +22,25 @@ export function checkPrefix(prefix: unknown): Bytes {
   return `${bytes}:` as Bytes;
 }
 
+function checkPart(name: string, part: PartDefinition): void {
+  if (!/^[A-Za-z][\w-]*$/.test(name) || name === HOT || name === COLD) {
+    throw invalidArgument(
+      `A part's name is letters, digits, _ and -, and is not "hot" or "cold"; ${JSON.stringify(name)} is not.`,
+    );
+  }
+  onlyKnownOptions(`The part ${name}`, part, ['fields', 'ttlMs']);
+  if (part.ttlMs !== undefined) wholeNumber('ttlMs', part.ttlMs, 1);
+}
+
+function checkFields(part: string, fields: unknown): void {
+  const isList =
+    Array.isArray(fields) && fields.length > 0 && fields.every((field) => typeof field === 'string');
+  if (!isList) throw invalidArgument(`The ${part} fields must be a list of one or more names.`);
+}
+
 /** Which part each field is in. Fields that are not named are in the cold part. */
 export class Partition {
+  /** The names of the parts in order, with the cold one last. */
   readonly parts: readonly string[];
   /** Stored with each object, so that one written under another partition is still read rightly. */
   readonly marker: Bytes;
@@ -50,29 +67,24 @@ export class Partition {
     this.marker = stored ?? toBytes(OBJECT_MARKER + JSON.stringify({ format: FORMATS.object, parts }));
   }
 
+  /** From a user's options, which it checks. */
   static define(
     hot: readonly string[] | undefined,
     parts: Readonly<Record<string, PartDefinition>> = {},
   ): Partition {
+    const fieldsByPart: Record<string, readonly string[]> = {};
     for (const [name, part] of Object.entries(parts)) {
-      if (!/^[A-Za-z][\w-]*$/.test(name) || name === HOT || name === COLD) {
-        throw invalidArgument(
-          `A part's name is letters, digits, _ and -, and is not "hot" or "cold"; ${JSON.stringify(name)} is not.`,
-        );
-      }
-      onlyKnownOptions(`The part ${name}`, part, ['fields', 'ttlMs']);
-      if (part.ttlMs !== undefined) wholeNumber('ttlMs', part.ttlMs, 1);
+      checkPart(name, part);
+      fieldsByPart[name] = part.fields;
     }
-    const lists = Object.entries({ ...parts, ...(hot !== undefined && { [HOT]: { fields: hot } }) });
+    if (hot !== undefined) fieldsByPart[HOT] = hot;
+    const lists = Object.entries(fieldsByPart);
     if (lists.length === 0) throw invalidArgument('Name the `hot` fields, or some `parts`.');
-    for (const [name, { fields }] of lists) {
-      const isList =
-        Array.isArray(fields) && fields.length > 0 && fields.every((field) => typeof field === 'string');
-      if (!isList) throw invalidArgument(`The ${name} fields must be a list of one or more names.`);
-    }
-    return new Partition(Object.fromEntries(lists.map(([name, { fields }]) => [name, fields])));
+    for (const [name, fields] of lists) checkFields(name, fields);
+    return new Partition(fieldsByPart);
   }
 
+  /** From the marker of a stored object. `label` names that object in an error. */
   static fromMarker(marker: Bytes, label: string): Partition {
     const record = parseRecord<{ format: number; parts: Record<string, string[]> }>(
       'object',

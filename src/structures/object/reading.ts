@@ -1,19 +1,25 @@
+import { type Element, elementsOf } from '../../collections/placement';
 import { type Bytes, toBytes, toText } from '../../redis/bytes';
 import { splitMembers } from '../json-text';
-import { OldForm } from '../rollout';
+import type { OldForm } from '../rollout';
 import { type Members, strictText, UNTYPED } from './members';
 import type { Partition } from './partition';
 
 export type { OldForm };
+/** How an object is stored: split by some partition, as a JSON string, as a hash, or not at all. */
 export type Form = Partition | OldForm | 'none';
 
+/** What one read found of an object. */
 export interface Reading {
   readonly form: Form;
   readonly members: Members;
+  /** The parts that were asked for and have expired or been evicted. */
   readonly missingParts: readonly string[];
+  /** The object is not split, but a raw DEL or SET has left parts behind. */
   readonly hasOrphans: boolean;
-  /** These two come only from `readAll`. */
+  /** A hash of all that was read, by which a write can check that nothing has changed. Only if it was asked for. */
   readonly digest?: Bytes;
+  /** What a split object was before, or empty. Only from `readAll`. */
   readonly oldForm?: string;
   /** An old hash in which some field has a TTL of its own. It is looked for only with a digest. */
   readonly hasFieldTtls?: boolean;
@@ -26,7 +32,10 @@ export function nameInPart(field: string): Bytes {
   return toBytes(JSON.stringify(field));
 }
 
-/** Puts defaults in place of the parts that are gone. Returns the name of one that they do not cover. */
+/**
+ * Adds to a reading's members the defaults for the parts that are gone, or only for the `wanted` fields of those.
+ * Returns the name of a part that the defaults do not cover, if there is one.
+ */
 export function fillMissingParts(
   { form, members, missingParts }: Reading,
   defaults: Members,
@@ -41,25 +50,34 @@ export function fillMissingParts(
   return undefined;
 }
 
-export function entriesOf(form: Form, found: unknown[]): [string, string][] {
-  if (form === 'string') return splitMembers(strictText(found[0] as Bytes));
-  const entries: [string, string][] = [];
-  for (const flat of found as Bytes[][]) {
-    for (let i = 0; i < flat.length; i += 2) {
-      if (form === 'hash') entries.push([strictText(flat[i]!), UNTYPED + strictText(flat[i + 1]!)]);
-      else if (flat[i] !== '') entries.push([JSON.parse(toText(flat[i]!)) as string, toText(flat[i + 1]!)]);
-    }
-  }
-  return entries;
+/** The fields and values in a reply of HGETALL. */
+function pairsIn(flat: unknown): Element[] {
+  return elementsOf(flat as Bytes[], 2);
 }
 
-export function someMembersOf(form: Form, found: unknown[], fields: readonly string[]): Members {
-  if (form === 'string') return new Map(entriesOf(form, found).filter(([field]) => fields.includes(field)));
+/** The members in the contents that the `readAll` script gives. An old JSON string may name one twice. */
+export function entriesOf(form: Form, contents: unknown[]): [field: string, json: string][] {
+  if (form === 'string') return splitMembers(strictText(contents[0] as Bytes));
+  const pairs = contents.flatMap(pairsIn);
+  if (form === 'hash') return pairs.map(([field, text]) => [strictText(field), UNTYPED + strictText(text)]);
+  return pairs
+    .filter(([name]) => name !== '')
+    .map(([name, json]) => [JSON.parse(toText(name)) as string, toText(json)]);
+}
+
+/** The members in the contents that the `readSome` script gives for `fields`. */
+export function someMembersOf(form: Form, contents: unknown[], fields: readonly string[]): Members {
+  if (form === 'string')
+    return new Map(entriesOf(form, contents).filter(([field]) => fields.includes(field)));
   const members: Members = new Map();
-  for (const values of form === 'none' ? [] : (found as (Bytes | null)[][])) {
+  if (form === 'none') return members;
+  // A part's values start with that of the empty name.
+  const firstValue = form === 'hash' ? 0 : 1;
+  for (const values of contents as (Bytes | null)[][]) {
     fields.forEach((field, index) => {
-      const value = values[form === 'hash' ? index : index + 1]!;
-      if (value !== null) members.set(field, form === 'hash' ? UNTYPED + strictText(value) : toText(value));
+      const value = values[firstValue + index] as Bytes | null;
+      if (value === null) return;
+      members.set(field, form === 'hash' ? UNTYPED + strictText(value) : toText(value));
     });
   }
   return members;

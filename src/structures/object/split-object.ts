@@ -11,9 +11,10 @@ import { perDatabase } from '../../redis/client-state';
 import { explain } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { quoted } from '../../redis/quoting';
-import { inTurn } from '../../execute/turns';
+import { inTurn, type Manner } from '../../execute/turns';
 import { type Codec, decodeText, encodeText, UNCHECKED_JSON } from '../codecs';
 import { joinMembers, parseJson, splitMembers } from '../json-text';
+import { isOldForm, type NewForm } from '../rollout';
 import { checkCodec, observed } from '../values';
 import { type FieldCodecs, HashFields, type Members, membersOf } from './members';
 import { checkPrefix, COLD, HOT, type PartDefinition, Partition } from './partition';
@@ -46,9 +47,15 @@ export interface SplitObjectOptions<T, Hot extends Field<T>, Parts extends Parts
 const OPTIONS = ['codec', 'hot', 'parts', 'defaults', 'fields', 'ttlMs', 'createAs'];
 const READS_IN_FLIGHT = 200;
 
-/** Of objects that were split when last seen. A read or an increment of one is one command, so they need not wait for each other. */
-const partitionsOf = perDatabase(() => new LRUCache<Bytes, Bytes>({ max: 1000 }));
+const FORM_TO_CREATE: Record<string, NewForm> = { split: 'new', json: 'string', hash: 'hash' };
 
+/** What a call does. An increment is a write that, on a split object, takes only one command. */
+type Effect = 'read' | 'increment' | 'write';
+
+/** The markers of the objects that were split, by the caller's own partition, when this client last saw them. */
+const knownMarkersOf = perDatabase(() => new LRUCache<Bytes, Bytes>({ max: 1000 }));
+
+/** Turns a failure of `encode` into an error which says that nothing was written to the object. */
 async function encoding<Result>(
   object: StoredObject,
   encode: () => Result | Promise<Result>,
@@ -99,7 +106,7 @@ export class SplitObject<
       throw invalidArgument('A default cannot be undefined. Use null.');
     }
     this.rules = {
-      createAs: createAs && ({ split: 'new', json: 'string', hash: 'hash' } as const)[createAs],
+      createAs: createAs && FORM_TO_CREATE[createAs],
       rollout: rolloutOf(this.family),
       ttlOf: (part) => parts?.[part]?.ttlMs,
       defaults: membersOf(defaults),
@@ -109,9 +116,10 @@ export class SplitObject<
 
   /** Null if there is no such object, or if a part is gone and has no defaults. */
   get(id: Id): Promise<T | null> {
-    return this.on(id, 'read', async (object) =>
-      this.decode(object, await object.readAll(), undefined, (members) => this.decodeWhole(members)),
-    );
+    return this.on(id, 'read', async (object) => {
+      const found = await object.readAll();
+      return this.decode(object, found, (members) => this.decodeWhole(members));
+    });
   }
 
   /** Reads no cold bytes of a split object. A schema in the codec is not run on part of an object. */
@@ -136,7 +144,7 @@ export class SplitObject<
 
   /** Replaces the object and its TTLs, atomically. */
   set(id: Id, value: T, options: { ttlMs?: number } = {}): Promise<void> {
-    // Now, since the caller may change it before this call's turn comes.
+    // It is encoded at once, since the caller may change it before this call's turn comes.
     const encoded = observed(this.encodeWhole(value));
     return this.on(id, 'write', async (object) => {
       onlyKnownOptions('set', options, ['ttlMs']);
@@ -150,6 +158,7 @@ export class SplitObject<
   /** Replaces some fields, atomically, and keeps the TTLs. Rejects with KEY_NOT_FOUND if there is no object. */
   update(id: Id, patch: Partial<T>): Promise<void> {
     const isChecked = this.codec !== UNCHECKED_JSON;
+    // As in `set`, it is encoded at once. The promise keeps a failure until the call's turn.
     const encoded = observed(
       new Promise<Members>((resolve) => resolve(membersOf(patch, { allowDates: isChecked }))),
     );
@@ -168,14 +177,11 @@ export class SplitObject<
     return this.on(id, 'increment', (object) => {
       onlyKnownOptions('increment', options, ['floor']);
       const { floor } = options;
-      if (
-        typeof field !== 'string' ||
-        !Number.isFinite(amount) ||
-        (floor !== undefined && !Number.isFinite(floor))
-      ) {
+      const isFloorSound = floor === undefined || Number.isFinite(floor);
+      if (typeof field !== 'string' || !Number.isFinite(amount) || !isFloorSound) {
         throw invalidArgument("increment takes a field's name, a finite amount and perhaps a finite floor.");
       }
-      return new ObjectWriter(object, this.rules).increment(field, amount, floor);
+      return new ObjectWriter(object, this.rules).increment({ field, amount, floor });
     });
   }
 
@@ -212,18 +218,16 @@ export class SplitObject<
   /** @internal Any part as plain JSON, the cold one included. */
   getRawPart(id: Id, part: string): Promise<object | null> {
     if (part !== COLD) return this.readPart(id, part);
-    const coldOnly = (members: Members): object =>
-      parseJson(
-        joinMembers([...members].filter(([field]) => this.family.partition.partOf(field) === COLD)),
-      ) as object;
+    const { partition } = this.family;
+    const parseCold = (members: Members): object => {
+      const cold = [...members].filter(([field]) => partition.partOf(field) === COLD);
+      return parseJson(joinMembers(cold)) as object;
+    };
     return this.on(id, 'read', async (object) => {
+      // The cold part's fields are not known in advance, so all is read. It does not matter if another part is gone.
       const found = await object.readAll();
-      return this.decode(
-        object,
-        { ...found, missingParts: found.missingParts.filter((missing) => missing === COLD) },
-        undefined,
-        coldOnly,
-      );
+      const missingParts = found.missingParts.filter((missing) => missing === COLD);
+      return this.decode(object, { ...found, missingParts }, parseCold);
     });
   }
 
@@ -231,18 +235,36 @@ export class SplitObject<
   assemble(id: Id, parts: object[]): Promise<T> {
     const whole = Object.fromEntries(parts.flatMap((part) => Object.entries(part)));
     if (this.codec === UNCHECKED_JSON) return Promise.resolve(whole as T);
-    return this.on(id, 'read', (object) =>
-      Promise.resolve(membersOf(whole))
-        .then((members) => this.decodeWhole(members))
-        .catch((error: unknown) => Promise.reject(object.invalid('read', error))),
-    );
+    return this.on(id, 'read', async (object) => {
+      const members = membersOf(whole);
+      try {
+        return await this.decodeWhole(members);
+      } catch (error) {
+        throw object.invalid('read', error);
+      }
+    });
   }
 
+  /** Every call goes through here. It runs `work` on one object, in its turn among this client's calls on that key. */
   private async on<Result>(
     id: Id,
-    effect: 'read' | 'increment' | 'write',
+    effect: Effect,
     work: (object: StoredObject) => Promise<Result>,
   ): Promise<Result> {
+    const { family, rules } = this;
+    const key = this.keyOf(id);
+    collectorOf(family.connection).noteCall(key);
+    const manner = this.mannerOf(key, effect);
+    try {
+      const result = await inTurn(family.connection, key, manner, () => this.runInTurn(key, manner, work));
+      if (!rules.createAs && isOldForm(family.lastForm)) await rules.rollout.reportOldForm(family.lastForm);
+      return result;
+    } catch (error) {
+      throw explain(error, key, manner.writes ? 'write' : 'read');
+    }
+  }
+
+  private keyOf(id: Id): Bytes {
     const name = nameToBytes('An id', id);
     const key = (this.family.names.key + name) as Bytes;
     if (name === '' || name.includes(':')) {
@@ -250,35 +272,43 @@ export class SplitObject<
         `${quoted(key)} is not an object of this prefix: an id is not empty and has no colon.`,
       );
     }
-    const { family } = this;
-    collectorOf(family.connection).noteCall(key);
-    const [partitions, { marker }] = [partitionsOf(family.connection), family.partition];
-    const manner = {
+    return key;
+  }
+
+  /**
+   * On an object that is known to be split, a read or an increment is one command. The socket keeps such calls in
+   * order, so they form a group and need not wait for each other. That is decided when the call's turn comes.
+   */
+  private mannerOf(key: Bytes, effect: Effect): Manner {
+    const knownMarkers = knownMarkersOf(this.family.connection);
+    const { marker } = this.family.partition;
+    return {
       writes: effect !== 'read',
       get group() {
-        return effect !== 'write' && partitions.get(key) === marker ? marker : undefined;
+        const isOneCommand = effect !== 'write' && knownMarkers.get(key) === marker;
+        return isOneCommand ? marker : undefined;
       },
     };
-    const run = async (): Promise<Result> => {
-      const object = new StoredObject(family, key);
-      if (manner.group) family.lastForm = family.partition;
-      try {
-        const result = await onceNameIsFree(family.connection, key, () => work(object));
-        // The call has had its answer, so a failure is left for the next one.
-        if (object.isOutOfStep) await object.bringIntoStep(this.rules.ttlOf).catch(() => undefined);
-        return result;
-      } finally {
-        if (object.formSeen === family.partition) partitions.set(key, marker);
-        else partitions.delete(key);
-      }
-    };
+  }
+
+  private async runInTurn<Result>(
+    key: Bytes,
+    manner: Manner,
+    work: (object: StoredObject) => Promise<Result>,
+  ): Promise<Result> {
+    const { family } = this;
+    const object = new StoredObject(family, key);
+    // A call of a group must guess rightly at once, or its second attempt would fall behind later calls.
+    if (manner.group) family.lastForm = family.partition;
     try {
-      const result = await inTurn(family.connection, key, manner, run);
-      const [{ lastForm }, { createAs, rollout }] = [family, this.rules];
-      if (!createAs && (lastForm === 'string' || lastForm === 'hash')) await rollout.reportOldForm(lastForm);
+      const result = await onceNameIsFree(family.connection, key, () => work(object));
+      // The call has its answer, so if this fails it is left to the next call.
+      if (object.isOutOfStep) await object.bringIntoStep(this.rules.ttlOf).catch(() => undefined);
       return result;
-    } catch (error) {
-      throw explain(error, key, manner.writes ? 'write' : 'read');
+    } finally {
+      const knownMarkers = knownMarkersOf(family.connection);
+      if (object.formSeen === family.partition) knownMarkers.set(key, family.partition.marker);
+      else knownMarkers.delete(key);
     }
   }
 
@@ -286,26 +316,24 @@ export class SplitObject<
     return this.on(id, 'read', async (object) => {
       const fields = this.family.partition.fieldsOf(part);
       if (!fields) throw invalidArgument(`This SplitObject has no ${JSON.stringify(part)} fields.`);
-      return this.decode(
-        object,
-        await object.readSome(fields),
-        fields,
-        (members) => parseJson(joinMembers(members)) as Part,
-      );
+      const found = await object.readSome(fields);
+      return this.decode(object, found, (members) => parseJson(joinMembers(members)) as Part, fields);
     });
   }
 
+  /** Null if there is no object, or if a part is gone whose fields, or whose `wanted` ones, lack defaults. */
   private async decode<Value>(
     object: StoredObject,
     found: Reading,
-    wanted: readonly string[] | undefined,
     parse: (members: Members) => Value | Promise<Value>,
+    wanted?: readonly string[],
   ): Promise<Value | null> {
     const { form, members } = found;
     const { defaults, hashFields } = this.rules;
     if (found.hasOrphans) object.sweep(this.family.partition.parts).catch(() => undefined);
     if (form === 'none') return null;
-    if (fillMissingParts(found, defaults, wanted) !== undefined) return null;
+    const missingPart = fillMissingParts(found, defaults, wanted);
+    if (missingPart !== undefined) return null;
     try {
       return await parse(await hashFields.typed(members));
     } catch (error) {
@@ -323,20 +351,22 @@ export class SplitObject<
     const missing = fillMissingParts(found, new Map([...this.rules.defaults, ...members]));
     if (found.form === 'none' || missing !== undefined) throw notFound(object, missing);
     const whole = new Map([...found.members, ...members]);
-    await encoding(object, async () =>
-      this.encodeWhole(await this.decodeWhole(await this.rules.hashFields.typed(whole))),
-    );
+    await encoding(object, async () => {
+      const typed = await this.rules.hashFields.typed(whole);
+      const patched = await this.decodeWhole(typed);
+      await this.encodeWhole(patched);
+    });
   }
 
+  /** A read of one part does not run the codec, so this refuses a codec that would change any but a cold field. */
   private async encodeWhole(value: T): Promise<Members> {
-    const members = new Map(splitMembers(await encodeText(this.codec, value)));
+    const text = await encodeText(this.codec, value);
+    const members = new Map(splitMembers(text));
     if (this.codec === UNCHECKED_JSON) return members;
     const decoded = (await this.decodeWhole(members)) as Record<string, unknown>;
     for (const [field, json] of members) {
-      if (
-        this.family.partition.partOf(field) !== COLD &&
-        !isDeepStrictEqual(decoded[field], JSON.parse(json))
-      ) {
+      if (this.family.partition.partOf(field) === COLD) continue;
+      if (!isDeepStrictEqual(decoded[field], JSON.parse(json))) {
         throw new Error(
           `the codec transforms ${JSON.stringify(field)}, which a read of one part could not do; leave that field cold`,
         );

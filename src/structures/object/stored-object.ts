@@ -6,29 +6,33 @@ import { exactlyOnce, type Keeping, type Ticket } from '../../layout/once';
 import { collectorOf, listerOf } from '../../protocol/collector/collector';
 import { deadlineIn, nextLook } from '../../protocol/collector/entries';
 import { type Bytes, toBytes } from '../../redis/bytes';
-import type { Arg, Keyword } from '../../redis/command';
+import type { Arg } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
 import { escapeGlob } from '../../redis/keyspace';
 import { leavingNoGarbage } from '../../redis/lua-garbage';
 import { neutralize, quoted } from '../../redis/quoting';
 import type { Script } from '../../redis/script';
-import { Rollout } from '../rollout';
+import { isOldForm, Rollout } from '../rollout';
+import type { Command } from './commands';
 import { objectSubject } from './keeper';
 import { COLD, Partition } from './partition';
-import { entriesOf, type Form, nameInPart, type OldForm, type Reading, someMembersOf } from './reading';
+import { entriesOf, type Form, nameInPart, type Reading, someMembersOf } from './reading';
 import * as scripts from './scripts';
 
 /** All objects of one prefix, as one wrapper or migration sees them. */
 export interface Family {
   readonly connection: Connection;
+  /** Of the prefix, with its colon. */
   readonly names: KeyNames;
   readonly partition: Partition;
   /** The form of the last object seen: the best guess for the next. */
   lastForm: Form;
 }
 
+/** Whether a key is the family's prefix followed by an id, which is not empty and has no colon. */
 export function isObjectOf({ names }: Pick<Family, 'names'>, key: Bytes): boolean {
-  return key.startsWith(names.key) && key.length > names.key.length && !key.includes(':', names.key.length);
+  const prefix = names.key;
+  return key.startsWith(prefix) && key.length > prefix.length && !key.includes(':', prefix.length);
 }
 
 export function rolloutOf(family: Family): Rollout {
@@ -40,19 +44,18 @@ export function rolloutOf(family: Family): Rollout {
   return new Rollout(connection, { name: names.key, structure: 'split object', search });
 }
 
-export interface Command {
-  /** Undefined for the object's own key. */
-  readonly part?: string;
-  readonly condition?: 'REQUIRED' | 'IF MISSING';
-  readonly words: readonly [Keyword, ...Arg[]];
-}
-
+/** One atomic write to an object. */
 export interface Change {
-  readonly expects: readonly Form[];
+  /** The forms that the commands were built for. With any other, the outcome is 'changed'. */
+  readonly expects: readonly [Form, Form?];
   readonly commands: readonly Command[];
+  /** From an earlier reading. If the object is not exactly as it was then, the outcome is 'changed'. */
   readonly digest?: Bytes;
+  /** The object gets its deadline back, although the commands replace its key. */
   readonly keepsTtl?: boolean;
+  /** It needs no memory, and so may run on a full server. */
   readonly onlyRemoves?: boolean;
+  /** It is the conversion's own write, which does not wait for the hold. */
   readonly passesHold?: boolean;
   /** Makes the change apply once, however often it is sent. */
   readonly result?: string;
@@ -67,21 +70,56 @@ export interface Outcome {
 
 type ReadReply = [
   form: Bytes | number,
-  found?: unknown[],
+  contents?: unknown[],
   hasOrphans?: number | null,
   isOutOfStep?: number | null,
   digest?: Bytes | null,
   oldForm?: Bytes | null,
 ];
 
+type WriteReply = [status: Outcome['status'] | 'held', detail?: Bytes, isOutOfStep?: number];
+
 const HOLD_MS = 250;
 const HOLD_POLL_MS = 2;
 
-function wire(form: Form): Bytes {
+/** Indexes of KEYS in the `write` script. */
+const OWN_KEY_INDEX = 1;
+const FIRST_PART_INDEX = 3;
+
+/** A form as the scripts spell it. */
+function formText(form: Form): Bytes {
   return form instanceof Partition ? form.marker : (form as Bytes);
 }
 
-/** The keys of one object, in whichever form it is stored. All are in one slot, so each call is atomic. */
+/** The parts that a change needs. A digest covers the stored parts in their order, so those come first. */
+function partsOf({ expects: [form], commands }: Change): string[] {
+  const stored = form instanceof Partition ? form.parts : [];
+  const named = commands.flatMap(({ part }) => part ?? []);
+  return [...new Set([...stored, ...named])];
+}
+
+/** A change as the arguments of the `write` script, whose keys include these `parts`. */
+function argumentsOf(change: Change, parts: string[]): Arg[] {
+  const [expected, alsoExpected = expected] = change.expects;
+  const args: Arg[] = [
+    formText(expected),
+    formText(alsoExpected),
+    change.digest ?? '',
+    change.passesHold ? 1 : 0,
+    change.keepsTtl ? 1 : 0,
+    toBytes(change.result ?? ''),
+  ];
+  for (const { part, condition = '', words } of change.commands) {
+    const keyIndex = part === undefined ? OWN_KEY_INDEX : FIRST_PART_INDEX + parts.indexOf(part);
+    args.push(keyIndex, condition, words.length, ...words);
+  }
+  return args;
+}
+
+/**
+ * The keys of one object, in whichever form it is stored. All are in one slot, so each call is atomic.
+ * A script must be given its keys, so a read guesses the partition, and is made again if the object has another.
+ */
 export class StoredObject {
   /** What a read or an increment last found. */
   formSeen: Form | undefined;
@@ -100,76 +138,63 @@ export class StoredObject {
     return quoted(this.key);
   }
 
-  async readAll(withDigest = false): Promise<Reading> {
-    // A digest takes several copies of the object.
+  async readAll({ withDigest = false } = {}): Promise<Reading> {
+    // To make a digest, the script copies the object several times.
     const script = withDigest ? leavingNoGarbage(scripts.readAll) : scripts.readAll;
-    for (let partition = this.guess(); ; partition = this.guess()) {
-      const reply = await this.run<ReadReply>(script, partition.parts, [
-        partition.marker,
-        Number(withDigest),
-      ]);
-      const form = (this.formSeen = this.learn(reply[0], partition));
-      if (reply[1]) return this.foundIn(reply, form);
+    for (;;) {
+      const guess = this.guessPartition();
+      const reply = await this.run<ReadReply>(script, guess.parts, [guess.marker, Number(withDigest)]);
+      const [formInReply, contents] = reply;
+      this.formSeen = this.learnForm(formInReply, guess);
+      if (contents) return this.readingFrom(reply, this.formSeen);
     }
   }
 
   /** As `readAll` with a digest, but of a split object it reads only the form. */
   async readOld(): Promise<Reading> {
-    const reply = await this.run<ReadReply>(scripts.readAll, [COLD], ['', 1]);
-    return this.foundIn(reply, this.learn(reply[0], this.family.partition));
+    const noMarker = '';
+    const withDigest = 1;
+    const reply = await this.run<ReadReply>(scripts.readAll, [COLD], [noMarker, withDigest]);
+    return this.readingFrom(reply, this.learnForm(reply[0]));
   }
 
   /** Reads only the parts that hold `fields`. */
   async readSome(fields: readonly string[]): Promise<Reading> {
-    const names = [fields.length, ...fields.map(nameInPart), ...fields.map(toBytes)];
-    for (let partition = this.guess(); ; partition = this.guess()) {
-      const parts = [...new Set(fields.map((field) => partition.partOf(field)))];
-      const [wireForm, found, hasOrphans, isOutOfStep] = await this.run<ReadReply>(
+    const fieldArgs = [fields.length, ...fields.map(nameInPart), ...fields.map(toBytes)];
+    for (;;) {
+      const guess = this.guessPartition();
+      const parts = [...new Set(fields.map((field) => guess.partOf(field)))];
+      const reply = await this.run<ReadReply>(
         scripts.readSome,
         [...parts, COLD],
-        [partition.marker, ...names],
+        [guess.marker, ...fieldArgs],
       );
-      const form = (this.formSeen = this.learn(wireForm, partition));
-      if (!found) continue;
+      const [formInReply, contents, hasOrphans, isOutOfStep] = reply;
+      const form = this.learnForm(formInReply, guess);
+      this.formSeen = form;
+      if (!contents) continue;
+
       this.isOutOfStep ||= Boolean(isOutOfStep);
-      const missingParts =
-        form === partition ? parts.filter((_, index) => (found[index] as Bytes[])[0] === null) : [];
+      const hasNoNote = (index: number): boolean => (contents[index] as unknown[])[0] === null;
       return {
         form,
-        members: this.decoding(() => someMembersOf(form, found, fields)),
-        missingParts,
+        members: this.decoding(() => someMembersOf(form, contents, fields)),
+        missingParts: form === guess ? parts.filter((_, index) => hasNoNote(index)) : [],
         hasOrphans: Boolean(hasOrphans),
       };
     }
   }
 
+  /** A change with a `result` needs the `ticket` of its call, from `once`. */
   async write(change: Change, ticket?: Ticket): Promise<Outcome> {
     if (!ticket) return this.once((fresh) => this.write(change, fresh), 'nothing');
-    const [first, second = first] = change.expects as [Form, Form?];
-    // A digest covers the parts in their stored order, so those come first.
-    const stored = first instanceof Partition ? first.parts : [];
-    const parts = [...new Set([...stored, ...change.commands.flatMap(({ part }) => part ?? [])])];
-    const args: Arg[] = [
-      wire(first),
-      wire(second),
-      change.digest ?? '',
-      Number(!!change.passesHold),
-      Number(!!change.keepsTtl),
-      toBytes(change.result ?? ''),
-    ];
-    for (const { part, condition = '', words } of change.commands) {
-      args.push(part === undefined ? 1 : parts.indexOf(part) + 3, condition, words.length, ...words);
-    }
-    const script = change.onlyRemoves ? scripts.remove : scripts.write;
-    const outcome = await this.change(
-      change.digest ? leavingNoGarbage(script) : script,
-      parts.map((part) => this.partKey(part)),
-      args,
-      ticket,
-    );
-    return outcome.status === 'missing'
-      ? { status: 'missing', detail: parts[Number(outcome.detail) - 3] }
-      : outcome;
+    const parts = partsOf(change);
+    const partKeys = parts.map((part) => this.partKey(part));
+    let script = change.onlyRemoves ? scripts.remove : scripts.write;
+    if (change.digest) script = leavingNoGarbage(script);
+    const outcome = await this.runWrite(script, partKeys, argumentsOf(change, parts), ticket);
+    if (outcome.status !== 'missing') return outcome;
+    return { status: 'missing', detail: parts[Number(outcome.detail) - FIRST_PART_INDEX] };
   }
 
   async increment(
@@ -180,18 +205,15 @@ export class StoredObject {
     ticket: Ticket,
   ): Promise<Outcome> {
     const part = form === 'hash' ? undefined : form.partOf(field);
-    const [holder, name] =
-      part === undefined ? [this.key, toBytes(field)] : [this.partKey(part), nameInPart(field)];
-    const outcome = await this.change(
-      scripts.increment,
-      [holder],
-      [wire(form), name, amount, floor ?? ''],
-      ticket,
-    );
+    const hash = part === undefined ? this.key : this.partKey(part);
+    const name = part === undefined ? toBytes(field) : nameInPart(field);
+    const args: Arg[] = [formText(form), name, amount, floor ?? ''];
+    const outcome = await this.runWrite(scripts.increment, [hash], args, ticket);
     if (outcome.status !== 'changed') this.formSeen = form;
     return outcome.status === 'missing' ? { status: 'missing', detail: part } : outcome;
   }
 
+  /** Gives `send` a ticket, by which its scripts count as one call that is applied once, even if ioredis resends it. */
   once<Result>(send: (ticket: Ticket) => Promise<Result>, keeping: Keeping = 'briefly'): Promise<Result> {
     return exactlyOnce(this.family.connection, this.family.names, this.names.slot, keeping, send);
   }
@@ -201,7 +223,10 @@ export class StoredObject {
     return (await this.readMarker())?.partition;
   }
 
-  /** Lists it in the index. That must be sent before the write that makes its parts, and need not be answered first. */
+  /**
+   * Lists it in the collector's index. Call this before the write that makes its parts, so that none is left unlisted.
+   * That write need not wait for the answer.
+   */
   listAsNew(deadline: number | null): Promise<void> {
     const { connection, partition } = this.family;
     return collectorOf(connection).listNew(objectSubject(this.key, partition), deadline);
@@ -211,10 +236,12 @@ export class StoredObject {
     return deadlineIn(await this.family.connection.call('PEXPIRETIME', this.key));
   }
 
+  /** Lets the collector drop its entry soon. */
   noteGone(partition: Partition): Promise<void> {
     return listerOf(this.family.connection).noteGone(objectSubject(this.key, partition));
   }
 
+  /** Negative if the part has no TTL of its own. */
   async ownTimeLeft(part: string): Promise<number> {
     return Number(await this.run(scripts.ownTimeLeft, [part], []));
   }
@@ -223,7 +250,7 @@ export class StoredObject {
   async timeLeft(): Promise<number> {
     const [form, left, isOutOfStep] = await this.run<[Bytes, number, number?]>(scripts.timeLeft, [COLD], []);
     this.isOutOfStep ||= Boolean(isOutOfStep);
-    this.learn(form, this.family.partition);
+    this.learnForm(form);
     return Number(left);
   }
 
@@ -243,10 +270,11 @@ export class StoredObject {
     await this.family.connection.call('SET', this.names.companion('hold'), '', 'PX', HOLD_MS);
   }
 
-  async release(): Promise<void> {
+  async releaseHold(): Promise<void> {
     await this.family.connection.call('DEL', this.names.companion('hold'));
   }
 
+  /** Removes these parts unless the object is split, and resolves to how many there were. */
   async sweep(parts: readonly string[]): Promise<number> {
     return Number(await this.run(scripts.sweep, parts, []));
   }
@@ -258,19 +286,18 @@ export class StoredObject {
   }
 
   private async readMarker(): Promise<{ partition: Partition; deadline: number | null } | undefined> {
-    const reply = await this.run<[Bytes, number] | null>(scripts.marker, [], []);
-    return reply
-      ? { partition: Partition.fromMarker(reply[0], this.label), deadline: deadlineIn(reply[1]) }
-      : undefined;
+    const reply = await this.run<[Bytes, number] | null>(scripts.readMarker, [], []);
+    if (!reply) return undefined;
+    const [marker, deadline] = reply;
+    return { partition: Partition.fromMarker(marker, this.label), deadline: deadlineIn(deadline) };
   }
 
-  private foundIn([, found = [], hasOrphans, isOutOfStep, digest, oldForm]: ReadReply, form: Form): Reading {
+  private readingFrom(reply: ReadReply, form: Form): Reading {
+    const [, contents = [], hasOrphans, isOutOfStep, digest, oldForm] = reply;
     this.isOutOfStep ||= Boolean(isOutOfStep);
-    const missingParts =
-      form instanceof Partition
-        ? form.parts.filter((_, index) => (found[index] as Bytes[] | undefined)?.length === 0)
-        : [];
-    const entries = this.decoding(() => entriesOf(form, found));
+    const parts = form instanceof Partition ? form.parts : [];
+    const missingParts = parts.filter((_, index) => (contents[index] as Bytes[] | undefined)?.length === 0);
+    const entries = this.decoding(() => entriesOf(form, contents));
     const members = new Map(entries);
     return {
       form,
@@ -292,51 +319,46 @@ export class StoredObject {
     }
   }
 
-  private async change(script: Script, partKeys: Bytes[], args: Arg[], ticket: Ticket): Promise<Outcome> {
+  /** Runs a script that changes the object, and waits for as long as a conversion has the hold. */
+  private async runWrite(script: Script, partKeys: Bytes[], args: Arg[], ticket: Ticket): Promise<Outcome> {
     const keys = [this.key, this.names.companion('hold'), ...partKeys, this.partKey(COLD)];
     for (;;) {
-      const [status, detail, isOutOfStep] = await ticket<[Outcome['status'] | 'held', Bytes?, number?]>(
-        script,
-        keys,
-        args,
-      );
+      const [status, detail, isOutOfStep] = await ticket<WriteReply>(script, keys, args);
       this.isOutOfStep ||= Boolean(isOutOfStep);
-      if (status === 'changed') return { status, form: this.learn(detail!, this.family.partition) };
+      if (status === 'changed') return { status, form: this.learnForm(detail!) };
       if (status !== 'held') return { status, detail };
       await sleep(HOLD_POLL_MS);
     }
   }
 
+  /** Runs a script whose keys are the object and these parts. */
   private run<Reply>(script: Script, parts: readonly string[], args: Arg[]): Promise<Reply> {
-    return this.family.connection.run(
-      script,
-      this.names.slot,
-      [this.key, ...parts.map((part) => this.partKey(part))],
-      args,
-    );
+    const keys = [this.key, ...parts.map((part) => this.partKey(part))];
+    return this.family.connection.run(script, this.names.slot, keys, args);
   }
 
   private partKey(part: string): Bytes {
     return this.names.companion(`part.${part}`);
   }
 
-  private guess(): Partition {
+  private guessPartition(): Partition {
     const { lastForm, partition } = this.family;
     return lastForm instanceof Partition ? lastForm : partition;
   }
 
+  /** The form that a script has reported. It becomes the family's guess for the next object. */
+  private learnForm(reply: Bytes | number, expected = this.family.partition): Form {
+    this.family.lastForm = this.parseForm(String(reply), expected);
+    return this.family.lastForm;
+  }
+
   /** A script says 1 for "the marker that you expected". */
-  private learn(reply: Bytes | number, expected: Partition): Form {
-    const { family } = this;
-    const form = String(reply) as Bytes;
-    if (form === '1') return (family.lastForm = expected);
-    if (form.startsWith(OBJECT_MARKER)) {
-      return (family.lastForm =
-        form === family.partition.marker ? family.partition : Partition.fromMarker(form, this.label));
-    }
-    if (form === 'string' || form === 'hash' || form === 'none') {
-      return (family.lastForm = form as OldForm | 'none');
-    }
-    throw wrongType(this.key, form, 'JSON object or hash', { cause: new Error(`it is a ${form}`) });
+  private parseForm(text: string, expected: Partition): Form {
+    const { partition } = this.family;
+    if (text === '1') return expected;
+    if (text === partition.marker) return partition;
+    if (text.startsWith(OBJECT_MARKER)) return Partition.fromMarker(text as Bytes, this.label);
+    if (isOldForm(text) || text === 'none') return text;
+    throw wrongType(this.key, text, 'JSON object or hash', { cause: new Error(`it is a ${text}`) });
   }
 }

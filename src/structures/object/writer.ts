@@ -3,22 +3,27 @@ import type { Ticket } from '../../layout/once';
 import { collectorOf } from '../../protocol/collector/collector';
 import type { NewForm, Rollout } from '../rollout';
 import {
+  type Command,
   createMarker,
   createPart,
   pairsInPart,
   type PartTtls,
   removeObject,
+  removeParts,
+  setExpiry,
   setFields,
   storeOld,
   storeSplit,
 } from './commands';
+import { type Increment, incrementMember, refusedIncrement } from './increments';
 import type { HashFields, Members } from './members';
 import { Partition } from './partition';
 import type { Form } from './reading';
-import type { Change, Command, Outcome, StoredObject } from './stored-object';
+import type { Change, Outcome, StoredObject } from './stored-object';
 
+/** What a SplitObject's options say about writing. */
 export interface WriteRules {
-  /** Undefined leaves it to `rollout`. */
+  /** The form of a new object. Undefined leaves it to `rollout`. */
   readonly createAs: NewForm | undefined;
   readonly rollout: Rollout;
   readonly ttlOf: PartTtls;
@@ -26,13 +31,10 @@ export interface WriteRules {
   readonly hashFields: HashFields;
 }
 
-const NOT_FOUND: Outcome = { status: 'missing' };
-
-function expiryOf(ttlMs: number | undefined): Command {
-  return { words: ttlMs === undefined ? ['PERSIST'] : ['PEXPIRE', ttlMs] };
-}
-
-/** Changes one object, in whichever form it turns out to have. An old form stays an old form. */
+/**
+ * Changes one object, in whichever form it turns out to have. An old form stays an old form.
+ * Each write is built for a guess at the form, and built again if Redis reports another.
+ */
 export class ObjectWriter {
   constructor(
     private readonly object: StoredObject,
@@ -41,134 +43,124 @@ export class ObjectWriter {
 
   async set(members: Members, ttlMs: number | undefined): Promise<void> {
     const { object, rules } = this;
-    const { partition } = object.family;
-    const expiry = expiryOf(ttlMs);
     await this.untilApplied(async (form) => {
-      const target =
-        form === 'none'
-          ? (rules.createAs ?? (await rules.rollout.formToCreate()))
-          : form instanceof Partition
-            ? 'new'
-            : form;
-      const [removeKey, ...removeParts] = removeObject(form, partition) as [Command, ...Command[]];
-      if (target !== 'new') {
-        return this.writeOld(form, async () => [
-          removeKey,
-          ...removeParts,
-          ...(await storeOld(target, members, rules.hashFields)),
-          expiry,
-        ]);
-      }
-      const marker: Command[] = [
-        createMarker(partition, '', 'IF MISSING'),
-        { words: ['LSET', 0, partition.marker] },
-      ];
-      const createsSplit = rules.createAs ? rules.createAs === 'new' : rules.rollout.isKnownToBeOver;
-      const expects = form === 'none' ? [partition, form] : createsSplit ? [form, 'none' as const] : [form];
-      const commands = [...removeParts, ...marker, ...storeSplit(partition, members, rules.ttlOf), expiry];
-      const deadline = ttlMs === undefined ? null : collectorOf(object.family.connection).now + ttlMs;
-      const [, outcome] = await Promise.all([
-        object.listAsNew(deadline),
-        object.write({ expects, commands }),
-      ]);
-      return outcome;
+      let target: NewForm | 'none' = form instanceof Partition ? 'new' : form;
+      if (target === 'none') target = rules.createAs ?? (await rules.rollout.formToCreate());
+      if (target === 'new') return this.setSplit(form, members, ttlMs);
+      const oldForm = target;
+      return this.writeOld(form, async () => {
+        const storing = await storeOld(oldForm, members, rules.hashFields);
+        return [...removeObject(form, object.family.partition), ...storing, setExpiry(ttlMs)];
+      });
     });
   }
 
   async update(patch: Members): Promise<void> {
+    const { object, rules } = this;
     const outcome = await this.untilApplied((form) => {
       if (form instanceof Partition) {
-        return this.object.write({ expects: [form], commands: this.patchParts(form, patch) });
+        return object.write({ expects: [form], commands: this.patchParts(form, patch) });
       }
       if (form === 'hash') {
-        return this.writeOld(form, async () =>
-          setFields(undefined, await this.rules.hashFields.toHash(patch)),
-        );
+        return this.writeOld(form, async () => setFields(undefined, await rules.hashFields.toHash(patch)));
       }
-      return this.rewriteJson((members) => void patch.forEach((json, field) => members.set(field, json)));
+      return this.rewriteJson((members) => {
+        for (const [field, json] of patch) members.set(field, json);
+        return { status: 'done' };
+      });
     });
-    if (outcome.status !== 'done') throw notFound(this.object, outcome.detail);
+    if (outcome.status !== 'done') throw notFound(object, outcome.detail);
   }
 
-  async increment(field: string, amount: number, floor: number | undefined): Promise<number> {
+  /** Resolves to the new value. */
+  async increment(increment: Increment): Promise<number> {
     const { object } = this;
-    const inJson = (members: Members): Outcome => {
-      const before = JSON.parse(members.get(field) ?? '0') as unknown;
-      if (typeof before !== 'number') return { status: 'not a number' };
-      const after = before + amount;
-      if (Math.max(Math.abs(before), Math.abs(after)) > Number.MAX_SAFE_INTEGER) {
-        return { status: 'too large' };
+    const attempt = (form: Form, ticket: Ticket): Promise<Outcome> => {
+      if (form === 'string' || form === 'none') {
+        return this.rewriteJson((members) => incrementMember(members, increment), ticket);
       }
-      if (floor !== undefined && amount < 0 && after < floor) {
-        return { status: 'below', detail: String(before) };
-      }
-      members.set(field, String(after));
-      return { status: 'done', detail: String(after) };
+      return object.increment(form, increment.field, increment.amount, increment.floor, ticket);
     };
-    const outcome = await object.once((ticket) =>
-      this.untilApplied((form) =>
-        form === 'string' || form === 'none'
-          ? this.rewriteJson(inJson, ticket)
-          : object.increment(form, field, amount, floor, ticket),
-      ),
-    );
-
-    const name = JSON.stringify(field);
+    const outcome = await object.once((ticket) => this.untilApplied((form) => attempt(form, ticket)));
     if (outcome.status === 'done') return Number(outcome.detail);
-    if (outcome.status === 'missing') throw notFound(this.object, outcome.detail);
-    if (outcome.status === 'below') {
-      throw new KeyshardError(
-        'BELOW_FLOOR',
-        `${name} of ${object.label} is ${outcome.detail}, so adding ${amount} would pass the floor of ${floor}. Nothing was changed.`,
-      );
-    }
-    throw object.invalid(
-      'write',
-      `${name} ${outcome.status === 'too large' ? 'would pass the largest safe integer' : 'is not a number'}`,
-    );
+    if (outcome.status === 'missing') throw notFound(object, outcome.detail);
+    throw refusedIncrement(object, increment, outcome);
   }
 
-  /** Resolves to whether there was an object. */
+  /** Sets the object's TTL, or removes it. Resolves to whether there was an object. */
   async expire(ttlMs: number | undefined): Promise<boolean> {
-    let existed = false;
-    await this.untilApplied((form) => {
-      existed = form !== 'none';
-      return this.object.write({ expects: [form], commands: [expiryOf(ttlMs)], onlyRemoves: true });
-    });
-    return existed;
+    const form = await this.writeWithoutGrowing(() => [setExpiry(ttlMs)]);
+    return form !== 'none';
   }
 
   /** Resolves to whether there was an object. */
   async delete(): Promise<boolean> {
     const { object } = this;
-    let deleted: Form = 'none';
-    await this.untilApplied((form) => {
-      deleted = form;
-      return object.write({
-        expects: [form],
-        commands: removeObject(form, object.family.partition),
-        onlyRemoves: true,
-      });
-    });
-    if (typeof deleted === 'object') await object.noteGone(deleted);
+    const deleted = await this.writeWithoutGrowing((form) => removeObject(form, object.family.partition));
+    if (deleted instanceof Partition) await object.noteGone(deleted);
     return deleted !== 'none';
   }
 
+  /** Makes the attempt with the family's guess, and then with each form that Redis reports instead. */
   private async untilApplied(attempt: (form: Form) => Promise<Outcome>): Promise<Outcome> {
-    for (let form = this.object.family.lastForm; ;) {
+    let form = this.object.family.lastForm;
+    for (;;) {
       const outcome = await attempt(form);
       if (outcome.status !== 'changed') return outcome;
       form = outcome.form!;
     }
   }
 
-  /** The form is only a guess until Redis agrees, so a value that does not fit it is not yet an error. */
-  private async writeOld(form: Form, build: () => Promise<Command[]>): Promise<Outcome> {
-    let misfit: unknown;
-    const commands = await build().catch((error: unknown) => ((misfit = error), []));
-    const outcome = await this.object.write({ expects: [form], commands });
-    if (misfit && outcome.status === 'done') throw this.object.invalid('write', misfit);
+  /** For commands that need no memory. Resolves to the form that the object had. */
+  private async writeWithoutGrowing(commandsFor: (form: Form) => Command[]): Promise<Form> {
+    let lastTried: Form = 'none';
+    await this.untilApplied((form) => {
+      lastTried = form;
+      return this.object.write({ expects: [form], commands: commandsFor(form), onlyRemoves: true });
+    });
+    return lastTried;
+  }
+
+  /** The object's own key is kept if it exists, since it records the old form. Only the marker in it is replaced. */
+  private async setSplit(form: Form, members: Members, ttlMs: number | undefined): Promise<Outcome> {
+    const { object } = this;
+    const { connection, partition } = object.family;
+    const commands: Command[] = [
+      ...removeParts(form, partition),
+      createMarker(partition, '', 'IF MISSING'),
+      { words: ['LSET', 0, partition.marker] },
+      ...storeSplit(partition, members, this.rules.ttlOf),
+      setExpiry(ttlMs),
+    ];
+    const change: Change = { expects: this.formsToSetSplit(form), commands };
+    const deadline = ttlMs === undefined ? null : collectorOf(connection).now + ttlMs;
+    const [, outcome] = await Promise.all([object.listAsNew(deadline), object.write(change)]);
     return outcome;
+  }
+
+  /** The same commands create a split object and replace one, so a wrong guess between the two need not cost a retry. */
+  private formsToSetSplit(guess: Form): Change['expects'] {
+    if (guess === 'none') return [this.object.family.partition, 'none'];
+    const { createAs, rollout } = this.rules;
+    const createsSplit = createAs ? createAs === 'new' : rollout.isKnownToBeOver;
+    return createsSplit ? [guess, 'none'] : [guess];
+  }
+
+  /**
+   * `build` rejects for a value that the old form cannot hold. But the form is only a guess, so that is an error only
+   * once a write with no commands has confirmed the guess.
+   */
+  private async writeOld(form: Form, build: () => Promise<Command[]>): Promise<Outcome> {
+    const { object } = this;
+    let commands: Command[];
+    try {
+      commands = await build();
+    } catch (misfit) {
+      const outcome = await object.write({ expects: [form], commands: [] });
+      if (outcome.status === 'done') throw object.invalid('write', misfit);
+      return outcome;
+    }
+    return object.write({ expects: [form], commands });
   }
 
   /** A part that has expired comes back only whole: from the patch, and from defaults for the rest. */
@@ -176,30 +168,27 @@ export class ObjectWriter {
     const { defaults, ttlOf } = this.rules;
     return partition.parts.flatMap((part) => {
       const pairs = pairsInPart(partition, part, patch);
+      if (pairs.length === 0) return [];
       const canRebuild = partition.fieldsOf(part)?.every((field) => patch.has(field) || defaults.has(field));
-      if (pairs.length === 0 || !canRebuild) return setFields(part, pairs, 'REQUIRED');
-      return [
-        ...createPart(part, pairsInPart(partition, part, defaults), ttlOf(part), 'IF MISSING'),
-        ...setFields(part, pairs),
-      ];
+      if (!canRebuild) return setFields(part, pairs, 'REQUIRED');
+      const defaultPairs = pairsInPart(partition, part, defaults);
+      return [...createPart(part, defaultPairs, ttlOf(part), 'IF MISSING'), ...setFields(part, pairs)];
     });
   }
 
-  /** Read, change, compare and swap. Members that `edit` leaves alone keep their exact text. */
-  private async rewriteJson(edit: (members: Members) => Outcome | void, ticket?: Ticket): Promise<Outcome> {
+  /**
+   * Reads an old JSON string, lets `edit` change its members, and writes it back unless it has changed meanwhile.
+   * Members that `edit` leaves alone keep their exact text.
+   */
+  private async rewriteJson(edit: (members: Members) => Outcome, ticket?: Ticket): Promise<Outcome> {
     const { object, rules } = this;
     const { form, members, digest } = await object.readOld();
-    if (form !== 'string') return form === 'none' ? NOT_FOUND : { status: 'changed', form };
+    if (form === 'none') return { status: 'missing' };
+    if (form !== 'string') return { status: 'changed', form };
     const edited = edit(members);
-    if (edited && edited.status !== 'done') return edited;
-    const change: Change = {
-      expects: [form],
-      digest,
-      keepsTtl: true,
-      result: edited?.detail,
-      commands: await storeOld(form, members, rules.hashFields),
-    };
-    return object.write(change, ticket);
+    if (edited.status !== 'done') return edited;
+    const commands = await storeOld(form, members, rules.hashFields);
+    return object.write({ expects: [form], digest, keepsTtl: true, result: edited.detail, commands }, ticket);
   }
 }
 
