@@ -1,4 +1,3 @@
-import { type Element, elementsOf } from '../../collections/placement';
 import { type Bytes, toBytes, toText } from '../../redis/bytes';
 import { splitMembers } from '../json-text';
 import type { OldForm } from '../rollout';
@@ -50,25 +49,27 @@ export function fillMissingParts(
   return undefined;
 }
 
-/** The fields and values in a reply of HGETALL. */
-function pairsIn(flat: unknown): Element[] {
-  return elementsOf(flat as Bytes[], 2);
-}
-
 /** The members in the contents that the `readAll` script gives. An old JSON string may name one twice. */
 export function entriesOf(form: Form, contents: unknown[]): [field: string, json: string][] {
   if (form === 'string') return splitMembers(strictText(contents[0] as Bytes));
-  const pairs = contents.flatMap(pairsIn);
-  if (form === 'hash') return pairs.map(([field, text]) => [strictText(field), UNTYPED + strictText(text)]);
-  return pairs
-    .filter(([name]) => name !== '')
-    .map(([name, json]) => [JSON.parse(toText(name)) as string, toText(json)]);
+  const entries: [string, string][] = [];
+  for (const hash of contents as Bytes[][]) {
+    for (let at = 0; at < hash.length; at += 2) {
+      const name = hash[at]!;
+      const value = hash[at + 1]!;
+      if (form === 'hash') entries.push([strictText(name), UNTYPED + strictText(value)]);
+      else if (name !== '') entries.push([JSON.parse(toText(name)) as string, toText(value)]);
+    }
+  }
+  return entries;
 }
 
 /** The members in the contents that the `readSome` script gives for `fields`. */
 export function someMembersOf(form: Form, contents: unknown[], fields: readonly string[]): Members {
-  if (form === 'string')
-    return new Map(entriesOf(form, contents).filter(([field]) => fields.includes(field)));
+  if (form === 'string') {
+    const wanted = entriesOf(form, contents).filter(([field]) => fields.includes(field));
+    return new Map(wanted);
+  }
   const members: Members = new Map();
   if (form === 'none') return members;
   // A part's values start with that of the empty name.

@@ -8,17 +8,18 @@ import { wrongType } from '../../layout/kinds';
 import { collectorOf } from '../../protocol/collector/collector';
 import { type Bytes, toBuffer } from '../../redis/bytes';
 import type { RedisClient } from '../../redis/client';
-import { perClient, perDatabase } from '../../redis/client-state';
+import { perDatabase } from '../../redis/client-state';
 import type { Connection } from '../../redis/connection';
 import { explained } from '../../redis/failures';
 import { inTurn, type Manner, READ, WRITE } from '../../execute/turns';
 import { type Codec, string } from '../codecs';
 import { type Input, observed, Values } from '../values';
-import { placeOf, type ValuePlace } from './chunks';
+import { type Chunks, placeOf, type ValuePlace } from './chunks';
 import type { Source } from './pieces';
 import { formOfNewString, rolloutOfSiblings } from './siblings';
 import { checkStore, type ValueStore } from './stored-parts';
 import { DEFAULT_GRACE_MS, type Staged, StoredString, type StringState } from './stored-string';
+import { Uploads } from './uploads';
 
 export interface ChunkedStringOptions<T> {
   /** Default: strings. */
@@ -48,10 +49,20 @@ async function* asBytes(source: Iterable<unknown> | AsyncIterable<unknown>): Asy
   }
 }
 
-/** The streams that a client is still storing, oldest first. One that a later write has overtaken is taken out. */
-const uploadsOf = perClient(() => new Map<Bytes, object[]>());
+function isIterable(source: unknown): boolean {
+  return Symbol.iterator in Object(source) || Symbol.asyncIterator in Object(source);
+}
+
+function byteStreamOf(pieces: Iterable<Buffer> | AsyncIterable<Buffer>): Readable {
+  return Readable.from(pieces, { objectMode: false });
+}
+
+const MAX_TTL_MS = 1e12;
+/** A read on a replica cannot pin its version, so it gives up after losing this many to a busy writer. */
+const MAX_UNPINNED_READS = 20;
 
 const SWEEP_EVERY_MS = 10_000;
+/** The templates whose parts in a store this client has swept a moment ago. */
 const sweptTemplates = perDatabase(() => new LRUCache<Bytes, true>({ max: 1000, ttl: SWEEP_EVERY_MS }));
 
 /** A big string as versioned chunks behind a small pointer. A reader gets one whole version, never a mix. */
@@ -59,6 +70,7 @@ export class ChunkedString<T = string> {
   private readonly connection: Connection;
   private readonly stored: StoredString;
   private readonly codec: Values<T>;
+  private readonly uploads: Uploads;
 
   constructor(
     client: RedisClient,
@@ -70,39 +82,40 @@ export class ChunkedString<T = string> {
     if (![undefined, 'chunked', 'plain'].includes(options.createAs)) {
       throw invalidArgument(`createAs must be 'chunked' or 'plain'.`);
     }
-    if (options.ttlMs !== undefined) wholeNumber('ttlMs', options.ttlMs, 1, 1e12);
-    const connection = (this.connection = connectionOf(client));
-    this.stored = new StoredString(
-      connection,
-      connection.fullKey(key),
-      wholeNumber('graceMs', options.graceMs ?? DEFAULT_GRACE_MS, 30, 1e9),
-      options.store,
-    );
-    this.codec = new Values(options.codec ?? (string() as Codec<T>), this.stored.key);
+    if (options.ttlMs !== undefined) wholeNumber('ttlMs', options.ttlMs, 1, MAX_TTL_MS);
+    this.connection = connectionOf(client);
+    const fullKey = this.connection.fullKey(key);
+    const graceMs = wholeNumber('graceMs', options.graceMs ?? DEFAULT_GRACE_MS, 30, 1e9);
+    this.stored = new StoredString(this.connection, fullKey, graceMs, options.store);
+    this.codec = new Values(options.codec ?? (string() as Codec<T>), fullKey);
+    this.uploads = new Uploads(this.connection, fullKey);
   }
 
   async get(): Promise<T | null> {
-    return (await this.getIfChanged(null))!.value;
+    const found = await this.getIfChanged(null);
+    return found!.value;
   }
 
   /** Undefined, after one small read, if `version` is still the present one. */
   getIfChanged(version: string | null): Promise<Versioned<T> | undefined> {
     return this.inTurn(READ, async () => {
-      // The first try writes nothing. Later ones pin their version, so that a busy writer cannot starve them.
-      for (let lost: string | undefined; ;) {
-        const { form, chunks, plainValue } = await this.readState(true);
+      let lostId: string | undefined;
+      for (let attempt = 1; ; attempt++) {
+        const { form, chunks, plainValue } = await this.readState({ withPlainValue: true });
         if (form !== 'chunked') {
           return { value: await this.codec.decodeOrNull(plainValue ?? null), version: null };
         }
         if (chunks!.version === version) return undefined;
-        const pinned = lost === undefined ? undefined : await this.stored.pinForReading(chunks!);
+        // The first attempt writes nothing. Later ones pin their version, so that a busy writer cannot starve them.
+        const pinned = attempt > 1 ? await this.stored.pinForReading(chunks!) : undefined;
         try {
-          const pieces: Buffer[] = [];
-          for await (const piece of pinned?.pieces() ?? this.stored.read(chunks!)) pieces.push(piece);
-          return { value: await this.codec.decodeBuffer(Buffer.concat(pieces)), version: chunks!.version };
+          const value = await this.decodePieces(pinned?.pieces() ?? this.stored.read(chunks!));
+          return { value, version: chunks!.version };
         } catch (error) {
-          if (!hasCode(error, 'VERSION_GONE') || lost === chunks!.id) throw error;
-          lost = chunks!.id;
+          // A version that lacks a chunk twice has not been replaced. It is damaged.
+          if (!hasCode(error, 'VERSION_GONE') || lostId === chunks!.id) throw error;
+          if (!pinned && attempt >= MAX_UNPINNED_READS) throw error;
+          lostId = chunks!.id;
         } finally {
           pinned?.release();
         }
@@ -110,49 +123,45 @@ export class ChunkedString<T = string> {
     });
   }
 
+  /** Null if there is no value, or if it is still a plain string. */
   version(): Promise<string | null> {
-    return this.inTurn(READ, () =>
-      this.readState().then(({ form, chunks }) => (form === 'chunked' ? chunks!.version : null)),
-    );
+    return this.inTurn(READ, async () => {
+      const { form, chunks } = await this.readState();
+      return form === 'chunked' ? chunks!.version : null;
+    });
   }
 
   strlen(): Promise<number> {
     return this.inTurn(READ, async () => (await this.readState()).size);
   }
 
-  /** The stored bytes of one version, which stays while they are read. Null if there is no value. */
+  /**
+   * The stored bytes of one version, which stays while they are read. Null if there is no value.
+   * On a replica nothing keeps the version, so the stream fails with VERSION_GONE if that is replaced meanwhile.
+   */
   getStream(): Promise<Readable | null> {
     return this.inTurn(READ, async () => {
       for (;;) {
-        const { form, chunks, plainValue } = await this.readState(true);
-        if (form !== 'chunked') {
-          return plainValue === undefined
-            ? null
-            : Readable.from([toBuffer(plainValue)], { objectMode: false });
-        }
-        const pinned = await this.stored.pinForReading(chunks!);
-        // The pin holds only if the version was still there when it was set.
-        const now = await this.readState().catch(
-          (error: unknown) => (pinned.release(), Promise.reject(error as Error)),
-        );
-        if (now.form === 'chunked' && now.chunks!.id === chunks!.id) {
-          return Readable.from(pinned.pieces(), { objectMode: false }).once('close', () => pinned.release());
-        }
-        pinned.release();
+        const { form, chunks, plainValue } = await this.readState({ withPlainValue: true });
+        if (form !== 'chunked') return plainValue === undefined ? null : byteStreamOf([toBuffer(plainValue)]);
+        const stream = await this.streamOf(chunks!);
+        if (stream) return stream;
       }
     });
   }
 
   /** Replaces the value and its TTL in one step. A plain string stays plain. */
   async set(value: Input<T>, options?: { ttlMs?: number }): Promise<'OK'> {
-    const [ttlMs, encoded] = [this.ttlFrom(options), observed(this.codec.encodeBuffer(value))];
-    const earlier = this.uploads;
+    const ttlMs = this.ttlFrom(options);
+    const encoded = observed(this.codec.encodeBuffer(value));
+    const earlierUploads = this.uploads.underWay;
     await this.inTurn(WRITE, async () => {
       const source = [await encoded];
-      await collectorOf(this.connection).withRoom(async () =>
-        this.stage(source, await this.readState(), (staged) => this.commit(staged, ttlMs)),
-      );
-      this.endUploads(earlier);
+      await collectorOf(this.connection).withRoom(async () => {
+        const state = await this.readState();
+        await this.stage(source, state, (staged) => this.commit(staged, ttlMs));
+      });
+      this.uploads.end(earlierUploads);
     });
     return 'OK';
   }
@@ -164,67 +173,87 @@ export class ChunkedString<T = string> {
   ): Promise<'OK'> {
     // It is read only after some round trips, and an error with no listener would end the process.
     if (source instanceof Readable) source.on('error', () => undefined);
-    const [upload, earlier] = [{}, this.uploads];
-    uploadsOf(this.connection).set(this.stored.key, [...earlier, upload]);
+    const earlierUploads = this.uploads.underWay;
+    const upload = this.uploads.begin();
     try {
       const ttlMs = this.ttlFrom(options);
-      if (!(Symbol.iterator in Object(source) || Symbol.asyncIterator in Object(source))) {
+      if (!isIterable(source)) {
         throw invalidArgument(`setStream takes a stream or another iterable, not ${describe(source)}.`);
       }
       const commit = (staged: Staged): Promise<void> =>
         this.inTurn(WRITE, async () => {
-          if (this.uploads.includes(upload)) await this.commit(staged, ttlMs);
-          this.endUploads(earlier);
+          const isOvertaken = !this.uploads.underWay.includes(upload);
+          if (!isOvertaken) await this.commit(staged, ttlMs);
+          this.uploads.end(earlierUploads);
         });
       const state = await this.inTurn(READ, () => this.readState());
       await explained(this.stored.key, 'write', () => this.stage(asBytes(source), state, commit));
       return 'OK';
     } finally {
-      this.endUploads([upload]);
+      this.uploads.end([upload]);
       if (source instanceof Readable) source.destroy();
     }
   }
 
   /** Resolves to whether there was a value. */
   delete(): Promise<boolean> {
-    const earlier = this.uploads;
+    const earlierUploads = this.uploads.underWay;
     return this.inTurn(WRITE, async () => {
       let state = await this.readState();
-      while (!(await this.stored.commit(state, 'NOTHING'))) state = await this.readState();
-      this.endUploads(earlier);
+      while (!(await this.stored.delete(state))) state = await this.readState();
+      this.uploads.end(earlierUploads);
       return state.form !== 'none';
     });
   }
 
-  /** Removes from the store what keys like this one no longer need, and resolves to the number of parts. Use does that too. */
+  /**
+   * Removes from the store what keys with names like this one no longer need, and resolves to the number of parts.
+   * Ordinary use of any such key does that too, now and then.
+   */
   async sweep(): Promise<number> {
     const { key, parts } = this.stored;
     if (!parts) throw invalidArgument('sweep needs the option `store`.');
     return explained(key, 'read', () => this.stored.sweepStore(parts.allBuckets));
   }
 
-  private sweepIfDue(): void {
-    const [swept, template] = [sweptTemplates(this.connection), this.stored.parts!.template];
-    if (swept.has(template)) return;
-    swept.set(template, true, { ttl: Math.min(SWEEP_EVERY_MS, this.options.graceMs ?? Infinity) });
-    void this.stored.sweepUnasked(this.stored.parts!.allBuckets);
+  private async decodePieces(pieces: AsyncIterable<Buffer>): Promise<T> {
+    const all: Buffer[] = [];
+    for await (const piece of pieces) all.push(piece);
+    return this.codec.decodeBuffer(Buffer.concat(all));
   }
 
-  private get uploads(): object[] {
-    return uploadsOf(this.connection).get(this.stored.key) ?? [];
+  /** Undefined if the version was replaced before it could be pinned. */
+  private async streamOf(chunks: Chunks): Promise<Readable | undefined> {
+    const pinned = await this.stored.pinForReading(chunks);
+    if (!pinned) return byteStreamOf(this.stored.read(chunks));
+    let isPinnedInTime = false;
+    try {
+      const now = await this.readState();
+      isPinnedInTime = now.form === 'chunked' && now.chunks!.id === chunks.id;
+    } finally {
+      if (!isPinnedInTime) pinned.release();
+    }
+    if (!isPinnedInTime) return undefined;
+    return byteStreamOf(pinned.pieces()).once('close', () => pinned.release());
   }
 
-  private endUploads(ended: object[]): void {
-    const left = this.uploads.filter((upload) => !ended.includes(upload));
-    if (left.length > 0) uploadsOf(this.connection).set(this.stored.key, left);
-    else uploadsOf(this.connection).delete(this.stored.key);
+  private sweepStoreIfDue(): void {
+    const { parts } = this.stored;
+    if (!parts) return;
+    const swept = sweptTemplates(this.connection);
+    if (swept.has(parts.template)) return;
+    swept.set(parts.template, true, { ttl: Math.min(SWEEP_EVERY_MS, this.options.graceMs ?? Infinity) });
+    void this.stored.sweepUnasked(parts.allBuckets);
   }
 
   private ttlFrom(options: { ttlMs?: number } = {}): number | undefined {
     onlyKnownOptions('set', options, ['ttlMs']);
-    return options.ttlMs === undefined ? this.options.ttlMs : wholeNumber('ttlMs', options.ttlMs, 1, 1e12);
+    return options.ttlMs === undefined
+      ? this.options.ttlMs
+      : wholeNumber('ttlMs', options.ttlMs, 1, MAX_TTL_MS);
   }
 
+  /** Runs `work` in its turn among this client's calls on the key, and gives its failures a code. */
   private inTurn<Result>(manner: Manner, work: () => Promise<Result>): Promise<Result> {
     const { key } = this.stored;
     collectorOf(this.connection).noteCall(key);
@@ -241,36 +270,41 @@ export class ChunkedString<T = string> {
     await this.stored.stage(source, await this.placeFor(state), undefined, use);
   }
 
-  private async placeFor(state: StringState): Promise<ValuePlace> {
-    if (await this.needsPlain(state)) return 'plain';
-    return state.form === 'chunked' ? placeOf(state.chunks!) : this.options.store ? 'store' : 'chunks';
+  /** Where a write is to put its value: where the present one is, if there is one. */
+  private async placeFor({ form, chunks, isMerging }: StringState): Promise<ValuePlace> {
+    if (form === 'plain') return 'plain';
+    if (form === 'chunked') return isMerging ? 'plain' : placeOf(chunks!);
+    if (await this.createsPlain()) return 'plain';
+    return this.options.store ? 'store' : 'chunks';
   }
 
-  private async needsPlain({ form, isMerging }: StringState): Promise<boolean> {
-    if (form !== 'none') return form === 'plain' || isMerging;
+  private async createsPlain(): Promise<boolean> {
     const { createAs } = this.options;
-    return createAs
-      ? createAs === 'plain'
-      : (await formOfNewString(this.connection, this.stored.key)) !== 'new';
+    if (createAs) return createAs === 'plain';
+    const form = await formOfNewString(this.connection, this.stored.key);
+    return form !== 'new';
   }
 
-  /** Only a migration changes a key's form. A write that one has overtaken is staged again, in the other form. */
+  /** Only a migration changes a key's form. If one has done so since the value was staged, it is staged again. */
   private async commit(staged: Staged, ttlMs: number | undefined): Promise<void> {
     for (;;) {
       const state = await this.readState();
-      if ((await this.placeFor(state)) !== staged.place) {
+      const place = await this.placeFor(state);
+      if (place !== staged.place) {
         return this.stage(this.stored.read(staged.chunks), state, (again) => this.commit(again, ttlMs));
       }
       if (await this.stored.commit(state, staged, ttlMs)) return;
     }
   }
 
-  private async readState(withPlainValue = false): Promise<StringState> {
+  /** Reads the state, and does the upkeep that it calls for. That never fails the call, so a replica can be read. */
+  private async readState({ withPlainValue = false } = {}): Promise<StringState> {
     const { connection, stored } = this;
-    const state = await stored.readState(withPlainValue);
+    const state = await stored.readState({ withPlainValue });
     if (state.otherKind) throw wrongType(stored.key, state.otherKind, 'string');
     if (state.form === 'chunked') await stored.bringIntoStep(state).catch(() => undefined);
-    if (stored.parts) this.sweepIfDue();
+    this.sweepStoreIfDue();
+    // Only reads of the value free chunks that were left behind. A write frees them with its commit.
     if (withPlainValue) stored.sweep(state).catch(() => undefined);
     if (state.form === 'plain' && !this.options.createAs) {
       await rolloutOfSiblings(connection, stored.key).reportOldForm('string');

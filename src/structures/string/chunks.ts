@@ -1,3 +1,4 @@
+import { randomBytes } from 'node:crypto';
 import { KeyshardError } from '../../errors';
 import { parseRecord, unreadable } from '../../layout/formats';
 import { CHUNKS_POINTER } from '../../layout/kinds';
@@ -5,8 +6,11 @@ import type { KeyNames } from '../../layout/names';
 import type { Bytes } from '../../redis/bytes';
 import { quoted } from '../../redis/quoting';
 
-/** With this size, the old and new chunks of the longest string fit in the arguments of one script. */
+/** One script names all old and new chunks of a value. At this size that is possible even for the longest string. */
 export const CHUNK_BYTES = 300_000;
+
+/** Only a value in a store needs format 2, so older clients go on reading the others. */
+export const IN_REDIS_FORMAT = 1;
 
 /** One version of the value. Its chunks never change. */
 export interface Chunks {
@@ -28,10 +32,16 @@ export function placeOf({ parts }: Chunks): ValuePlace {
   return parts === undefined ? 'chunks' : 'store';
 }
 
+/** For a version's chunks, or for a reader. */
+export function freshId(): string {
+  return randomBytes(8).toString('hex');
+}
+
 export function chunkKey(names: KeyNames, id: string, index: number): Bytes {
   return names.companion(`chunk.${id}.${index}`);
 }
 
+/** The text that stands at the user's key, and names a version. `chunksIn` reads it. */
 export function pointerTo(chunks: object): Bytes {
   return `${CHUNKS_POINTER}${JSON.stringify(chunks)}` as Bytes;
 }
@@ -39,9 +49,14 @@ export function pointerTo(chunks: object): Bytes {
 export function chunksIn(pointer: Bytes, label: string): Chunks {
   const isSound = ({ size, chunkBytes, count }: Chunks): boolean =>
     [size, chunkBytes, count].every(Number.isInteger);
-  return (
-    parseRecord('string', pointer.slice(CHUNKS_POINTER.length), label, isSound) ??
-    unreadable(label, 'pointer')
+  const json = pointer.slice(CHUNKS_POINTER.length);
+  return parseRecord('string', json, label, isSound) ?? unreadable(label, 'pointer');
+}
+
+export function newChunksGone(key: Bytes): KeyshardError {
+  return new KeyshardError(
+    'VERSION_GONE',
+    `Nothing was written to ${quoted(key)}: its new chunks expired or were evicted first. Write it again.`,
   );
 }
 

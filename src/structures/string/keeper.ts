@@ -2,7 +2,7 @@ import { nextLook } from '../../protocol/collector/entries';
 import { defineKeeper, graceFor } from '../../protocol/collector/looks';
 import { CHUNKED_STRING, StoredString } from './stored-string';
 
-// The collector's look at a chunked string.
+// What the collector does with a chunked string in its index: it frees the chunks once the user's key has gone.
 
 defineKeeper(CHUNKED_STRING, async (connection, entry, now) => {
   const stored = new StoredString(connection, entry.key);
@@ -11,7 +11,9 @@ defineKeeper(CHUNKED_STRING, async (connection, entry, now) => {
     await stored.bringIntoStep(state);
     return nextLook(state.deadline, now);
   }
-  const grace = state.chunks && (await graceFor(connection, entry, now));
+  if (!state.chunks) return 'not found';
+  const grace = await graceFor(connection, entry, now);
   if (grace) return grace;
-  return (await stored.sweep(state)) ? 'freed' : 'not found';
+  const isFreed = await stored.sweep(state);
+  return isFreed ? 'freed' : 'not found';
 });

@@ -2,30 +2,37 @@ import { KIND_OF } from '../../layout/kinds';
 import { ONCE } from '../../layout/once';
 import { defineScript } from '../../redis/script';
 
+// A chunked string's own key is a list, so that old code's GET fails on it. The list holds a *pointer* to the chunks.
+// The *registry* is a copy of that pointer, by which the chunks are still found once the key is gone. Only the key has
+// the value's TTL.
+
 /**
- * A chunked string's own key is a list, on which GET fails, holding a pointer to its chunks. The registry is
- * a copy of that pointer, by which the chunks are still found once the key is gone. Only the key has a TTL.
- * KEYS: the key, the registry.
+ * Defines `key`, `registry`, what is `registered` there, the key's `pointer` if it is chunked, and `form`, which is that
+ * pointer or else the key's kind. Also deadlineOf(name), a PEXPIRETIME as text.
+ * KEYS: 1 the key, 2 the registry.
  */
 const HEAD = `${KIND_OF}
 local key, registry = KEYS[1], KEYS[2]
-local registered, form, pointer = redis.call('GET', registry), kindOf(key)
+local registered = redis.call('GET', registry)
+local form, pointer = kindOf(key)
 if form == 'chunked string' then form = pointer end
-local function deadlineOf(name) return string.format('%.0f', redis.call('PEXPIRETIME', name)) end
-local function setDeadline(name, deadline)
-  if tonumber(deadline) < 0 then redis.call('PERSIST', name) else redis.call('PEXPIREAT', name, deadline) end
-end
-local function point(text, deadline)
-  redis.call('UNLINK', key)
+local function deadlineOf(name) return string.format('%.0f', redis.call('PEXPIRETIME', name)) end`;
+
+/** Defines point(text), which makes the absent key a chunked string, and restoreDeadline(deadline). Needs HEAD. */
+const POINT = `
+local function point(text)
   redis.call('RPUSH', key, text)
   redis.call('SET', registry, text)
-  setDeadline(key, deadline)
+end
+local function restoreDeadline(deadline)
+  if tonumber(deadline) < 0 then redis.call('PERSIST', key) else redis.call('PEXPIREAT', key, deadline) end
 end`;
 
 /**
- * KEYS: then the merging flag, and the record that a counter of this name would have.  ARGV: '1' for a plain string's value.
- * Reply: the pointer or the key's kind, the registry, 1 if merging, a plain string's length and value, 1 if an
- * earlier release has given the chunks a TTL, the key's PEXPIRETIME.
+ * KEYS: 1 the key, 2 the registry, 3 the merging flag, 4 the record that a counter of this name would have.
+ * ARGV: 1 '1' to read a plain string's value.
+ * Reply: the form and the registry. Then, unless it is a counter: 1 if merging, a plain string's length, its value,
+ *   1 if an earlier release has given the chunks a TTL, and the key's PEXPIRETIME.
  */
 export const readState = defineScript(
   'reads',
@@ -34,11 +41,17 @@ export const readState = defineScript(
 if isPlain and redis.call('EXISTS', KEYS[4]) == 1 and tonumber(redis.call('GETRANGE', key, 0, 31)) then
   return { 'counter', registered }
 end
-return { form, registered, redis.call('EXISTS', KEYS[3]), isPlain and redis.call('STRLEN', key), isPlain and ARGV[1] == '1' and redis.call('GET', key),
-  form == pointer and deadlineOf(registry) ~= '-1', deadlineOf(key) }`,
+local isMerging = redis.call('EXISTS', KEYS[3])
+local length = isPlain and redis.call('STRLEN', key)
+local value = isPlain and ARGV[1] == '1' and redis.call('GET', key)
+local chunksExpire = form == pointer and deadlineOf(registry) ~= '-1'
+return { form, registered, isMerging, length, value, chunksExpire, deadlineOf(key) }`,
 );
 
-/** Takes the TTL off the chunks.  KEYS: then the chunks.  ARGV: 1 the pointer. */
+/**
+ * Takes an earlier release's TTL off the registry and the chunks, if the value is still that version.
+ * KEYS: 1 the key, 2 the registry, from 3 the chunks.  ARGV: 1 the pointer.  Reply: nil.
+ */
 export const keepChunks = defineScript(
   'frees',
   HEAD,
@@ -48,84 +61,109 @@ for i = 3, #KEYS do redis.call('PERSIST', KEYS[i]) end`,
 );
 
 /**
- * Replaces the value in one step: new chunks lose their short TTL, and old ones go, after a while if they have a reader.
- * KEYS: then the old version's pin, its chunks, the new keys and the once record.
- * ARGV: the expected form and registry, the number of old chunks, a TTL or 'KEEP' or '', then the new pointer or
- * 'PLAIN', 'NOTHING' or 'SWEEP' (which leaves the key itself alone), then those of ONCE.
- * Reply: 1; 0 if the key has changed; -1 if a new key has expired.
+ * Replaces the value in one step. The new chunks lose their short TTL. The old ones go at once, or with their pin if
+ * they have a reader.
+ *
+ * KEYS: 1 the key, 2 the registry, 3 the old version's pin, from 4 its chunks, then the new chunks, last that of ONCE.
+ * ARGV: 1 the expected form, 2 the expected registry or '', 3 the number of old chunks, 4 a TTL, 'KEEP' or '',
+ *   5 what is to be at the key, 6 and 7 those of ONCE. Argument 5 is a pointer; or 'PLAIN', for the one new chunk as
+ *   a plain string; or 'NOTHING'; or 'SWEEP', which leaves the key as it is.
+ * Reply: 1; 0 if the key has changed; -1 if a new chunk has expired.
  */
 export const commit = defineScript(
   'frees',
   HEAD,
+  POINT,
   ONCE,
-  `if earlier then return 1 end
-if form ~= ARGV[1] or (registered or '') ~= ARGV[2] then return 0 end
-local firstNew, lastNew = 4 + ARGV[3], #KEYS - 1
-for i = firstNew, lastNew do if redis.call('EXISTS', KEYS[i]) == 0 then return -1 end end
+  `local expectedForm, expectedRegistry, oldCount, ttl, outcome = unpack(ARGV, 1, 5)
+if earlier then return 1 end
+if form ~= expectedForm or (registered or '') ~= expectedRegistry then return 0 end
+local firstNew, lastNew = 4 + oldCount, #KEYS - 1
+for i = firstNew, lastNew do
+  if redis.call('EXISTS', KEYS[i]) == 0 then return -1 end
+end
 remember('')
 
-local deadline, pinnedFor = ARGV[4] == 'KEEP' and deadlineOf(key) or '-1', redis.call('PTTL', KEYS[3])
+local deadline = ttl == 'KEEP' and deadlineOf(key) or '-1'
+local pinnedFor = redis.call('PTTL', KEYS[3])
 for i = 4, firstNew - 1 do
   if pinnedFor > 0 then redis.call('PEXPIRE', KEYS[i], pinnedFor) else redis.call('UNLINK', KEYS[i]) end
 end
 redis.call('UNLINK', registry)
-if ARGV[5] == 'SWEEP' then return 1 end
+if outcome == 'SWEEP' then return 1 end
 redis.call('UNLINK', key)
-if ARGV[5] == 'NOTHING' then return 1 end
-if ARGV[5] == 'PLAIN' then redis.call('RENAME', KEYS[firstNew], key) else point(ARGV[5], '-1') end
-if tonumber(ARGV[4]) then redis.call('PEXPIRE', key, ARGV[4]) else setDeadline(key, deadline) end
+if outcome == 'NOTHING' then return 1 end
+
+if outcome == 'PLAIN' then redis.call('RENAME', KEYS[firstNew], key) else point(outcome) end
+if tonumber(ttl) then redis.call('PEXPIRE', key, ttl) else restoreDeadline(deadline) end
 for i = firstNew, lastNew do redis.call('PERSIST', KEYS[i]) end
 return 1`,
 );
 
 /**
  * Makes a plain string the single chunk of a version, so that it can be read in pieces without changing.
- * KEYS: then that chunk.  ARGV: the pointer, with SIZE for its length.  Reply: 1, or 0 if the key has changed.
+ * KEYS: 1 the key, 2 the registry, 3 that chunk.  ARGV: 1 the pointer, with "SIZE" for the string's length.
+ * Reply: 1, or 0 if the key has changed.
  */
 export const adopt = defineScript(
   'frees',
   HEAD,
+  POINT,
   `if form ~= 'string' or registered then return 0 end
-local deadline, size = deadlineOf(key), redis.call('STRLEN', key)
+local deadline = deadlineOf(key)
+local newPointer = string.gsub(ARGV[1], '"SIZE"', redis.call('STRLEN', key))
 redis.call('RENAME', key, KEYS[3])
 redis.call('PERSIST', KEYS[3])
-point((string.gsub(ARGV[1], '"SIZE"', size)), deadline)
+point(newPointer)
+restoreDeadline(deadline)
 return 1`,
 );
 
 /**
- * The present version's chunks have no TTL, and are left alone.
- * KEYS: the key, the set of the version's readers, its chunks.  ARGV: the chunks' id, a reader or '', milliseconds.
+ * Defines `pin`, `reader`, and `isPresent`, which says that the version is the key's value.
+ * KEYS: 1 the key, 2 the version's pin, which is the set of its readers, from 3 its chunks.
+ * ARGV: 1 the chunks' id, 2 the reader's id, or '' for the version's writer, 3 how many milliseconds a pin lasts.
  */
 const VERSION = `
+local pin, reader = KEYS[2], ARGV[2]
 local pointer = redis.pcall('LINDEX', KEYS[1], 0)
 local isPresent = type(pointer) == 'string' and string.find(pointer, '"id":"' .. ARGV[1] .. '"', 1, true)`;
 
+/**
+ * Sets or renews a pin. The present version's chunks have no TTL, and are left alone.
+ * KEYS: 1, 2 and from 3 as for VERSION.  ARGV: 1 to 3 likewise.  Reply: nil.
+ */
 export const keepAlive = defineScript(
   'frees',
   VERSION,
-  `if ARGV[2] ~= '' then redis.call('SADD', KEYS[2], ARGV[2]) end
-redis.call('PEXPIRE', KEYS[2], ARGV[3])
-for i = 3, isPresent and 0 or #KEYS do redis.call('PEXPIRE', KEYS[i], ARGV[3], 'GT') end`,
-);
-
-/** The last reader of a replaced version frees it, as does a writer that did not commit its own. */
-export const release = defineScript(
-  'frees',
-  VERSION,
-  `redis.call('SREM', KEYS[2], ARGV[2])
-if #KEYS > 2 and not isPresent and redis.call('EXISTS', KEYS[2]) == 0 then redis.call('UNLINK', unpack(KEYS, 3)) end`,
+  `if reader ~= '' then redis.call('SADD', pin, reader) end
+redis.call('PEXPIRE', pin, ARGV[3])
+if isPresent then return end
+for i = 3, #KEYS do redis.call('PEXPIRE', KEYS[i], ARGV[3], 'GT') end`,
 );
 
 /**
- * Adds a piece to a plain string under construction. It is safe to repeat.
- * KEYS: that string.  ARGV: the offset, the piece, a TTL.  Reply: 1, or 0 if the string has expired.
+ * Ends a pin. The last reader of a replaced version frees it, as does a writer that did not commit its own.
+ * KEYS: 1, 2 and from 3 as for VERSION.  ARGV: 1 to 3 likewise.  Reply: nil.
+ */
+export const release = defineScript(
+  'frees',
+  VERSION,
+  `redis.call('SREM', pin, reader)
+local isUnused = not isPresent and redis.call('EXISTS', pin) == 0
+if isUnused and #KEYS > 2 then redis.call('UNLINK', unpack(KEYS, 3)) end`,
+);
+
+/**
+ * Adds a piece to a chunk that is being written. It is safe to repeat.
+ * KEYS: 1 the chunk.  ARGV: 1 the piece's offset, 2 the piece, 3 the chunk's TTL.  Reply: 1, or 0 if the chunk has expired.
  */
 export const append = defineScript(
   'grows',
-  `local length = redis.call('STRLEN', KEYS[1])
-if length < tonumber(ARGV[1]) then return 0 end
-if length == tonumber(ARGV[1]) then redis.call('APPEND', KEYS[1], ARGV[2]) end
-redis.call('PEXPIRE', KEYS[1], ARGV[3])
+  `local chunk, offset = KEYS[1], tonumber(ARGV[1])
+local length = redis.call('STRLEN', chunk)
+if length < offset then return 0 end
+if length == offset then redis.call('APPEND', chunk, ARGV[2]) end
+redis.call('PEXPIRE', chunk, ARGV[3])
 return 1`,
 );

@@ -3,12 +3,19 @@ import type { Connection } from '../../redis/connection';
 import { escapeGlob } from '../../redis/keyspace';
 import { type NewForm, Rollout } from '../rollout';
 
-/** The parts of a name, with * for those that look like an id, or else for the last. The first always stays. */
+/** Whether a word of a name looks like an id. The first never counts as one. */
+function isId(word: string, at: number): boolean {
+  return at > 0 && /[\d@*]/.test(word);
+}
+
+/**
+ * The words between a name's colons, with * for those that look like an id, or else for the last. The first always
+ * stays. So page:42:html gives page:*:html, and page:home gives page:*.
+ */
 function templateOf(name: string): string[] {
-  const parts = name.split(':');
-  const isId = (part: string, at: number): boolean => at > 0 && /[\d@*]/.test(part);
-  const hasId = parts.some(isId);
-  return parts.map((part, at) => ((hasId ? isId(part, at) : at > 0 && at === parts.length - 1) ? '*' : part));
+  const words = name.split(':');
+  if (words.some(isId)) return words.map((word, at) => (isId(word, at) ? '*' : word));
+  return words.length > 1 ? words.with(-1, '*') : words;
 }
 
 /** For the verdict of a migration that names this one key. */
@@ -32,12 +39,17 @@ export function rolloutOfSiblings(connection: Connection, key: Bytes): Rollout {
   });
 }
 
+/** The template of a key's name, such as page:*, with the client's prefix. */
 export function siblingsName({ prefix }: Connection, key: Bytes): Bytes {
   return (prefix + templateOf(key.slice(prefix.length)).join(':')) as Bytes;
 }
 
+/** A verdict on this very key goes before the one on its siblings. */
 export async function formOfNewString(connection: Connection, key: Bytes): Promise<NewForm> {
-  const own =
-    siblingsName(connection, key) === key ? undefined : await rolloutOfKey(connection, key).storedVerdict();
-  return own === 'new' || own === 'string' ? own : rolloutOfSiblings(connection, key).formToCreate();
+  const isItsOwnTemplate = siblingsName(connection, key) === key;
+  if (!isItsOwnTemplate) {
+    const own = await rolloutOfKey(connection, key).storedVerdict();
+    if (own === 'new' || own === 'string') return own;
+  }
+  return rolloutOfSiblings(connection, key).formToCreate();
 }

@@ -1,43 +1,46 @@
-import { randomBytes } from 'node:crypto';
 import { invalidArgument } from '../../arguments';
-import { hasCode, KeyshardError, messageOf } from '../../errors';
-import { FORMATS } from '../../layout/formats';
-import { CHUNKS_POINTER, imitatesMark } from '../../layout/kinds';
+import { hasCode, messageOf } from '../../errors';
+import { CHUNKS_POINTER } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
 import { exactlyOnce } from '../../layout/once';
 import { collectorOf, listerOf } from '../../protocol/collector/collector';
 import { deadlineIn, type Subject } from '../../protocol/collector/entries';
-import { type Bytes, NO_BYTES, toBytes } from '../../redis/bytes';
+import { type Bytes, NO_BYTES } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
-import { isConnectionFailure } from '../../redis/failures';
+import { isConnectionFailure, isReplyError } from '../../redis/failures';
 import { quoted } from '../../redis/quoting';
 import type { Script } from '../../redis/script';
 import {
-  CHUNK_BYTES,
   chunkGone,
   chunkKey,
   type Chunks,
   chunksIn,
+  freshId,
+  IN_REDIS_FORMAT,
+  newChunksGone,
   pointerTo,
   type ValuePlace,
 } from './chunks';
-import { inPieces, type Source } from './pieces';
+import type { Source } from './pieces';
 import { Pin } from './pin';
 import { readChunks, readParts } from './reading';
 import * as scripts from './scripts';
-import { DIGEST_LENGTH, PART_BYTES, StoredParts, type Sweep, type ValueStore } from './stored-parts';
+import { Staging } from './staging';
+import { GONE, NO_TTL, StoredParts, type Sweep, type ValueStore } from './stored-parts';
 
 export const DEFAULT_GRACE_MS = 60_000;
 
-/** Its kind in the index. */
+/** A chunked string's kind in the collector's index. */
 export const CHUNKED_STRING = 'string';
 
+/** What is at a string's key, at one instant. */
 export interface StringState {
   readonly form: 'none' | 'plain' | 'chunked';
   /** The key's chunks; if it is not chunked, those that it has left behind. */
   readonly chunks?: Chunks;
   readonly size: number;
+  /** Only if it was asked for. */
   readonly plainValue?: Bytes;
   /** A migration is making it plain, and a write does that job too. */
   readonly isMerging: boolean;
@@ -47,9 +50,19 @@ export interface StringState {
   readonly chunksExpire?: boolean;
   /** The key's own, in epoch milliseconds. */
   readonly deadline: number | null;
-  /** What a commit compares. */
-  readonly expected: Arg[];
+  /** The form and the registry as the script gave them. A commit goes ahead only if they are still the same. */
+  readonly expected: [form: Bytes, registered: Bytes];
 }
+
+type StateReply = [
+  form: Bytes,
+  registered: Bytes | null,
+  isMerging?: number,
+  length?: number | null,
+  value?: Bytes | null,
+  chunksExpire?: number | null,
+  deadline?: Bytes,
+];
 
 /** New data that is in Redis under a short TTL, and not yet the key's value. */
 export interface Staged {
@@ -64,14 +77,11 @@ export interface PinnedVersion {
   release(): void;
 }
 
-/** Only a value in a store needs format 2, so older clients go on reading the others. */
-const IN_REDIS_FORMAT = 1;
+/** The reader's id that the writer of a version gives when it pins it. */
+const NO_READER = '';
 
+/** The stores that have had their one warning. */
 const warned = new WeakSet<ValueStore>();
-
-function freshId(): string {
-  return randomBytes(8).toString('hex');
-}
 
 /** The keys of one big string. They share a slot, so that a new version replaces the old in one step. */
 export class StoredString {
@@ -92,6 +102,12 @@ export class StoredString {
     return quoted(this.key);
   }
 
+  /** Its entry in the collector's index. */
+  get subject(): Subject {
+    return { kind: CHUNKED_STRING, key: this.key };
+  }
+
+  /** The key with a copy of the pointer, by which the chunks are found once the user's key is gone. */
   get registry(): Bytes {
     return this.names.companion('chunks');
   }
@@ -100,10 +116,10 @@ export class StoredString {
     return Array.from({ length: count }, (_, index) => chunkKey(this.names, id, index));
   }
 
-  async readState(withPlainValue = false): Promise<StringState> {
-    const [form, registered, isMerging, length, value, chunksExpire, deadline = -1] = await this.run<
-      [Bytes, Bytes | null, number?, (number | null)?, (Bytes | null)?, (number | null)?, Bytes?]
-    >(scripts.readState, [this.mergingFlag, this.names.companion('counter')], [Number(withPlainValue)]);
+  async readState({ withPlainValue = false } = {}): Promise<StringState> {
+    const keys = [this.mergingFlag, this.names.companion('counter')];
+    const reply = await this.run<StateReply>(scripts.readState, keys, [Number(withPlainValue)]);
+    const [form, registered, isMerging, length, value, chunksExpire, deadline = NO_TTL] = reply;
     const isChunked = form.startsWith(CHUNKS_POINTER);
     const pointer = isChunked ? form : registered;
     const chunks = pointer === null ? undefined : chunksIn(pointer, this.label);
@@ -111,7 +127,7 @@ export class StoredString {
       chunks,
       isMerging: Number(isMerging) === 1,
       deadline: deadlineIn(deadline),
-      expected: [form, registered ?? NO_BYTES],
+      expected: [form, registered ?? NO_BYTES] satisfies StringState['expected'],
     };
     if (isChunked) {
       return { ...common, form: 'chunked', size: chunks!.size, chunksExpire: Boolean(chunksExpire) };
@@ -125,11 +141,14 @@ export class StoredString {
     };
   }
 
-  /** For a chunked value that is in use. It sends nothing unless the key's TTL is news, or its chunks have one. */
-  async bringIntoStep({ chunks, expected, deadline, chunksExpire }: StringState): Promise<void> {
+  /**
+   * For a chunked value that is in use: tells the collector's index its deadline, and takes an earlier release's TTL off
+   * its chunks. Usually neither is needed, and nothing is sent.
+   */
+  async bringIntoStep({ chunks, expected: [pointer], deadline, chunksExpire }: StringState): Promise<void> {
     const listing = listerOf(this.connection).noteAlive(this.subject, { life: '', deadline });
     if (listing) await Promise.all([listing, this.parts?.lookAtSoon(chunks!.id, chunks!.parts ?? 0)]);
-    if (chunksExpire) await this.run(scripts.keepChunks, this.chunkKeys(chunks!), [expected[0]!]);
+    if (chunksExpire) await this.run(scripts.keepChunks, this.chunkKeys(chunks!), [pointer]);
   }
 
   /** Rejects with VERSION_GONE if the present version lacks a chunk. */
@@ -137,12 +156,13 @@ export class StoredString {
     const { form, chunks } = await this.readState();
     if (form !== 'chunked') return;
     const found = await this.connection.send<number>(this.names.slot, 'EXISTS', this.chunkKeys(chunks!));
-    if (found < chunks!.count && (await this.readState()).chunks?.id === chunks!.id) {
-      throw chunkGone(this.key);
-    }
+    if (found >= chunks!.count) return;
+    // The version may just have been replaced.
+    const now = await this.readState();
+    if (now.chunks?.id === chunks!.id) throw chunkGone(this.key);
   }
 
-  /** Rejects with VERSION_GONE if a chunk is missing. */
+  /** The bytes of a version. Rejects with VERSION_GONE if a chunk is missing. */
   read(chunks: Chunks, pin?: Pin): AsyncGenerator<Buffer> {
     const { connection, names } = this;
     return chunks.parts === undefined
@@ -153,23 +173,23 @@ export class StoredString {
   /** Removes from the store what is no longer any key's value, and resolves to the number of parts. */
   async sweepStore(buckets: Bytes[], terms: Partial<Sweep> = {}): Promise<number> {
     const { connection, graceMs } = this;
-    const leftMs = async (key: Bytes, id: string): Promise<number> => {
-      const owner = new StoredString(connection, key);
-      await owner.sweep(await owner.readState());
-      const ofChunk = Number(await connection.call('PTTL', chunkKey(owner.names, id, 0)));
-      if (ofChunk !== -1) return ofChunk;
-      // It is the present version, which lasts as long as its key. If that has just ended, the next sweep is due at once.
-      const ofKey = Number(await connection.call('PTTL', key));
-      return ofKey === -2 ? 0 : ofKey;
-    };
+    const leftMs = (key: Bytes, id: string): Promise<number> =>
+      new StoredString(connection, key).timeLeftOf(id);
+    // One more sweep, when the grace is over, removes the parts that this one finds gone.
     let again: NodeJS.Timeout | undefined;
     const onGone = (): void => {
-      again ??= setTimeout(() => void this.sweepUnasked(buckets), graceMs + 10).unref();
+      if (again) return;
+      again = setTimeout(() => {
+        void this.sweepUnasked(buckets);
+      }, graceMs + 10).unref();
     };
     return this.requireParts().sweep(buckets, { leftMs, graceMs, onGone, ...terms });
   }
 
-  /** It never rejects: what it misses, a later sweep finds. A store that removes nothing would fill up unseen, though. */
+  /**
+   * A sweep that no caller asked for. It never rejects, since a later sweep finds what it misses. But a store that
+   * cannot delete would fill up unseen, so that gives a warning.
+   */
   async sweepUnasked(buckets: Bytes[]): Promise<void> {
     await this.sweepStore(buckets).catch((error: unknown) => {
       if (!hasCode(error, 'STORE_FAILED') || warned.has(this.store!)) return;
@@ -180,135 +200,155 @@ export class StoredString {
     });
   }
 
-  async pinForReading(chunks: Chunks): Promise<PinnedVersion> {
-    const [{ id, count }, reader] = [chunks, freshId()];
-    const pin = new Pin(() => this.onVersion(scripts.keepAlive, id, count, reader), this.graceMs);
-    await pin.hold();
+  /** Undefined on a replica, since a pin is a write. */
+  async pinForReading(chunks: Chunks): Promise<PinnedVersion | undefined> {
+    const { id, count } = chunks;
+    const reader = freshId();
+    const pin = new Pin(() => this.runOnVersion(scripts.keepAlive, id, count, reader), this.graceMs);
+    try {
+      await pin.keepAlive();
+    } catch (error) {
+      pin.drop();
+      if (isReplyError(error, 'READONLY')) return undefined;
+      throw error;
+    }
     return {
       pieces: () => this.read(chunks, pin),
       release: () => {
         pin.drop();
-        this.onVersion(scripts.release, id, count, reader)
-          .then(() => this.review(chunks))
+        this.runOnVersion(scripts.release, id, count, reader)
+          .then(() => this.sweepPartsOf(chunks))
           .catch(() => undefined);
       },
     };
   }
 
-  /** Writes `source` beside the value, in that place. If `use` does not commit it, it goes. */
+  /**
+   * Writes `source` beside the value, in that place, and passes it to `use`. Unless `use` commits it, it is removed again.
+   * It is a new version, or else the same `version` in other chunks.
+   */
   async stage<Result>(
     source: Source,
     place: ValuePlace,
     version: string | undefined,
     use: (staged: Staged) => Promise<Result>,
   ): Promise<Result> {
-    const id = freshId();
-    const [isPlain, parts] = [place === 'plain', place === 'store' ? this.requireParts() : undefined];
-    let [count, size, partCount] = [0, 0, 0];
+    const parts = place === 'store' ? this.requireParts() : undefined;
+    const staging = new Staging(this.connection, this.names, this.graceMs);
+    const renew = (): Promise<unknown> =>
+      this.runOnVersion(scripts.keepAlive, staging.id, staging.chunkCount, NO_READER);
+    const pin = new Pin(renew, this.graceMs);
     let staged: Staged | undefined;
-    let canAnswer = true;
-    const pin = new Pin(() => this.onVersion(scripts.keepAlive, id, count, ''), this.graceMs);
-    const append = async (chunk: number, offset: number, piece: Bytes): Promise<void> => {
-      count = chunk + 1;
-      const keys = [chunkKey(this.names, id, chunk)];
-      const reply = await collectorOf(this.connection).withRoom(() =>
-        this.connection.run(scripts.append, this.names.slot, keys, [offset, piece, this.graceMs]),
-      );
-      if (Number(reply) === 0) throw this.expired();
-    };
+    let isRedisReachable = true;
     try {
-      // With a first byte, a chunk that has expired cannot come back. A sweep may have gone by its absence.
-      if (parts) await append(0, 0, ' ' as Bytes);
-      for await (const piece of inPieces(source, parts ? PART_BYTES : CHUNK_BYTES, this.label)) {
-        if (isPlain && size === 0 && imitatesMark(toBytes(piece), 'string')) {
-          throw new KeyshardError(
-            'INVALID_VALUE',
-            `Nothing was written to ${this.label}: the value would pass for a fence.`,
-          );
-        }
-        await pin.hold();
-        if (parts) {
-          // An empty value needs no part.
-          if (piece.length === 0) break;
-          const index = partCount++;
-          const digest = await pin.during(parts.put(id, index, piece));
-          await append(0, 1 + index * DIGEST_LENGTH, digest);
-        } else await append(isPlain ? 0 : count, isPlain ? size : 0, toBytes(piece));
-        size += piece.length;
-      }
-      const chunkBytes = isPlain ? size : CHUNK_BYTES;
-      const common = { id, version: version ?? id, size, chunkBytes, count };
-      const chunks = parts
-        ? { format: FORMATS.string, ...common, parts: partCount }
-        : { format: IN_REDIS_FORMAT, ...common };
-      return await use((staged = { chunks, place, isCommitted: false }));
+      let chunks: Chunks;
+      if (parts) chunks = await staging.writeToStore(parts, source, pin, version);
+      else if (place === 'plain') chunks = await staging.writePlain(source, pin, version);
+      else chunks = await staging.writeChunks(source, pin, version);
+      staged = { chunks, place, isCommitted: false };
+      return await use(staged);
     } catch (error) {
-      canAnswer = !isConnectionFailure(error);
+      isRedisReachable = !isConnectionFailure(error);
       throw error;
     } finally {
       pin.drop();
-      // Left to expire, they could keep the server full for that long.
-      const freeing = Promise.resolve(staged?.isCommitted || this.onVersion(scripts.release, id, count, ''))
-        .then(() => this.review({ id, parts: partCount }))
-        .catch(() => undefined);
-      if (canAnswer) await freeing;
+      const tidying = this.tidyUpAfter(staging, staged).catch(() => undefined);
+      if (isRedisReachable) await tidying;
     }
   }
 
-  /** Makes `next` the value. False if the key has changed since `look`. */
-  async commit(
-    { chunks, expected, deadline }: StringState,
-    next: Staged | 'NOTHING' | 'SWEEP',
-    ttl?: number | 'KEEP',
-  ): Promise<boolean> {
-    const { connection, names } = this;
-    const old = chunks ? this.chunkKeys(chunks) : [];
-    const [keys, outcome]: [Bytes[], Arg] =
-      typeof next === 'string'
-        ? [[], next]
-        : [this.chunkKeys(next.chunks), next.place === 'plain' ? 'PLAIN' : pointerTo(next.chunks)];
-    if (typeof next !== 'string' && next.place !== 'plain') {
-      await this.listAsNew(ttl === 'KEEP' ? deadline : this.deadlineAfter(ttl));
-    }
-    const reply = await exactlyOnce(connection, names, names.slot, 'until answered', (run) =>
-      run<number>(
-        scripts.commit,
-        [this.key, this.registry, this.pinKey(chunks?.id ?? 'none'), ...old, ...keys],
-        [...expected, old.length, ttl ?? '', outcome],
-      ),
-    );
-    if (reply < 0) throw this.expired();
-    if (typeof next !== 'string') next.isCommitted = reply > 0;
-    if (reply > 0 && chunks && next === 'NOTHING') await listerOf(connection).noteGone(this.subject);
-    if (reply > 0 && chunks) await this.review(chunks).catch(() => undefined);
-    return reply > 0;
+  /** Makes staged data the value, and frees the old one. False if the key has changed since `state` was read. */
+  async commit(state: StringState, staged: Staged, ttl: number | 'KEEP' | undefined): Promise<boolean> {
+    const isPlain = staged.place === 'plain';
+    if (!isPlain) await this.listAsNew(ttl === 'KEEP' ? state.deadline : this.deadlineAfter(ttl));
+    const outcome = isPlain ? 'PLAIN' : pointerTo(staged.chunks);
+    staged.isCommitted = await this.runCommit(state, outcome, this.chunkKeys(staged.chunks), ttl);
+    if (staged.isCommitted) await this.afterReplacing(state);
+    return staged.isCommitted;
+  }
+
+  /** Deletes the key and its chunks. False if the key has changed since `state` was read. */
+  async delete(state: StringState): Promise<boolean> {
+    if (!(await this.runCommit(state, 'NOTHING'))) return false;
+    if (state.chunks) await listerOf(this.connection).noteGone(this.subject);
+    await this.afterReplacing(state);
+    return true;
   }
 
   /** Frees the chunks that an expiry, or a raw DEL or SET, has left behind. Resolves to whether it did. */
   async sweep(state: StringState): Promise<boolean> {
-    return state.form !== 'chunked' && state.chunks !== undefined && this.commit(state, 'SWEEP');
+    if (state.form === 'chunked' || !state.chunks) return false;
+    if (!(await this.runCommit(state, 'SWEEP'))) return false;
+    await this.afterReplacing(state);
+    return true;
   }
 
-  async setMerging(isMerging: boolean): Promise<void> {
-    const { connection, mergingFlag, graceMs } = this;
-    await (isMerging
-      ? connection.call('SET', mergingFlag, '', 'PX', graceMs)
-      : connection.call('DEL', mergingFlag));
+  /** Makes wrappers write a plain string, for up to `graceMs`. */
+  async startMerging(): Promise<void> {
+    await this.connection.call('SET', this.mergingFlag, '', 'PX', this.graceMs);
   }
 
+  async stopMerging(): Promise<void> {
+    await this.connection.call('DEL', this.mergingFlag);
+  }
+
+  /** Makes a plain string the single chunk of a version, without copying it. It does nothing to any other key. */
   async adopt(): Promise<void> {
     const id = freshId();
-    await this.listAsNew(deadlineIn(await this.connection.call('PEXPIRETIME', this.key)));
-    await this.run(
-      scripts.adopt,
-      [chunkKey(this.names, id, 0)],
-      [pointerTo({ format: IN_REDIS_FORMAT, id, version: id, size: 'SIZE', chunkBytes: 'SIZE', count: 1 })],
-    );
+    const deadline = deadlineIn(await this.connection.call('PEXPIRETIME', this.key));
+    await this.listAsNew(deadline);
+    // The script fills in the size.
+    const chunks = { format: IN_REDIS_FORMAT, id, version: id, size: 'SIZE', chunkBytes: 'SIZE', count: 1 };
+    await this.run(scripts.adopt, [chunkKey(this.names, id, 0)], [pointerTo(chunks)]);
   }
 
-  /** Its entry in the index. */
-  get subject(): Subject {
-    return { kind: CHUNKED_STRING, key: this.key };
+  /** See the `commit` script for the outcomes. False if the key has changed since the state was read. */
+  private async runCommit(
+    { chunks, expected }: StringState,
+    outcome: Arg,
+    newKeys: Bytes[] = [],
+    ttl?: number | 'KEEP',
+  ): Promise<boolean> {
+    const { connection, names } = this;
+    const oldKeys = chunks ? this.chunkKeys(chunks) : [];
+    const keys = [this.key, this.registry, this.pinKey(chunks?.id ?? 'none'), ...oldKeys, ...newKeys];
+    const args: Arg[] = [...expected, oldKeys.length, ttl ?? '', outcome];
+    const reply = await exactlyOnce(connection, names, names.slot, 'until answered', (run) =>
+      run<number>(scripts.commit, keys, args),
+    );
+    if (reply < 0) throw newChunksGone(this.key);
+    return reply > 0;
+  }
+
+  /** The commit has been applied, so a failure here is left to a later sweep. */
+  private async afterReplacing({ chunks }: StringState): Promise<void> {
+    if (chunks) await this.sweepPartsOf(chunks).catch(() => undefined);
+  }
+
+  /** Chunks that were not committed would expire by themselves, but until then they could keep the server full. */
+  private async tidyUpAfter(
+    { id, chunkCount, partCount }: Staging,
+    staged: Staged | undefined,
+  ): Promise<void> {
+    if (!staged?.isCommitted) await this.runOnVersion(scripts.release, id, chunkCount, NO_READER);
+    await this.sweepPartsOf({ id, parts: partCount });
+  }
+
+  /** Has a sweep look at a version's parts in the store, after it has been stored, replaced or given up. */
+  private async sweepPartsOf({ id, parts = 0 }: Pick<Chunks, 'id' | 'parts'>): Promise<void> {
+    if (parts === 0 || !this.parts) return;
+    await this.parts.lookAtSoon(id, parts);
+    await this.sweepUnasked([this.parts.ownBucket]);
+  }
+
+  /** How long a version has left, as PTTL would say it. */
+  private async timeLeftOf(id: string): Promise<number> {
+    await this.sweep(await this.readState());
+    const ofChunk = Number(await this.connection.call('PTTL', chunkKey(this.names, id, 0)));
+    if (ofChunk !== NO_TTL) return ofChunk;
+    // It is the present version, which lasts as long as its key. If that has just ended, the next sweep is due at once.
+    const ofKey = Number(await this.connection.call('PTTL', this.key));
+    return ofKey === GONE ? 0 : ofKey;
   }
 
   private deadlineAfter(ttlMs: number | undefined): number | null {
@@ -324,33 +364,21 @@ export class StoredString {
     throw invalidArgument(`${this.label} keeps its bytes in a store. Pass that \`store\`.`);
   }
 
-  /** After a version has been stored, replaced or given up. */
-  private async review({ id, parts = 0 }: Pick<Chunks, 'id' | 'parts'>): Promise<void> {
-    if (parts === 0 || !this.parts) return;
-    await this.parts.lookAtSoon(id, parts);
-    await this.sweepUnasked([this.parts.ownBucket]);
-  }
-
   private get mergingFlag(): Bytes {
     return this.names.companion('merging');
-  }
-
-  private onVersion(script: Script, id: string, count: number, reader: string): Promise<unknown> {
-    const keys = [this.key, this.pinKey(id), ...this.chunkKeys({ id, count })];
-    return this.connection.run(script, this.names.slot, keys, [id as Bytes, reader as Bytes, this.graceMs]);
   }
 
   private pinKey(id: string): Bytes {
     return this.names.companion(`pin.${id}`);
   }
 
-  private expired(): KeyshardError {
-    return new KeyshardError(
-      'VERSION_GONE',
-      `Nothing was written to ${this.label}: its new chunks expired or were evicted first. Write it again.`,
-    );
+  /** Runs `keepAlive` or `release` on a version that has `count` chunks. */
+  private runOnVersion(script: Script, id: string, count: number, reader: string): Promise<unknown> {
+    const keys = [this.key, this.pinKey(id), ...this.chunkKeys({ id, count })];
+    return this.connection.run(script, this.names.slot, keys, [id as Bytes, reader as Bytes, this.graceMs]);
   }
 
+  /** Runs a script whose keys are the user's key, the registry and these. */
   private run<Reply>(script: Script, keys: Bytes[], args: Arg[]): Promise<Reply> {
     return this.connection.run(script, this.names.slot, [this.key, this.registry, ...keys], args);
   }
