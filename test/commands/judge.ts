@@ -9,6 +9,8 @@ const LOOKUP: Record<string, string> = {
   SRANDMEMBER: 'SISMEMBER',
   ZRANDMEMBER: 'ZSCORE',
 };
+/** The oracle gets each call later than the server under test does. */
+const CLOCK_DOUBT_MS = 30_000;
 const READ_ALL: Record<string, string[]> = {
   hash: ['HGETALL'],
   set: ['SMEMBERS'],
@@ -54,6 +56,14 @@ export async function scanToTheEnd(send: (line: CommandLine) => Promise<any>, li
   }
 }
 
+/** With GT, the TTL that a key was last given is greater only if a millisecond has passed since. */
+async function hangsOnTheClock(oracle: Redis, [name, key, time, ...flags]: CommandLine) {
+  const unitMs = { EXPIRE: 1000, PEXPIRE: 1 }[name];
+  if (!unitMs || !flags.some((flag) => flag.toUpperCase() === 'GT')) return false;
+  const leftMs = Number(await oracle.pttl(key!));
+  return leftMs > 0 && Math.abs(Number(time) * unitMs - leftMs) < CLOCK_DOUBT_MS;
+}
+
 /** `oracle` speaks RESP2, with `stringNumbers`. */
 export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSettledResult<any>) {
   const [name, key] = line as [string, string];
@@ -73,6 +83,7 @@ export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSe
     (outcome.reason.code ?? outcome.reason.message).includes('MOVE_IN_PROGRESS')
   )
     return;
+  const mayGoEitherWay = await hangsOnTheClock(oracle, line);
   const [due] = await Promise.allSettled([scanToTheEnd(raw, line)]);
   if (due.status === 'rejected' || outcome.status === 'rejected') {
     const [expected, actual] = [due, outcome].map((one) =>
@@ -87,6 +98,7 @@ export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSe
       `${context}, not ${expected}`,
     );
   }
+  if (mayGoEitherWay) return assert.match(String(outcome.value), /^[01]$/, context);
   if (name in LOOKUP) {
     const [drawn, dueDrawn] = [outcome.value, due.value].map((reply) => [reply ?? []].flat()) as [
       any[],
@@ -109,7 +121,7 @@ export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSe
   }
   if (/TTL$|TIME$/.test(name) && Number(due.value) > 0)
     return assert.ok(
-      Math.abs(outcome.value - due.value) < (name.startsWith('P') ? 30_000 : 30),
+      Math.abs(outcome.value - due.value) < CLOCK_DOUBT_MS / (name.startsWith('P') ? 1 : 1000),
       `${context}, not ${due.value}`,
     );
   assert.deepEqual(

@@ -56,8 +56,9 @@ export class TransactionJudge {
     const { name, code, message, stack } = result.reason;
     const context = `${JSON.stringify(lines)}, of which ${[...sharded.keys()].join()} may be sharded, gave ${stack}`;
     assert.equal(name, 'ReplyError', context);
+    // The key may be plain again, because of the fault that `isRefusedByOldLayout` describes.
     const isForArguments =
-      this.inspector.isCluster && sharded.size > 0 && (await this.errorsInArguments(lines)).includes(message);
+      this.inspector.isCluster && (await this.errorsInArguments(lines)).includes(message);
     if (!isForArguments) {
       const isExcused = this.inspector.isCluster && isRefusedByOldLayout(lines, sharded, message);
       assert.ok(!isDue || isExcused, `The manual allows this transaction. ${context}`);
