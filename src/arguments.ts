@@ -13,6 +13,7 @@ export function invalidArgument(message: string): KeyshardError {
   return new KeyshardError('INVALID_ARGUMENT', message);
 }
 
+/** Checks that the argument or option `name` is an integer from `min` to `max`. */
 export function wholeNumber(
   name: string,
   value: unknown,
@@ -32,14 +33,26 @@ export function integer(name: string, value: unknown): number {
   throw invalidArgument(`${name} must be an integer, not ${describe(value)}.`);
 }
 
-/** The options that are true or false wherever they occur. The text 'false' would count as true. */
-const SWITCHES = new Set(
-  'acceptEdits allDatabases replicas allowDirectCalls allowStalls assumeNoEviction batches cache fresh fromIndex ignoreReplicas js purge skipIrreversible unique'.split(
-    ' ',
-  ),
-);
+/** The options that must be true or false wherever they occur. Unchecked, the text 'false' would count as true. */
+const SWITCHES = new Set([
+  'acceptEdits',
+  'allDatabases',
+  'allowDirectCalls',
+  'allowStalls',
+  'assumeNoEviction',
+  'batches',
+  'cache',
+  'fresh',
+  'fromIndex',
+  'ignoreReplicas',
+  'js',
+  'purge',
+  'replicas',
+  'skipIrreversible',
+  'unique',
+]);
 
-/** A misspelt option would otherwise be ignored in silence. */
+/** Refuses any option that is not `known`, since a misspelt one would otherwise be ignored in silence. */
 export function onlyKnownOptions(owner: string, options: object, known: readonly string[]): void {
   if (typeof options !== 'object' || options === null) {
     throw invalidArgument(`${owner} takes an object of options, not ${describe(options)}.`);
@@ -55,13 +68,13 @@ export function onlyKnownOptions(owner: string, options: object, known: readonly
   }
 }
 
-/** A string would pass for a list of its characters. */
+/** Checks that `value` is an array. Unchecked, a string would pass for a list of its characters. */
 export function list<Item>(name: string, value: readonly Item[]): readonly Item[] {
   if (Array.isArray(value)) return value as Item[];
   throw invalidArgument(`${name} must be an array, not ${describe(value)}.`);
 }
 
-/** ioredis takes a list either spread or as one array. */
+/** The items of a list that was given either as separate arguments or as one array, as ioredis allows. */
 export function listFrom(call: string, args: readonly unknown[]): readonly unknown[] {
   if (args.length === 0) throw invalidArgument(`${call.toLowerCase()} needs at least one argument.`);
   return args.length === 1 && Array.isArray(args[0]) ? (args[0] as unknown[]) : args;

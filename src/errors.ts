@@ -45,14 +45,17 @@ export class KeyshardError extends Error {
   }
 }
 
-/** The failure of a pop, with the `count` elements that it had already removed. Logging it shows none of them. */
+/**
+ * Adds to the error of a failed pop the `count` elements that it had already removed, so that they are not lost.
+ * The property is not enumerable, so logging the error shows none of them.
+ */
 export function withPopped(error: unknown, popped: unknown[], count = popped.length): unknown {
   if (count === 0) return error;
   const code = error instanceof KeyshardError ? error.code : 'REDIS_ERROR';
   const message = `${messageOf(error)} The pop had already removed ${count}; they are in this error's \`popped\`.`;
-  return Object.defineProperty(new KeyshardError(code, message, { cause: error }), 'popped', {
-    value: popped,
-  });
+  const failure = new KeyshardError(code, message, { cause: error });
+  Object.defineProperty(failure, 'popped', { value: popped });
+  return failure;
 }
 
 export function hasCode(error: unknown, ...codes: ErrorCode[]): boolean {

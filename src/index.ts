@@ -51,6 +51,7 @@ export type { HotKey, HotOptions, HotReport } from './inspect/hot';
 export type { ScanOptions } from './inspect/scan';
 export type { KeyRow, ScanReport } from './inspect/scan-report';
 
+// The operator's tools. Their code is loaded when one of them is first used.
 export const abortMove = lazyTool('abortMove');
 export const Bench = lazyTool('Bench');
 export type Bench = tools.Bench;

@@ -1,6 +1,10 @@
 const MAX_REMEMBERED = 1000;
+const MAX_NAME_LENGTH = 100;
 
-/** For functions of a command's name. Clients may send any number of names, so not all are remembered. */
+/**
+ * Remembers the results of a function of a command's name. A client may send any number of made-up names, so only
+ * the first short ones are remembered.
+ */
 export function memoized<Name extends string, Result>(
   compute: (name: Name) => Result,
 ): (name: Name) => Result {
@@ -9,7 +13,7 @@ export function memoized<Name extends string, Result>(
     let result = known.get(name);
     if (result === undefined) {
       result = compute(name);
-      if (known.size < MAX_REMEMBERED && name.length < 100) known.set(name, result);
+      if (known.size < MAX_REMEMBERED && name.length < MAX_NAME_LENGTH) known.set(name, result);
     }
     return result;
   };

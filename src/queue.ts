@@ -1,4 +1,4 @@
-/** First in, first out, through the items' own `next`. An array's `shift` is slow once it is long. */
+/** A first-in, first-out queue, linked through each item's own `next`. A long array's `shift` would be slow. */
 export class Queue<Item extends { next?: Item | undefined }> {
   first: Item | undefined = undefined;
   private last: Item | undefined = undefined;

@@ -9,38 +9,39 @@ import type { CollectionType } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
-import type { Staged } from './staging';
+import type { Piece } from '../redis/script';
 
-/** As in RESP2, with scores as text. An integer is a bigint only where a number would round it. */
+/** A command's reply as in RESP2, with scores as text. An integer is a bigint only where a number would round it. */
 export type Reply = Bytes | number | bigint | null | Reply[];
 
-/** What a reply holds, which is also what decides its form in RESP3. */
+/** What a reply consists of. The same reply takes different forms in RESP2 and RESP3, and this decides them. */
 export type Shape =
   | 'status'
   | 'integer'
   | 'integers'
   | 'text'
   | 'texts'
-  | 'members'
-  | 'map'
-  | 'pairs'
+  | 'members' // texts that RESP3 gives as a set, as from SMEMBERS
+  | 'map' // field, value, field, value, as from HGETALL
+  | 'pairs' // the same, but a field may repeat, as from HRANDFIELD WITHVALUES
   | 'score'
   | 'scores'
-  | 'scored'
-  | 'oneScored'
-  | 'rankAndScore'
-  | 'poppedFrom'
-  | 'page';
+  | 'scored' // member, score, member, score, as from ZRANGE WITHSCORES
+  | 'oneScored' // one member and its score, or nothing, as from ZPOPMIN without a count
+  | 'rankAndScore' // as from ZRANK WITHSCORE
+  | 'poppedFrom' // a key and a list of [member, score], as from ZMPOP
+  | 'page'; // a cursor and a list of elements, as from HSCAN
 
 /** Who is calling, and on what terms. */
 export interface Caller {
   readonly connection: Connection;
+  /** Throws if a reply has more elements or bytes than this caller accepts. */
   readonly limit: ReadLimit;
-  /** The only type that commands on keys of any type may touch. */
+  /** A typed wrapper sets this, so that commands such as DEL and EXPIRE refuse a key of another type. */
   readonly onlyType?: CollectionType;
   /** How long a rename waits for a move to end. */
   readonly moveWaitMs: number;
-  /** For a key that should be created sharded. */
+  /** How to create `key` if it does not exist. Undefined if it is to start as a plain key. */
   creationFor(key: Bytes): Creation | undefined;
 }
 
@@ -53,22 +54,34 @@ export interface Call {
   readonly staging?: Staging;
 }
 
-/** Whether a TTL command runs, which hangs on what the key holds when its turn in the transaction comes. */
+/**
+ * Whether a TTL command inside a transaction takes effect. Redis ignores one on a key that does not exist, and the
+ * commands before it may have emptied or created the key, so the answer can depend on whether the shards are empty.
+ */
 export type When = 'always' | 'never' | 'if empty' | 'unless empty';
 
 /** A way to run a call on a sharded key inside a transaction. */
 export interface Staging {
+  /** The fields that the call reads or writes. */
   readonly fields: readonly Bytes[];
   stage(whereabouts: Whereabouts, when: When): Promise<Staged>;
+}
+
+/** A call that has been translated into commands that can go inside a MULTI. */
+export interface Staged {
+  readonly pieces: readonly Piece[];
+  /** Makes the call's reply from the pieces' replies, once the transaction has run. */
+  finish(replies: Reply[]): Promise<Reply>;
 }
 
 /** A way to run a call on one key by commands that are all sent at once, so that later calls need not wait. */
 export interface Direct {
   readonly key: LiveKey;
-  /** It removes elements. */
+  /** The call removes elements, so it may leave the key empty. */
   readonly mayEmpty?: boolean;
+  /** Whether `send` can serve a key in this state. If not, the call needs its `run`. */
   worksAt(whereabouts: Whereabouts): boolean;
-  /** After a refusal it is called again. */
+  /** Resolves to the reply as the client gave it. If the layout proves stale, it is called again with a fresh one. */
   send(whereabouts: Whereabouts): Promise<unknown>;
 }
 
@@ -79,7 +92,7 @@ export interface Command {
   readonly effect: Effect;
   /** Where its keys are among `args`. By default the first is the only one. */
   readonly keys?: (args: readonly Bytes[]) => number[];
-  /** It throws Redis's own error for arguments that Redis would refuse. */
+  /** Checks the arguments and sends nothing. It throws Redis's own error for those that Redis would refuse. */
   prepare(args: Bytes[], caller: Caller, name: Keyword): Call;
 }
 
@@ -89,7 +102,10 @@ export function collectionAt(caller: Caller, key: Bytes, type: CollectionType): 
   return new Collection(caller.connection, key, type, caller.creationFor(key));
 }
 
-/** For a command that takes a bounded time on a plain key, which then gets it as it is. */
+/**
+ * Sends the command itself if the key is plain. It suits only commands that take a bounded time however big the key
+ * is. `check` may throw to refuse the reply.
+ */
 export function nativeOnPlain(
   key: LiveKey,
   name: Keyword,
@@ -101,12 +117,16 @@ export function nativeOnPlain(
     worksAt: (whereabouts) => whereabouts === null,
     send() {
       const request = key.connection.send(key.slot, name, args);
-      return check ? request.then((reply) => (check(reply), reply)) : request;
+      if (!check) return request;
+      return request.then((reply) => {
+        check(reply);
+        return reply;
+      });
     },
   };
 }
 
-/** Holds a native reply to the caller's limits. */
+/** Makes a check that throws if a list reply is over the caller's limits. Each element takes `width` items of it. */
 export function withinLimit({ limit }: Caller, width: number): (reply: unknown) => void {
   return (reply) => {
     const items = width === 2 ? flatPairs(reply) : (reply as Bytes[]);

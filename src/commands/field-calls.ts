@@ -19,19 +19,17 @@ import {
 import { normalized } from './replies';
 import { fieldStaging } from './staging';
 
+// Calls that name the fields they work on, such as HGET, SADD and ZADD. Each field goes to its own shard.
+
 /** A command on one field. `fieldAt` is where that is among the arguments. */
 export function onField(type: CollectionType, arity: number, shape: Shape, use: Use, fieldAt = 1): Command {
   return {
     arity,
     effect: effectOf(use),
-    prepare: (args, caller, name) =>
-      new FieldCall(
-        collectionAt(caller, args[0]!, type),
-        fieldCommand(name, use),
-        shape,
-        args[fieldAt]!,
-        args.slice(1),
-      ),
+    prepare(args, caller, name) {
+      const key = collectionAt(caller, args[0]!, type);
+      return new FieldCall(key, fieldCommand(name, use), shape, args[fieldAt]!, args.slice(1));
+    },
   };
 }
 
@@ -45,18 +43,19 @@ export function onEachField(
     arity: -3,
     effect: effectOf(use),
     prepare(args, caller, name) {
-      const [collection, command, fields] = [
-        collectionAt(caller, args[0]!, type),
-        fieldCommand(name, use),
-        args.slice(1),
-      ];
-      if (fields.length === 1) return new FieldCall(collection, command, shape, fields[0]!, fields);
-      return manyFields(collection, command, shape, fields, { fields });
+      const key = collectionAt(caller, args[0]!, type);
+      const command = fieldCommand(name, use);
+      const fields = args.slice(1);
+      if (fields.length === 1) return new FieldCall(key, command, shape, fields[0]!, fields);
+      return manyFields(key, command, shape, fields, { fields });
     },
   };
 }
 
-/** What a write does, or how a read's reply follows from the fields' values. */
+/**
+ * What a command does with its fields. A write may 'grow' the key or only 'shrink' it. A read is given as the
+ * function that makes its reply from the fields' values, for when they have to be looked up in several places.
+ */
 type Use = 'grow' | 'shrink' | ((values: (Bytes | null)[]) => unknown);
 
 function effectOf(use: Use): Effect {
@@ -67,8 +66,11 @@ function fieldCommand(name: Keyword, use: Use): FieldCommand {
   return typeof use === 'string' ? { name, effect: use } : { name, effect: 'read', replyFrom: use };
 }
 
-/** It is one command on a key at rest, and atomic in any phase. */
-export class FieldCall implements Call, Direct {
+/**
+ * A call on one field. It is one command on a key at rest, and atomic during a move too. Being the commonest call,
+ * it serves as its own `Direct`, which saves making a second object. `args` is all that follows the key.
+ */
+class FieldCall implements Call, Direct {
   constructor(
     readonly key: Collection,
     private readonly command: FieldCommand,
@@ -101,15 +103,16 @@ export class FieldCall implements Call, Direct {
   }
 
   async run(): Promise<Reply> {
-    return normalized(
-      this.shape,
-      await this.key.follow(this.command.effect, (whereabouts) => this.send(whereabouts)),
-    );
+    const reply = await this.key.follow(this.command.effect, (whereabouts) => this.send(whereabouts));
+    return normalized(this.shape, reply);
   }
 }
 
-/** It is atomic per route and batch. `args` is all that follows the key. */
-export function manyFields(
+/**
+ * A call on several fields. Those that go to the same shards are sent together, up to the size of a batch, and only
+ * each such batch is atomic. `args` is all that follows the key.
+ */
+function manyFields(
   key: Collection,
   command: FieldCommand,
   shape: Shape,
@@ -118,17 +121,29 @@ export function manyFields(
 ): Call {
   const { fields } = request;
   const isOneBatch = fields.length <= BATCH_ELEMENTS && bytesOf(args) <= BATCH_BYTES;
+
+  // The batches' replies add up to a list with an item for each field, or to a count.
   const items: unknown[] = [];
-  let [total, sender]: [number, Attempt<unknown>?] = [0];
+  let total = 0;
   const onReply = (reply: unknown, indexes: number[]): void => {
-    if (Array.isArray(reply)) indexes.forEach((index, at) => (items[index] = reply[at] as unknown));
-    else total += Number(reply);
+    if (Array.isArray(reply)) {
+      for (let at = 0; at < indexes.length; at++) items[indexes[at]!] = reply[at];
+    } else {
+      total += Number(reply);
+    }
   };
+  const wholeReply = (): unknown => {
+    if (shape === 'status') return 'OK';
+    return shape === 'integer' ? total : items;
+  };
+
+  // The sender remembers which fields were applied, so once there is one, every later attempt must use it.
+  let sender: Attempt<unknown> | undefined;
   const send = (whereabouts: Whereabouts): Promise<unknown> => {
     const placement = key.placementIn(whereabouts);
     if (isOneBatch && placement.isPlain && !sender) return placement.apply(command, fields, args);
     sender ??= fieldSender(command, { ...request, onReply });
-    return sender(placement).then(() => (shape === 'status' ? 'OK' : shape === 'integer' ? total : items));
+    return sender(placement).then(wholeReply);
   };
   return {
     shape,
@@ -142,27 +157,34 @@ export function manyFields(
   };
 }
 
-/** For HSET and ZADD: after the key come `flags` words, and then pairs, of which one item is the field. */
+/** Where a command's pairs of a field and a value are among its arguments. They go on to the end. */
+export interface PairPositions {
+  /** The index at which the first pair starts. What stands between the key and that goes with every batch. */
+  readonly firstPairAt: number;
+  /** Which item of a pair is the field: the first in HSET, and the second in ZADD. */
+  readonly fieldInPair: 0 | 1;
+}
+
+/** A call that writes pairs of a field and a value, as HSET and ZADD do. `args` starts with the key. */
 export function onPairs(
   key: Collection,
   name: Keyword,
   shape: Shape,
   args: Bytes[],
-  flags: number,
-  fieldInPair: 0 | 1,
+  { firstPairAt, fieldInPair }: PairPositions,
 ): Call {
-  const [command, first, rest] = [{ name, effect: 'grow' } as const, flags + 1, args.slice(1)];
-  if (args.length === first + 2) return new FieldCall(key, command, shape, args[first + fieldInPair]!, rest);
-  const column = (offset: number): Bytes[] =>
-    Array.from({ length: (args.length - first) / 2 }, (_, pair) => args[first + 2 * pair + offset]!);
+  const command: FieldCommand = { name, effect: 'grow' };
+  const afterKey = args.slice(1);
+  const pairCount = (args.length - firstPairAt) / 2;
+  if (pairCount === 1) return new FieldCall(key, command, shape, args[firstPairAt + fieldInPair]!, afterKey);
+
+  const itemOf = (pair: number, inPair: number): Bytes => args[firstPairAt + 2 * pair + inPair]!;
+  const fields = Array.from({ length: pairCount }, (_, pair) => itemOf(pair, fieldInPair));
+  const values = Array.from({ length: pairCount }, (_, pair) => itemOf(pair, 1 - fieldInPair));
   const argsFor = (pairs: number[]): Bytes[] => {
-    const batch = args.slice(1, first);
-    for (const pair of pairs) batch.push(args[first + 2 * pair]!, args[first + 2 * pair + 1]!);
+    const batch = args.slice(1, firstPairAt);
+    for (const pair of pairs) batch.push(itemOf(pair, 0), itemOf(pair, 1));
     return batch;
   };
-  return manyFields(key, command, shape, rest, {
-    fields: column(fieldInPair),
-    values: column(1 - fieldInPair),
-    argsFor,
-  });
+  return manyFields(key, command, shape, afterKey, { fields, values, argsFor });
 }

@@ -3,23 +3,27 @@ import { readAll, readFields, type ReadLimit } from '../collections/read-all';
 import { HASH } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import { collectionAt, type Command, type Commands, type Shape } from './command';
-import { onEachField, onField, onPairs } from './field-calls';
+import { onEachField, onField, onPairs, type PairPositions } from './field-calls';
 import { wrongArity } from './parsing';
 import { lengthCommand, randomCommand, scanCommand, wholeRead } from './whole-calls';
 
+const FIELDS_AND_VALUES: PairPositions = { firstPairAt: 1, fieldInPair: 0 };
+
+/** HSET and HMSET, which differ only in their reply. */
 function setFields(shape: Shape): Command {
   return {
     arity: -4,
     effect: 'grow',
-    prepare: (args, caller, name) =>
-      args.length % 2 === 0
-        ? wrongArity(name)
-        : onPairs(collectionAt(caller, args[0]!, HASH), name, shape, args, 0, 0),
+    prepare(args, caller, name) {
+      if (args.length % 2 === 0) wrongArity(name);
+      return onPairs(collectionAt(caller, args[0]!, HASH), name, shape, args, FIELDS_AND_VALUES);
+    },
   };
 }
 
 async function readValues(hash: Collection, limit: ReadLimit): Promise<Bytes[]> {
-  return (await readAll(hash, limit)).filter((_, at) => at % 2 === 1);
+  const fieldsAndValues = await readAll(hash, limit);
+  return fieldsAndValues.filter((_, at) => at % 2 === 1);
 }
 
 export const HASH_COMMANDS: Commands = {
@@ -33,7 +37,7 @@ export const HASH_COMMANDS: Commands = {
   HLEN: lengthCommand(HASH),
   HMGET: onEachField(HASH, 'texts', (values) => values),
   HMSET: setFields('status'),
-  HRANDFIELD: randomCommand(HASH, ['WITHVALUES', 'pairs']),
+  HRANDFIELD: randomCommand(HASH, { word: 'WITHVALUES', shape: 'pairs' }),
   HSCAN: scanCommand(HASH),
   HSET: setFields('integer'),
   HSETNX: onField(HASH, 4, 'integer', 'grow'),

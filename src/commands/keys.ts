@@ -10,46 +10,75 @@ import type { Keyword } from '../redis/command';
 import { fanOutOver } from '../redis/fan-out';
 import { serverTime } from '../redis/nodes';
 import { quoted } from '../redis/quoting';
-import type { Caller, Command, Commands, Direct, Reply, Shape } from './command';
+import type { Caller, Command, Commands, Direct } from './command';
 import { allKeys, CommandError, integerIn, refuse } from './parsing';
 import { ttlStaging } from './staging';
 
+// Commands that work on a key of any type: its existence, its TTL and its name.
+
+/** How far this process's clock may be from the server's. */
 const CLOCK_DOUBT_MS = 10_000;
-const NO_CONDITIONS = new Set<string>();
+const EXPIRY_CONDITIONS: ReadonlySet<string> = new Set(['NX', 'XX', 'GT', 'LT']);
+const NO_CONDITIONS: ReadonlySet<string> = new Set();
 
 function keyAt({ connection, onlyType }: Caller, name: Bytes): LiveKey {
   return new LiveKey(connection, name, onlyType);
 }
 
+/** Sends a command whose only argument is the key, if that is plain. */
 function onPlain(key: LiveKey, name: Keyword): Direct {
   return { key, worksAt: (whereabouts) => whereabouts === null, send: () => key.sendIfPlain(name) };
 }
 
-function onKey(
-  shape: Shape,
-  run: (key: LiveKey, name: Keyword) => Promise<Reply>,
-  effect: Effect = 'read',
-): Command {
-  return {
-    arity: 2,
-    effect,
-    prepare(args, caller, name) {
-      const key = keyAt(caller, args[0]!);
-      const staging =
-        name === 'TYPE' ? undefined : ttlStaging(key, { name, args: [] }, effect === 'read' ? NO_KEY : 0);
-      return { shape, direct: onPlain(key, name), staging, run: () => run(key, name) };
-    },
-  };
-}
+const TYPE: Command = {
+  arity: 2,
+  effect: 'read',
+  prepare(args, caller, name) {
+    const key = keyAt(caller, args[0]!);
+    return { shape: 'status', direct: onPlain(key, name), run: () => typeOfKey(key) as Promise<Bytes> };
+  },
+};
 
-/** Its reply is the sum over its keys. */
+/** TTL, PTTL, EXPIRETIME and PEXPIRETIME. */
+const READ_TTL: Command = {
+  arity: 2,
+  effect: 'read',
+  prepare(args, caller, name) {
+    const key = keyAt(caller, args[0]!);
+    return {
+      shape: 'integer',
+      direct: onPlain(key, name),
+      staging: ttlStaging(key, { name, args: [] }, NO_KEY),
+      run: () => readTtl(key, name),
+    };
+  },
+};
+
+const PERSIST: Command = {
+  arity: 2,
+  effect: 'shrink',
+  prepare(args, caller, name) {
+    const key = keyAt(caller, args[0]!);
+    const change = { name, args: [] };
+    return {
+      shape: 'integer',
+      direct: onPlain(key, name),
+      staging: ttlStaging(key, change, 0),
+      run: () => changeTtl(key, change),
+    };
+  },
+};
+
+/** A command that replies with the sum of `run` over its keys. A lone plain key gets the command `native` instead. */
 function onEachKey(effect: Effect, native: Keyword, run: (key: LiveKey) => Promise<number>): Command {
   return {
     arity: -2,
     effect,
     keys: allKeys,
     prepare(args, caller) {
-      const keys = (effect === 'read' ? args : [...new Set(args)]).map((name) => keyAt(caller, name));
+      // A key that is named twice counts twice in EXISTS, but can be deleted only once.
+      const names = effect === 'read' ? args : [...new Set(args)];
+      const keys = names.map((name) => keyAt(caller, name));
       return {
         shape: 'integer',
         direct: args.length === 1 ? onPlain(keys[0]!, native) : undefined,
@@ -59,8 +88,9 @@ function onEachKey(effect: Effect, native: Keyword, run: (key: LiveKey) => Promi
   };
 }
 
-function conditionsIn(words: Bytes[]): Set<string> {
-  const unknown = words.find((word) => !/^(NX|XX|GT|LT)$/i.test(word));
+/** Reads the words that may follow the time in EXPIRE and its relatives. */
+function conditionsIn(words: Bytes[]): ReadonlySet<string> {
+  const unknown = words.find((word) => !EXPIRY_CONDITIONS.has(word.toUpperCase()));
   if (unknown !== undefined) refuse(`Unsupported option ${unknown}`);
   const conditions = new Set(words.map((word) => word.toUpperCase()));
   if (conditions.has('NX') && conditions.size > 1) {
@@ -72,8 +102,20 @@ function conditionsIn(words: Bytes[]): Set<string> {
   return conditions;
 }
 
-/** For a time that has passed. Redis would free a big key on its main thread, and leave a sharded key's shards. */
-async function expireNow(key: LiveKey, conditions: Set<string>): Promise<number> {
+/** Reads the time in the command `name`, in milliseconds. Redis refuses one that does not fit 64 bits. */
+function millisecondsIn(time: Bytes, unitMs: number, name: Keyword): number {
+  const ms = integerIn(time) * unitMs;
+  const exactMs = BigInt(time) * BigInt(unitMs);
+  if (exactMs !== BigInt.asIntN(64, exactMs))
+    refuse(`invalid expire time in '${name.toLowerCase()}' command`);
+  return ms;
+}
+
+/**
+ * Deletes a key that is told to expire at a time that has passed. Left to Redis, that would free a big key on the
+ * main thread, and leave a sharded key's shards behind.
+ */
+async function expireNow(key: LiveKey, conditions: ReadonlySet<string>): Promise<number> {
   if (conditions.size > 0) {
     const hasTtl = (await readTtl(key, 'PTTL')) >= 0;
     if (conditions.has('GT') || conditions.has(hasTtl ? 'NX' : 'XX')) return 0;
@@ -81,35 +123,38 @@ async function expireNow(key: LiveKey, conditions: Set<string>): Promise<number>
   return removeKey(key);
 }
 
-function expiry(unitMs: number, isAbsolute: boolean): Command {
+/** EXPIRE and its relatives. An absolute time counts from the epoch, and any other from now. */
+function expiry({ unitMs, isAbsolute }: { unitMs: number; isAbsolute: boolean }): Command {
   return {
     arity: -3,
     effect: 'shrink',
-    prepare([first, ...args], caller, name) {
-      const [key, change] = [keyAt(caller, first!), { name, args }];
+    prepare([keyName, ...args], caller, name) {
+      const key = keyAt(caller, keyName!);
+      const change = { name, args };
       const conditions = args.length > 1 ? conditionsIn(args.slice(1)) : NO_CONDITIONS;
-      const ms = integerIn(args[0]) * unitMs;
-      const exactMs = BigInt(args[0]!) * BigInt(unitMs);
-      if (exactMs !== BigInt.asIntN(64, exactMs)) {
-        refuse(`invalid expire time in '${name.toLowerCase()}' command`);
-      }
-      // Only a time near this process's own clock is worth asking the server about.
+      const ms = millisecondsIn(args[0]!, unitMs, name);
+      // The key has at least this long to live, even if the server's clock is ahead of ours.
       const leftMs = isAbsolute ? ms - Date.now() - CLOCK_DOUBT_MS : ms;
+      const isInFuture = leftMs > 0;
+
       const run = async (): Promise<number> => {
-        const hasPassed = leftMs <= 0 && (!isAbsolute || ms <= (await serverTime(key.connection, key.slot)));
+        if (isInFuture) return changeTtl(key, change);
+        const hasPassed = !isAbsolute || ms <= (await serverTime(key.connection, key.slot));
         return hasPassed ? expireNow(key, conditions) : changeTtl(key, change);
       };
       const direct: Direct = {
         key,
-        worksAt: (layout) => (layout ? layout.ttl !== null && leftMs >= LEASE_MS : leftMs > 0),
+        // On a sharded key, one command is enough only to renew a TTL, and for no less than a cached layout lasts.
+        worksAt: (layout) => (layout ? layout.ttl !== null && leftMs >= LEASE_MS : isInFuture),
         send: (layout) => (layout ? changeFenceTtl(key, layout, change) : key.sendIfPlain(name, args)),
       };
-      return { shape: 'integer', direct, run, staging: leftMs > 0 ? ttlStaging(key, change, 0) : undefined };
+      return { shape: 'integer', direct, run, staging: isInFuture ? ttlStaging(key, change, 0) : undefined };
     },
   };
 }
 
-function renaming(ifAbsent: boolean): Command {
+/** RENAME, or with `ifAbsent` RENAMENX. */
+function renaming({ ifAbsent }: { ifAbsent: boolean }): Command {
   return {
     arity: 3,
     effect: 'shrink',
@@ -118,14 +163,10 @@ function renaming(ifAbsent: boolean): Command {
       shape: ifAbsent ? 'integer' : 'status',
       async run() {
         const source = keyAt(caller, from!);
-        // A wrapper renames only a key of its own type.
+        // A wrapper renames only a key of its own type, and reading the type throws for any other.
         if (caller.onlyType) await typeOfKey(source);
-        const outcome = await renameKey(
-          source,
-          new LiveKey(caller.connection, to!),
-          ifAbsent,
-          caller.moveWaitMs,
-        );
+        const target = new LiveKey(caller.connection, to!);
+        const outcome = await renameKey(source, target, ifAbsent, caller.moveWaitMs);
         if (outcome === 'missing') throw new CommandError('ERR no such key', { cause: noSuchKey(from!) });
         return ifAbsent ? Number(outcome === 'renamed') : ('OK' as Bytes);
       },
@@ -147,18 +188,18 @@ function noSuchKey(name: Bytes): KeyshardError {
 export const KEY_COMMANDS: Commands = {
   DEL: onEachKey('shrink', 'UNLINK', removeKey),
   EXISTS: onEachKey('read', 'EXISTS', countIfPresent),
-  EXPIRE: expiry(1000, false),
-  EXPIREAT: expiry(1000, true),
-  EXPIRETIME: onKey('integer', readTtl),
-  PERSIST: onKey('integer', (key, name) => changeTtl(key, { name, args: [] }), 'shrink'),
-  PEXPIRE: expiry(1, false),
-  PEXPIREAT: expiry(1, true),
-  PEXPIRETIME: onKey('integer', readTtl),
-  PTTL: onKey('integer', readTtl),
-  RENAME: renaming(false),
-  RENAMENX: renaming(true),
+  EXPIRE: expiry({ unitMs: 1000, isAbsolute: false }),
+  EXPIREAT: expiry({ unitMs: 1000, isAbsolute: true }),
+  EXPIRETIME: READ_TTL,
+  PERSIST,
+  PEXPIRE: expiry({ unitMs: 1, isAbsolute: false }),
+  PEXPIREAT: expiry({ unitMs: 1, isAbsolute: true }),
+  PEXPIRETIME: READ_TTL,
+  PTTL: READ_TTL,
+  RENAME: renaming({ ifAbsent: false }),
+  RENAMENX: renaming({ ifAbsent: true }),
   TOUCH: onEachKey('read', 'TOUCH', countIfPresent),
-  TTL: onKey('integer', readTtl),
-  TYPE: onKey('status', (key) => typeOfKey(key) as Promise<Bytes>),
+  TTL: READ_TTL,
+  TYPE,
   UNLINK: onEachKey('shrink', 'UNLINK', removeKey),
 };

@@ -4,7 +4,9 @@ import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { indexesFrom } from './command';
 
-/** An error in Redis's own words. Its cause, if it has one, says more. */
+// Reads arguments by Redis's rules, and refuses bad ones in Redis's words.
+
+/** An error that Redis itself would have given, under the name that ioredis gives those. Its cause may say more. */
 export class CommandError extends Error {
   override readonly name = 'ReplyError';
 }
@@ -29,12 +31,13 @@ export function isWord(arg: Bytes | undefined, word: Keyword): boolean {
   return arg?.toUpperCase() === word;
 }
 
-export function isInteger(text: Bytes | undefined): text is Bytes {
+/** Whether Redis takes `text` for an integer: 64 bits, with no plus sign and no leading zeros. */
+function isInteger(text: Bytes | undefined): text is Bytes {
   if (text === undefined || !/^(0|-?[1-9]\d{0,18})$/.test(text)) return false;
   return text.length < 19 || (BigInt(text) < INT64_LIMIT && BigInt(text) >= -INT64_LIMIT);
 }
 
-/** Past 2^53 it is rounded, which no count or rank minds. */
+/** Reads an integer, or refuses it with `reason`. Past 2^53 it is rounded, which is harmless in a count or a rank. */
 export function integerIn(text: Bytes | undefined, reason = NOT_AN_INTEGER): number {
   return isInteger(text) ? Number(text) : refuse(reason);
 }
@@ -53,18 +56,31 @@ export function floatIn(text: Bytes, reason = 'value is not a valid float'): num
   return Number.isNaN(value) ? refuse(reason) : value;
 }
 
-export function windowIn(by: 'score' | 'lex', min: Bytes, max: Bytes, isReversed = false): Window {
-  for (const bound of [min, max]) {
-    if (by === 'lex' && !/^([+-](\0|$)|[([])/.test(bound)) refuse('min or max not valid string range item');
-    const score = bound.replace(/^\(|\0.*/gs, '');
-    if (by === 'score' && score !== '' && Number.isNaN(parseFloatAsRedis(score.replace(/^[ \t-\r]+/, '')))) {
-      refuse('min or max is not a float');
-    }
-  }
-  return { by, min, max, isReversed };
+/** A bound of a range of members is - or +, or a member after ( or [. Redis reads - and + only up to a zero byte. */
+function checkLexBound(bound: Bytes): void {
+  if (!/^([+-](\0|$)|[([])/.test(bound)) refuse('min or max not valid string range item');
 }
 
-/** The keys that follow a count of them at `at`. None if that count is not valid. */
+/**
+ * A bound of a range of scores is a number, after a ( if it is exclusive. Redis reads it with C's strtod, which stops
+ * at a zero byte, skips leading white space, and takes an empty text for 0.
+ */
+function checkScoreBound(bound: Bytes): void {
+  const score = bound.replace(/^\(|\0.*/gs, '');
+  if (score === '') return;
+  const trimmed = score.replace(/^[ \t-\r]+/, '');
+  if (Number.isNaN(parseFloatAsRedis(trimmed))) refuse('min or max is not a float');
+}
+
+/** Checks the two bounds of a range, and gives the part of a sorted set between them, in ascending order. */
+export function windowIn(by: 'score' | 'lex', min: Bytes, max: Bytes): Window {
+  const checkBound = by === 'lex' ? checkLexBound : checkScoreBound;
+  checkBound(min);
+  checkBound(max);
+  return { by, min, max, isReversed: false };
+}
+
+/** Finds the keys of a command that gives their number at index `at`, and then lists them. A bad number gives none. */
 export function countedKeys(at: number): (args: readonly Bytes[]) => number[] {
   return (args) => {
     const count = isInteger(args[at]) ? Number(args[at]) : 0;
@@ -72,6 +88,7 @@ export function countedKeys(at: number): (args: readonly Bytes[]) => number[] {
   };
 }
 
+/** Finds the keys of a command whose every argument is one. */
 export function allKeys(args: readonly Bytes[]): number[] {
   return indexesFrom(0, args.length);
 }

@@ -11,7 +11,10 @@ function scoreOf(reply: unknown): Bytes | null {
   return reply === null ? null : scoreText(reply as Bytes | number);
 }
 
-/** Undoes what RESP3, ioredis's reply mapping and `stringNumbers` do to a native reply. */
+/**
+ * Brings a reply from the client into the one form that `Reply` describes. What the client gives depends on its
+ * options: RESP3 nests pairs, ioredis's reply mapping makes scores numbers, and `stringNumbers` makes integers text.
+ */
 export function normalized(shape: Shape, reply: unknown): Reply {
   if (reply === null) return null;
   const items = reply as unknown[];

@@ -3,65 +3,74 @@ import type { Reply, Shape } from './command';
 
 /** Makes each of RESP's kinds of value. */
 export interface ReplyBuilder<Built> {
+  /** RESP2 has two nils: one in place of a text, and one in place of a list. */
   nil(isList: boolean): Built;
   status(text: Bytes): Built;
   text(text: Bytes): Built;
   integer(value: number | bigint): Built;
-  /** These three are used only in RESP3. */
+  list(items: Built[]): Built;
+  /** This, `set` and `map` are used only in RESP3. */
   double(text: Bytes): Built;
   set(items: Built[]): Built;
   map(flat: Built[]): Built;
-  list(items: Built[]): Built;
 }
 
-/** A reply in the form that Redis gives it in that protocol. */
+/** Builds a reply in the form that Redis gives it in version `protocol` of RESP. */
 export function buildReply<Built>(
   reply: Reply,
   shape: Shape,
   protocol: number,
   make: ReplyBuilder<Built>,
 ): Built {
-  const plain = (item: Reply): Built =>
-    item === null
-      ? make.nil(false)
-      : Array.isArray(item)
-        ? make.list(item.map(plain))
-        : typeof item === 'string'
-          ? make.text(item)
-          : make.integer(item);
-  if (reply === null) return make.nil(shape === 'poppedFrom' || shape === 'rankAndScore');
+  if (reply === null) {
+    const isList = shape === 'poppedFrom' || shape === 'rankAndScore';
+    return make.nil(isList);
+  }
   if (shape === 'status') return make.status(reply as Bytes);
-  if (protocol < 3) return plain(reply);
+  return protocol < 3 ? buildResp2(reply, make) : buildResp3(reply, shape, make);
+}
 
-  const score = (item: Reply): Built => (item === null ? make.nil(false) : make.double(item as Bytes));
+/** RESP2 needs no shape: each JavaScript type has one form. */
+function buildResp2<Built>(reply: Reply, make: ReplyBuilder<Built>): Built {
+  if (reply === null) return make.nil(false);
+  if (Array.isArray(reply)) return make.list(reply.map((item) => buildResp2(item, make)));
+  return typeof reply === 'string' ? make.text(reply) : make.integer(reply);
+}
+
+/** RESP3 has sets, maps and doubles, and nests each pair in a list of its own. */
+function buildResp3<Built>(reply: Reply, shape: Shape, make: ReplyBuilder<Built>): Built {
   const items = reply as Reply[];
-  const pair = (first: Reply, second: Built): Built => make.list([plain(first), second]);
-  const pairs = (second: (item: Reply) => Built): Built =>
-    make.list(
-      Array.from({ length: items.length / 2 }, (_, at) => pair(items[2 * at]!, second(items[2 * at + 1]!))),
-    );
+  const asInResp2 = (item: Reply): Built => buildResp2(item, make);
+  const score = (item: Reply): Built => (item === null ? make.nil(false) : make.double(item as Bytes));
+  const pair = (first: Reply, second: Built): Built => make.list([asInResp2(first), second]);
+  const listOfPairs = (buildSecond: (item: Reply) => Built): Built => {
+    const pairs: Built[] = [];
+    for (let at = 0; at + 1 < items.length; at += 2)
+      pairs.push(pair(items[at]!, buildSecond(items[at + 1]!)));
+    return make.list(pairs);
+  };
   switch (shape) {
     case 'members':
-      return make.set(items.map(plain));
+      return make.set(items.map(asInResp2));
     case 'map':
-      return make.map(items.map(plain));
+      return make.map(items.map(asInResp2));
     case 'score':
       return score(reply);
     case 'scores':
       return make.list(items.map(score));
     case 'pairs':
-      return pairs(plain);
+      return listOfPairs(asInResp2);
     case 'scored':
-      return pairs(score);
+      return listOfPairs(score);
     case 'oneScored':
     case 'rankAndScore':
       return items.length === 0 ? make.list([]) : pair(items[0]!, score(items[1]!));
-    case 'poppedFrom':
-      return pair(
-        items[0]!,
-        make.list((items[1] as Reply[][]).map(([member, value]) => pair(member!, score(value!)))),
-      );
+    case 'poppedFrom': {
+      const [key, popped] = reply as [Bytes, [Bytes, Bytes][]];
+      const elements = popped.map(([member, value]) => pair(member, score(value)));
+      return pair(key, make.list(elements));
+    }
     default:
-      return plain(reply);
+      return asInResp2(reply);
   }
 }

@@ -1,15 +1,17 @@
 import type { Operation } from '../collections/algebra';
 import { fieldOf } from '../collections/placement';
 import { popRandom } from '../collections/pop';
-import { readAll, SMALL_KEY } from '../collections/read-all';
+import { readAll } from '../collections/read-all';
 import { transfer } from '../collections/transfer';
 import { SET } from '../protocol/collection-types';
-import { countCall, nativeIfSmall, nativeOr, readCall, storeCall } from './across-keys';
-import { collectionAt, type Command, type Commands, nativeOnPlain, type Reply } from './command';
+import { type Algebra, countCall, readCall, storeCall } from './algebra-calls';
+import { collectionAt, type Command, type Commands, type Reply } from './command';
 import { onEachField, onField } from './field-calls';
+import { type NativeForm, nativeOr } from './native-if-small';
 import { allKeys, atLeast, countedKeys, isWord, popCount, refuse, syntaxError } from './parsing';
-import { checkPopSize, lengthCommand, randomCommand, scanCommand, wholeRead } from './whole-calls';
+import { checkPopSize, lengthCommand, popCall, randomCommand, scanCommand, wholeRead } from './whole-calls';
 
+/** SUNION, SINTER and SDIFF. */
 function combined(operation: Operation): Command {
   return {
     arity: -2,
@@ -19,6 +21,7 @@ function combined(operation: Operation): Command {
   };
 }
 
+/** SUNIONSTORE, SINTERSTORE and SDIFFSTORE. */
 function stored(operation: Operation): Command {
   return {
     arity: -3,
@@ -34,20 +37,15 @@ const SINTERCARD: Command = {
   effect: 'read',
   keys: countedKeys(0),
   prepare(args, caller, name) {
-    const count = atLeast(1, args[0], 'numkeys should be greater than 0');
-    if (count >= args.length) refuse("Number of keys can't be greater than number of args");
+    const keyCount = atLeast(1, args[0], 'numkeys should be greater than 0');
+    if (keyCount >= args.length) refuse("Number of keys can't be greater than number of args");
     let most = 0;
-    for (let at = count + 1; at < args.length; at += 2) {
+    for (let at = keyCount + 1; at < args.length; at += 2) {
       if (!isWord(args[at], 'LIMIT') || at + 1 === args.length) syntaxError();
       most = atLeast(0, args[at + 1], "LIMIT can't be negative");
     }
-    return countCall(
-      caller,
-      name,
-      args,
-      { type: SET, operation: 'inter', keys: args.slice(1, count + 1) },
-      most,
-    );
+    const algebra: Algebra = { type: SET, operation: 'inter', keys: args.slice(1, keyCount + 1) };
+    return countCall(caller, name, args, algebra, most);
   },
 };
 
@@ -57,12 +55,11 @@ const SMOVE: Command = {
   keys: () => [0, 1],
   prepare(args, caller, name) {
     const keys = args.slice(0, 2);
-    const [from, to] = keys.map((key) => collectionAt(caller, key, SET));
-    const form = { name, args, keys, effect: 'shrink', destination: 1 } as const;
-    return {
-      shape: 'integer',
-      run: () => nativeOr(caller, form, () => transfer(from!, to!, args[2]!)).then(Number),
-    };
+    const from = collectionAt(caller, args[0]!, SET);
+    const to = collectionAt(caller, args[1]!, SET);
+    const inSteps = (): Promise<Reply> => transfer(from, to, args[2]!);
+    const form: NativeForm = { name, args, keys, effect: 'shrink', destination: { index: 1, type: SET } };
+    return { shape: 'integer', run: () => nativeOr(caller, form, inSteps).then(Number) };
   },
 };
 
@@ -71,18 +68,16 @@ const SPOP: Command = {
   effect: 'shrink',
   prepare(args, caller, name) {
     if (args.length > 2) syntaxError();
-    const [key, count] = [collectionAt(caller, args[0]!, SET), args.length === 1 ? 1 : popCount(args[1]!)];
-    const run = async (): Promise<Reply> => {
+    const key = collectionAt(caller, args[0]!, SET);
+    const hasCount = args.length === 2;
+    const count = hasCount ? popCount(args[1]!) : 1;
+    const inSteps = async (): Promise<Reply> => {
       await checkPopSize(key, count, caller);
-      const members = (await popRandom(key, count)).map(fieldOf);
-      return args.length === 1 ? (members[0] ?? null) : members;
+      const popped = await popRandom(key, count);
+      const members = popped.map(fieldOf);
+      return hasCount ? members : (members[0] ?? null);
     };
-    const direct = count <= SMALL_KEY ? nativeOnPlain(key, name, args) : undefined;
-    return {
-      shape: args.length === 1 ? 'text' : 'members',
-      direct,
-      run: direct ? run : () => nativeIfSmall(caller, name, args, 'shrink', run),
-    };
+    return popCall(caller, name, args, { key, count, shape: hasCount ? 'members' : 'text', inSteps });
   },
 };
 

@@ -5,69 +5,92 @@ import { RANK_AND_SCORE } from '../collections/sorted/scripts';
 import { store } from '../collections/store';
 import { SORTED_SET } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
-import { nativeOr } from './across-keys';
 import { collectionAt, type Command, type Commands, nativeOnPlain, type Reply, withinLimit } from './command';
+import { type NativeForm, nativeOr } from './native-if-small';
 import { integerIn, isWord, refuse, syntaxError, windowIn, wrongArity } from './parsing';
 
-/** A range of up to this many is read from a plain key by the command itself. */
+// Sorted-set commands that work on a range of ranks, scores or members, or find a rank.
+
+/** A range of up to this many elements is read from a plain key by the command itself. */
 const NATIVE_RANGE = 2000;
 
-/** What a command's name settles. The rest is left to its arguments. */
-interface Form {
+/** What a command's name settles about its range, as ZREVRANGEBYSCORE's does. Its arguments may say the rest. */
+interface RangeForm {
   readonly by?: Window['by'];
   readonly isReversed?: boolean;
+  /** The range is stored and not returned, so WITHSCORES is refused. */
+  readonly isStored?: boolean;
 }
 
-/** `args` starts with the two ends of the range. */
-function rangeIn(
-  [from, to, ...words]: Bytes[],
-  form: Form,
-  isStored = false,
-): Range & { withScores: boolean } {
+interface RangeOptions {
+  readonly by: Window['by'];
+  readonly isReversed: boolean;
+  readonly withScores: boolean;
+  readonly offset: number;
+  /** Negative if there is no limit. */
+  readonly count: number;
+}
+
+/** Reads the words that follow the two ends of a range. */
+function rangeOptionsIn(words: Bytes[], form: RangeForm): RangeOptions {
   let { by, isReversed } = form;
-  let [withScores, offset, count] = [false, 0, -1];
+  let withScores = false;
+  let offset = 0;
+  let count = -1;
   for (let at = 0; at < words.length; at++) {
     const word = words[at]!.toUpperCase();
-    if (word === 'WITHSCORES' && !isStored) withScores = true;
-    else if (word === 'LIMIT' && at + 2 < words.length) {
-      [offset, count] = [integerIn(words[++at]), integerIn(words[++at])];
-    } else if (word === 'REV' && isReversed === undefined) isReversed = true;
-    else if (word === 'BYSCORE' && !by) by = 'score';
-    else if (word === 'BYLEX' && !by) by = 'lex';
-    else syntaxError();
+    if (word === 'WITHSCORES' && !form.isStored) {
+      withScores = true;
+    } else if (word === 'LIMIT' && at + 2 < words.length) {
+      offset = integerIn(words[at + 1]);
+      count = integerIn(words[at + 2]);
+      at += 2;
+    } else if (word === 'REV' && isReversed === undefined) {
+      isReversed = true;
+    } else if (word === 'BYSCORE' && !by) {
+      by = 'score';
+    } else if (word === 'BYLEX' && !by) {
+      by = 'lex';
+    } else {
+      syntaxError();
+    }
   }
-  [by, isReversed] = [by ?? 'rank', isReversed ?? false];
-  if (by === 'rank' && count !== -1) {
-    refuse('syntax error, LIMIT is only supported in combination with either BYSCORE or BYLEX');
-  }
-  if (by === 'lex' && withScores) refuse('syntax error, WITHSCORES not supported in combination with BYLEX');
-  if (by === 'rank') {
-    return {
-      window: wholeSet(isReversed),
-      extent: { start: integerIn(from), stop: integerIn(to) },
-      withScores,
-    };
-  }
-  const window = isReversed ? windowIn(by, to!, from!, true) : windowIn(by, from!, to!);
-  return {
-    window,
-    extent: offset < 0 ? { offset: 0, count: 0 } : { offset, count: count < 0 ? Infinity : count },
-    withScores,
-  };
+  return { by: by ?? 'rank', isReversed: isReversed ?? false, withScores, offset, count };
 }
 
-function rangeCommand(form: Form): Command {
+/** Reads a range from arguments that start with its two ends. */
+function rangeIn([from, to, ...words]: Bytes[], form: RangeForm): Range & { withScores: boolean } {
+  const { by, isReversed, withScores, offset, count } = rangeOptionsIn(words, form);
+  if (by === 'rank') {
+    if (count !== -1)
+      refuse('syntax error, LIMIT is only supported in combination with either BYSCORE or BYLEX');
+    const extent = { start: integerIn(from), stop: integerIn(to) };
+    return { window: wholeSet(isReversed), extent, withScores };
+  }
+  if (by === 'lex' && withScores) refuse('syntax error, WITHSCORES not supported in combination with BYLEX');
+  // A reversed range names its upper end first.
+  const window = isReversed ? { ...windowIn(by, to!, from!), isReversed } : windowIn(by, from!, to!);
+  // Redis gives nothing for a negative offset.
+  if (offset < 0) return { window, extent: { offset: 0, count: 0 }, withScores };
+  return { window, extent: { offset, count: count < 0 ? Infinity : count }, withScores };
+}
+
+/** ZRANGE and its older relatives. */
+function rangeCommand(form: RangeForm): Command {
   return {
     arity: -4,
     effect: 'read',
     prepare(args, caller, name) {
-      const [key, range] = [collectionAt(caller, args[0]!, SORTED_SET), rangeIn(args.slice(1), form)];
+      const key = collectionAt(caller, args[0]!, SORTED_SET);
+      const range = rangeIn(args.slice(1), form);
       const { withScores, extent } = range;
-      // Redis walks past an offset.
-      const isFew = boundOf(range) + ('offset' in extent ? extent.offset : 0) <= NATIVE_RANGE;
+      // Redis walks over the elements that an offset skips, so they count towards the cost.
+      const skipped = 'offset' in extent ? extent.offset : 0;
+      const isFew = skipped + boundOf(range) <= NATIVE_RANGE;
+      const checkSize = withinLimit(caller, withScores ? 2 : 1);
       return {
         shape: withScores ? 'scored' : 'texts',
-        direct: isFew ? nativeOnPlain(key, name, args, withinLimit(caller, withScores ? 2 : 1)) : undefined,
+        direct: isFew ? nativeOnPlain(key, name, args, checkSize) : undefined,
         run: () => readRange(key, range, withScores, caller.limit),
       };
     },
@@ -79,26 +102,36 @@ const ZRANGESTORE: Command = {
   effect: 'grow',
   keys: () => [0, 1],
   prepare(args, caller, name) {
-    const [keys, range] = [args.slice(0, 2), rangeIn(args.slice(2), {}, true)];
-    const [to, from] = keys.map((key) => collectionAt(caller, key, SORTED_SET));
+    const range = rangeIn(args.slice(2), { isStored: true });
+    const to = collectionAt(caller, args[0]!, SORTED_SET);
+    const from = collectionAt(caller, args[1]!, SORTED_SET);
     const inSteps = (): Promise<number> =>
-      store(to!, (add) =>
-        from!.runWhole('read', async (placement) => {
+      store(to, (add) =>
+        from.runWhole('read', async (placement) => {
           for await (const page of pagesOf(placement, range)) await add(page);
         }),
       );
-    const like = range.window.by === 'rank' && boundOf(range) <= NATIVE_RANGE ? undefined : 'union';
-    const form = { name, args, keys, effect: 'grow', like, destination: 0 } as const;
+    const isFew = range.window.by === 'rank' && boundOf(range) <= NATIVE_RANGE;
+    const form: NativeForm = {
+      name,
+      args,
+      keys: args.slice(0, 2),
+      effect: 'grow',
+      costsLike: isFew ? undefined : 'union',
+      destination: { index: 0, type: SORTED_SET },
+    };
     return { shape: 'integer', run: () => nativeOr(caller, form, inSteps).then(Number) };
   },
 };
 
+/** ZCOUNT and ZLEXCOUNT. */
 function countCommand(by: 'score' | 'lex'): Command {
   return {
     arity: 4,
     effect: 'read',
     prepare(args, caller, name) {
-      const [key, window] = [collectionAt(caller, args[0]!, SORTED_SET), windowIn(by, args[1]!, args[2]!)];
+      const key = collectionAt(caller, args[0]!, SORTED_SET);
+      const window = windowIn(by, args[1]!, args[2]!);
       return {
         shape: 'integer',
         direct: nativeOnPlain(key, name, args),
@@ -108,12 +141,13 @@ function countCommand(by: 'score' | 'lex'): Command {
   };
 }
 
+/** ZREMRANGEBYRANK, ZREMRANGEBYSCORE and ZREMRANGEBYLEX. */
 function removalCommand(by: Window['by']): Command {
   return {
     arity: 4,
     effect: 'shrink',
-    prepare([name, min, max], caller) {
-      const key = collectionAt(caller, name!, SORTED_SET);
+    prepare([keyName, min, max], caller) {
+      const key = collectionAt(caller, keyName!, SORTED_SET);
       const { window } = rangeIn([min!, max!], { by });
       return {
         shape: 'integer',
@@ -123,17 +157,19 @@ function removalCommand(by: Window['by']): Command {
   };
 }
 
-function rankCommand(isReversed: boolean): Command {
+/** ZRANK and ZREVRANK. */
+function rankCommand({ isReversed }: { isReversed: boolean }): Command {
   return {
     arity: -3,
     effect: 'read',
     prepare(args, caller, name) {
       if (args.length > 3) wrongArity(name);
-      if (args.length === 3 && !isWord(args[2], 'WITHSCORE')) syntaxError();
+      const withScore = args.length === 3;
+      if (withScore && !isWord(args[2], 'WITHSCORE')) syntaxError();
       const key = collectionAt(caller, args[0]!, SORTED_SET);
       const rankAndScore = (): Promise<Reply[] | null> => rankOf(key, args[1]!, isReversed);
-      if (args.length === 3) {
-        // Redis 7.0 lacks WITHSCORE.
+      if (withScore) {
+        // Redis 7.0 lacks WITHSCORE, so even a plain key gets a script.
         const send = (): Promise<unknown> => key.placementIn(null).query(0, RANK_AND_SCORE, [name, args[1]!]);
         return {
           shape: 'rankAndScore',
@@ -157,12 +193,12 @@ export const RANGE_COMMANDS: Commands = {
   ZRANGEBYLEX: rangeCommand({ by: 'lex', isReversed: false }),
   ZRANGEBYSCORE: rangeCommand({ by: 'score', isReversed: false }),
   ZRANGESTORE,
-  ZRANK: rankCommand(false),
+  ZRANK: rankCommand({ isReversed: false }),
   ZREMRANGEBYLEX: removalCommand('lex'),
   ZREMRANGEBYRANK: removalCommand('rank'),
   ZREMRANGEBYSCORE: removalCommand('score'),
   ZREVRANGE: rangeCommand({ by: 'rank', isReversed: true }),
   ZREVRANGEBYLEX: rangeCommand({ by: 'lex', isReversed: true }),
   ZREVRANGEBYSCORE: rangeCommand({ by: 'score', isReversed: true }),
-  ZREVRANK: rankCommand(true),
+  ZREVRANK: rankCommand({ isReversed: true }),
 };

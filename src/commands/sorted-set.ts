@@ -5,83 +5,85 @@ import { SMALL_KEY } from '../collections/read-all';
 import { popEnd } from '../collections/sorted/removal';
 import { SORTED_SET } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
-import {
-  countCall,
-  failingAfterTypeCheck,
-  nativeIfSmall,
-  nativeOr,
-  readCall,
-  storeCall,
-} from './across-keys';
-import {
-  type Caller,
-  collectionAt,
-  type Command,
-  type Commands,
-  indexesFrom,
-  nativeOnPlain,
-  type Reply,
-} from './command';
+import { type Algebra, countCall, failingAfterTypeCheck, readCall, storeCall } from './algebra-calls';
+import { type Caller, collectionAt, type Command, type Commands, indexesFrom, type Reply } from './command';
 import { onEachField, onField, onPairs } from './field-calls';
+import { type NativeForm, nativeOr } from './native-if-small';
 import { atLeast, countedKeys, floatIn, integerIn, isWord, popCount, refuse, syntaxError } from './parsing';
 import { RANGE_COMMANDS } from './sorted-ranges';
-import { checkPopSize, lengthCommand, randomCommand, scanCommand } from './whole-calls';
+import { checkPopSize, lengthCommand, popCall, randomCommand, scanCommand } from './whole-calls';
 
-const ZADD_FLAG = /^(NX|XX|GT|LT|CH|INCR)$/i;
+const ZADD_FLAGS: ReadonlySet<string> = new Set(['NX', 'XX', 'GT', 'LT', 'CH', 'INCR']);
+const AGGREGATES = ['SUM', 'MIN', 'MAX'] as const;
+
+/** The flags that stand between ZADD's key and its first score, in capitals. */
+function zaddFlagsIn(args: Bytes[]): string[] {
+  const flags: string[] = [];
+  for (let at = 1; at < args.length; at++) {
+    const word = args[at]!.toUpperCase();
+    if (!ZADD_FLAGS.has(word)) break;
+    flags.push(word);
+  }
+  return flags;
+}
 
 const ZADD: Command = {
   arity: -4,
   effect: 'grow',
   prepare(args, caller, name) {
-    const flags: string[] = [];
-    while (ZADD_FLAG.test(args[flags.length + 1] ?? '')) flags.push(args[flags.length + 1]!.toUpperCase());
+    const flags = zaddFlagsIn(args);
     const has = (flag: string): boolean => flags.includes(flag);
-    const pairs = (args.length - flags.length - 1) / 2;
-    if (pairs === 0 || !Number.isInteger(pairs)) syntaxError();
+    const firstPairAt = 1 + flags.length;
+    const pairCount = (args.length - firstPairAt) / 2;
+    if (pairCount === 0 || !Number.isInteger(pairCount)) syntaxError();
     if (has('NX') && has('XX')) refuse('XX and NX options at the same time are not compatible');
     if (['GT', 'LT', 'NX'].filter(has).length > 1) {
       refuse('GT, LT, and/or NX options at the same time are not compatible');
     }
-    if (has('INCR') && pairs > 1) refuse('INCR option supports a single increment-element pair');
-    // Redis would refuse only the batch that holds a bad score.
-    for (let at = flags.length + 1; at < args.length; at += 2) floatIn(args[at]!);
-    return onPairs(
-      collectionAt(caller, args[0]!, SORTED_SET),
-      name,
-      has('INCR') ? 'score' : 'integer',
-      args,
-      flags.length,
-      1,
-    );
+    if (has('INCR') && pairCount > 1) refuse('INCR option supports a single increment-element pair');
+    // Every score is checked here, since Redis would refuse only the batch with the bad one and apply the others.
+    for (let at = firstPairAt; at < args.length; at += 2) floatIn(args[at]!);
+
+    const key = collectionAt(caller, args[0]!, SORTED_SET);
+    return onPairs(key, name, has('INCR') ? 'score' : 'integer', args, { firstPairAt, fieldInPair: 1 });
   },
 };
 
-async function pop(caller: Caller, key: Collection, count: number, isReversed: boolean): Promise<Element[]> {
-  // A count of 0 removes nothing, but minds the key's type.
+/** The end of a sorted set that a pop takes from. */
+type End = 'MIN' | 'MAX';
+
+async function pop(caller: Caller, key: Collection, count: number, end: End): Promise<Element[]> {
+  // A count of 0 removes nothing, but must still fail on a key of another type, as reading the length does.
   if (count === 0) await key.length();
   await checkPopSize(key, count, caller);
-  return popEnd(key, count, isReversed);
+  return popEnd(key, count, end === 'MAX');
 }
 
-function popCommand(isReversed: boolean): Command {
+/** ZPOPMIN and ZPOPMAX. */
+function popCommand(end: End): Command {
   return {
     arity: -2,
     effect: 'shrink',
     prepare(args, caller, name) {
       if (args.length > 2) syntaxError();
-      const [key, count] = [
-        collectionAt(caller, args[0]!, SORTED_SET),
-        args.length === 1 ? 1 : popCount(args[1]!),
-      ];
-      const direct = count <= SMALL_KEY ? nativeOnPlain(key, name, args) : undefined;
-      const run = async (): Promise<Reply> => flatElements(await pop(caller, key, count, isReversed), true);
-      return {
-        shape: args.length === 1 ? 'oneScored' : 'scored',
-        direct,
-        run: direct ? run : () => nativeIfSmall(caller, name, args, 'shrink', run),
-      };
+      const key = collectionAt(caller, args[0]!, SORTED_SET);
+      const hasCount = args.length === 2;
+      const count = hasCount ? popCount(args[1]!) : 1;
+      const inSteps = async (): Promise<Reply> => flatElements(await pop(caller, key, count, end), true);
+      return popCall(caller, name, args, { key, count, shape: hasCount ? 'scored' : 'oneScored', inSteps });
     },
   };
+}
+
+/** Reads the words that follow ZMPOP's keys: MIN or MAX, and then perhaps COUNT and a number. */
+function popOptionsIn([endWord, countWord, countText, ...extra]: Bytes[]): { end: End; count: number } {
+  const end = endWord?.toUpperCase();
+  if (end !== 'MIN' && end !== 'MAX') syntaxError();
+  if (countWord === undefined) return { end, count: 1 };
+  if (!isWord(countWord, 'COUNT') || countText === undefined) syntaxError();
+  const count = atLeast(1, countText, 'count should be greater than 0');
+  if (extra.length > 0) syntaxError();
+  return { end, count };
 }
 
 const ZMPOP: Command = {
@@ -89,82 +91,88 @@ const ZMPOP: Command = {
   effect: 'shrink',
   keys: countedKeys(0),
   prepare(args, caller, name) {
-    const keys = args.slice(1, 1 + atLeast(1, args[0], 'numkeys should be greater than 0'));
-    const [end, word, given, ...rest] = args.slice(1 + keys.length);
-    if (!isWord(end, 'MIN') && !isWord(end, 'MAX')) syntaxError();
-    if (word !== undefined && (!isWord(word, 'COUNT') || given === undefined)) syntaxError();
-    const count = word === undefined ? 1 : atLeast(1, given, 'count should be greater than 0');
-    if (rest.length > 0) syntaxError();
+    const keyCount = atLeast(1, args[0], 'numkeys should be greater than 0');
+    const keys = args.slice(1, 1 + keyCount);
+    const { end, count } = popOptionsIn(args.slice(1 + keyCount));
     const inSteps = async (): Promise<Reply> => {
       for (const key of keys) {
-        const popped = await pop(caller, collectionAt(caller, key, SORTED_SET), count, isWord(end, 'MAX'));
+        const popped = await pop(caller, collectionAt(caller, key, SORTED_SET), count, end);
         if (popped.length > 0) return [key, popped];
       }
       return null;
     };
-    const form = {
-      name,
-      args,
-      keys,
-      effect: 'shrink',
-      like: count <= SMALL_KEY ? undefined : 'union',
-    } as const;
+    const costsLike = count <= SMALL_KEY ? undefined : 'union';
+    const form: NativeForm = { name, args, keys, effect: 'shrink', costsLike };
     return { shape: 'poppedFrom', run: () => nativeOr(caller, form, inSteps) };
   },
 };
 
+/** What a command does with the union, intersection or difference that it takes. */
 type Output = 'read' | 'store' | 'count';
 
 interface AlgebraOptions {
   weights?: number[];
   aggregate: Combination['aggregate'];
   withScores: boolean;
+  /** Where a count stops. 0 is no limit. */
   most: number;
 }
 
-function algebraOptions(words: Bytes[], count: number, operation: Operation, output: Output): AlgebraOptions {
+/** Reads the words that follow the keys of ZUNION and its relatives. It uses up `words`. */
+function algebraOptionsIn(
+  words: Bytes[],
+  keyCount: number,
+  operation: Operation,
+  output: Output,
+): AlgebraOptions {
   const isWeighted = operation !== 'diff' && output !== 'count';
   const options: AlgebraOptions = { aggregate: 'SUM', withScores: false, most: 0 };
   while (words.length > 0) {
     const word = words.shift()!.toUpperCase();
-    if (word === 'WEIGHTS' && isWeighted && words.length >= count) {
-      options.weights = words
-        .splice(0, count)
-        .map((weight) => floatIn(weight, 'weight value is not a float'));
+    if (word === 'WEIGHTS' && isWeighted && words.length >= keyCount) {
+      const weights = words.splice(0, keyCount);
+      options.weights = weights.map((weight) => floatIn(weight, 'weight value is not a float'));
     } else if (word === 'AGGREGATE' && isWeighted) {
       const given = words.shift();
-      options.aggregate =
-        (['SUM', 'MIN', 'MAX'] as const).find((known) => isWord(given, known)) ?? syntaxError();
-    } else if (word === 'WITHSCORES' && output === 'read') options.withScores = true;
-    else if (word === 'LIMIT' && output === 'count' && words.length > 0) {
+      options.aggregate = AGGREGATES.find((known) => isWord(given, known)) ?? syntaxError();
+    } else if (word === 'WITHSCORES' && output === 'read') {
+      options.withScores = true;
+    } else if (word === 'LIMIT' && output === 'count' && words.length > 0) {
       options.most = atLeast(0, words.shift(), "LIMIT can't be negative");
-    } else syntaxError();
+    } else {
+      syntaxError();
+    }
   }
   return options;
 }
 
+/** ZUNION and its relatives. Their arguments are a destination if they store, a number of keys, the keys and options. */
 function algebraCommand(operation: Operation, output: Output): Command {
-  const countAt = output === 'store' ? 1 : 0;
+  const keyCountAt = output === 'store' ? 1 : 0;
+  const firstKeyAt = keyCountAt + 1;
+  const destinationIndexes = indexesFrom(0, keyCountAt);
+  const operandIndexes = countedKeys(keyCountAt);
   return {
-    arity: -3 - countAt,
+    arity: output === 'store' ? -4 : -3,
     effect: output === 'store' ? 'grow' : 'read',
-    keys: (args) => [...indexesFrom(0, countAt), ...countedKeys(countAt)(args)],
+    keys: (args) => [...destinationIndexes, ...operandIndexes(args)],
     prepare(args, caller, name) {
-      const count = integerIn(args[countAt]);
-      if (count < 1) refuse(`at least 1 input key is needed for '${name.toLowerCase()}' command`);
-      if (count >= args.length - countAt) syntaxError();
-      const [keys, words] = [args.slice(countAt + 1, countAt + 1 + count), args.slice(countAt + 1 + count)];
+      const keyCount = integerIn(args[keyCountAt]);
+      if (keyCount < 1) refuse(`at least 1 input key is needed for '${name.toLowerCase()}' command`);
+      const optionsAt = firstKeyAt + keyCount;
+      if (optionsAt > args.length) syntaxError();
+      const keys = args.slice(firstKeyAt, optionsAt);
       let options: AlgebraOptions;
       try {
-        options = algebraOptions(words, count, operation, output);
+        options = algebraOptionsIn(args.slice(optionsAt), keyCount, operation, output);
       } catch (error) {
         return failingAfterTypeCheck(caller, keys, error as Error);
       }
       const { weights, aggregate, withScores, most } = options;
-      const algebra = { type: SORTED_SET, operation, keys, weights };
+      const algebra: Algebra = { type: SORTED_SET, operation, keys, weights };
       if (output === 'count') return countCall(caller, name, args, algebra, most);
       if (output === 'store') return storeCall(caller, name, args, { ...algebra, aggregate });
-      return readCall(caller, name, args, { ...algebra, aggregate }, withScores);
+      return readCall(caller, name, args, { ...algebra, aggregate, withScores });
     },
   };
 }
@@ -181,9 +189,9 @@ export const SORTED_SET_COMMANDS: Commands = {
   ZINTERSTORE: algebraCommand('inter', 'store'),
   ZMPOP,
   ZMSCORE: onEachField(SORTED_SET, 'scores', (scores) => scores),
-  ZPOPMAX: popCommand(true),
-  ZPOPMIN: popCommand(false),
-  ZRANDMEMBER: randomCommand(SORTED_SET, ['WITHSCORES', 'scored']),
+  ZPOPMAX: popCommand('MAX'),
+  ZPOPMIN: popCommand('MIN'),
+  ZRANDMEMBER: randomCommand(SORTED_SET, { word: 'WITHSCORES', shape: 'scored' }),
   ZREM: onEachField(SORTED_SET, 'integer', 'shrink'),
   ZSCAN: scanCommand(SORTED_SET),
   ZSCORE: onField(SORTED_SET, 3, 'score', ([score]) => score),

@@ -7,24 +7,33 @@ import { followTtlChange, type TtlChange } from '../collections/life';
 import type { LiveKey } from '../collections/live-key';
 import type { FieldCommand } from '../collections/placement';
 import { destination } from '../layout/manifest';
+import type { Layout } from '../layout/stored-key';
 import { onFence, onFenceByEmptiness } from '../protocol/resting-scripts';
 import { groupBy } from '../protocol/routes';
 import { sum } from '../quantities';
 import { inBatches } from '../redis/batches';
 import { fanOutOver } from '../redis/fan-out';
 import { type Piece, scriptPiece } from '../redis/script';
-import type { Reply, Shape, Staging, When } from './command';
+import type { Reply, Shape, Staged, Staging, When } from './command';
 import { normalized } from './replies';
 
-// Turns calls on sharded keys into commands that can go inside a MULTI.
+// Translates calls on sharded keys into commands that can go inside a MULTI.
 
-export interface Staged {
-  readonly pieces: readonly Piece[];
-  /** From the pieces' replies, once the transaction has run. */
-  finish(replies: Reply[]): Promise<Reply>;
+export type { Staged };
+
+/** Joins the replies to a call's batches into one. Each batch lists the indexes that its fields had in the call. */
+function joinReplies(shape: Shape, batches: number[][], replies: Reply[]): Reply {
+  if (replies.length === 1 || shape === 'status') return replies[0]!;
+  if (shape === 'integer') return sum(replies as number[]);
+  const items: Reply[] = [];
+  for (const [batch, indexes] of batches.entries()) {
+    const reply = replies[batch] as Reply[];
+    for (const [offset, index] of indexes.entries()) items[index] = reply[offset]!;
+  }
+  return items;
 }
 
-/** One piece for each route and batch. */
+/** Stages a command on fields. Those that go to the same shards share a piece, up to the size of a batch. */
 export function fieldStaging(
   key: Collection,
   command: FieldCommand,
@@ -33,57 +42,48 @@ export function fieldStaging(
 ): Staging {
   const stage = async (whereabouts: Whereabouts): Promise<Staged> => {
     const placement = key.placementIn(whereabouts);
-    const batches = groupBy(fields.keys(), (index) => placement.routeOf(fields[index]!)).flatMap((route) => [
-      ...inBatches(route, () => 0),
-    ]);
+    const routes = groupBy(fields.keys(), (index) => placement.routeOf(fields[index]!));
+    const batches = routes.flatMap((route) => [...inBatches(route, () => 0)]);
     const pieces = await fanOutOver(batches, (indexes) => {
       const batch = indexes.map((index) => fields[index]!);
       return placement.stage(command, batch, argsFor?.(indexes) ?? batch);
     });
     const finish = async (replies: Reply[]): Promise<Reply> => {
-      const own = pieces.map((piece, at) =>
-        normalized(shape, piece.replyFrom ? piece.replyFrom(replies[at]!) : replies[at]),
-      );
+      const batchReplies = pieces.map((piece, at) => {
+        const reply = piece.replyFrom ? piece.replyFrom(replies[at]!) : replies[at];
+        return normalized(shape, reply);
+      });
       if (command.effect === 'shrink' && whereabouts) await deleteIfEmptied(whereabouts);
-      if (own.length === 1 || shape === 'status') return own[0]!;
-      if (shape === 'integer') return sum(own as number[]);
-      const items: Reply[] = [];
-      batches.forEach((indexes, at) =>
-        indexes.forEach((index, offset) => (items[index] = (own[at] as Reply[])[offset]!)),
-      );
-      return items;
+      return joinReplies(shape, batches, batchReplies);
     };
     return { pieces, finish };
   };
   return { fields, stage };
 }
 
-/** For a command that reads or changes a TTL, and cannot delete the key. */
+/** The script that applies a TTL command to a sharded key's fence, which is where the key's TTL is kept. */
+function ttlPiece(key: LiveKey, layout: Layout, change: TtlChange, when: Exclude<When, 'never'>): Piece {
+  const args = [fenceStartOf(layout), change.name, ...change.args];
+  if (when === 'always') return scriptPiece(onFence, [key.name], args);
+  const shards = layout.key.names.dataKeys(destination(layout.manifest)!);
+  return scriptPiece(onFenceByEmptiness, [key.name, ...shards], [...args, Number(when === 'if empty')]);
+}
+
+/** Stages a command that reads or changes a TTL. It must not be one that deletes the key, as a past time would. */
 export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: number): Staging {
   const stage = (whereabouts: Whereabouts, when: When): Promise<Staged> => {
-    const layout = whereabouts!;
     if (when === 'never') {
       return Promise.resolve({ pieces: [], finish: () => Promise.resolve(replyIfAbsent) });
     }
+    const layout = whereabouts!;
     const finish = async ([outcome]: Reply[]): Promise<Reply> => {
       const numbers = (outcome as Reply[]).map(Number);
       if (numbers.length === 0) return replyIfAbsent;
-      // The transaction has been applied, and whoever next uses the key does what fails here.
+      // The transaction has been applied, so it must not fail now. The key's next user repeats this step.
       await followTtlChange(key, layout, numbers).catch(() => undefined);
       return numbers[0]!;
     };
-    const args = [fenceStartOf(layout), change.name, ...change.args];
-    if (when === 'always') {
-      return Promise.resolve({ pieces: [scriptPiece(onFence, [key.name], args)], finish });
-    }
-    const home = destination(layout.manifest)!;
-    const shards = layout.key.names.dataKeys(home);
-    const piece = scriptPiece(
-      onFenceByEmptiness,
-      [key.name, ...shards],
-      [...args, Number(when === 'if empty')],
-    );
-    return Promise.resolve({ pieces: [piece], finish });
+    return Promise.resolve({ pieces: [ttlPiece(key, layout, change, when)], finish });
   };
   return { fields: [], stage };
 }

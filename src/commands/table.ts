@@ -13,26 +13,25 @@ export const COMMANDS: ReadonlyMap<string, Command> = new Map(
   Object.entries({ ...HASH_COMMANDS, ...SET_COMMANDS, ...SORTED_SET_COMMANDS, ...KEY_COMMANDS }),
 );
 
-const FIRST = [0];
+const ONLY_THE_FIRST = [0];
 
-/** Undefined for a command on keys of any type. */
+/** The type of key that a command of the table works on. Undefined for one, such as DEL, that takes any type. */
 export function typeOfCommand(name: Keyword): CollectionType | undefined {
-  return name in HASH_COMMANDS
-    ? HASH
-    : name in SET_COMMANDS
-      ? SET
-      : name in SORTED_SET_COMMANDS
-        ? SORTED_SET
-        : undefined;
+  if (name in HASH_COMMANDS) return HASH;
+  if (name in SET_COMMANDS) return SET;
+  if (name in SORTED_SET_COMMANDS) return SORTED_SET;
+  return undefined;
 }
 
 /** Where the keys are among a command's arguments. */
 export function keyIndexes(command: Command, args: readonly Bytes[]): readonly number[] {
-  return command.keys?.(args) ?? FIRST;
+  return command.keys?.(args) ?? ONLY_THE_FIRST;
 }
 
+/** Whether `args` are as many as the command takes. */
 export function hasArity({ arity }: Command, args: readonly unknown[]): boolean {
-  return arity > 0 ? args.length + 1 === arity : args.length + 1 >= -arity;
+  const countWithName = args.length + 1;
+  return arity > 0 ? countWithName === arity : countWithName >= -arity;
 }
 
 /** Checks a call's arguments. It sends nothing. */

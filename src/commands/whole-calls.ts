@@ -8,8 +8,8 @@ import type { CollectionType } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { START } from '../redis/cursor-walk';
-import { nativeIfSmall } from './across-keys';
 import {
+  type Call,
   type Caller,
   collectionAt,
   type Command,
@@ -18,14 +18,18 @@ import {
   type Shape,
   withinLimit,
 } from './command';
+import { nativeIfSmall } from './native-if-small';
 import { integerIn, isWord, refuse, syntaxError } from './parsing';
 
-// What hashes, sets and sorted sets have in common.
+// Commands on a key as a whole that hashes, sets and sorted sets have in common: length, reading all, scans,
+// random elements and pops.
 
+/** The COUNT of a scan that gives none, as in Redis. */
 const REDIS_SCAN_COUNT = 10;
-/** Redis would stream more, but here a reply is held whole. */
+/** The most random elements that a negative count may ask for. Redis streams its reply, but ours is built in memory. */
 const MAX_REPEATS = 10_000_000;
 
+/** HLEN, SCARD and ZCARD. */
 export function lengthCommand(type: CollectionType): Command {
   return {
     arity: 2,
@@ -37,6 +41,7 @@ export function lengthCommand(type: CollectionType): Command {
   };
 }
 
+/** A command that returns all of a key, such as HGETALL. */
 export function wholeRead(
   type: CollectionType,
   shape: Shape,
@@ -61,12 +66,19 @@ function scanOptionsIn(words: Bytes[]): ScanOptions {
   const options: ScanOptions = { count: REDIS_SCAN_COUNT };
   for (let at = 0; at < words.length; at += 2) {
     const value = words[at + 1] ?? syntaxError();
-    if (isWord(words[at], 'MATCH')) options.match = value;
-    else if (!isWord(words[at], 'COUNT') || (options.count = integerIn(value)) < 1) syntaxError();
+    if (isWord(words[at], 'MATCH')) {
+      options.match = value;
+    } else if (isWord(words[at], 'COUNT')) {
+      options.count = integerIn(value);
+      if (options.count < 1) syntaxError();
+    } else {
+      syntaxError();
+    }
   }
   return options;
 }
 
+/** HSCAN, SSCAN and ZSCAN. */
 export function scanCommand(type: CollectionType): Command {
   return {
     arity: -3,
@@ -84,59 +96,112 @@ export function scanCommand(type: CollectionType): Command {
           throw error;
         }
         const [next, elements] = await scanPage(collection, cursor!, options);
-        return [next, flatElements(elements, type.scanWidth === 2)];
+        const withValues = type.scanWidth === 2;
+        return [next, flatElements(elements, withValues)];
       };
       return { shape: 'page', run };
     },
   };
 }
 
+/** What a call for several random elements asks for. A negative count lets elements repeat. */
+interface Sample {
+  readonly count: number;
+  readonly withValues: boolean;
+}
+
+/** The word by which a command for random elements asks for their values too, and the shape of that reply. */
+interface ValuesOption {
+  readonly word: Keyword;
+  readonly shape: Shape;
+}
+
+/** Reads the arguments that follow the key. */
+function sampleIn([countText, word, ...extra]: Bytes[], valuesOption: ValuesOption | undefined): Sample {
+  const withValues = word !== undefined;
+  if (withValues && !valuesOption) syntaxError();
+  const count = integerIn(countText);
+  if (extra.length > 0 || (withValues && !isWord(word, valuesOption!.word))) syntaxError();
+  if (withValues && Math.abs(count) >= 2 ** 62) refuse('value is out of range');
+  return { count, withValues };
+}
+
 async function randomElements(
   collection: Collection,
-  count: number,
-  withValues: boolean,
+  { count, withValues }: Sample,
   limit: ReadLimit,
 ): Promise<Bytes[]> {
-  limit(count > SMALL_KEY ? Math.min(count, await collection.length()) : Math.abs(count), 0);
+  const mostElements = count > SMALL_KEY ? Math.min(count, await collection.length()) : Math.abs(count);
+  limit(mostElements, 0);
   if (count < -MAX_REPEATS) refuse('value is out of range');
   const fields = await randomFields(collection, count);
   if (!withValues) return fields;
+
   let bytes = 0;
-  const values = await valuesOf(collection, fields, (batch) => limit(0, (bytes += bytesOf(batch))));
+  const values = await valuesOf(collection, fields, (batch) => {
+    bytes += bytesOf(batch);
+    limit(0, bytes);
+  });
+  // A field that was removed since it was picked has no value, and is left out.
   return fields.flatMap((field, at) => (values[at] === null ? [] : [field, values[at]!]));
 }
 
-/** HRANDFIELD, SRANDMEMBER and ZRANDMEMBER. `pairs` is the word that asks for values too, and the shape that it gives. */
-export function randomCommand(type: CollectionType, pairs?: [word: Keyword, shape: Shape]): Command {
+/** HRANDFIELD, SRANDMEMBER and ZRANDMEMBER. */
+export function randomCommand(type: CollectionType, valuesOption?: ValuesOption): Command {
   return {
     arity: -2,
     effect: 'read',
     prepare(args, caller, name) {
       const key = collectionAt(caller, args[0]!, type);
       if (args.length === 1) {
-        const run = async (): Promise<Reply> => (await randomFields(key, 1))[0] ?? null;
-        return { shape: 'text', direct: nativeOnPlain(key, name, args), run };
+        const pickOne = async (): Promise<Reply> => {
+          const [field] = await randomFields(key, 1);
+          return field ?? null;
+        };
+        return { shape: 'text', direct: nativeOnPlain(key, name, args), run: pickOne };
       }
-      if (!pairs && args.length > 2) syntaxError();
-      const [count, withValues] = [integerIn(args[1]), args.length > 2];
-      if (args.length > 3 || (withValues && !isWord(args[2], pairs![0]))) syntaxError();
-      if (withValues && Math.abs(count) >= 2 ** 62) refuse('value is out of range');
-      const isFew = Math.abs(count) <= SMALL_KEY;
-      const check = withinLimit(caller, withValues ? 2 : 1);
-      const inSteps = (): Promise<Reply> => randomElements(key, count, withValues, caller.limit);
-      return {
-        shape: withValues ? pairs![1] : 'texts',
-        direct: isFew ? nativeOnPlain(key, name, args, check) : undefined,
-        run:
-          count > SMALL_KEY
-            ? () => nativeIfSmall(caller, name, args, 'read', inSteps).then((reply) => (check(reply), reply))
-            : inSteps,
+
+      const sample = sampleIn(args.slice(1), valuesOption);
+      const shape = sample.withValues ? valuesOption!.shape : 'texts';
+      const checkSize = withinLimit(caller, sample.withValues ? 2 : 1);
+      const inSteps = (): Promise<Reply> => randomElements(key, sample, caller.limit);
+      if (Math.abs(sample.count) <= SMALL_KEY) {
+        return { shape, direct: nativeOnPlain(key, name, args, checkSize), run: inSteps };
+      }
+      // With repeats, even a small key gives a reply as long as the count, so Redis is never left to build it.
+      if (sample.count < 0) return { shape, run: inSteps };
+      const run = async (): Promise<Reply> => {
+        const reply = await nativeIfSmall(caller, name, args, 'read', inSteps);
+        checkSize(reply);
+        return reply;
       };
+      return { shape, run };
     },
   };
 }
 
-/** A pop's result is held to the caller's limit before anything is removed. */
+interface Pop {
+  readonly key: Collection;
+  readonly count: number;
+  readonly shape: Shape;
+  /** Pops from a key in any state. */
+  readonly inSteps: () => Promise<Reply>;
+}
+
+/** A call of SPOP, ZPOPMIN or ZPOPMAX. A plain key gets the command itself if the count or the key is small. */
+export function popCall(
+  caller: Caller,
+  name: Keyword,
+  args: Bytes[],
+  { key, count, shape, inSteps }: Pop,
+): Call {
+  if (count <= SMALL_KEY) return { shape, direct: nativeOnPlain(key, name, args), run: inSteps };
+  return { shape, run: () => nativeIfSmall(caller, name, args, 'shrink', inSteps) };
+}
+
+/** Throws if a pop would return more than the caller's limit. It comes first, so that such a pop removes nothing. */
 export async function checkPopSize(collection: Collection, count: number, { limit }: Caller): Promise<void> {
-  if (count > 1) limit(count > SMALL_KEY ? Math.min(count, await collection.length()) : 0, 0);
+  if (count <= 1) return;
+  const elements = count > SMALL_KEY ? Math.min(count, await collection.length()) : 0;
+  limit(elements, 0);
 }

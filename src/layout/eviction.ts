@@ -3,26 +3,36 @@ import { perClient } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
 import { infoOfPrimaries, type PrimaryInfo } from '../redis/nodes';
 
+// Redis evicts one key at a time, so it could take a part of data that is spread over several and leave the rest.
+// These functions read a server's eviction policy, and refuse to spread data where that may happen.
+
 const POLICY_FRESH_MS = 1000;
 const KNOWN_POLICY = /^(allkeys|volatile)-(lru|lfu|lrm|random|ttl)$/;
 
+/** Whether the node's INFO shows its eviction policy. Some services block INFO, or leave the policy out. */
 export function reportsEviction(node: PrimaryInfo): boolean {
   return node.info?.maxmemory_policy !== undefined;
 }
 
-/** A policy of another name may evict anything, whatever `maxmemory` says: some services have their own. */
+/** Whether the node may evict a key that has a TTL, or one that has none. */
 export function evicts({ info }: PrimaryInfo, hasTtl: boolean): boolean {
   const policy = info?.maxmemory_policy ?? 'noeviction';
   if (policy === 'noeviction') return false;
-  const [, scope] = KNOWN_POLICY.exec(policy) ?? [];
-  return !scope || (info?.maxmemory !== '0' && (scope === 'allkeys' || hasTtl));
+  const scope = KNOWN_POLICY.exec(policy)?.[1];
+  // Some services have policies of their own, which may evict anything, whatever `maxmemory` says.
+  if (!scope) return true;
+  const hasMemoryLimit = info?.maxmemory !== '0';
+  return hasMemoryLimit && (scope === 'allkeys' || hasTtl);
 }
 
 export function evictingNode(nodes: readonly PrimaryInfo[], hasTtl: boolean): PrimaryInfo | undefined {
   return nodes.find((node) => evicts(node, hasTtl));
 }
 
-/** `shortage` is a lack of memory that would get the work refused even with `override`. */
+/**
+ * The error for data, named by `label`, that `node` may evict. `override` is the option or flag that accepts the
+ * risk. `shortage` describes a lack of memory that would get the work refused even with that.
+ */
 export function mayEvict(
   node: PrimaryInfo,
   label: string,
@@ -46,28 +56,34 @@ export interface EvictionOptions {
 
 const lastRead = perClient(() => ({ at: -Infinity, nodes: [] as PrimaryInfo[] }));
 
+/** The primaries' memory settings. A remembered answer that would refuse is read again, so a remedy works at once. */
 async function recentPolicies(connection: Connection): Promise<PrimaryInfo[]> {
   const known = lastRead(connection);
   if (performance.now() - known.at >= POLICY_FRESH_MS || evictingNode(known.nodes, false)) {
-    Object.assign(known, { nodes: await infoOfPrimaries(connection, 'MEMORY'), at: performance.now() });
+    known.nodes = await infoOfPrimaries(connection, 'MEMORY');
+    known.at = performance.now();
   }
   return known.nodes;
+}
+
+function evictsOnlyKeysWithTtl(node: PrimaryInfo): boolean {
+  return evicts(node, true) && !evicts(node, false);
 }
 
 /** Whether the server may evict a key that has a TTL, and leave the keys beside it. Where INFO does not say, it may. */
 export async function mayEvictKeysWithTtl(connection: Connection): Promise<boolean> {
   const { at, nodes } = lastRead(connection);
   const recent = performance.now() - at < POLICY_FRESH_MS ? nodes : await recentPolicies(connection);
-  return recent.some((node) => !reportsEviction(node) || (evicts(node, true) && !evicts(node, false)));
+  return recent.some((node) => !reportsEviction(node) || evictsOnlyKeysWithTtl(node));
 }
 
-/** Whether a key with a TTL that is gone too early may have been evicted. */
+/** Whether any primary has evicted a key, or will not say. If so, a key that is gone early may not have been deleted. */
 export async function mayHaveEvicted(connection: Connection): Promise<boolean> {
   const nodes = await infoOfPrimaries(connection, 'STATS');
   return nodes.some(({ info }) => info?.evicted_keys !== '0');
 }
 
-/** For a wrapper that is about to spread a new value over several keys. */
+/** Throws if Redis may evict keys that have no TTL. A wrapper calls it before it spreads a new value over several. */
 export async function refuseEviction(
   connection: Connection,
   label: string,

@@ -7,7 +7,10 @@ export interface Versioned {
   readonly format: number;
 }
 
-/** Undefined if `json` is not such a record. It may be a user's value, so no error quotes it. */
+/**
+ * Parses a stored record of that `kind`, and gives undefined if `json` is not one. It throws if the record is in a
+ * newer format. `json` may be a user's own value, so no error quotes it.
+ */
 export function parseRecord<Stored extends Versioned>(
   kind: keyof typeof FORMATS,
   json: string,
@@ -24,10 +27,12 @@ export function parseRecord<Stored extends Versioned>(
     );
   } catch (error) {
     if (error instanceof KeyshardError) throw error;
+    // It is not JSON, or it lacks a part that `isSound` looked into.
     return undefined;
   }
 }
 
+/** Throws the error for a key whose stored `record` could not be parsed. */
 export function unreadable(owner: string, record: string): never {
   throw new KeyshardError(
     'LAYOUT_DAMAGED',

@@ -1,4 +1,3 @@
-import type { Bytes } from '../redis/bytes';
 import { perClient } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
@@ -6,9 +5,27 @@ import { defineScript } from '../redis/script';
 import { SLOT_COUNT } from '../redis/slots';
 import type { KeyNames } from './names';
 
+/** KEYS: 1 and 2, any two names, which it does not touch.  ARGV: none.  Reply: 0. */
 const doNothing = defineScript('reads', 'return 0');
 
-const stateOf = perClient((): { isSharded?: Promise<boolean>; told: Set<string> } => ({ told: new Set() }));
+interface ClientState {
+  hidesShards?: Promise<boolean>;
+  readonly warningsGiven: Set<string>;
+}
+
+const stateOf = perClient((): ClientState => ({ warningsGiven: new Set() }));
+
+/** Runs an empty script on keys in two slots. They are named after the user's key, so that its ACL covers them. */
+async function refusesTwoSlots(connection: Connection, names: KeyNames): Promise<boolean> {
+  const nextSlot = (names.slot + 1) % SLOT_COUNT;
+  const keys = [names.companion('probe'), names.companion('probe', nextSlot)];
+  try {
+    await connection.run(doNothing, names.slot, keys);
+    return false;
+  } catch (error) {
+    return isReplyError(error, 'CROSSSLOT');
+  }
+}
 
 /**
  * Some services take a plain client and shard behind it, so keyshard cannot see their nodes. They give themselves
@@ -21,13 +38,10 @@ export async function warnIfShardsAreHidden(
 ): Promise<void> {
   if (connection.isCluster) return;
   const state = stateOf(connection);
-  const keys = [0, 1].map((step): Bytes => names.companion('probe', (names.slot + step) % SLOT_COUNT));
-  state.isSharded ??= connection.run(doNothing, names.slot, keys).then(
-    () => false,
-    (error: unknown) => isReplyError(error, 'CROSSSLOT'),
-  );
-  if (!(await state.isSharded) || state.told.has(warning)) return;
-  state.told.add(warning);
+  state.hidesShards ??= refusesTwoSlots(connection, names);
+  const hidesShards = await state.hidesShards;
+  if (!hidesShards || state.warningsGiven.has(warning)) return;
+  state.warningsGiven.add(warning);
   process.emitWarning(`This service hides its shards from the client, so ${warning}`, {
     code: 'KEYSHARD_NOT_SPREAD',
   });

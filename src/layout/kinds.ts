@@ -15,15 +15,20 @@ export const COUNTER_MARKER = 'keyshard:counter ';
 
 const RECORD_START = '{"format":';
 
+/** How the fence at a user's key begins. */
 export const FENCE_MARK = `${FENCE} ${RECORD_START}`;
 
-/** Stored at the user's key as it is, such a value would make the key pass for one of keyshard's. */
+/** Whether a user's value, stored as a string or as the head of a list, would pass for one of keyshard's marks. */
 export function imitatesMark(value: Bytes, type: 'string' | 'list'): boolean {
   const marks = type === 'string' ? [`${FENCE} `] : [OBJECT_MARKER, CHUNKS_POINTER, COUNTER_MARKER];
   return marks.some((mark) => value.startsWith(mark + RECORD_START));
 }
 
-/** Defines typeOf, and kindOf(key): the key's type or structure, then an object's marker or a string's pointer. */
+/**
+ * Lua that defines typeOf(key) and kindOf(key). kindOf returns 'sharded key', 'split object', 'chunked string' or
+ * 'counter' for one of keyshard's structures, and otherwise what TYPE says. For a split object or a chunked string
+ * it returns a second value: the marker or the pointer.
+ */
 export const KIND_OF = `${TYPE_OF}
 local function isMarked(text, mark) return string.sub(text, 1, #mark + ${RECORD_START.length}) == mark .. '${RECORD_START}' end
 local function kindOfList(key, length)
@@ -40,8 +45,10 @@ local function kindOf(key)
   return kind
 end`;
 
+/** KEYS: 1 the user's key.  ARGV: none.  Reply: its kind, as kindOf names it. */
 const readKind = defineScript('reads', KIND_OF, 'return (kindOf(KEYS[1]))');
 
+/** Which of keyshard's structures is at `key`, or else its Redis type. */
 export function kindOf(connection: Connection, key: Bytes): Promise<string> {
   return connection.run(readKind, slotOf(key), [key]);
 }

@@ -2,36 +2,40 @@ import { randomBytes } from 'node:crypto';
 import { KeyshardError } from '../errors';
 import type { Bytes } from '../redis/bytes';
 import { quoted } from '../redis/quoting';
-import { fromFormat1 } from './format-1';
 import { FORMATS, parseRecord } from './formats';
 import type { ShardSet } from './names';
 import { hashField, MAX_SHARDS } from './routing';
 
+// A manifest is the record of where a hash, set or sorted set has its data. docs/format.md gives its stored form,
+// and docs/protocol.md its phases.
+
 export type CollectionName = 'hash' | 'set' | 'zset';
 
+/** One set of shards. A move copies a key's data from one generation to another. */
 export interface Generation extends ShardSet {
   /** A one-shard stand-in that holds a plain key's data for the length of a move. */
   readonly plain: boolean;
-  /** Each shard has a gate once the generation is in use. Earlier releases did not say. */
+  /** Each shard has a gate once the generation is in use. Absent in a generation that an earlier release made. */
   readonly gated?: true;
 }
 
-/** A generation of a key that has ended. The collector clears it away once the replicas know of that. */
+/** A generation of a key that was deleted or has expired. The collector frees it once the replicas know of that. */
 export interface Dropped extends Generation {
-  /** How long its fences then stay. */
+  /** How long the fences that then replace its shards stay. */
   readonly fenceMs: number;
 }
 
 /**
- * What the shards' gates are to say. Earlier releases gave each shard a TTL a little past the key's, its horizon,
- * and kept it there. This release only takes such a TTL off, in a way that they understand.
+ * Whether the shards expire by themselves, which each shard's gate records too. Earlier releases gave each shard a
+ * TTL a little past the key's own, called its horizon. This release only takes such a TTL off, in a way that they
+ * understand.
  */
 export interface Horizon {
   /** Null or 'held' if the shards have no TTL. Otherwise when they expire, in epoch milliseconds. */
   readonly at: number | 'held' | null;
   /** Rises with each change of the gates, so that a late caller changes nothing. */
   readonly number: number;
-  /** Every shard has a gate that says so. */
+  /** Every shard's gate has been given this horizon. */
   readonly isApplied: boolean;
   /** The first time at which some shard may expire. */
   readonly safeUntil: number | null;
@@ -46,10 +50,11 @@ export interface Remains {
   readonly deadline: number | null;
   /** When its shards expire, if an earlier release gave them a TTL. */
   readonly until: number | null;
-  /** When the collector frees it. Earlier releases did not say. */
+  /** When the collector frees it. Absent if an earlier release wrote this. */
   readonly freeAt?: number;
 }
 
+/** The fields that a manifest has in every phase. */
 export interface Common {
   readonly format: number;
   /** Random for each revision, and near the start, so that a few bytes tell a fence from any other. */
@@ -57,14 +62,14 @@ export interface Common {
   /** Null only while no manifest is stored. */
   readonly type: CollectionName | null;
   readonly revision: number;
-  /** Of the key's name. A fence that was renamed must not pass for another key's. */
+  /** The hash of the key's name, so that a fence that was renamed does not pass for another key's. */
   readonly keyHash: number;
   /** The user allows eviction, giving up every guarantee. */
   readonly cache: boolean;
   readonly horizon: Horizon;
   /** Old copies that await cleanup. */
   readonly retired: readonly Generation[];
-  /** They are stored among the old copies, where earlier releases keep them too. */
+  /** Generations that await the collector. They are stored among `retired`, so that earlier releases keep them. */
   readonly dropped: readonly Dropped[];
   /** On a cluster: renames of shards that a failover could still lose, and that are then repeated. */
   readonly unconfirmed: readonly Transfer[];
@@ -77,30 +82,36 @@ export interface Common {
   readonly remains: Remains | null;
 }
 
+/** No move is under way. */
 export interface Resting {
   readonly phase: 'rest';
   /** Null when the data is at the user's own key. */
   readonly home: Generation | null;
 }
+
+/** A move is copying the data from `source` to `target`. */
 export interface Copying {
   readonly phase: 'copying';
   readonly source: Generation;
   readonly target: Generation;
 }
-/** `source` is the aborted move's target, and `origin` was its source. */
+
+/** An aborted move is being undone. `source` is that move's target, and `origin` was its source. */
 export interface Reverting {
   readonly phase: 'reverting';
   readonly origin: Generation;
   readonly source: Generation;
   readonly target: Generation;
 }
+
+/** A move has brought all the data to `home`, and the generations that it left are being closed. */
 export interface Closing {
   readonly phase: 'closing';
   readonly home: Generation;
   readonly outgoing: readonly Generation[];
 }
 
-/** Each shard is renamed from one generation to another. A key is its name in hex. */
+/** The renaming of each shard from one generation to another. Each `key` is a user key's name, in hex. */
 export interface Transfer {
   readonly from: { readonly key: string; readonly generation: Generation };
   readonly to: { readonly key: string; readonly generation: Generation };
@@ -109,9 +120,10 @@ export interface Transfer {
 /** A step that takes effect at one instant for every client: whoever meets it finishes it before going on. */
 export interface Switching {
   readonly phase: 'switching';
-  /** These have ended. */
+  /** The generations that the switch takes out of use. */
   readonly outgoing: readonly Generation[];
   readonly transfer: Transfer | null;
+  /** The phase that follows the switch. */
   readonly then: Phase;
   /** The key is deleted instead, if the transfer finds it empty. */
   readonly unlessEmpty?: boolean;
@@ -126,6 +138,7 @@ export type StoredManifest = Manifest | (Common & Switching);
 
 export const PLAIN: Resting = { phase: 'rest', home: null };
 export const NO_HORIZON: Horizon = { at: null, number: 0, isApplied: true, safeUntil: null, deadline: null };
+/** How many generations `cleaned` and `ended` keep. */
 const REMEMBERED = 8;
 
 export const NEVER_MOVED: Manifest = {
@@ -150,6 +163,7 @@ export function isMoving(manifest: Manifest): manifest is MovingManifest {
   return manifest.phase === 'copying' || manifest.phase === 'reverting';
 }
 
+/** Whether the key is an ordinary Redis key, with no move under way. */
 export function restsOnPlain(manifest: Phase | Switching): boolean {
   return manifest.phase === 'rest' && manifest.home === null;
 }
@@ -168,7 +182,7 @@ export function generationsInUse(manifest: Phase): Generation[] {
   }
 }
 
-/** Those in use, and the old copies. */
+/** The generations in use, and the old copies that await cleanup. */
 export function generationsWithData(manifest: Manifest): Generation[] {
   return [...generationsInUse(manifest), ...manifest.retired];
 }
@@ -182,7 +196,7 @@ export function freshGeneration(shards: number): Generation {
   return { id: randomBytes(6).toString('hex'), shards, plain: shards === 1, gated: true };
 }
 
-/** In their stored order. */
+/** The fields of `Common`, in the order in which they are stored. */
 const COMMON_FIELDS = [
   'format',
   'stamp',
@@ -201,17 +215,15 @@ const COMMON_FIELDS = [
 ] as const;
 
 function commonOf(manifest: Common): Common {
-  return Object.fromEntries(COMMON_FIELDS.map((field) => [field, manifest[field]])) as Pick<
-    Common,
-    (typeof COMMON_FIELDS)[number]
-  >;
+  const entries = COMMON_FIELDS.map((field) => [field, manifest[field]]);
+  return Object.fromEntries(entries) as Pick<Common, (typeof COMMON_FIELDS)[number]>;
 }
 
+/** The fields of a manifest that belong to its phase. */
 export function phaseOf(manifest: Manifest): Phase {
   const common = commonOf(manifest);
-  return Object.fromEntries(
-    Object.entries(manifest).filter(([name]) => !(name in common)),
-  ) as unknown as Phase;
+  const entries = Object.entries(manifest).filter(([name]) => !(name in common));
+  return Object.fromEntries(entries) as unknown as Phase;
 }
 
 /** The next revision: `changes` applied, and the fields of the old phase gone. */
@@ -233,6 +245,7 @@ export function amend(manifest: Manifest, changes: Partial<Common>): Manifest {
   return revise(manifest, phaseOf(manifest), changes);
 }
 
+/** The newest few of `generations`, in the short form that `cleaned` and `ended` keep. */
 export function lastFew(...generations: ShardSet[]): ShardSet[] {
   return generations.slice(-REMEMBERED).map(({ id, shards }) => ({ id, shards }));
 }
@@ -254,7 +267,7 @@ export function awaitsReplicas({ dropped, unconfirmed }: Common): boolean {
   return dropped.length > 0 || unconfirmed.length > 0;
 }
 
-/** Whether the collector has work to do for a key, apart from its own life. */
+/** Whether a deletion or a rename has left the collector work to do. */
 export function hasLeftovers(manifest: Common): boolean {
   return awaitsReplicas(manifest) || manifest.remains !== null;
 }
@@ -273,6 +286,37 @@ function isDropped(generation: Generation): generation is Dropped {
   return 'fenceMs' in generation;
 }
 
+/** The fields in which format 1 differs. Its deadline was in the manifest and on each shard of an expiring generation. */
+interface Format1 {
+  readonly deadline: number | null;
+  readonly deadlineNumber: number;
+  /** Generations of which only fences remain, with no TTL. */
+  readonly cleaned: readonly ShardSet[];
+  readonly retired: readonly Generation[];
+}
+
+/** Reads a manifest of 0.1.0. One that could have a deadline comes with a horizon that is yet to be applied. */
+function fromFormat1(parsed: object): Manifest {
+  const { deadline, deadlineNumber, cleaned, retired, ...rest } = parsed as Format1;
+  const old = rest as Manifest;
+  const isExpiring = (generation: Generation): boolean =>
+    'expiring' in generation && Boolean(generation.expiring);
+  const mayExpire = deadline !== null || generationsInUse(old).some(isExpiring);
+  return {
+    ...old,
+    stamp: '',
+    horizon: { at: null, number: deadlineNumber, isApplied: !mayExpire, safeUntil: null, deadline },
+    retired: [...retired, ...cleaned.map((generation) => ({ ...generation, plain: false }))],
+    dropped: [],
+    unconfirmed: [],
+    cleaned: [],
+    ended: [],
+    lastShards: null,
+    remains: null,
+  };
+}
+
+/** The inverse of what `encodeManifest` does to the lists. */
 function fromFormat2(parsed: StoredManifest): StoredManifest {
   return {
     ...parsed,
@@ -295,7 +339,7 @@ function isSound(manifest: StoredManifest): boolean {
   return [...inUse, ...manifest.retired].every(isGeneration);
 }
 
-/** Undefined if `stored` is not a manifest. */
+/** Reads the manifest of `key` in any format. Undefined if `stored` is not a manifest. It throws for another key's. */
 export function decodeManifest(stored: Bytes, key: Bytes): StoredManifest | undefined {
   const parsed = parseRecord<StoredManifest>('collection', stored, quoted(key), isSound);
   if (!parsed) return undefined;

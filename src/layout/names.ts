@@ -4,9 +4,11 @@ import { shardSlot } from './routing';
 
 export interface ShardAddress {
   readonly slot: number;
+  /** The key that has the shard's elements. */
   readonly data: Bytes;
 }
 
+/** A shard's data key, and the keys beside it in the same slot. docs/format.md says what each contains. */
 export interface ShardKeys extends ShardAddress {
   readonly gate: Bytes;
   readonly frozen: Bytes;
@@ -14,6 +16,7 @@ export interface ShardKeys extends ShardAddress {
   readonly count: Bytes;
 }
 
+/** As much of a generation as the names of its shards depend on. */
 export interface ShardSet {
   readonly id: string;
   readonly shards: number;
@@ -22,6 +25,7 @@ export interface ShardSet {
 /** The names of the keys that keyshard keeps for one user key. They are stored format: see docs/format.md. */
 export class KeyNames {
   readonly slot: number;
+  /** The key is cut in two at its first brace. A tag goes in between, since Redis heeds only the first one. */
   private readonly head: string;
   private readonly tail: string;
   private readonly isTagged: boolean;
@@ -42,7 +46,11 @@ export class KeyNames {
     return this.companion('progress');
   }
 
-  /** Two markers, or "a" with an inserted tag {7} would share names with the user's own key "a{7}". */
+  /**
+   * The name of one of keyshard's own keys for this user key, in `slot`. It is marked :kso: if the user's own tag
+   * puts it there, and :ks: if a tag had to be inserted. With one mark for both, the key "a" with an inserted tag {7}
+   * would share names with the user's key "a{7}".
+   */
   companion(suffix: string, slot = this.slot): Bytes {
     if (this.isTagged && slot === this.slot) return `${this.key}:kso:${suffix}` as Bytes;
     return `${this.head}{${tagFor(slot)}}${this.tail}:ks:${suffix}` as Bytes;
@@ -73,11 +81,14 @@ export class KeyNames {
 
 /** The inverse of `KeyNames.companion`; undefined for a name that keyshard did not make. */
 export function parseCompanion(name: Bytes): { key: Bytes; suffix: string } | undefined {
-  const at = Math.max(name.lastIndexOf(':ks:'), name.lastIndexOf(':kso:'));
-  if (at < 0) return undefined;
-  const suffix = name.slice(name.indexOf(':', at + 1) + 1);
-  const stem = name.slice(0, at);
-  const key = (name.startsWith(':kso:', at) ? stem : stem.replace(/\{\d+\}/, '')) as Bytes;
+  const markAt = Math.max(name.lastIndexOf(':ks:'), name.lastIndexOf(':kso:'));
+  if (markAt < 0) return undefined;
+  const hasOwnTag = name.startsWith(':kso:', markAt);
+  const mark = hasOwnTag ? ':kso:' : ':ks:';
+  const stem = name.slice(0, markAt);
+  const suffix = name.slice(markAt + mark.length);
+  const key = (hasOwnTag ? stem : stem.replace(/\{\d+\}/, '')) as Bytes;
+  // A user's key may contain a mark too, so the name counts only if keyshard would make exactly this one.
   const isOurs = /^[\w:.-]+$/.test(suffix) && new KeyNames(key).companion(suffix, slotOf(name)) === name;
   return isOurs ? { key, suffix } : undefined;
 }

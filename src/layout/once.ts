@@ -8,17 +8,23 @@ import { isConnectionFailure } from '../redis/failures';
 import type { Script } from '../redis/script';
 import type { KeyNames } from './names';
 
-/** A resend that comes later than this after the client's last such call is applied again. */
+/** How long Redis keeps a client's record after its last call. A resend that comes later is applied again. */
 const MEMORY_MS = 15 * 60_000;
-/** Long enough for a busy key's record to be used again, instead of removed after every call. */
+/** How long a record stays after its calls are answered, so that a busy key's is not removed after every call. */
 const FORGET_AFTER_MS = 10;
 
 /**
- * Makes a script safe against ioredis's resends. Each client numbers its calls, and Redis keeps the results
- * of those that the client is still waiting for, so memory does not grow with the number of calls.
- * KEYS, last: the client's record.  ARGV, last two: the call's number, the lowest that is still awaited.
+ * Lua that makes a script safe against ioredis's resends. Each client numbers its calls, and Redis keeps the results
+ * of those that the client is still waiting for, so memory does not grow with the number of calls. They are kept in
+ * the client's record: a sorted set of "<number> <result>", scored by number. Its member 'lowest' is scored just
+ * below the lowest number that is still awaited.
  *
- * `earlier` is the result of an earlier run of this call. One that was given up on is never run.
+ * KEYS, after the script's own: 1 the client's record.
+ * ARGV, after the script's own: 1 the call's number, 2 the lowest number that is still awaited.
+ * Reply: an error if the client has given up on this call. Otherwise the script goes on.
+ *
+ * It defines `earlier`, the result of an earlier run of this call or nil, and remember(result), which stores this
+ * run's result and returns it.
  */
 export const ONCE = `
 local record, call, lowest = KEYS[#KEYS], ARGV[#ARGV - 1], ARGV[#ARGV]
@@ -37,20 +43,24 @@ end`;
 /** Runs a script that includes ONCE, and adds its last key and arguments. All runs count as one call. */
 export type Ticket = <Reply>(script: Script, keys: Bytes[], args: Arg[]) => Promise<Reply>;
 
+/** What a client knows about one of its records in Redis. */
 interface RecordUse {
   readonly slot: number;
+  /** How many of the calls that use it have not been answered. */
   awaited: number;
+  /** The number of the last call that used it. */
   highest: number;
 }
 
 /** One client's numbered calls, and its records of them. */
 class Calls {
   private readonly id = randomBytes(8).toString('hex');
+  /** When each unanswered call was made, by its number, oldest first. */
   private readonly awaitedSince = new Map<number, number>();
   private readonly records = new Map<Bytes, RecordUse>();
   /** Records of calls that may still arrive once more. They are left to expire. */
   private readonly inDoubt = new LRUCache<Bytes, true>({ max: 10_000, ttl: MEMORY_MS });
-  private last = 0;
+  private lastCall = 0;
   private timer: NodeJS.Timeout | undefined;
 
   constructor(private readonly connection: Connection) {}
@@ -63,17 +73,19 @@ class Calls {
   ): Promise<Result> {
     const { connection } = this;
     const record = family.companion(`once.${this.id}`, slot);
-    const [call, delivery] = [++this.last, { sockets: [] } as Delivery];
+    this.lastCall++;
+    const call = this.lastCall;
     const use = this.records.get(record) ?? { slot, awaited: 0, highest: 0 };
     if (keeping !== 'nothing') this.records.set(record, use);
-    [use.awaited, use.highest] = [use.awaited + 1, call];
+    use.awaited++;
+    use.highest = call;
     this.awaitedSince.set(call, performance.now());
+
+    const delivery: Delivery = { sockets: [] };
+    const ticket: Ticket = (script, keys, args) =>
+      connection.run(script, slot, [...keys, record], [...args, call, this.lowestAwaited], delivery);
     try {
-      return await send(
-        (script, keys, args) =>
-          connection.run(script, slot, [...keys, record], [...args, call, this.lowestAwaited], delivery),
-        delivery,
-      );
+      return await send(ticket, delivery);
     } catch (error) {
       delivery.wasResent ||= isConnectionFailure(error);
       throw error;
@@ -82,18 +94,22 @@ class Calls {
       use.awaited--;
       if (delivery.wasResent) this.inDoubt.set(record, true);
       if (keeping === 'until answered') await this.forget(record, use);
-      else if (this.records.size > 0) {
-        this.timer ??= setTimeout(() => this.forgetAll(), FORGET_AFTER_MS).unref();
-      }
+      else this.forgetAllSoon();
     }
   }
 
+  /** The number of the oldest call that is still awaited. One that has waited for MEMORY_MS is given up on. */
   private get lowestAwaited(): number {
     for (const [call, since] of this.awaitedSince) {
       if (performance.now() - since < MEMORY_MS) return call;
       this.awaitedSince.delete(call);
     }
-    return this.last;
+    return this.lastCall;
+  }
+
+  private forgetAllSoon(): void {
+    if (this.timer || this.records.size === 0) return;
+    this.timer = setTimeout(() => this.forgetAll(), FORGET_AFTER_MS).unref();
   }
 
   private forgetAll(): void {
@@ -101,7 +117,10 @@ class Calls {
     for (const [record, use] of this.records) void this.forget(record, use);
   }
 
-  /** Not DEL: if ioredis resent that, it would take the results of later calls too. */
+  /**
+   * Empties a record that no call is waiting on. It removes by score, because a DEL that ioredis resent would take
+   * the results of later calls too.
+   */
   private async forget(record: Bytes, { slot, awaited, highest }: RecordUse): Promise<void> {
     if (awaited > 0) return;
     this.records.delete(record);
@@ -115,7 +134,10 @@ export type Keeping = 'nothing' | 'until answered' | 'briefly';
 
 const callsOf = perClient((connection) => new Calls(connection));
 
-/** The record is named after `family`, so that the ACL pattern of the user's keys covers it. */
+/**
+ * Makes one call that is applied at most once, however often it is resent. `send` runs its scripts through the
+ * ticket. The client's record is named after `family`, so that the ACL pattern of the user's keys covers it.
+ */
 export function exactlyOnce<Result>(
   connection: Connection,
   family: KeyNames,

@@ -36,7 +36,7 @@ function hashPrefixesIn(info: unknown): Bytes[] {
 /** Asks one node about its search indexes, as RediSearch, Redis 8 and Valkey's search module report them. */
 export async function readHashIndexes(connection: Connection, node: Primary): Promise<HashIndexes> {
   let isComplete = true;
-  // The modules' errors have no common prefix.
+  // The search modules' errors have no common prefix, so any lasting error counts as a refusal to answer.
   const ask = <Reply>(command: Keyword, args: Arg[]): Promise<Reply | undefined> =>
     connection.send<Reply>(node, command, args).catch((error: unknown) => {
       if (!isReplyError(error) || isTransient(error)) throw error;

@@ -1,5 +1,5 @@
 import { KeyshardError } from '../errors';
-import type { Bytes } from '../redis/bytes';
+import { type Bytes, NO_BYTES } from '../redis/bytes';
 import { perDatabase } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
 import { primaries, readInfo } from '../redis/nodes';
@@ -14,7 +14,7 @@ import type { Layout, StoredKey } from './stored-key';
 /** Data that is about to be spread over several keys. */
 export interface Spread {
   readonly label: string;
-  /** Whether it is, or would be kept in, hashes whose names start with `prefix`. */
+  /** Whether the data is, or would be, in hashes whose names start with `prefix`. Absent if it uses no hashes. */
   readonly hasHashesUnder?: (prefix: Bytes) => boolean;
 }
 
@@ -29,10 +29,10 @@ const FACTS_FRESH_MS = 5000;
 const lastRead = perDatabase((): { at: number; facts?: Facts } => ({ at: -Infinity }));
 const factReads = joiningRuns<Facts>();
 
-/** Redis Enterprise documents this section of INFO for an Active-Active database. Other servers leave it empty. */
 async function readFacts(connection: Connection): Promise<Facts> {
   const nodes = await primaries(connection);
   const [crdt, ...indexes] = await Promise.all([
+    // Redis Enterprise documents this section of INFO for an Active-Active database. Other servers leave it empty.
     readInfo(connection, nodes[0]!, 'CRDT'),
     ...nodes.map((node) => readHashIndexes(connection, node)),
   ]);
@@ -43,6 +43,7 @@ async function readFacts(connection: Connection): Promise<Facts> {
   };
 }
 
+/** The error to refuse the data with, if the server is unfit for it. */
 function objectionTo({ label, hasHashesUnder }: Spread, facts: Facts): KeyshardError | undefined {
   if (facts.isActiveActive) {
     return new KeyshardError(
@@ -62,9 +63,10 @@ function objectionTo({ label, hasHashesUnder }: Spread, facts: Facts): KeyshardE
 /** Throws if the server is unfit. Resolves to notices of what could not be checked. */
 export async function refuseUnfitServer(connection: Connection, spread: Spread): Promise<string[]> {
   const known = lastRead(connection);
+  const isStale = performance.now() - known.at >= FACTS_FRESH_MS;
   // A refusal never rests on an old answer, so that its remedy works at once.
-  if (!known.facts || performance.now() - known.at >= FACTS_FRESH_MS || objectionTo(spread, known.facts)) {
-    known.facts = await factReads(connection, '' as Bytes, () => readFacts(connection));
+  if (!known.facts || isStale || objectionTo(spread, known.facts)) {
+    known.facts = await factReads(connection, NO_BYTES, () => readFacts(connection));
     known.at = performance.now();
   }
   const objection = objectionTo(spread, known.facts);
@@ -78,16 +80,20 @@ export function refuseUnfitSharding(key: StoredKey, type: string, shards: number
   if (shards === 1) return Promise.resolve([]);
   const hasHashesUnder = (prefix: Bytes): boolean => {
     if (key.name.startsWith(prefix)) return true;
-    // A shard's name is the key's up to its first brace, and then differs.
-    if (!prefix.startsWith(key.name.split('{')[0]!)) return false;
-    const example = freshGeneration(shards);
-    const names = Array.from({ length: shards }, (_, shard) => key.names.shard(example, shard).data);
-    return names.some((name) => name.startsWith(prefix));
+    // A shard's name begins as the key's does, up to the key's first brace.
+    const commonStart = key.name.split('{')[0]!;
+    if (!prefix.startsWith(commonStart)) return false;
+    const exampleNames = key.names.dataKeys(freshGeneration(shards));
+    return exampleNames.some((name) => name.startsWith(prefix));
   };
-  return refuseUnfitServer(key.connection, { label: key.label, ...(type === 'hash' && { hasHashesUnder }) });
+  const spread: Spread = { label: key.label, hasHashesUnder: type === 'hash' ? hasHashesUnder : undefined };
+  return refuseUnfitServer(key.connection, spread);
 }
 
-/** For an absent key. One that was sharded before its deletion only comes back as it was, and its writers must go on working. */
+/**
+ * As `refuseUnfitSharding`, for a key that is about to be created sharded. A key that was sharded before its
+ * deletion is let through: it only comes back as it was, and its writers must go on working.
+ */
 export async function refuseUnfitCreation(
   { key, manifest }: Layout,
   type: string,

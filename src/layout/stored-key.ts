@@ -25,16 +25,17 @@ import { hashField } from './routing';
 /** A key's manifest as it was at one instant. */
 export interface Layout {
   readonly key: StoredKey;
-  /** As it will be once `unfinished` has been seen to. */
+  /** The manifest to go by. If there is an `unfinished` one, this is what will be stored once that is finished. */
   readonly manifest: Manifest;
-  /** What is stored, if that is a switch under way, or names shards of a key that is gone. */
+  /** The stored manifest, if it needs finishing: a switch is under way, or the key is gone and its shards are not. */
   readonly unfinished?: StoredManifest;
   /** The manifest's exact bytes; empty if there is none. */
   readonly stored: Bytes;
+  /** Whether a fence stands at the user's key. */
   readonly isFenced: boolean;
   /** What TYPE says of the user's key. */
   readonly keyType: string;
-  /** The user's key's own. */
+  /** The TTL of the user's key. A sharded key's TTL is that of its fence. */
   readonly ttl: Ttl | null;
 }
 
@@ -49,6 +50,7 @@ export interface Snapshot {
   readonly stored: Bytes | null;
   readonly keyType: string;
   readonly ttl: Ttl | null;
+  /** The copy of the manifest in the key's fence. Null if there is no fence. */
   readonly inFence: Bytes | null;
 }
 
@@ -57,19 +59,27 @@ export interface LoadOptions {
   impatient?: boolean;
 }
 
+type LoadReply = [
+  stored: Bytes | null,
+  keyType: Bytes,
+  leftMs: number,
+  deadline: number | null,
+  inFence: Bytes | null,
+];
+
 const RESTORE_ATTEMPTS = 10;
 
-/** When a manifest expires, as SWAPS takes it. It outlasts all that it names. */
+/** When a manifest expires, as the swap scripts take it. One that names any data never does, or that would be lost. */
 function expiryOf(manifest: StoredManifest): Arg {
   return namesNothing(manifest) ? 'DAY' : '';
 }
 
-/** Whether a key has no data beside it, of this life or an earlier one. */
+/** Whether a manifest names no data: no shards, no old copies, and nothing left from a deletion or a rename. */
 export function namesNothing(manifest: StoredManifest): boolean {
   return restsOnPlain(manifest) && manifest.retired.length === 0 && !hasLeftovers(manifest);
 }
 
-/** The arguments of one compare-and-swap. */
+/** The four arguments of one compare-and-swap, as SWAPS in manifest-scripts.ts takes them. */
 export function swapArgs(layout: Layout, next: StoredManifest): Arg[] {
   return [layout.stored, Number(layout.isFenced), encodeManifest(next), expiryOf(next)];
 }
@@ -110,14 +120,20 @@ export class StoredKey {
   }
 
   async snapshot({ impatient = false }: LoadOptions = {}): Promise<Snapshot> {
-    const [stored, keyType, left, deadline, inFence] = await this.connection[impatient ? 'runOnce' : 'run']<
-      [Bytes | null, Bytes, number, number | null, Bytes | null]
-    >(scripts.load, this.names.slot, [this.name, this.names.manifest]);
-    const ttl = deadline === null ? null : { leftMs: Number(left), deadline: Number(deadline) };
+    const { connection, names } = this;
+    const keys = [this.name, names.manifest];
+    const reply = impatient
+      ? connection.runOnce<LoadReply>(scripts.load, names.slot, keys)
+      : connection.run<LoadReply>(scripts.load, names.slot, keys);
+    const [stored, keyType, leftMs, deadline, inFence] = await reply;
+    const ttl = deadline === null ? null : { leftMs: Number(leftMs), deadline: Number(deadline) };
     return { stored, keyType, ttl, inFence };
   }
 
-  /** For those who only look. Whoever changes the key or its elements starts from `tended`. */
+  /**
+   * Reads the key's layout, and leaves unfinished work as it is. That suits callers who only look. One that changes
+   * the key or its elements uses `tended` in protocol/upkeep.ts, which finishes such work first.
+   */
   async load(options?: LoadOptions): Promise<Layout> {
     for (let attempt = 1; ; attempt++) {
       const snapshot = await this.snapshot(options);
@@ -126,6 +142,7 @@ export class StoredKey {
       if (!manifest) throw this.damaged('its manifest is not readable');
       const damage = findDamage(snapshot, manifest);
       if (!damage) return this.layoutOf(snapshot, manifest);
+      // A manifest can be evicted if the user allows that, and can expire if an earlier release gave it a TTL.
       const mayHaveGoneByItself =
         snapshot.stored === null && (manifest.cache || typeof manifest.horizon.at === 'number');
       if (!mayHaveGoneByItself || attempt === RESTORE_ATTEMPTS) throw this.damaged(damage);
@@ -141,22 +158,24 @@ export class StoredKey {
     keys: Bytes[] = [],
     args: Arg[] = [],
   ): Promise<boolean> {
-    return Number(await this.run(script, [...swapArgs(layout, next), ...args], keys)) === 1;
+    const reply = await this.run(script, [...swapArgs(layout, next), ...args], keys);
+    return Number(reply) === 1;
   }
 
   private layoutOf({ stored, keyType, ttl, inFence }: Snapshot, manifest: StoredManifest): Layout {
-    const layout = { key: this, stored: stored ?? NO_BYTES, isFenced: inFence !== null, keyType, ttl };
+    const isFenced = inFence !== null;
+    const layout = { key: this, stored: stored ?? NO_BYTES, isFenced, keyType, ttl };
     const outcome = manifest.phase === 'switching' ? revise(manifest, manifest.then) : manifest;
-    if (inFence === null && !restsOnPlain(outcome)) {
+
+    // Shards without a fence are those of a key that was deleted or has expired.
+    if (!isFenced && !restsOnPlain(outcome)) {
       return { ...layout, manifest: revise(outcome, PLAIN, onDeletion(outcome)), unfinished: manifest };
     }
-    if (outcome === manifest) return { ...layout, manifest: outcome };
-    return {
-      ...layout,
-      manifest: outcome,
-      unfinished: manifest,
-      keyType: inFence !== null && restsOnPlain(outcome) ? 'none' : keyType,
-    };
+    if (manifest.phase !== 'switching') return { ...layout, manifest };
+
+    // A switch that ends with no shards removes the fence, so the key counts as gone already.
+    const isBeingRemoved = isFenced && restsOnPlain(outcome);
+    return { ...layout, manifest: outcome, unfinished: manifest, keyType: isBeingRemoved ? 'none' : keyType };
   }
 
   damaged(what: string): KeyshardError {
@@ -167,7 +186,10 @@ export class StoredKey {
   }
 }
 
-/** A fence that is gone or replaced is no damage: the key was deleted, or has expired. */
+/**
+ * Says how a key's fence and its manifest disagree, if they do. A fence that is gone or replaced is no damage: the
+ * key was deleted, or has expired.
+ */
 export function findDamage(
   { stored, inFence }: Pick<Snapshot, 'stored' | 'inFence'>,
   manifest: StoredManifest,
