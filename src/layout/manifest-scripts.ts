@@ -28,8 +28,7 @@ export const load = defineScript(
 local keyType = typeOf(key)
 local ttl = redis.call('PTTL', key)
 local deadline = ttl >= 0 and redis.call('PEXPIRETIME', key)
-local inFence = keyType == 'string' and manifestInFence(key)
-return { redis.call('GET', KEYS[2]), keyType, ttl, deadline, inFence }`,
+return { redis.call('GET', KEYS[2]), keyType, ttl, deadline, keyType == 'string' and manifestInFence(key) }`,
 );
 
 /**

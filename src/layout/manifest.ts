@@ -104,7 +104,7 @@ export interface Reverting {
   readonly target: Generation;
 }
 
-/** A move has brought all the data to `home`, and the generations that it left are being closed. */
+/** A move has brought all the data from `outgoing` to `home`, whose shards are being closed to the move's scripts. */
 export interface Closing {
   readonly phase: 'closing';
   readonly home: Generation;
