@@ -4,61 +4,71 @@ import { withSharding } from '../src';
 import { fanOut } from '../src/redis/fan-out';
 import { fields, split } from '../test/support/data';
 import type { Deployment } from '../test/support/deployment';
-import { scattered, SIZE, versus } from './calls';
 import type { Row } from './compare';
+import { type Case, type Connect, FLOORS, overLoopback, scattered, SIZE } from './floors';
 
 const SMALL_KEYS = 30_000;
+const VALUE = firstValueAt(0);
+/** The target for a write and a renewal of the TTL together, on a sharded key. */
+const WRITE_AND_RENEWAL = 0.5;
 
-type Work = (redis: Redis, key: string, at: number) => unknown;
+/** The keys that a case works on, by the index of the call. */
+interface Keys {
+  readonly label: string;
+  ours(index: number): string;
+  raw(index: number): string;
+}
 
-const value = firstValueAt(0);
-const hget: Work = (redis, key, at) => redis.hget(key, scattered(at));
-const hset: Work = (redis, key, at) => redis.hset(key, scattered(at), value);
+function smallKeys(label: string, prefix: string): Keys {
+  const keyAt = (index: number): string => `${prefix}:${index % SMALL_KEYS}`;
+  return { label, ours: keyAt, raw: keyAt };
+}
+
+const OUTSIDE = smallKeys('keys outside `keys`', 'other');
+const PLAIN = smallKeys('plain keys inside `keys`', 'cart');
+const SHARDED: Keys = { label: 'a sharded key', ours: () => 'user:online', raw: () => 'raw' };
+
+type Work = (redis: Redis, key: string, index: number) => Promise<unknown>;
+
+const hgetBig: Work = (redis, key, index) => redis.hget(key, scattered(index));
+const hsetBig: Work = (redis, key, index) => redis.hset(key, scattered(index), VALUE);
 const hgetSmall: Work = (redis, key) => redis.hget(key, 'f1');
-const hsetSmall: Work = (redis, key) => redis.hset(key, 'f1', value);
+const hsetSmall: Work = (redis, key) => redis.hset(key, 'f1', VALUE);
 const renew: Work = (redis, key) => redis.expire(key, 600);
-const heartbeat: Work = (redis, key) => redis.multi().hset(key, 'f1', value).expire(key, 600).exec();
+const hsetThenRenew: Work = (redis, key, index) =>
+  hsetBig(redis, key, index).then(() => renew(redis, key, index));
+const transaction: Work = (redis, key) => redis.multi().hset(key, 'f1', VALUE).expire(key, 600).exec();
 
-/** withSharding against the raw client. */
+/** withSharding against the raw client, one call at a time. */
+export async function dropInCases({ redis }: Deployment, connect: Connect): Promise<Case[]> {
+  for (const keys of [OUTSIDE, PLAIN])
+    await fanOut(SMALL_KEYS, (index) => redis.hset(keys.raw(index), fields(10)));
+  for (const key of ['raw', 'user:online']) await fill(redis, key, SIZE);
+  await split(redis, 'user:online', 256);
+
+  const raw = connect();
+  const ours = withSharding(connect(), { keys: ['user:online', 'cart:*'] });
+  const caseOf = (name: string, work: Work, keys: Keys, floor: number): Case => ({
+    work: `${name} on ${keys.label}`,
+    floor,
+    inFlight: 1,
+    ours: (index) => work(ours, keys.ours(index), index),
+    raw: (index) => work(raw, keys.raw(index), index),
+  });
+  return [
+    caseOf('hget', hgetSmall, OUTSIDE, FLOORS.outsideKeys),
+    caseOf('hset', hsetSmall, OUTSIDE, FLOORS.outsideKeys),
+    caseOf('hget', hgetSmall, PLAIN, FLOORS.plainKey),
+    caseOf('hset', hsetSmall, PLAIN, FLOORS.plainKey),
+    caseOf('expire', renew, PLAIN, FLOORS.ttlOfPlainKey),
+    caseOf('multi, hset, expire', transaction, PLAIN, FLOORS.ttlOfPlainKey),
+    caseOf('hget', hgetBig, SHARDED, FLOORS.shardedThroughWithSharding),
+    caseOf('hset', hsetBig, SHARDED, FLOORS.shardedThroughWithSharding),
+    caseOf('hset, then expire', hsetThenRenew, SHARDED, WRITE_AND_RENEWAL),
+    caseOf('multi, hset, expire', transaction, SHARDED, WRITE_AND_RENEWAL),
+  ];
+}
+
 export async function* dropIn(deployment: Deployment): AsyncGenerator<Row> {
-  const raw = deployment.connect();
-  const ours = withSharding(deployment.connect(), { keys: ['user:online', 'cart:*'] });
-  await fanOut(SMALL_KEYS, (at) =>
-    Promise.all(['cart', 'other'].map((kind) => raw.hset(`${kind}:${at}`, fields(10)))),
-  );
-  for (const key of ['raw', 'user:online']) await fill(raw, key, SIZE);
-  await split(raw, 'user:online', 256);
-
-  const small = (kind: string) => (at: number) => `${kind}:${at % SMALL_KEYS}`;
-  const [outside, inside, sharded] = [
-    ['keys outside `keys`', small('other'), small('other')],
-    ['plain keys inside `keys`', small('cart'), small('cart')],
-    ['a sharded key', () => 'user:online', () => 'raw'],
-  ] as const;
-  const rows = [
-    ['hget', hgetSmall, outside, 0.95],
-    ['hset', hsetSmall, outside, 0.95],
-    ['hget', hgetSmall, inside, 0.9],
-    ['hset', hsetSmall, inside, 0.9],
-    ['expire', renew, inside, 0.9],
-    ['multi, hset, expire', heartbeat, inside, 0.9],
-    ['hget', hget, sharded, 0.85],
-    ['hset', hset, sharded, 0.8],
-    [
-      'hset, then expire',
-      (redis: Redis, key: string, at: number) =>
-        (hset(redis, key, at) as Promise<unknown>).then(() => renew(redis, key, at)),
-      sharded,
-      0.5,
-    ],
-    ['multi, hset, expire', heartbeat, sharded, 0.5],
-  ] as const;
-  for (const [name, work, [where, ourKey, rawKey], target] of rows)
-    yield* versus(
-      `${name} on ${where}`,
-      target,
-      1,
-      (at) => work(ours, ourKey(at), at),
-      (at) => work(raw, rawKey(at), at),
-    );
+  yield* overLoopback(await dropInCases(deployment, (options) => deployment.connect(options)));
 }

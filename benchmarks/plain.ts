@@ -2,38 +2,53 @@ import { ShardedHash, ShardedSet } from '../src';
 import { fanOut } from '../src/redis/fan-out';
 import { fields } from '../test/support/data';
 import type { Deployment } from '../test/support/deployment';
-import { atLeast, interleave, type Row, thousands, throughput } from './compare';
+import type { Row } from './compare';
+import { type Case, type Connect, describeInFlight, FLOORS, MANY_IN_FLIGHT, overLoopback } from './floors';
 
 const KEYS = 30_000;
-const ROUNDS = 9;
 
 /** What deploying the wrappers costs keys that are never split. Each call makes a wrapper for another key. */
-export async function* plainKeys(deployment: Deployment): AsyncGenerator<Row> {
-  const [ours, raw] = [deployment.connect(), deployment.connect()];
+export async function plainCases({ redis }: Deployment, connect: Connect): Promise<Case[]> {
   const members = Object.keys(fields(10));
-  await fanOut(KEYS, (at) => Promise.all([raw.hset(`h${at}`, fields(10)), raw.sadd(`s${at}`, members)]));
-  const calls: Record<string, [(key: number) => unknown, (key: number) => unknown]> = {
-    hget: [(key) => new ShardedHash(ours, `h${key}`).hget('f1'), (key) => raw.hget(`h${key}`, 'f1')],
-    sismember: [
-      (key) => new ShardedSet(ours, `s${key}`).sismember('f1'),
-      (key) => raw.sismember(`s${key}`, 'f1'),
-    ],
-    hgetall: [(key) => new ShardedHash(ours, `h${key}`).hgetall(), (key) => raw.hgetall(`h${key}`)],
-    smembers: [(key) => new ShardedSet(ours, `s${key}`).smembers(), (key) => raw.smembers(`s${key}`)],
+  await fanOut(KEYS, (id) => redis.hset(`h${id}`, fields(10)));
+  await fanOut(KEYS, (id) => redis.sadd(`s${id}`, members));
+
+  const client = connect();
+  const raw = connect();
+  let callCount = 0;
+  const nextKey = (prefix: 'h' | 's'): string => {
+    callCount++;
+    return `${prefix}${callCount % KEYS}`;
   };
-  let next = 0;
-  for (const [name, [wrapped, native]] of Object.entries(calls)) {
-    for (const inFlight of [1, 64]) {
-      const rounds = await interleave(ROUNDS, {
-        ours: () => throughput(() => wrapped(next++ % KEYS), inFlight),
-        raw: () => throughput(() => native(next++ % KEYS), inFlight),
-      });
-      yield atLeast(
-        `${name} of small plain keys, ${inFlight} in flight`,
-        rounds.ratio('ours', 'raw'),
-        0.85,
-        thousands(rounds.median('ours')),
-      );
-    }
-  }
+  const nextHash = (): ShardedHash => new ShardedHash(client, nextKey('h'));
+  const nextSet = (): ShardedSet => new ShardedSet(client, nextKey('s'));
+  const calls = [
+    { name: 'hget', ours: () => nextHash().hget('f1'), raw: () => raw.hget(nextKey('h'), 'f1') },
+    {
+      name: 'sismember',
+      ours: () => nextSet().sismember('f1'),
+      raw: () => raw.sismember(nextKey('s'), 'f1'),
+    },
+    { name: 'hgetall', ours: () => nextHash().hgetall(), raw: () => raw.hgetall(nextKey('h')) },
+    { name: 'smembers', ours: () => nextSet().smembers(), raw: () => raw.smembers(nextKey('s')) },
+    { name: 'hset', ours: () => nextHash().hset('f1', 'v'), raw: () => raw.hset(nextKey('h'), 'f1', 'v') },
+    {
+      name: 'expire',
+      floor: FLOORS.ttlOfPlainKey,
+      ours: () => nextHash().expire(600),
+      raw: () => raw.expire(nextKey('h'), 600),
+    },
+  ];
+  return calls.flatMap(({ name, floor = FLOORS.plainKey, ...contenders }) =>
+    [1, MANY_IN_FLIGHT].map((inFlight) => ({
+      work: `${name} of small plain keys, ${describeInFlight(inFlight)}`,
+      floor,
+      inFlight,
+      ...contenders,
+    })),
+  );
+}
+
+export async function* plainKeys(deployment: Deployment): AsyncGenerator<Row> {
+  yield* overLoopback(await plainCases(deployment, (options) => deployment.connect(options)));
 }

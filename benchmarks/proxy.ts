@@ -1,37 +1,59 @@
-import { execFile, spawn } from 'node:child_process';
-import { writeFileSync } from 'node:fs';
+import { execFile, spawn, spawnSync } from 'node:child_process';
+import { existsSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
 import { adopt, kill, scratchFolder } from '../test/support/children';
 import { fillHash, split } from '../test/support/data';
+import { unpackDebian } from '../test/support/debian';
 import type { Deployment } from '../test/support/deployment';
 import { BareClient, withProxy } from '../test/support/keyshard-proxy';
+import { ROOT } from '../test/support/paths';
+import { type Binary, debianRedis } from '../test/support/redis-binary';
 import { freePort, HOST } from '../test/support/server';
 import { until } from '../test/support/wait';
 import { atLeast, atMost, interleave, type Row, thousands } from './compare';
 
 const IDLE_CLIENTS = 1000;
+const TARGETS = { forwarded: 0.3, sharded: 0.2 };
 
+function onPath(command: string): Binary | undefined {
+  const { error } = spawnSync(command, ['--version']);
+  return error ? undefined : { command, env: process.env };
+}
+
+/** twemproxy from Debian's package, unpacked into .cache/ if need be. */
+function debianTwemproxy(): Binary {
+  const folder = join(ROOT, '.cache/twemproxy');
+  if (!existsSync(folder)) unpackDebian(folder, ['nutcracker', 'libyaml-0-2']);
+  const libraries = readdirSync(join(folder, 'usr/lib')).map((name) => join(folder, 'usr/lib', name));
+  const env = { ...process.env, LD_LIBRARY_PATH: libraries.join(':') };
+  return { command: join(folder, 'usr/sbin/nutcracker'), env };
+}
+
+/** HSETs a second from 50 clients. */
 async function hsetRate(port: number, key: string): Promise<number> {
+  const { command, env } = onPath('redis-benchmark') ?? debianRedis('redis-benchmark');
   const args = `-h ${HOST} -p ${port} -c 50 -n 60000 -r 100000 --csv HSET ${key} __rand_int__ value`;
-  const { stdout } = await promisify(execFile)('redis-benchmark', args.split(' '));
+  const { stdout } = await promisify(execFile)(command, args.split(' '), { env });
   return Number(/value","([\d.]+)"/.exec(stdout)![1]);
 }
 
 async function startTwemproxy(serverPort: number): Promise<{ port: number; stop(): Promise<void> }> {
-  const [port, file] = [await freePort(), join(scratchFolder(), 'pool.yml')];
+  const { command, env } = onPath('nutcracker') ?? debianTwemproxy();
+  const port = await freePort();
+  const statsPort = await freePort();
+  const file = join(scratchFolder(), 'pool.yml');
   writeFileSync(
     file,
     `pool:\n  listen: ${HOST}:${port}\n  redis: true\n  servers:\n    - ${HOST}:${serverPort}:1\n`,
   );
-  const child = adopt(
-    spawn('nutcracker', ['-c', file, '-a', HOST, '-s', String(await freePort())], { stdio: 'ignore' }),
-  );
+  const args = ['-c', file, '-a', HOST, '-s', String(statsPort)];
+  const child = adopt(spawn(command, args, { env, stdio: 'ignore' }));
   await until('twemproxy listens', async () => (await new BareClient(port).ask('PING')).length);
   return { port, stop: () => kill(child) };
 }
 
-/** It needs Linux, `redis-benchmark`, and twemproxy's `nutcracker`. */
+/** It needs Linux. `redis-benchmark` and twemproxy's `nutcracker` come from the PATH, or else from Debian's packages. */
 export async function* proxy({ redis, url, site }: Deployment): AsyncGenerator<Row> {
   const direct = site.ports[0]!;
   await fillHash(redis, 'big', 10_000);
@@ -46,16 +68,10 @@ export async function* proxy({ redis, url, site }: Deployment): AsyncGenerator<R
     }),
   );
   await twemproxy.stop();
-  for (const [name, target] of [
-    ['forwarded', 0.3],
-    ['sharded', 0.2],
-  ] as const)
-    yield atLeast(
-      `HSET from 50 clients, ${name}, against a direct connection`,
-      rounds.ratio(name, 'direct'),
-      target,
-      thousands(rounds.median(name)),
-    );
+  for (const name of ['forwarded', 'sharded'] as const) {
+    const work = `HSET from 50 clients, ${name}, against a direct connection`;
+    yield atLeast(work, rounds.ratio(name, 'direct'), TARGETS[name], thousands(rounds.median(name)));
+  }
   yield { work: 'The same through twemproxy', result: `${rounds.ratio('twemproxy', 'direct').toFixed(2)}x` };
 
   const bytes = await withProxy(url, ['--keys', 'big'], async (running) => {

@@ -4,90 +4,99 @@ import { ShardedSet, ShardedSortedSet } from '../src';
 import { formatDuration } from '../src/quantities';
 import { split } from '../test/support/data';
 import type { Deployment } from '../test/support/deployment';
-import { againstRaw, scattered, SIZE } from './calls';
-import { atMost, interleave, type Row, throughput } from './compare';
+import { atMost, type Call, interleave, MISSED, type Row, throughput } from './compare';
+import { type Case, type Connect, overLoopback, scattered, SIZE, wrapperCases } from './floors';
 import { serverTimes, splitInProcess } from './processes';
 
 async function fillWith(redis: Redis, type: 'set' | 'zset', key: string, size: number): Promise<void> {
   for (let start = 0; start < size; start += 2000) {
     const indexes = Array.from({ length: 2000 }, (_, offset) => start + offset);
-    await (type === 'set'
-      ? redis.sadd(key, indexes.map(fieldAt))
-      : redis.zadd(key, ...indexes.flatMap((index) => [(index * 7919) % 100_003, fieldAt(index)])));
+    if (type === 'set') {
+      await redis.sadd(key, indexes.map(fieldAt));
+    } else {
+      const scoresAndMembers = indexes.flatMap((index) => [(index * 7919) % 100_003, fieldAt(index)]);
+      await redis.zadd(key, ...scoresAndMembers);
+    }
   }
 }
 
-export async function* setCalls(deployment: Deployment): AsyncGenerator<Row> {
-  const { redis } = deployment;
+/** A set and a sorted set in 64 shards, against the same data in one key each. */
+export async function setCases({ redis }: Deployment, connect: Connect): Promise<Case[]> {
   for (const type of ['set', 'zset'] as const) {
     for (const key of [type, `raw ${type}`]) await fillWith(redis, type, key, SIZE);
     await split(redis, type, 64);
   }
-  const [set, board] = [
-    new ShardedSet(deployment.connect(), 'set'),
-    new ShardedSortedSet(deployment.connect(), 'zset'),
+  const set = new ShardedSet(connect(), 'set');
+  const board = new ShardedSortedSet(connect(), 'zset');
+  return [
+    ...wrapperCases(
+      connect,
+      'sismember',
+      (index) => set.sismember(scattered(index)),
+      (raw, index) => raw.sismember('raw set', scattered(index)),
+    ),
+    ...wrapperCases(
+      connect,
+      'sadd',
+      (index) => set.sadd(scattered(index)),
+      (raw, index) => raw.sadd('raw set', scattered(index)),
+    ),
+    ...wrapperCases(
+      connect,
+      'zscore',
+      (index) => board.zscore(scattered(index)),
+      (raw, index) => raw.zscore('raw zset', scattered(index)),
+    ),
+    ...wrapperCases(
+      connect,
+      'zincrby',
+      (index) => board.zincrby(1, scattered(index)),
+      (raw, index) => raw.zincrby('raw zset', 1, scattered(index)),
+    ),
   ];
-  yield* againstRaw(
-    deployment,
-    'sismember',
-    (at) => set.sismember(scattered(at)),
-    (raw, at) => raw.sismember('raw set', scattered(at)),
-  );
-  yield* againstRaw(
-    deployment,
-    'sadd',
-    (at) => set.sadd(scattered(at)),
-    (raw, at) => raw.sadd('raw set', scattered(at)),
-    true,
-  );
-  yield* againstRaw(
-    deployment,
-    'zscore',
-    (at) => board.zscore(scattered(at)),
-    (raw, at) => raw.zscore('raw zset', scattered(at)),
-  );
-  yield* againstRaw(
-    deployment,
-    'zincrby',
-    (at) => board.zincrby(1, scattered(at)),
-    (raw, at) => raw.zincrby('raw zset', 1, scattered(at)),
-    true,
-  );
 }
 
-export async function* sortedQueries(deployment: Deployment): AsyncGenerator<Row> {
+export async function* setCalls(deployment: Deployment): AsyncGenerator<Row> {
+  yield* overLoopback(await setCases(deployment, (options) => deployment.connect(options)));
+}
+
+export const SORTED_QUERY_COLUMNS = ['Shards', 'Top 100', 'Rank', '100 from the middle'];
+
+/** The top 100 over this many shards may take at most this many times as long as on one raw key. */
+const TOP_100_TARGET = { shards: 64, ratio: 12 };
+
+/** A cell of the table: the query's time, and how many times longer that is than the raw query's. */
+async function queryCell(ours: Call, raw: Call, highestRatio = Infinity): Promise<string> {
+  const rounds = await interleave(5, {
+    ours: () => throughput(ours, 1, 100),
+    raw: () => throughput(raw, 1, 100),
+  });
+  const ratio = rounds.ratio('raw', 'ours');
+  const cell = `${formatDuration(1000 / rounds.median('ours'))} (${ratio.toFixed(0)}x)`;
+  return ratio <= highestRatio ? cell : cell + MISSED;
+}
+
+/** Yields the cells of each row, under SORTED_QUERY_COLUMNS. */
+export async function* sortedQueries(deployment: Deployment): AsyncGenerator<string[]> {
   const { redis } = deployment;
   for (const key of ['board', 'raw']) await fillWith(redis, 'zset', key, SIZE);
   const board = new ShardedSortedSet(deployment.connect(), 'board');
-  const queries: Record<string, [(at: number) => unknown, (at: number) => unknown]> = {
-    'top 100': [
-      () => board.zrevrange(0, 99, 'WITHSCORES'),
-      () => redis.zrevrange('raw', 0, 99, 'WITHSCORES'),
-    ],
-    rank: [(at) => board.zrevrank(scattered(at)), (at) => redis.zrevrank('raw', scattered(at))],
-    '100 from the middle': [
-      () => board.zrevrange(SIZE / 2, SIZE / 2 + 99),
-      () => redis.zrevrange('raw', SIZE / 2, SIZE / 2 + 99),
-    ],
-  };
   for (const shards of [1, 16, 64, 256]) {
     await split(redis, 'board', shards);
-    const results: string[] = [];
-    for (const [name, [ours, raw]] of Object.entries(queries)) {
-      const rounds = await interleave(5, {
-        ours: () => throughput(ours, 1, 100),
-        raw: () => throughput(raw, 1, 100),
-      });
-      if (shards === 64 && name === 'top 100')
-        yield atMost('Top 100 over 64 shards, against one raw key', rounds.ratio('raw', 'ours'), 12, 'x');
-      results.push(
-        `${name} ${formatDuration(1000 / rounds.median('ours'))} (${rounds.ratio('raw', 'ours').toFixed(0)}x)`,
-      );
-    }
-    yield {
-      work: `Sorted-set queries on ${shards} shards, and their time against one raw key`,
-      result: results.join('; '),
-    };
+    const top = await queryCell(
+      () => board.zrevrange(0, 99, 'WITHSCORES'),
+      () => redis.zrevrange('raw', 0, 99, 'WITHSCORES'),
+      shards === TOP_100_TARGET.shards ? TOP_100_TARGET.ratio : Infinity,
+    );
+    const rank = await queryCell(
+      (index) => board.zrevrank(scattered(index)),
+      (index) => redis.zrevrank('raw', scattered(index)),
+    );
+    const middle = await queryCell(
+      () => board.zrevrange(SIZE / 2, SIZE / 2 + 99),
+      () => redis.zrevrange('raw', SIZE / 2, SIZE / 2 + 99),
+    );
+    yield [String(shards), top, rank, middle];
   }
 }
 

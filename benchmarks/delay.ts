@@ -1,0 +1,80 @@
+import type { Redis } from 'ioredis';
+import { median, timeOf } from '../src/bench/load';
+import { formatDuration } from '../src/quantities';
+import { kill } from '../test/support/children';
+import type { Deployment } from '../test/support/deployment';
+import { hashCases } from './calls';
+import { dropInCases } from './client';
+import { type Pace, type Row, versus } from './compare';
+import { type Connect, FLOOR_WITH_DELAY } from './floors';
+import { plainCases } from './plain';
+import { answerOf, start } from './processes';
+import type { RelayTask } from './relay-process';
+import { setCases } from './sets';
+import { ttlCases } from './ttl';
+
+const DELAY_MS = 0.5;
+const PINGS = 1000;
+/** Fewer and shorter rounds than over loopback, since this one section has the cases of five. */
+const PACE: Pace = { rounds: 5, roundMs: 100 };
+
+const GROUPS = [
+  { through: 'withSharding', setUp: dropInCases },
+  { through: 'Wrapper', setUp: hashCases },
+  { through: 'Wrapper', setUp: ttlCases },
+  { through: 'Wrapper', setUp: setCases },
+  { through: 'Wrapper', setUp: plainCases },
+];
+
+interface Relay {
+  readonly connect: Connect;
+  stop(): Promise<void>;
+}
+
+async function startRelay(deployment: Deployment, delayMs: number): Promise<Relay> {
+  const task: RelayTask = { serverPort: deployment.site.ports[0]!, delayMs };
+  const child = start('relay-process', task);
+  const port = await answerOf<number>(child);
+  return { connect: (options) => deployment.connect({ ...options, port }), stop: () => kill(child) };
+}
+
+/** The median round trip of a PING, in milliseconds. It closes the client. */
+async function pingMs(client: Redis): Promise<number> {
+  const times: number[] = [];
+  for (let count = 0; count < PINGS; count++) times.push(await timeOf(() => client.ping()));
+  client.disconnect();
+  return median(times);
+}
+
+/** Passing through a relay takes time by itself. A trial measures how much, and the real relay waits that much less. */
+async function startCalibratedRelay(deployment: Deployment): Promise<Relay> {
+  const directMs = await pingMs(deployment.connect());
+  const trial = await startRelay(deployment, DELAY_MS);
+  const relayedMs = await pingMs(trial.connect());
+  await trial.stop();
+  const excessMs = relayedMs - directMs - DELAY_MS;
+  return startRelay(deployment, Math.max(0, DELAY_MS - excessMs));
+}
+
+/** The cases that have a floor over loopback, measured again with a network's delay in each round trip. */
+export async function* withDelay(deployment: Deployment): AsyncGenerator<Row> {
+  const relay = await startCalibratedRelay(deployment);
+  const directMs = await pingMs(deployment.connect());
+  const relayedMs = await pingMs(relay.connect());
+  yield {
+    work: 'Round trip of a PING through the relay',
+    result: `${formatDuration(relayedMs)} (${formatDuration(directMs)} without it)`,
+  };
+
+  for (const { through, setUp } of GROUPS) {
+    const cases = await setUp(deployment, relay.connect);
+    for (const { work, inFlight, ours, raw } of cases) {
+      yield await versus(
+        { work: `${through}: ${work}`, target: FLOOR_WITH_DELAY, inFlight, ours, theirs: raw },
+        PACE,
+      );
+    }
+    await deployment.reset();
+  }
+  await relay.stop();
+}
