@@ -25,6 +25,7 @@ export interface Emitted {
   note?: string;
 }
 
+/** A migration file, before it has a name. */
 interface Draft {
   kind: Kind;
   /** The key, or the prefix of objects. */
@@ -33,22 +34,20 @@ interface Draft {
   note?: string;
 }
 
-/** A name reaches the file only as a literal, never in a comment. */
+/** A key's name as source code. A name may have any bytes, so it goes into a file only in this way, and never in a comment. */
 function literal(name: string | Buffer): string {
   return typeof name === 'string'
     ? safeJson(JSON.stringify(name))
     : `Buffer.from('${name.toString('hex')}', 'hex')`;
 }
 
-/** `auto`'s choice, which `maintain` keeps up to date; or a higher count, where the scan's own limits need one. */
+/** The source code of `shards`: 'auto', which `maintain` keeps up to date; or a higher count, where the scan's own limits need one. */
 async function shardCount(connection: Connection, row: KeyRow, limits: Limits): Promise<string> {
   const type = collectionType(row.type)!;
   const { elements, bytes } = row;
   const shape = await surveyShape(new ObservedCollection(connection, toBytes(row.key), type));
-  const auto = recommendShards(
-    { ...shape, elements: elements! },
-    await packingLimits(connection, type.name),
-  ).shards;
+  const packing = await packingLimits(connection, type.name);
+  const auto = recommendShards({ ...shape, elements: elements! }, packing).shards;
   // A few large elements fall less evenly than many small ones, so bytes get twice the room.
   const fits = (count: number): boolean =>
     fullestShard(elements! * ROOM_TO_GROW, count) <= limits.maxElements &&
@@ -58,7 +57,7 @@ async function shardCount(connection: Connection, row: KeyRow, limits: Limits): 
   return count === auto ? "'auto'" : String(count);
 }
 
-/** A pattern for a family would also match keys that only start like it. */
+/** Turns the row of a family that was sharded by hand into one for each big member. A pattern would also match keys that only start like them. */
 function oneByOne(row: KeyRow): KeyRow[] {
   const member = (number: number): KeyRow => ({
     ...row,
@@ -108,15 +107,20 @@ async function draftFor(connection: Connection, row: KeyRow, limits: Limits): Pr
       'Fill in the hot fields.',
     );
   }
+  const options = kind === 'chunkString' ? [] : [`shards: ${await shardCount(connection, row, limits)},`];
+  const hasSiblings = toBytes(row.template ?? '').includes('*');
+  if (!hasSiblings) return draft(options);
   return draft(
-    kind === 'chunkString' ? [] : [`shards: ${await shardCount(connection, row, limits)},`],
-    toBytes(row.template ?? '').includes('*')
-      ? 'To take in like keys that grow later, put match and minSize in place of key, and run `keyshard maintain`.'
-      : undefined,
+    options,
+    'To take in like keys that grow later, put match and minSize in place of key, and run `keyshard maintain`.',
   );
 }
 
-/** The one that the folder's files are for, if they say. */
+function filesIn(folder: string): Promise<string[]> {
+  return readdir(folder).catch(() => []);
+}
+
+/** The database that the folder's files are for, if they say. */
 async function databaseOf(folder: string, files: string[]): Promise<number | undefined> {
   for (const file of files.filter(isMigrationFile)) {
     const named = /\bdatabase: (\d+)/.exec(await readFile(join(folder, file), 'utf8'));
@@ -132,18 +136,36 @@ export async function emitMigrations(
   folder: string,
 ): Promise<Emitted[]> {
   const emitted: Emitted[] = [];
-  const present = await readdir(folder).catch((): string[] => []);
-  const atTop = (await databaseOf(folder, present)) ?? (databases.length === 1 ? bigKeys[0]?.database : 0);
+  const present = await filesIn(folder);
+  const usualDatabase = databases.length === 1 ? bigKeys[0]?.database : 0;
+  const databaseAtTop = (await databaseOf(folder, present)) ?? usualDatabase;
   for (const database of new Set(bigKeys.map((row) => row.database))) {
     // Each database has a ledger of its own, and so a folder.
-    const own =
-      database === atTop && !present.includes(`db${database}`) ? folder : join(folder, `db${database}`);
+    const subfolder = `db${database}`;
+    const isAtTop = database === databaseAtTop && !present.includes(subfolder);
+    const ownFolder = isAtTop ? folder : join(folder, subfolder);
     const rows = bigKeys.filter((row) => row.database === database);
-    emitted.push(
-      ...(await inDatabase(connectionOf(client), database, (there) => emitInto(own, there, rows, limits))),
-    );
+    const emit = (connection: Connection): Promise<Emitted[]> =>
+      emitInto(ownFolder, connection, rows, limits);
+    emitted.push(...(await inDatabase(connectionOf(client), database, emit)));
   }
   return emitted;
+}
+
+/** A file's name after its timestamp. It is the same for the same finding, so that a second scan writes no second file. */
+function fileNameOf({ subject, kind }: Draft, row: KeyRow): string {
+  const words = toBytes(subject).replace(/[^A-Za-z0-9]+/g, '-');
+  const slug = words.slice(0, 40).replace(/^-|-$/g, '');
+  const hash = createHash('sha256').update(subject).update(`${kind} ${row.shards}`).digest('hex');
+  return `${slug || 'key'}-${hash.slice(0, 8)}.ts`;
+}
+
+function sourceOf({ kind, options }: Draft, { elements, bytes }: KeyRow): string {
+  const sizes: string[] = [];
+  if (elements !== null) sizes.push(plural(elements, 'element'));
+  if (bytes !== null) sizes.push(formatBytes(bytes));
+  const comment = `// Found by keyshard scan: ${sizes.join(', ')}. Deploy keyshard to all code that uses it before this runs.`;
+  return `${comment}\n${migrationSource(kind, options)}`;
 }
 
 async function emitInto(
@@ -152,7 +174,8 @@ async function emitInto(
   bigKeys: KeyRow[],
   limits: Limits,
 ): Promise<Emitted[]> {
-  const [existing, stamp] = [await readdir(folder).catch((): string[] => []), timestamp()];
+  const existing = await filesIn(folder);
+  const stamp = timestamp();
   const emitted: Emitted[] = [];
   for (const row of bigKeys.flatMap(oneByOne)) {
     const { key } = row;
@@ -161,31 +184,15 @@ async function emitInto(
       emitted.push({ key, note: draft });
       continue;
     }
-    const fingerprint = createHash('sha256')
-      .update(draft.subject)
-      .update(`${draft.kind} ${row.shards}`)
-      .digest('hex')
-      .slice(0, 8);
-    const name = `${
-      toBytes(draft.subject)
-        .replace(/[^A-Za-z0-9]+/g, '-')
-        .slice(0, 40)
-        .replace(/^-|-$/g, '') || 'key'
-    }-${fingerprint}.ts`;
+    const name = fileNameOf(draft, row);
     const earlier = existing.find((file) => file.endsWith(name));
-    const size = [
-      row.elements !== null && plural(row.elements, 'element'),
-      row.bytes !== null && formatBytes(row.bytes),
-    ]
-      .filter(Boolean)
-      .join(', ');
-    const source = `// Found by keyshard scan: ${size}. Deploy keyshard to all code that uses it before this runs.\n${migrationSource(draft.kind, draft.options)}`;
-    if (!earlier) existing.push(`${stamp}-${name}`);
-    emitted.push(
-      earlier
-        ? { key, note: `The folder already has ${earlier}.` }
-        : { key, path: await writeMigration(folder, `${stamp}-${name}`, source), note: draft.note },
-    );
+    if (earlier) {
+      emitted.push({ key, note: `The folder already has ${earlier}.` });
+      continue;
+    }
+    const file = `${stamp}-${name}`;
+    existing.push(file);
+    emitted.push({ key, path: await writeMigration(folder, file, sourceOf(draft, row)), note: draft.note });
   }
   return emitted;
 }

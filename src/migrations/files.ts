@@ -17,20 +17,20 @@ export interface MigrationFile {
 
 const EXTENSION = /\.[cm]?[jt]s$/i;
 
+/** Hidden files, those that start with an underscore, and type declarations. */
+const IGNORED = /^[._]|\.d\.[cm]?ts$/;
+
 export function nameOf(file: string): string {
   return file.replace(EXTENSION, '');
 }
 
 export function isMigrationFile(file: string): boolean {
-  return EXTENSION.test(file) && !/^[._]|\.d\.[cm]?ts$/.test(file);
+  return EXTENSION.test(file) && !IGNORED.test(file);
 }
 
 function broken(path: string, problem: string, cause?: unknown): KeyshardError {
-  return new KeyshardError(
-    'BAD_MIGRATION',
-    neutralize(`${path}: ${problem.replace(/\s*\n\s*/g, ' ').replace(/\.$/, '')}. Nothing was run.`),
-    { cause },
-  );
+  const oneLine = problem.replace(/\s*\n\s*/g, ' ').replace(/\.$/, '');
+  return new KeyshardError('BAD_MIGRATION', neutralize(`${path}: ${oneLine}. Nothing was run.`), { cause });
 }
 
 /** Line endings and a byte order mark differ between checkouts of the same file, so they do not count. */
@@ -81,13 +81,11 @@ async function loadFile(folder: string, file: string): Promise<MigrationFile> {
 /** Loads every file, so that a broken one is found before anything runs. */
 export async function loadMigrations(folder = DEFAULT_FOLDER): Promise<MigrationFile[]> {
   const names = await readdir(folder).catch((error: NodeJS.ErrnoException) => {
-    throw broken(
-      folder,
+    const problem =
       error.code === 'ENOENT'
         ? 'there is no such folder; pass --dir, or run `keyshard migrate create`'
-        : error.message,
-      error,
-    );
+        : error.message;
+    throw broken(folder, problem, error);
   });
   const files: MigrationFile[] = [];
   for (const file of names.filter(isMigrationFile).sort()) {

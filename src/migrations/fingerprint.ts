@@ -10,6 +10,7 @@ import type { MigrationContext } from './migration';
 /** A checksum of a collection that does not depend on the order of its elements, and adds up over its parts. */
 export class Fingerprint {
   count = 0;
+  /** Two sums of the elements' hashes, with different seeds. They wrap around at 32 bits. */
   private readonly sums = new Uint32Array(2);
 
   /** Reads all of `collection`, paced. */
@@ -18,15 +19,15 @@ export class Fingerprint {
     collection: Collection,
     onPage?: (page: Element[]) => Promise<unknown>,
   ): Promise<Fingerprint> {
-    const [fingerprint, scan] = [new Fingerprint(), new Scan(collection)];
+    const fingerprint = new Fingerprint();
+    const scan = new Scan(collection);
     for await (const page of scan.pages()) {
       await pacer.turn(page.length, checkpoint);
       await onPage?.(page);
-      // One score can have two spellings.
       for (const [field, value] of page) {
-        fingerprint.add(
-          `${field.length} ${field}${collection.type.name === 'zset' ? scoreValue(value) : value}`,
-        );
+        // One score can have two spellings.
+        const canonical = collection.type.name === 'zset' ? scoreValue(value) : value;
+        fingerprint.add(`${field.length} ${field}${canonical}`);
       }
     }
     if (!scan.hasStartedAgain) return fingerprint;
@@ -38,15 +39,17 @@ export class Fingerprint {
 
   include({ count, sums }: Fingerprint): void {
     this.count += count;
-    sums.forEach((part, seed) => (this.sums[seed]! += part));
+    for (const [at, part] of sums.entries()) this.sums[at]! += part;
   }
 
+  /** As it is stored in the journal. It starts with the count. */
   toString(): string {
     return `${this.count} ${this.sums.join(' ')}`;
   }
 
   private add(element: string): void {
     this.count++;
-    this.sums.forEach((_, seed) => (this.sums[seed]! += x86.hash32(element, seed + 1)));
+    this.sums[0]! += x86.hash32(element, 1);
+    this.sums[1]! += x86.hash32(element, 2);
   }
 }

@@ -6,7 +6,10 @@ import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { CursorWalk } from '../redis/cursor-walk';
 
-/** Stored format. A pattern may match a million keys, and the journal must not become a big key itself. */
+/**
+ * How many hashes a journal is spread over: a pattern may match a million keys, and the journal must not become a big
+ * key itself. The number is a part of the stored format.
+ */
 const BUCKETS = 128;
 
 /** The keys that a migration has changed, each noted before the change with what `down` has to know. */
@@ -17,11 +20,12 @@ export class Journal {
     private readonly migrationId: string,
   ) {}
 
-  /** Keeps an earlier note: a resumed run finds the key already changed. */
+  /** Notes a key, unless it has a note already. A resumed run finds the key changed, so only the first note is true. */
   async note(key: Bytes, text: string): Promise<void> {
     if (!(await this.get(key))) await this.set(key, text);
   }
 
+  /** Null for a key that was never noted, and '' for one whose change has been undone. */
   get(key: Bytes): Promise<string | null> {
     return this.connection.call('HGET', this.bucket(shardOf(key, BUCKETS)), key);
   }
@@ -40,15 +44,15 @@ export class Journal {
     await this.connection.call('HDEL', this.bucket(shardOf(key, BUCKETS)), key);
   }
 
+  /** Pages of keys, each with its note. */
   async *pages(): AsyncGenerator<Element[]> {
     const walk = new CursorWalk(this.connection, BUCKETS, 2, (index, cursor, count, delivery) =>
       this.connection.send(this.ledger.slot, 'HSCAN', [this.bucket(index), cursor, 'COUNT', count], delivery),
     );
     while (!walk.isDone) {
-      const notes = elementsOf(
-        (await walk.next(BATCH_ELEMENTS)).flatMap((page) => page.items),
-        2,
-      );
+      const pages = await walk.next(BATCH_ELEMENTS);
+      const items = pages.flatMap((page) => page.items);
+      const notes = elementsOf(items, 2);
       if (notes.length > 0) yield notes;
     }
   }

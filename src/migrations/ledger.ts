@@ -16,6 +16,7 @@ export const DEFAULT_LEDGER = 'keyshard:migrations';
 const LOCK_MS = 3000;
 const RENEW_MS = 500;
 
+/** What the ledger stores of one migration. */
 export interface Entry {
   readonly format: number;
   readonly kind: string;
@@ -31,29 +32,45 @@ export interface Entry {
 
 const STATES = ['applying', 'applied', 'reverting', 'reverted'];
 
-/** One entry is tried first, since a mistyped name may be a big key's.  Reply: the entries, or nil. */
+/**
+ * Reads the ledger. It looks at one entry first, since a mistyped name may be that of a big key.
+ * KEYS: 1 the ledger.  No ARGV.  Reply: names and entries, as from HGETALL; or nil if the key is not a ledger.
+ */
 const readAll = defineScript(
   'reads',
   TYPE_OF,
-  `if typeOf(KEYS[1]) == 'none' then return {} end
-local sample = typeOf(KEYS[1]) == 'hash' and redis.call('HRANDFIELD', KEYS[1], 1, 'WITHVALUES')[2]
-return sample and string.find(sample, '"checksum":', 1, true) and redis.call('HGETALL', KEYS[1])`,
+  `local ledger = KEYS[1]
+local keyType = typeOf(ledger)
+if keyType == 'none' then return {} end
+if keyType ~= 'hash' then return false end
+local sample = redis.call('HRANDFIELD', ledger, 1, 'WITHVALUES')[2]
+if not string.find(sample, '"checksum":', 1, true) then return false end
+return redis.call('HGETALL', ledger)`,
 );
 
 /**
- * Takes or renews the lock, and only then writes. The lock key names its last holder even after its time
+ * Takes or renews the lock, and only then writes. The lock key names its last owner even after its time
  * is up, so a run that stalled may go on, but only if no other has come in between.
- * KEYS: ledger, lock.
- * ARGV: 'TAKE' or 'KEEP', holder, milliseconds (0 releases), then perhaps a name and its entry ('' deletes).
+ * KEYS: 1 the ledger, 2 its lock.
+ * ARGV: 1 'TAKE' or 'KEEP', 2 the caller's id, 3 for how many milliseconds (0 releases the lock), and to write an entry,
+ * 4 the migration's name, 5 the entry ('' deletes it).
+ * Reply: 0 if the lock is not the caller's, otherwise 1.
  */
 const underLock = defineScript(
   'frees',
   NOW_MS,
-  `local now, holder, heldUntil = nowMs(KEYS[2]), unpack(redis.call('HMGET', KEYS[2], 'holder', 'until'))
-if holder ~= ARGV[2] and (ARGV[1] == 'KEEP' or tonumber(heldUntil or 0) > now) then return 0 end
-if ARGV[3] == '0' then return redis.call('DEL', KEYS[2]) end
-redis.call('HSET', KEYS[2], 'holder', ARGV[2], 'until', string.format('%.0f', now + ARGV[3]))
-if ARGV[5] == '' then redis.call('HDEL', KEYS[1], ARGV[4]) elseif ARGV[5] then redis.call('HSET', KEYS[1], ARGV[4], ARGV[5]) end
+  `local ledger, lock = KEYS[1], KEYS[2]
+local mode, caller, ms, name, entry = unpack(ARGV)
+local now = nowMs(lock)
+local owner, ownedUntil = unpack(redis.call('HMGET', lock, 'holder', 'until'))
+if owner ~= caller and (mode == 'KEEP' or tonumber(ownedUntil or 0) > now) then return 0 end
+if ms == '0' then return redis.call('DEL', lock) end
+redis.call('HSET', lock, 'holder', caller, 'until', string.format('%.0f', now + ms))
+if entry == '' then
+  redis.call('HDEL', ledger, name)
+elseif entry then
+  redis.call('HSET', ledger, name, entry)
+end
 return 1`,
 );
 
@@ -61,12 +78,13 @@ export function migrationId(name: string): string {
   return createHash('sha256').update(name).digest('hex').slice(0, 12);
 }
 
-/** Which migrations have run: a hash in Redis, with a lock that a dead holder loses within 3 s. */
+/** Which migrations have run: a hash in Redis, with a lock that a dead run loses within 3 s. */
 export class Ledger {
   private readonly names: KeyNames;
-  private readonly holder = randomUUID() as Bytes;
+  private readonly runId = randomUUID() as Bytes;
   private renewal: Renewal | undefined;
-  private heldUntil = 0;
+  /** Until when the lock is certain to be this run's. */
+  private lockedUntil = 0;
 
   constructor(
     private readonly connection: Connection,
@@ -85,19 +103,14 @@ export class Ledger {
 
   async entries(): Promise<Map<string, Entry>> {
     const flat = await this.connection.run<Bytes[] | null>(readAll, this.names.slot, [this.key]);
-    const refuse = (): never => {
-      throw new KeyshardError(
-        'WRONG_TYPE',
-        `${quoted(this.key)} holds other data, and is not a migration ledger. Nothing was run. Choose another name for the ledger.`,
-      );
-    };
-    const isEntry = ({ kind, state }: Entry): boolean => typeof kind === 'string' && STATES.includes(state);
-    return new Map(
-      elementsOf(flat ?? refuse(), 2).map(([name, json]) => [
-        toText(name),
-        parseRecord('ledger', toText(json), 'The migration ledger', isEntry) ?? refuse(),
-      ]),
-    );
+    if (!flat) throw notALedger(this.key);
+    const entries = new Map<string, Entry>();
+    for (const [name, json] of elementsOf(flat, 2)) {
+      const entry = parseRecord('ledger', toText(json), 'The migration ledger', isEntry);
+      if (!entry) throw notALedger(this.key);
+      entries.set(toText(name), entry);
+    }
+    return entries;
   }
 
   async tryLock(): Promise<boolean> {
@@ -108,7 +121,8 @@ export class Ledger {
 
   /** Costs nothing while renewals succeed. */
   async assertLocked(): Promise<void> {
-    if (performance.now() > this.heldUntil && !(await this.locked('KEEP', LOCK_MS))) throw lockLost();
+    if (performance.now() <= this.lockedUntil) return;
+    if (!(await this.locked('KEEP', LOCK_MS))) throw lockLost();
   }
 
   async write(name: string, entry: Omit<Entry, 'format'> | null): Promise<void> {
@@ -124,13 +138,27 @@ export class Ledger {
   private async locked(mode: 'TAKE' | 'KEEP', ms: number, ...write: Arg[]): Promise<boolean> {
     const sentAt = performance.now();
     const keys = [this.key, this.names.companion('lock')];
-    const isHeld =
-      Number(
-        await this.connection.run(underLock, this.names.slot, keys, [mode, this.holder, ms, ...write]),
-      ) === 1;
-    this.heldUntil = isHeld ? sentAt + ms : 0;
-    return isHeld;
+    const reply = await this.connection.run(underLock, this.names.slot, keys, [
+      mode,
+      this.runId,
+      ms,
+      ...write,
+    ]);
+    const isOurs = Number(reply) === 1;
+    this.lockedUntil = isOurs ? sentAt + ms : 0;
+    return isOurs;
   }
+}
+
+function isEntry({ kind, state }: Entry): boolean {
+  return typeof kind === 'string' && STATES.includes(state);
+}
+
+function notALedger(key: Bytes): KeyshardError {
+  return new KeyshardError(
+    'WRONG_TYPE',
+    `${quoted(key)} holds other data, and is not a migration ledger. Nothing was run. Choose another name for the ledger.`,
+  );
 }
 
 function lockLost(): KeyshardError {

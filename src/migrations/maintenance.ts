@@ -1,8 +1,6 @@
 import { hasCode, KeyshardError } from '../errors';
-import { type Bytes, toName } from '../redis/bytes';
-import { addListed } from './migration';
-import type { Runnable } from './order';
-import { type Run, RunContext } from './run-context';
+import type { Bytes } from '../redis/bytes';
+import { addListed } from './effects';
 
 /** One thing that `maintain` did to a key, or did not. */
 export interface MaintenanceAction {
@@ -26,12 +24,12 @@ export interface MaintenanceReport {
   notices: string[];
 }
 
-/** What a migration needs to keep itself true. */
+/** What `maintain` gives each migration, beside its context. */
 export interface Maintenance {
   readonly retentionMs: number;
   /** False for a migration that has not ended. Only its moves that are under way are finished. */
   readonly isApplied: boolean;
-  /** A later migration takes this key in too, and so has the say. */
+  /** Whether a later migration selects this key too. That one then decides what becomes of it. */
   isSuperseded(key: Bytes, type: string): boolean;
   report(key: Bytes | null, action: MaintenanceAction['action'], detail: string, bytesFreed?: number): void;
 }
@@ -48,44 +46,13 @@ export function addAction(report: MaintenanceReport, action: MaintenanceAction):
   addListed(report.actions, action);
 }
 
-/** One key's failure must not keep the others from being looked after. */
+/**
+ * Makes a handler that puts a failure in the report, so that the other keys are still looked after. `key` is null for
+ * the failure of a whole migration. What ends the whole run is thrown on, and a key that has just gone is no failure.
+ */
 export function reportingFailure(maintenance: Maintenance, key: Bytes | null): (error: unknown) => void {
   return (error) => {
     if (!(error instanceof KeyshardError) || hasCode(error, 'INTERRUPTED', 'UNAVAILABLE')) throw error;
     if (key === null || !hasCode(error, 'KEY_NOT_FOUND')) maintenance.report(key, 'failed', error.message);
   };
-}
-
-export async function maintainAll(
-  run: Run,
-  begun: readonly Runnable[],
-  retentionMs: number,
-  report: MaintenanceReport,
-): Promise<void> {
-  const failed = new Set<Bytes>();
-  for (const [at, one] of begun.entries()) {
-    const later = begun.slice(at + 1).flatMap(({ file }) => file.migration.watched?.(run.connection) ?? []);
-    const maintenance: Maintenance = {
-      retentionMs,
-      isApplied: one.entry!.state === 'applied',
-      isSuperseded: (key, type) => later.some((other) => other.types.includes(type) && other.matches(key)),
-      report(key, action, detail, bytesFreed = 0) {
-        // Each of two passes may stumble on a damaged key.
-        if (action === 'failed' && key !== null && failed.size === failed.add(key).size) return;
-        report.bytesFreed += bytesFreed;
-        addAction(report, {
-          migration: one.name,
-          key: key === null ? null : toName(key),
-          action,
-          detail,
-        });
-      },
-    };
-    const context = new RunContext(run, one);
-    await one.file.migration
-      .maintain?.(context, maintenance)
-      .catch(reportingFailure(maintenance, null))
-      .finally(() => context.end());
-    report.notices = [...new Set([...report.notices, ...(context.rehearsal?.notices ?? [])])];
-  }
 }

@@ -1,14 +1,10 @@
-import { memoryOf } from '../collections/memory-usage';
-import type { SplitPlan } from '../move/plan/plan';
 import type { Watched } from '../move/rehearsal/direct-calls';
 import type { RehearsalOptions } from '../move/rehearsal/rehearse';
 import type { RunnerOptions } from '../move/runner/runner';
 import type { Checkpoint, Pacer } from '../pacing/pacer';
-import type { Progress } from '../protocol/progress-record';
-import { sum } from '../quantities';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
-import { fanOutOver } from '../redis/fan-out';
+import type { Effects } from './effects';
 import type { Journal } from './journal';
 import type { Maintenance } from './maintenance';
 
@@ -25,10 +21,11 @@ export interface MigrationContext {
   readonly isPlan: boolean;
   readonly pacer: Pacer;
   readonly checkpoint: Checkpoint;
+  /** The options for moving one key as a part of this migration. */
   runnerOptions(key: Bytes): RunnerOptions & RehearsalOptions;
-  /** A migration of the folder names this very key. */
+  /** Whether some migration in the folder names this very key. */
   isNamed(key: Bytes): boolean;
-  /** Call it before each change that old code could not live with. It throws if there is such code. */
+  /** Call it before each change that would break code without keyshard. It rehearses once, and throws if it saw such code. */
   beforeFence(): Promise<void>;
   /** Tells the user, once, of something that could not be checked. */
   notice(text: string): void;
@@ -36,75 +33,7 @@ export interface MigrationContext {
   onKeyChanged(key: Bytes): void;
 }
 
-export interface ListPlan {
-  key: string | Buffer;
-  length: number;
-  keep: 'head' | 'tail';
-  max: number;
-  /** How many elements go. */
-  cut: number;
-  /** The first and the last few elements, shortened. */
-  head: string[];
-  tail: string[];
-  bytesNow: number;
-  bytesAfter: number;
-}
-
-export interface Skipped {
-  key: string | Buffer;
-  reason: string;
-}
-
-/** What a migration did, or would do. Each list holds its first MAX_LISTED items. */
-export interface Effects {
-  /** How many keys change. */
-  changed: number;
-  /** Keys that are left as they are, and why. */
-  skipped: Skipped[];
-  skippedCount: number;
-  /** About how much memory a cleanup freed. */
-  bytesFreed: number;
-}
-
-/** What each kind of migration adds to its effects. */
-export interface Details {
-  splits: SplitPlan[];
-  lists: ListPlan[];
-  /** Strings that are chunked, and families that are imported. */
-  others: { key: string | Buffer; summary: string }[];
-  /** The total size of each part, over all objects. */
-  bytesByPart: Record<string, number>;
-  /** Memory that the change takes for good, beyond what the lists above show. */
-  extraBytes: number;
-}
-
-export type EffectsWith<Detail extends keyof Details> = Effects & Pick<Details, Detail>;
-
-export const MAX_LISTED = 1000;
-
-export function noEffects(): Effects {
-  return { changed: 0, skipped: [], skippedCount: 0, bytesFreed: 0 };
-}
-
-export function addListed<Item>(list: Item[], item: Item): void {
-  if (list.length < MAX_LISTED) list.push(item);
-}
-
-export function skip(effects: Effects, skipped: Skipped): void {
-  effects.skippedCount++;
-  addListed(effects.skipped, skipped);
-}
-
-export async function free(
-  { connection }: MigrationContext,
-  names: Bytes[],
-  effects: Effects,
-): Promise<void> {
-  effects.bytesFreed += (await memoryOf(connection, names)) ?? 0;
-  effects.changed += sum((await fanOutOver(names, (name) => connection.call('UNLINK', name))).map(Number));
-}
-
-/** Registered, so that a file which loads its own copy of keyshard is still understood. */
+/** Marks a migration. It is in the global registry of symbols, so that a file which loads its own copy of keyshard is still understood. */
 export const MIGRATION: unique symbol = Symbol.for('keyshard.migration');
 
 /** The default export of a migration file. Every step is safe to run again after a kill. */
@@ -138,4 +67,4 @@ export interface Migration {
   cleanup(context: MigrationContext): Promise<Effects>;
 }
 
-export type MigrationProgress = (progress: Progress, key: string | Buffer) => void;
+export type { ListPlan } from './effects';

@@ -2,22 +2,18 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { connectionOf } from '../adapters/connection-of';
 import { onlyKnownOptions, wholeNumber } from '../arguments';
 import { hasCode, KeyshardError } from '../errors';
-import { type Rehearsal, rehearsalMs, type RehearsalOptions } from '../move/rehearsal/rehearse';
-import { checkPaceOptions, type Checkpoint, type PaceOptions, stopOn } from '../pacing/pacer';
+import type { Rehearsal } from '../move/rehearsal/rehearse';
+import { type Checkpoint, stopOn } from '../pacing/pacer';
 import type { RedisClient } from '../redis/client';
 import type { Connection } from '../redis/connection';
 import { explain, explained } from '../redis/failures';
 import { quoted } from '../redis/quoting';
+import { type Details, type Effects, noEffects } from './effects';
 import { loadMigrations, type MigrationFile } from './files';
 import { type Entry, Ledger } from './ledger';
-import {
-  addAction,
-  DEFAULT_RETENTION_MS,
-  emptyReport,
-  maintainAll,
-  type MaintenanceReport,
-} from './maintenance';
-import { type Details, type Effects, type MigrationProgress, noEffects } from './migration';
+import { maintainAll } from './maintain-all';
+import { addAction, DEFAULT_RETENTION_MS, emptyReport, type MaintenanceReport } from './maintenance';
+import { checkMigratorOptions, type MaintainOptions, type MigratorOptions } from './options';
 import {
   begunMigrations,
   combine,
@@ -33,27 +29,9 @@ import {
 } from './order';
 import { Rehearsals } from './rehearsals';
 import { type Run, RunContext } from './run-context';
-import type { InDatabase } from './selection';
+import { type InDatabase, namedKeyOf } from './selection';
 
-export interface MigratorOptions extends PaceOptions, RehearsalOptions {
-  /** Default 'migrations'. */
-  dir?: string;
-  /** The ledger's key. Default 'keyshard:migrations'; services that share a Redis each need their own. */
-  ledger?: string;
-  /** Record the present text of files that changed after they ran, instead of refusing to go on. */
-  acceptEdits?: boolean;
-  /** `down` passes over the migrations that cannot be reverted, and leaves them applied. */
-  skipIrreversible?: boolean;
-  onProgress?: MigrationProgress;
-  /** How many keys a migration has changed so far. */
-  onKeys?: (changed: number, migration: string) => void;
-  onNotice?: (notice: string) => void;
-}
-
-export interface MaintainOptions {
-  /** How long old copies are kept. Default: a day. */
-  retentionMs?: number;
-}
+export type { MaintainOptions, MigratorOptions } from './options';
 
 export interface MigrationOutcome extends Effects, Details {
   name: string;
@@ -73,25 +51,14 @@ export interface MigrationOutcome extends Effects, Details {
 
 export type Direction = 'up' | 'down' | 'cleanup';
 
-type Change = Pick<Entry, 'state' | 'cleanup' | 'isFinal'>;
+/** Writes a migration's new state to the ledger. Null removes its entry. */
+type RecordState = (change: Pick<Entry, 'state' | 'cleanup' | 'isFinal'> | null) => Promise<void>;
 
-const OPTIONS = [
-  'dir',
-  'ledger',
-  'acceptEdits',
-  'skipIrreversible',
-  'allowDirectCalls',
-  'rehearseMs',
-  'onKeys',
-  'rate',
-  'maxWaitMs',
-  'signal',
-  'onProgress',
-  'onNotice',
-];
-const CHOOSERS = { up: toApply, down: toRevert, cleanup: toCleanUp };
+/** Takes one migration in one direction, and keeps its entry in the ledger true at every moment. */
+type Step = (context: RunContext, one: Runnable, record: RecordState) => Promise<Effects>;
+
 const LOCK_POLL_MS = 100;
-/** Longer than a dead run holds the lock. */
+/** How long `maintain` waits for the ledger's lock: longer than it takes a dead run to lose it. */
 const MAINTAIN_WAITS_MS = 4000;
 
 function outcomeOf({ name, file }: Runnable, effects: Effects): MigrationOutcome {
@@ -111,6 +78,82 @@ function outcomeOf({ name, file }: Runnable, effects: Effects): MigrationOutcome
   };
 }
 
+const apply: Step = async (context, { file, entry }, record) => {
+  const { journal } = context;
+  await record({ state: 'applying', cleanup: 'due' });
+  const effects = await file.migration.up(context).catch(async (error: unknown) => {
+    // A migration that was refused before it changed anything goes back to the state that it had.
+    const wasRefused = hasCode(error, 'MOVE_REFUSED', 'KEY_NOT_FOUND');
+    if (wasRefused && context.keysChanged === 0 && (await journal.isEmpty())) await record(entry ?? null);
+    throw error;
+  });
+  if (file.migration.keepsNoCopy) {
+    const isFinal = file.migration.isFinalAfterCleanup && !(await journal.isEmpty());
+    await record({ state: 'applied', cleanup: 'done', isFinal });
+  } else {
+    await record({ state: 'applied', cleanup: 'due' });
+  }
+  return effects;
+};
+
+const revert: Step = async (context, { file, entry }, record) => {
+  await record({ state: 'reverting', cleanup: 'due' });
+  const effects = await file.migration.down(context).catch(async (error: unknown) => {
+    // It refused before it changed anything.
+    if (hasCode(error, 'IRREVERSIBLE')) await record(entry!);
+    throw error;
+  });
+  await record({ state: 'reverted', cleanup: 'due' });
+  return effects;
+};
+
+const cleanUp: Step = async (context, one, record) => {
+  const { journal } = context;
+  const { migration } = one.file;
+  const entry = one.entry!;
+  const isReverted = entry.state === 'reverted';
+  const freesWhatDownNeeds = !isReverted && migration.isFinalAfterCleanup;
+  const isFinal = entry.isFinal || (freesWhatDownNeeds && !(await journal.isEmpty()));
+  await migration.checkCleanup?.(context);
+  // Recorded before anything is freed, so that a killed cleanup cannot pass for none.
+  await record({ ...entry, isFinal });
+  const effects = await migration.cleanup(context);
+  if (isReverted || isFinal) await journal.erase();
+  await record(isReverted ? null : { ...entry, isFinal, cleanup: 'done' });
+  return effects;
+};
+
+/** Takes a step, and puts the migration's name in front of its error. */
+async function takeStep(step: Step, run: Run, one: Runnable): Promise<MigrationOutcome> {
+  const { ledger } = run;
+  const { checksum, migration } = one.file;
+  const record: RecordState = (change) =>
+    ledger.write(one.name, change && { at: Date.now(), ...change, kind: migration.kind, checksum });
+  const context = new RunContext(run, one);
+  try {
+    return outcomeOf(one, await step(context, one, record));
+  } catch (error) {
+    const failure = explain(error, ledger.key, 'read');
+    if (!(failure instanceof KeyshardError)) throw failure;
+    throw new KeyshardError(failure.code, `${one.name}: ${failure.message}`, { cause: failure });
+  } finally {
+    context.end();
+  }
+}
+
+/** A refusal is a part of the plan. Only an interruption, or Redis being away, fails it. */
+async function planOne(run: Run, one: Runnable): Promise<MigrationOutcome> {
+  const context = new RunContext(run, one);
+  let outcome: MigrationOutcome;
+  try {
+    outcome = outcomeOf(one, await one.file.migration.plan(context));
+  } catch (error) {
+    if (!(error instanceof KeyshardError) || hasCode(error, 'UNAVAILABLE', 'INTERRUPTED')) throw error;
+    outcome = { ...outcomeOf(one, noEffects()), refusal: error.message };
+  }
+  return { ...outcome, warnings: await context.warnings(), rehearsal: context.rehearsal };
+}
+
 /** Runs migration files. A killed run resumes, and a second run at the same time waits for the first. */
 export class Migrator {
   private readonly connection: Connection;
@@ -122,11 +165,9 @@ export class Migrator {
     client: RedisClient,
     private readonly options: MigratorOptions = {},
   ) {
-    onlyKnownOptions('Migrator', options, OPTIONS);
-    checkPaceOptions(options);
+    checkMigratorOptions(options);
     this.connection = connectionOf(client);
     this.rehearsals = new Rehearsals(this.connection, options);
-    rehearsalMs(options);
     this.checkSignal = stopOn(options.signal, 'Every key works. Run the same command again to resume.');
   }
 
@@ -140,21 +181,9 @@ export class Migrator {
       const outcomes: MigrationOutcome[] = [];
       const chosen = await this.choose(ledger, 'up', range);
       const run = await this.startRun(ledger, 'plan', chosen);
-      await this.rehearsals.forget(false);
-      for (const one of chosen) {
-        const context = new RunContext(run, one);
-        const outcome = await one.file.migration.plan(context).then(
-          (effects) => outcomeOf(one, effects),
-          (error: unknown) => {
-            if (!(error instanceof KeyshardError) || hasCode(error, 'UNAVAILABLE', 'INTERRUPTED')) {
-              throw error;
-            }
-            return { ...outcomeOf(one, noEffects()), refusal: error.message };
-          },
-        );
-        outcomes.push({ ...outcome, warnings: await context.warnings(), rehearsal: context.rehearsal });
-      }
-      await this.rehearsals.forget(true);
+      this.rehearsals.forgetAll();
+      for (const one of chosen) outcomes.push(await planOne(run, one));
+      await this.rehearsals.keepOnlyClean();
       return outcomes;
     });
   }
@@ -167,57 +196,16 @@ export class Migrator {
   }
 
   up(range: Range = {}): Promise<MigrationOutcome[]> {
-    return this.run('up', range, async (context, { file, entry }, record) => {
-      await record({ state: 'applying', cleanup: 'due' });
-      const effects = await file.migration.up(context).catch(async (error: unknown) => {
-        const hasBegun =
-          context.keysChanged > 0 ||
-          !hasCode(error, 'MOVE_REFUSED', 'KEY_NOT_FOUND') ||
-          !(await context.journal.isEmpty());
-        if (!hasBegun) await record(entry ?? null);
-        throw error;
-      });
-      const { keepsNoCopy, isFinalAfterCleanup } = file.migration;
-      await record(
-        keepsNoCopy
-          ? {
-              state: 'applied',
-              cleanup: 'done',
-              isFinal: isFinalAfterCleanup && !(await context.journal.isEmpty()),
-            }
-          : { state: 'applied', cleanup: 'due' },
-      );
-      return effects;
-    });
+    return this.run('up', range, apply);
   }
 
   down(range: Range = {}): Promise<MigrationOutcome[]> {
-    return this.run('down', range, async (context, { file, entry }, record) => {
-      await record({ state: 'reverting', cleanup: 'due' });
-      const effects = await file.migration.down(context).catch(async (error: unknown) => {
-        // It refused before it changed anything.
-        if (hasCode(error, 'IRREVERSIBLE')) await record(entry!);
-        throw error;
-      });
-      await record({ state: 'reverted', cleanup: 'due' });
-      return effects;
-    });
+    return this.run('down', range, revert);
   }
 
   /** Frees the old copies that migrations kept. After it, a `boundList` cannot be reverted. */
   cleanup(range: Range = {}): Promise<MigrationOutcome[]> {
-    return this.run('cleanup', range, async (context, { file, entry }, record) => {
-      const [isReverted, { journal }] = [entry!.state === 'reverted', context];
-      const isFinal =
-        entry!.isFinal || (!isReverted && file.migration.isFinalAfterCleanup && !(await journal.isEmpty()));
-      await file.migration.checkCleanup?.(context);
-      // Recorded before anything is freed, so that a killed cleanup cannot pass for none.
-      await record({ ...entry!, isFinal });
-      const effects = await file.migration.cleanup(context);
-      if (isReverted || isFinal) await journal.erase();
-      await record(isReverted ? null : { ...entry!, isFinal, cleanup: 'done' });
-      return effects;
-    });
+    return this.run('cleanup', range, cleanUp);
   }
 
   /** Keeps the applied migrations true for keys that have grown since, finishes abandoned moves, and frees what is due. */
@@ -228,6 +216,7 @@ export class Migrator {
     this.files = undefined;
     return this.withLedger(async (ledger) => {
       const report = emptyReport();
+      // A broken file or a wrong ledger is refused before a lock is written.
       await this.known(ledger);
       if (!(await this.lock(ledger, MAINTAIN_WAITS_MS))) return report;
       try {
@@ -242,21 +231,13 @@ export class Migrator {
         await maintainAll(await this.startRun(ledger, 'maintain', begun), begun, retentionMs, report);
         return { ...report, ran: true };
       } finally {
-        await this.rehearsals.forget(false);
+        this.rehearsals.forgetAll();
         await ledger.unlock();
       }
     });
   }
 
-  private run(
-    direction: Direction,
-    range: Range,
-    step: (
-      context: RunContext,
-      one: Runnable,
-      record: (change: Change | null) => Promise<void>,
-    ) => Promise<Effects>,
-  ): Promise<MigrationOutcome[]> {
+  private run(direction: Direction, range: Range, step: Step): Promise<MigrationOutcome[]> {
     return this.withLedger(async (ledger) => {
       // Chosen before the wait too, so that two runs of `down` at once revert one migration, not two.
       const intended = (await this.choose(ledger, direction, range)).map(({ name }) => name);
@@ -269,23 +250,11 @@ export class Migrator {
           intended.length === 0 ? [] : await this.choose(ledger, direction, { to: intended.at(-1)! });
         const run = await this.startRun(ledger, direction, chosen);
         for (const one of chosen.filter(({ name }) => intended.includes(name))) {
-          const { checksum, migration } = one.file;
-          const record = (change: Change | null): Promise<void> =>
-            ledger.write(one.name, change && { at: Date.now(), ...change, kind: migration.kind, checksum });
-          const context = new RunContext(run, one);
-          const effects = await step(context, one, record)
-            .finally(() => context.end())
-            .catch((error: unknown) => {
-              const failure = explain(error, ledger.key, 'read');
-              throw failure instanceof KeyshardError
-                ? new KeyshardError(failure.code, `${one.name}: ${failure.message}`, { cause: failure })
-                : failure;
-            });
-          outcomes.push(outcomeOf(one, effects));
+          outcomes.push(await takeStep(step, run, one));
         }
         return outcomes;
       } finally {
-        await this.rehearsals.forget(false);
+        this.rehearsals.forgetAll();
         await ledger.unlock();
       }
     });
@@ -297,22 +266,27 @@ export class Migrator {
   }
 
   private async known(ledger: Ledger): Promise<Known[]> {
-    return combine(await (this.files ??= loadMigrations(this.options.dir)), await ledger.entries());
+    this.files ??= loadMigrations(this.options.dir);
+    return combine(await this.files, await ledger.entries());
   }
 
   private async choose(ledger: Ledger, direction: Direction, range: Range): Promise<Runnable[]> {
     onlyKnownOptions(direction, range, ['to', 'step']);
     const known = await this.known(ledger);
     if (!this.options.acceptEdits) refuseEdited(known);
-    return CHOOSERS[direction](known, range, this.options.skipIrreversible);
+    if (direction === 'up') return toApply(known, range);
+    if (direction === 'down') return toRevert(known, range, this.options);
+    return toCleanUp(known, range);
   }
 
   private async acceptEdits(ledger: Ledger): Promise<void> {
-    for (const one of this.options.acceptEdits ? await this.known(ledger) : []) {
+    if (!this.options.acceptEdits) return;
+    for (const one of await this.known(ledger)) {
       if (statusOf(one).edited) await ledger.write(one.name, { ...one.entry!, checksum: one.file!.checksum });
     }
   }
 
+  /** Waits for the ledger's lock. False if it is still another run's after `limitMs`. */
   private async lock(ledger: Ledger, limitMs = Infinity): Promise<boolean> {
     for (let attempt = 0; !(await ledger.tryLock()); attempt++) {
       if (attempt * LOCK_POLL_MS > limitMs) return false;
@@ -334,9 +308,8 @@ export class Migrator {
         );
       }
     }
-    const named = (await this.files!).flatMap(
-      ({ migration }) => (migration.options as { key?: string | Buffer }).key ?? [],
-    );
+    const files = await this.files!;
+    const named = files.flatMap(({ migration }) => namedKeyOf(migration) ?? []);
     const namedKeys = new Set(named.map((key) => connection.fullKey(key)));
     return {
       connection,

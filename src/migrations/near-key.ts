@@ -2,70 +2,91 @@ import { KeyshardError } from '../errors';
 import { globToRegExp } from '../layout/key-pattern';
 import { parseCompanion } from '../layout/names';
 import type { Bytes } from '../redis/bytes';
-import { fanOutOver } from '../redis/fan-out';
 import { escapeGlob, KeyspaceWalk } from '../redis/keyspace';
 import { quoted } from '../redis/quoting';
 import type { MigrationContext } from './migration';
+
+// A migration whose key does not exist would succeed and change nothing. In an empty environment that is as it should
+// be. Beside a key of nearly that name, it is a typo or a missing prefix, and these checks refuse it.
 
 const MAX_KEYS_SEARCHED = 2_000_000;
 /** Among shorter names, one letter is the whole difference. */
 const SHORTEST_WITH_TYPOS = 5;
 const SEPARATORS = /[:/_.|}-]/g;
 
-/** One character more, fewer or other, or two swapped. Not digits: the next day's key is no typo. */
+/** What is left of two names without the start and the end that they share. */
+function differingParts(name: string, other: string): [string, string] {
+  const shortest = Math.min(name.length, other.length);
+  let start = 0;
+  while (start < shortest && name[start] === other[start]) start++;
+  let end = 0;
+  while (start + end < shortest && name.at(-1 - end) === other.at(-1 - end)) end++;
+  return [name.slice(start, name.length - end), other.slice(start, other.length - end)];
+}
+
+/** Whether `other` has one character more, fewer or different, or two swapped. Digits do not count: the next day's key is no typo. */
 function isTypo(name: string, other: string): boolean {
   if (name.length < SHORTEST_WITH_TYPOS || Math.abs(name.length - other.length) > 1) return false;
-  let [start, end] = [0, 0];
-  const shortest = Math.min(name.length, other.length);
-  while (start < shortest && name[start] === other[start]) start++;
-  while (start + end < shortest && name.at(-1 - end) === other.at(-1 - end)) end++;
-  const [own, theirs] = [name, other].map((text) => text.slice(start, text.length - end)) as [string, string];
+  const [own, theirs] = differingParts(name, other);
   const isSwap = own.length === 2 && theirs === own[1]! + own[0]!;
-  return (isSwap || Math.max(own.length, theirs.length) === 1) && /\D/.test(own + theirs);
+  const isOneCharacter = Math.max(own.length, theirs.length) === 1;
+  return (isSwap || isOneCharacter) && /\D/.test(own + theirs);
 }
 
+/** Whether `name` is `rest` behind a prefix that ends in neither a letter nor a digit, such as `app:`. */
 function hasPrefix(name: string, rest: string): boolean {
-  return name.endsWith(rest) && /[^a-zA-Z\d]/.test(name[name.length - rest.length - 1] ?? 'a');
+  if (name.length <= rest.length || !name.endsWith(rest)) return false;
+  const endOfPrefix = name[name.length - rest.length - 1]!;
+  return /[^a-zA-Z\d]/.test(endOfPrefix);
 }
 
-/**
- * For a key that a migration names, and that does not exist. In an empty environment that is as it should be. Beside
- * a key of nearly that name, it is a typo or a missing prefix.
- */
+/** A name without the differences of case and of separators. */
+function loosely(name: string): string {
+  return name.toLowerCase().replace(SEPARATORS, ':');
+}
+
+function remedyFor(key: Bytes, near: Bytes): string {
+  if (hasPrefix(near, key)) {
+    const prefix = near.slice(0, -key.length) as Bytes;
+    return `If its client has a keyPrefix, pass --key-prefix ${quoted(prefix)}.`;
+  }
+  return hasPrefix(key, near)
+    ? 'Name the key without the keyPrefix that its client adds.'
+    : 'Correct the name.';
+}
+
+/** Throws if `key` does not exist, and a key of nearly that name does. */
 export async function refuseIfNearKey(context: MigrationContext, key: Bytes): Promise<void> {
   const { connection } = context;
   const exists = async (name: Bytes): Promise<boolean> => Number(await connection.call('EXISTS', name)) === 1;
   if ((await exists(key)) || (await context.journal.get(key))) return;
-  const refuseAny = (names: Bytes[]): void => {
-    const near = names.find((name) => !context.isNamed(name));
-    if (near === undefined) return;
-    const remedy = hasPrefix(near, key)
-      ? `If its client has a keyPrefix, pass --key-prefix ${quoted(near.slice(0, -key.length) as Bytes)}.`
-      : hasPrefix(key, near)
-        ? 'Name the key without the keyPrefix that its client adds.'
-        : 'Correct the name.';
+  const refuse = (near: Bytes): void => {
+    // A key that another migration names is known to be a different one.
+    if (context.isNamed(near)) return;
     throw new KeyshardError(
       'KEY_NOT_FOUND',
-      `${quoted(key)} does not exist, but ${quoted(near)} does. ${remedy} If both are meant, write to ${quoted(key)} first.`,
+      `${quoted(key)} does not exist, but ${quoted(near)} does. ${remedyFor(key, near)} If both are meant, write to ${quoted(key)} first.`,
     );
   };
 
-  const { prefix } = connection;
-  const shorter = prefix === '' ? [] : [key.slice(prefix.length) as Bytes];
-  refuseAny((await fanOutOver(shorter, async (name) => ((await exists(name)) ? [name] : []))).flat());
-  const loosely = (name: string): string => name.toLowerCase().replace(SEPARATORS, ':');
-  const [looseKey, isNear] = [
-    loosely(key),
-    (name: Bytes): boolean =>
-      hasPrefix(name, key) || isTypo(key, name) || (name.length === key.length && loosely(name) === looseKey),
-  ];
-  await search(context, (names) => refuseAny(names.filter((name) => name !== key && isNear(name))));
+  const withoutPrefix = key.slice(connection.prefix.length) as Bytes;
+  if (withoutPrefix !== key && (await exists(withoutPrefix))) refuse(withoutPrefix);
+
+  const looseKey = loosely(key);
+  const isNear = (name: Bytes): boolean =>
+    hasPrefix(name, key) || isTypo(key, name) || (name.length === key.length && loosely(name) === looseKey);
+  await search(context, (names) => {
+    for (const name of names) {
+      if (name !== key && isNear(name)) refuse(name);
+    }
+  });
 }
 
-/** For a pattern that matches nothing. */
+/** For a pattern that matches nothing: throws if it would match a key, but for that key's prefix. */
 export async function refuseIfPrefixed(context: MigrationContext, glob: Bytes): Promise<void> {
   const full = (escapeGlob(context.connection.prefix) + glob) as Bytes;
-  if (/^[*?[]/.test(full)) return;
+  const startsWithWildcard = /^[*?[]/.test(full);
+  if (startsWithWildcard) return;
   const pattern = globToRegExp(`*[^a-zA-Z0-9]${full}` as Bytes);
   await search(context, (names) => {
     const near = names.find((name) => pattern.test(name) && !context.isNamed(name));
@@ -77,6 +98,7 @@ export async function refuseIfPrefixed(context: MigrationContext, glob: Bytes): 
   });
 }
 
+/** Shows `visit` the names of the application's keys, a page at a time, up to a limit. */
 async function search(
   { connection, pacer, checkpoint, ledgerKey }: MigrationContext,
   visit: (names: Bytes[]) => void,
@@ -85,6 +107,7 @@ async function search(
   for await (const page of new KeyspaceWalk(connection, {}).pages()) {
     await pacer.turn(0, checkpoint);
     visit(page.filter((name) => name !== ledgerKey && !parseCompanion(name)));
-    if ((searched += page.length) > MAX_KEYS_SEARCHED) return;
+    searched += page.length;
+    if (searched > MAX_KEYS_SEARCHED) return;
   }
 }

@@ -27,6 +27,7 @@ export interface MigrationStatus {
   at: number | null;
 }
 
+/** A migration that the folder has, or the ledger, or both. */
 export interface Known {
   readonly name: string;
   readonly file?: MigrationFile;
@@ -37,6 +38,7 @@ export interface Known {
 
 export type Runnable = Known & { readonly file: MigrationFile };
 
+/** Pairs the files with the ledger's entries, in the order of their names. */
 export function combine(files: MigrationFile[], entries: Map<string, Entry>): Known[] {
   const known: Known[] = files.map((file, index) => ({
     name: file.name,
@@ -47,10 +49,11 @@ export function combine(files: MigrationFile[], entries: Map<string, Entry>): Kn
       .filter(({ name }) => entries.get(name)?.state === 'applied')
       .map(({ migration }) => migration),
   }));
-  for (const [name, entry] of [...entries].sort(([a], [b]) => (a < b ? -1 : 1))) {
+  // An entry whose file is missing goes where that file would be.
+  for (const name of [...entries.keys()].sort()) {
     if (files.some((file) => file.name === name)) continue;
     const before = known.findIndex((other) => other.name > name);
-    known.splice(before < 0 ? known.length : before, 0, { name, entry, earlier: [] });
+    known.splice(before < 0 ? known.length : before, 0, { name, entry: entries.get(name), earlier: [] });
   }
   return known;
 }
@@ -78,6 +81,7 @@ export function refuseEdited(known: Known[]): void {
   );
 }
 
+/** The first of `candidates`, as far as the range goes. Both lists are in the order in which the command takes them. */
 function within(all: Known[], candidates: Known[], { to, step }: Range, defaultStep: number): Known[] {
   if (to !== undefined && step !== undefined) throw invalidArgument('Give either --to or --step.');
   if (to === undefined) {
@@ -102,22 +106,19 @@ function withFile(known: Known): Runnable {
 
 export function toApply(known: Known[], range: Range): Runnable[] {
   if (range.to === 0) throw invalidArgument('--to 0 is only for down.');
-  return within(
-    known,
-    known.filter(({ file, entry }) => file && entry?.state !== 'applied'),
-    range,
-    Infinity,
-  ).map(withFile);
+  const unapplied = known.filter(({ file, entry }) => file && entry?.state !== 'applied');
+  return within(known, unapplied, range, Infinity).map(withFile);
 }
 
-export function toRevert(known: Known[], range: Range, skipsFinal = false): Runnable[] {
+export function toRevert(
+  known: Known[],
+  range: Range,
+  { skipIrreversible }: { skipIrreversible?: boolean },
+): Runnable[] {
   const newestFirst = known.toReversed();
-  const chosen = within(
-    newestFirst,
-    newestFirst.filter((one) => statusOf(one).state !== 'pending' && !(skipsFinal && one.entry!.isFinal)),
-    range,
-    1,
-  ).map(withFile);
+  const begun = newestFirst.filter(hasBegun);
+  const candidates = skipIrreversible ? begun.filter(({ entry }) => !entry!.isFinal) : begun;
+  const chosen = within(newestFirst, candidates, range, 1).map(withFile);
   const final = chosen.find(({ entry }) => entry!.isFinal);
   if (final) {
     throw new KeyshardError(
@@ -129,20 +130,20 @@ export function toRevert(known: Known[], range: Range, skipsFinal = false): Runn
 }
 
 export function toCleanUp(known: Known[], range: Range): Runnable[] {
-  return within(
-    known,
-    known.filter(
-      (one) =>
-        one.file &&
-        (statusOf(one).awaitsCleanup ||
-          (one.file.migration.cleanupRepeats && one.entry?.state === 'applied')),
-    ),
-    range,
-    Infinity,
-  ).map(withFile);
+  return within(known, known.filter(mayHaveCleanup), range, Infinity).map(withFile);
 }
 
-/** A missing file could be one that has the say over a key, so it is an error. */
+/** The migrations that `maintain` looks after. A missing file is an error, since it might overrule an earlier one on some key. */
 export function begunMigrations(known: Known[]): Runnable[] {
-  return known.filter((one) => statusOf(one).state !== 'pending').map(withFile);
+  return known.filter(hasBegun).map(withFile);
+}
+
+function hasBegun(one: Known): boolean {
+  return statusOf(one).state !== 'pending';
+}
+
+function mayHaveCleanup(one: Known): boolean {
+  if (!one.file) return false;
+  if (statusOf(one).awaitsCleanup) return true;
+  return one.entry?.state === 'applied' && one.file.migration.cleanupRepeats === true;
 }

@@ -2,53 +2,59 @@ import { type Rehearsal, rehearsalMs, type RehearsalOptions, rehearse } from '..
 import type { Connection } from '../redis/connection';
 import type { Migration } from './migration';
 
-/** For a plan that an operator reads and then agrees to. */
+/** How long a rehearsal stays valid: enough for an operator to read a plan and agree to it. */
 const GOOD_FOR_MS = 60_000;
 
 /** One look at the traffic serves all the migrations of a run. */
 export class Rehearsals {
-  private readonly done = new Map<Migration, { rehearsal: Promise<Rehearsal>; at: number }>();
+  private readonly done = new Map<Migration, { rehearsal: Promise<Rehearsal>; validUntil: number }>();
 
   constructor(
     private readonly connection: Connection,
     private readonly options: RehearsalOptions,
   ) {}
 
-  /** `others` are those that the run will come to. Undefined if there is to be no rehearsal. */
+  /**
+   * The rehearsal of `migration`, or undefined if there is to be none. If it has to be made now, it covers `others` too:
+   * the migrations that the run will come to.
+   */
   of(migration: Migration, others: readonly Migration[]): Promise<Rehearsal> | undefined {
     const ms = rehearsalMs(this.options);
     if (ms === 0) return undefined;
-    const isDue = (one: Migration): boolean =>
-      one.watched !== undefined && !(performance.now() < (this.done.get(one)?.at ?? NaN) + GOOD_FOR_MS);
-    if (isDue(migration)) {
-      const due = [...new Set([migration, ...others])].filter(isDue);
-      const all = rehearse(
-        this.connection,
-        due.map((one) => one.watched!(this.connection)),
-        ms,
-        this.options.signal,
-      );
-      due.forEach((one, at) => {
-        const rehearsal = all.then((results) => results[at]!);
-        this.done.set(one, { rehearsal, at: performance.now() + ms });
-        rehearsal.catch(() => this.done.delete(one));
-      });
+    if (this.isDue(migration)) {
+      const due = [...new Set([migration, ...others])].filter((one) => this.isDue(one));
+      this.start(due, ms);
     }
     return this.done.get(migration)!.rehearsal;
   }
 
-  /** At the end of a command. Only a plan's clean rehearsals are kept, for the run that follows it. */
-  async forget(keepsClean: boolean): Promise<void> {
+  forgetAll(): void {
+    this.done.clear();
+  }
+
+  /** For the end of a plan: the rehearsals that saw no caller serve the run that follows it. */
+  async keepOnlyClean(): Promise<void> {
     for (const [migration, { rehearsal }] of this.done) {
-      if (
-        !keepsClean ||
-        (await rehearsal.then(
-          ({ callers }) => callers.length > 0,
-          () => true,
-        ))
-      ) {
-        this.done.delete(migration);
-      }
+      const result = await rehearsal.catch(() => undefined);
+      const isClean = result?.callers.length === 0;
+      if (!isClean) this.done.delete(migration);
+    }
+  }
+
+  private isDue(migration: Migration): boolean {
+    if (migration.watched === undefined) return false;
+    const last = this.done.get(migration);
+    return !last || performance.now() >= last.validUntil;
+  }
+
+  private start(migrations: readonly Migration[], ms: number): void {
+    const { connection } = this;
+    const watched = migrations.map((migration) => migration.watched!(connection));
+    const all = rehearse(connection, watched, ms, this.options.signal);
+    for (const [at, migration] of migrations.entries()) {
+      const rehearsal = all.then((results) => results[at]!);
+      this.done.set(migration, { rehearsal, validUntil: performance.now() + ms + GOOD_FOR_MS });
+      rehearsal.catch(() => this.done.delete(migration));
     }
   }
 }

@@ -10,11 +10,12 @@ import { quoted } from '../redis/quoting';
 import type { Journal } from './journal';
 import { type Ledger, migrationId } from './ledger';
 import type { Migration, MigrationContext } from './migration';
-import type { MigratorOptions } from './migrator';
+import type { MigratorOptions } from './options';
 import type { Runnable } from './order';
 import type { Rehearsals } from './rehearsals';
+import { namedKeyOf } from './selection';
 
-/** A pattern's keys are much alike, so a few say whose they are. */
+/** How many of a pattern's keys are checked for belonging to a library. They are much alike, so a few will do. */
 const KEYS_ASKED_ABOUT = 50;
 
 /** What the migrations of one command share. */
@@ -25,7 +26,7 @@ export interface Run {
   readonly ledger: Ledger;
   readonly rehearsals: Rehearsals;
   readonly checkSignal: Checkpoint;
-  /** Those that the command takes. */
+  /** The migrations that the command takes. */
   readonly chosen: readonly Migration[];
   /** The keys that the folder's migrations name in full. */
   readonly namedKeys: ReadonlySet<Bytes>;
@@ -42,9 +43,11 @@ export class RunContext implements MigrationContext {
   readonly pacer: Pacer;
   rehearsal: Rehearsal | undefined;
   keysChanged = 0;
+  /** The first few keys that it changed. */
   private readonly examples: Bytes[] = [];
-  private readonly told = new Set<string>();
-  private clearance: Promise<void> | undefined;
+  private readonly noticesGiven = new Set<string>();
+  /** Resolves once the rehearsal has found no caller, and rejects if it has found one. */
+  private rehearsed: Promise<void> | undefined;
   private backstop: Backstop | undefined;
 
   constructor(
@@ -96,26 +99,31 @@ export class RunContext implements MigrationContext {
   }
 
   beforeFence(): Promise<void> {
-    return (this.clearance ??= this.rehearse());
+    this.rehearsed ??= this.rehearse();
+    return this.rehearsed;
   }
 
   onKeyChanged(key: Bytes): void {
-    if (this.keysChanged++ < KEYS_ASKED_ABOUT) this.examples.push(key);
+    this.keysChanged++;
+    if (this.examples.length < KEYS_ASKED_ABOUT) this.examples.push(key);
     if (!this.isPlan) this.run.options.onKeys?.(this.keysChanged, this.one.name);
   }
 
   /** For a plan: what the rehearsal could not see, and the keys that are a library's. */
   async warnings(): Promise<string[]> {
     const { connection, examples } = this;
-    const named = this.one.file.migration.options as { key?: string | Buffer };
-    const keys = named.key === undefined ? examples : [connection.fullKey(named.key)];
+    const named = namedKeyOf(this.one.file.migration);
+    const keys = named === undefined ? examples : [connection.fullKey(named)];
     const libraries = await Promise.all(keys.map((key) => libraryOf(connection, key)));
-    const owned = libraries.flatMap((library, at) =>
-      library && libraries.findIndex((other) => other?.name === library.name) === at
-        ? `${quoted(keys[at]!)} looks like a key of ${library.name}, which this would break. ${library.remedy}`
-        : [],
-    );
-    return [...owned, ...(this.rehearsal?.notices ?? [])];
+    const warningByLibrary = new Map<string, string>();
+    for (const [at, library] of libraries.entries()) {
+      if (!library || warningByLibrary.has(library.name)) continue;
+      warningByLibrary.set(
+        library.name,
+        `${quoted(keys[at]!)} looks like a key of ${library.name}, which this would break. ${library.remedy}`,
+      );
+    }
+    return [...warningByLibrary.values(), ...(this.rehearsal?.notices ?? [])];
   }
 
   end(): void {
@@ -133,7 +141,7 @@ export class RunContext implements MigrationContext {
   }
 
   readonly notice = (text: string): void => {
-    if (!this.told.has(text)) this.run.options.onNotice?.(text);
-    this.told.add(text);
+    if (!this.noticesGiven.has(text)) this.run.options.onNotice?.(text);
+    this.noticesGiven.add(text);
   };
 }

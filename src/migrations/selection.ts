@@ -7,7 +7,7 @@ import type { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
 import { escapeGlob, KeyspaceWalk } from '../redis/keyspace';
 import { printable } from '../redis/quoting';
-import type { MigrationContext } from './migration';
+import type { Migration, MigrationContext } from './migration';
 import { refuseIfNearKey, refuseIfPrefixed } from './near-key';
 
 export interface InDatabase {
@@ -27,7 +27,12 @@ export function checkName(option: string, name: unknown): Bytes {
   return bytes;
 }
 
-/** Resolves to the selection as text. */
+/** The key that a migration names in full, if it names one. */
+export function namedKeyOf(migration: Migration): string | Buffer | undefined {
+  return (migration.options as { key?: string | Buffer }).key;
+}
+
+/** Throws unless exactly one of `key` and `match` is given. Returns the selection as text, for a summary. */
 export function checkSelection({ key, match }: Selection): string {
   if ((key === undefined) === (match === undefined)) throw invalidArgument('Give either key or match.');
   return key === undefined
@@ -35,9 +40,14 @@ export function checkSelection({ key, match }: Selection): string {
     : printable(checkName('key', key));
 }
 
+/** The glob for full key names: with the client's keyPrefix in front. */
+function withPrefix(connection: Connection, glob: Bytes): Bytes {
+  return (escapeGlob(connection.prefix) + glob) as Bytes;
+}
+
 /** Pages of full key names, paced, and without keyshard's own keys. A name may come again in a later page. */
 export async function* matching(context: MigrationContext, glob: Bytes): AsyncGenerator<Bytes[]> {
-  for await (const page of paced(context, (escapeGlob(context.connection.prefix) + glob) as Bytes)) {
+  for await (const page of paced(context, withPrefix(context.connection, glob))) {
     yield page.filter((name) => name !== context.ledgerKey && !parseCompanion(name));
   }
 }
@@ -47,7 +57,7 @@ export async function* companionsMatching(
   context: MigrationContext,
   glob: Bytes,
 ): AsyncGenerator<{ key: Bytes; suffix: string }[]> {
-  const pattern = new KeyPattern((escapeGlob(context.connection.prefix) + glob) as Bytes);
+  const pattern = new KeyPattern(withPrefix(context.connection, glob));
   for await (const page of paced(context, pattern.coarse)) {
     yield page.filter((name) => pattern.matches(name)).flatMap((name) => parseCompanion(name) ?? []);
   }
@@ -63,10 +73,14 @@ async function* paced(
   }
 }
 
+/**
+ * Pages of the selected keys' full names. If there is no such key but one with nearly that name, it takes that for a
+ * mistake and throws, unless `refusesNearKeys` is false.
+ */
 export async function* selected(
   context: MigrationContext,
   { key, match }: Selection,
-  mindsNearKeys = true,
+  { refusesNearKeys = true } = {},
 ): AsyncGenerator<Bytes[]> {
   if (match !== undefined) {
     let found = 0;
@@ -74,11 +88,11 @@ export async function* selected(
       found += names.length;
       yield names;
     }
-    if (found === 0 && mindsNearKeys) await refuseIfPrefixed(context, toBytes(match));
+    if (found === 0 && refusesNearKeys) await refuseIfPrefixed(context, toBytes(match));
     return;
   }
   const name = context.connection.fullKey(key);
-  if (mindsNearKeys) await refuseIfNearKey(context, name);
+  if (refusesNearKeys) await refuseIfNearKey(context, name);
   yield [name];
 }
 
@@ -95,7 +109,7 @@ export function matcherOf(
     const name = connection.fullKey(key);
     return { key: name, matches: (other) => other === name };
   }
-  const pattern = globToRegExp((escapeGlob(connection.prefix) + toBytes(match)) as Bytes);
+  const pattern = globToRegExp(withPrefix(connection, toBytes(match)));
   return { matches: (name) => pattern.test(name) && !parseCompanion(name) };
 }
 
@@ -109,7 +123,7 @@ export async function* selectedOrLeft(
     yield [connection.fullKey(key)];
     return;
   }
-  const pattern = new KeyPattern((escapeGlob(connection.prefix) + toBytes(match)) as Bytes);
+  const pattern = new KeyPattern(withPrefix(connection, toBytes(match)));
   const keyToVisit = async (name: Bytes): Promise<Bytes[]> => {
     const companion = parseCompanion(name);
     if (!companion) return name === context.ledgerKey ? [] : [name];
@@ -118,11 +132,8 @@ export async function* selectedOrLeft(
     return isLeft ? [companion.key] : [];
   };
   for await (const page of paced(context, pattern.coarse)) {
-    yield (
-      await fanOutOver(
-        page.filter((name) => pattern.matches(name)),
-        keyToVisit,
-      )
-    ).flat();
+    const names = page.filter((name) => pattern.matches(name));
+    const keys = await fanOutOver(names, keyToVisit);
+    yield keys.flat();
   }
 }

@@ -32,10 +32,11 @@ export const KINDS = Object.keys(BLANK_OPTIONS) as Kind[];
 
 /** `optionLines` are source code. */
 export function migrationSource(kind: Kind, optionLines: readonly string[]): string {
-  return `import { ${kind} } from 'keyshard';\n\nexport default ${kind}({\n${optionLines.map((line) => `  ${line}\n`).join('')}});\n`;
+  const options = optionLines.map((line) => `  ${line}\n`).join('');
+  return `import { ${kind} } from 'keyshard';\n\nexport default ${kind}({\n${options}});\n`;
 }
 
-/** UTC, so that files from different people sort by when they were made. */
+/** The time as YYYYMMDDhhmmss. It is in UTC, so that files from different people sort by when they were made. */
 export function timestamp(): string {
   return new Date().toISOString().replace(/\D/g, '').slice(0, 14);
 }

@@ -3,6 +3,7 @@ import { DAY_MS } from '../layout/manifest-scripts';
 import { type Layout, namesNothing, StoredKey } from '../layout/stored-key';
 import { abortStoredKey } from '../move/abort';
 import { cleanupStoredKey } from '../move/cleanup';
+import { isBeingAborted } from '../move/plan/plan';
 import { Split } from '../move/split';
 import { collectDue, listIfUnknown } from '../protocol/collector/whole-index';
 import { leftoversOf, lifeOf } from '../protocol/listing';
@@ -15,9 +16,11 @@ import type { MigrationContext } from './migration';
 
 // What `maintain` does for keys that have been sharded.
 
-const WEEK_MS = 7 * 86_400_000;
+const WEEK_MS = 7 * DAY_MS;
+/** Ends the journal's note of a key that was merged, or whose move was aborted. */
+const ROLLED_BACK = ' rolled back';
 
-/** Resolves to why it left the move alone, or to undefined once it has finished it. */
+/** Finishes a move whose runner has died. Resolves to undefined if it did, or else to why it left the move alone. */
 export async function finishAbandoned(
   { key, manifest }: Layout,
   context: MigrationContext,
@@ -28,9 +31,12 @@ export async function finishAbandoned(
   if (record?.paused) return 'its move is paused';
   if (record?.runner) return 'another runner is moving it';
   const options = context.runnerOptions(key.name);
-  if (manifest.phase === 'reverting' || (manifest.phase === 'closing' && manifest.outgoing.length > 1)) {
+  if (isBeingAborted(manifest)) {
     await abortStoredKey(key, options);
-  } else await beforeResuming().then(() => new Split(key, { ...options, shards: place.shards }).run());
+  } else {
+    await beforeResuming();
+    await new Split(key, { ...options, shards: place.shards }).run();
+  }
   return undefined;
 }
 
@@ -46,23 +52,18 @@ export async function freeWhenDue(
   // What a raw DEL left can be restored for its day, and a cleanup would free that too.
   if (!newest || manifest.remains) return undefined;
   const { connection, names } = key;
-  const [note, now] = [names.companion(`kept.${newest.id}`), await serverTime(connection, names.slot)];
-  const since = await connection.call<Bytes | null>(
-    'SET',
-    note,
-    now,
-    'NX',
-    'GET',
-    'PX',
-    retentionMs + WEEK_MS,
-  );
-  if (now - Number(since ?? now) < retentionMs) return undefined;
+  const firstSeenKey = names.companion(`kept.${newest.id}`);
+  const now = await serverTime(connection, names.slot);
+  const ttlMs = retentionMs + WEEK_MS;
+  const firstSeen = await connection.call<Bytes | null>('SET', firstSeenKey, now, 'NX', 'GET', 'PX', ttlMs);
+  const keptMs = firstSeen === null ? 0 : now - Number(firstSeen);
+  if (keptMs < retentionMs) return undefined;
   const { bytesFreed } = await cleanupStoredKey(key);
-  await connection.call('UNLINK', note);
+  await connection.call('UNLINK', firstSeenKey);
   return bytesFreed ?? 0;
 }
 
-/** Lists a key of an earlier release, or one whose TTL a raw command has cut. */
+/** Puts a key in the collector's index, which may lack one of an earlier release, or not know of a TTL that a raw command set. */
 export async function keepListed({ key, manifest, ttl }: Layout): Promise<void> {
   if (!namesNothing(manifest)) await listIfUnknown(key.connection, lifeOf(key), ttl?.deadline ?? null);
   if (hasLeftovers(manifest)) await listIfUnknown(key.connection, leftoversOf(key), null);
@@ -74,11 +75,14 @@ export function collectFor({ connection, pacer, checkpoint }: MigrationContext, 
   return collectDue(connection, (connection.prefix + start) as Bytes, { betweenBatches });
 }
 
-/** For a day, a client may make a deleted key again with its shards, and `down` must then still know of it. */
+/**
+ * Whether a key was deleted `ms` ago or more, or so long ago that its manifest has expired. While the manifest lasts,
+ * a client may make the key again with its shards, and `down` must then still know of it.
+ */
 async function hasBeenGoneFor(key: StoredKey, ms: number): Promise<boolean> {
   const { connection, name, names } = key;
   if (Number(await connection.call('EXISTS', name)) === 1) return false;
-  // A manifest has a TTL, of a day, from when it names nothing more.
+  // A manifest gets a TTL of a day once it names no data, so what is left of that tells how long ago that was.
   const leftMs = Number(await connection.call('PTTL', names.manifest));
   return leftMs === -2 || (leftMs >= 0 && DAY_MS - leftMs >= ms);
 }
@@ -92,19 +96,17 @@ export async function pruneJournal(
     await checkpoint(null);
     await fanOutOver(notes, async ([name, note]) => {
       const key = new StoredKey(connection, name);
-      if (note.endsWith(ROLLED_BACK)) await isRolledBack(await key.load(), journal);
+      if (note.endsWith(ROLLED_BACK)) await syncRollback(await key.load(), journal);
       else if (await hasBeenGoneFor(key, retentionMs)) await journal.forget(name);
     });
   }
 }
 
-const ROLLED_BACK = ' rolled back';
-
 /**
- * Whether a key is plain because it was merged, or its move aborted, and not because it is new. Its manifest shows
- * that only for a while, so the journal is told, until the key is sharded again.
+ * Resolves to whether a key is plain because it was merged, or its move aborted, and not because it is new. Its
+ * manifest shows that only for a while, so this marks the key's note, and takes the mark off once it is sharded again.
  */
-export async function isRolledBack(
+export async function syncRollback(
   { key, manifest, stored, keyType }: Layout,
   journal: Journal,
 ): Promise<boolean> {
@@ -112,12 +114,16 @@ export async function isRolledBack(
   const note = (await journal.get(key.name)) ?? '';
   const isNoted = note.endsWith(ROLLED_BACK);
   if (manifest.home) {
-    return isNoted ? journal.set(key.name, note.slice(0, -ROLLED_BACK.length)).then(() => false) : false;
+    if (isNoted) await journal.set(key.name, note.slice(0, -ROLLED_BACK.length));
+    return false;
   }
-  const copies =
-    stored === '' ? [] : [...manifest.retired, ...(manifest.ended.length === 0 ? manifest.cleaned : [])];
+  if (isNoted) return true;
   // An empty note is that of `down`, after which `up` has run again.
-  if (isNoted || note === '' || !copies.some(({ shards }) => shards > 1)) return isNoted;
+  if (note === '' || stored === '') return false;
+  // Shards that have been freed are a sign of a merge only if the key has not been deleted since.
+  const freed = manifest.ended.length === 0 ? manifest.cleaned : [];
+  const wasSharded = [...manifest.retired, ...freed].some(({ shards }) => shards > 1);
+  if (!wasSharded) return false;
   await journal.set(key.name, note + ROLLED_BACK);
   return true;
 }

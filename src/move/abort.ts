@@ -40,20 +40,17 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     assertExists(layout);
     const place = destination(manifest);
     const shards = place?.shards ?? 1;
-    moveId ??= abortableMove(manifest);
+    moveId ??= currentMoveId(manifest);
     if (moveId === undefined) return { result: { aborted: false, shards } };
 
     if (manifest.phase !== 'rest' && place!.id === revertId(moveId)) return 'advance';
     if (mentions(manifest, revertId(moveId))) return { result: { aborted: true, shards } };
-    // The key has been deleted since, or flushed.
-    if (!mentions(manifest, moveId) || [moveId, revertId(moveId)].some((id) => hasEnded(manifest, id))) {
-      return { result: { aborted: false, shards } };
-    }
-    if (
-      manifest.phase !== 'copying' ||
-      manifest.target.id !== moveId ||
-      (await hasClosedShard(layout, manifest.target))
-    ) {
+    const wasFlushed = !mentions(manifest, moveId);
+    const wasDeleted = hasEnded(manifest, moveId) || hasEnded(manifest, revertId(moveId));
+    if (wasFlushed || wasDeleted) return { result: { aborted: false, shards } };
+
+    const isCopying = manifest.phase === 'copying' && manifest.target.id === moveId;
+    if (!isCopying || (await hasClosedShard(layout, manifest.target))) {
       const finish = key.command('split', `--shards ${shards}`);
       throw new KeyshardError(
         'MOVE_REFUSED',
@@ -65,8 +62,19 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
   });
 }
 
-function abortableMove(manifest: Manifest): string | undefined {
-  if (manifest.phase === 'rest') return undefined;
-  if (manifest.phase === 'copying') return manifest.target.id;
-  return manifest.phase === 'reverting' ? manifest.source.id : (manifest.outgoing[1] ?? manifest.home).id;
+/** The id of the move that is under way or being aborted, which is the id of its target generation. */
+function currentMoveId(manifest: Manifest): string | undefined {
+  switch (manifest.phase) {
+    case 'rest':
+      return undefined;
+    case 'copying':
+      return manifest.target.id;
+    case 'reverting':
+      return manifest.source.id;
+    case 'closing': {
+      // The end of an abort has two outgoing generations: the move's source, then its target.
+      const [, abortedTarget] = manifest.outgoing;
+      return (abortedTarget ?? manifest.home).id;
+    }
+  }
 }

@@ -22,7 +22,7 @@ import type { RedisClient } from '../redis/client';
 import { fanOut } from '../redis/fan-out';
 import { structureOf } from '../structures/structure-of';
 import { abortStoredKey } from './abort';
-import { cleanupStoredKey } from './cleanup';
+import { cleanupStoredKey, dataKeysOf } from './cleanup';
 import { drain } from './drain';
 import { onKey } from './on-key';
 
@@ -42,6 +42,7 @@ export interface DeleteResult {
   deleted: boolean;
 }
 
+/** Empties one Redis key in paced batches. A deletion that goes by UNLINK alone has none. */
 type Drain = (name: Bytes) => Promise<void>;
 
 /** Removes a key of any type or layout, with its old copies, without blocking the server. */
@@ -68,28 +69,30 @@ export async function deleteStoredKey(
 
   const { stored, inFence, keyType } = await key.snapshot();
   const manifestText = stored ?? inFence;
-  if (manifestText === null) return deleteUnsharded(key, drainKey, purge ?? false);
+  if (manifestText === null) return deleteUnsharded(key, drainKey, { purge });
   // A purge has to work on a damaged key too, so it asks nothing of the protocol.
   if (purge) await purgeSharded(key, decodeManifest(manifestText, key.name), drainKey);
   else await deleteSharded(key, drainKey);
   return purge || keyType !== 'none';
 }
 
+/** Deletes a plain key, or a counter, chunked string or split object with all its pieces. Resolves to whether it existed. */
 async function deleteUnsharded(
   key: StoredKey,
   drainKey: Drain | undefined,
-  purge: boolean,
+  { purge }: Pick<DeleteOptions, 'purge'> = {},
 ): Promise<boolean> {
   const { connection } = key;
   const structure = await structureOf(key);
-  const names = structure ? [...structure.keys, ...(purge ? (structure.layoutKeys ?? []) : [])] : [key.name];
+  const names = structure ? [...structure.keys] : [key.name];
+  if (purge) names.push(...(structure?.layoutKeys ?? []));
   let existed = false;
   for (const name of names) {
     existed ||= Number(await connection.call('EXISTS', name)) === 1;
     await drainKey?.(name);
     await connection.call('UNLINK', name);
   }
-  // A move that could not start has left an entry, and no manifest.
+  // Even a plain key may be in the collector's index: a move that could not start has listed it, and left no manifest.
   if (purge) await unlist(key, [structure?.subject ?? lifeOf(key)]);
   else if (structure) await listerOf(connection).noteGone(structure.subject);
   return existed;
@@ -105,10 +108,7 @@ async function drainGenerations(
   drainKey: Drain,
 ): Promise<void> {
   for (const generation of generations) {
-    for (let shard = 0; shard < generation.shards; shard++) {
-      const { data, frozen, touched } = key.names.shardKeys(generation, shard);
-      for (const name of [data, frozen, touched]) await drainKey(name);
-    }
+    for (const name of dataKeysOf(key, generation)) await drainKey(name);
   }
 }
 
@@ -118,14 +118,17 @@ async function deleteSharded(key: StoredKey, drainKey: Drain | undefined): Promi
     await abortStoredKey(key, {}).catch((error: unknown) => {
       if (!hasCode(error, 'MOVE_REFUSED')) throw error;
     });
-    await drainGenerations(key, holdingData((await tended(key)).manifest), drainKey);
+    const { manifest } = await tended(key);
+    await drainGenerations(key, allGenerations(manifest), drainKey);
   }
-  if (restsOnPlain((await tended(key)).manifest)) await deleteUnsharded(key, drainKey, false);
+  const { manifest } = await tended(key);
+  if (restsOnPlain(manifest)) await deleteUnsharded(key, drainKey);
   else await removeKey(new LiveKey(key.connection, key.name));
   await cleanupStoredKey(key);
 }
 
-function holdingData(manifest: StoredManifest): Generation[] {
+/** Every generation that may still have data: those in use, the old copies, and what a raw DEL left. */
+function allGenerations(manifest: StoredManifest): Generation[] {
   const inUse =
     manifest.phase === 'switching'
       ? [...manifest.outgoing, ...generationsInUse(manifest.then)]
@@ -145,9 +148,11 @@ async function purgeSharded(
   drainKey: Drain | undefined,
 ): Promise<void> {
   const { connection, names } = key;
-  const generations = manifest ? holdingData(manifest) : [];
+  const generations = manifest ? allGenerations(manifest) : [];
   if (drainKey) await drainGenerations(key, generations, drainKey);
-  for (const generation of [...generations, ...(manifest?.cleaned ?? []), ...(manifest?.ended ?? [])]) {
+  // These have no data left, but their fences and gates may not have expired yet.
+  const emptied = manifest ? [...manifest.cleaned, ...manifest.ended] : [];
+  for (const generation of [...generations, ...emptied]) {
     const unlink = (shard: number): Promise<unknown> => {
       const { slot, data, gate, frozen, touched, count } = names.shardKeys(generation, shard);
       return connection.send(slot, 'UNLINK', [data, gate, frozen, touched, count]);

@@ -4,17 +4,25 @@ import { isEvicting } from '../pacing/room';
 import { type CollectionType, collectionType } from '../protocol/collection-types';
 import { BATCH_BYTES, BATCH_ELEMENTS, inBatches } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
+import type { Arg } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { CursorWalk, fieldsOf, type ReadPage, type ScanReply } from '../redis/cursor-walk';
 import { defineScript, type Script } from '../redis/script';
 import { slotOf } from '../redis/slots';
 import { bucketScan } from './plan/bucket-scan';
 
-/** Removes up to `count` elements. Resolves to how many went, or to null once there is no more to do. */
-type RemoveBatch = (count: number) => Promise<number | null>;
+/** Empties one Redis key, a batch at a time. */
+interface Remover {
+  isDone(): boolean;
+  /** Removes up to about `count` elements, and resolves to how many went. */
+  remove(count: number): Promise<number>;
+}
 
-/** KEYS: the key.  ARGV: cursor, count.  Reply: as a scan's, with the fields alone. */
-function readFields(type: CollectionType): Script {
+/**
+ * Scans a collection, and leaves its values out.
+ * KEYS: 1 the collection.  ARGV: 1 the cursor, 2 about how many fields to read.  Reply: the next cursor, and the fields.
+ */
+function scanFields(type: CollectionType): Script {
   return defineScript(
     'reads',
     bucketScan(type),
@@ -26,54 +34,68 @@ return { cursor, fields }`,
   );
 }
 
-/** Reads pages of fields. A reply full of values could make Redis evict keys, so where it evicts a script leaves them out. */
+/**
+ * Reads pages of fields. A reply full of values could make Redis evict keys, so where it evicts, a script leaves them
+ * out. That more than doubles the server's work for a deletion, so other servers get a plain scan.
+ */
 async function fieldReader(connection: Connection, name: Bytes, type: CollectionType): Promise<ReadPage> {
   const slot = slotOf(name);
   if (await isEvicting(connection)) {
-    const script = readFields(type);
-    return (_, cursor, count, delivery) => connection.run(script, slot, [name], [cursor, count], delivery);
+    const script = scanFields(type);
+    return (_shard, cursor, count, delivery) =>
+      connection.run(script, slot, [name], [cursor, count], delivery);
   }
-  return async (_, cursor, count, delivery) => {
-    const [next, items] = await connection.send<ScanReply>(
-      slot,
-      type.scan,
-      [name, cursor, 'COUNT', count],
-      delivery,
-    );
+  return async (_shard, cursor, count, delivery) => {
+    const args: Arg[] = [name, cursor, 'COUNT', count];
+    const [next, items] = await connection.send<ScanReply>(slot, type.scan, args, delivery);
     return [next, fieldsOf(items, type.scanWidth)];
   };
 }
 
-async function removerFor(
+async function collectionRemover(
   connection: Connection,
   name: Bytes,
-  typeName: string,
-): Promise<RemoveBatch | undefined> {
-  const type = collectionType(typeName);
-  if (type) {
-    // The cursor is carried along: scanning from 0 again and again finds only emptied buckets.
-    const walk = new CursorWalk(connection, 1, 1, await fieldReader(connection, name, type));
-    return async (count) => {
-      if (walk.isDone) return null;
-      const fields = (await walk.next(count))[0]?.items ?? [];
+  type: CollectionType,
+): Promise<Remover> {
+  // One walk serves all batches: scanning from 0 again and again finds only emptied buckets.
+  const walk = new CursorWalk(connection, 1, 1, await fieldReader(connection, name, type));
+  return {
+    isDone: () => walk.isDone,
+    async remove(count) {
+      const [page] = await walk.next(count);
+      const fields = page?.items ?? [];
       for (const batch of inBatches(fields, (field) => field.length)) {
         await connection.call(type.remove, name, ...batch);
       }
       return fields.length;
-    };
-  }
-  if (typeName !== 'list' && typeName !== 'stream') return undefined;
-  let left: number | undefined;
-  return async (count) => {
-    left ??= Number(await connection.call(typeName === 'list' ? 'LLEN' : 'XLEN', name));
-    if (left === 0) return null;
-    const taken = Math.min(left, count);
-    left -= taken;
-    await (typeName === 'list'
-      ? connection.call('LTRIM', name, taken, -1)
-      : connection.call('XTRIM', name, 'MAXLEN', left));
-    return taken;
+    },
   };
+}
+
+/** Trims a list or a stream from its start. It ends after as many elements as there were at first, however fast more are added. */
+async function trimmingRemover(
+  connection: Connection,
+  name: Bytes,
+  type: 'list' | 'stream',
+): Promise<Remover> {
+  let left = Number(await connection.call(type === 'list' ? 'LLEN' : 'XLEN', name));
+  return {
+    isDone: () => left === 0,
+    async remove(count) {
+      const taken = Math.min(left, count);
+      left -= taken;
+      if (type === 'list') await connection.call('LTRIM', name, taken, -1);
+      else await connection.call('XTRIM', name, 'MAXLEN', left);
+      return taken;
+    },
+  };
+}
+
+async function removerFor(connection: Connection, name: Bytes): Promise<Remover | undefined> {
+  const typeName = await connection.call<string>('TYPE', name);
+  if (typeName === 'list' || typeName === 'stream') return trimmingRemover(connection, name, typeName);
+  const type = collectionType(typeName);
+  return type && collectionRemover(connection, name, type);
 }
 
 /** Removes a key's elements in paced batches. It leaves strings, and so fences, alone. */
@@ -83,15 +105,14 @@ export async function drain(
   pacer: Pacer,
   checkpoint: Checkpoint,
 ): Promise<void> {
-  const removeBatch = await removerFor(connection, name, await connection.call<Bytes>('TYPE', name));
+  const remover = await removerFor(connection, name);
+  if (!remover) return;
   const sizer = new BatchSizer(BATCH_ELEMENTS);
-  for (let removed: number | null = 0; removeBatch && removed !== null;) {
+  const removeBatch = (): Promise<number> => remover.remove(pacer.sizeFrom(sizer));
+  await pacer.turn(0, checkpoint);
+  while (!remover.isDone()) {
+    const removed = await pacer.timed(sizer, removeBatch, (count) => count, checkpoint);
+    // A batch's size is known only afterwards, so that is when it counts against the rate.
     await pacer.turn(removed, checkpoint);
-    removed = await pacer.timed(
-      sizer,
-      () => removeBatch(pacer.sizeFrom(sizer)),
-      (count) => count ?? 0,
-      checkpoint,
-    );
   }
 }

@@ -3,6 +3,7 @@ import type { RedisClient } from '../redis/client';
 import { explained } from '../redis/failures';
 import { missingKey } from './plan/plan';
 
+/** Runs one of the public functions on a key, and turns Redis's errors into keyshard's own. */
 export async function onKey<Result>(
   client: RedisClient,
   name: string | Buffer,

@@ -24,7 +24,7 @@ import {
 import { onComeback, recoverLostSwitch } from '../protocol/switching';
 import { publish } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
-import { toName } from '../redis/bytes';
+import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Arg } from '../redis/command';
 import { fanOut, fanOutOver } from '../redis/fan-out';
@@ -59,64 +59,93 @@ export interface RepairResult extends Diagnosis {
 const FENCED_SHARDS = 'shards are fenced for a move, a deletion or a rename that a failover lost';
 const DELETED = 'a raw command deleted or replaced it, or it expired, and its shards are still there';
 
-/** KEYS: user key, manifest.  ARGV: the manifest as read, the one to store, '1' to fence the key.  Reply: 0 if it has changed. */
-const rewrite = defineScript(
+/**
+ * Makes a key's fence and its manifest agree. A key that is plain by that manifest loses its fence.
+ * KEYS: 1 the user's key, 2 its manifest.  ARGV: 1 the manifest as read, 2 the one to store, 3 '1' to keep the key fenced.
+ * Reply: 0 if the manifest has changed or the fence is gone, otherwise 1.
+ */
+const rewriteManifest = defineScript(
   'frees',
   KEY_FENCE,
-  `if (redis.call('GET', KEYS[2]) or '') ~= ARGV[1] or not manifestInFence(KEYS[1]) then return 0 end
-if ARGV[3] == '1' then redis.call('SET', KEYS[1], KEY_FENCE .. ARGV[2], 'KEEPTTL') else redis.call('DEL', KEYS[1]) end
-redis.call('SET', KEYS[2], ARGV[2])
+  `local key, manifest = KEYS[1], KEYS[2]
+local expected, replacement, staysFenced = ARGV[1], ARGV[2], ARGV[3] == '1'
+if (redis.call('GET', manifest) or '') ~= expected or not manifestInFence(key) then return 0 end
+if staysFenced then redis.call('SET', key, KEY_FENCE .. replacement, 'KEEPTTL') else redis.call('DEL', key) end
+redis.call('SET', manifest, replacement)
 return 1`,
 );
 
 interface Finding extends Diagnosis {
-  /** Only where the fence and the manifest disagree. */
-  rewrite?: Arg[];
+  /** The arguments of `rewriteManifest`, if the fence and the manifest disagree. */
+  rewriteArgs?: Arg[];
   /** No repair can bring their elements back. */
   hasLostShards?: boolean;
 }
 
-/** The newer of the two wins, unless the key was renamed away and back. */
-function survivor(own: StoredManifest | undefined, copy: StoredManifest): StoredManifest {
-  if (own?.remains && restsOnPlain(own)) return revise(own, own.remains.phase, onComeback(own, own.remains));
-  return own && own.revision >= copy.revision ? own : copy;
+/** A sharded key's manifest is stored twice: in a key of its own, and in the fence. This is one of the two. */
+interface ManifestCopy {
+  readonly text: Bytes;
+  readonly manifest: StoredManifest;
+}
+
+/** Undefined if the text is missing or not readable. */
+function readCopy(key: StoredKey, text: Bytes | null): ManifestCopy | undefined {
+  if (text === null) return undefined;
+  const manifest = decodeManifest(text, key.name);
+  return manifest && { text, manifest };
+}
+
+/** Which manifest a repair keeps, given at least one. The newer wins, unless the key was renamed away and back. */
+function manifestToKeep(own: ManifestCopy | undefined, inFence: ManifestCopy | undefined): ManifestCopy {
+  if (!own || !inFence) return (own ?? inFence)!;
+  const { remains } = own.manifest;
+  if (remains && restsOnPlain(own.manifest)) {
+    const manifest = revise(own.manifest, remains.phase, onComeback(own.manifest, remains));
+    return { text: encodeManifest(manifest), manifest };
+  }
+  return own.manifest.revision >= inFence.manifest.revision ? own : inFence;
+}
+
+function noDamage(key: StoredKey): Finding {
+  return { key: toName(key.name), damage: null, needsChoice: false };
+}
+
+function shardsLost(key: StoredKey, damage: string): Finding {
+  return { key: toName(key.name), damage, needsChoice: true, hasLostShards: true };
 }
 
 async function examine(key: StoredKey): Promise<Finding> {
   const { stored, inFence, keyType } = await key.snapshot();
   if (stored === null && keyType === 'none') throw missingKey(key);
-  const [own, copy] = [stored, inFence].map((text) =>
-    text === null ? undefined : decodeManifest(text, key.name),
-  );
-  if (stored !== null && !own && !copy) {
+  const ownCopy = readCopy(key, stored);
+  const fenceCopy = readCopy(key, inFence);
+  const hasAnyCopy = stored !== null || inFence !== null;
+  if (hasAnyCopy && !ownCopy && !fenceCopy) {
     throw new KeyshardError(
       'LAYOUT_DAMAGED',
       `${key.label} has no readable manifest left. Restore it from a backup; see docs/format.md.`,
     );
   }
-  const sound = { key: toName(key.name), damage: null, needsChoice: false };
-  if (inFence !== null && inFence !== stored) {
-    const next = copy ? survivor(own, copy) : own!;
-    const text = next === copy ? inFence : next === own ? stored! : encodeManifest(next);
-    const damage =
-      own || stored === null ? findDamage({ stored, inFence }, next)! : 'its manifest is not readable';
-    const rewrite: Arg[] = [stored ?? '', text, Number(!restsOnPlain(next))];
-    const loss = await lossBesideFence(key, next, stored !== null);
-    if (loss) return { ...sound, damage: loss, needsChoice: true, hasLostShards: true, rewrite };
-    return { ...sound, damage, rewrite };
-  }
+  if (inFence === null || inFence === stored) return examineShards(key);
+
+  const { text, manifest } = manifestToKeep(ownCopy, fenceCopy);
+  const isUnreadable = stored !== null && !ownCopy;
+  const damage = isUnreadable ? 'its manifest is not readable' : findDamage({ stored, inFence }, manifest)!;
+  const staysFenced = !restsOnPlain(manifest);
+  const rewriteArgs: Arg[] = [stored ?? '', text, Number(staysFenced)];
+  const loss = await lossBesideFence(key, manifest, { hasManifest: stored !== null });
+  return loss ? { ...shardsLost(key, loss), rewriteArgs } : { ...noDamage(key), damage, rewriteArgs };
+}
+
+/** For a key whose manifest is in order: looks for damage to what the manifest names. */
+async function examineShards(key: StoredKey): Promise<Finding> {
+  const sound = noDamage(key);
   const layout = await key.load();
   const { manifest, unfinished } = layout;
-  if (
-    !unfinished &&
-    manifest.phase === 'rest' &&
-    manifest.home &&
-    (await anyShardFenced(key, manifest.home))
-  ) {
-    return { ...sound, damage: FENCED_SHARDS };
-  }
+  const restingHome = !unfinished && manifest.phase === 'rest' ? manifest.home : null;
+  if (restingHome && (await anyShardFenced(key, restingHome))) return { ...sound, damage: FENCED_SHARDS };
   const loss = await findMissingShards(layout);
-  if (loss) return { ...sound, damage: loss, needsChoice: true, hasLostShards: true };
+  if (loss) return shardsLost(key, loss);
   const isRestorable = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
   if (isRestorable) return { ...sound, damage: DELETED, needsChoice: true };
   // No repair can bring back a piece of a counter, a chunked string or a split object.
@@ -125,20 +154,21 @@ async function examine(key: StoredKey): Promise<Finding> {
   return evicted > 0 ? { ...sound, missingShards: evicted } : sound;
 }
 
-/** A fence with no manifest and no trace of a shard was copied here by itself, as by DUMP or MIGRATE. */
+/** Describes the shards that `manifest` names and that are missing, if any are. */
 async function lossBesideFence(
   key: StoredKey,
   manifest: StoredManifest,
-  hasManifest: boolean,
+  { hasManifest }: { hasManifest: boolean },
 ): Promise<string | undefined> {
   const home = manifest.phase === 'switching' ? null : (generationsInUse(manifest)[0] ?? null);
   if (!home) return undefined;
-  const deliveries = await fanOut(home.shards, (shard) => {
+  const keysFound = await fanOut(home.shards, (shard) => {
     const { slot, data, gate } = key.names.shardKeys(home, shard);
     return key.connection.send<number>(slot, 'EXISTS', [data, gate]);
   });
-  const isAlone = !hasManifest && deliveries.every((count) => Number(count) === 0);
-  const missing = isAlone ? [...deliveries.keys()] : await missingShards(key, manifest);
+  // A fence with no manifest and no sign of a shard was copied here by itself, as by DUMP or MIGRATE.
+  const isAlone = !hasManifest && keysFound.every((count) => Number(count) === 0);
+  const missing = isAlone ? [...keysFound.keys()] : await missingShards(key, manifest);
   return missing.length > 0 ? describeMissing(key, home, missing) : undefined;
 }
 
@@ -156,8 +186,11 @@ async function anyShardFenced(key: StoredKey, home: Generation): Promise<boolean
   return types.includes('string');
 }
 
-/** A lost deletion or rename is undone. The shards that a lost move froze are valid sources, so a new move frees them. */
-async function moveAgain(key: StoredKey, observers: Observers): Promise<void> {
+/**
+ * Mends shards that are fenced for a step which a failover then lost. A lost deletion or rename is undone. The shards
+ * that a lost move froze are valid sources, so a new move to the same count takes the data out of them.
+ */
+async function redoLostStep(key: StoredKey, observers: Observers): Promise<void> {
   const layout = await tended(key);
   if (await recoverLostSwitch(layout)) {
     await tended(key);
@@ -199,21 +232,36 @@ export async function repairStoredKey(
   if (choice !== undefined && choice !== 'restore' && choice !== 'accept-delete') {
     throw invalidArgument(`choice must be 'restore' or 'accept-delete'.`);
   }
-  const { rewrite: args, hasLostShards, ...diagnosis } = await examine(key);
+  const { rewriteArgs, hasLostShards, ...diagnosis } = await examine(key);
   if (diagnosis.damage === null) return diagnosis;
-  if (diagnosis.damage === FENCED_SHARDS) return moveAgain(key, observers).then(() => diagnosis);
-  if (hasLostShards && choice !== 'accept-delete') throw lostShards(key, diagnosis.damage);
-  if (args && Number(await key.run(rewrite, args)) === 0) {
-    return repairStoredKey(key, { choice, ...observers });
+  if (diagnosis.damage === FENCED_SHARDS) {
+    await redoLostStep(key, observers);
+    return diagnosis;
   }
-  if (hasLostShards) return acceptLostShards(key).then(() => diagnosis);
-  if (args) return tended(key).then(() => diagnosis);
+  if (hasLostShards && choice !== 'accept-delete') throw lostShards(key, diagnosis.damage);
+  if (rewriteArgs) {
+    const isRewritten = Number(await key.run(rewriteManifest, rewriteArgs)) !== 0;
+    if (!isRewritten) return repairStoredKey(key, { choice, ...observers });
+  }
+  if (hasLostShards) {
+    await acceptLostShards(key);
+    return diagnosis;
+  }
+  if (rewriteArgs) {
+    await tended(key);
+    return diagnosis;
+  }
+
+  // The only damage left is that of a raw DEL.
   if (!choice) {
     throw invalidArgument(
       `${key.label}: ${diagnosis.damage}. Pass --restore to bring it back, or --accept-delete to let it go.`,
     );
   }
-  if (choice === 'accept-delete') return retireRemains(key).then(() => diagnosis);
+  if (choice === 'accept-delete') {
+    await retireRemains(key);
+    return diagnosis;
+  }
   const aside = await restoreRemains(key);
   return aside === undefined ? diagnosis : { ...diagnosis, setAside: toName(aside) };
 }

@@ -25,13 +25,7 @@ import { checkShardCount, type Goal, planMove, type SplitPlan, typeOfLayout } fr
 import { explainDenial, refusal } from './plan/preflight';
 import { tryOnScratchKey } from './plan/trial';
 import { watchedKey } from './rehearsal/direct-calls';
-import {
-  refuseCallers,
-  type Rehearsal,
-  rehearsalMs,
-  type RehearsalOptions,
-  rehearse,
-} from './rehearsal/rehearse';
+import { refuseCallers, rehearsalMs, type RehearsalOptions, rehearse } from './rehearsal/rehearse';
 import { type Decision, Runner, type RunnerOptions } from './runner/runner';
 import { throwIfInterrupted } from './runner/supervisor';
 
@@ -79,17 +73,20 @@ export async function planSplit(
   return rehearsed(stored, await planStoredKey(stored, options), options);
 }
 
-/** Old code has been failing since a key was first sharded, so only that move has anything to rehearse. */
+/**
+ * Whether the plan puts a fence in place of a plain key. Only that breaks code which calls the key directly, so only
+ * that has anything to rehearse: on a key that is sharded already, such code is failing already.
+ */
 export function raisesFence({ action, fromShards, shards }: SplitPlan): boolean {
   return (action === 'move' || action === 'create') && fromShards === 1 && shards > 1;
 }
 
+/** Rehearses the plan if it needs that, and adds what was seen. It throws if the move would break a caller. */
 async function rehearsed(key: StoredKey, plan: SplitPlan, options: RehearsalOptions): Promise<SplitPlan> {
   const ms = rehearsalMs(options);
   if (ms === 0 || !raisesFence(plan)) return plan;
-  const [rehearsal] = (await rehearse(key.connection, [watchedKey(key, plan.type)], ms, options.signal)) as [
-    Rehearsal,
-  ];
+  const rehearsals = await rehearse(key.connection, [watchedKey(key, plan.type)], ms, options.signal);
+  const rehearsal = rehearsals[0]!;
   refuseCallers(rehearsal);
   return { ...plan, rehearsedMs: rehearsal.ms, notices: [...plan.notices, ...rehearsal.notices] };
 }
@@ -115,15 +112,16 @@ export async function splitKey(
 /** One run of a split. It publishes at most one move, or joins one, and follows only that. */
 export class Split {
   private readonly runner: Runner;
+  /** The id of the target generation of the move that this run follows, once it has one. */
   private moveId: string | undefined;
   private hasRehearsed: boolean;
-  /** A publish whose reply was lost may have been applied. */
+  /** The moves that this run has tried to publish. One whose reply was lost may have been applied. */
   private readonly attemptedIds: string[] = [];
 
   constructor(
     private readonly key: StoredKey,
     private readonly options: SplitOptions,
-    /** From a moment ago, for the key as it was then. */
+    /** A plan from a moment ago. It saves planning again, if the key still has that layout. */
     private known?: { plan: SplitPlan; layout: Layout },
   ) {
     this.runner = new Runner(key, options);
@@ -134,7 +132,9 @@ export class Split {
     try {
       return await this.runner.drive((layout) => this.decide(layout));
     } catch (error) {
-      throw explain(this.moveId ? error : explainDenial(this.key, error), this.key.name, 'read');
+      // A denial is reported as "was not moved", which is true only before the move has begun.
+      const failure = this.moveId ? error : explainDenial(this.key, error);
+      throw explain(failure, this.key.name, 'read');
     }
   }
 
@@ -144,56 +144,74 @@ export class Split {
     if (this.moveId) return this.follow(manifest, this.moveId);
     if (manifest.phase === 'reverting' || manifest.phase === 'closing') return 'advance';
 
-    const { known } = this;
-    this.known = undefined;
-    const plan = known?.layout.stored === layout.stored ? known.plan : await planMove(layout, this.options);
-    if (manifest.phase === 'copying') this.moveId = manifest.target.id;
-    else if (plan.action === 'none') return this.done(manifest, false);
-    // A move must not start from shards that a failover could take back to their old names.
-    else if (manifest.unconfirmed.length > 0) await confirmLeftovers(layout);
-    else if (this.hasRehearsed || !raisesFence(plan)) await this.begin(layout, manifest.home, plan);
-    else {
+    // This throws if a move is under way with other settings.
+    const plan = await this.planFor(layout);
+    if (manifest.phase === 'copying') {
+      this.moveId = manifest.target.id;
+    } else if (plan.action === 'none') {
+      return this.done(manifest, { moved: false });
+    } else if (manifest.unconfirmed.length > 0) {
+      // A move must not start from shards that a failover could take back to their old names.
+      await confirmLeftovers(layout);
+    } else if (raisesFence(plan) && !this.hasRehearsed) {
       this.known = { layout, plan: await rehearsed(this.key, plan, this.options) };
       this.hasRehearsed = true;
+    } else {
+      await this.begin(layout, manifest.home, plan);
     }
     return 'look again';
   }
 
+  private async planFor(layout: Layout): Promise<SplitPlan> {
+    const { known } = this;
+    this.known = undefined;
+    return known?.layout.stored === layout.stored ? known.plan : planMove(layout, this.options);
+  }
+
+  /** Makes the last checks, and publishes the move. */
   private async begin(layout: Layout, home: Generation | null, plan: SplitPlan): Promise<void> {
-    const { key, options } = this;
-    plan.notices.forEach((notice) => this.runner.noticeOnce(notice));
+    const { key } = this;
+    const { onlyType } = this.options;
+    for (const notice of plan.notices) this.runner.noticeOnce(notice);
     const type = typeOfLayout(layout);
-    if (type !== (options.onlyType ?? type)) throw wrongType(key.name, type.name, options.onlyType!.noun);
-    const pacer =
-      options.pacer ?? new Pacer(key.connection, { maxWaitMs: options.maxWaitMs, ignoreMemory: true });
-    const checkpoint = (): Promise<void> => Promise.resolve(throwIfInterrupted(key, options.signal));
-    try {
-      await refuseFieldTtls(
-        key,
-        home ? new Sharded(layout, home, type) : new Plain(key.connection, type, key.name),
-        () => pacer.turn(0, checkpoint),
-      );
-    } catch (error) {
-      if (!isRefusal(error)) throw error;
-    }
+    if (onlyType && type !== onlyType) throw wrongType(key.name, type.name, onlyType.noun);
+    await this.checkFieldTtls(layout, home, type);
     await tryOnScratchKey(key, type, plan.cache);
+
     const target = freshGeneration(plan.shards);
     this.attemptedIds.push(target.id);
     this.runner.plannedElements = plan.forecast?.elements ?? 0;
-    const isPublished = await publish(layout, home, { type, target, cache: plan.cache }).catch(
-      (error: unknown) => {
-        throw isReplyError(error, 'OOM')
-          ? refusal(key, "the server's memory is full. Free some, or raise maxmemory.")
-          : error;
-      },
-    );
-    if (isPublished) this.moveId = target.id;
+    try {
+      const isPublished = await publish(layout, home, { type, target, cache: plan.cache });
+      if (isPublished) this.moveId = target.id;
+    } catch (error) {
+      if (!isReplyError(error, 'OOM')) throw error;
+      throw refusal(key, "the server's memory is full. Free some, or raise maxmemory.");
+    }
   }
 
+  private async checkFieldTtls(layout: Layout, home: Generation | null, type: CollectionType): Promise<void> {
+    const { key, options } = this;
+    const pacer =
+      options.pacer ?? new Pacer(key.connection, { maxWaitMs: options.maxWaitMs, ignoreMemory: true });
+    const checkpoint = (): Promise<void> => {
+      throwIfInterrupted(key, options.signal);
+      return Promise.resolve();
+    };
+    const shards = home ? new Sharded(layout, home, type) : new Plain(key.connection, type, key.name);
+    try {
+      await refuseFieldTtls(key, shards, () => pacer.turn(0, checkpoint));
+    } catch (error) {
+      // The layout has changed meanwhile, which publishing will find out too.
+      if (!isRefusal(error)) throw error;
+    }
+  }
+
+  /** Advances the move while it is under way, and then tells from the manifest how it ended. */
   private follow(manifest: Manifest, moveId: string): Decision<SplitResult> {
     const { key } = this;
-    const isUnderWay =
-      manifest.phase !== 'rest' && [moveId, revertId(moveId)].includes(destination(manifest)!.id);
+    const moveAndItsAbort = [moveId, revertId(moveId)];
+    const isUnderWay = manifest.phase !== 'rest' && moveAndItsAbort.includes(destination(manifest)!.id);
     if (isUnderWay) return 'advance';
     if (mentions(manifest, revertId(moveId))) {
       const { directCallers } = this.runner;
@@ -206,20 +224,20 @@ export class Split {
         `The move of ${key.label} was aborted${why}. It has its old layout and every write; ${key.command('cleanup')} frees the partial copy.`,
       );
     }
-    if ([moveId, revertId(moveId)].some((id) => hasEnded(manifest, id))) {
+    if (moveAndItsAbort.some((id) => hasEnded(manifest, id))) {
       throw new KeyshardError(
         'KEY_NOT_FOUND',
         `${key.label} was deleted, expired or was evicted during its move. There is nothing left to move.`,
       );
     }
-    if (mentions(manifest, moveId)) return this.done(manifest, true);
+    if (mentions(manifest, moveId)) return this.done(manifest, { moved: true });
     throw new KeyshardError(
       'MOVE_STOPPED',
       `Redis has lost the move of ${key.label}, as after a failover, a flush or an eviction. Run ${key.command('repair')}, then split it again.`,
     );
   }
 
-  private done(manifest: Manifest, moved: boolean): Decision<SplitResult> {
+  private done(manifest: Manifest, { moved }: { moved: boolean }): Decision<SplitResult> {
     const shards = destination(manifest)?.shards ?? 1;
     return {
       result: { key: toName(this.key.name), shards, moved, copiesAwaitingCleanup: manifest.retired.length },

@@ -1,28 +1,34 @@
-/** For the cheapest batches, which leaves the dearer ones near 1 ms. */
+/** How long the cheapest batches should take, which leaves the dearer ones near 1 ms. */
 const TARGET_MS = 0.8;
 const MIN_SIZE = 16;
+/** How many recent batches the size is worked out from. */
 const SAMPLES = 12;
+
+/** Which of the pacer's queues a batch waits in. A queue has one batch under way at a time. */
+export type BatchQueue = 'read' | 'write' | 'second write' | 'tiny key';
 
 /** Finds how many elements a command can take in about a millisecond. */
 export class BatchSizer {
+  /** How many elements the next batch should have. */
   size = MIN_SIZE * 2;
-  /** What even the smallest batch takes, if that is more than the round trip. It is no load on the server. */
+  /** What even the smallest batch takes, if that is more than the round trip. That time is no load on the server. */
   floorMs = 0;
+  /** How long the last batch took, with its round trip. */
   lastMs = 0;
-  private readonly costs: number[] = [];
+  private readonly recentMsPerElement: number[] = [];
 
   constructor(
     private readonly maxSize: number,
-    /** On an idle server, each lane has a batch under way. Scraps are all that a tiny key has. */
-    readonly lane: 'read' | 'write' | 'second write' | 'scraps' = 'write',
+    readonly queue: BatchQueue = 'write',
   ) {}
 
-  /** Waiting in a queue only ever adds time, so the cheapest recent batch shows the real cost. */
+  /** Learns from a batch. Waiting behind other commands only ever adds time, so the cheapest recent batch shows the real cost. */
   record(elements: number, ms: number): void {
+    // The time of a batch that is far from full is mostly overhead.
     if (elements < this.size / 4) return;
-    this.costs.push(Math.max(ms, 0.01) / elements);
-    if (this.costs.length > SAMPLES) this.costs.shift();
-    const fits = Math.floor(TARGET_MS / Math.min(...this.costs));
+    this.recentMsPerElement.push(Math.max(ms, 0.01) / elements);
+    if (this.recentMsPerElement.length > SAMPLES) this.recentMsPerElement.shift();
+    const fits = Math.floor(TARGET_MS / Math.min(...this.recentMsPerElement));
     this.size = Math.max(MIN_SIZE, Math.min(fits, this.size * 2, this.maxSize));
   }
 }

@@ -2,13 +2,13 @@ import { formatBytes, sum } from '../quantities';
 import type { Connection } from '../redis/connection';
 import { primaries, type Primary, type PrimaryInfo, readInfo, replicaOffsets } from '../redis/nodes';
 
-/** A move leaves this much of maxmemory to the application's own writes. */
+/** Bulk work fills no more than this share of maxmemory. The rest is left for the application's own writes. */
 export const MEMORY_CEILING = 0.9;
 
 /** Replicas acknowledge once a second, so a smaller lag cannot be seen. */
 const MAX_LAG_MS = 2000;
 const TRAFFIC_WINDOW_MS = 500;
-/** A few hundred commands. */
+/** A server that gets less than this from other clients counts as idle. It is a few hundred commands. */
 const IDLE_BYTES_PER_SECOND = 20_000;
 
 /** Reasons to wait. Memory is a reason only for work that adds data. */
@@ -21,40 +21,51 @@ export interface Concerns {
 export class Health {
   /** Whether other clients are sending commands. Until that is known, they are taken to be. */
   isShared = true;
-  private traffic: { at: number; othersBytes: number } | undefined;
+  /** When the present window of traffic began, and how many bytes other clients had sent by then. */
+  private windowStart: { at: number; othersBytes: number } | undefined;
+  /** By replication id: the offsets that a primary had reached, and when, that some replica has yet to acknowledge. */
   private readonly offsetHistory = new Map<string, { at: number; offset: number }[]>();
 
   constructor(
     private readonly connection: Connection,
-    private readonly watchesMemory: boolean,
+    private readonly options: { readonly ignoreMemory: boolean },
   ) {}
 
   async concerns(): Promise<Concerns> {
-    const nodes = await primaries(this.connection).then((found) => this.readAll(found));
+    const nodes = await this.readAll(await primaries(this.connection));
     return {
       lag: nodes.map((node) => this.replicaLag(node)).find(Boolean),
       memory: nodes.map((node) => this.memoryPressure(node)).find(Boolean),
     };
   }
 
-  /** Our own bytes are counted as INFO is sent, so that all of them have reached the servers before it. */
   private async readAll(nodes: Primary[]): Promise<PrimaryInfo[]> {
-    const [at, ownBytes] = [performance.now(), this.connection.bytesSent];
+    const at = performance.now();
+    // Our own bytes are counted as INFO is sent, so that all of them have reached the servers before it.
+    const ownBytes = this.connection.bytesSent;
     const read = await Promise.all(
       nodes.map(async (node) => ({ ...node, info: await readInfo(this.connection, node) })),
     );
-    const othersBytes = sum(read.map(({ info }) => Number(info?.total_net_input_bytes))) - ownBytes;
-    const since = (this.traffic ??= { at, othersBytes });
-    if (at - since.at >= TRAFFIC_WINDOW_MS) {
-      this.isShared = !(((othersBytes - since.othersBytes) * 1000) / (at - since.at) < IDLE_BYTES_PER_SECOND);
-      this.traffic = { at, othersBytes };
-    }
+    const allBytes = sum(read.map(({ info }) => Number(info?.total_net_input_bytes)));
+    this.noteTraffic(at, allBytes - ownBytes);
     return read;
   }
 
+  private noteTraffic(at: number, othersBytes: number): void {
+    this.windowStart ??= { at, othersBytes };
+    const elapsedMs = at - this.windowStart.at;
+    if (elapsedMs < TRAFFIC_WINDOW_MS) return;
+    const bytesPerSecond = ((othersBytes - this.windowStart.othersBytes) * 1000) / elapsedMs;
+    // Where INFO does not count bytes the rate is NaN, and so the server is not taken for idle.
+    const isIdle = bytesPerSecond < IDLE_BYTES_PER_SECOND;
+    this.isShared = !isIdle;
+    this.windowStart = { at, othersBytes };
+  }
+
   private memoryPressure({ address, info }: PrimaryInfo): string | undefined {
-    const [used, limit] = [Number(info?.used_memory), Number(info?.maxmemory)];
-    if (!this.watchesMemory || !(limit > 0 && used > limit * MEMORY_CEILING)) return undefined;
+    const limit = Number(info?.maxmemory);
+    const isOverCeiling = limit > 0 && Number(info?.used_memory) > limit * MEMORY_CEILING;
+    if (this.options.ignoreMemory || !isOverCeiling) return undefined;
     return `memory on ${address} is over ${MEMORY_CEILING * 100}% of its maxmemory of ${formatBytes(limit)}`;
   }
 

@@ -9,15 +9,21 @@ import { Renewal } from './renewal';
 const LOCK_MS = 1000;
 const POLL_MS = 10;
 
-/** KEYS: the lock.  ARGV: the holder, and for how long; 0 releases it.  Reply: 1 unless another holds it. */
+/**
+ * Takes, renews or releases a lock.
+ * KEYS: 1 the lock.  ARGV: 1 the owner's id, 2 for how many milliseconds; 0 releases it.
+ * Reply: 0 if the lock has another owner, otherwise 1.
+ */
 const claim = defineScript(
   'frees',
-  `local holder = redis.call('GET', KEYS[1])
-if holder and holder ~= ARGV[1] then return 0 end
-if ARGV[2] == '0' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]) end
+  `local lock, caller, ms = KEYS[1], ARGV[1], ARGV[2]
+local owner = redis.call('GET', lock)
+if owner and owner ~= caller then return 0 end
+if ms == '0' then redis.call('DEL', lock) else redis.call('SET', lock, caller, 'PX', ms) end
 return 1`,
 );
 
+/** Waits for the lock, and runs `work` under it. A process that dies loses the lock within a second. */
 export async function withLock<Result>(
   connection: Connection,
   lock: Bytes,
@@ -35,9 +41,13 @@ export async function unlessLocked<Result>(
   lock: Bytes,
   work: () => Promise<Result>,
 ): Promise<Result | undefined> {
-  const holder = randomBytes(8).toString('hex') as Bytes;
-  const claimFor = (ms: number): Promise<number> => connection.run(claim, slotOf(lock), [lock], [holder, ms]);
-  if (Number(await claimFor(LOCK_MS)) === 0) return sleep(POLL_MS * (1 + Math.random()), undefined);
+  const owner = randomBytes(8).toString('hex') as Bytes;
+  const claimFor = (ms: number): Promise<number> => connection.run(claim, slotOf(lock), [lock], [owner, ms]);
+  const isOurs = Number(await claimFor(LOCK_MS)) !== 0;
+  if (!isOurs) {
+    await sleep(POLL_MS * (1 + Math.random()));
+    return undefined;
+  }
   const renewal = new Renewal(LOCK_MS / 4, () => claimFor(LOCK_MS));
   try {
     return await work();

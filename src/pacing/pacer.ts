@@ -5,7 +5,7 @@ import { formatDuration } from '../quantities';
 import type { Connection } from '../redis/connection';
 import { isReplyError, unlessBlocked } from '../redis/failures';
 import { primaries } from '../redis/nodes';
-import type { BatchSizer } from './batch-sizer';
+import type { BatchQueue, BatchSizer } from './batch-sizer';
 import { type Concerns, Health } from './health';
 import { type Load, Room } from './room';
 
@@ -27,15 +27,28 @@ export function stopOn(signal: AbortSignal | undefined, outcome: string): Checkp
       : Promise.resolve();
 }
 
+interface PacerOptions extends PaceOptions {
+  /** For work that frees memory or takes none, and so must go on while memory is short. */
+  ignoreMemory?: boolean;
+  /** For work that adds neither data nor replication lag, so that the servers' health is not watched. */
+  onlyReads?: boolean;
+}
+
 export const DEFAULT_MAX_WAIT_MS = 300_000;
 const HEALTH_EVERY_MS = 250;
+/** The longest sleep between two calls of the checkpoint. */
 const NAP_MS = 100;
+/** The rest after each batch, on a server that other clients use too. */
 const SHARED_REST_MS = 1;
-export const SCRAP_ELEMENTS = 20;
-/** Together they hold less than one batch. */
-const SCRAP_LANES = 4;
+/** A key with fewer elements than this is tiny: its batches are too small to delay anybody. */
+export const TINY_KEY_ELEMENTS = 20;
+/** So many batches of tiny keys may be under way at once. Together they are still less than one full batch. */
+const TINY_KEY_QUEUES = 4;
+/** A server whose batches take longer than this on average is slow, until they take half as long. */
 const SLOW_MS = 8;
+/** A slow server gets this many milliseconds of rest for each one of work. */
 const REST_PER_SLOW_MS = 3;
+/** Under a low rate batches are made smaller, so that the work does not come in bursts. */
 const BATCHES_PER_SECOND_AT_LEAST = 10;
 
 export function checkPaceOptions({ rate, maxWaitMs }: PaceOptions): void {
@@ -53,37 +66,39 @@ export class Pacer {
   private readonly room: Room;
   private concerns: Concerns = {};
   private healthCheckedAt = -Infinity;
-  private nextTurnAt = 0;
+  /** When the rate allows the next batch. */
+  private nextBatchAt = 0;
   private networkMs: number | undefined;
+  /** A moving average of the time that batches spend on the server. */
   private latencyMs = 0;
   private isSlow = false;
-  private scraps = 0;
-  private readonly lastBatches = new Map<string, Promise<unknown>>();
+  private nextTinyKeyQueue = 0;
+  /** By queue: resolves when its last batch, and the rest after that, are over. */
+  private readonly queueEnds = new Map<string, Promise<unknown>>();
 
   constructor(
     private readonly connection: Connection,
-    options: PaceOptions & { ignoreMemory?: boolean; onlyReads?: boolean },
+    { rate, maxWaitMs, ignoreMemory = false, onlyReads }: PacerOptions,
   ) {
-    this.rate = options.rate ?? Infinity;
-    this.maxWaitMs = options.maxWaitMs ?? DEFAULT_MAX_WAIT_MS;
-    if (!options.onlyReads) this.health = new Health(connection, !options.ignoreMemory);
-    this.room = new Room(connection, options.ignoreMemory ?? false);
+    this.rate = rate ?? Infinity;
+    this.maxWaitMs = maxWaitMs ?? DEFAULT_MAX_WAIT_MS;
+    if (!onlyReads) this.health = new Health(connection, { ignoreMemory });
+    this.room = new Room(connection, { mayFillUp: ignoreMemory });
   }
 
+  /** How many elements the next batch should have. */
   sizeFrom(sizer: BatchSizer): number {
     return Math.min(sizer.size, Math.ceil(this.rate / BATCHES_PER_SECOND_AT_LEAST));
   }
 
   /** Waits until a batch may go. `elements` is what it counts against the rate. A batch that adds no data does not wait for memory. */
-  async turn(elements: number, checkpoint: Checkpoint, addsData = true): Promise<void> {
-    await this.untilHealthy(checkpoint, addsData);
+  async turn(elements: number, checkpoint: Checkpoint, { addsData = true } = {}): Promise<void> {
+    await this.untilHealthy(checkpoint, { addsData });
     const now = performance.now();
     // Time lost to a pause or a slow batch is not made up in a burst.
-    const startAt = Math.max(
-      this.nextTurnAt,
-      this.isSlow ? now + this.latencyMs * REST_PER_SLOW_MS : now - NAP_MS,
-    );
-    this.nextTurnAt = startAt + (elements / this.rate) * 1000;
+    const earliest = this.isSlow ? now + this.latencyMs * REST_PER_SLOW_MS : now - NAP_MS;
+    const startAt = Math.max(this.nextBatchAt, earliest);
+    this.nextBatchAt = startAt + (elements / this.rate) * 1000;
     const waitingFor = this.isSlow ? `server latency is over ${SLOW_MS} ms` : null;
     await checkpoint(waitingFor);
     while (performance.now() < startAt) {
@@ -93,14 +108,27 @@ export class Pacer {
   }
 
   /** Sends a batch once it cannot make Redis evict keys. */
-  async withRoom<Result>(load: Load, checkpoint: Checkpoint, send: () => Promise<Result>): Promise<Result> {
+  async sendWhenItFits<Result>(
+    load: Load,
+    checkpoint: Checkpoint,
+    send: () => Promise<Result>,
+  ): Promise<Result> {
     const since = performance.now();
-    for (let reason; (reason = await this.room.claim(load));) await this.hold(reason, since, checkpoint);
+    let shortage = await this.room.claim(load);
+    while (shortage) {
+      await this.backOff(shortage, since, checkpoint);
+      shortage = await this.room.claim(load);
+    }
     try {
       return await send();
     } finally {
       this.room.settle(load);
     }
+  }
+
+  /** As `sendWhenItFits`, for a caller that sends the batch itself, and waits for its reply before it asks again. */
+  untilItFits(load: Load, checkpoint: Checkpoint): Promise<void> {
+    return this.sendWhenItFits(load, checkpoint, () => Promise.resolve());
   }
 
   /** Sends a batch that is safe to repeat, and learns from how long it took. */
@@ -111,34 +139,37 @@ export class Pacer {
     checkpoint: Checkpoint,
   ): Promise<Result> {
     this.networkMs ??= await this.measureNetwork();
-    for (const firstTriedAt = performance.now(); ;) {
-      const lane = this.laneOf(sizer);
-      // Keys that move at the same time share a pacer, and take turns: one batch of each lane at a time.
-      const batch = (this.lastBatches.get(lane) ?? Promise.resolve()).then(() =>
-        this.measure(sizer, send, sizeOf),
-      );
-      // Beside other traffic it is one batch at a time, with a rest after each but the scraps of small keys.
-      const rest = (isScrap = false): Promise<void> | undefined =>
-        lane === 'shared' && !isScrap ? sleep(SHARED_REST_MS) : undefined;
-      this.lastBatches.set(
-        lane,
-        batch.then(
-          (result) => rest(sizeOf(result) < Math.min(SCRAP_ELEMENTS, sizer.size / 4)),
-          () => rest(),
-        ),
-      );
+    const firstTriedAt = performance.now();
+    for (;;) {
       try {
-        return await batch;
+        return await this.enqueue(sizer.queue, () => this.measure(sizer, send, sizeOf));
       } catch (error) {
         if (!isReplyError(error, 'OOM')) throw error;
-        await this.hold('memory is full', firstTriedAt, checkpoint);
+        await this.backOff('memory is full', firstTriedAt, checkpoint);
       }
     }
   }
 
-  private laneOf({ lane }: BatchSizer): string {
-    if (lane === 'scraps') return `scraps ${this.scraps++ % SCRAP_LANES}`;
-    return this.health?.isShared ? 'shared' : lane;
+  /** Sends a batch after those before it in its queue. Keys that move at the same time share a pacer, and so its queues. */
+  private enqueue<Result>(wanted: BatchQueue, send: () => Promise<Result>): Promise<Result> {
+    const queue = this.chooseQueue(wanted);
+    const previous = this.queueEnds.get(queue) ?? Promise.resolve();
+    const batch = previous.then(send);
+    const rest = (): Promise<void> | undefined => (queue === 'shared' ? sleep(SHARED_REST_MS) : undefined);
+    this.queueEnds.set(queue, batch.then(rest, rest));
+    return batch;
+  }
+
+  /**
+   * On an idle server, reads and writes overlap, each in its own queue. Beside other traffic they share one queue,
+   * which rests after each batch. Tiny keys have queues of their own, since rests would take most of their time.
+   */
+  private chooseQueue(wanted: BatchQueue): string {
+    if (wanted === 'tiny key') {
+      this.nextTinyKeyQueue = (this.nextTinyKeyQueue + 1) % TINY_KEY_QUEUES;
+      return `tiny key ${this.nextTinyKeyQueue}`;
+    }
+    return this.health?.isShared ? 'shared' : wanted;
   }
 
   private async measure<Result>(
@@ -157,19 +188,21 @@ export class Pacer {
     return result;
   }
 
-  private async untilHealthy(checkpoint: Checkpoint, addsData: boolean): Promise<void> {
-    for (const since = performance.now(); ;) {
+  private async untilHealthy(checkpoint: Checkpoint, { addsData }: { addsData: boolean }): Promise<void> {
+    const since = performance.now();
+    for (;;) {
       if (performance.now() - this.healthCheckedAt >= HEALTH_EVERY_MS) {
         this.healthCheckedAt = performance.now();
         this.concerns = (await this.health?.concerns()) ?? {};
       }
       const concern = this.concerns.lag ?? (addsData ? this.concerns.memory : undefined);
       if (!concern) return;
-      await this.hold(concern, since, checkpoint);
+      await this.backOff(concern, since, checkpoint);
     }
   }
 
-  private async hold(reason: string, since: number, checkpoint: Checkpoint): Promise<void> {
+  /** Reports `reason` and sleeps for a moment. It throws if the wait that began at `since` has lasted too long. */
+  private async backOff(reason: string, since: number, checkpoint: Checkpoint): Promise<void> {
     if (performance.now() - since > this.maxWaitMs) {
       throw new KeyshardError(
         'MOVE_STOPPED',

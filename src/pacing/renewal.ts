@@ -5,17 +5,19 @@ export class Renewal {
 
   constructor(everyMs: number, renew: () => unknown) {
     const attempt = async (): Promise<void> => {
-      // A request that ioredis dropped never settles, so an old one holds nothing up.
+      // A request that ioredis dropped never settles, so one that is ten periods old is given up on.
       if (performance.now() - this.sentAt < 10 * everyMs) return;
       this.sentAt = performance.now();
       try {
         await renew();
       } catch {
-        // The holder's own commands meet any failure that lasts.
+        // Nothing to report: if the failure lasts, the work under the claim meets it too.
       }
       this.sentAt = -Infinity;
     };
-    this.timer = setInterval(() => void attempt(), everyMs).unref();
+    this.timer = setInterval(() => {
+      void attempt();
+    }, everyMs).unref();
   }
 
   stop(): void {

@@ -17,7 +17,7 @@ interface Limit {
   readonly node?: PrimaryInfo;
 }
 
-/** Redis holds a batch's bytes in the request and in the key, and its allocator rounds both up. */
+/** Redis has a batch's bytes both in the request and in the key, and its allocator rounds both up. */
 const COPIES_OF_EACH_BYTE = 3;
 /** Generous for an entry of a hash table or a skip list. */
 const OVERHEAD_PER_ELEMENT = 200;
@@ -52,6 +52,7 @@ export function workingBytes(largest: Load = { elements: 0, bytes: 0 }): number 
   });
 }
 
+/** How much memory to advise, where a forecast says `bytesNeeded`. */
 export function withMargin(bytesNeeded: number): number {
   return bytesNeeded * ADVICE_MARGIN;
 }
@@ -67,8 +68,9 @@ export function enoughMaxmemory({ info }: PrimaryInfo, bytesNeeded: number): str
  * copy can fill it between two readings of INFO. So each batch is counted against the last reading before it is sent.
  */
 export class Room {
-  /** The most that all batches so far can have taken, and the part of it that Redis has answered. */
+  /** The most bytes that all batches so far can have taken. */
   private claimed = 0;
+  /** The part of `claimed` whose batches Redis has answered. A reading of INFO includes what those really took. */
   private answered = 0;
   /** How far `claimed` may go, by the last reading of the fullest node. */
   private limit: Limit = { bytes: 0 };
@@ -77,8 +79,8 @@ export class Room {
 
   constructor(
     private readonly connection: Connection,
-    /** For work that leads to freeing memory, and so must go on for as long as it can. */
-    private readonly mayFillUp: boolean,
+    /** `mayFillUp` is for work that leads to freeing memory, and so must go on for as long as it can. */
+    private readonly options: { readonly mayFillUp: boolean },
   ) {}
 
   /** Claims room for a batch, or says why there is none. */
@@ -110,7 +112,10 @@ export class Room {
     for (const node of await infoOfPrimaries(this.connection)) {
       const maxmemory = Number(node.info?.maxmemory);
       if (!hasKeysToEvict(node)) continue;
-      const reserve = Math.min(maxmemory * RESERVED_SHARE, this.mayFillUp ? RESERVED_BYTES : Infinity);
+      const reserve = Math.min(
+        maxmemory * RESERVED_SHARE,
+        this.options.mayFillUp ? RESERVED_BYTES : Infinity,
+      );
       const bytes = answered + maxmemory - reserve - Number(node.info?.used_memory);
       if (bytes < limit.bytes) limit = { bytes, node };
       stale.claimed = Math.min(stale.claimed, this.claimed + maxmemory * SHARE_PER_READING);

@@ -9,18 +9,8 @@ import { fanOutOver } from '../../redis/fan-out';
 import { printable, quoted } from '../../redis/quoting';
 import { defineScript, type Script } from '../../redis/script';
 import { checkKeptEnd, type KeptEnd, MAX_LIST_BOUND } from '../../structures/list/bounded-list';
-import {
-  addListed,
-  type Effects,
-  type EffectsWith,
-  free,
-  type ListPlan,
-  MIGRATION,
-  type Migration,
-  type MigrationContext,
-  noEffects,
-  skip,
-} from '../migration';
+import { addListed, type Effects, type EffectsWith, free, type ListPlan, noEffects, skip } from '../effects';
+import { MIGRATION, type Migration, type MigrationContext } from '../migration';
 import { checkSelection, selected, type Selection, SELECTION_OPTIONS } from '../selection';
 
 export type BoundListOptions = Selection & {
@@ -30,9 +20,17 @@ export type BoundListOptions = Selection & {
 };
 
 const SAMPLE_BYTES = 60;
+/** About how many bytes a list takes for an element, beyond the element's own. */
+const OVERHEAD_PER_ELEMENT = 3;
 const LISTS_AT_ONCE = 4;
 
-/** KEYS: the list, the elements that were cut.  ARGV: max, the kept end as 'LEFT' or 'RIGHT'. */
+/** The most elements that one script moves back, unless the list's bound is higher. */
+const RESTORE_BATCH = 1000;
+
+/**
+ * The head of the three scripts below. If the key is not a list, it replies with the name of its kind.
+ * KEYS: 1 the list, 2 the list of the elements that were cut.  ARGV: 1 how many to keep, 2 the kept end: 'LEFT' or 'RIGHT'.
+ */
 const LISTS = `${KIND_OF}
 local list, cut, max, kept = KEYS[1], KEYS[2], tonumber(ARGV[1]), ARGV[2]
 local far = kept == 'LEFT' and 'RIGHT' or 'LEFT'
@@ -44,7 +42,10 @@ local function keepDeadline()
   elseif deadline == -1 then redis.call('PERSIST', list) end
 end`;
 
-/** Reply: another type's name, or the length and the first and last three elements, shortened, with their sizes; 1 if a cut exists. */
+/**
+ * Describes a list.  KEYS and ARGV: as for LISTS.
+ * Reply: its length, a Sample of its first three elements, one of its last three, and 1 if there is a cut already.
+ */
 const inspect = defineScript(
   'reads',
   LISTS,
@@ -56,7 +57,10 @@ end
 return { length, sample(0, 2), sample(-3, -1), redis.call('EXISTS', cut) }`,
 );
 
-/** The long list is renamed and its kept end moved back, so the cost does not depend on its length. */
+/**
+ * Cuts a list. It is renamed, and its kept end is moved back, so the cost does not depend on its length.
+ * KEYS and ARGV: as for LISTS.  Reply: 1 if it cut, or 0 if the list is short or has a cut already.
+ */
 const cutOff = defineScript(
   'frees',
   LISTS,
@@ -68,24 +72,43 @@ redis.call('PERSIST', cut)
 return 1`,
 );
 
-/** In one step if the list is still short, otherwise in batches.  Reply: how many elements are left to restore. */
+/**
+ * Puts the cut elements back. If the list is still short, it is moved onto them in one step. Otherwise one batch of
+ * them is moved onto the list.
+ * KEYS and ARGV: as for LISTS.  Reply: how many elements are left to put back, or 'none' if the list is gone.
+ */
 const restore = defineScript(
   'frees',
   LISTS,
   `if redis.call('EXISTS', cut) == 0 then return 0 end
 if length == 0 then return 'none' end
-if length <= math.max(max, 1000) then
+if length <= math.max(max, ${RESTORE_BATCH}) then
   for _ = 1, length do redis.call('LMOVE', list, cut, far, kept) end
   redis.call('RENAME', cut, list)
   keepDeadline()
 else
-  for _ = 1, 1000 do redis.call('LMOVE', cut, list, kept, far) end
+  for _ = 1, ${RESTORE_BATCH} do redis.call('LMOVE', cut, list, kept, far) end
 end
 return redis.call('LLEN', cut)`,
 );
 
+/** A few elements: the first bytes of each, and its whole size. */
 type Sample = [start: Bytes, size: number][];
+type Inspection = [length: number, head: Sample, tail: Sample, hasCut: number];
 
+/** A list that is to be cut. */
+interface LongList {
+  readonly name: Bytes;
+  readonly plan: ListPlan;
+  /** Its note in the journal: the end that an earlier run kept, '' if `down` has undone that, or null. */
+  readonly note: string | null;
+}
+
+function show(sample: Sample): string[] {
+  return sample.map(([start, size]) => printable(start) + (size > SAMPLE_BYTES ? '...' : ''));
+}
+
+/** Where a list's cut elements are kept until cleanup. */
 function cutKey(context: MigrationContext, name: Bytes): Bytes {
   return new KeyNames(name).companion(`cut.${context.id}`);
 }
@@ -112,37 +135,22 @@ class BoundList implements Migration {
   }
 
   up(context: MigrationContext): Promise<Effects> {
-    return this.forEachLongList(context, async (name) => {
-      await context.pacer.turn(this.options.max, context.checkpoint);
-      // What `down` could not put back belonged to a list that is gone.
-      if ((await context.journal.get(name)) === '') {
-        await context.connection.call('UNLINK', cutKey(context, name));
-      }
-      const cut = async (): Promise<void> => {
-        await context.journal.note(name, this.options.keep);
-        await this.run(context, cutOff, name);
-      };
-      // A cut copies no element. It takes a key and a note until cleanup, which only add up over many lists.
-      if (this.options.match === undefined) await cut();
-      else await context.pacer.withRoom({ elements: 2, bytes: name.length }, context.checkpoint, cut);
-    });
+    return this.forEachLongList(context, (list) => this.cut(context, list));
   }
 
   async down(context: MigrationContext): Promise<Effects> {
     const effects = noEffects();
     for await (const notes of context.journal.pages()) {
       for (const [name, keep] of notes.filter(([, note]) => note !== '')) {
-        let left: number | string;
-        do {
-          await context.pacer.turn(this.options.max, context.checkpoint);
-          left = await this.run<number | string>(context, restore, name, keep as KeptEnd);
-        } while (Number(left) > 0);
-        if (Number.isNaN(Number(left))) {
+        const obstacle = await this.putBack(context, name, keep as KeptEnd);
+        if (obstacle === undefined) {
+          effects.changed++;
+        } else {
           skip(effects, {
             key: toName(name),
-            reason: `it is ${left === 'none' ? 'gone' : `now a ${left}`}; what was cut stays at ${printable(cutKey(context, name))} until cleanup, or the next cut`,
+            reason: `it is ${obstacle}; what was cut stays at ${printable(cutKey(context, name))} until cleanup, or the next cut`,
           });
-        } else effects.changed++;
+        }
         await context.journal.markUndone(name);
       }
     }
@@ -153,50 +161,78 @@ class BoundList implements Migration {
     const effects = noEffects();
     for await (const notes of context.journal.pages()) {
       await context.checkpoint(null);
-      await free(
-        context,
-        notes.map(([name]) => cutKey(context, name)),
-        effects,
-      );
+      const cuts = notes.map(([name]) => cutKey(context, name));
+      await free(context.connection, cuts, effects);
     }
     return effects;
+  }
+
+  private async cut(context: MigrationContext, { name, note }: LongList): Promise<void> {
+    const { connection, journal, pacer, checkpoint } = context;
+    const { max, keep, match } = this.options;
+    await pacer.turn(max, checkpoint);
+    // What `down` could not put back belonged to a list that is gone.
+    if (note === '') await connection.call('UNLINK', cutKey(context, name));
+    const noteAndCut = async (): Promise<void> => {
+      if (!note) await journal.set(name, keep);
+      await this.run(context, cutOff, name);
+    };
+    // A cut copies no element. It takes a key and a note until cleanup, which only add up over many lists.
+    if (match === undefined) await noteAndCut();
+    else await pacer.sendWhenItFits({ elements: 2, bytes: name.length }, checkpoint, noteAndCut);
+  }
+
+  /** Undoes one cut. If it cannot, it resolves to what the list is instead: 'gone', or 'now a hash' and the like. */
+  private async putBack(context: MigrationContext, name: Bytes, keep: KeptEnd): Promise<string | undefined> {
+    for (;;) {
+      await context.pacer.turn(this.options.max, context.checkpoint);
+      const reply = await this.run<number | string>(context, restore, name, keep);
+      if (reply === 'none') return 'gone';
+      const left = Number(reply);
+      if (Number.isNaN(left)) return `now a ${reply}`;
+      if (left === 0) return undefined;
+    }
   }
 
   private async forEachLongList(
     context: MigrationContext,
-    change: (name: Bytes) => Promise<void>,
+    change: (list: LongList) => Promise<void>,
   ): Promise<Effects> {
     const effects: EffectsWith<'lists'> = { ...noEffects(), lists: [] };
+    const visit = async (list: LongList): Promise<void> => {
+      await refuseUnfitServer(context.connection, { label: quoted(list.name) });
+      await change(list);
+      context.onKeyChanged(list.name);
+      effects.changed++;
+      addListed(effects.lists, list.plan);
+    };
     for await (const names of selected(context, this.options)) {
-      const plans = await fanOutOver(names, (name) => this.planList(context, name));
-      const visit = async (index: number): Promise<void> => {
-        await refuseUnfitServer(context.connection, { label: quoted(names[index]!) });
-        await change(names[index]!);
-        context.onKeyChanged(names[index]!);
-        effects.changed++;
-        addListed(effects.lists, plans[index]!);
-      };
-      await fanOutOver(
-        [...plans.keys()].filter((index) => plans[index]),
-        visit,
-        LISTS_AT_ONCE,
-      );
+      const examined = await fanOutOver(names, (name) => this.examine(context, name));
+      const longLists = examined.filter((list) => list !== undefined);
+      await fanOutOver(longLists, visit, LISTS_AT_ONCE);
     }
     return effects;
   }
 
-  private async planList(context: MigrationContext, name: Bytes): Promise<ListPlan | undefined> {
-    const { max, keep, match } = this.options;
-    const reply = await this.run<Bytes | [number, Sample, Sample, number]>(context, inspect, name);
-    if (typeof reply === 'string' && match === undefined) throw wrongType(name, reply, 'list');
-    if (typeof reply === 'string' || reply[0] <= max) return undefined;
-    if (Number(reply[3]) && (await context.journal.get(name)) !== '') return undefined;
+  /** Undefined if there is nothing to cut. */
+  private async examine(context: MigrationContext, name: Bytes): Promise<LongList | undefined> {
+    const reply = await this.run<Bytes | Inspection>(context, inspect, name);
+    if (typeof reply === 'string') {
+      if (this.options.match === undefined) throw wrongType(name, reply, 'list');
+      return undefined;
+    }
+    const [length, head, tail, hasCut] = reply;
+    if (Number(length) <= this.options.max) return undefined;
+    const note = await context.journal.get(name);
+    // A list is cut only once. It may have grown again since an earlier run.
+    if (Number(hasCut) === 1 && note !== '') return undefined;
+    return { name, note, plan: this.planOf(name, Number(length), head, tail) };
+  }
 
-    const [length, head, tail] = [Number(reply[0]), reply[1], reply[2]];
-    const show = (sample: Sample): string[] =>
-      sample.map(([start, size]) => printable(start) + (size > SAMPLE_BYTES ? '...' : ''));
-    const bytesEach =
-      sum([...head, ...tail].map(([, size]) => Number(size) + 3)) / (head.length + tail.length);
+  private planOf(name: Bytes, length: number, head: Sample, tail: Sample): ListPlan {
+    const { max, keep } = this.options;
+    const sizes = [...head, ...tail].map(([, size]) => Number(size) + OVERHEAD_PER_ELEMENT);
+    const bytesEach = sum(sizes) / sizes.length;
     return {
       key: toName(name),
       length,

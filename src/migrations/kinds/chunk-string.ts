@@ -21,18 +21,10 @@ import { CHUNK_BYTES, placeOf, type ValuePlace } from '../../structures/string/c
 import { needsChunking, toChunked, toPlace, toPlain } from '../../structures/string/conversion';
 import { rolloutOfKey, siblingsName } from '../../structures/string/siblings';
 import { checkStore, isIndexSuffix, type Sweep, type ValueStore } from '../../structures/string/stored-parts';
-import { CHUNKED_STRING, StoredString } from '../../structures/string/stored-string';
+import { CHUNKED_STRING, StoredString, type StringState } from '../../structures/string/stored-string';
+import { addListed, type Effects, type EffectsWith, noEffects, skip } from '../effects';
 import type { Maintenance } from '../maintenance';
-import {
-  addListed,
-  type Effects,
-  type EffectsWith,
-  MIGRATION,
-  type Migration,
-  type MigrationContext,
-  noEffects,
-  skip,
-} from '../migration';
+import { MIGRATION, type Migration, type MigrationContext } from '../migration';
 import {
   checkSelection,
   companionsMatching,
@@ -61,6 +53,45 @@ async function nodesOf(key: StoredKey): Promise<PrimaryInfo[]> {
   return (await infoOfPrimaries(key.connection, 'MEMORY')).filter((node) => owns(node, key.names.slot));
 }
 
+/** Tells wrappers in which form to create new values: those of one key, or of all the keys of a template. */
+class FormSetter {
+  private readonly settled = new Set<Bytes>();
+  private readonly matches: (key: Bytes) => boolean;
+
+  constructor(
+    private readonly connection: Connection,
+    private readonly selection: Selection,
+    private readonly form: NewForm,
+  ) {
+    this.matches = matcherOf(connection, selection).matches;
+  }
+
+  /** Sets the form for the named key, or for the pattern's own template. */
+  forSelection(): Promise<void> {
+    return this.settle(fullNameOf(this.connection, this.selection));
+  }
+
+  /** As `forSelection`, and also for the template of one of the selected keys. */
+  async forKey(name: Bytes): Promise<void> {
+    await this.forSelection();
+    await this.settle(name);
+  }
+
+  private async settle(name: Bytes): Promise<void> {
+    const subject = this.selection.match === undefined ? name : siblingsName(this.connection, name);
+    if (this.settled.has(subject)) return;
+    // A template may have keys that the pattern leaves out, and that code without keyshard still reads.
+    if (this.form === 'new' && !this.matches(subject)) return;
+    this.settled.add(subject);
+    await rolloutOfKey(this.connection, subject).settle(this.form);
+  }
+}
+
+/** The key or the pattern, with the client's keyPrefix. */
+function fullNameOf(connection: Connection, { key, match }: Selection): Bytes {
+  return connection.fullKey(key ?? match);
+}
+
 class ChunkString implements Migration {
   readonly [MIGRATION] = true;
   readonly kind = 'chunkString';
@@ -78,16 +109,14 @@ class ChunkString implements Migration {
     onlyKnownOptions(this.kind, options, [...SELECTION_OPTIONS, 'minSize', 'cache', 'store']);
     const { store, ...rest } = options;
     checkStore(store);
-    [this.options, this.store] = [rest, store];
+    this.options = rest;
+    this.store = store;
     this.summary = `${checkSelection(options)} into ${store ? 'a store' : 'chunks'}`;
     // A move into a store frees memory, so a full cache may make one.
     this.needsMemory = !(options.cache && store);
     this.keepsNoCopy = !store;
-    this.minSize = wholeNumber(
-      'minSize',
-      options.minSize ?? (options.match === undefined ? 0 : CHUNK_BYTES),
-      0,
-    );
+    const defaultMinSize = options.match === undefined ? 0 : CHUNK_BYTES;
+    this.minSize = wholeNumber('minSize', options.minSize ?? defaultMinSize, 0);
   }
 
   watched(connection: Connection): Watched {
@@ -95,7 +124,7 @@ class ChunkString implements Migration {
   }
 
   async plan(context: MigrationContext): Promise<Effects> {
-    const effects = await this.forEachPlain(context, () => Promise.resolve());
+    const effects = await this.forEachDue(context, () => Promise.resolve());
     await context.beforeFence();
     return effects;
   }
@@ -108,7 +137,7 @@ class ChunkString implements Migration {
       await this.convert(context, stored);
       maintenance.report(stored.key, 'moved', this.store ? 'into the store' : 'into chunks');
     };
-    await this.forEachPlain(context, change, undefined, false);
+    await this.forEachDue(context, change, { refusesNearKeys: false });
     await this.listAndCollect(context);
     const swept = await this.sweepStore(context);
     if (swept > 0) maintenance.report(null, 'freed', `${plural(swept, 'part')} in the store`);
@@ -116,39 +145,27 @@ class ChunkString implements Migration {
 
   async up(context: MigrationContext): Promise<Effects> {
     await context.beforeFence();
-    return this.forEachPlain(context, (stored) => this.convert(context, stored), 'new');
+    const forms = new FormSetter(context.connection, this.options, 'new');
+    const effects = await this.forEachDue(context, (stored) => this.convert(context, stored), { forms });
+    // Even if there is no such string yet, the first is to be created chunked.
+    await forms.forSelection();
+    return effects;
   }
 
+  /** A string that an earlier chunkString selects too goes back only as far as that one left it. */
   async down(context: MigrationContext): Promise<Effects> {
-    const effects = noEffects();
     const earlier = context.earlier
       .filter((other) => other instanceof ChunkString)
       .map((other) => ({ other, matches: other.watched(context.connection).matches }));
-    const chunkersOf = (name: Bytes): ChunkString[] =>
-      earlier.flatMap(({ other, matches }) => (matches(name) ? [other] : []));
-    const staysChunked = (name: Bytes): boolean => chunkersOf(name).length > 0;
-    const { key, match } = this.options;
-    if (!staysChunked(context.connection.fullKey(key ?? match))) {
-      const settle = await this.settling(context, 'string');
-      for await (const names of selected(context, this.options, false)) {
-        await fanOutOver(
-          names.filter((name) => !staysChunked(name)),
-          settle,
-        );
-      }
-      await Rollout.untilHeard();
-    }
-    for await (const names of selected(context, this.options, false)) {
-      for (const stored of names.map((name) => this.stringAt(context, name))) {
-        const { form, size } = await stored.readState();
-        const claims = chunkersOf(stored.key).filter(({ minSize }) => size >= minSize);
-        if (form !== 'chunked' || claims.some(({ store }) => store || !this.store)) continue;
-        const storedKey = new StoredKey(context.connection, stored.key);
-        for (const node of await nodesOf(storedKey)) {
-          if (evicts(node, true)) checkMemory(storedKey, node, size, ONE_CHUNK);
-        }
-        await this.convert(context, stored, claims.length > 0 ? 'chunks' : 'plain');
-        effects.changed++;
+    const earlierFor = (name: Bytes): ChunkString[] =>
+      earlier.filter(({ matches }) => matches(name)).map(({ other }) => other);
+    await this.returnToPlainForm(context, (name) => earlierFor(name).length > 0);
+
+    const effects = noEffects();
+    for await (const names of selected(context, this.options, { refusesNearKeys: false })) {
+      for (const name of names) {
+        const hasChanged = await this.convertBack(context, name, earlierFor(name));
+        if (hasChanged) effects.changed++;
       }
     }
     return effects;
@@ -157,15 +174,52 @@ class ChunkString implements Migration {
   /** No old copy is kept, but old versions stay in a store for a while. */
   async cleanup(context: MigrationContext): Promise<Effects> {
     const { connection } = context;
-    const barrier = new Barrier(
-      new StoredKey(connection, connection.fullKey(this.options.key ?? this.options.match)),
-    );
+    const barrier = new Barrier(new StoredKey(connection, fullNameOf(connection, this.options)));
     const changed = await this.sweepStore(context, { barrier }).finally(() => barrier.close());
     return { ...noEffects(), changed };
   }
 
-  /** A pattern's keys may have several templates, and one that has expired is found only by its index. */
-  /** The collector's look takes an earlier release's TTL off the chunks, and frees those of a key that is gone. */
+  /** Makes wrappers create plain strings again, and waits until all have heard of it. */
+  private async returnToPlainForm(
+    context: MigrationContext,
+    staysChunked: (name: Bytes) => boolean,
+  ): Promise<void> {
+    if (staysChunked(fullNameOf(context.connection, this.options))) return;
+    const forms = new FormSetter(context.connection, this.options, 'string');
+    await forms.forSelection();
+    for await (const names of selected(context, this.options, { refusesNearKeys: false })) {
+      const turningPlain = names.filter((name) => !staysChunked(name));
+      await fanOutOver(turningPlain, (name) => forms.forKey(name));
+    }
+    await Rollout.untilHeard();
+  }
+
+  /** Resolves to whether it changed the string. `earlier` are the applied migrations that select it too. */
+  private async convertBack(
+    context: MigrationContext,
+    name: Bytes,
+    earlier: ChunkString[],
+  ): Promise<boolean> {
+    const stored = this.stringAt(context, name);
+    const { form, size } = await stored.readState();
+    if (form !== 'chunked') return false;
+    const stillApplying = earlier.filter(({ minSize }) => size >= minSize);
+    // All that is left to undo after one of those is a move from chunks into a store.
+    const movedIntoStore = this.store !== undefined && stillApplying.every(({ store }) => !store);
+    if (stillApplying.length > 0 && !movedIntoStore) return false;
+
+    const key = new StoredKey(context.connection, name);
+    for (const node of await nodesOf(key)) {
+      if (evicts(node, true)) checkMemory(key, node, size, ONE_CHUNK);
+    }
+    await this.convert(context, stored, stillApplying.length > 0 ? 'chunks' : 'plain');
+    return true;
+  }
+
+  /**
+   * Puts each selected string that has chunks in the collector's index, and runs the collector. That takes an earlier
+   * release's TTL off the chunks, and frees those of a key that is gone.
+   */
   private async listAndCollect(context: MigrationContext): Promise<void> {
     const { connection } = context;
     const glob =
@@ -180,19 +234,20 @@ class ChunkString implements Migration {
     await collectFor(context, startOfSelection(this.options));
   }
 
+  /** Removes from the store the parts that are no selected key's value any more, and resolves to their number. */
   private async sweepStore(context: MigrationContext, terms?: Partial<Sweep>): Promise<number> {
     if (!this.store) return 0;
-    const { key, match } = this.options;
-    const stored = this.stringAt(context, context.connection.fullKey(key ?? match));
+    const { match } = this.options;
+    const stored = this.stringAt(context, fullNameOf(context.connection, this.options));
     const { matches } = matcherOf(context.connection, this.options);
     const sweep = (buckets: Bytes[]): Promise<number> =>
       stored.sweepStore(buckets, { ...terms, includes: matches });
     if (match === undefined) return sweep([stored.parts!.ownBucket]);
+    // A pattern's keys may have several templates, and a key that has expired is found only by its template's index.
+    // So this looks at every index whose name starts with the same letters as the pattern.
+    const [leadingLetters] = /^[a-zA-Z]*/.exec(toBytes(match))!;
     let removed = 0;
-    for await (const page of companionsMatching(
-      context,
-      `${/^[a-zA-Z]*/.exec(toBytes(match))![0]}*` as Bytes,
-    )) {
+    for await (const page of companionsMatching(context, `${leadingLetters}*` as Bytes)) {
       const indexes = page.filter(({ suffix }) => isIndexSuffix(suffix));
       removed += await sweep(indexes.map(({ key, suffix }) => new KeyNames(key).companion(suffix)));
     }
@@ -212,73 +267,64 @@ class ChunkString implements Migration {
     const pace = async (bytes: number): Promise<void> => {
       await pacer.turn(1, checkpoint);
       // Pieces go one by one, so each has been written before the next asks for room.
-      if (place !== 'store') {
-        await pacer.withRoom({ elements: 1, bytes }, checkpoint, () => Promise.resolve());
-      }
+      if (place !== 'store') await pacer.untilItFits({ elements: 1, bytes }, checkpoint);
     };
-    if (place === 'chunks' && !this.store) return toChunked(stored, pace);
-    if (await (place === 'plain' ? toPlain(stored, pace) : toPlace(stored, place, pace))) return;
+    if (place === 'chunks' && !this.store) {
+      await toChunked(stored, pace);
+      return;
+    }
+    const isConverted = place === 'plain' ? await toPlain(stored, pace) : await toPlace(stored, place, pace);
+    if (isConverted) return;
     throw new KeyshardError(
       'MOVE_STOPPED',
       `${stored.label} is replaced faster than it can be copied. Pause its writers, then run this again.`,
     );
   }
 
-  /** Says which form new values get: of the named key, or of the pattern and each key that is then passed in. */
-  private async settling(
-    { connection }: MigrationContext,
-    form: NewForm,
-  ): Promise<(key: Bytes) => Promise<void>> {
-    const { key, match } = this.options;
-    const [settled, { matches }] = [new Set<Bytes>(), matcherOf(connection, this.options)];
-    const settle = async (name: Bytes): Promise<void> => {
-      const subject = match === undefined ? name : siblingsName(connection, name);
-      // A template may have keys that the pattern leaves out, and that old code still reads.
-      if (settled.has(subject) || (form === 'new' && !matches(subject))) return;
-      settled.add(subject);
-      await rolloutOfKey(connection, subject).settle(form);
-    };
-    await settle(connection.fullKey(key ?? match));
-    return settle;
+  /** Whether a string is big enough, and not yet where this migration puts it. */
+  private isDue(state: StringState): boolean {
+    if (state.size < this.minSize) return false;
+    if (!this.store) return needsChunking(state);
+    return state.form === 'plain' || (state.form === 'chunked' && placeOf(state.chunks!) !== 'store');
   }
 
-  private async forEachPlain(
+  private summaryOf(size: number): string {
+    const chunks = plural(Math.max(1, Math.ceil(size / CHUNK_BYTES)), 'chunk');
+    const place = this.store
+      ? 'the store, which every wrapper then needs'
+      : `${chunks} on its own node; ${formatBytes(2 * size)} during the migration`;
+    return `${formatBytes(size)} into ${place}. Direct calls will get WRONGTYPE.`;
+  }
+
+  /** Checks each selected string, and calls `change` for those that are due. `forms` is told of every one that passes the checks. */
+  private async forEachDue(
     context: MigrationContext,
     change: (stored: StoredString) => Promise<void>,
-    form?: NewForm,
-    mindsNearKeys = true,
+    { forms, refusesNearKeys }: { forms?: FormSetter; refusesNearKeys?: boolean } = {},
   ): Promise<Effects> {
-    let settle: ((key: Bytes) => Promise<void>) | undefined;
-    const [{ match }, { minSize }] = [this.options, this];
+    const isNamed = this.options.match === undefined;
     const effects: EffectsWith<'others'> = { ...noEffects(), others: [] };
-    for await (const names of selected(context, this.options, mindsNearKeys)) {
-      const strings = names.map((name) => this.stringAt(context, name));
-      for (const [at, state] of (await fanOutOver(strings, (stored) => stored.readState())).entries()) {
-        const [stored, key] = [strings[at]!, toName(names[at]!)];
-        const isDue = this.store
-          ? state.form === 'plain' || (state.form === 'chunked' && placeOf(state.chunks!) !== 'store')
-          : needsChunking(state);
-        const isWanted = isDue && state.size >= minSize;
-        if (match === undefined && state.otherKind) throw wrongType(stored.key, state.otherKind, 'string');
-        if (isWanted) await refuseUnfitServer(context.connection, { label: stored.label });
-        if (isWanted && !this.store) await this.checkServer(context, stored, state.size);
-        if (form && !state.otherKind) await (settle ??= await this.settling(context, form))(stored.key);
-        if (match === undefined && state.form === 'none') {
-          skip(effects, { key, reason: 'it does not exist; a wrapper will create it chunked' });
-        }
-        if (!isWanted) continue;
-
-        await change(stored);
-        effects.changed++;
-        context.onKeyChanged(stored.key);
-        const chunks = plural(Math.max(1, Math.ceil(state.size / CHUNK_BYTES)), 'chunk');
-        addListed(effects.others, {
-          key,
-          summary: `${formatBytes(state.size)} into ${this.store ? 'the store, which every wrapper then needs' : `${chunks} on its own node; ${formatBytes(2 * state.size)} during the migration`}. Direct calls will get WRONGTYPE.`,
-        });
+    const visit = async (stored: StoredString, state: StringState): Promise<void> => {
+      const key = toName(stored.key);
+      if (isNamed && state.otherKind) throw wrongType(stored.key, state.otherKind, 'string');
+      const isDue = this.isDue(state);
+      if (isDue) await this.checkServer(context, stored, state.size);
+      if (forms && !state.otherKind) await forms.forKey(stored.key);
+      if (isNamed && state.form === 'none') {
+        skip(effects, { key, reason: 'it does not exist; a wrapper will create it chunked' });
       }
+      if (!isDue) return;
+
+      await change(stored);
+      effects.changed++;
+      context.onKeyChanged(stored.key);
+      addListed(effects.others, { key, summary: this.summaryOf(state.size) });
+    };
+    for await (const names of selected(context, this.options, { refusesNearKeys })) {
+      const strings = names.map((name) => this.stringAt(context, name));
+      const states = await fanOutOver(strings, (stored) => stored.readState());
+      for (const [at, stored] of strings.entries()) await visit(stored, states[at]!);
     }
-    if (form && !settle) await this.settling(context, form);
     return effects;
   }
 
@@ -287,6 +333,9 @@ class ChunkString implements Migration {
     stored: StoredString,
     size: number,
   ): Promise<void> {
+    await refuseUnfitServer(connection, { label: stored.label });
+    // A move into a store takes no memory in Redis.
+    if (this.store) return;
     const key = new StoredKey(connection, stored.key);
     const nodes = await nodesOf(key);
     // Chunks have a TTL while they are written, so a volatile policy counts too.

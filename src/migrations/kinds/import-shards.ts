@@ -9,7 +9,7 @@ import { KeyshardError } from '../../errors';
 import { evictingNode, mayEvict } from '../../layout/eviction';
 import { MAX_SHARDS } from '../../layout/routing';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
-import { StoredKey } from '../../layout/stored-key';
+import { type Layout, StoredKey } from '../../layout/stored-key';
 import { deleteStoredKey } from '../../move/delete';
 import { mayHaveFieldTtls, refuseFieldTtls } from '../../move/plan/field-ttls';
 import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
@@ -25,17 +25,9 @@ import { type Bytes, toName } from '../../redis/bytes';
 import { fanOutOver } from '../../redis/fan-out';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { printable, quoted } from '../../redis/quoting';
+import { type Effects, type EffectsWith, free, noEffects, skip } from '../effects';
 import { Fingerprint } from '../fingerprint';
-import {
-  type Effects,
-  type EffectsWith,
-  free,
-  MIGRATION,
-  type Migration,
-  type MigrationContext,
-  noEffects,
-  skip,
-} from '../migration';
+import { MIGRATION, type Migration, type MigrationContext } from '../migration';
 import { checkName } from '../selection';
 
 export interface ImportShardsOptions {
@@ -49,17 +41,48 @@ export interface ImportShardsOptions {
   cache?: boolean;
 }
 
+/** What an import would make of the old keys. */
 interface Survey {
   readonly type: CollectionType;
   readonly shards: number;
   readonly effects: EffectsWith<'others'>;
 }
 
-/** The journal's note for the new key, before it has been verified. */
+/**
+ * The journal's note for the new key, before it has been verified. Afterwards its note is its fingerprint, and each old
+ * key's note is the fingerprint that it had when it was copied.
+ */
 const UNDER_WAY = 'importing';
 
 function hadElements(fingerprint: string | null): boolean {
   return parseInt(fingerprint ?? '', 10) > 0;
+}
+
+/** The fingerprint of a key as it is now, in the form of a note. */
+async function fingerprintOf(context: MigrationContext, name: Bytes, type: CollectionType): Promise<string> {
+  return String(await Fingerprint.of(context, new Collection(context.connection, name, type)));
+}
+
+/** The names of the old keys, without the client's keyPrefix. */
+function sourcesOf({ key, from = key, count }: ImportShardsOptions): Bytes[] {
+  if (Array.isArray(from)) {
+    if (count !== undefined) throw invalidArgument('count does not go with a list of names.');
+    return from.map((name) => checkName('from', name));
+  }
+  const length = wholeNumber('count', count, 1, MAX_SHARDS);
+  const stem = checkName('from', from);
+  return Array.from({ length }, (_, index) => `${stem}:${index}` as Bytes);
+}
+
+/** The one type of all old keys, given what TYPE says of each. */
+function commonType(key: StoredKey, typeNames: string[]): CollectionType {
+  const distinct = [...new Set(typeNames)].filter((name) => name !== 'none');
+  const type = distinct.length === 1 ? collectionType(distinct[0]!) : undefined;
+  if (type) return type;
+  throw refusal(
+    key,
+    `the old keys must be all hashes, all sets or all sorted sets, and they are: ${distinct.join(', ')}.`,
+  );
 }
 
 /** A page of a scan joins up to this many replies. */
@@ -83,19 +106,11 @@ class ImportShards implements Migration {
 
   constructor(readonly options: ImportShardsOptions) {
     onlyKnownOptions(this.kind, options, ['key', 'from', 'count', 'shards', 'cache']);
-    const { key, from = key, count, shards } = options;
-    this.target = checkName('key', key);
-    checkShardCount(shards);
-    if (Array.isArray(from) && count !== undefined) {
-      throw invalidArgument('count does not go with a list of names.');
-    }
-    this.sources = Array.isArray(from)
-      ? from.map((name) => checkName('from', name))
-      : Array.from(
-          { length: wholeNumber('count', count, 1, MAX_SHARDS) },
-          (_, index) => `${checkName('from', from)}:${index}` as Bytes,
-        );
-    if (this.sources.length === 0 || new Set([...this.sources, this.target]).size <= this.sources.length) {
+    this.target = checkName('key', options.key);
+    checkShardCount(options.shards);
+    this.sources = sourcesOf(options);
+    const allNames = [...this.sources, this.target];
+    if (this.sources.length === 0 || new Set(allNames).size < allNames.length) {
       throw invalidArgument('from must name one or more keys, each once, and not key itself.');
     }
     this.summary = `${printable(this.sources[0]!)} to ${printable(this.sources.at(-1)!)} into ${printable(this.target)}`;
@@ -150,11 +165,9 @@ class ImportShards implements Migration {
         );
       }
       const type = collectionType(typeName);
-      if (
-        !type ||
-        String(await Fingerprint.of(context, new Collection(context.connection, name, type))) !==
-          (await context.journal.get(name))
-      ) {
+      const isUnchanged =
+        type && (await fingerprintOf(context, name, type)) === (await context.journal.get(name));
+      if (!isUnchanged) {
         throw refuse(
           `${quoted(name)} has changed since the import. Stop its writer, carry the change over, and delete it.`,
         );
@@ -165,7 +178,7 @@ class ImportShards implements Migration {
   async cleanup(context: MigrationContext): Promise<Effects> {
     const effects = noEffects();
     if (await context.journal.get(this.targetKey(context).name)) {
-      await free(context, this.sourceNames(context), effects);
+      await free(context.connection, this.sourceNames(context), effects);
     }
     return effects;
   }
@@ -184,66 +197,70 @@ class ImportShards implements Migration {
     return effects;
   }
 
-  /** Only what this migration has put there, and only if nobody has written to it since it was verified. */
+  /** Deletes the new key, if this migration has made it. It throws if that would lose data. */
   private async removeTarget(context: MigrationContext): Promise<void> {
     const key = this.targetKey(context);
-    const [note, layout] = [await context.journal.get(key.name), await key.load()];
+    const note = await context.journal.get(key.name);
+    const layout = await key.load();
     if (!note) return;
-    if (
-      note !== UNDER_WAY &&
-      layout.keyType !== 'none' &&
-      String(
-        await Fingerprint.of(context, new Collection(context.connection, key.name, typeOfLayout(layout))),
-      ) !== note
-    ) {
+    if (note !== UNDER_WAY && layout.keyType !== 'none') await this.refuseIfOnlyCopy(context, layout, note);
+    await deleteStoredKey(key, { purge: true });
+    await reloadLayout(context.connection, key.name);
+    await context.journal.markUndone(key.name);
+  }
+
+  /** Throws unless the old keys still have all that the new key has. `imported` is its fingerprint from the import. */
+  private async refuseIfOnlyCopy(context: MigrationContext, layout: Layout, imported: string): Promise<void> {
+    const { connection, journal } = context;
+    const { key } = layout;
+    if ((await fingerprintOf(context, key.name, typeOfLayout(layout))) !== imported) {
       throw new KeyshardError(
         'IRREVERSIBLE',
         `${key.label} has been written to since the import, and those writes are in none of the old keys. To give them up, run ${key.command('delete', '--purge')} first.`,
       );
     }
-    for (const name of note === UNDER_WAY || layout.keyType === 'none' ? [] : this.sourceNames(context)) {
-      if (
-        hadElements(await context.journal.get(name)) &&
-        Number(await context.connection.call('EXISTS', name)) === 0
-      ) {
+    for (const name of this.sourceNames(context)) {
+      if (!hadElements(await journal.get(name))) continue;
+      if (Number(await connection.call('EXISTS', name)) === 0) {
         throw new KeyshardError(
           'IRREVERSIBLE',
           `${quoted(name)} has been deleted, so ${key.label} is the only copy of its data.`,
         );
       }
     }
-    await deleteStoredKey(key, { purge: true });
-    await reloadLayout(context.connection, key.name);
-    await context.journal.markUndone(key.name);
   }
 
-  private async survey(context: MigrationContext): Promise<Survey | undefined> {
+  /** Throws if the new key is taken, or the old keys that are `present` cannot be imported whole. */
+  private async checkKeys(context: MigrationContext, present: Bytes[]): Promise<void> {
     const { connection, journal } = context;
-    const [key, names] = [this.targetKey(context), this.sourceNames(context)];
-    const types = await fanOutOver(names, (name) => connection.call<string>('TYPE', name));
-    const present = names.filter((_, at) => types[at] !== 'none');
-    if (present.length === 0) return undefined;
-    const kinds = [...new Set(types)].filter((kind) => kind !== 'none');
-    const type = kinds.length === 1 ? collectionType(kinds[0]!) : undefined;
-    if (!type) {
-      throw refusal(
-        key,
-        `the old keys must be all hashes, all sets or all sorted sets, and they are: ${kinds.join(', ')}.`,
-      );
-    }
+    const key = this.targetKey(context);
     if (!isAbsent(await key.load()) && !(await journal.get(key.name))) {
       throw refusal(key, 'it already exists. Import into a new key.');
     }
-    if (
-      (await fanOutOver(present, (name) => connection.call<number>('PTTL', name))).some((ttl) => ttl >= 0)
-    ) {
+    const ttls = await fanOutOver(present, (name) => connection.call<number>('PTTL', name));
+    if (ttls.some((ttl) => ttl >= 0)) {
       throw refusal(key, 'some old keys have a TTL, which an import cannot keep.');
     }
-    const next =
-      this.options.count === undefined ? undefined : (names[0]!.replace(/0$/, String(names.length)) as Bytes);
-    if (next && Number(await connection.call('EXISTS', next)) === 1) {
+
+    const { count } = this.options;
+    if (count === undefined) return;
+    // The first name ends in :0, so this is the one after the last.
+    const next = (connection.prefix + this.sources[0]!.replace(/0$/, String(count))) as Bytes;
+    if (Number(await connection.call('EXISTS', next)) === 1) {
       throw refusal(key, `${quoted(next)} exists too. Raise count.`);
     }
+  }
+
+  /** Plans the import, and throws if it would be refused. Undefined if none of the old keys exists. */
+  private async survey(context: MigrationContext): Promise<Survey | undefined> {
+    const { connection } = context;
+    const key = this.targetKey(context);
+    const names = this.sourceNames(context);
+    const typeNames = await fanOutOver(names, (name) => connection.call<string>('TYPE', name));
+    const present = names.filter((_, at) => typeNames[at] !== 'none');
+    if (present.length === 0) return undefined;
+    const type = commonType(key, typeNames);
+    await this.checkKeys(context, present);
 
     const shape = await surveyKeys(connection, type, present);
     const limits = await packingLimits(connection, type.name);
@@ -274,6 +291,16 @@ class ImportShards implements Migration {
     if (shortage) throw refusal(key, shortage);
   }
 
+  private async refuseFieldTtls(context: MigrationContext, type: CollectionType): Promise<void> {
+    const { connection } = context;
+    if (!(await mayHaveFieldTtls(this.targetKey(context), type))) return;
+    const beforePage = (): Promise<void> => context.checkpoint(null);
+    for (const name of this.sourceNames(context)) {
+      await refuseFieldTtls(new StoredKey(connection, name), new Plain(connection, type, name), beforePage);
+    }
+  }
+
+  /** Copies the old keys, and then reads both sides again, to prove that they are equal and that nobody wrote meanwhile. */
   private async copyAndVerify(
     context: MigrationContext,
     type: CollectionType,
@@ -290,18 +317,13 @@ class ImportShards implements Migration {
         elements: page.length,
         bytes: sum(page.map(([field, value]) => field.length + value.length)),
       };
-      return context.pacer.withRoom(load, context.checkpoint, () => addElements(target, page));
+      return context.pacer.sendWhenItFits(load, context.checkpoint, () => addElements(target, page));
     };
     const sources = this.sourceNames(context).map((name) => new Collection(context.connection, name, type));
-    for (const { name } of (await mayHaveFieldTtls(key, type)) ? sources : []) {
-      await refuseFieldTtls(
-        new StoredKey(context.connection, name),
-        new Plain(context.connection, type, name),
-        () => context.checkpoint(null),
-      );
-    }
+    await this.refuseFieldTtls(context, type);
 
-    const [copied, whole] = [[] as string[], new Fingerprint()];
+    const copied: string[] = [];
+    const whole = new Fingerprint();
     for (const source of sources) {
       const fingerprint = await Fingerprint.of(context, source, add);
       copied.push(String(fingerprint));

@@ -20,16 +20,9 @@ import { HashFields, type Members, membersOf } from '../../structures/object/mem
 import { checkPrefix, COLD, type PartDefinition, Partition } from '../../structures/object/partition';
 import { type Family, isObjectOf, rolloutOf, StoredObject } from '../../structures/object/stored-object';
 import { type OldForm, Rollout } from '../../structures/rollout';
+import { type Effects, type EffectsWith, noEffects, skip } from '../effects';
 import type { Maintenance } from '../maintenance';
-import {
-  type Effects,
-  type EffectsWith,
-  MIGRATION,
-  type Migration,
-  type MigrationContext,
-  noEffects,
-  skip,
-} from '../migration';
+import { MIGRATION, type Migration, type MigrationContext } from '../migration';
 import { companionsMatching, type InDatabase, matching } from '../selection';
 import { collectFor } from '../upkeep';
 
@@ -55,14 +48,26 @@ interface MemoryNeed {
 
 const OBJECTS_AT_ONCE = 4;
 /** Roughly what the marker list, and each part's key, take on Redis 7.0 beyond their names and contents. */
-const [MARKER_BYTES, PART_BYTES] = [190, 110];
+const MARKER_BYTES = 190;
+const PART_BYTES = 110;
+/** A part's key has this in its suffix, before the part's name. */
+const PART = 'part.';
+
+interface ConversionOptions {
+  /** Write nothing. */
+  readonly dryRun?: boolean;
+  /** Leave alone the objects that are not split. */
+  readonly onlySplit?: boolean;
+  /** Do not count the objects in the migration's progress. */
+  readonly isQuiet?: boolean;
+}
 
 /** The memory that an object takes in any form, learned without reading it. 0 where MEMORY USAGE is blocked. */
 async function storedBytes(object: StoredObject): Promise<number> {
   const { connection } = object.family;
   const names = new KeyNames(object.key);
   const parts = (await object.partition())?.parts ?? [];
-  const keys = [object.key, ...parts.map((part) => names.companion(`part.${part}`))];
+  const keys = [object.key, ...parts.map((part) => names.companion(PART + part))];
   const sizes = await fanOutOver(keys, (key) =>
     unlessBlocked(connection.send<number | null>(names.slot, 'MEMORY', ['USAGE', key, 'SAMPLES', 0])),
   );
@@ -115,14 +120,15 @@ class SplitObjects implements Migration {
   }
 
   plan(context: MigrationContext): Promise<Effects> {
-    return this.split(context, true);
+    return this.split(context, { dryRun: true });
   }
 
   up(context: MigrationContext): Promise<Effects> {
-    return this.split(context, false);
+    return this.split(context, { dryRun: false });
   }
 
   async down(context: MigrationContext): Promise<Effects> {
+    // If an earlier migration split the same objects, they go back to its parts. Otherwise they become whole again.
     const earlier = context.earlier.findLast(
       (other): other is SplitObjects => other instanceof SplitObjects && other.prefix === this.prefix,
     );
@@ -139,44 +145,51 @@ class SplitObjects implements Migration {
 
   /** A conversion keeps no copy. This frees the parts of objects that are gone, and lists those of an earlier release. */
   async cleanup(context: MigrationContext): Promise<Effects> {
-    const [effects, family] = [noEffects(), this.family(context)];
-    for await (const companions of companionsMatching(context, `${escapeGlob(this.prefix)}*` as Bytes)) {
-      await fanOutOver(companions, async (companion) => {
-        if (!companion.suffix.startsWith('part.') || !isObjectOf(family, companion.key)) return;
-        const object = new StoredObject(family, companion.key);
-        const part = companion.suffix.slice('part.'.length);
-        const swept = await object.sweep([part]);
-        effects.changed += swept;
-        if (part !== COLD || swept > 0) return;
-        // Its key may have become something else since.
-        await object.timeLeft().catch((error: unknown) => {
-          if (!hasCode(error, 'WRONG_TYPE')) throw error;
-        });
-        if (object.isOutOfStep) await object.bringIntoStep((name) => this.options.parts?.[name]?.ttlMs);
-      });
+    const effects = noEffects();
+    const family = this.family(context);
+    for await (const companions of companionsMatching(context, this.glob)) {
+      const parts = companions.filter(
+        ({ key, suffix }) => suffix.startsWith(PART) && isObjectOf(family, key),
+      );
+      const freed = await fanOutOver(parts, ({ key, suffix }) =>
+        this.cleanUpPart(new StoredObject(family, key), suffix.slice(PART.length)),
+      );
+      effects.changed += sum(freed);
     }
     return effects;
   }
 
-  /** Makes wrappers create old objects again. Resolves to the form for those that were created split. */
+  /** Resolves to 1 if it freed the part, or else to 0. */
+  private async cleanUpPart(object: StoredObject, part: string): Promise<number> {
+    const freed = await object.sweep([part]);
+    // What follows is needed once for each object that still exists, so it is done at its cold part.
+    if (freed > 0 || part !== COLD) return freed;
+    // Asking for the TTL finds out whether the parts' TTLs agree with it. The key may have become something else since.
+    await object.timeLeft().catch((error: unknown) => {
+      if (!hasCode(error, 'WRONG_TYPE')) throw error;
+    });
+    if (object.isOutOfStep) await object.bringIntoStep(this.ttlOfPart);
+    return 0;
+  }
+
+  private readonly ttlOfPart = (part: string): number | undefined => this.options.parts?.[part]?.ttlMs;
+
+  /** Makes wrappers create new objects whole again. Resolves to the form that objects get which were created split. */
   private async returnToOldForm(context: MigrationContext): Promise<OldForm> {
-    const [rollout, { revertAs }] = [rolloutOf(this.family(context)), this.options];
+    const { revertAs } = this.options;
+    const rollout = rolloutOf(this.family(context));
     const fallback = revertAs === 'hash' ? 'hash' : 'string';
-    await rollout.settle(revertAs ? fallback : ((await rollout.usualOldForm()) ?? fallback));
+    const usualForm = revertAs ? undefined : await rollout.usualOldForm();
+    await rollout.settle(usualForm ?? fallback);
     await Rollout.untilHeard();
     return fallback;
   }
 
   private planner(): Planner {
-    return toSplit(
-      this.partition,
-      this.hashFields,
-      this.defaults,
-      (part) => this.options.parts?.[part]?.ttlMs,
-    );
+    return toSplit(this.partition, this.hashFields, this.defaults, this.ttlOfPart);
   }
 
-  private async split(context: MigrationContext, dryRun: boolean): Promise<Effects> {
+  private async split(context: MigrationContext, { dryRun }: { dryRun: boolean }): Promise<Effects> {
     await this.checkFitness(context);
     await this.checkEviction(context);
     await context.beforeFence();
@@ -216,7 +229,7 @@ class SplitObjects implements Migration {
     const largest = { elements: 1, bytes: 0 };
     let extraBytes = 0;
     const measure = async (name: Bytes): Promise<void> => {
-      await context.pacer.turn(1, context.checkpoint, false);
+      await context.pacer.turn(1, context.checkpoint, { addsData: false });
       const object = new StoredObject(family, name);
       const bytes = await storedBytes(object);
       largest.bytes = Math.max(largest.bytes, bytes);
@@ -239,6 +252,7 @@ class SplitObjects implements Migration {
     return { extraBytes, largest };
   }
 
+  /** How much more memory an object takes in parts than whole. */
   private extraBytesOf(name: Bytes): number {
     const { marker, parts } = this.partition;
     return MARKER_BYTES + marker.length + parts.length * (PART_BYTES + name.length);
@@ -251,9 +265,13 @@ class SplitObjects implements Migration {
 
   private async *objectNames(context: MigrationContext): AsyncGenerator<Bytes[]> {
     const family = this.family(context);
-    for await (const names of matching(context, `${escapeGlob(this.prefix)}*` as Bytes)) {
+    for await (const names of matching(context, this.glob)) {
       yield names.filter((name) => isObjectOf(family, name));
     }
+  }
+
+  private get glob(): Bytes {
+    return `${escapeGlob(this.prefix)}*` as Bytes;
   }
 
   private get label(): string {
@@ -272,7 +290,7 @@ class SplitObjects implements Migration {
   private async convertAll(
     context: MigrationContext,
     planner: Planner,
-    { dryRun = false, onlySplit = false, isQuiet = false },
+    { dryRun = false, onlySplit, isQuiet }: ConversionOptions,
   ): Promise<EffectsWith<'extraBytes'>> {
     const effects: EffectsWith<'bytesByPart' | 'extraBytes'> = {
       ...noEffects(),
@@ -280,22 +298,22 @@ class SplitObjects implements Migration {
       extraBytes: 0,
     };
     const family = this.family(context);
-    // A walk may meet a key twice.
-    const [busy, skipped] = [[] as Bytes[], new Set<Bytes>()];
-    const withRoom: WriteGate = (members, write) =>
-      context.pacer.withRoom(this.loadOf(members), context.checkpoint, write);
+    const { pacer, checkpoint } = context;
+    const busy: Bytes[] = [];
+    // A walk may meet a key twice, and must report it once.
+    const skipped = new Set<Bytes>();
+    const writeWhenItFits: WriteGate = (members, write) =>
+      pacer.sendWhenItFits(this.loadOf(members), checkpoint, write);
     // Where Redis evicts, objects go one by one, so the room that a read waited for is still there when it is sent.
-    const mindsReads = await isEvicting(context.connection);
-    const untilReadFits = async (object: StoredObject): Promise<void> => {
-      const load = { elements: 1, bytes: await storedBytes(object) };
-      await context.pacer.withRoom(load, context.checkpoint, () => Promise.resolve());
-    };
+    const mayEvictKeys = await isEvicting(context.connection);
     const visit = async (name: Bytes): Promise<void> => {
-      await context.pacer.turn(1, context.checkpoint);
+      await pacer.turn(1, checkpoint);
       const object = new StoredObject(family, name);
       if (onlySplit && !(await object.partition())) return;
-      if (mindsReads) await untilReadFits(object);
-      const conversion = await convert(object, planner, dryRun, withRoom);
+      if (mayEvictKeys) {
+        await pacer.untilItFits({ elements: 1, bytes: await storedBytes(object) }, checkpoint);
+      }
+      const conversion = await convert(object, planner, dryRun, writeWhenItFits);
       if (conversion.status === 'busy') busy.push(name);
       if (conversion.status === 'unconvertible' && !skipped.has(name)) {
         skipped.add(name);
@@ -310,7 +328,7 @@ class SplitObjects implements Migration {
       }
     };
     for await (const names of this.objectNames(context)) {
-      await fanOutOver(names, visit, mindsReads ? 1 : OBJECTS_AT_ONCE);
+      await fanOutOver(names, visit, mayEvictKeys ? 1 : OBJECTS_AT_ONCE);
     }
     if (busy.length === 0) return effects;
     throw new KeyshardError(

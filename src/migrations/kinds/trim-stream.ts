@@ -5,20 +5,13 @@ import { BatchSizer } from '../../pacing/batch-sizer';
 import { formatDuration, plural } from '../../quantities';
 import { BATCH_ELEMENTS } from '../../redis/batches';
 import { type Bytes, NO_BYTES, toName } from '../../redis/bytes';
+import type { Connection } from '../../redis/connection';
 import { serverTime } from '../../redis/nodes';
 import { quoted } from '../../redis/quoting';
-import { defineScript, TYPE_OF } from '../../redis/script';
+import { defineScript, type Script, TYPE_OF } from '../../redis/script';
 import { slotOf } from '../../redis/slots';
-import {
-  addListed,
-  type Effects,
-  type EffectsWith,
-  MIGRATION,
-  type Migration,
-  type MigrationContext,
-  noEffects,
-  skip,
-} from '../migration';
+import { addListed, type Effects, type EffectsWith, noEffects, skip } from '../effects';
+import { MIGRATION, type Migration, type MigrationContext } from '../migration';
 import { checkSelection, selected, type Selection, SELECTION_OPTIONS } from '../selection';
 
 export type TrimStreamOptions = Selection &
@@ -28,45 +21,64 @@ export type TrimStreamOptions = Selection &
   );
 
 /**
- * Finds the oldest entries that may go. A group still needs those from its first pending entry on, and all that it has
- * not been given. Defines count, last and holder: the group that ended the search.
- * KEYS: the stream.  ARGV: the length to keep, the oldest id to keep or '', the most to find, the id to start after or ''.
+ * Finds the oldest entries that may go. A consumer group still needs those from its first pending entry on, and all
+ * that it has not been given. Ids are padded with zeros so that they compare as strings; with a '1' added, a padded id
+ * sorts just after itself.
+ * KEYS: 1 the stream.
+ * ARGV: 1 the length to keep, 2 the oldest id to keep or '', 3 the most entries to find, 4 the id to start after or ''.
+ * Reply, for both scripts that start with this: a DueReply.
  */
-const DUE = `${TYPE_OF}
+const FIND_DUE = `${TYPE_OF}
 local stream = KEYS[1]
+local maxLength, oldestKept, mostToFind, startAfter = unpack(ARGV)
 if typeOf(stream) ~= 'stream' then return { 0, '', false, typeOf(stream) } end
 local function padded(id)
   local time, number = string.match(id, '(%d+)-(%d+)')
   return string.rep('0', 20 - #time) .. time .. string.rep('0', 20 - #number) .. number
 end
-local needed, neededBy = '~', false
+local firstNeeded, neededBy = false, false
 for _, flat in ipairs(redis.call('XINFO', 'GROUPS', stream)) do
   local group = {}
   for i = 1, #flat, 2 do group[flat[i]] = flat[i + 1] end
   local first = padded(group['last-delivered-id']) .. '1'
   local pending = group.pending > 0 and padded(redis.call('XPENDING', stream, group.name)[2])
   if pending and pending < first then first = pending end
-  if needed == '~' or first < needed then needed, neededBy = first, group.name end
+  if not firstNeeded or first < firstNeeded then firstNeeded, neededBy = first, group.name end
 end
-local most = math.min(tonumber(ARGV[3]), redis.call('XLEN', stream) - ARGV[1])
-local count, last, holder = 0, '', false
-local entries = most > 0 and redis.call('XRANGE', stream, ARGV[4] == '' and '-' or '(' .. ARGV[4], '+', 'COUNT', most) or {}
+local most = math.min(tonumber(mostToFind), redis.call('XLEN', stream) - maxLength)
+local start = startAfter == '' and '-' or '(' .. startAfter
+local entries = most > 0 and redis.call('XRANGE', stream, start, '+', 'COUNT', most) or {}
+local count, lastId, stoppedBy = 0, '', false
 for _, entry in ipairs(entries) do
-  if ARGV[2] ~= '' and padded(entry[1]) >= padded(ARGV[2]) then break end
-  if neededBy and padded(entry[1]) >= needed then holder = neededBy break end
-  count, last = count + 1, entry[1]
+  local id = entry[1]
+  if oldestKept ~= '' and padded(id) >= padded(oldestKept) then break end
+  if firstNeeded and padded(id) >= firstNeeded then
+    stoppedBy = neededBy
+    break
+  end
+  count, lastId = count + 1, id
 end`;
 
-const REPLY = `return { count, last, holder, 'stream' }`;
-const findDue = defineScript('reads', DUE, REPLY);
+const REPLY = `return { count, lastId, stoppedBy, 'stream' }`;
+const findDue = defineScript('reads', FIND_DUE, REPLY);
 const trimDue = defineScript(
   'frees',
-  DUE,
+  FIND_DUE,
   `if count > 0 then redis.call('XTRIM', stream, 'MAXLEN', redis.call('XLEN', stream) - count) end`,
   REPLY,
 );
 
-type Due = [count: number, last: Bytes, holder: Bytes | null, type: string];
+/** The oldest entries of a stream that may go. */
+interface Due {
+  readonly count: number;
+  readonly lastId: Bytes;
+  /** The consumer group that still needs the next entry, if that is why there are no more. */
+  readonly stoppedBy: Bytes | null;
+  /** What TYPE says of the key. */
+  readonly type: string;
+}
+
+type DueReply = [count: number, lastId: Bytes, stoppedBy: Bytes | null, type: string];
 
 class TrimStream implements Migration {
   readonly [MIGRATION] = true;
@@ -110,14 +122,14 @@ class TrimStream implements Migration {
     const effects: EffectsWith<'others'> = { ...noEffects(), others: [] };
     for await (const names of selected(context, this.options)) {
       for (const name of names) {
-        const [count, , holder, type] = await this.trim(context, name);
+        const { count, stoppedBy, type } = await this.trim(context, name);
         if (this.options.match === undefined && type !== 'stream' && type !== 'none') {
           throw wrongType(name, type, 'stream');
         }
-        if (holder !== null) {
+        if (stoppedBy !== null) {
           skip(effects, {
             key: toName(name),
-            reason: `its newer entries, which the group ${quoted(holder)} has not acknowledged; a later migration can trim them`,
+            reason: `its newer entries, which the group ${quoted(stoppedBy)} has not acknowledged; a later migration can trim them`,
           });
         }
         if (count === 0) continue;
@@ -132,35 +144,53 @@ class TrimStream implements Migration {
     return effects;
   }
 
-  /** A plan counts by the same steps. It ends with what was due at the start, however fast entries are added. */
+  /**
+   * Trims one stream, or in a plan only counts by the same steps. It takes no more than the stream had too many at the
+   * start, so it ends however fast entries are added.
+   */
   private async trim(
     { connection, pacer, checkpoint, journal, isPlan }: MigrationContext,
     name: Bytes,
   ): Promise<Due> {
-    const { maxLength = 0, maxAgeMs } = this.options;
-    const slot = slotOf(name);
-    const oldest =
-      maxAgeMs === undefined
-        ? NO_BYTES
-        : (`${Math.max(0, (await serverTime(connection, slot)) - maxAgeMs)}-0` as Bytes);
-    const first = await connection.run<Due>(findDue, slot, [name], [maxLength, oldest, 1, '']);
-    if (Number(first[0]) === 0) return [0, NO_BYTES, first[2], first[3]];
+    const { maxLength = 0 } = this.options;
+    const oldestKept = await this.oldestIdToKeep(connection, name);
+    const run = async (script: Script, most: number, startAfter = NO_BYTES): Promise<Due> => {
+      const args = [maxLength, oldestKept, most, startAfter];
+      const [count, lastId, stoppedBy, type] = await connection.run<DueReply>(
+        script,
+        slotOf(name),
+        [name],
+        args,
+      );
+      return { count: Number(count), lastId, stoppedBy, type };
+    };
+
+    const first = await run(findDue, 1);
+    if (first.count === 0) return first;
     if (!isPlan) await journal.note(name, 'trimmed');
-    const [sizer, length] = [new BatchSizer(BATCH_ELEMENTS), Number(await connection.call('XLEN', name))];
-    for (let [total, after] = [0, NO_BYTES]; ;) {
-      const size = Math.min(pacer.sizeFrom(sizer), length - maxLength - total);
+
+    const excess = Number(await connection.call('XLEN', name)) - maxLength;
+    const sizer = new BatchSizer(BATCH_ELEMENTS);
+    let total = 0;
+    let lastId = NO_BYTES;
+    for (;;) {
+      const size = Math.min(pacer.sizeFrom(sizer), excess - total);
       await pacer.turn(size, checkpoint);
-      const step = (): Promise<Due> =>
-        connection.run(
-          isPlan ? findDue : trimDue,
-          slot,
-          [name],
-          [maxLength, oldest, size, isPlan ? after : ''],
-        );
-      const [count, last, holder, type] = await pacer.timed(sizer, step, () => size, checkpoint);
-      [total, after] = [total + Number(count), last];
-      if (Number(count) < size || size <= 0) return [total, last, holder, type];
+      // A plan removes nothing, so it has to start after the entries that it has counted.
+      const step = (): Promise<Due> => (isPlan ? run(findDue, size, lastId) : run(trimDue, size));
+      const due = await pacer.timed(sizer, step, () => size, checkpoint);
+      total += due.count;
+      lastId = due.lastId;
+      if (due.count < size || size <= 0) return { ...due, count: total };
     }
+  }
+
+  /** Empty if the stream is trimmed by its length. */
+  private async oldestIdToKeep(connection: Connection, name: Bytes): Promise<Bytes> {
+    const { maxAgeMs } = this.options;
+    if (maxAgeMs === undefined) return NO_BYTES;
+    const now = await serverTime(connection, slotOf(name));
+    return `${Math.max(0, now - maxAgeMs)}-0` as Bytes;
   }
 }
 

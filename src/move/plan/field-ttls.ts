@@ -11,7 +11,8 @@ import { defineScript } from '../../redis/script';
 import { bucketScan } from './bucket-scan';
 import { refusal } from './preflight';
 
-// A copy would drop per-field TTLs (Redis 7.4, Valkey 9), and frozen keys would change as they ran out.
+// A hash whose fields have TTLs of their own (Redis 7.4, Valkey 9) cannot be moved: the copy would drop the TTLs,
+// and the frozen shards would change as they ran out.
 
 export const FIELD_TTL_REMEDY =
   'it has per-field TTLs, which keyshard cannot keep. Remove them with HPERSIST first.';
@@ -21,29 +22,40 @@ export async function mayHaveFieldTtls(key: StoredKey, type: CollectionType): Pr
   if (type.name !== 'hash') return false;
   const { connection, names } = key;
   try {
+    // The key and the field do not matter. This only shows whether the server has the command.
     await connection.call('HPEXPIRETIME', names.progress, 'FIELDS', 1, '');
   } catch (error) {
     if (isReplyError(error, 'ERR unknown command')) return false;
     if (!isReplyError(error, 'NOPERM')) throw error;
   }
-  return (await infoOfPrimaries(connection, 'KEYSPACE')).some(({ info }) => {
-    const database = info?.[`db${connection.database}`];
+  const nodes = await infoOfPrimaries(connection, 'KEYSPACE');
+  return nodes.some(({ info }) => {
+    if (!info) return true;
+    const database = info[`db${connection.database}`];
+    if (database === undefined) return false;
+    // Redis and Valkey each have a name of their own for the number of hashes with such fields.
     const { subexpiry, keys_with_volatile_items } = infoFields(database);
-    return !info || (database !== undefined && (subexpiry ?? keys_with_volatile_items) !== '0');
+    return (subexpiry ?? keys_with_volatile_items) !== '0';
   });
 }
 
+/** `ask` sends HPEXPIRETIME, with the given arguments after its key. */
 export async function anyFieldTtl(
   fields: Bytes[],
   ask: (args: Arg[]) => Promise<number[]>,
 ): Promise<boolean> {
   for (const batch of inBatches(fields, (field) => field.length)) {
-    if ((await ask(['FIELDS', batch.length, ...batch])).some((expiresAt) => expiresAt >= 0)) return true;
+    const deadlines = await ask(['FIELDS', batch.length, ...batch]);
+    if (deadlines.some((deadline) => deadline >= 0)) return true;
   }
   return false;
 }
 
-/** KEYS: a hash.  ARGV: cursor, count.  Reply: the next cursor, and for each field '1' if it has a TTL, or else '0'. */
+/**
+ * Scans a hash for fields with a TTL.
+ * KEYS: 1 the hash.  ARGV: 1 the cursor, 2 about how many fields to look at.
+ * Reply: the next cursor, and for each field '1' if it has a TTL, or else '0'.
+ */
 const scanFieldTtls = defineScript(
   'reads',
   bucketScan(HASH),
@@ -57,7 +69,7 @@ end)
 return { cursor, marks }`,
 );
 
-/** Asks about every field, where the server has any with a TTL. */
+/** Throws if a field of the hash has a TTL. It has to ask about every field, unless the server has no such field at all. */
 export async function refuseFieldTtls(
   key: StoredKey,
   shards: Shards,

@@ -32,31 +32,53 @@ function allocated(bytes: number): number {
   return Math.ceil(bytes / step) * step;
 }
 
-function stringBytes(length: number): number {
-  return allocated(length + 1 + (length < 32 ? 1 : length < 256 ? 3 : length < 65_536 ? 5 : 9));
-}
+/** The sizes of an encoding, smallest first: each takes `bytes` for whatever is under `below`. The last takes all. */
+type SizeTable = readonly { readonly below: number; readonly bytes: number }[];
 
-function packedBytes(item: Bytes): number {
-  if (!/^(0|-?[1-9]\d{0,17})$/.test(item)) {
-    return item.length + (item.length < 64 ? 2 : item.length < 126 ? 3 : 4);
-  }
-  const size = Math.abs(Number(item));
-  return size < 2 ** 7
-    ? 2
-    : size < 2 ** 12
-      ? 3
-      : size < 2 ** 15
-        ? 4
-        : size < 2 ** 23
-          ? 5
-          : size < 2 ** 31
-            ? 6
-            : 10;
-}
+/** The header of a Redis string, by the string's length. */
+const STRING_HEADERS: SizeTable = [
+  { below: 32, bytes: 1 },
+  { below: 256, bytes: 3 },
+  { below: 65_536, bytes: 5 },
+  { below: Infinity, bytes: 9 },
+];
+/** What a listpack adds to a text, by the text's length. */
+const PACKED_TEXT_OVERHEADS: SizeTable = [
+  { below: 64, bytes: 2 },
+  { below: 126, bytes: 3 },
+  { below: Infinity, bytes: 4 },
+];
+/** A whole listpack entry for an integer, by its magnitude. */
+const PACKED_INTEGERS: SizeTable = [
+  { below: 2 ** 7, bytes: 2 },
+  { below: 2 ** 12, bytes: 3 },
+  { below: 2 ** 15, bytes: 4 },
+  { below: 2 ** 23, bytes: 5 },
+  { below: 2 ** 31, bytes: 6 },
+  { below: Infinity, bytes: 10 },
+];
+/** The texts that a listpack stores as numbers. */
+const INTEGER = /^(0|-?[1-9]\d{0,17})$/;
 
 const DICT_ENTRY = allocated(24);
 const SKIPLIST_NODE = 53;
 const DICT = 64;
+const BUCKET_POINTER = 8;
+const LISTPACK_FRAME = 7;
+
+function bytesBy(table: SizeTable, size: number): number {
+  return table.find(({ below }) => size < below)!.bytes;
+}
+
+/** A Redis string has a header, its bytes and a closing zero. */
+function stringBytes(length: number): number {
+  return allocated(bytesBy(STRING_HEADERS, length) + length + 1);
+}
+
+function packedBytes(item: Bytes): number {
+  if (INTEGER.test(item)) return bytesBy(PACKED_INTEGERS, Math.abs(Number(item)));
+  return item.length + bytesBy(PACKED_TEXT_OVERHEADS, item.length);
+}
 
 function mean(sample: readonly Element[], bytesOf: (element: Element) => number): number {
   return sample.length === 0 ? 0 : sum(sample.map(bytesOf)) / sample.length;
@@ -82,13 +104,17 @@ export function packableShare({ type, sample }: Shape, limits: PackingLimits): n
 /** A bound that the fullest of `shards` shards rarely passes, when fields fall at random. */
 export function fullestShard(elements: number, shards: number): number {
   if (shards === 1) return elements;
-  const [average, spread] = [elements / shards, Math.log(shards)];
+  const average = elements / shards;
+  const spread = Math.log(shards);
   return Math.min(elements, Math.ceil(average + Math.sqrt(2 * average * spread) + spread / 3));
 }
 
 /** Shard sizes from -2 to +2 standard deviations, with their weights. */
-const SIZE_SPREAD = [-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2].map((z) => [z, Math.exp((-z * z) / 2)] as const);
-const SIZE_SPREAD_WEIGHT = sum(SIZE_SPREAD.map(([, weight]) => weight));
+const SIZE_SPREAD = [-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2].map((z) => ({
+  z,
+  weight: Math.exp((-z * z) / 2),
+}));
+const SIZE_SPREAD_WEIGHT = sum(SIZE_SPREAD.map(({ weight }) => weight));
 
 /** The memory that a collection takes in `shards` shards, on Redis 7 with jemalloc. */
 export function forecastBytes(shape: Shape, shards: number, limits: PackingLimits): number {
@@ -109,17 +135,19 @@ function forecastFromSample(shape: Shape, shards: number, limits: PackingLimits)
   const keyOverhead = DICT_ENTRY + 16 + 12 + stringBytes(shape.keyBytes + 32);
 
   const shardBytes = (size: number): number => {
-    const asTable = DICT + size * perTableElement + 8 * 2 ** Math.ceil(Math.log2(Math.max(size, 4)));
+    const buckets = 2 ** Math.ceil(Math.log2(Math.max(size, 4)));
+    const asTable = DICT + size * perTableElement + BUCKET_POINTER * buckets;
+    const asListpack = allocated(LISTPACK_FRAME + size * perPackedElement);
     // One element that is too big turns its whole shard into a table.
     const chancePacked = size <= limits.entries ? packable ** size : 0;
-    const data = chancePacked * allocated(7 + size * perPackedElement) + (1 - chancePacked) * asTable;
+    const data = chancePacked * asListpack + (1 - chancePacked) * asTable;
     return Math.min(size, 1) * keyOverhead + data;
   };
   if (shards === 1) return Math.round(shardBytes(shape.elements));
 
   const average = shape.elements / shards;
   const weighted = SIZE_SPREAD.map(
-    ([z, weight]) => weight * shardBytes(Math.max(0, average + z * Math.sqrt(average))),
+    ({ z, weight }) => weight * shardBytes(Math.max(0, average + z * Math.sqrt(average))),
   );
   const gate = keyOverhead + 64;
   return Math.round(shards * (gate + sum(weighted) / SIZE_SPREAD_WEIGHT));

@@ -16,9 +16,9 @@ import type { Load } from '../../pacing/room';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
-import { toName } from '../../redis/bytes';
+import { type Bytes, toName } from '../../redis/bytes';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
-import { forecastBytes, fullestShard } from './memory-model';
+import { forecastBytes, fullestShard, type PackingLimits, type Shape } from './memory-model';
 import { checkMemory, checkNotRebalancing, checkRights, refusal, shardsOn, worstShortage } from './preflight';
 import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
@@ -70,9 +70,12 @@ export function checkShardCount(shards: unknown): void {
   if (!isShardRule(shards)) wholeNumber('shards', shards, 1, MAX_SHARDS);
 }
 
+/** The type of a key's collection. It throws for a key that does not exist, or is of a type that cannot be split. */
 export function typeOfLayout({ key, manifest, keyType }: Layout): CollectionType {
-  const isEmptyPlain = restsOnPlain(manifest) && keyType === 'none';
-  const type = collectionType(restsOnPlain(manifest) && !isEmptyPlain ? keyType : manifest.type);
+  const isPlain = restsOnPlain(manifest);
+  const isEmptyPlain = isPlain && keyType === 'none';
+  // The manifest knows the type of a sharded key, and may remember that of a plain one which is gone.
+  const type = collectionType(isPlain && !isEmptyPlain ? keyType : manifest.type);
   if (type) return type;
   if (isEmptyPlain) throw missingKey(key);
   const remedy = {
@@ -92,9 +95,36 @@ export function missingKey(key: StoredKey): KeyshardError {
   );
 }
 
-export function satisfies(manifest: Manifest, place: Generation | null, goal: Goal): boolean {
+/** Whether the key is on its way back from an aborted move. */
+export function isBeingAborted(manifest: Manifest): boolean {
+  // The end of an abort has two outgoing generations: the move's source and its target.
+  return manifest.phase === 'reverting' || (manifest.phase === 'closing' && manifest.outgoing.length > 1);
+}
+
+/** Whether a key that lives in `place`, or is moving there, is as the goal wants it. Any count satisfies a rule. */
+function satisfies(manifest: Manifest, place: Generation | null, goal: Goal): boolean {
   if (!isShardRule(goal.shards) && goal.shards !== (place?.shards ?? 1)) return false;
-  return !place || place.plain || manifest.cache || !goal.cache;
+  // Only a move can make a sharded key a cache.
+  const isSharded = place !== null && !place.plain;
+  const mustBecomeCache = isSharded && goal.cache && !manifest.cache;
+  return !mustBecomeCache;
+}
+
+function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
+  if (isBeingAborted(manifest)) {
+    throw new KeyshardError(
+      'MOVE_IN_PROGRESS',
+      `A move of ${key.label} is being aborted. Finish that first, with ${key.command('abort')}.`,
+    );
+  }
+  const home = destination(manifest);
+  if (manifest.phase !== 'rest' && !satisfies(manifest, home, goal)) {
+    throw new KeyshardError(
+      'MOVE_IN_PROGRESS',
+      `${key.label} is already moving to ${plural(home!.shards, 'shard')}, with other settings. ` +
+        `Finish that with ${key.command('split', `--shards ${home!.shards}`)}, or run ${key.command('abort')}.`,
+    );
+  }
 }
 
 /** Writes nothing. Throws if the move would be refused. */
@@ -112,24 +142,12 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
     cache: Boolean(goal.cache) || (manifest.cache && !restsOnPlain(manifest)),
     notices: [],
   };
-  if (manifest.phase === 'reverting' || (manifest.phase === 'closing' && manifest.outgoing.length > 1)) {
-    throw new KeyshardError(
-      'MOVE_IN_PROGRESS',
-      `A move of ${key.label} is being aborted. Finish that first, with ${key.command('abort')}.`,
-    );
-  }
-  if (manifest.phase !== 'rest' && !satisfies(manifest, home, goal)) {
-    throw new KeyshardError(
-      'MOVE_IN_PROGRESS',
-      `${key.label} is already moving to ${plural(home!.shards, 'shard')}, with other settings. ` +
-        `Finish that with ${key.command('split', `--shards ${home!.shards}`)}, or run ${key.command('abort')}.`,
-    );
-  }
+  refuseOtherMove(layout, goal);
   if (manifest.phase === 'copying') await checkRoomToResume(key, manifest, type);
   if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };
   if (!isShardRule(goal.shards) && satisfies(manifest, home, goal)) return plan;
   if (layout.keyType === 'none') throw missingKey(key);
-  // The new shards would show no sign of the loss.
+  // After a move, nothing would show any more that a shard had been lost.
   await assertNoShardMissing(layout);
 
   const shape = await surveyShape(new ObservedCollection(key.connection, key.name, type));
@@ -147,11 +165,21 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
 
   plan.notices.push(...(await refuseUnfitSharding(key, type.name, plan.shards)));
   const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
-  const [bytesNow, bytesAfter] = [
-    forecastBytes(shape, plan.fromShards, limits),
-    forecastBytes(shape, plan.shards, limits),
-  ];
-  const forecast: Forecast = {
+  const forecast = forecastOf(key, plan, shape, limits, nodes);
+  plan.notices.push(...(await checkServers(key, type, plan, forecast, shape.largest, nodes)));
+  return { ...plan, action: 'move', forecast };
+}
+
+function forecastOf(
+  key: StoredKey,
+  plan: SplitPlan,
+  shape: Shape,
+  limits: PackingLimits,
+  nodes: PrimaryInfo[],
+): Forecast {
+  const bytesNow = forecastBytes(shape, plan.fromShards, limits);
+  const bytesAfter = forecastBytes(shape, plan.shards, limits);
+  return {
     elements: shape.elements,
     fullestShard: fullestShard(shape.elements, plan.shards),
     bytesNow,
@@ -162,10 +190,21 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
       return { address: node.address, shards, bytes: Math.round((bytesAfter * shards) / plan.shards) };
     }),
   };
-  plan.notices.push(...(await checkServers(key, type, plan, forecast, shape.largest, nodes)));
-  return { ...plan, action: 'move', forecast };
 }
 
+/** Names like those that a move to `shards` shards uses on a node, for asking about the rights to them. */
+function sampleNames(key: StoredKey, node: PrimaryInfo, shards: number): Bytes[] {
+  const example = freshGeneration(shards);
+  const onNode = shardsOn(node, key, shards);
+  const sampled = [...onNode.slice(0, 2), ...onNode.slice(-1)];
+  const shardNames = sampled.flatMap((shard) => {
+    const { data, gate } = key.names.shardKeys(example, shard);
+    return [data, gate];
+  });
+  return [key.name, key.names.manifest, key.names.progress, ...shardNames];
+}
+
+/** Throws if some node cannot take the move. Resolves to notices of what could not be checked. */
 async function checkServers(
   key: StoredKey,
   type: CollectionType,
@@ -179,23 +218,12 @@ async function checkServers(
   if (evicting && !plan.cache) throw mayEvict(evicting, key.label, '--cache', shortage);
   if (shortage) throw refusal(key, shortage);
 
-  const example = freshGeneration(plan.shards);
   const notices = nodes.every(reportsEviction)
     ? []
     : ['The eviction policy could not be checked: INFO does not show it.'];
   for (const [index, node] of nodes.entries()) {
-    const shards = shardsOn(node, key, plan.shards);
-    const shardNames = [...shards.slice(0, 2), ...shards.slice(-1)].map((shard) =>
-      key.names.shardKeys(example, shard),
-    );
-    const names = [
-      key.name,
-      key.names.manifest,
-      key.names.progress,
-      ...shardNames.flatMap(({ data, gate }) => [data, gate]),
-    ];
+    await checkRights(key, type, node, sampleNames(key, node, plan.shards));
     const found = [
-      await checkRights(key, type, node, names),
       await checkNotRebalancing(key, node),
       checkMemory(key, node, forecast.nodes[index]!.bytes, largest),
     ];

@@ -18,15 +18,15 @@ export function refusal(key: StoredKey, reason: string): KeyshardError {
   return new KeyshardError('MOVE_REFUSED', `${key.label} was not moved: ${reason}`);
 }
 
+/** The bytes that a move may take on a node: by its maxmemory, or else by its machine. Undefined if INFO does not say. */
 export function freeMemory(info: Info | undefined): number | undefined {
-  const [limit, machine] = [Number(info?.maxmemory), Number(info?.total_system_memory)];
-  const free =
-    limit > 0
-      ? limit * MEMORY_CEILING - Number(info?.used_memory)
-      : machine * MEMORY_CEILING - Number(info?.used_memory_rss);
-  return (limit > 0 || machine > 0) && !Number.isNaN(free) ? free : undefined;
+  const hasMaxmemory = Number(info?.maxmemory) > 0;
+  const limit = Number(hasMaxmemory ? info?.maxmemory : info?.total_system_memory);
+  const used = Number(hasMaxmemory ? info?.used_memory : info?.used_memory_rss);
+  return limit > 0 && !Number.isNaN(used) ? limit * MEMORY_CEILING - used : undefined;
 }
 
+/** The numbers of the shards that a node would get, if the key had `shards` of them. */
 export function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): number[] {
   return Array.from({ length: shards }, (_, shard) => shard).filter((shard) =>
     owns(node, shardSlot(key.names.slot, shards, shard)),
@@ -89,6 +89,7 @@ export async function checkNotRebalancing(key: StoredKey, node: Primary): Promis
   if (table === undefined) {
     return 'Whether the cluster is rebalancing could not be checked: CLUSTER NODES is blocked.';
   }
+  // A slot on its way out shows as [slot->-node], and one on its way in as [slot-<-node].
   const [, slot] = /\[(\d+)-[<>]-/.exec(toText(table)) ?? [];
   if (slot === undefined) return undefined;
   throw refusal(
@@ -97,45 +98,66 @@ export async function checkNotRebalancing(key: StoredKey, node: Primary): Promis
   );
 }
 
-/** ARGV: n, n keys, then commands, each as one string with KEY for its key.  Reply: the first denied pair. */
+/**
+ * Asks the ACL whether this user may run each command on each key. It runs none of them.
+ * KEYS: 1 any key of the node, which is not used: some services run no script without one.
+ * ARGV: 1 a count n, 2 to n + 1 the names of keys, and after those the commands, each as one string with KEY for its key.
+ * Reply: the first command and key that are denied, or nil.
+ */
 const firstDenied = defineScript(
   'reads',
-  `local n = tonumber(ARGV[1])
-for c = n + 2, #ARGV do
-  for k = 2, n + 1 do
-    local words = {}
-    for word in string.gmatch(ARGV[c], '%S+') do words[#words + 1] = word == 'KEY' and ARGV[k] or word end
-    if not redis.acl_check_cmd(unpack(words)) then return { words[1], ARGV[k] } end
+  `local lastKey = tonumber(ARGV[1]) + 1
+for c = lastKey + 1, #ARGV do
+  for k = 2, lastKey do
+    local command, key, words = ARGV[c], ARGV[k], {}
+    for word in string.gmatch(command, '%S+') do words[#words + 1] = word == 'KEY' and key or word end
+    if not redis.acl_check_cmd(unpack(words)) then return { words[1], key } end
   end
 end`,
 );
 
+/** A well-formed call of each command that a move needs, whatever the key's type. */
 const COMMANDS_OF_ANY_MOVE = [
-  ...['TYPE', 'EXISTS', 'GET', 'DEL', 'UNLINK', 'PTTL', 'PEXPIRETIME', 'PERSIST', 'SCARD'].map(
-    (name) => `${name} KEY`,
-  ),
-  ...['SET', 'HGET', 'HMGET', 'SADD', 'SMISMEMBER', 'SSCAN', 'INCRBY', 'PEXPIREAT'].map(
-    (name) => `${name} KEY 0`,
-  ),
-  ...['GETRANGE KEY 0 0', 'HSET KEY 0 0', 'RENAME KEY KEY', 'EVAL 0 1 KEY', 'TIME'],
+  'TYPE KEY',
+  'EXISTS KEY',
+  'GET KEY',
+  'DEL KEY',
+  'UNLINK KEY',
+  'PTTL KEY',
+  'PEXPIRETIME KEY',
+  'PERSIST KEY',
+  'SCARD KEY',
+  'SET KEY 0',
+  'HGET KEY 0',
+  'HMGET KEY 0',
+  'SADD KEY 0',
+  'SMISMEMBER KEY 0',
+  'SSCAN KEY 0',
+  'INCRBY KEY 0',
+  'PEXPIREAT KEY 0',
+  'GETRANGE KEY 0 0',
+  'HSET KEY 0 0',
+  'RENAME KEY KEY',
+  'EVAL 0 1 KEY',
+  'TIME',
 ];
 
-/** `names` are samples of the keys that the move will make on this node. */
+/** Refuses a move for which this Redis user lacks a right. `names` are samples of the keys that it will make on this node. */
 export async function checkRights(
   key: StoredKey,
   type: CollectionType,
   node: Primary,
   names: Bytes[],
-): Promise<undefined> {
+): Promise<void> {
   const commands = [...COMMANDS_OF_ANY_MOVE, ...type.commands] as Bytes[];
-  // Some services run no script without a key.
   const probe = key.names.companion('probe', node.slot);
   const denied = await key.connection
     .run<[Bytes, Bytes] | null>(firstDenied, node, [probe], [names.length, ...names, ...commands])
-    .catch((error: unknown) =>
-      isReplyError(error, 'NOPERM') ? (['EVAL' as Bytes, probe] as const) : Promise.reject(error),
-    );
-  if (!denied) return undefined;
+    .catch((error: unknown): [Bytes, Bytes] => {
+      if (!isReplyError(error, 'NOPERM')) throw error;
+      return ['EVAL' as Bytes, probe];
+    });
+  if (!denied) return;
   const [command, name] = denied;
   throw refusal(
     key,
@@ -143,7 +165,7 @@ export async function checkRights(
   );
 }
 
-/** For when the user may not even load the layout. */
+/** Turns a denial by the ACL into a refusal with its remedy. A user may lack even the rights that come before `checkRights`. */
 export function explainDenial(key: StoredKey, error: unknown): unknown {
   const cause = error instanceof KeyshardError ? error.cause : error;
   const isDenied = isReplyError(cause) && /^NOPERM|ACL|can't (run|access)/.test(cause.message);

@@ -11,8 +11,8 @@ import { refusal, shardsOn, worstShortage } from './preflight';
 import { packingLimits, surveyKeys } from './survey';
 
 /**
- * Refuses to resume a move whose rest would not fit on a node that evicts. Elsewhere the runner can safely wait.
- * So it can when all has been copied, or no shard is frozen yet.
+ * Refuses to resume a move if what is left to copy would not fit on a node that evicts keys. Other nodes are not
+ * checked, since the runner can safely wait for memory there. Nor is a move that has copied all, or frozen nothing yet.
  */
 export async function checkRoomToResume(key: StoredKey, move: Copying, type: CollectionType): Promise<void> {
   const { connection, names } = key;

@@ -10,6 +10,7 @@ import {
 
 export const MAX_SHARD_ELEMENTS = 10_000;
 export const MAX_SHARD_BYTES = 10_000_000;
+/** A shard count is chosen for a key of this many times its present size. */
 export const ROOM_TO_GROW = 1.5;
 
 export interface Recommendation {
@@ -17,13 +18,13 @@ export interface Recommendation {
   readonly reason: string;
 }
 
+const POWERS_OF_TWO = Array.from({ length: Math.log2(MAX_SHARDS) + 1 }, (_, power) => 2 ** power);
+
 /** Powers of two and the counts halfway between, so that a small change in size keeps the same answer. */
-export const CANDIDATE_COUNTS: readonly number[] = Array.from(
-  { length: Math.log2(MAX_SHARDS) + 1 },
-  (_, power) => 2 ** power,
-)
-  .flatMap((count) => [count, count * 1.5])
-  .filter((count) => Number.isInteger(count) && count <= MAX_SHARDS);
+export const CANDIDATE_COUNTS: readonly number[] = POWERS_OF_TWO.flatMap((count) => [
+  count,
+  count * 1.5,
+]).filter((count) => Number.isInteger(count) && count <= MAX_SHARDS);
 
 /** `auto` is the fewest shards under the limits, and `compact` the fewest that stay listpacks. */
 export type ShardRule = 'auto' | 'compact';
@@ -43,22 +44,20 @@ export function recommendShards(
   const fewestHolding = (most: number): number | undefined =>
     counts.find((count) => fullestShard(grown, count) <= most);
   const afterGrowth = `after growing by ${Math.round((ROOM_TO_GROW - 1) * 100)}%`;
-  const most = Math.max(
-    1,
-    Math.min(MAX_SHARD_ELEMENTS - 1, Math.floor(MAX_SHARD_BYTES / tableBytesPerElement(shape))),
-  );
-  const small = fewestHolding(most);
-  if (small === undefined) {
+  const mostByBytes = Math.floor(MAX_SHARD_BYTES / tableBytesPerElement(shape));
+  const most = Math.max(1, Math.min(MAX_SHARD_ELEMENTS - 1, mostByBytes));
+  const fewestSmall = fewestHolding(most);
+  if (fewestSmall === undefined) {
     const shards = counts.at(-1)!;
     return {
       shards,
       reason: `Even ${plural(shards, 'shard')} will pass ${plural(most, 'element')} each ${afterGrowth}.`,
     };
   }
-  const packed =
-    packableShare(shape, limits) === 1 ? fewestHolding(Math.min(most, limits.entries)) : undefined;
-  const isPacked = rule === 'compact' && packed !== undefined;
-  const shards = isPacked ? packed : small;
+  const canPackAll = packableShare(shape, limits) === 1;
+  const fewestPacked = canPackAll ? fewestHolding(Math.min(most, limits.entries)) : undefined;
+  const isPacked = rule === 'compact' && fewestPacked !== undefined;
+  const shards = isPacked ? fewestPacked : fewestSmall;
   const goal = isPacked
     ? `stay packed (listpacks of up to ${formatCount(limits.entries)} elements, which save memory)`
     : `stay under ${formatCount(MAX_SHARD_ELEMENTS)} elements and 10 MB`;
@@ -67,11 +66,8 @@ export function recommendShards(
     shards === 1
       ? `It stays small as one key, even ${afterGrowth}.`
       : `${plural(shards, 'shard')} are the fewest that ${goal} ${afterGrowth}. Each ${calls} will send ${formatCount(shards)} commands.`;
-  return {
-    shards,
-    reason:
-      rule === 'compact' && !isPacked
-        ? `These elements cannot all be packed on this server. ${reason}`
-        : reason,
-  };
+  if (rule === 'compact' && !isPacked) {
+    return { shards, reason: `These elements cannot all be packed on this server. ${reason}` };
+  }
+  return { shards, reason };
 }

@@ -18,7 +18,7 @@ import { isLarge, type PackingLimits, type Shape, tableBytes } from './memory-mo
 
 const SAMPLE_ELEMENTS = 2000;
 const SAMPLE_BYTES = 8_000_000;
-/** Together these keep a reply to about 20 KB. */
+/** How many elements an outline has, and how many bytes of each item. Together these keep a reply to about 20 KB. */
 const OUTLINE_ELEMENTS = 128;
 const HEAD_BYTES = 64;
 
@@ -35,15 +35,27 @@ type OutlineReader = (cursor: Bytes) => Promise<Outline>;
 
 const outlineCommands = new Map<CollectionType, LuaCommand>();
 
-/** KEYS: the key.  ARGV: a Lua command that only reads, and what follows its key. */
+/**
+ * Runs a Lua command that only reads, on one Redis key.
+ * KEYS: 1 the key.  ARGV: 1 the word that stands for the command, 2 onwards its arguments.  Reply: the command's.
+ */
 const readOnly = typedScript('reads', 'return command(KEYS[1], 1)');
 
 const DEFAULT_ENTRIES: Record<CollectionName, number> = { hash: 512, set: 128, zset: 128 };
 const DEFAULT_VALUE_BYTES = 64;
 
-const limitReads = joiningRuns<PackingLimits & { isAssumed: boolean }>();
+interface ServerPackingLimits extends PackingLimits {
+  /** CONFIG is blocked, so these are the defaults. */
+  readonly isAssumed: boolean;
+}
 
-/** Takes a cursor, and gives an Outline. There is one for each type, as scripts are cached by their command. */
+/** Keys that are planned at the same time share one reading of the settings. */
+const limitReads = joiningRuns<ServerPackingLimits>();
+
+/**
+ * A Lua command that outlines a page. Arguments: 1 the cursor.  Reply: an Outline.
+ * Each type's is made only once, because scripts are cached by the identity of their command.
+ */
 function outlineCommand(type: CollectionType): LuaCommand {
   const command = outlineCommands.get(type) ?? {
     lua: `${bucketScan(type)}
@@ -75,7 +87,7 @@ async function* outlines(readers: readonly OutlineReader[]): AsyncGenerator<Outl
     do {
       const outline = await read(cursor);
       yield outline;
-      cursor = outline[0];
+      [cursor] = outline;
     } while (cursor !== START);
   }
 }
@@ -93,6 +105,11 @@ async function measure(
   const sample: Element[] = [];
   let sampleBytes = 0;
   const isSampleFull = (): boolean => sample.length >= SAMPLE_ELEMENTS || sampleBytes >= SAMPLE_BYTES;
+  const wantsInSample = (element: { isLarge: boolean }): boolean => {
+    // Where large elements are counted apart, their bytes must not crowd the small ones out of the sample.
+    if (measuresAll && !element.isLarge) return sample.length < SAMPLE_ELEMENTS;
+    return !isSampleFull();
+  };
   const large = { elements: 0, bytes: 0 };
   const largest = { elements: 1, bytes: 0 };
   const hasValues = type.scanWidth === 2;
@@ -103,14 +120,12 @@ async function measure(
     for (let at = 0; at < heads.length; at += type.scanWidth) {
       const fieldBytes = Number(lengths[at]);
       const valueBytes = hasValues ? Number(lengths[at + 1]) : 0;
-      if (isLarge(fieldBytes, valueBytes)) {
+      const element = { isLarge: isLarge(fieldBytes, valueBytes) };
+      if (element.isLarge) {
         large.elements++;
         large.bytes += tableBytes(type.name, fieldBytes, valueBytes);
       }
-      // Large elements must not crowd the small ones out of a sample that is to stand for those alone.
-      const isCountedApart = measuresAll && isLarge(fieldBytes, valueBytes);
-      const isWanted = measuresAll && !isCountedApart ? sample.length < SAMPLE_ELEMENTS : !isSampleFull();
-      if (!isWanted) continue;
+      if (!wantsInSample(element)) continue;
       sample.push([itemAt(at), hasValues ? itemAt(at + 1) : NO_BYTES]);
       sampleBytes += fieldBytes + valueBytes;
     }
@@ -124,11 +139,11 @@ export async function surveyShape(collection: Collection): Promise<SurveyedShape
   const { connection, type, name } = collection;
   const elements = await collection.length();
   const measured = await collection.runWhole('read', (placement) => {
-    // Shards at rest are read by a script that a replica will run too.
-    const readerOfPart = (part: number): OutlineReader =>
-      placement.shards
-        ? readerOf(connection, type, placement.shards.address(part).data)
-        : (cursor) => placement.query(part, outlineCommand(type), [cursor]);
+    const readerOfPart = (part: number): OutlineReader => {
+      // Shards at rest are read directly, by a read-only script, which a replica will run too.
+      if (placement.shards) return readerOf(connection, type, placement.shards.address(part).data);
+      return (cursor) => placement.query(part, outlineCommand(type), [cursor]);
+    };
     const readers = Array.from({ length: placement.parts }, (_, part) => readerOfPart(part));
     return measure(connection, type, readers);
   });
@@ -147,31 +162,31 @@ export async function surveyKeys(
   return { ...measured, elements: sum(lengths.map(Number)), keyBytes: names[0]!.length };
 }
 
-/** Falls back on the defaults of the server's version. Before 7.2, sets of text are never packed. */
-export function packingLimits(
-  connection: Connection,
-  type: CollectionName,
-): Promise<PackingLimits & { isAssumed: boolean }> {
+/** The server's limits for packing a collection. Where CONFIG is blocked, they are the defaults of its version. */
+export function packingLimits(connection: Connection, type: CollectionName): Promise<ServerPackingLimits> {
   return limitReads(connection, type as Bytes, () => readLimits(connection, type));
 }
 
-async function readLimits(
-  connection: Connection,
-  type: CollectionName,
-): Promise<PackingLimits & { isAssumed: boolean }> {
-  const [entries, valueBytes, anySetting] = await Promise.all(
-    [`${type}-max-listpack-entries`, `${type}-max-listpack-value`, 'hash-max-listpack-entries'].map(
-      (setting) => readConfig(connection, 0, setting),
-    ),
-  );
-  const isNeverPacked =
-    type === 'set' &&
-    entries === undefined &&
-    (anySetting !== undefined ||
-      /^7\.0\.|^$/.test((await infoOfPrimaries(connection, 'SERVER'))[0]?.info?.redis_version ?? ''));
+/** Before Redis 7.2, sets of text are never packed. A server that hides its version is taken to be that old. */
+async function versionPacksSets(connection: Connection): Promise<boolean> {
+  const [node] = await infoOfPrimaries(connection, 'SERVER');
+  const version = node?.info?.redis_version ?? '';
+  return version !== '' && !version.startsWith('7.0.');
+}
+
+async function readLimits(connection: Connection, type: CollectionName): Promise<ServerPackingLimits> {
+  const read = (setting: string): Promise<string | undefined> => readConfig(connection, 0, setting);
+  const [entries, valueBytes, settingOfEveryVersion] = await Promise.all([
+    read(`${type}-max-listpack-entries`),
+    read(`${type}-max-listpack-value`),
+    read('hash-max-listpack-entries'),
+  ]);
+  const isConfigBlocked = settingOfEveryVersion === undefined;
+  const lacksSetSetting = type === 'set' && entries === undefined;
+  const isNeverPacked = lacksSetSetting && !(isConfigBlocked && (await versionPacksSets(connection)));
   return {
     entries: isNeverPacked ? 0 : Number(entries ?? DEFAULT_ENTRIES[type]),
     valueBytes: Number(valueBytes ?? DEFAULT_VALUE_BYTES),
-    isAssumed: anySetting === undefined,
+    isAssumed: isConfigBlocked,
   };
 }

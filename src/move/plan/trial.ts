@@ -19,11 +19,18 @@ import { Runner } from '../runner/runner';
 import { refusal } from './preflight';
 
 const SCRATCH_TTL_MS = 600_000;
+/** For how long a trial that went well spares a client's later moves another. */
 const GOOD_FOR_MS = 600_000;
 
 const ADD = { hash: 'HSET', set: 'SADD', zset: 'ZADD' } as const;
 
-const trialsOf = perClient(() => new Map<string, { outcome: Promise<void>; until: number }>());
+interface Trial {
+  readonly outcome: Promise<void>;
+  readonly until: number;
+}
+
+/** A client's last trial of each type. */
+const trialsOf = perClient(() => new Map<string, Trial>());
 
 /** For tests that step through a move, and must not meet the trial's steps first. */
 export function assumeTried(connection: Connection): void {
@@ -32,6 +39,15 @@ export function assumeTried(connection: Connection): void {
   }
 }
 
+async function driveToRest(key: StoredKey): Promise<void> {
+  // Waiting for replicas at each step would take seconds on some servers, so a trial tries that only once, at its end.
+  const runner = new Runner(key, { allowDirectCalls: true, ignoreReplicas: true, ignoreHealth: true });
+  await runner.drive(({ manifest }) =>
+    Promise.resolve(manifest.phase === 'rest' ? { result: undefined } : 'advance'),
+  );
+}
+
+/** Makes a key of one element, and takes every kind of step of a move on it, with a client's write in between. */
 async function moveAndAbort(key: StoredKey, type: CollectionType, cache: boolean): Promise<void> {
   const { connection, name } = key;
   const collection = new Collection(connection, name, type);
@@ -43,21 +59,29 @@ async function moveAndAbort(key: StoredKey, type: CollectionType, cache: boolean
   };
   await write('1' as Bytes);
   await connection.call('PEXPIRE', name, SCRATCH_TTL_MS);
-  for (const isAborted of [true, false]) {
+  for (const ending of ['abort', 'commit']) {
     const target = freshGeneration(2);
     await publish(await tended(key), null, { type, target, cache });
     await write('2' as Bytes);
     await readRecord(key, target.id);
     const layout = await tended(key);
-    if (isAborted && layout.manifest.phase === 'copying') await beginRevert(layout, layout.manifest);
-    // Waiting for replicas at each step would take seconds on some servers, so that is tried once, below.
-    await new Runner(key, { allowDirectCalls: true, ignoreReplicas: true, ignoreHealth: true }).drive(
-      ({ manifest }) => Promise.resolve(manifest.phase === 'rest' ? { result: undefined } : 'advance'),
-    );
+    if (ending === 'abort' && layout.manifest.phase === 'copying') await beginRevert(layout, layout.manifest);
+    await driveToRest(key);
   }
   await cleanupStoredKey(key);
   const barrier = new Barrier(key);
   await barrier.after(() => collection.length()).finally(() => barrier.close());
+}
+
+function startTrial(beside: StoredKey, type: CollectionType, cache: boolean): Trial {
+  const name = beside.names.companion(`trial.${randomBytes(4).toString('hex')}`);
+  const scratch = new StoredKey(beside.connection, name);
+  // The scratch key has a TTL, so the collector frees what a failed purge leaves.
+  const purge = (): Promise<unknown> => deleteStoredKey(scratch, { purge: true }).catch(() => undefined);
+  return {
+    outcome: moveAndAbort(scratch, type, cache).finally(purge),
+    until: performance.now() + GOOD_FOR_MS,
+  };
 }
 
 /**
@@ -66,19 +90,13 @@ async function moveAndAbort(key: StoredKey, type: CollectionType, cache: boolean
  */
 export async function tryOnScratchKey(key: StoredKey, type: CollectionType, cache: boolean): Promise<void> {
   const trials = trialsOf(key.connection);
-  if (!(performance.now() < (trials.get(type.name)?.until ?? 0))) {
-    const scratch = new StoredKey(
-      key.connection,
-      key.names.companion(`trial.${randomBytes(4).toString('hex')}`),
-    );
-    // The scratch key has a TTL, so the collector frees what a failed purge leaves.
-    const outcome = moveAndAbort(scratch, type, cache).finally(() =>
-      deleteStoredKey(scratch, { purge: true }).catch(() => undefined),
-    );
-    trials.set(type.name, { outcome, until: performance.now() + GOOD_FOR_MS });
+  let trial = trials.get(type.name);
+  if (!trial || performance.now() >= trial.until) {
+    trial = startTrial(key, type, cache);
+    trials.set(type.name, trial);
   }
   try {
-    await trials.get(type.name)!.outcome;
+    await trial.outcome;
   } catch (error) {
     trials.delete(type.name);
     if (isTransient(error) || hasCode(error, 'UNSUPPORTED_SERVER')) throw error;

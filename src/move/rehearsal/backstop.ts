@@ -5,10 +5,15 @@ import { type DirectCaller, DirectCalls, type Watched } from './direct-calls';
 import { nodesOf } from './rehearse';
 
 const POLL_MS = 200;
+/** A look is a short run of MONITOR. It ends at the first of these limits. */
 const LOOK = { ms: 1200, commands: 20_000, bytes: 10_000_000 };
+/** The pause between looks doubles while they find nothing, up to this. */
 const MAX_PAUSE_MS = 30_000;
+/** So many failed calls within the window abort a move. Calls that come in a burst count as one. */
 const CALLS_THAT_ABORT = 3;
-const WINDOW_SECONDS = 60;
+const WINDOW_MS = 60_000;
+const BURST_MS = 500;
+/** A move may end once it has been watched for this long, and for longer after a failed call. */
 const QUIET_MS = 2000;
 const QUIET_MS_AFTER_A_CALL = 5000;
 
@@ -17,15 +22,17 @@ const QUIET_MS_AFTER_A_CALL = 5000;
  * a reason to look, for a moment, at whose commands they are.
  */
 export class Backstop {
-  /** Those that it saw last. */
+  /** Those whose failed calls it saw last. */
   callers: DirectCaller[] = [];
   private readonly startedAt = performance.now();
   private readonly ending = new AbortController();
   private polledAt = -Infinity;
-  private readonly refusals = new Map<string, string | undefined>();
+  /** By a node's address: its counts of errors and sorts at the last poll. */
+  private readonly lastCounts = new Map<string, string | undefined>();
   private look: Promise<void> | undefined;
   private nextLookAt = 0;
   private pauseMs = POLL_MS;
+  /** When failed calls were seen. */
   private calledAt: number[] = [];
   private canTell = true;
   private nodes: Primary[] | undefined;
@@ -50,28 +57,39 @@ export class Backstop {
     const now = performance.now();
     if (!this.canTell || now - this.polledAt < POLL_MS) return false;
     this.polledAt = now;
-    this.calledAt = this.calledAt.filter((at) => now - at <= WINDOW_SECONDS * 1000);
+    this.calledAt = this.calledAt.filter((at) => now - at <= WINDOW_MS);
     if (this.calledAt.length >= CALLS_THAT_ABORT) return true;
     if (this.look || now < this.nextLookAt) return false;
 
-    const { connection, refusals } = this;
-    for (const node of (this.nodes ??= await nodesOf(connection, [this.watched]))) {
-      const info = await readInfo(connection, node, 'ERRORSTATS');
-      if (!info) return this.cannotTell('INFO');
-      const errors = await this.countRefusals(node, info);
-      const count = errors && `${errors} ${await this.countSorts(node)}`;
-      // Any change counts, since the statistics may have been reset or turned off. With no count, it looks anyway.
-      const hasChanged = refusals.has(node.address) && count !== refusals.get(node.address);
-      refusals.set(node.address, count);
-      if ((hasChanged || count === undefined) && !this.look) {
-        this.look = this.lookAt(node).finally(() => (this.look = undefined));
-      }
-    }
+    await this.lookIfErrorsRose();
     return false;
   }
 
   stop(): void {
     this.ending.abort();
+  }
+
+  /** Starts a look in the background, at the first node whose counts have changed. */
+  private async lookIfErrorsRose(): Promise<void> {
+    const { connection, lastCounts } = this;
+    this.nodes ??= await nodesOf(connection, [this.watched]);
+    for (const node of this.nodes) {
+      const info = await readInfo(connection, node, 'ERRORSTATS');
+      if (!info) {
+        this.giveUp('INFO');
+        return;
+      }
+      const errors = await this.countRefusals(node, info);
+      const counts = errors && `${errors} ${await this.countSorts(node)}`;
+      // Any change will do, since the statistics may have been reset or turned off. With no counts, it looks anyway.
+      const hasChanged = lastCounts.has(node.address) && counts !== lastCounts.get(node.address);
+      lastCounts.set(node.address, counts);
+      if ((hasChanged || counts === undefined) && !this.look) {
+        this.look = this.lookAt(node).finally(() => {
+          this.look = undefined;
+        });
+      }
+    }
   }
 
   /**
@@ -99,30 +117,30 @@ export class Backstop {
     const onCommand = (seen: SeenCommand): void => {
       const before = calls.seen;
       calls.see(seen);
-      if (
-        calls.seen > before &&
-        performance.now() - (times.at(-1) ?? this.calledAt.at(-1) ?? -Infinity) >= 500
-      ) {
-        times.push(performance.now());
-      }
+      if (calls.seen === before) return;
+      const now = performance.now();
+      const lastAt = times.at(-1) ?? this.calledAt.at(-1) ?? -Infinity;
+      if (now - lastAt >= BURST_MS) times.push(now);
     };
-    const seconds = await monitor(connection, node, { ...LOOK, signal: this.ending.signal }, onCommand).catch(
-      () => 0,
-    );
-    if (seconds === undefined) this.cannotTell('MONITOR');
+    // A look that fails has found nothing, and is no reason to stop the work.
+    const limits = { ...LOOK, signal: this.ending.signal };
+    const seconds = await monitor(connection, node, limits, onCommand).catch(() => 0);
+    if (seconds === undefined) this.giveUp('MONITOR');
     const callers = await calls.callers(true, node).catch(() => []);
     const hasFound = callers.length > 0;
-    if (hasFound) [this.callers, this.calledAt] = [callers, [...this.calledAt, ...times]];
+    if (hasFound) {
+      this.callers = callers;
+      this.calledAt.push(...times);
+    }
     // Errors that are not this key's must not keep a monitor running.
     this.pauseMs = hasFound ? POLL_MS : Math.min(2 * this.pauseMs, MAX_PAUSE_MS);
     this.nextLookAt = performance.now() + this.pauseMs;
   }
 
-  private cannotTell(command: string): false {
+  private giveUp(blockedCommand: string): void {
     this.canTell = false;
     this.onNotice(
-      `The runner cannot tell whether old code still calls the key directly: ${command} is blocked.`,
+      `The runner cannot tell whether old code still calls the key directly: ${blockedCommand} is blocked.`,
     );
-    return false;
   }
 }

@@ -11,9 +11,10 @@ import { describeCallers, type DirectCaller, DirectCalls, type Watched } from '.
 
 export const DEFAULT_REHEARSAL_MS = 3000;
 
-/** MONITOR costs a server about as much as the commands themselves, so it sees no more than this in each period. */
-const SLICE = { commands: 2500, bytes: 2_000_000 };
+/** MONITOR costs a server about as much as the commands themselves, so it is stopped after this much in each period. */
+const MOST_PER_PERIOD = { commands: 2500, bytes: 2_000_000 };
 const PERIOD_MS = 250;
+/** A rehearsal that watched a server for less than this share of its time says so. */
 const ENOUGH_OF_THE_TIME = 0.8;
 
 export interface RehearsalOptions {
@@ -40,6 +41,7 @@ export function rehearsalMs({
   return allowDirectCalls ? 0 : wholeNumber('rehearseMs', rehearseMs, 0, 2 ** 31 - 1);
 }
 
+/** The primaries that can have any of the watched keys. */
 export async function nodesOf(connection: Connection, watched: readonly Watched[]): Promise<Primary[]> {
   return (await primaries(connection)).filter((node) =>
     watched.some(({ key }) => key === undefined || owns(node, slotOf(key))),
@@ -48,31 +50,49 @@ export async function nodesOf(connection: Connection, watched: readonly Watched[
 
 /** Reads that go to a replica do not show on its primary. */
 async function withReplicas(connection: Connection, node: Primary): Promise<MonitorTarget[]> {
-  const replicas = replicasIn((await readInfo(connection, node, 'REPLICATION')) ?? {}).map(
-    ({ ip, port }) => ({ address: node.address, replica: { host: ip!, port: Number(port) } }),
-  );
+  const info = await readInfo(connection, node, 'REPLICATION');
+  const replicas = replicasIn(info ?? {}).map(({ ip, port }) => ({
+    address: node.address,
+    replica: { host: ip!, port: Number(port) },
+  }));
   return [node, ...replicas];
 }
 
-/** Resolves to the share of the time that it saw, or to undefined where MONITOR is blocked. */
+/** Shows one server's commands to `finders`, for `ms`. Resolves to the share of that time that it saw, or to undefined where MONITOR is blocked. */
 async function sample(
   connection: Connection,
   target: MonitorTarget,
   ms: number,
   signal: AbortSignal | undefined,
-  sorters: DirectCalls[],
+  finders: DirectCalls[],
 ): Promise<number | undefined> {
   const endAt = performance.now() + ms;
-  const onCommand = (seen: SeenCommand): void => sorters.forEach((sorter) => sorter.see(seen));
+  const onCommand = (seen: SeenCommand): void => {
+    for (const finder of finders) finder.see(seen);
+  };
   let watchedMs = 0;
   for (let leftMs = ms; leftMs >= 1 && !signal?.aborted; leftMs = endAt - performance.now()) {
-    const seconds = await monitor(connection, target, { ...SLICE, ms: leftMs, signal }, onCommand);
+    const seconds = await monitor(connection, target, { ...MOST_PER_PERIOD, ms: leftMs, signal }, onCommand);
     if (seconds === undefined) return undefined;
     watchedMs += seconds * 1000;
     const restMs = Math.min(PERIOD_MS - seconds * 1000, endAt - performance.now());
     if (restMs > 0) await sleep(restMs);
   }
   return watchedMs / ms;
+}
+
+function nameOf({ address, replica }: MonitorTarget): string {
+  return replica ? `the replica ${replica.host}:${replica.port}` : address;
+}
+
+/** What to tell the user of a server that was watched for only `share` of the time, or not at all. */
+function coverageNotice(target: MonitorTarget, share: number | undefined, ms: number): string | undefined {
+  if (share === undefined) {
+    const why = target.replica ? 'it cannot be watched from here' : 'MONITOR is blocked';
+    return `Nobody has checked that every caller on ${nameOf(target)} is upgraded: ${why}.`;
+  }
+  if (share >= ENOUGH_OF_THE_TIME) return undefined;
+  return `To spare ${nameOf(target)}, which is busy, it was watched for only ${formatDuration(share * ms)}. Rehearse for longer to find rare callers.`;
 }
 
 /** Watches for calls that each change would break, in a way that fails nobody. */
@@ -85,25 +105,22 @@ export async function rehearse(
   const results = changes.map((): Rehearsal => ({ ms: 0, callers: [], notices: [] }));
   const watch = async (node: Primary, target: MonitorTarget): Promise<void> => {
     const { replica } = target;
-    const sorters = changes.map((watched) => new DirectCalls(connection, watched, replica !== undefined));
-    const where = replica ? `the replica ${replica.host}:${replica.port}` : node.address;
-    const share = await sample(connection, target, ms, signal, sorters).catch((error: unknown) => {
-      if (!replica || !hasCode(error, 'UNAVAILABLE')) throw error;
+    const finders = changes.map((watched) => new DirectCalls(connection, watched, replica !== undefined));
+    const share = await sample(connection, target, ms, signal, finders).catch((error: unknown) => {
+      // A replica's address may be one that only its primary can reach.
+      if (replica && hasCode(error, 'UNAVAILABLE')) return undefined;
+      throw error;
     });
-    const notice =
-      share === undefined
-        ? `Nobody has checked that every caller on ${where} is upgraded: ${replica ? 'it cannot be watched from here' : 'MONITOR is blocked'}.`
-        : share < ENOUGH_OF_THE_TIME &&
-          `To spare ${where}, which is busy, it was watched for only ${formatDuration(share * ms)}. Rehearse for longer to find rare callers.`;
+    const notice = coverageNotice(target, share, ms);
     const found = await Promise.all(
-      sorters.map((sorter) => sorter.callers(false, replica ? undefined : node)),
+      finders.map((finder) => finder.callers(false, replica ? undefined : node)),
     );
     results.forEach((result, at) => {
       if (share !== undefined) result.ms = ms;
       if (notice) result.notices.push(notice);
-      if (sorters[at]!.hasLeftSomeOut) {
+      if (finders[at]!.hasLeftSomeOut) {
         result.notices.push(
-          `So many connections to ${where} named matching keys that not all were checked. Narrow the pattern.`,
+          `So many connections to ${nameOf(target)} named matching keys that not all were checked. Narrow the pattern.`,
         );
       }
       result.callers.push(...found[at]!);

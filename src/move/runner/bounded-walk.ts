@@ -14,10 +14,12 @@ import { defineScript, type Script } from '../../redis/script';
 import { bucketScan } from '../plan/bucket-scan';
 
 /**
- * KEYS: a frozen shard.  ARGV: cursor, count, the most bytes to send.
- * Reply: as a scan's; or, if even one bucket has more bytes than that, their number.
+ * Reads a page of a scan, unless it is too big.
+ * KEYS: 1 a frozen shard.  ARGV: 1 the cursor, 2 about how many elements to read, 3 the most bytes to send.
+ * Reply: the next cursor and the items, as from a scan; or, if even the first bucket has too many bytes, their number.
  */
-const READ_PAGE = `local page, size, mostBytes = {}, 0, tonumber(ARGV[3])
+const READ_PAGE = `local mostBytes = tonumber(ARGV[3])
+local page, size = {}, 0
 local cursor = eachBucket(KEYS[1], ARGV[1], tonumber(ARGV[2]), mostBytes, function(items, bytes)
   size = size + bytes
   if size > mostBytes then return end
@@ -59,17 +61,18 @@ export class BoundedWalk {
     return { elements: count, bytes: this.mostBytes };
   }
 
-  /** Gives nothing if the page is bigger than `loadOfNext` said. That then says how big it is. */
+  /** Reads the next page. If that is bigger than `loadOfNext` said, it gives nothing, and `loadOfNext` learns the true size. */
   async next(count: number): Promise<Page[]> {
     const { key, type } = this.move;
     const { shard } = this.position;
     const { slot, frozen } = this.move.sourceKeys(shard);
-    const read: ReadPage = async (_, cursor: Bytes, __, delivery) => {
+    const read: ReadPage = async (_shard, cursor: Bytes, _count, delivery) => {
       const args = [cursor, count, this.mostBytes];
       const reply = await key.connection.run<ScanReply | number>(this.script, slot, [frozen], args, delivery);
       if (!Array.isArray(reply)) throw new PageTooBig(Number(reply));
       return reply;
     };
+    // A CursorWalk reads several shards at once if it can, so it is shown only this one, as its shard 0.
     const from = { ...this.position, shard: 0 };
     const walk = new CursorWalk(key.connection, 1, type.scanWidth, read, { from });
     try {

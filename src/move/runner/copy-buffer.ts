@@ -8,8 +8,12 @@ export interface Batch {
   bytes: number;
 }
 
-/** Each element starts with three numbers: where the next of its shard is, and its two lengths. */
-const HEADER = 12;
+// An element is stored as three 32-bit numbers, then its field and its value. These are the offsets of each.
+const NEXT_OF_SHARD = 0;
+const FIELD_LENGTH = 4;
+const VALUE_LENGTH = 8;
+const CONTENT = 12;
+/** Ends a shard's list. */
 const NONE = -1;
 
 /**
@@ -20,6 +24,7 @@ export class CopyBuffer {
   elements = 0;
   bytes = 0;
   private store = Buffer.alloc(0);
+  /** For each shard, where in `store` its first element is. */
   private readonly heads: Int32Array;
 
   constructor(shards: number) {
@@ -27,40 +32,47 @@ export class CopyBuffer {
   }
 
   add(shard: number, field: Bytes, value: Bytes): void {
-    const [at, end] = [this.bytes, this.bytes + HEADER + field.length + value.length];
-    if (end > this.store.length) this.store = Buffer.concat([this.store], Math.ceil(end * 1.25) + 65_536);
+    const at = this.bytes;
+    const end = at + CONTENT + field.length + value.length;
+    if (end > this.store.length) {
+      const capacity = Math.ceil(end * 1.25) + 65_536;
+      this.store = Buffer.concat([this.store], capacity);
+    }
     const { store, heads } = this;
-    store.writeInt32LE(heads[shard]!, at);
-    store.writeInt32LE(field.length, at + 4);
-    store.writeInt32LE(value.length, at + 8);
-    store.write(field + value, at + HEADER, 'latin1');
+    store.writeInt32LE(heads[shard]!, at + NEXT_OF_SHARD);
+    store.writeInt32LE(field.length, at + FIELD_LENGTH);
+    store.writeInt32LE(value.length, at + VALUE_LENGTH);
+    store.write(field + value, at + CONTENT, 'latin1');
     heads[shard] = at;
     this.bytes = end;
     this.elements++;
   }
 
   /** Empties it, shard by shard. An element over the byte limit travels alone. */
-  *drain(maxElements: () => number): Generator<Batch> {
-    const { store, heads } = this;
-    for (const [shard, head] of heads.entries()) {
-      for (let at = head; at !== NONE;) {
-        const batch: Batch = { shard, fields: [], values: [], bytes: 0 };
-        for (
-          const most = maxElements();
-          at !== NONE && batch.fields.length < most;
-          at = store.readInt32LE(at)
-        ) {
-          const middle = at + HEADER + store.readInt32LE(at + 4);
-          const end = middle + store.readInt32LE(at + 8);
-          if (batch.bytes > 0 && batch.bytes + end - at > BATCH_BYTES) break;
-          batch.fields.push(store.toString('latin1', at + HEADER, middle) as Bytes);
-          batch.values.push(store.toString('latin1', middle, end) as Bytes);
-          batch.bytes += end - at;
-        }
-        yield batch;
-      }
+  *takeBatches(maxElements: () => number): Generator<Batch> {
+    const { heads } = this;
+    for (let shard = 0; shard < heads.length; shard++) {
+      while (heads[shard] !== NONE) yield this.takeBatch(shard, maxElements());
     }
-    heads.fill(NONE);
-    this.elements = this.bytes = 0;
+    this.elements = 0;
+    this.bytes = 0;
+  }
+
+  private takeBatch(shard: number, maxElements: number): Batch {
+    const { store, heads } = this;
+    const batch: Batch = { shard, fields: [], values: [], bytes: 0 };
+    let at = heads[shard]!;
+    while (at !== NONE && batch.fields.length < maxElements) {
+      const fieldStart = at + CONTENT;
+      const valueStart = fieldStart + store.readInt32LE(at + FIELD_LENGTH);
+      const end = valueStart + store.readInt32LE(at + VALUE_LENGTH);
+      if (batch.bytes > 0 && batch.bytes + end - at > BATCH_BYTES) break;
+      batch.fields.push(store.toString('latin1', fieldStart, valueStart) as Bytes);
+      batch.values.push(store.toString('latin1', valueStart, end) as Bytes);
+      batch.bytes += end - at;
+      at = store.readInt32LE(at + NEXT_OF_SHARD);
+    }
+    heads[shard] = at;
+    return batch;
   }
 }

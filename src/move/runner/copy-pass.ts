@@ -1,6 +1,6 @@
 import { KeyshardError } from '../../errors';
-import { BatchSizer } from '../../pacing/batch-sizer';
-import { type Checkpoint, type Pacer, SCRAP_ELEMENTS } from '../../pacing/pacer';
+import { type BatchQueue, BatchSizer } from '../../pacing/batch-sizer';
+import { type Checkpoint, type Pacer, TINY_KEY_ELEMENTS } from '../../pacing/pacer';
 import { isEvicting } from '../../pacing/room';
 import type { CopyResult, Move } from '../../protocol/move';
 import type { Bookmark } from '../../protocol/progress-record';
@@ -17,7 +17,7 @@ import {
   START,
   type WalkPosition,
 } from '../../redis/cursor-walk';
-import { fanOutOver } from '../../redis/fan-out';
+import { allEnded, fanOutOver } from '../../redis/fan-out';
 import { anyFieldTtl, FIELD_TTL_REMEDY } from '../plan/field-ttls';
 import { BoundedWalk } from './bounded-walk';
 import { type Batch, CopyBuffer } from './copy-buffer';
@@ -27,10 +27,16 @@ const ELEMENTS_PER_SHARD = 200;
 const MAX_BUFFERED_BYTES = 32_000_000;
 /** A script call costs about as much as this many elements. */
 const CALL_COST = 8;
+/** How many single elements are sent first, to learn how long the server takes over the smallest write. */
 const PROBES = 5;
+/** A key with no more elements than this is copied without probes. */
 const WORTH_PROBING = 2000;
-/** A longer wait for one element is a stall. */
+/** A probe that takes longer than this has met a stall, and says nothing about the server. */
 const MAX_FLOOR_MS = 30;
+
+/** The batches that are sent together: about a millisecond of work, in one script or many. */
+type Wave = Batch[];
+type Walk = CursorWalk | BoundedWalk;
 
 export interface PassEvents {
   readonly checkpoint: Checkpoint;
@@ -41,13 +47,14 @@ export interface PassEvents {
 
 /** Reads the frozen sources, inserts what the targets lack and compares the rest. */
 export class CopyPass {
-  private readonly rounds: [CopyBuffer, CopyBuffer];
+  /** Two, so that one is filled while the other is written, and Redis and this process work at the same time. */
+  private readonly buffers: [CopyBuffer, CopyBuffer];
   private probesLeft = 0;
   /** Verifying adds next to nothing, so it goes on when the copy has left the server nearly full. */
   private addsData = true;
   private readonly readSizer: BatchSizer;
   /** Two, so that one wave is made ready while Redis works on the other. */
-  private readonly writeSizers: BatchSizer[];
+  private readonly writeSizers: [BatchSizer, BatchSizer];
 
   constructor(
     private readonly move: Move,
@@ -56,47 +63,41 @@ export class CopyPass {
     private readonly pacer: Pacer,
     private readonly events: PassEvents,
   ) {
-    const sizerOf = (lane: BatchSizer['lane']): BatchSizer =>
-      new BatchSizer(2 * BATCH_ELEMENTS, sum(frozenLengths) < SCRAP_ELEMENTS ? 'scraps' : lane);
-    [this.readSizer, this.writeSizers] = [sizerOf('read'), [sizerOf('write'), sizerOf('second write')]];
-    this.rounds = [new CopyBuffer(move.target.shards), new CopyBuffer(move.target.shards)];
+    const isTiny = sum(frozenLengths) < TINY_KEY_ELEMENTS;
+    const sizerFor = (queue: BatchQueue): BatchSizer =>
+      new BatchSizer(2 * BATCH_ELEMENTS, isTiny ? 'tiny key' : queue);
+    this.readSizer = sizerFor('read');
+    this.writeSizers = [sizerFor('write'), sizerFor('second write')];
+    this.buffers = [new CopyBuffer(move.target.shards), new CopyBuffer(move.target.shards)];
   }
 
-  /** Resolves to the number of elements that were missing. */
+  /** Goes over the sources once, starting at `from`. Resolves to the number of elements that the targets lacked. */
   async run(stage: Bookmark['stage'], from?: WalkPosition): Promise<number> {
-    const { key, source, type } = this.move;
-    const read: ReadPage = (...page) => this.readPage(...page);
-    const walk = (await isEvicting(key.connection))
-      ? new BoundedWalk(this.move, from)
-      : new CursorWalk(key.connection, source.shards, type.scanWidth, read, { from });
+    const walk = await this.startWalk(from);
     this.addsData = stage === 'copy';
-    let missing = 0;
     this.probesLeft = sum(this.frozenLengths) > WORTH_PROBING ? PROBES : 0;
-    const write = async (buffered: CopyBuffer, position: WalkPosition): Promise<void> => {
-      const { elements } = buffered;
-      const waves = this.wavesOf(buffered);
-      if (this.probesLeft > 0) missing += await this.probe(waves);
-      await fanOutOver(this.writeSizers, async (sizer) => {
-        // A failure ends the generator, and so the other loop too.
-        for (const wave of waves) {
-          const inserted = await this.send(wave, sizer);
-          missing += inserted;
-        }
-      });
-      this.events.onPosition(position, elements);
-    };
-    // The next round is read while this one is written, so that Redis and this process work at the same time.
-    let [full, empty] = this.rounds;
-    for (await this.gather(walk, full); !walk.isDone; [full, empty] = [empty, full]) {
-      const steps = [write(full, walk.position), this.gather(walk, empty)];
-      await Promise.allSettled(steps);
-      await Promise.all(steps);
+
+    let missing = 0;
+    let [full, empty] = this.buffers;
+    await this.gather(walk, full);
+    while (!walk.isDone) {
+      const [inserted] = await allEnded([this.write(full, walk.position), this.gather(walk, empty)]);
+      missing += inserted;
+      const written = full;
+      full = empty;
+      empty = written;
     }
-    await write(full, walk.position);
-    return missing;
+    return missing + (await this.write(full, walk.position));
   }
 
-  /** Unguarded: if the move has ended meanwhile, the targets refuse and the sums are never compared. */
+  private async startWalk(from: WalkPosition | undefined): Promise<Walk> {
+    const { key, source, type } = this.move;
+    if (await isEvicting(key.connection)) return new BoundedWalk(this.move, from);
+    const read: ReadPage = (...page) => this.readPage(...page);
+    return new CursorWalk(key.connection, source.shards, type.scanWidth, read, { from });
+  }
+
+  /** A plain scan, which does not check the move's phase: if the move has ended meanwhile, the targets refuse what it read. */
   private async readPage(
     shard: number,
     cursor: Bytes,
@@ -117,11 +118,11 @@ export class CopyPass {
     if (await anyFieldTtl(fieldsOf(items, type.scanWidth), ask)) throw this.stop(FIELD_TTL_REMEDY);
   }
 
-  /** Waits for its turn, and for room where a reply could make Redis evict keys. */
-  private async nextPages(walk: CursorWalk | BoundedWalk): Promise<Page[]> {
+  /** Reads when the pacer allows. Where a reply could make Redis evict keys, it also waits until the reply fits. */
+  private async nextPages(walk: Walk): Promise<Page[]> {
     const { move, pacer, readSizer } = this;
     const { checkpoint } = this.events;
-    await pacer.turn(0, checkpoint, this.addsData);
+    await pacer.turn(0, checkpoint, { addsData: this.addsData });
     const count = pacer.sizeFrom(readSizer);
     const read = async (): Promise<Page[]> => {
       const pages = await walk.next(count);
@@ -132,44 +133,75 @@ export class CopyPass {
       sum(pages.map(({ items }) => items.length / move.type.scanWidth));
     const timedRead = (): Promise<Page[]> => pacer.timed(readSizer, read, sizeOf, checkpoint);
     if (walk instanceof CursorWalk) return timedRead();
-    return pacer.withRoom(walk.loadOfNext(count), checkpoint, timedRead);
+    return pacer.sendWhenItFits(walk.loadOfNext(count), checkpoint, timedRead);
   }
 
-  private async gather(walk: CursorWalk | BoundedWalk, into: CopyBuffer): Promise<void> {
+  /** Reads pages into a buffer, until that has enough for a round of writes. */
+  private async gather(walk: Walk, into: CopyBuffer): Promise<void> {
     const { move, pacer } = this;
     const { scanWidth } = move.type;
     const enough = Math.min(move.target.shards * ELEMENTS_PER_SHARD, pacer.rate / 2);
     while (!walk.isDone && into.elements < enough && into.bytes < MAX_BUFFERED_BYTES) {
       for (const { items } of await this.nextPages(walk)) {
         for (let i = 0; i < items.length; i += scanWidth) {
-          into.add(move.targetOf(items[i]!), items[i]!, scanWidth === 2 ? items[i + 1]! : NO_BYTES);
+          const field = items[i]!;
+          const value = scanWidth === 2 ? items[i + 1]! : NO_BYTES;
+          into.add(move.targetOf(field), field, value);
         }
       }
     }
   }
 
-  /** Some services answer a write only once it is in their log. Single elements show how long that takes. */
-  private async probe(waves: Generator<Batch[]>): Promise<number> {
-    const [sizer] = this.writeSizers as [BatchSizer];
-    let [missing, quickest] = [0, MAX_FLOOR_MS];
-    sizer.floorMs = MAX_FLOOR_MS;
-    for (let wave; this.probesLeft > 0 && !(wave = waves.next()).done; this.probesLeft--) {
-      missing += await this.send(wave.value, sizer, true);
-      quickest = Math.min(quickest, sizer.lastMs);
-    }
-    for (const each of this.writeSizers) each.floorMs = this.probesLeft === PROBES ? 0 : quickest;
+  /** Empties a buffer, which has all that comes before `position`, into the targets. Resolves to how many elements they lacked. */
+  private async write(buffered: CopyBuffer, position: WalkPosition): Promise<number> {
+    const { elements } = buffered;
+    const waves = this.wavesOf(buffered);
+    let missing = this.probesLeft > 0 ? await this.probe(waves) : 0;
+    await fanOutOver(this.writeSizers, async (sizer) => {
+      // Both loops draw on one generator. A failure in one ends the generator, and so the other loop too.
+      for (const wave of waves) {
+        const inserted = await this.send(wave, sizer);
+        missing += inserted;
+      }
+    });
+    this.events.onPosition(position, elements);
     return missing;
   }
 
-  /** A wave is the batches that are sent together: about a millisecond of work, in one script or many. */
-  private *wavesOf(buffered: CopyBuffer): Generator<Batch[]> {
-    const size = (): number => (this.probesLeft > 0 ? 1 : this.pacer.sizeFrom(this.writeSizers[0]!));
-    let wave: Batch[] = [];
-    let [cost, bytes] = [0, 0];
-    for (const batch of buffered.drain(() => Math.min(size(), BATCH_ELEMENTS))) {
-      if (wave.length > 0 && (cost + batch.fields.length > size() || bytes + batch.bytes > BATCH_BYTES)) {
+  /**
+   * Some services answer a write only once it is in their log. That wait must not pass for load and shrink the batches,
+   * so the first waves, of one element each, measure it. Resolves to how many of their elements the targets lacked.
+   */
+  private async probe(waves: Generator<Wave>): Promise<number> {
+    const [sizer] = this.writeSizers;
+    let missing = 0;
+    let quickestMs = MAX_FLOOR_MS;
+    sizer.floorMs = MAX_FLOOR_MS;
+    while (this.probesLeft > 0) {
+      const next = waves.next();
+      if (next.done) break;
+      missing += await this.send(next.value, sizer, { isProbe: true });
+      quickestMs = Math.min(quickestMs, sizer.lastMs);
+      this.probesLeft--;
+    }
+    const hasProbed = this.probesLeft < PROBES;
+    for (const each of this.writeSizers) each.floorMs = hasProbed ? quickestMs : 0;
+    return missing;
+  }
+
+  /** Cuts a buffer into waves. Each is sized as it is made, by what the pacer has learned from those before it. */
+  private *wavesOf(buffered: CopyBuffer): Generator<Wave> {
+    const size = (): number => (this.probesLeft > 0 ? 1 : this.pacer.sizeFrom(this.writeSizers[0]));
+    let wave: Wave = [];
+    let cost = 0;
+    let bytes = 0;
+    for (const batch of buffered.takeBatches(() => Math.min(size(), BATCH_ELEMENTS))) {
+      const wouldOverflow = cost + batch.fields.length > size() || bytes + batch.bytes > BATCH_BYTES;
+      if (wave.length > 0 && wouldOverflow) {
         yield wave;
-        [wave, cost, bytes] = [[], 0, 0];
+        wave = [];
+        cost = 0;
+        bytes = 0;
       }
       wave.push(batch);
       cost += batch.fields.length + CALL_COST;
@@ -178,15 +210,16 @@ export class CopyPass {
     if (wave.length > 0) yield wave;
   }
 
-  private async send(wave: Batch[], sizer: BatchSizer, isProbe = false): Promise<number> {
+  /** Resolves to how many of the wave's elements the targets lacked. */
+  private async send(wave: Wave, sizer: BatchSizer, { isProbe = false } = {}): Promise<number> {
     const { move, pacer, events } = this;
     const elements = sum(wave.map((batch) => batch.fields.length));
-    await pacer.turn(elements, events.checkpoint, this.addsData);
+    await pacer.turn(elements, events.checkpoint, { addsData: this.addsData });
     const sendAll = (): Promise<CopyResult[]> =>
       fanOutOver(wave, ({ shard, fields, values }) => move.copy(shard, fields, values));
     const cost = elements + wave.length * CALL_COST;
     const load = { elements: cost, bytes: sum(wave.map((batch) => batch.bytes)) };
-    const results = await pacer.withRoom(load, events.checkpoint, () =>
+    const results = await pacer.sendWhenItFits(load, events.checkpoint, () =>
       pacer.timed(sizer, sendAll, () => (isProbe ? 0 : cost), events.checkpoint),
     );
 

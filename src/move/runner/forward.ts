@@ -50,19 +50,22 @@ export async function copyForward(
   };
 
   const copyAndVerify = async (round: number): Promise<void> => {
-    const first = (round === 1 && supervisor.bookmark) || startOf('copy');
-    let missing = await runFrom(first);
-    // What a verifying pass has to insert is not verified until the next. In a cache that may never end.
-    const passes = move.manifest.cache ? 1 : MAX_VERIFY_PASSES;
-    for (let done = 0; done < passes && (missing > 0 || (done === 0 && first.stage === 'copy')); done++) {
-      missing = await runFrom(startOf('verify'));
+    // Only the first round picks up where an earlier runner left off. A later one follows a loss, and starts afresh.
+    const resumed = round === 1 ? supervisor.bookmark : undefined;
+    const first = resumed ?? startOf('copy');
+    const missing = await runFrom(first);
+    // What a pass has to insert is not verified until the next. In a cache that may never end.
+    const maxPasses = move.manifest.cache ? 1 : MAX_VERIFY_PASSES;
+    let needsVerifying = first.stage === 'copy' || missing > 0;
+    for (let passes = 0; needsVerifying && passes < maxPasses; passes++) {
+      needsVerifying = (await runFrom(startOf('verify'))) > 0;
     }
-    await supervisor.clearance();
+    await supervisor.untilSafeToCommit();
   };
-  const sums = await untilSumsAgree(move, barrier, copyAndVerify, async () =>
-    sum(await move.frozenLengths(STEPS_IN_FLIGHT)),
-  );
-  // The collector may have changed the manifest, but not what the sums have shown.
+  const countFrozen = async (): Promise<number> => sum(await move.frozenLengths(STEPS_IN_FLIGHT));
+  const sums = await untilSumsAgree(move, barrier, copyAndVerify, countFrozen);
+
+  // The collector may have revised the manifest meanwhile. The sums stay true as long as it names the same move.
   const layout = await tended(move.key);
   const { manifest } = layout;
   if (manifest.phase !== 'copying' || manifest.target.id !== move.target.id) return undefined;

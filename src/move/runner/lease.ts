@@ -7,7 +7,7 @@ import { type ProgressRecord, renewLease, type Report } from '../../protocol/pro
 const LEASE_MS = 3000;
 const RENEW_MS = 200;
 
-/** A runner's claim on one move, renewed in the background. It only saves duplicate work. */
+/** A runner's claim on one move, renewed in the background. Two runners at once would be safe, so it only saves duplicate work. */
 export class Lease {
   /** Undefined once the manifest no longer names this move. */
   record: ProgressRecord | undefined;
@@ -20,7 +20,7 @@ export class Lease {
     private readonly report: () => Report | undefined,
   ) {}
 
-  get isHeld(): boolean {
+  get isOurs(): boolean {
     return this.record?.runner === this.runner;
   }
 

@@ -20,9 +20,9 @@ export function lossOfMove(
     const again = `${plural(arrived - atStart, noun)} had to be copied again, so writes to them during the move are undone`;
     return lost(move, `${again}. It has ${formatCount(length)} now`);
   }
-  // Only a field that a client has touched can have been deleted.
+  // Clients can have deleted only fields that they touched, so a shard that lacks more than those has lost some.
   const isShardShort = tallies.some((tally) => tally.length < tally.settled - tally.touched);
-  // With both copies whole, too low a count only means that the counter was evicted.
+  // Too few arrivals prove a loss only if a copy is short too. Otherwise it was just their counter that was evicted.
   const isIncomplete = arrived < atStart && (expected < atStart || length < atStart);
   return isShardShort || isIncomplete ? shrunk(move, atStart, length) : undefined;
 }

@@ -9,6 +9,7 @@ export class Meter {
   private done = 0;
   private total = 0;
   waitingFor: string | null = null;
+  /** The elements of all stages so far. */
   handled = 0;
   private readonly history: { at: number; handled: number }[] = [];
   private reportedAt = -Infinity;
@@ -24,6 +25,7 @@ export class Meter {
     );
     // A scan can repeat elements.
     const done = Math.min(this.done, total);
+    // After the copy, every element is read once more to verify it.
     const left = total - done + (stage === 'copy' ? total : 0);
     return {
       stage,
@@ -36,14 +38,17 @@ export class Meter {
   }
 
   begin(stage: Stage, total: number, done = 0): void {
-    [this.stage, this.total, this.done] = [stage, total, done];
+    this.stage = stage;
+    this.total = total;
+    this.done = done;
     this.report();
   }
 
   add(elements: number): void {
+    const endsStage = this.done < this.total && this.done + elements >= this.total;
     this.done += elements;
     this.handled += elements;
-    if (this.done >= this.total && this.done - elements < this.total) this.report();
+    if (endsStage) this.report();
     else this.reportIfDue();
   }
 
@@ -57,7 +62,8 @@ export class Meter {
   }
 
   private report(): void {
-    const now = (this.reportedAt = performance.now());
+    const now = performance.now();
+    this.reportedAt = now;
     this.history.push({ at: now, handled: this.handled });
     while (now - this.history[0]!.at > RATE_WINDOW_MS) this.history.shift();
     this.onProgress(this.progress!);

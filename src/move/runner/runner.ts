@@ -30,27 +30,28 @@ export interface RunnerOptions extends Observers, PaceOptions {
   ignoreReplicas?: boolean;
   /** @internal For a key of a few elements, which must not wait for memory or replicas. */
   ignoreHealth?: boolean;
-  /** @internal Its migration watches for old code, for all its keys at once. */
+  /** @internal The runner need not watch for direct calls, because a migration does so for all its keys at once. */
   isWatched?: boolean;
   /** @internal One pacer for several keys that move at once. */
   pacer?: Pacer;
 }
 
-/** Looks at a layout, and says whether to stop there, look again, or take the phase's next step. */
+/** What a runner is to do about a layout: stop with a result, load the layout again, or take the phase's next step. */
 export type Decision<Result> = { result: Result } | 'look again' | 'advance';
 
 const RETRY_MS = 200;
 
 /** Drives one key through its phases. It keeps no state that matters, so any number may run or die. */
 export class Runner {
-  /** Who made it abort the move, if anyone did. */
+  /** Describes the callers whose failing calls made this runner abort the move, if any did. */
   directCallers: string | undefined;
   /** The size of the key by its plan, for when all of it is gone before the move could count it. */
   plannedElements = 0;
   /** The size of the key when a move began, by the id of the move's target. */
   private readonly sizesAtStart = new Map<string, number>();
-  /** Thrown once the key is at rest, so that it is left working. */
+  /** The error for data that the move lost. It is thrown only once the key is at rest, so that the key is left working. */
   private loss: KeyshardError | undefined;
+  /** When the present run of passing failures, such as those of a failover, began. */
   private failingSince: number | undefined;
   private readonly barrier: Barrier;
   private readonly notices = new Set<string>();
@@ -62,6 +63,7 @@ export class Runner {
     this.barrier = new Barrier(key, (notice) => this.noticeOnce(notice), options.ignoreReplicas);
   }
 
+  /** Loads the key's layout and acts on what `decide` says of it, until that gives a result. It waits out passing failures. */
   async drive<Result>(decide: (layout: Layout) => Promise<Decision<Result>>): Promise<Result> {
     const { key, barrier } = this;
     try {
@@ -80,7 +82,8 @@ export class Runner {
         } catch (error) {
           if (error instanceof MoveChanged) continue;
           if (!isTransient(error)) throw error;
-          await this.outwait(error, (this.failingSince ??= performance.now()));
+          this.failingSince ??= performance.now();
+          await this.outwait(error, this.failingSince);
         }
       }
     } finally {
@@ -105,16 +108,22 @@ export class Runner {
       else await this.reporting(manifest, (meter) => this.revert(layout, move, meter));
     } catch (error) {
       if (!isRefusal(error)) throw error;
-      const isUnchanged = (await this.key.load()).stored === layout.stored;
-      if (isUnchanged && !(await recoverLostSwitch(layout)) && !(await repeatLostSwap(layout, move))) {
-        throw this.key.damaged('its shards refuse its manifest');
-      }
+      await this.recoverFromRefusal(layout, move);
     }
+  }
+
+  /** Shards refuse a step if the manifest has moved on, or if a failover has lost a change of it that they have seen. */
+  private async recoverFromRefusal(layout: Layout, move: Move): Promise<void> {
+    const current = await this.key.load();
+    if (current.stored !== layout.stored) return;
+    if (await recoverLostSwitch(layout)) return;
+    if (await repeatLostSwap(layout, move)) return;
+    throw this.key.damaged('its shards refuse its manifest');
   }
 
   private async copy(move: Move, manifest: Manifest & Copying): Promise<void> {
     const { key, options } = this;
-    // Old code has been failing since the key was first sharded, so a later move has nothing to watch for.
+    // Only the move of a plain key can break direct calls. On a key that was sharded before, they are failing already.
     const watchesFence = manifest.source.plain && !options.allowDirectCalls && !options.isWatched;
     const supervisor = new Supervisor(
       key,
@@ -124,7 +133,7 @@ export class Runner {
     );
     const pacer = options.pacer ?? new Pacer(key.connection, { ...options, onlyReads: options.ignoreHealth });
     const sizeAtStart = (frozen: number): number => {
-      // A plain key is never empty.
+      // A plain key is never empty, so if nothing is frozen then all of it has been lost.
       const isGone = frozen === 0 && manifest.source.plain;
       const size = this.noteSize(manifest.target.id, frozen);
       return isGone && size === 0 ? Math.max(1, this.plannedElements) : size;
@@ -172,13 +181,14 @@ export class Runner {
     return size;
   }
 
-  /** These steps wait for no other runner. The lease only lets `status` show them. */
+  /** Runs a step that any number of runners may take at once. It takes the lease only so that `status` can show its progress. */
   private async reporting(manifest: Manifest, step: (meter: Meter) => Promise<void>): Promise<void> {
     const meter = new Meter(this.options.onProgress ?? (() => undefined));
     const lease = new Lease(this.key, destination(manifest)!.id, () => ({ progress: meter.progress }));
     await step(meter).finally(() => lease.release());
   }
 
+  /** Sleeps before the next attempt, or gives up if Redis has been failing for too long. */
   private async outwait(error: unknown, since: number): Promise<void> {
     const { maxWaitMs = DEFAULT_MAX_WAIT_MS } = this.options;
     const reason = neutralize(messageOf(error));

@@ -15,14 +15,14 @@ export interface Observers {
   /** Stops the work between two batches, leaving it safe to resume. */
   signal?: AbortSignal;
   onProgress?: (progress: Progress) => void;
-  /** What could not be checked, and why the runner is holding back. */
+  /** What could not be checked, and why the runner is waiting. */
   onNotice?: (notice: string) => void;
 }
 
 /** Thrown to leave a step whose move has ended or changed phase; the runner then looks again. */
 export class MoveChanged extends Error {}
 
-/** Thrown when old code keeps calling the user's key. Its message says who. */
+/** Thrown when code without keyshard keeps calling the key that is being moved. Its message says who. */
 export class DirectCallsSeen extends Error {}
 
 const NAP_MS = 50;
@@ -37,13 +37,14 @@ export function throwIfInterrupted(key: StoredKey, signal: AbortSignal | undefin
   );
 }
 
-/** All that can hold up or end a runner's work on one move: operators, rival runners and old code. */
+/** Watches for all that can delay or end a runner's work on one move: an operator, another runner, and failing direct calls. */
 export class Supervisor {
   readonly meter: Meter;
+  /** How far the copy has come. It is stored with the lease, so that the next runner can resume there. */
   bookmark: Bookmark | undefined;
   private tendedAt = performance.now();
   private readonly lease: Lease;
-  private readonly watch: Backstop | undefined;
+  private readonly backstop: Backstop | undefined;
   private readonly noticedAt = new Map<string, number>();
 
   constructor(
@@ -53,15 +54,14 @@ export class Supervisor {
     watched: Watched | undefined,
   ) {
     this.meter = new Meter(observers.onProgress ?? (() => undefined));
-    this.lease = new Lease(
-      key,
-      moveId,
-      () => this.meter.progress && { progress: this.meter.progress, bookmark: this.bookmark },
-    );
-    if (watched) this.watch = new Backstop(key.connection, watched, (notice) => this.notify(notice));
+    this.lease = new Lease(key, moveId, () => {
+      const { progress } = this.meter;
+      return progress && { progress, bookmark: this.bookmark };
+    });
+    if (watched) this.backstop = new Backstop(key.connection, watched, (notice) => this.notify(notice));
   }
 
-  /** Waits for the lease, and picks up where its last holder left off. */
+  /** Waits for the lease, and picks up where the last runner left off. */
   async takeOver(): Promise<void> {
     await this.lease.renew();
     await this.checkpoint(null);
@@ -73,17 +73,17 @@ export class Supervisor {
       throwIfInterrupted(this.key, this.observers.signal);
       if (!this.lease.record) throw new MoveChanged();
       await this.tendKey();
-      if (await this.watch?.poll()) throw new DirectCallsSeen(describeCallers(this.watch!.callers));
-      const held = this.reasonToStand();
-      this.tell(held ?? waitingFor);
-      if (!held) return;
+      if (await this.backstop?.poll()) throw new DirectCallsSeen(describeCallers(this.backstop!.callers));
+      const ownReason = this.reasonToWait();
+      this.reportWaiting(ownReason ?? waitingFor);
+      if (!ownReason) return;
       await sleep(NAP_MS);
     }
   };
 
-  /** The last stop before a move can no longer be aborted. */
-  async clearance(): Promise<void> {
-    while (this.watch && !this.watch.isQuiet) {
+  /** Waits until no direct call has failed for a while, and checks the lease once more. After the commit, no abort is possible. */
+  async untilSafeToCommit(): Promise<void> {
+    while (this.backstop && !this.backstop.isQuiet) {
       await this.checkpoint(null);
       await sleep(NAP_MS);
     }
@@ -92,24 +92,25 @@ export class Supervisor {
   }
 
   release(): Promise<void> {
-    this.watch?.stop();
+    this.backstop?.stop();
     return this.lease.release();
   }
 
-  /** No client may be using the key, and a raw command may have deleted it or changed its TTL. */
+  /** Looks now and then whether a raw command has deleted the key or changed its TTL, since there may be no client to notice. */
   private async tendKey(): Promise<void> {
     if (performance.now() - this.tendedAt < TEND_MS) return;
     this.tendedAt = performance.now();
-    if (destination((await tended(this.key)).manifest)?.id !== this.moveId) throw new MoveChanged();
+    const { manifest } = await tended(this.key);
+    if (destination(manifest)?.id !== this.moveId) throw new MoveChanged();
   }
 
-  private reasonToStand(): string | undefined {
-    const { record, isHeld } = this.lease;
+  private reasonToWait(): string | undefined {
+    const { record, isOurs } = this.lease;
     if (record?.paused) return `the move is paused until ${this.key.command('resume')}`;
-    return isHeld ? undefined : `another runner has the move (${neutralize(record?.runner ?? 'unknown')})`;
+    return isOurs ? undefined : `another runner has the move (${neutralize(record?.runner ?? 'unknown')})`;
   }
 
-  private tell(waitingFor: string | null): void {
+  private reportWaiting(waitingFor: string | null): void {
     if (waitingFor !== null && waitingFor !== this.meter.waitingFor) {
       this.notify(`Backing off: ${waitingFor}.`);
     }

@@ -1,0 +1,95 @@
+import { createSharded, isAbsent } from '../../collections/creation';
+import { ObservedCollection } from '../../collections/observed';
+import { hasCode } from '../../errors';
+import { destination, restsOnPlain } from '../../layout/manifest';
+import type { Layout, StoredKey } from '../../layout/stored-key';
+import type { Goal, SplitPlan } from '../../move/plan/plan';
+import { Split, type SplitOptions } from '../../move/split';
+import type { CollectionType } from '../../protocol/collection-types';
+import { fanOutOver } from '../../redis/fan-out';
+import type { MigrationContext } from '../migration';
+import type { Selection } from '../selection';
+
+// How shardHash, shardSet and shardSortedSet move their keys, both in `up` and in `maintain`.
+
+/** What one such migration asks for. */
+export interface Sharding {
+  readonly type: CollectionType;
+  readonly selection: Selection;
+  readonly goal: Goal;
+  /** A plain key with fewer elements is left as it is. */
+  readonly minSize: number;
+}
+
+/** A key that may need a move. */
+export interface Candidate {
+  readonly key: StoredKey;
+  readonly layout: Layout;
+  /** Infinity for a key that was not counted, because it is on the move. */
+  readonly elements: number;
+}
+
+// A move of a small key is mostly round trips, so those go side by side.
+const SMALL_KEY_ELEMENTS = 10_000;
+export const SMALL_KEYS_AT_ONCE = 64;
+/** How many keys have their old copies freed at the same time. */
+export const CLEANUPS_AT_ONCE = 4;
+
+/** Swallows the error of a key that has expired, been deleted or been replaced, which may happen at any time. */
+export function unlessDeleted(error: unknown): undefined {
+  if (hasCode(error, 'KEY_NOT_FOUND', 'WRONG_TYPE')) return undefined;
+  throw error;
+}
+
+/** The name of the type that the application sees at a key, sharded or not; 'none' if there is no key. */
+export function typeNameOf({ manifest, keyType }: Layout): string {
+  return restsOnPlain(manifest) ? keyType : manifest.type!;
+}
+
+export function countElements(key: StoredKey, type: CollectionType): Promise<number> {
+  return new ObservedCollection(key.connection, key.name, type).length();
+}
+
+function isSmall({ elements }: Candidate): boolean {
+  return elements <= SMALL_KEY_ELEMENTS;
+}
+
+/** Visits the small keys side by side, and then the others one at a time. */
+export async function visitAll(
+  candidates: Candidate[],
+  visit: (candidate: Candidate) => Promise<void>,
+): Promise<void> {
+  await fanOutOver(candidates.filter(isSmall), visit, SMALL_KEYS_AT_ONCE);
+  for (const candidate of candidates) {
+    if (!isSmall(candidate)) await visit(candidate);
+  }
+}
+
+/** Notes in the journal how many shards a key has before its move, for `down`. */
+export function noteShards({ journal }: MigrationContext, { key, manifest }: Layout): Promise<void> {
+  const before = manifest.phase === 'copying' ? manifest.source : destination(manifest);
+  return journal.note(key.name, String(before?.shards ?? 1));
+}
+
+/** Carries out the plan for one key. */
+export async function moveKey(
+  context: MigrationContext,
+  { type, selection, goal }: Sharding,
+  candidate: Candidate,
+  plan: SplitPlan,
+): Promise<void> {
+  const { key, layout } = candidate;
+  const { shards, cache } = plan;
+  await noteShards(context, layout);
+  if (isAbsent(layout)) await createSharded(key, type, { shards, cache, assumeNoEviction: true });
+
+  const options: SplitOptions = { ...context.runnerOptions(key.name), ...goal, shards, onlyType: type };
+  const isOneOfMany = selection.match !== undefined && isSmall(candidate);
+  if (isOneOfMany) {
+    // A runner's own watch for direct calls takes seconds, so the migration's watch over all its keys has to do.
+    options.isWatched = true;
+    options.onProgress = undefined;
+  }
+  const known = plan.action === 'move' ? { plan, layout } : undefined;
+  await new Split(key, options, known).run().catch(unlessDeleted);
+}
