@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
-import { BoundedList, ChunkedString, ShardedCounter, SplitObject } from '../../src';
+import { BoundedList, ChunkedString, ShardedCounter, ShardedHash, SplitObject } from '../../src';
 import { KeyNames } from '../../src/layout/names';
 import type { Bytes } from '../../src/redis/bytes';
 import { storeOver } from '../formats/contents';
@@ -136,6 +136,16 @@ suite('wrappers on a replica', (test) => {
     for (const [key, total] of Object.entries(totals)) {
       assert.equal(await new ShardedCounter(replica, key).total(), total, key);
     }
+  });
+
+  onReplica('an emptied sharded key stays in the way of a read', async ({ primary, replica, replicated }) => {
+    const hash = new ShardedHash(primary, 'feed', { shards: 4 });
+    await hash.hset('field', 'value');
+    await hash.hdel('field');
+    await replicated();
+    // On a primary the read would delete that key first.
+    await assert.rejects(new BoundedList(replica, 'feed', { max: 2 }).llen(), /READONLY/);
+    assert.equal(await new BoundedList(primary, 'feed', { max: 2 }).llen(), 0);
   });
 
   onReplica('a BoundedList is read', async ({ primary, replica, replicated }) => {
