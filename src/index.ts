@@ -22,9 +22,9 @@ export type { ShardedOptions } from './structures/wrapper-terms';
 export type { Audit, ReplicaAudit } from './cache/audit';
 export { type Answer, type GetOptions, HotCache } from './cache/hot-cache';
 export { HotObject, type HotObjectOptions } from './cache/hot-object';
-export type { HotCacheOptions, ReadEvent, Tier } from './cache/options';
-export type { CacheProblem } from './cache/problems';
-export type { CacheStats } from './cache/telemetry';
+export type { CacheProblem, ReadEvent, Tier } from './cache/events';
+export type { HotCacheOptions } from './cache/options';
+export type { CacheStats } from './cache/stats';
 
 export type { Forecast, SplitPlan } from './move/plan/plan';
 export type { DirectCaller } from './move/rehearsal/direct-calls';

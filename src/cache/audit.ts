@@ -4,8 +4,8 @@ import { unlessBlocked } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import type { CacheKeys, Place } from './cache-keys';
 import { inspect } from './entry-scripts';
-import type { Guard } from './guard';
 import type { Routes } from './routes';
+import type { Topology } from './topology';
 
 export interface ReplicaAudit {
   id: string;
@@ -27,46 +27,60 @@ export interface Audit {
   bytes: number;
 }
 
+/** What Redis has under the key of an entry or a replica. */
+interface Contents {
+  /** Null if it has no value. */
+  version: number | null;
+  /** As PTTL gives it. */
+  ttlMs: number;
+  bytes: number;
+}
+
+const NO_TTL = -1;
+
+async function contentsAt(connection: Connection, { slot, key }: Place): Promise<Contents> {
+  type Reply = [version: Bytes | null, ttlMs: number, valueBytes: number];
+  const [version, ttlMs, valueBytes] = await connection.run<Reply>(inspect, slot, [key]);
+  const memory = await unlessBlocked(connection.send(slot, 'MEMORY', ['USAGE', key]));
+  const hasValue = version !== null && Number(valueBytes) > 0;
+  return {
+    version: hasValue ? Number(version) : null,
+    ttlMs: Number(ttlMs),
+    bytes: Number(memory ?? valueBytes),
+  };
+}
+
+function problemsOf(replica: Contents, primary: Contents): ReplicaAudit['problems'] {
+  const problems: ReplicaAudit['problems'] = [];
+  if (replica.version !== null && replica.version !== primary.version) problems.push('version differs');
+  if (replica.ttlMs === NO_TTL) problems.push('no TTL');
+  return problems;
+}
+
 /** Looks at every replica of the ids that have a route. */
 export async function audit(
   connection: Connection,
   keys: CacheKeys,
-  guard: Guard,
+  topology: Topology,
   routes: Routes,
 ): Promise<Audit> {
-  const look = async ({
-    slot,
-    key,
-  }: Place): Promise<{ version: number | null; ttlMs: number; bytes: number }> => {
-    const [version, ttlMs, valueBytes] = await connection.run<[Bytes | null, number, number]>(inspect, slot, [
-      key,
-    ]);
-    const used = await unlessBlocked(connection.send(slot, 'MEMORY', ['USAGE', key]));
-    return {
-      version: version !== null && Number(valueBytes) > 0 ? Number(version) : null,
-      ttlMs: Number(ttlMs),
-      bytes: Number(used ?? valueBytes),
-    };
-  };
   const perId = await fanOutOver([...routes.all], async ([id, { usage = {} }]) => {
-    const primary = await look(keys.entry(id));
-    const slots = [...new Set([...routes.slotsOf(id), ...Object.keys(usage).map(Number)])];
+    const primary = await contentsAt(connection, keys.entry(id));
+    // A slot that has been read from may still have a replica, although the route has shrunk since.
+    const slotsReadFrom = Object.keys(usage).map(Number);
+    const slots = [...new Set([...routes.slotsOf(id), ...slotsReadFrom])];
     return fanOutOver(slots, async (slot): Promise<ReplicaAudit> => {
-      const { version, ttlMs, bytes } = await look(keys.replica(id, slot));
+      const replica = await contentsAt(connection, keys.replica(id, slot));
       const [hits, misses] = usage[slot] ?? [0, 0];
-      const problems = [
-        version !== null && version !== primary.version && ('version differs' as const),
-        ttlMs === -1 && ('no TTL' as const),
-      ];
       return {
         id,
-        node: guard.topology.ownerOf(slot)?.address ?? 'unknown',
-        version,
+        node: topology.ownerOf(slot)?.address ?? 'unknown',
+        version: replica.version,
         primaryVersion: primary.version,
-        ttlMs: ttlMs < 0 ? null : ttlMs,
+        ttlMs: replica.ttlMs < 0 ? null : replica.ttlMs,
         hitRate: hits + misses > 0 ? hits / (hits + misses) : null,
-        bytes,
-        problems: problems.filter((problem) => problem !== false),
+        bytes: replica.bytes,
+        problems: problemsOf(replica, primary),
       };
     });
   });

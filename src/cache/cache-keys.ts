@@ -13,39 +13,41 @@ export const READS_SUFFIX = 'cache.reads';
 /** The names that one cache uses. They start as `<name>:<id>` does, but are never that key. */
 export class CacheKeys {
   readonly channel: Bytes;
-  readonly shared: KeyNames;
-  /** The name's length tells "a" with the id "b:c" from "a:b" with the id "c". */
-  private readonly mark: string;
+  /** Makes the names of the keys that belong to the whole cache, and not to one id. */
+  readonly common: KeyNames;
+  /** An entry's suffix. It has the length of the cache's name, to tell "a" with the id "b:c" from "a:b" with "c". */
+  private readonly entrySuffix: string;
 
   constructor(connection: Connection, name: Bytes) {
-    this.shared = new KeyNames(`${name}:` as Bytes);
-    this.mark = `cache.${name.length}`;
+    this.common = new KeyNames(`${name}:` as Bytes);
+    this.entrySuffix = `cache.${name.length}`;
     this.channel = `keyshard:cache:${connection.database}:${name}` as Bytes;
   }
 
   get slot(): number {
-    return this.shared.slot;
+    return this.common.slot;
   }
 
-  /** The route table, then the fleet's read counts for this second and the last. */
-  get fleet(): Bytes[] {
-    return [ROUTES_SUFFIX, 'cache.counting', READS_SUFFIX].map((suffix) => this.shared.companion(suffix));
+  /** The route table, then the read counts of all processes for this second and for the last. */
+  get routing(): Bytes[] {
+    return [ROUTES_SUFFIX, 'cache.counting', READS_SUFFIX].map((suffix) => this.common.companion(suffix));
   }
 
+  /** The count of this second's reads on the node that owns `slot`. */
   limit(slot: number): Bytes {
-    return this.shared.companion('cache.limit', slot);
+    return this.common.companion('cache.limit', slot);
   }
 
   entry(id: string): Place {
     const names = this.namesOf(id);
-    return { slot: names.slot, key: names.companion(this.mark) };
+    return { slot: names.slot, key: names.companion(this.entrySuffix) };
   }
 
   replica(id: string, slot: number): Place {
-    return { slot, key: this.namesOf(id).companion(`${this.mark}.replica`, slot) };
+    return { slot, key: this.namesOf(id).companion(`${this.entrySuffix}.replica`, slot) };
   }
 
   private namesOf(id: string): KeyNames {
-    return new KeyNames((this.shared.key + toBytes(id)) as Bytes);
+    return new KeyNames((this.common.key + toBytes(id)) as Bytes);
   }
 }

@@ -3,8 +3,8 @@ import { type Bytes, toText } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { type Bus, busOf, type Listener } from './bus';
 import type { Copies } from './copies';
-import { guardOf } from './guard';
 import { joined } from './joined';
+import { nodeCallerOf } from './node-caller';
 import type { Tuning } from './options';
 import type { Problems } from './problems';
 
@@ -14,14 +14,18 @@ export interface WatchedRead {
   readonly startedAt: number;
 }
 
+/** The first reads wait for the subscription for this share of `timeoutMs`. */
 const SUBSCRIBE_SHARE_OF_WAIT = 1 / 4;
 
-/** Keeps a process's copies in step with other processes' writes. */
+/** Keeps a process's copies in step with other processes' writes, which are announced on a Pub/Sub channel. */
 export class Coherence<Result> implements Listener {
+  /** By id, the read under way whose result a new caller may share. */
   private readonly joinable = new Map<string, Promise<Result>>();
+  /** By id, all reads under way, oldest first. */
   private readonly reading = new Map<string, Set<WatchedRead>>();
   private bus: Bus | undefined;
   private stopListening: (() => void) | undefined;
+  /** Set only while the first reads wait for the subscription to begin. */
   private firstSubscription: Promise<unknown> | undefined;
 
   constructor(
@@ -36,7 +40,7 @@ export class Coherence<Result> implements Listener {
     return this.bus?.isLive(this.channel) ?? false;
   }
 
-  /** Callers share one read of an id, but only while a write that overtook it would be heard of. */
+  /** Lets callers share one read of an id. They do so only while a write that overtook the read would be heard of. */
   join(id: string, start: () => Promise<Result>): Promise<Result> {
     this.subscribe();
     if (!this.isLive && !this.firstSubscription) return start();
@@ -46,16 +50,19 @@ export class Coherence<Result> implements Listener {
     return joined(this.joinable, id, start);
   }
 
+  /** Runs a read, and marks it as overtaken if the id is written meanwhile. */
   async watch(id: string, work: (read: WatchedRead) => Promise<Result>): Promise<Result> {
     this.subscribe();
     if (this.firstSubscription) await this.firstSubscription;
     const read = { isOvertaken: false, startedAt: performance.now() };
     const reads = this.reading.get(id) ?? new Set();
-    this.reading.set(id, reads.add(read));
+    reads.add(read);
+    this.reading.set(id, reads);
     try {
       return await work(read);
     } finally {
-      if (reads.delete(read) && reads.size === 0) this.reading.delete(id);
+      reads.delete(read);
+      if (reads.size === 0) this.reading.delete(id);
     }
   }
 
@@ -64,11 +71,13 @@ export class Coherence<Result> implements Listener {
     this.overtake(id);
   }
 
+  /** A write is announced as `<version> <id>`. */
   onMessage(message: Bytes): void {
     const space = message.indexOf(' ');
+    const version = Number(message.slice(0, space));
     const id = toText(message.slice(space + 1) as Bytes);
     this.forget(id);
-    this.copies.onWrite(id, Number(message.slice(0, space)));
+    this.copies.onWrite(id, version);
   }
 
   onGap(): void {
@@ -95,21 +104,27 @@ export class Coherence<Result> implements Listener {
 
   /** A copy may be kept only if its read was sent after the subscription began, so the first reads wait briefly. */
   private subscribe(): void {
-    const { connection, channel, tuning } = this;
-    if (this.isLive || (tuning.localTtlMs === 0 && tuning.staleIfErrorMs === 0)) return;
-    if (this.bus) return void this.bus.subscribe(channel);
+    const { channel, tuning } = this;
+    const keepsCopies = tuning.localTtlMs > 0 || tuning.staleIfErrorMs > 0;
+    if (this.isLive || !keepsCopies) return;
+    if (this.bus) {
+      void this.bus.subscribe(channel);
+      return;
+    }
 
-    const bus = (this.bus = busOf(connection));
+    const bus = busOf(this.connection);
+    this.bus = bus;
     this.stopListening = bus.listen(channel, this);
-    // A cluster client knows no node to subscribe on until it has connected.
-    const subscribed =
-      bus.subscribe(channel) ??
-      guardOf(connection)
-        .topology.refresh()
-        .then(() => bus.subscribe(channel));
+    const subscribed = bus.subscribe(channel) ?? this.subscribeOnceConnected(bus);
     const patience = sleep(tuning.timeoutMs * SUBSCRIBE_SHARE_OF_WAIT, undefined, { ref: false });
-    this.firstSubscription = Promise.race([subscribed.catch(() => undefined), patience]).finally(
-      () => (this.firstSubscription = undefined),
-    );
+    this.firstSubscription = Promise.race([subscribed.catch(() => undefined), patience]).finally(() => {
+      this.firstSubscription = undefined;
+    });
+  }
+
+  /** A cluster client knows no node to subscribe on until it has connected. Asking for the topology waits for that. */
+  private async subscribeOnceConnected(bus: Bus): Promise<void> {
+    await nodeCallerOf(this.connection).topology.refresh();
+    await bus.subscribe(this.channel);
   }
 }

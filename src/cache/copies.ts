@@ -23,6 +23,7 @@ export class Copies {
     this.refreshers.get(id)?.onWrite();
   }
 
+  /** Announcements of writes may have been missed, so no local copy can be trusted. */
   onGap(): void {
     this.local.expireAll();
   }

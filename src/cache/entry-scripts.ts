@@ -2,12 +2,16 @@ import { defineScript, NOW_MS } from '../redis/script';
 
 /** Longer than a route lasts, so that no reader is sent to a replica that has expired from age. */
 export const REPLICA_TTL_MS = 120_000;
+/** A lease is the right to load an id, which one process has at a time. It lasts this long unless it is renewed. */
 export const LEASE_MS = 3000;
 
 /**
- * An entry is one hash: `version`; `value` ('=' and the bytes, '-' for not found, or absent) with `storedAt`
- * and `expiresAt`; `lease` with `leaseUntil`; and `@<slot>`, until when a replica may exist in that slot.
- * KEYS: the entry.
+ * The start of the scripts that change an entry or a replica, which is their first key. An entry is one hash:
+ *
+ * - `version` rises with each write or load.
+ * - `value` is '=' and the bytes, or '-' for "not found". It comes with `storedAt` and `expiresAt`, and may be absent.
+ * - `lease` is the token of the process that is loading the value, until `leaseUntil`.
+ * - `@<slot>` says until when a replica may exist in that slot.
  */
 const ENTRY = `${NOW_MS}
 local key, now = KEYS[1], nowMs(KEYS[1])
@@ -17,59 +21,89 @@ local function keepUntil(time)
 end`;
 
 /**
- * Versions follow the clock, so they go on rising even if the entry is evicted.
- * Reply: the version, when the value expires, the slots that may hold a replica, 1 if there was no entry.
+ * Defines `replace`, which gives the entry a new version and a new value, or none for ''. It ends any lease, and keeps
+ * the fields of the replicas that may still exist. Versions follow the clock, so they go on rising even if the entry is
+ * evicted. The version is written first: a script may not touch a key that it has emptied while the slot migrates.
+ *
+ * Reply: the version, when the value expires, the slots that may have a replica, 1 if there was no entry.
  */
 const REPLACE = `
 local function replace(value, ttl)
-  local old, replicas, isNew = redis.call('HKEYS', key), {}, redis.call('HEXISTS', key, 'version') == 0
-  local version = digits(math.max(now * 1000, tonumber(redis.call('HGET', key, 'version') or 0) + 1))
+  local oldFields = redis.call('HKEYS', key)
+  local oldVersion = redis.call('HGET', key, 'version')
+  local version = digits(math.max(now * 1000, tonumber(oldVersion or 0) + 1))
   local keptUntil = now + math.max(ttl, 1000)
-  -- First, since a script may not touch a key that it has emptied while the slot migrates.
+  local replicas = {}
   redis.call('HSET', key, 'version', version)
-  for _, field in ipairs(old) do
+  for _, field in ipairs(oldFields) do
     local lastsUntil = string.sub(field, 1, 1) == '@' and tonumber(redis.call('HGET', key, field)) or 0
     if lastsUntil > now then
-      replicas[#replicas + 1], keptUntil = string.sub(field, 2), math.max(keptUntil, lastsUntil)
-    elseif field ~= 'version' then redis.call('HDEL', key, field) end
+      replicas[#replicas + 1] = string.sub(field, 2)
+      keptUntil = math.max(keptUntil, lastsUntil)
+    elseif field ~= 'version' then
+      redis.call('HDEL', key, field)
+    end
   end
-  if value ~= '' then redis.call('HSET', key, 'value', value, 'storedAt', digits(now), 'expiresAt', digits(now + ttl)) end
+  if value ~= '' then
+    redis.call('HSET', key, 'value', value, 'storedAt', digits(now), 'expiresAt', digits(now + ttl))
+  end
   redis.call('PEXPIREAT', key, digits(keptUntil))
-  return { version, now + ttl, replicas, isNew }
+  return { version, now + ttl, replicas, not oldVersion }
 end`;
 
 /**
- * ARGV: a lease token, the oldest age to accept or '', a slot that the caller will copy the value to or ''.
- * Reply: 'hit', version, value, milliseconds left, expiry time; or 'lease' and the token of its holder.
+ * Reads an entry. If it has no value that will do, the caller gets the lease, unless another has it. A replica that the
+ * caller will make is noted in the same step that reads the version, so every later writer knows of it.
  *
- * A replica is entered here in the same step that reads the version, so every later writer knows of it.
+ * KEYS: 1 the entry.
+ * ARGV: 1 a lease token, 2 the greatest age to accept or '', 3 a slot that the caller will copy the value to or ''.
+ * Reply: 'hit', the version, the value, the milliseconds left and when a replica must expire; or 'lease' and the token
+ * of whoever has the lease.
  */
 export const read = defineScript(
   'frees',
   ENTRY,
-  `local version, value, storedAt, expiresAt, lease, leaseUntil =
+  `local token, maxAge, replicaSlot = ARGV[1], ARGV[2], ARGV[3]
+local version, value, storedAt, expiresAt, lease, leaseUntil =
   unpack(redis.call('HMGET', key, 'version', 'value', 'storedAt', 'expiresAt', 'lease', 'leaseUntil'))
-if value and now < tonumber(expiresAt) and (ARGV[2] == '' or now - storedAt < tonumber(ARGV[2])) then
-  if ARGV[3] ~= '' then redis.call('HSET', key, '@' .. ARGV[3], digits(math.min(tonumber(expiresAt), now + ${REPLICA_TTL_MS}))) end
-  return { 'hit', version, value, expiresAt - now, math.min(tonumber(expiresAt), now + ${REPLICA_TTL_MS}) }
+if value and now < tonumber(expiresAt) and (maxAge == '' or now - storedAt < tonumber(maxAge)) then
+  local replicaUntil = math.min(tonumber(expiresAt), now + ${REPLICA_TTL_MS})
+  if replicaSlot ~= '' then redis.call('HSET', key, '@' .. replicaSlot, digits(replicaUntil)) end
+  return { 'hit', version, value, expiresAt - now, replicaUntil }
 end
 if lease and now < tonumber(leaseUntil) then return { 'lease', lease } end
-redis.call('HSET', key, 'lease', ARGV[1], 'leaseUntil', digits(now + ${LEASE_MS}))
+redis.call('HSET', key, 'lease', token, 'leaseUntil', digits(now + ${LEASE_MS}))
 keepUntil(now + ${LEASE_MS})
-return { 'lease', ARGV[1] }`,
+return { 'lease', token }`,
 );
 
-/** ARGV: the token, '1' to renew or '0' to give up. */
-export const keepLease = defineScript(
+/**
+ * Extends a lease, if the caller still has it.
+ * KEYS: 1 the entry.  ARGV: 1 the lease token.  Reply: nil.
+ */
+export const renewLease = defineScript(
   'frees',
   ENTRY,
   `if redis.call('HGET', key, 'lease') ~= ARGV[1] then return end
-if ARGV[2] == '0' then return redis.call('HDEL', key, 'lease', 'leaseUntil') end
 redis.call('HSET', key, 'leaseUntil', digits(now + ${LEASE_MS}))
 keepUntil(now + ${LEASE_MS})`,
 );
 
-/** A write takes the lease away, so a load that it overtook is refused.  ARGV: token, value, TTL. */
+/**
+ * Gives up a lease, if the caller still has it.
+ * KEYS: 1 the entry.  ARGV: 1 the lease token.  Reply: nil.
+ */
+export const releaseLease = defineScript(
+  'frees',
+  `if redis.call('HGET', KEYS[1], 'lease') ~= ARGV[1] then return end
+redis.call('HDEL', KEYS[1], 'lease', 'leaseUntil')`,
+);
+
+/**
+ * Stores what the loader gave, if the caller still has the lease. A write ends the lease, so a load that it overtook is
+ * refused.
+ * KEYS: 1 the entry.  ARGV: 1 the lease token, 2 the value, 3 its TTL.  Reply: that of `replace`, or nil if refused.
+ */
 export const storeLoaded = defineScript(
   'grows',
   ENTRY,
@@ -77,7 +111,11 @@ export const storeLoaded = defineScript(
   `return redis.call('HGET', key, 'lease') == ARGV[1] and replace(ARGV[2], tonumber(ARGV[3]))`,
 );
 
-/** The caller announces it, since some services lose a message from a script.  ARGV: the channel, the value or '', TTL. */
+/**
+ * Sets or removes the value. It only checks that the write may be announced: the caller publishes the message, since
+ * some services lose one that a script publishes.
+ * KEYS: 1 the entry.  ARGV: 1 the channel, 2 the value or '', 3 its TTL.  Reply: that of `replace`.
+ */
 const WRITE = [
   ENTRY,
   REPLACE,
@@ -89,7 +127,7 @@ return replace(ARGV[2], tonumber(ARGV[3]))`,
 export const set = defineScript('grows', ...WRITE);
 export const invalidate = defineScript('frees', ...WRITE);
 
-/** KEYS: a replica.  Reply: version, value, milliseconds left; or nil if it has no value. */
+/** KEYS: 1 a replica.  Reply: the version, the value and the milliseconds left; or nil if it has no value. */
 export const readReplica = defineScript(
   'reads',
   `local version, value = unpack(redis.call('HMGET', KEYS[1], 'version', 'value'))
@@ -97,23 +135,26 @@ return value and { version, value, redis.call('PTTL', KEYS[1]) }`,
 );
 
 /**
- * A replica never goes back to an older version. With no value it is a marker that refuses late copies.
- * KEYS: a replica.  ARGV: version, value or '', the latest expiry time, the longest TTL.
+ * Fills a replica, or with no value marks it as out of date. It never goes back to an older version, so the mark
+ * refuses a copy that comes late.
+ * KEYS: 1 a replica.  ARGV: 1 the version, 2 the value or '', 3 the latest expiry time, 4 the longest TTL.
+ * Reply: nothing of use.
  */
 export const writeReplica = defineScript(
   'frees',
   ENTRY,
-  `local version, value = unpack(redis.call('HMGET', key, 'version', 'value'))
-local difference = tonumber(ARGV[1]) - tonumber(version or 0)
-if difference < 0 or (difference == 0 and (value or ARGV[2] == '')) then return end
-redis.call('HSET', key, 'version', ARGV[1])
+  `local newVersion, newValue, expiresAt, ttl = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
+local version, value = unpack(redis.call('HMGET', key, 'version', 'value'))
+local ahead = tonumber(newVersion) - tonumber(version or 0)
+if ahead < 0 or (ahead == 0 and (value or newValue == '')) then return end
+redis.call('HSET', key, 'version', newVersion)
 redis.call('HDEL', key, 'value')
-if ARGV[2] == '' then return redis.call('PEXPIRE', key, ${REPLICA_TTL_MS}) end
-redis.call('HSET', key, 'value', ARGV[2])
-redis.call('PEXPIREAT', key, digits(math.min(tonumber(ARGV[3]), now + ARGV[4])))`,
+if newValue == '' then return redis.call('PEXPIRE', key, ${REPLICA_TTL_MS}) end
+redis.call('HSET', key, 'value', newValue)
+redis.call('PEXPIREAT', key, digits(math.min(tonumber(expiresAt), now + ttl)))`,
 );
 
-/** KEYS: an entry or a replica.  Reply: version, PTTL, the size of the value. */
+/** KEYS: 1 an entry or a replica.  Reply: the version, the PTTL, the size of the value. */
 export const inspect = defineScript(
   'reads',
   `return { redis.call('HGET', KEYS[1], 'version'), redis.call('PTTL', KEYS[1]), redis.call('HSTRLEN', KEYS[1], 'value') }`,

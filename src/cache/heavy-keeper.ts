@@ -13,7 +13,9 @@ const DECAY_CHANCE = Float64Array.from({ length: 256 }, (_, count) => DECAY_BASE
 export class HeavyKeeper {
   private readonly fingerprints = new Uint32Array(ROWS * WIDTH);
   private readonly counts = new Uint32Array(ROWS * WIDTH);
+  /** The `size` most frequent ids so far, with their counts. */
   private readonly leaders = new Map<string, number>();
+  /** The lowest count among the leaders when they were last compared. An estimate up to this cannot displace one. */
   private countToLead = 0;
 
   constructor(private readonly size: number) {}
@@ -30,7 +32,8 @@ export class HeavyKeeper {
         else left = this.wearDown(bucket, count, left);
       }
       if (this.fingerprints[bucket] === fingerprint) {
-        estimate = Math.max(estimate, (this.counts[bucket]! += left));
+        this.counts[bucket]! += left;
+        estimate = Math.max(estimate, this.counts[bucket]!);
       }
     }
     this.rank(id, weight, estimate);
@@ -45,10 +48,13 @@ export class HeavyKeeper {
     return top;
   }
 
-  /** Spends as much of `weight` as one decrement takes, and returns the rest. */
+  /** Each unit of `weight` is one try at lowering the bucket's count by one. Gives the weight left after a success. */
   private wearDown(bucket: number, count: number, weight: number): number {
-    const tries = Math.floor(Math.log(1 - Math.random()) / Math.log1p(-(DECAY_CHANCE[count] ?? 0))) + 1;
-    if (!(tries <= weight)) return 0;
+    const chance = DECAY_CHANCE[count] ?? 0;
+    // The number of tries up to the first success is geometric, so it is drawn at once. With no chance it may be NaN.
+    const tries = Math.floor(Math.log(1 - Math.random()) / Math.log1p(-chance)) + 1;
+    const succeeds = tries <= weight;
+    if (!succeeds) return 0;
     this.counts[bucket] = count - 1;
     // The try that empties a bucket also claims it.
     return count === 1 ? weight - tries + 1 : weight - tries;
@@ -57,11 +63,16 @@ export class HeavyKeeper {
   private rank(id: string, weight: number, estimate: number): void {
     const { leaders } = this;
     const known = leaders.get(id);
-    if (known !== undefined) return void leaders.set(id, known + weight);
-    if (leaders.size < this.size) return void leaders.set(id, Math.max(estimate, weight));
-    if (estimate <= this.countToLead) return;
-    const [last, lowest] = [...leaders].reduce((a, b) => (b[1] < a[1] ? b : a));
-    this.countToLead = lowest;
-    if (estimate > lowest && leaders.delete(last)) leaders.set(id, estimate);
+    if (known !== undefined) leaders.set(id, known + weight);
+    else if (leaders.size < this.size) leaders.set(id, Math.max(estimate, weight));
+    else if (estimate > this.countToLead) this.challengeLastLeader(id, estimate);
+  }
+
+  private challengeLastLeader(id: string, estimate: number): void {
+    const [lastId, lowestCount] = [...this.leaders].reduce((a, b) => (b[1] < a[1] ? b : a));
+    this.countToLead = lowestCount;
+    if (estimate <= lowestCount) return;
+    this.leaders.delete(lastId);
+    this.leaders.set(id, estimate);
   }
 }

@@ -14,17 +14,21 @@ import { CacheKeys } from './cache-keys';
 import { Coherence } from './coherence';
 import { Copies } from './copies';
 import { EntryCodec } from './entry-codec';
-import { guardOf } from './guard';
+import type { Tier } from './events';
 import type { LoadBatch } from './load-batch';
-import { deepFreeze, type LocalEntry, LocalTier } from './local-tier';
-import { type HotCacheOptions, type Tier, type Tuning, tuningOf } from './options';
+import { deepFreeze, type LocalEntry, LocalTier, type LocalValue } from './local-tier';
+import { nodeCallerOf } from './node-caller';
+import { type HotCacheOptions, type Tuning, tuningOf } from './options';
 import { Problems } from './problems';
 import { Refresher } from './refresher';
 import { Reporter } from './reporter';
-import { MAX_ROUTES, Routes } from './routes';
-import { SharedTier, type Stored } from './shared-tier';
+import { MAX_ROUTES } from './route-script';
+import { type Report, Routes } from './routes';
+import { SharedTier } from './shared-tier';
 import { type FetchOptions, Source } from './source';
-import { type CacheStats, Telemetry } from './telemetry';
+import type { CacheStats } from './stats';
+import type { Stored } from './stored';
+import { Telemetry } from './telemetry';
 
 export type CacheId = string | number | bigint;
 
@@ -42,12 +46,18 @@ export interface Answer<T> {
   degraded: boolean;
 }
 
-type Obtained<T> = Pick<LocalEntry<T>, 'stored' | 'shared'> & { readonly tier: Tier };
+/** The result of a read that went beyond the local tier. */
+interface Obtained<T> extends LocalValue<T> {
+  readonly tier: Tier;
+}
 
-/** Without `loadMany` each may need a load, and only so many may wait. */
+/** How many reads `getMany` runs at once without `loadMany`. Each may need a load, and only so many loads may wait. */
 const READS_AT_ONCE = 256;
 const DEFAULT_PIN_MS = 3_600_000;
-/** Their order among themselves does not matter. */
+const DEFAULT_SAMPLE_RATE = 0.01;
+/** An entry that is kept fresh lasts for at least this many periods, so that it outlives a reload that fails. */
+const PERIODS_KEPT = 3;
+/** Invalidations of one id keep their order with `set`, but need not wait for each other. */
 const INVALIDATION: Manner = { writes: true, group: 'invalidation' };
 
 function idText(id: unknown): string {
@@ -79,22 +89,21 @@ export class HotCache<T = unknown> {
     name: string,
     private readonly options: HotCacheOptions<T>,
   ) {
-    const tuning = (this.tuning = tuningOf(options));
-    const connection = (this.connection = connectionOf(client));
+    const tuning = tuningOf(options);
+    const connection = connectionOf(client);
+    const nodeCaller = nodeCallerOf(connection);
+    this.tuning = tuning;
+    this.connection = connection;
     this.name = connection.fullKey(name);
-    const guard = guardOf(connection);
     this.codec = new EntryCodec(this.name, options);
     this.keys = new CacheKeys(connection, this.name);
-    this.routes = new Routes(connection, this.keys, guard, tuning);
+    this.routes = new Routes(connection, this.keys, nodeCaller, tuning);
     this.local = new LocalTier(tuning);
-    this.telemetry = new Telemetry(
-      toText(this.name),
-      this.local,
-      options.onEvent,
-      options.sampleRate ?? 0.01,
-    );
-    const problems = (this.problems = new Problems(toText(this.name), options.onProblem, this.telemetry));
-    this.shared = new SharedTier(connection, this.keys, guard, this.routes, tuning, problems);
+    const sampleRate = options.sampleRate ?? DEFAULT_SAMPLE_RATE;
+    this.telemetry = new Telemetry(toText(this.name), this.local, options.onEvent, sampleRate);
+    const problems = new Problems(toText(this.name), options.onProblem, this.telemetry);
+    this.problems = problems;
+    this.shared = new SharedTier(connection, this.keys, nodeCaller, this.routes, tuning, problems);
     this.source = new Source(this.shared, this.codec, tuning, this.telemetry, problems);
     this.copies = new Copies(this.local, this.shared, this.source);
     this.coherence = new Coherence(connection, this.keys.channel, tuning, this.copies, problems);
@@ -103,15 +112,15 @@ export class HotCache<T = unknown> {
 
   /** Null if the loader found nothing. The value is frozen, since other callers may have the same one. */
   get(id: CacheId, options?: GetOptions): Promise<T | null> {
-    const entry =
-      options === undefined
-        ? this.local.entries.get(typeof id === 'number' ? String(id) : (id as string))
-        : undefined;
-    if (entry?.shared === undefined || entry.freshUntil <= performance.now()) {
-      return this.getAnswer(id, options).then(({ value }) => value);
+    // A local hit is by far the most common read, so it returns a promise that is already there, and makes none.
+    if (options === undefined) {
+      const entry = this.local.entries.get(typeof id === 'number' ? String(id) : (id as string));
+      if (entry?.frozen !== undefined && entry.freshUntil > performance.now()) {
+        this.countLocalHit(entry);
+        return entry.frozen;
+      }
     }
-    this.countLocalHit(entry);
-    return entry.shared;
+    return this.getAnswer(id, options).then(({ value }) => value);
   }
 
   /** As `get`, and says where the value came from and whether it is degraded. */
@@ -121,13 +130,11 @@ export class HotCache<T = unknown> {
 
   /** The values in the order of `ids`. With `loadMany`, those that Redis lacks are loaded in one call. */
   async getMany(ids: readonly CacheId[], options: GetOptions = {}): Promise<(T | null)[]> {
-    const texts = list('ids', ids).map((id) => this.usable(id));
-    const [distinct, batch] = [[...new Set(texts)], this.options.loadMany && this.source.newBatch()];
-    const answers = await fanOutOver(
-      distinct,
-      (id) => this.answer(id, options, batch),
-      batch ? distinct.length : READS_AT_ONCE,
-    );
+    const texts = list('ids', ids).map((id) => this.checkedId(id));
+    const distinct = [...new Set(texts)];
+    const batch = this.options.loadMany ? this.source.newBatch() : undefined;
+    const atOnce = batch ? distinct.length : READS_AT_ONCE;
+    const answers = await fanOutOver(distinct, (id) => this.answer(id, options, batch), atOnce);
     const values = new Map(distinct.map((id, at) => [id, answers[at]!.value]));
     return texts.map((id) => values.get(id) as T | null);
   }
@@ -141,10 +148,9 @@ export class HotCache<T = unknown> {
         `undefined cannot be stored. Use null for "not found", or invalidate().`,
       );
     }
-    const [text, ttlMs] = [
-      this.usable(id),
-      wholeNumber('ttlMs', options.ttlMs ?? this.tuning.ttlMs, 1, 1e12),
-    ];
+    const text = this.checkedId(id);
+    const ttlMs = wholeNumber('ttlMs', options.ttlMs ?? this.tuning.ttlMs, 1, 1e12);
+    // Encoding starts before the call's turn comes, since the caller may change the value meanwhile.
     const encoded = observed(this.codec.encode(text, value));
     await inTurn(this.connection, this.keys.entry(text).key, WRITE, async () => {
       const stored = await encoded;
@@ -154,7 +160,7 @@ export class HotCache<T = unknown> {
 
   /** Removes a value from every tier of every process. Rejects if Redis was not reached. */
   async invalidate(id: CacheId): Promise<void> {
-    const text = this.usable(id);
+    const text = this.checkedId(id);
     await inTurn(this.connection, this.keys.entry(text).key, INVALIDATION, () =>
       this.write(text, undefined, 0),
     );
@@ -162,8 +168,9 @@ export class HotCache<T = unknown> {
 
   /** Reloads an id every `everyMs`, in the background. Resolves, once it is loaded, to a function that ends this. */
   async keepFresh(cacheId: CacheId, everyMs: number): Promise<() => void> {
-    const id = this.usable(cacheId);
-    const ttlMs = Math.max(this.tuning.ttlMs, 3 * wholeNumber('everyMs', everyMs, 10, 1e11));
+    const id = this.checkedId(cacheId);
+    wholeNumber('everyMs', everyMs, 10, 1e11);
+    const ttlMs = Math.max(this.tuning.ttlMs, PERIODS_KEPT * everyMs);
     const refresher = new Refresher(
       (fetchOptions) => this.obtain(id, fetchOptions),
       everyMs,
@@ -185,7 +192,7 @@ export class HotCache<T = unknown> {
 
   /** Gives an id its replicas now, ahead of a sale. Default: for an hour. */
   async pin(cacheId: CacheId, forMs = DEFAULT_PIN_MS): Promise<void> {
-    const id = this.usable(cacheId);
+    const id = this.checkedId(cacheId);
     await this.exchangeNow([id, wholeNumber('forMs', forMs, 1, 1e11)]);
     if (!this.routes.all.has(id)) {
       throw new KeyshardError(
@@ -196,14 +203,14 @@ export class HotCache<T = unknown> {
   }
 
   async unpin(id: CacheId): Promise<void> {
-    await this.exchangeNow([this.usable(id), 0]);
+    await this.exchangeNow([this.checkedId(id), 0]);
   }
 
+  /** Compares every replica with its entry. */
   async audit(): Promise<Audit> {
     await this.exchangeNow();
-    return explained(this.name, 'read', () =>
-      audit(this.connection, this.keys, guardOf(this.connection), this.routes),
-    );
+    const { topology } = nodeCallerOf(this.connection);
+    return explained(this.name, 'read', () => audit(this.connection, this.keys, topology, this.routes));
   }
 
   stats(): CacheStats {
@@ -223,7 +230,9 @@ export class HotCache<T = unknown> {
 
   private async answer(cacheId: CacheId, options: GetOptions, batch?: LoadBatch): Promise<Answer<T>> {
     onlyKnownOptions('get', options, ['fresh', 'stickTo']);
-    const [id, startedAt, { fresh = false }] = [this.usable(cacheId), performance.now(), options];
+    const id = this.checkedId(cacheId);
+    const startedAt = performance.now();
+    const { fresh = false } = options;
     const entry = fresh ? undefined : this.local.entries.get(id);
     if (entry && entry.freshUntil > startedAt) {
       this.countLocalHit(entry);
@@ -235,17 +244,18 @@ export class HotCache<T = unknown> {
       skipsReplicas: fresh,
       stickTo: options.stickTo === undefined ? undefined : idText(options.stickTo),
     };
-    // Joining a read that began earlier is a form of local caching.
+    // A read that began earlier may give an older value, so it is shared only where a local copy would be allowed.
     const mayJoin = !fresh && this.tuning.localTtlMs > 0;
     let answer: Answer<T> | undefined;
     try {
-      const obtained = await (mayJoin
-        ? this.coherence.join(id, () => this.obtain(id, fetchOptions))
-        : this.obtain(id, fetchOptions));
-      return (answer = { value: await this.valueOf(id, obtained), tier: obtained.tier, degraded: false });
+      const obtain = (): Promise<Obtained<T>> => this.obtain(id, fetchOptions);
+      const obtained = await (mayJoin ? this.coherence.join(id, obtain) : obtain());
+      answer = { value: await this.valueOf(id, obtained), tier: obtained.tier, degraded: false };
+      return answer;
     } catch (error) {
       if (fresh || !hasCode(error, 'LOAD_FAILED', 'OVERLOADED', 'RATE_LIMITED')) throw error;
-      return (answer = await this.degrade(id, error));
+      answer = await this.degrade(id, error);
+      return answer;
     } finally {
       const durationMs = performance.now() - startedAt;
       this.telemetry.countReads(id, answer?.tier ?? 'failures', 1);
@@ -254,20 +264,26 @@ export class HotCache<T = unknown> {
     }
   }
 
-  private usable(id: unknown): string {
+  /** Checks that the cache is open and the id valid, and gives the id as text. */
+  private checkedId(id: unknown): string {
     if (this.isClosed) throw invalidArgument(`The cache ${quoted(this.name)} has been closed.`);
-    // As Redis stores it, so that a message names the same id.
+    // Through UTF-8 and back, so that it equals the id in an announcement even if it has a lone surrogate.
     return toText(toBytes(idText(id)));
   }
 
+  /** Hits are counted on the entry, which is cheap, and the telemetry collects them later. */
   private countLocalHit(entry: LocalEntry<T>): void {
-    if (entry.hits++ === 0) {
-      if (this.local.entriesHit.push(entry) > this.tuning.maxLocalEntries) this.telemetry.collectLocalHits();
+    entry.hits++;
+    if (entry.hits === 1) {
+      const { entriesHit } = this.local;
+      entriesHit.push(entry);
+      if (entriesHit.length > this.tuning.maxLocalEntries) this.telemetry.collectLocalHits();
       this.reporter.wake();
     }
     this.telemetry.sample(entry.id, 'local', 0);
   }
 
+  /** Reads an id from Redis or the loader, and keeps a local copy unless a write has overtaken the read. */
   private obtain(id: string, fetchOptions: FetchOptions): Promise<Obtained<T>> {
     const giveUpAt = performance.now() + this.tuning.timeoutMs;
     this.reporter.countRedisRead(id);
@@ -280,14 +296,16 @@ export class HotCache<T = unknown> {
         return this.codec.decode(id, fetched.stored);
       });
       const { stored, tier, until, mayKeep } = fetched;
-      const shared = deepFreeze(value) ? Promise.resolve(value) : undefined;
+      const frozen = deepFreeze(value) ? Promise.resolve(value) : undefined;
       if (!read.isOvertaken && mayKeep !== 'no' && !this.isClosed) {
-        this.local.put(id, stored, shared, until, mayKeep === 'blindly' || this.coherence.isLive);
+        const isFresh = mayKeep === 'blindly' || this.coherence.isLive;
+        this.local.put(id, { stored, frozen }, { entryUntil: until, isFresh });
       }
-      return { stored, tier, shared };
+      return { stored, tier, frozen };
     });
   }
 
+  /** With no `stored`, it removes the value. */
   private async write(id: string, stored: Stored | undefined, ttlMs: number): Promise<void> {
     try {
       await this.shared.write(id, stored, ttlMs);
@@ -304,28 +322,25 @@ export class HotCache<T = unknown> {
     }
   }
 
-  private exchangeNow(pin?: [string, number]): Promise<void> {
+  /** Fetches the routes, after making or ending the `pin` if one is given. */
+  private exchangeNow(pin?: Report['pin']): Promise<void> {
     return explained(this.name, 'read', () =>
       this.routes.exchangeNow({ reads: [], usage: this.shared.takeUsage(), pin }),
     );
   }
 
+  /** Answers a read that has failed with the last good value, or else the fallback. With neither, the failure stands. */
   private async degrade(id: string, failure: unknown): Promise<Answer<T>> {
     const lastGood = this.local.lastGood(id);
     if (lastGood) return { value: await this.valueOf(id, lastGood), tier: 'stale', degraded: true };
     const snapshot = await this.options.fallback?.(id);
     if (snapshot === undefined) throw failure;
-    return {
-      value: await this.codec.decode(id, await this.codec.encode(id, snapshot)),
-      tier: 'fallback',
-      degraded: true,
-    };
+    // Through the codec, so that it has the form that a stored value would have.
+    const stored = await this.codec.encode(id, snapshot);
+    return { value: await this.codec.decode(id, stored), tier: 'fallback', degraded: true };
   }
 
-  private valueOf(
-    id: string,
-    { stored, shared }: Pick<LocalEntry<T>, 'stored' | 'shared'>,
-  ): Promise<T | null> {
-    return shared ?? this.codec.decode(id, stored);
+  private valueOf(id: string, { stored, frozen }: LocalValue<T>): Promise<T | null> {
+    return frozen ?? this.codec.decode(id, stored);
   }
 }

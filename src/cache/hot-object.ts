@@ -26,19 +26,17 @@ export class HotObject<T extends object, Hot extends Field<T>, Parts extends Par
     this.partition = partition;
     onlyKnownOptions('staleMs', staleMs, partition.parts);
     for (const [part, ttlMs] of Object.entries(staleMs)) {
-      if (wholeNumber(`staleMs.${part}`, ttlMs, 0) === 0) continue;
+      wholeNumber(`staleMs.${part}`, ttlMs, 0);
+      if (ttlMs === 0) continue;
+      const load = (id: string): Promise<object | null> => objects.getRawPart(id, part);
       this.caches.set(
         part,
-        new HotCache<object>(client, `${toText(prefix)}:${part}`, {
-          ...tuning,
-          ttlMs,
-          load: (id) => objects.getRawPart(id, part),
-        }),
+        new HotCache<object>(client, `${toText(prefix)}:${part}`, { ...tuning, ttlMs, load }),
       );
     }
   }
 
-  /** Parts of different ages may be put together. */
+  /** The whole object. Each part lags by itself, so they may be of different ages. */
   async get(id: Id): Promise<T | null> {
     const parts = await Promise.all(this.partition.parts.map((part) => this.read<object>(id, part)));
     return parts.includes(null) ? null : this.objects.assemble(id, parts as object[]);
@@ -83,20 +81,22 @@ export class HotObject<T extends object, Hot extends Field<T>, Parts extends Par
   }
 
   private read<Part>(id: Id, part: string): Promise<Part | null> {
-    return (this.caches.get(part)?.get(id) ?? this.objects.getRawPart(id, part)) as Promise<Part | null>;
+    const cache = this.caches.get(part);
+    return (cache ? cache.get(id) : this.objects.getRawPart(id, part)) as Promise<Part | null>;
   }
 
+  /** Follows a write with its invalidation, and keeps track of both for `close`. No `fields` means all of them. */
   private writing<Result>(id: Id, write: Promise<Result>, fields?: string[]): Promise<Result> {
-    const whole = this.announcing(id, write, fields).finally(() => this.writes.delete(whole));
+    const whole = this.thenInvalidate(id, write, fields).finally(() => this.writes.delete(whole));
     this.writes.add(whole);
     return whole;
   }
 
-  private async announcing<Result>(id: Id, write: Promise<Result>, fields?: string[]): Promise<Result> {
-    const touched = [...this.caches].filter(
-      ([part]) => fields?.some((field) => this.partition.partOf(field) === part) ?? true,
-    );
-    // A failure here must not pass for a failed write, or an increment would be repeated. `staleMs` still holds.
+  private async thenInvalidate<Result>(id: Id, write: Promise<Result>, fields?: string[]): Promise<Result> {
+    const partsWritten = fields?.map((field) => this.partition.partOf(field)) ?? this.partition.parts;
+    const touched = [...this.caches].filter(([part]) => partsWritten.includes(part));
+    // Failures are ignored: one that passed for a failed write could get an increment repeated. The copies that are
+    // missed still expire within `staleMs`.
     const invalidate = (): Promise<unknown> =>
       Promise.allSettled(touched.map(([, cache]) => cache.invalidate(id)));
     try {

@@ -1,13 +1,17 @@
-/** Shares `start`'s work among callers with the same key, for as long as it is the one in `running`. */
+/**
+ * Gives the work that is `running` for a key, or starts it. The work leaves the map when it ends. Deleting it from the
+ * map earlier makes later callers start afresh.
+ */
 export function joined<Key, Result>(
   running: Map<Key, Promise<Result>>,
   key: Key,
   start: () => Promise<Result>,
 ): Promise<Result> {
-  let work = running.get(key);
-  if (!work) {
-    work = start().finally(() => running.get(key) === work && running.delete(key));
-    running.set(key, work);
-  }
+  const underWay = running.get(key);
+  if (underWay) return underWay;
+  const work = start().finally(() => {
+    if (running.get(key) === work) running.delete(key);
+  });
+  running.set(key, work);
   return work;
 }

@@ -1,34 +1,49 @@
-import type { Stored } from './shared-tier';
+import type { Stored } from './stored';
 
-/** Gathers the ids that one `getMany` has to load, until Redis has answered for all of them. */
+/** A call of `loadMany` that has not begun, and to which ids may still be added. */
+interface PendingLoad {
+  readonly ids: string[];
+  readonly start: () => void;
+  readonly loaded: Promise<Map<string, Stored | Error>>;
+}
+
+/** Gathers the ids that one `getMany` has to load, and loads them together once Redis has answered all its reads. */
 export class LoadBatch {
   private reading = 0;
-  private next: { ids: string[]; start(): void; loaded: Promise<Map<string, Stored | Error>> } | undefined;
+  private next: PendingLoad | undefined;
 
   constructor(private readonly loadMany: (ids: string[]) => Promise<Map<string, Stored | Error>>) {}
 
+  /** Puts off the load until `read` has ended, since it may add an id. */
   async whileReading<Result>(read: Promise<Result>): Promise<Result> {
     this.reading++;
     try {
       return await read;
     } finally {
-      if (--this.reading === 0) this.startSoon();
+      this.reading--;
+      if (this.reading === 0) this.startSoon();
     }
   }
 
   async load(id: string): Promise<Stored | Error> {
     if (!this.next) {
-      const ids: string[] = [];
-      let start = (): void => undefined;
-      const loaded = new Promise<void>((resolve) => (start = resolve)).then(() => this.loadMany(ids));
-      this.next = { ids, start, loaded };
+      this.next = this.pendingLoad();
       this.startSoon();
     }
     this.next.ids.push(id);
     return (await this.next.loaded).get(id)!;
   }
 
-  /** After a turn of the event loop, in which the last answers reach `load`. */
+  private pendingLoad(): PendingLoad {
+    const ids: string[] = [];
+    let start = (): void => undefined;
+    const started = new Promise<void>((resolve) => {
+      start = resolve;
+    });
+    return { ids, start, loaded: started.then(() => this.loadMany(ids)) };
+  }
+
+  /** It waits for an immediate, by which time the reads that have just ended have added their ids. */
   private startSoon(): void {
     setImmediate(() => {
       if (this.reading > 0) return;

@@ -1,16 +1,21 @@
 import { LRUCache } from 'lru-cache';
 import { jittered, type Tuning } from './options';
-import type { Stored } from './shared-tier';
+import type { Stored } from './stored';
 
-export interface LocalEntry<T> {
-  readonly id: string;
+export interface LocalValue<T> {
   readonly stored: Stored;
-  /** The decoded value, frozen, for all readers. Undefined if it cannot be frozen, and each must decode its own. */
-  readonly shared: Promise<T | null> | undefined;
-  /** These two are on the clock of performance.now(). */
+  /** The decoded value, which all readers share. Undefined if it cannot be frozen, and each must decode its own. */
+  readonly frozen: Promise<T | null> | undefined;
+}
+
+/** Its times are on the clock of performance.now(). */
+export interface LocalEntry<T> extends LocalValue<T> {
+  readonly id: string;
+  /** Until then it answers reads. */
   freshUntil: number;
+  /** Until then it may stand in for a read that fails. */
   readonly staleUntil: number;
-  /** Not counted yet. */
+  /** The hits that the telemetry has yet to collect. */
   hits: number;
 }
 
@@ -25,7 +30,7 @@ export function deepFreeze(value: unknown): boolean {
 /** This process's copies. An entry outstays its freshness only to stand in for a read that fails. */
 export class LocalTier<T> {
   readonly entries: LRUCache<string, LocalEntry<T>>;
-  /** Those with hits that are not counted yet. */
+  /** The entries with hits that the telemetry has yet to collect. */
   readonly entriesHit: LocalEntry<T>[] = [];
 
   constructor(private readonly tuning: Tuning) {
@@ -38,22 +43,21 @@ export class LocalTier<T> {
     });
   }
 
-  /** `isFresh` false keeps it only as the last good value. */
+  /** `entryUntil` is when the entry in Redis ends. A copy that is not fresh is kept only as the last good value. */
   put(
     id: string,
-    stored: Stored,
-    shared: LocalEntry<T>['shared'],
-    entryUntil: number,
-    isFresh: boolean,
+    { stored, frozen }: LocalValue<T>,
+    { entryUntil, isFresh }: { entryUntil: number; isFresh: boolean },
   ): void {
     const { localTtlMs, staleIfErrorMs } = this.tuning;
-    if (staleIfErrorMs === 0 && !(isFresh && localTtlMs > 0)) return;
+    const answersReads = isFresh && localTtlMs > 0;
+    if (!answersReads && staleIfErrorMs === 0) return;
     const now = performance.now();
     const freshUntil = isFresh ? Math.min(entryUntil, now + jittered(localTtlMs)) : 0;
     this.entries.set(id, {
       id,
       stored,
-      shared,
+      frozen,
       freshUntil,
       staleUntil: Math.max(now, freshUntil) + staleIfErrorMs,
       hits: 0,
@@ -62,9 +66,8 @@ export class LocalTier<T> {
 
   lastGood(id: string): LocalEntry<T> | undefined {
     const entry = this.entries.peek(id);
-    return entry && this.tuning.staleIfErrorMs > 0 && performance.now() < entry.staleUntil
-      ? entry
-      : undefined;
+    if (!entry || this.tuning.staleIfErrorMs === 0) return undefined;
+    return performance.now() < entry.staleUntil ? entry : undefined;
   }
 
   forget(id: string): void {

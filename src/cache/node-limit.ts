@@ -2,9 +2,13 @@ import { KeyshardError } from '../errors';
 import type { Connection } from '../redis/connection';
 import { defineScript, NOW_MS } from '../redis/script';
 import type { CacheKeys } from './cache-keys';
-import type { Guard } from './guard';
+import type { NodeCaller } from './node-caller';
 
-/** KEYS: the node's count.  ARGV: the limit, how many are wanted.  Reply: how many are granted, and for how long. */
+/**
+ * Takes a block of reads from what is left of a node's limit in this second.
+ * KEYS: 1 the node's count.  ARGV: 1 the limit, 2 how many reads are wanted.
+ * Reply: how many are granted, and for how many milliseconds.
+ */
 const grant = defineScript(
   'frees',
   NOW_MS,
@@ -18,11 +22,15 @@ redis.call('PEXPIRE', KEYS[1], 2000)
 return { granted, 1000 - now % 1000 }`,
 );
 
+/** This process's share of one node's limit, for one second. */
 interface Allowance {
-  tokens: number;
+  /** The reads that it may still send. */
+  left: number;
+  /** The end of the second, on the clock of performance.now(). */
   until: number;
-  /** How many this process has had in this second. */
+  /** All that it has been granted in this second. */
   granted: number;
+  /** The node has no more to grant in this second. */
   isExhausted: boolean;
   asking?: Promise<void>;
 }
@@ -34,49 +42,55 @@ export class NodeLimit {
   constructor(
     private readonly connection: Connection,
     private readonly keys: CacheKeys,
-    private readonly guard: Guard,
+    private readonly nodeCaller: NodeCaller,
     private readonly perSecond: number,
   ) {}
 
+  /** Counts one read from the owner of `slot`, or rejects with RATE_LIMITED. */
   async take(slot: number, waitMs: number): Promise<void> {
-    const node = this.guard.topology.ownerOf(slot) ?? { address: 'the server', slot: 0 };
-    const allowance = this.allowances.get(node.address) ?? {
-      tokens: 0,
-      until: 0,
-      granted: 0,
-      isExhausted: false,
-    };
-    this.allowances.set(node.address, allowance);
+    const node = this.nodeCaller.topology.ownerOf(slot) ?? { address: 'the server', slot: 0 };
+    const allowance = this.allowanceAt(node.address);
     for (;;) {
       if (performance.now() >= allowance.until) {
-        Object.assign(allowance, { tokens: 0, granted: 0, isExhausted: false });
+        allowance.left = 0;
+        allowance.granted = 0;
+        allowance.isExhausted = false;
       }
-      if (allowance.tokens > 0) return void allowance.tokens--;
+      if (allowance.left > 0) {
+        allowance.left--;
+        return;
+      }
       if (allowance.isExhausted) {
         throw new KeyshardError(
           'RATE_LIMITED',
           `${node.address} has had its ${this.perSecond} reads this second. Raise nodeLimit, or localTtlMs.`,
         );
       }
-      await (allowance.asking ??= this.ask(node.slot, allowance, waitMs).finally(
-        () => (allowance.asking = undefined),
-      ));
+      allowance.asking ??= this.ask(node.slot, allowance, waitMs).finally(() => {
+        allowance.asking = undefined;
+      });
+      await allowance.asking;
     }
+  }
+
+  private allowanceAt(address: string): Allowance {
+    const allowance = this.allowances.get(address) ?? { left: 0, until: 0, granted: 0, isExhausted: false };
+    this.allowances.set(address, allowance);
+    return allowance;
   }
 
   /** Blocks start small and double, so that a quiet process does not sit on what a busy one needs. */
   private async ask(slot: number, allowance: Allowance, waitMs: number): Promise<void> {
-    const wanted = Math.ceil(
-      Math.min(Math.max(allowance.granted, this.perSecond / 100, 2), this.perSecond / 10),
-    );
+    const smallestBlock = Math.max(this.perSecond / 100, 2);
+    const largestBlock = this.perSecond / 10;
+    const wanted = Math.ceil(Math.min(Math.max(allowance.granted, smallestBlock), largestBlock));
     const send = (): Promise<number[]> =>
       this.connection.runOnce(grant, slot, [this.keys.limit(slot)], [this.perSecond, wanted]);
-    const [granted, forMs] = (await this.guard.call(slot, waitMs, send)).map(Number) as [number, number];
-    Object.assign(allowance, {
-      tokens: granted,
-      until: performance.now() + forMs,
-      granted: allowance.granted + granted,
-      isExhausted: granted < wanted,
-    });
+    const reply = await this.nodeCaller.call(slot, waitMs, send);
+    const [granted, forMs] = reply.map(Number) as [number, number];
+    allowance.left = granted;
+    allowance.until = performance.now() + forMs;
+    allowance.granted += granted;
+    allowance.isExhausted = granted < wanted;
   }
 }

@@ -1,16 +1,6 @@
 import { invalidArgument, onlyKnownOptions, wholeNumber } from '../arguments';
 import type { Codec } from '../structures/codecs';
-import type { CacheProblem } from './problems';
-
-export type Tier = 'local' | 'replica' | 'primary' | 'loader' | 'stale' | 'fallback';
-
-export interface ReadEvent {
-  /** Such as `product:*`. */
-  template: string;
-  id: string;
-  tier: Tier;
-  durationMs: number;
-}
+import type { CacheProblem, ReadEvent } from './events';
 
 type Loaded<T> = T | null | undefined;
 type LoadedMany<T> = ReadonlyMap<string | number | bigint, Loaded<T>>;
@@ -63,7 +53,7 @@ export interface HotCacheOptions<T> extends Partial<Tuning> {
 
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
-const RANGES: Record<keyof Tuning, [fallback: number, min: number, max?: number]> = {
+const RANGES: Record<keyof Tuning, [byDefault: number, min: number, max?: number]> = {
   ttlMs: [300_000, 1, 1e12],
   localTtlMs: [3000, 0, LONGEST_TIMER_MS],
   notFoundTtlMs: [5000, 1, 1e12],
@@ -80,6 +70,7 @@ const RANGES: Record<keyof Tuning, [fallback: number, min: number, max?: number]
   staleIfErrorMs: [0, 0],
 };
 
+/** Checks the options, and fills in the defaults of the numbers. */
 export function tuningOf<T>(options: HotCacheOptions<T>): Tuning {
   onlyKnownOptions('HotCache', options, [
     'load',
@@ -92,12 +83,8 @@ export function tuningOf<T>(options: HotCacheOptions<T>): Tuning {
     ...Object.keys(RANGES),
   ]);
   const { load, loadMany, fallback, onEvent, onProblem, sampleRate = 1 } = options;
-  if (
-    !(load ?? loadMany) ||
-    [load, loadMany, fallback, onEvent, onProblem].some(
-      (given) => given !== undefined && typeof given !== 'function',
-    )
-  ) {
+  const callbacks = [load, loadMany, fallback, onEvent, onProblem].filter((given) => given !== undefined);
+  if (!(load ?? loadMany) || callbacks.some((given) => typeof given !== 'function')) {
     throw invalidArgument(
       'load or loadMany is required, and they, fallback, onEvent and onProblem must be functions.',
     );
@@ -112,7 +99,7 @@ export function tuningOf<T>(options: HotCacheOptions<T>): Tuning {
   return Object.fromEntries(entries) as Tuning;
 }
 
-/** Only ever shorter, so that a TTL is also a bound on staleness. */
+/** Up to a tenth less than `ms`, so that entries do not expire together. Never more, since a TTL bounds staleness. */
 export function jittered(ms: number): number {
   return Math.ceil(ms * (1 - Math.random() / 10));
 }

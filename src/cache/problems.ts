@@ -1,24 +1,14 @@
 import { messageOf } from '../errors';
 import { isTransient } from '../redis/failures';
 import { neutralize } from '../redis/quoting';
+import { type BreakerState, type CacheProblem, tell } from './events';
 import type { Telemetry } from './telemetry';
-
-export type CacheProblem = { cache: string } & (
-  | { kind: 'error'; error: unknown; /** Waiting will not cure it. */ isPermanent: boolean }
-  | { kind: 'breaker'; node: string; state: 'open' | 'closed' }
-);
 
 const MAX_CAUSES = 20;
 
-/** A listener's failure, thrown or rejected, must not fail a read or end the process. */
-export function tell<Event>(listener: (event: Event) => unknown, event: Event): void {
-  new Promise((resolve) => resolve(listener(event))).catch((error: unknown) =>
-    process.emitWarning(messageOf(error)),
-  );
-}
-
-/** Says what goes wrong between one cache and Redis, which its reads hide. */
+/** Reports the failures between one cache and Redis. Reads go on without Redis, so these would pass unseen. */
 export class Problems {
+  /** What has been warned of, so that each cause gives one warning. */
   private readonly causes = new Set<string>();
   private readonly openNodes = new Set<string>();
 
@@ -28,15 +18,19 @@ export class Problems {
     private readonly telemetry: Telemetry,
   ) {}
 
-  /** A failure that no caller is told of has a `consequence`, which a warning names. */
+  /** Give a `consequence` if no caller gets the error. Without a listener, a permanent one then becomes a warning. */
   onError(error: unknown, consequence?: string): void {
     const { cache, listener, causes } = this;
     const isPermanent = !isTransient(error);
     this.telemetry.count('redisErrors');
-    if (listener) return tell(listener, { cache, kind: 'error', error, isPermanent });
+    if (listener) {
+      tell(listener, { cache, kind: 'error', error, isPermanent });
+      return;
+    }
     if (!isPermanent || consequence === undefined) return;
-    // Its first word, since the rest may name a key or a script.
-    const cause = `${consequence} ${messageOf(error).split(' ', 1)[0]}`;
+    // Errors are told apart by their first word, since the rest may name a key or a script.
+    const firstWord = messageOf(error).split(' ', 1)[0];
+    const cause = `${consequence} ${firstWord}`;
     if (causes.has(cause) || causes.size === MAX_CAUSES) return;
     causes.add(cause);
     process.emitWarning(`The HotCache ${neutralize(cache)} ${consequence}: ${neutralize(messageOf(error))}`, {
@@ -44,11 +38,13 @@ export class Problems {
     });
   }
 
-  /** Caches of one client share their breakers, and each tells of the changes that it meets. */
-  readonly onBreaker = (node: string, state: 'open' | 'closed'): void => {
+  /** Hears a breaker's state after each call, and tells the listener if it differs from what this cache last saw. */
+  readonly onBreaker = (node: string, state: BreakerState): void => {
     const { listener, openNodes } = this;
-    if (!listener || openNodes.has(node) === (state === 'open')) return;
-    if (!openNodes.delete(node)) openNodes.add(node);
+    const lastState = openNodes.has(node) ? 'open' : 'closed';
+    if (!listener || state === lastState) return;
+    if (state === 'open') openNodes.add(node);
+    else openNodes.delete(node);
     tell(listener, { cache: this.cache, kind: 'breaker', node, state });
   };
 }

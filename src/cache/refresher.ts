@@ -1,8 +1,8 @@
-import type { Tier } from './options';
-import type { Stored } from './shared-tier';
+import type { Tier } from './events';
 import type { FetchOptions } from './source';
+import type { Stored } from './stored';
 
-const FALLBACK_POLL_MS = 1000;
+const POLL_WITHOUT_LOCAL_TIER_MS = 1000;
 
 /** Keeps one id loaded in the background, so that no read of it waits. */
 export class Refresher {
@@ -20,18 +20,16 @@ export class Refresher {
     localTtlMs: number,
   ) {
     // Often enough that the local copy is replaced well before it runs out.
-    this.timer = setInterval(
-      () => this.tick(),
-      Math.min(everyMs / 2, localTtlMs / 3 || FALLBACK_POLL_MS),
-    ).unref();
+    const copyEveryMs = localTtlMs > 0 ? localTtlMs / 3 : POLL_WITHOUT_LOCAL_TIER_MS;
+    this.timer = setInterval(() => this.tick(), Math.min(everyMs / 2, copyEveryMs)).unref();
   }
 
-  /** Reloads the entry if it is due, in one process of the fleet. Readers keep the old value meanwhile. */
+  /** Reloads the entry if it is due. Only one of all the processes does so, and readers get the old value meanwhile. */
   renew(): Promise<unknown> {
     this.isRenewing = true;
-    return this.fetch({ maxAgeMs: this.everyMs, skipsReplicas: true }).finally(
-      () => (this.isRenewing = false),
-    );
+    return this.fetch({ maxAgeMs: this.everyMs, skipsReplicas: true }).finally(() => {
+      this.isRenewing = false;
+    });
   }
 
   onWrite(): void {
@@ -39,26 +37,29 @@ export class Refresher {
     this.tick();
   }
 
-  /** Failures are counted in the stats, and the next tick tries again. */
-  private tick(): void {
-    if (!this.isRenewing) return void this.renew().catch(() => undefined);
-    if (this.isCopying || !this.hasLoaded) return;
-    // A slow reload must not let the local copy lapse.
-    this.isCopying = true;
-    void this.fetch({})
-      .catch(() => undefined)
-      .finally(() => (this.isCopying = false));
-  }
-
   stop(): void {
     clearInterval(this.timer);
     this.stopping.abort();
   }
 
+  /** Failures are counted in the stats, and the next tick tries again. */
+  private tick(): void {
+    if (!this.isRenewing) this.renew().catch(() => undefined);
+    else if (this.hasLoaded && !this.isCopying) this.copy().catch(() => undefined);
+  }
+
+  /** Reads the old value again, so that the local copy does not lapse during a slow reload. */
+  private copy(): Promise<void> {
+    this.isCopying = true;
+    return this.fetch({}).finally(() => {
+      this.isCopying = false;
+    });
+  }
+
   /** While Redis is away, the last value stands in until a reload is due. */
   private async fetch(fetchOptions: FetchOptions): Promise<void> {
-    const standIn =
-      this.last && performance.now() - this.last.at < this.everyMs ? this.last.stored : undefined;
+    const { last } = this;
+    const standIn = last && performance.now() - last.at < this.everyMs ? last.stored : undefined;
     const { stored, tier } = await this.obtain({
       ...fetchOptions,
       ttlMs: this.ttlMs,

@@ -8,7 +8,10 @@ const TICK_MS = 250;
 /** A process with no reads to report still wants the routes, but less often. */
 const QUIET_EXCHANGE_MS = 1000;
 
-/** Tells the fleet what this process reads from Redis, and brings back the routes. It runs only after use. */
+/**
+ * A cache's periodic work: it reports this process's reads to Redis, brings back the routes, updates the telemetry and
+ * checks the subscription. A tick follows use, so an idle cache has no timer.
+ */
 export class Reporter {
   private sketch: HeavyKeeper | undefined;
   private timer: NodeJS.Timeout | undefined;
@@ -23,7 +26,8 @@ export class Reporter {
   ) {}
 
   countRedisRead(id: string): void {
-    (this.sketch ??= new HeavyKeeper(TRACKED_KEYS)).add(id);
+    this.sketch ??= new HeavyKeeper(TRACKED_KEYS);
+    this.sketch.add(id);
     this.wake();
   }
 
@@ -37,20 +41,19 @@ export class Reporter {
 
   private tick(): void {
     this.timer = undefined;
-    this.telemetry.settle();
+    this.telemetry.update();
     this.coherence.check();
     const reads = this.sketch?.take() ?? [];
-    if (
-      this.isExchanging ||
-      (reads.length === 0 && performance.now() - this.exchangedAt < QUIET_EXCHANGE_MS)
-    ) {
-      return;
-    }
-    [this.isExchanging, this.exchangedAt] = [true, performance.now()];
+    const isDue = reads.length > 0 || performance.now() - this.exchangedAt >= QUIET_EXCHANGE_MS;
+    if (this.isExchanging || !isDue) return;
+    this.isExchanging = true;
+    this.exchangedAt = performance.now();
     // Reads do not depend on this, and meet any failure themselves.
     void this.routes
       .exchange({ reads, usage: this.shared.takeUsage() })
       .catch(() => undefined)
-      .finally(() => (this.isExchanging = false));
+      .finally(() => {
+        this.isExchanging = false;
+      });
   }
 }

@@ -3,18 +3,18 @@ import { hashField } from '../layout/routing';
 import { type Bytes, NO_BYTES, toBytes } from '../redis/bytes';
 import type { Arg } from '../redis/command';
 import type { Connection } from '../redis/connection';
+import { allEnded } from '../redis/fan-out';
 import type { Script } from '../redis/script';
 import type { CacheKeys, Place } from './cache-keys';
 import * as scripts from './entry-scripts';
-import type { Guard } from './guard';
+import type { NodeCaller } from './node-caller';
 import { NodeLimit } from './node-limit';
 import type { Tuning } from './options';
 import type { Problems } from './problems';
 import type { Report, Routes } from './routes';
+import type { Stored } from './stored';
 
-/** '=' and the encoded value, or '-' for "not found". */
-export type Stored = Bytes;
-
+/** A value that has been read or loaded. */
 export interface Copy {
   readonly stored: Stored;
   readonly tier: 'replica' | 'primary' | 'loader' | 'stale';
@@ -23,21 +23,51 @@ export interface Copy {
 }
 
 export interface ReadRequest {
+  /** Names the caller's lease, should it get one. */
   readonly token: Bytes;
+  /** On the clock of performance.now(). */
   readonly giveUpAt: number;
   readonly skipsReplicas?: boolean;
   readonly stickTo?: string;
+  /** An older value counts as missing. */
   readonly maxAgeMs?: number;
 }
 
+// The replies of the scripts.
 type Written = [version: Bytes, expiresAt: number, replicaSlots: Bytes[], isNew: number | null];
+type ReplicaRead = [version: Bytes, stored: Stored, leftMs: number] | null;
+type PrimaryRead =
+  | [kind: 'lease', token: Bytes]
+  | [kind: 'hit', version: Bytes, stored: Stored, leftMs: number, replicaExpiresAt: number];
 
+interface RunOptions<Reply> {
+  readonly waitMs?: number;
+  /** Gets a reply that comes after the call has been given up on. */
+  readonly ifLate?: (reply: Reply) => unknown;
+}
+
+interface ReplicaUsage {
+  readonly id: string;
+  readonly slot: number;
+  hits: number;
+  misses: number;
+}
+
+/** A replica gets this share of `timeoutMs`, which leaves time to ask the primary copy. */
 const REPLICA_SHARE_OF_WAIT = 1 / 3;
-/** The rest of the time may have gone by in this process. */
+/** The primary copy gets at least this share, even if the read's time is up: this process may be what was slow. */
 const LEAST_SHARE_OF_WAIT = 1 / 2;
 const VERSIONS_REMEMBERED = 10_000;
 
-/** A cache's entries in Redis, and their replicas. */
+/** Chooses among an id's replicas and its primary copy, which takes an equal share. Undefined is the primary copy. */
+function chooseReplica(slots: number[], stickTo: string | undefined): number | undefined {
+  const copies = slots.length + 1;
+  const chosen =
+    stickTo === undefined ? Math.floor(Math.random() * copies) : hashField(toBytes(stickTo)) % copies;
+  return slots[chosen];
+}
+
+/** The tier that all processes share: a cache's entries in Redis, and their replicas. */
 export class SharedTier {
   private readonly limit: NodeLimit | undefined;
   /** The newest version that this process has heard of. A replica behind it is passed over. */
@@ -45,25 +75,27 @@ export class SharedTier {
     maxSize: VERSIONS_REMEMBERED,
     sizeCalculation: () => 1,
   });
-  private usage = new Map<string, Report['usage'][number]>();
+  private usage = new Map<string, ReplicaUsage>();
 
   constructor(
     private readonly connection: Connection,
     private readonly keys: CacheKeys,
-    private readonly guard: Guard,
+    private readonly nodeCaller: NodeCaller,
     private readonly routes: Routes,
     private readonly tuning: Tuning,
     private readonly problems: Problems,
   ) {
-    if (tuning.nodeLimit > 0) this.limit = new NodeLimit(connection, keys, guard, tuning.nodeLimit);
+    if (tuning.nodeLimit > 0) this.limit = new NodeLimit(connection, keys, nodeCaller, tuning.nodeLimit);
   }
 
   sawVersion(id: string, version: number): void {
     if (version > (this.newest.get(id) ?? 0)) this.newest.set(id, version);
   }
 
+  /** The hits and misses on each replica since the last call. */
   takeUsage(): Report['usage'] {
-    const usage = [...this.usage.values()];
+    const usage: Report['usage'] = [];
+    for (const { id, slot, hits, misses } of this.usage.values()) usage.push([id, slot, hits, misses]);
     this.usage = new Map();
     return usage;
   }
@@ -71,138 +103,149 @@ export class SharedTier {
   /** A copy of the value; or, if there is none, the token of whoever has the lease to load it. */
   async read(id: string, request: ReadRequest): Promise<Copy | Bytes> {
     const slots = request.skipsReplicas ? [] : this.routes.slotsOf(id);
-    // The primary copy takes its share too: it is the index past the end.
-    const slot =
-      slots[
-        (request.stickTo === undefined
-          ? Math.floor(Math.random() * (slots.length + 1))
-          : hashField(toBytes(request.stickTo))) %
-          (slots.length + 1)
-      ];
-    const fromReplica =
-      slot === undefined ? undefined : await this.readReplica(id, slot).catch(() => undefined);
-    if (fromReplica) return fromReplica;
-    // Null is a replica that answered without a value. One that failed is left alone.
-    return this.readPrimary(id, request, fromReplica === null ? slot : undefined, slots.length > 0);
+    const slot = chooseReplica(slots, request.stickTo);
+    let slotToFill: number | undefined;
+    if (slot !== undefined) {
+      try {
+        const copy = await this.readReplica(id, slot);
+        if (copy) return copy;
+        slotToFill = slot;
+      } catch {
+        // The primary copy answers instead, and a replica that has failed is not filled.
+      }
+    }
+    return this.readPrimary(id, request, { slotToFill, hasReplicas: slots.length > 0 });
   }
 
-  keepLease(id: string, token: Bytes, isKept: boolean): Promise<unknown> {
-    return this.run(scripts.keepLease, this.keys.entry(id), [token, Number(isKept)]).catch(() => undefined);
+  /** It never rejects. A lease that lapses costs no more than a second load. */
+  renewLease(id: string, token: Bytes): Promise<unknown> {
+    return this.run(scripts.renewLease, this.keys.entry(id), [token]).catch(() => undefined);
+  }
+
+  /** It never rejects. A lease that is not released soon lapses. */
+  releaseLease(id: string, token: Bytes): Promise<unknown> {
+    return this.run(scripts.releaseLease, this.keys.entry(id), [token]).catch(() => undefined);
   }
 
   /** False if a write has overtaken the load. */
   async storeLoaded(id: string, token: Bytes, stored: Stored, ttlMs: number): Promise<boolean> {
-    const written = await this.run<Written | null>(scripts.storeLoaded, this.keys.entry(id), [
-      token,
-      stored,
-      ttlMs,
-    ]);
-    if (written) await this.outdateReplicas(id, written).catch(() => undefined);
-    return written !== null;
+    const place = this.keys.entry(id);
+    const written = await this.run<Written | null>(scripts.storeLoaded, place, [token, stored, ttlMs]);
+    if (!written) return false;
+    const [version, , listedSlots] = written;
+    this.sawVersion(id, Number(version));
+    await this.outdateReplicas(id, version, listedSlots).catch(() => undefined);
+    return true;
   }
 
-  /** Rejects unless the entry and all its replicas have been reached. */
+  /** Sets the value, or with no `stored` removes it. Rejects unless the entry and all its replicas were reached. */
   async write(id: string, stored: Stored | undefined, ttlMs: number): Promise<void> {
-    const [place, { channel }] = [this.keys.entry(id), this.keys];
+    const place = this.keys.entry(id);
+    const { channel } = this.keys;
     const announce = ([version]: Written): Promise<unknown> =>
       this.connection.send(place.slot, 'PUBLISH', [channel, `${version} ${toBytes(id)}` as Bytes]);
-    const [script, args] =
-      stored === undefined ? [scripts.invalidate, [NO_BYTES, 0]] : [scripts.set, [stored, ttlMs]];
-    const written = await this.run<Written>(script, place, [channel, ...args], undefined, announce);
-    const steps = [
-      this.guard.call(place.slot, this.tuning.timeoutMs, () => announce(written)),
-      this.outdateReplicas(id, written, true),
-    ];
-    await Promise.allSettled(steps);
-    await Promise.all(steps);
+    const script = stored === undefined ? scripts.invalidate : scripts.set;
+    const args = stored === undefined ? [channel, NO_BYTES, 0] : [channel, stored, ttlMs];
+    const written = await this.run<Written>(script, place, args, { ifLate: announce });
+    await allEnded([
+      this.nodeCaller.call(place.slot, this.tuning.timeoutMs, () => announce(written)),
+      this.outdateAfterWrite(id, written),
+    ]);
   }
 
-  /** `ifLate` gets a reply that comes after the call has been given up on. */
   private async run<Reply>(
     script: Script,
     { slot, key }: Place,
     args: Arg[],
-    waitMs = this.tuning.timeoutMs,
-    ifLate?: (reply: Reply) => unknown,
+    { waitMs = this.tuning.timeoutMs, ifLate }: RunOptions<Reply> = {},
   ): Promise<Reply> {
     let request: Promise<Reply> | undefined;
+    const send = (): Promise<Reply> => {
+      request = this.connection.runOnce<Reply>(script, slot, [key], args);
+      return request;
+    };
     try {
-      return await this.guard.call(
-        slot,
-        waitMs,
-        () => (request = this.connection.runOnce<Reply>(script, slot, [key], args)),
-        this.problems.onBreaker,
-      );
+      return await this.nodeCaller.call(slot, waitMs, send, this.problems.onBreaker);
     } catch (error) {
       request?.then(ifLate).catch(() => undefined);
       throw error;
     }
   }
 
-  /** The entry lists its replicas. The route is added in case an evicted entry has lost that list. */
-  private async outdateReplicas(
-    id: string,
-    [version, , listed, isNew]: Written,
-    isWrite = false,
-  ): Promise<void> {
+  private async outdateAfterWrite(id: string, [version, , listedSlots, isNew]: Written): Promise<void> {
     this.sawVersion(id, Number(version));
-    const outdate = (slot: number): Promise<unknown> =>
-      this.run(scripts.writeReplica, this.keys.replica(id, slot), [version, '', 0, 0]);
-    const lacksRoutes = isWrite && isNew && this.connection.isCluster && !(await this.routes.isRecent());
-    // Every slot that could hold one is told then. Few of them do, so one that fails is no reason to reject.
-    if (lacksRoutes) await Promise.allSettled(this.routes.possibleSlotsOf(id).map(outdate));
-    const slots = [...new Set([...listed.map(Number), ...this.routes.slotsOf(id)])];
-    const outcomes = await Promise.allSettled(slots.map(outdate));
-    for (const outcome of outcomes) if (outcome.status === 'rejected') throw outcome.reason;
+    // A new entry may follow one that was evicted with its list of replicas. Only the route can name those.
+    const needsRoute = isNew && this.connection.isCluster;
+    if (needsRoute && !(await this.routes.ensureRecent())) {
+      // Every slot that could have a replica is told. Few of them do, so one that fails is no reason to reject.
+      const possibleSlots = this.routes.possibleSlotsOf(id);
+      await Promise.allSettled(possibleSlots.map((slot) => this.outdateReplica(id, slot, version)));
+    }
+    await this.outdateReplicas(id, version, listedSlots);
   }
 
+  /** Empties the replicas that the entry lists, and those of the route, in case an eviction has lost the list. */
+  private async outdateReplicas(id: string, version: Bytes, listedSlots: Bytes[]): Promise<void> {
+    const slots = [...new Set([...listedSlots.map(Number), ...this.routes.slotsOf(id)])];
+    await allEnded(slots.map((slot) => this.outdateReplica(id, slot, version)));
+  }
+
+  private outdateReplica(id: string, slot: number, version: Bytes): Promise<unknown> {
+    return this.run(scripts.writeReplica, this.keys.replica(id, slot), [version, '', 0, 0]);
+  }
+
+  /** Null if the replica has no value, or an outdated one. */
   private async readReplica(id: string, slot: number): Promise<Copy | null> {
+    const place = this.keys.replica(id, slot);
     const sentAt = performance.now();
-    const waitMs = (): number => this.tuning.timeoutMs * REPLICA_SHARE_OF_WAIT;
-    if (this.limit) await this.limit.take(slot, waitMs());
-    const reply = await this.run<[Bytes, Stored, number] | null>(
-      scripts.readReplica,
-      this.keys.replica(id, slot),
-      [],
-      waitMs(),
-    );
-    const isCurrent = reply !== null && Number(reply[0]) >= (this.newest.get(id) ?? 0);
-    const used = this.usage.get(`${slot} ${id}`) ?? [id, slot, 0, 0];
-    used[isCurrent ? 2 : 3]++;
-    this.usage.set(`${slot} ${id}`, used);
-    if (!isCurrent) return null;
-    this.sawVersion(id, Number(reply[0]));
-    return { stored: reply[1], tier: 'replica', until: sentAt + Number(reply[2]) };
+    const waitMs = this.tuning.timeoutMs * REPLICA_SHARE_OF_WAIT;
+    if (this.limit) await this.limit.take(slot, waitMs);
+    const reply = await this.run<ReplicaRead>(scripts.readReplica, place, [], { waitMs });
+    const usage = this.usageOf(id, slot);
+    if (reply) {
+      const [version, stored, leftMs] = reply;
+      if (Number(version) >= (this.newest.get(id) ?? 0)) {
+        usage.hits++;
+        this.sawVersion(id, Number(version));
+        return { stored, tier: 'replica', until: sentAt + Number(leftMs) };
+      }
+    }
+    usage.misses++;
+    return null;
   }
 
+  private usageOf(id: string, slot: number): ReplicaUsage {
+    const name = `${slot} ${id}`;
+    const usage = this.usage.get(name) ?? { id, slot, hits: 0, misses: 0 };
+    this.usage.set(name, usage);
+    return usage;
+  }
+
+  /** Reads the entry itself. A hit is copied to the replica in `slotToFill`, in the background. */
   private async readPrimary(
     id: string,
     request: ReadRequest,
-    fillSlot: number | undefined,
-    isRouted: boolean,
+    { slotToFill, hasReplicas }: { slotToFill: number | undefined; hasReplicas: boolean },
   ): Promise<Copy | Bytes> {
-    const [place, sentAt] = [this.keys.entry(id), performance.now()];
-    const waitMs = (): number =>
+    const place = this.keys.entry(id);
+    const sentAt = performance.now();
+    const timeLeftMs = (): number =>
       Math.max(this.tuning.timeoutMs * LEAST_SHARE_OF_WAIT, request.giveUpAt - performance.now());
-    if (this.limit) await this.limit.take(place.slot, waitMs());
-    const args: Arg[] = [request.token, request.maxAgeMs ?? '', fillSlot ?? ''];
-    const reply = await this.run<['lease', Bytes] | ['hit', Bytes, Stored, number, number]>(
-      scripts.read,
-      place,
-      args,
-      waitMs(),
-      // Others would wait out a lease that was taken for nobody.
-      ([kind]) =>
-        kind === 'lease' &&
-        this.connection.runOnce(scripts.keepLease, place.slot, [place.key], [request.token, 0]),
-    );
+    if (this.limit) await this.limit.take(place.slot, timeLeftMs());
+    // A late read may have taken the lease for a caller who has left, and others would wait until it lapsed.
+    const ifLate = async ([kind]: PrimaryRead): Promise<void> => {
+      if (kind !== 'lease') return;
+      await this.connection.runOnce(scripts.releaseLease, place.slot, [place.key], [request.token]);
+    };
+    const args: Arg[] = [request.token, request.maxAgeMs ?? '', slotToFill ?? ''];
+    const reply = await this.run<PrimaryRead>(scripts.read, place, args, { waitMs: timeLeftMs(), ifLate });
     if (reply[0] === 'lease') return reply[1];
 
-    const [, version, stored, leftMs, copyExpiresAt] = reply;
-    if (isRouted) this.sawVersion(id, Number(version));
-    if (fillSlot !== undefined) {
-      const copy = [version, stored, copyExpiresAt, Math.min(Number(leftMs), scripts.REPLICA_TTL_MS)];
-      this.run(scripts.writeReplica, this.keys.replica(id, fillSlot), copy).catch(() => undefined);
+    const [, version, stored, leftMs, replicaExpiresAt] = reply;
+    if (hasReplicas) this.sawVersion(id, Number(version));
+    if (slotToFill !== undefined) {
+      const copy = [version, stored, replicaExpiresAt, Math.min(Number(leftMs), scripts.REPLICA_TTL_MS)];
+      this.run(scripts.writeReplica, this.keys.replica(id, slotToFill), copy).catch(() => undefined);
     }
     return { stored, tier: 'primary', until: sentAt + Number(leftMs) };
   }

@@ -5,26 +5,28 @@ import { hasCode, KeyshardError, messageOf } from '../errors';
 import { Renewal } from '../pacing/renewal';
 import type { Bytes } from '../redis/bytes';
 import { neutralize } from '../redis/quoting';
+import { withDeadline } from '../waiting';
 import { LEASE_MS } from './entry-scripts';
-import { withDeadline } from './guard';
 import { joined } from './joined';
 import { LoadBatch } from './load-batch';
 import { jittered, type Tuning } from './options';
 import type { Problems } from './problems';
-import type { Copy, ReadRequest, SharedTier, Stored } from './shared-tier';
+import type { Copy, ReadRequest, SharedTier } from './shared-tier';
+import { NOT_FOUND, type Stored } from './stored';
 import type { Telemetry } from './telemetry';
 
-export const NOT_FOUND = '-' as Stored;
-
 export interface Fetched extends Copy {
-  /** 'no' if a write overtook its load; 'blindly' if Redis failed, so that nothing could be announced anyway. */
+  /**
+   * Whether the process may keep a local copy. 'yes': as long as it hears of writes. 'no': a write overtook the load.
+   * 'blindly': even if it hears of none, because Redis has failed and no write could be announced anyway.
+   */
   readonly mayKeep: 'yes' | 'no' | 'blindly';
 }
 
 export type FetchOptions = Omit<ReadRequest, 'token' | 'giveUpAt'> & {
   readonly giveUpAt?: number;
   readonly ttlMs?: number;
-  /** Only for background work, which this ends, and which keeps no process alive. */
+  /** Marks the fetch as background work, which keeps no process alive, and ends it when it fires. */
   readonly signal?: AbortSignal;
   readonly batch?: LoadBatch;
   /** Given instead of a load if Redis is away. */
@@ -38,6 +40,13 @@ export interface Loader {
   labelOf(id: string): string;
 }
 
+/** Another caller's load, for which a fetch is polling. */
+interface AwaitedLoad {
+  readonly lease: Bytes;
+  /** The pause before the latest poll. */
+  readonly pollMs: number;
+}
+
 const FIRST_POLL_MS = 5;
 const LAST_POLL_MS = 100;
 
@@ -45,9 +54,13 @@ const LAST_POLL_MS = 100;
 export class Source {
   private readonly loads: BulkheadPolicy;
   private readonly tokenStem = randomUUID();
-  private tokens = 0;
-  /** By lease token. Only a caller that has just seen that lease in Redis joins, so none joins an overtaken load. */
+  private tokensMade = 0;
+  /**
+   * The loads, and the waits for other processes' loads, by lease token. Only a caller that has just seen that lease in
+   * Redis joins one, so none joins a load that a write has overtaken.
+   */
   private readonly underLease = new Map<Bytes, Promise<Fetched>>();
+  /** The loads that began because Redis failed, by id. */
   private readonly withoutRedis = new Map<string, Promise<Fetched>>();
 
   constructor(
@@ -73,84 +86,85 @@ export class Source {
     this.withoutRedis.delete(id);
   }
 
-  async fetch(
-    id: string,
-    fetchOptions: FetchOptions,
-    awaited?: { holder: Bytes; pollMs: number },
-  ): Promise<Fetched> {
-    fetchOptions.signal?.throwIfAborted();
-    const token = `${this.tokenStem}.${this.tokens++}` as Bytes;
-    let answer: Copy | Bytes;
+  async fetch(id: string, fetchOptions: FetchOptions, awaited?: AwaitedLoad): Promise<Fetched> {
+    const { batch, signal } = fetchOptions;
+    signal?.throwIfAborted();
+    const token = this.newToken();
+    const giveUpAt = fetchOptions.giveUpAt ?? performance.now() + this.tuning.timeoutMs;
+    let copyOrLease: Copy | Bytes;
     try {
-      const read = this.shared.read(id, {
-        ...fetchOptions,
-        token,
-        giveUpAt: fetchOptions.giveUpAt ?? performance.now() + this.tuning.timeoutMs,
-      });
-      // Not a poll for another's load, whose own batch may be waiting for this one.
-      answer = await (fetchOptions.batch && !awaited ? fetchOptions.batch.whileReading(read) : read);
+      const read = this.shared.read(id, { ...fetchOptions, token, giveUpAt });
+      // A poll must not delay the batch: the load that it waits for may be in a batch that is waiting for this one.
+      copyOrLease = await (batch && !awaited ? batch.whileReading(read) : read);
     } catch (error) {
       // The limit protects Redis; sending its overflow to the database would be worse.
       if (hasCode(error, 'RATE_LIMITED')) throw error;
       this.noteError(error);
-      fetchOptions.signal?.throwIfAborted();
-      if (fetchOptions.standIn !== undefined) {
-        return { ...this.fetched(fetchOptions.standIn, fetchOptions, 'blindly'), tier: 'stale' };
-      }
-      return joined(this.withoutRedis, id, async () =>
-        this.fetched(await this.load(id, fetchOptions), fetchOptions, 'blindly'),
-      );
+      return this.fetchWithoutRedis(id, fetchOptions);
     }
-    if (typeof answer !== 'string') return { ...answer, mayKeep: 'yes' };
+    if (typeof copyOrLease !== 'string') return { ...copyOrLease, mayKeep: 'yes' };
 
-    const holder = answer;
-    if (holder === token) {
+    const lease = copyOrLease;
+    if (lease === token)
       return joined(this.underLease, token, () => this.loadAndStore(id, token, fetchOptions));
-    }
-    const again = async (pollMs: number): Promise<Fetched> => {
-      await sleep(pollMs, undefined, { ref: !fetchOptions.signal });
-      return this.fetch(
-        id,
-        { ...fetchOptions, giveUpAt: undefined, skipsReplicas: true },
-        { holder, pollMs },
+    // Readers share one series of polls. Background work polls by itself, since it may be stopped.
+    const isPolling = lease === awaited?.lease;
+    if (!isPolling && !signal) {
+      return joined(this.underLease, lease, () =>
+        this.poll(id, fetchOptions, { lease, pollMs: FIRST_POLL_MS }),
       );
+    }
+    const pollMs = Math.min((awaited?.pollMs ?? FIRST_POLL_MS) * 2, LAST_POLL_MS);
+    return this.poll(id, fetchOptions, { lease, pollMs });
+  }
+
+  private newToken(): Bytes {
+    this.tokensMade++;
+    return `${this.tokenStem}.${this.tokensMade}` as Bytes;
+  }
+
+  private async poll(id: string, fetchOptions: FetchOptions, awaited: AwaitedLoad): Promise<Fetched> {
+    await sleep(awaited.pollMs, undefined, { ref: !fetchOptions.signal });
+    return this.fetch(id, { ...fetchOptions, giveUpAt: undefined, skipsReplicas: true }, awaited);
+  }
+
+  private async fetchWithoutRedis(id: string, fetchOptions: FetchOptions): Promise<Fetched> {
+    const { signal, standIn, ttlMs } = fetchOptions;
+    signal?.throwIfAborted();
+    const fetched = (stored: Stored, tier: Copy['tier']): Fetched => {
+      const until = performance.now() + this.ttlOf(stored, ttlMs);
+      return { stored, tier, until, mayKeep: 'blindly' };
     };
-    // A reader must not join background work, which may be stopped.
-    return holder === awaited?.holder || fetchOptions.signal
-      ? again(Math.min((awaited?.pollMs ?? FIRST_POLL_MS) * 2, LAST_POLL_MS))
-      : joined(this.underLease, holder, () => again(FIRST_POLL_MS));
+    if (standIn !== undefined) return fetched(standIn, 'stale');
+    return joined(this.withoutRedis, id, async () => fetched(await this.load(id, fetchOptions), 'loader'));
   }
 
   private async loadAndStore(id: string, token: Bytes, fetchOptions: FetchOptions): Promise<Fetched> {
-    const { shared } = this;
-    const renewal = new Renewal(LEASE_MS / 3, () => shared.keepLease(id, token, true));
+    const renewal = new Renewal(LEASE_MS / 3, () => this.shared.renewLease(id, token));
     try {
       const stored = await this.load(id, fetchOptions);
-      const [sentAt, ttlMs] = [performance.now(), this.ttlOf(stored, fetchOptions.ttlMs)];
-      const mayKeep = await shared.storeLoaded(id, token, stored, ttlMs).then(
-        (isStored) => (isStored ? 'yes' : 'no'),
-        (error: unknown) => {
-          this.noteError(error);
-          void shared.keepLease(id, token, false);
-          return 'blindly' as const;
-        },
-      );
+      const sentAt = performance.now();
+      const ttlMs = this.ttlOf(stored, fetchOptions.ttlMs);
+      const mayKeep = await this.store(id, token, stored, ttlMs);
       return { stored, tier: 'loader', until: sentAt + ttlMs, mayKeep };
     } catch (error) {
-      void shared.keepLease(id, token, false);
+      void this.shared.releaseLease(id, token);
       throw error;
     } finally {
       renewal.stop();
     }
   }
 
-  private fetched(stored: Stored, fetchOptions: FetchOptions, mayKeep: Fetched['mayKeep']): Fetched {
-    return {
-      stored,
-      tier: 'loader',
-      until: performance.now() + this.ttlOf(stored, fetchOptions.ttlMs),
-      mayKeep,
-    };
+  /** It never rejects, since the reader has its value whether or not Redis takes it. */
+  private async store(id: string, token: Bytes, stored: Stored, ttlMs: number): Promise<Fetched['mayKeep']> {
+    try {
+      const isStored = await this.shared.storeLoaded(id, token, stored, ttlMs);
+      return isStored ? 'yes' : 'no';
+    } catch (error) {
+      this.noteError(error);
+      void this.shared.releaseLease(id, token);
+      return 'blindly';
+    }
   }
 
   private noteError(error: unknown): void {
@@ -172,7 +186,7 @@ export class Source {
     );
   }
 
-  /** A load that has timed out keeps its place under the cap until it really ends. */
+  /** Runs a load within `maxLoads` and `loadTimeoutMs`. One that has timed out counts as running until it ends. */
   private async limited<Loaded>(id: string, load: (signal: AbortSignal) => Promise<Loaded>): Promise<Loaded> {
     const { loadTimeoutMs, maxLoads, maxQueuedLoads } = this.tuning;
     const timeout = new AbortController();

@@ -1,87 +1,16 @@
 import { createHistogram, type RecordableHistogram } from 'node:perf_hooks';
-import { type BatchObservableResult, metrics } from '@opentelemetry/api';
+import { type ReadEvent, tell, type Tier } from './events';
 import { HeavyKeeper } from './heavy-keeper';
 import type { LocalTier } from './local-tier';
-import type { ReadEvent, Tier } from './options';
-import { tell } from './problems';
+import { startMetering, stopMetering } from './metrics';
+import { type CacheStats, SHOWN_KEYS } from './stats';
 
 type Counter = Tier | 'loads' | 'loadErrors' | 'redisErrors' | 'failures';
 
-export interface CacheStats {
-  hits: { local: number; replica: number; primary: number };
-  /** Reads that the loader answered. */
-  misses: number;
-  /** Calls of the loader. */
-  loads: number;
-  loadErrors: number;
-  /** Reads answered by the last good value or the fallback. */
-  degraded: number;
-  /** Reads that rejected. */
-  failures: number;
-  redisErrors: number;
-  /** Of the last minute or two of reads that were not local hits. */
-  p95Ms: number;
-  p99Ms: number;
-  /** This process's most read ids, with counts that halve every ten seconds. */
-  topKeys: { id: string; count: number }[];
-}
-
+/** How many of the most read ids a sketch follows. */
 export const TRACKED_KEYS = 32;
-const SHOWN_KEYS = 10;
 const HALF_LIFE_MS = 10_000;
 const LATENCY_WINDOW_MS = 60_000;
-
-const reported = new Set<WeakRef<Telemetry>>();
-const providersSeen = new WeakSet<object>();
-
-/** One set of instruments serves every cache, and is made when the application's SDK is sure to be there. */
-function registerInstruments(): void {
-  const provider = metrics.getMeterProvider();
-  if (providersSeen.has(provider)) return;
-  providersSeen.add(provider);
-  const meter = provider.getMeter('keyshard');
-  const reads = meter.createObservableCounter('keyshard.cache.reads', {
-    description: 'Reads, by the tier that answered',
-  });
-  const loads = meter.createObservableCounter('keyshard.cache.loads');
-  const degraded = meter.createObservableCounter('keyshard.cache.degraded');
-  const errors = meter.createObservableCounter('keyshard.cache.errors');
-  const duration = meter.createObservableGauge('keyshard.cache.duration', {
-    unit: 'ms',
-    description: 'Of reads that were not local hits',
-  });
-  const topKeys = meter.createObservableGauge('keyshard.cache.top_keys');
-
-  const observe = (result: BatchObservableResult, cache: string, stats: CacheStats): void => {
-    for (const [tier, count] of Object.entries({ ...stats.hits, loader: stats.misses })) {
-      result.observe(reads, count, { cache, tier });
-    }
-    for (const [of, count] of Object.entries({
-      load: stats.loadErrors,
-      redis: stats.redisErrors,
-      read: stats.failures,
-    })) {
-      result.observe(errors, count, { cache, of });
-    }
-    result.observe(loads, stats.loads, { cache });
-    result.observe(degraded, stats.degraded, { cache });
-    result.observe(duration, stats.p95Ms, { cache, quantile: '0.95' });
-    result.observe(duration, stats.p99Ms, { cache, quantile: '0.99' });
-    // By rank, since an SDK keeps every series that it has ever been given.
-    for (let rank = 1; rank <= SHOWN_KEYS; rank++) {
-      result.observe(topKeys, stats.topKeys[rank - 1]?.count ?? 0, { cache, rank });
-    }
-  };
-  const observeAll = (result: BatchObservableResult): void => {
-    for (const reference of reported) {
-      const telemetry = reference.deref();
-      if (telemetry) observe(result, telemetry.name, telemetry.stats());
-    }
-  };
-  meter.addBatchObservableCallback(observeAll, [reads, loads, degraded, errors, duration, topKeys]);
-}
-
-const forgetter = new FinalizationRegistry<WeakRef<Telemetry>>((reference) => reported.delete(reference));
 
 /** One cache's counts, latencies and most read ids. */
 export class Telemetry {
@@ -99,8 +28,10 @@ export class Telemetry {
   };
   private readonly reference = new WeakRef<Telemetry>(this);
   private sketch: HeavyKeeper | undefined;
+  /** The most read ids with their decaying counts, highest first. */
   private top = new Map<string, number>();
-  private settledAt = performance.now();
+  private topUpdatedAt = performance.now();
+  /** Two overlapping windows at most, the newer one first. */
   private latencies: { since: number; micros: RecordableHistogram }[] = [];
 
   constructor(
@@ -123,7 +54,8 @@ export class Telemetry {
 
   countReads(id: string, tier: Tier | 'failures', amount: number): void {
     this.counts[tier] += amount;
-    (this.sketch ??= new HeavyKeeper(TRACKED_KEYS)).add(id, amount);
+    this.sketch ??= new HeavyKeeper(TRACKED_KEYS);
+    this.sketch.add(id, amount);
   }
 
   time(ms: number): void {
@@ -143,16 +75,14 @@ export class Telemetry {
     tell(this.onEvent, { template: `${this.name}:*`, id, tier, durationMs });
   }
 
-  /** Folds what has been counted since the last call into the list of top ids. */
-  settle(): void {
-    if (!reported.has(this.reference)) forgetter.register(this, this.reference);
-    reported.add(this.reference);
-    registerInstruments();
-    this.fold();
+  /** Brings the list of top ids up to date, and makes sure that the cache shows in the metrics. */
+  update(): void {
+    startMetering(this.reference);
+    this.updateTop();
   }
 
   stats(): CacheStats {
-    this.fold();
+    this.updateTop();
     const { local, replica, primary, loader, stale, fallback, loads, loadErrors, redisErrors, failures } =
       this.counts;
     const percentile = (rank: number): number => (this.latencies.at(-1)?.micros.percentile(rank) ?? 0) / 1000;
@@ -174,14 +104,14 @@ export class Telemetry {
   }
 
   close(): void {
-    reported.delete(this.reference);
+    stopMetering(this.reference);
   }
 
-  private fold(): void {
+  private updateTop(): void {
     this.collectLocalHits();
     const now = performance.now();
-    const decay = 0.5 ** ((now - this.settledAt) / HALF_LIFE_MS);
-    this.settledAt = now;
+    const decay = 0.5 ** ((now - this.topUpdatedAt) / HALF_LIFE_MS);
+    this.topUpdatedAt = now;
     const counts = new Map(Array.from(this.top, ([id, count]) => [id, count * decay]));
     for (const [id, count] of this.sketch?.take() ?? []) counts.set(id, (counts.get(id) ?? 0) + count);
     this.top = new Map([...counts].sort((a, b) => b[1] - a[1]).slice(0, 2 * TRACKED_KEYS));

@@ -5,7 +5,7 @@ import { owns, primaries, type Primary, slotOn } from '../redis/nodes';
 
 const REFRESH_MS = 2000;
 
-/** A client's view of the primaries. It is refreshed beside calls, and never makes one wait. */
+/** A client's view of the primaries. A look-up refreshes an old view in the background, and never waits for that. */
 export class Topology {
   private nodes: Primary[] = [];
   private askedAt = -Infinity;
@@ -26,7 +26,9 @@ export class Topology {
   /** A slot on each of up to `count` other primaries. All processes with the same topology choose alike. */
   replicaSlots(key: Bytes, homeSlot: number, count: number): number[] {
     const home = this.nodes.indexOf(this.ownerOf(homeSlot)!);
-    const others = [...this.nodes.slice(home + 1), ...this.nodes.slice(0, Math.max(home, 0))].slice(0, count);
-    return others.map((node) => slotOn(node, hashField(key)));
+    const afterHome = this.nodes.slice(home + 1);
+    const beforeHome = this.nodes.slice(0, Math.max(home, 0));
+    const chosen = [...afterHome, ...beforeHome].slice(0, count);
+    return chosen.map((node) => slotOn(node, hashField(key)));
   }
 }

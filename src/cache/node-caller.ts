@@ -11,36 +11,20 @@ import { Queue } from '../queue';
 import { perClient } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
 import { isTransient } from '../redis/failures';
-import type { Problems } from './problems';
+import { withDeadline } from '../waiting';
+import type { BreakerState } from './events';
 import { Topology } from './topology';
 
 const FAILURES_THAT_OPEN = 3;
 const OPEN_MS = 1000;
 
-/** Calls in flight to one node. The rest wait here, where no deadline runs: a backlog is not the node's failure. */
+/** The most calls in flight to one node. The rest queue with no deadline: a backlog is not the node's failure. */
 const CALLS_IN_FLIGHT = 256;
-const DEADLINE_STEPS = 3;
-/** Others wait this share of the deadline for a call that tests the node, so that a burst after a recovery is served. */
-const TEST_SHARE_OF_WAIT = 1 / 4;
-
 /**
- * ioredis waits for a dead server for a minute or more, so the cache keeps its own time. It is counted in steps, so
- * that a stall of this process takes only one, and a reply that has come meanwhile is read.
+ * After a failure, one call probes whether the node is back. Other calls wait for its outcome for this share of their
+ * deadline, so that a burst just after a recovery is served and not refused.
  */
-export function withDeadline<Result>(
-  request: Promise<Result>,
-  ms: number,
-  late: () => Error,
-): Promise<Result> {
-  return new Promise((resolve, reject) => {
-    let steps = 0;
-    const timer = setTimeout(
-      () => (++steps < DEADLINE_STEPS ? timer.refresh() : setImmediate(() => reject(late()))),
-      ms / DEADLINE_STEPS,
-    );
-    request.finally(() => clearTimeout(timer)).then(resolve, reject);
-  });
-}
+const PROBE_SHARE_OF_WAIT = 1 / 4;
 
 interface Waiter {
   start(): void;
@@ -51,17 +35,21 @@ interface Node {
   readonly breaker: CircuitBreakerPolicy;
   readonly waiting: Queue<Waiter>;
   inFlight: number;
-  test?: Promise<unknown>;
+  /** Resolves when the latest probe has ended, or has been waited for long enough. */
+  probe?: Promise<unknown>;
 }
 
-function isTesting({ breaker }: Node): boolean {
+function isBeingProbed({ breaker }: Node): boolean {
   return breaker.state === CircuitState.HalfOpen;
 }
 
-export const guardOf = perClient((connection) => new Guard(connection));
+export const nodeCallerOf = perClient((connection) => new NodeCaller(connection));
 
-/** A deadline for each call and a breaker for each node, shared by all caches of one client. */
-export class Guard {
+/**
+ * Makes the calls to Redis for all caches of one client, with a deadline for each call and a circuit breaker for each
+ * node. ioredis by itself waits for a dead server for a minute or more.
+ */
+export class NodeCaller {
   readonly topology: Topology;
   private readonly nodes = new Map<string, Node>();
 
@@ -69,12 +57,12 @@ export class Guard {
     this.topology = new Topology(connection);
   }
 
-  /** `onBreaker` hears of the breaker's state after the call. */
+  /** Runs `send`, which calls the owner of `slot`, within `ms`. `onBreaker` hears the breaker's state afterwards. */
   async call<Reply>(
     slot: number,
     ms: number,
     send: () => Promise<Reply>,
-    onBreaker?: Problems['onBreaker'],
+    onBreaker?: (address: string, state: BreakerState) => void,
   ): Promise<Reply> {
     const address = this.topology.ownerOf(slot)?.address ?? 'the server';
     const node = this.nodeAt(address);
@@ -82,17 +70,18 @@ export class Guard {
     if (node.inFlight < CALLS_IN_FLIGHT) node.inFlight++;
     else await new Promise<void>((start) => node.waiting.push({ start }));
     try {
-      if (isTesting(node)) await node.test;
-      if (isTesting(node)) throw unavailable('is not answering');
+      if (isBeingProbed(node)) await node.probe;
+      if (isBeingProbed(node)) throw unavailable('is not answering');
       const late = (): Error => unavailable('did not answer in time');
       const reply = node.breaker.execute(() => withDeadline(send(), ms, late));
-      if (isTesting(node)) {
-        node.test = withDeadline(reply, ms * TEST_SHARE_OF_WAIT, late).catch(() => undefined);
+      if (isBeingProbed(node)) {
+        node.probe = withDeadline(reply, ms * PROBE_SHARE_OF_WAIT, late).catch(() => undefined);
       }
       return await reply;
     } catch (error) {
       throw isBrokenCircuitError(error) ? unavailable('is not answering') : error;
     } finally {
+      // This call's place goes to the first in the queue.
       const next = node.waiting.shift();
       if (next) next.start();
       else node.inFlight--;
