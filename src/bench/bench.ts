@@ -37,11 +37,20 @@ export interface BenchReport {
 }
 
 const MAX_COUNTS = 32;
+const DEFAULT_PREFIX = 'keyshard:bench:';
+const DEFAULT_DURATION_MS = 1000;
+
+function describeMeasured(chosen: Trial, plain: Trial): string {
+  const hlen = `${formatDuration(chosen.hlenMs)} for hlen`;
+  if (!chosen.memoryBytes || !plain.memoryBytes) return `Measured: ${hlen}.`;
+  const ratio = (chosen.memoryBytes / plain.memoryBytes).toFixed(2);
+  return `Measured: ${ratio} times the plain key's memory, and ${hlen}.`;
+}
 
 /** A comparison of shard counts that has passed its checks, and has written nothing yet. */
 export class Bench {
   readonly notices: string[] = [];
-  /** Ascending, from the plain key. */
+  /** The shard counts to measure, ascending. The first is 1, the plain key. */
   readonly counts: number[];
   private readonly shape: Shape;
 
@@ -52,10 +61,8 @@ export class Bench {
     private readonly options: BenchOptions,
   ) {
     this.shape = workload.shape(key.name.length);
-    const [auto, compact] = [
-      recommendShards(this.shape, limits).shards,
-      recommendShards(this.shape, limits, 'compact').shards,
-    ];
+    const auto = recommendShards(this.shape, limits).shards;
+    const compact = recommendShards(this.shape, limits, 'compact').shards;
     const counts = options.shards ?? [auto, compact, Math.min(compact * 4, MAX_SHARDS)];
     this.counts = [...new Set([1, ...counts])].sort((a, b) => a - b);
   }
@@ -73,16 +80,11 @@ export class Bench {
     wholeNumber('The number of shard counts', options.shards?.length ?? 1, 1, MAX_COUNTS);
     for (const count of options.shards ?? []) wholeNumber('shards', count, 1, MAX_SHARDS);
     wholeNumber('durationMs', options.durationMs ?? 1, 1, 600_000);
-    const key = StoredKey.of(
-      client,
-      `${options.prefix ?? 'keyshard:bench:'}${randomBytes(6).toString('hex')}`,
-    );
-    const bench = new Bench(
-      key,
-      await Workload.from(client, options),
-      await packingLimits(key.connection, 'hash'),
-      options,
-    );
+    const scratchName = (options.prefix ?? DEFAULT_PREFIX) + randomBytes(6).toString('hex');
+    const key = StoredKey.of(client, scratchName);
+    const workload = await Workload.from(client, options);
+    const limits = await packingLimits(key.connection, 'hash');
+    const bench = new Bench(key, workload, limits, options);
     await bench.checkMemory();
     return bench;
   }
@@ -95,7 +97,7 @@ export class Bench {
     return this.workload.size;
   }
 
-  /** One count exists at a time. */
+  /** The most memory that it will take. The scratch key is removed after each count, so they do not add up. */
   get peakBytes(): number {
     return Math.max(...this.counts.map((count) => this.forecast(count)));
   }
@@ -110,7 +112,7 @@ export class Bench {
     const pacer = new Pacer(this.key.connection, { maxWaitMs: 5000 });
     const conditions = {
       workload,
-      durationMs: options.durationMs ?? 1000,
+      durationMs: options.durationMs ?? DEFAULT_DURATION_MS,
       allowStalls: options.allowStalls ?? false,
       pacer,
       checkpoint,
@@ -138,11 +140,9 @@ export class Bench {
   private async checkMemory(): Promise<void> {
     for (const node of await infoOfPrimaries(this.key.connection, 'MEMORY')) {
       const free = freeMemory(node.info);
-      const needed = Math.max(
-        ...this.counts.map(
-          (count) => (this.forecast(count) * shardsOn(node, this.key, count).length) / count,
-        ),
-      );
+      const bytesOnNode = (count: number): number =>
+        (this.forecast(count) * shardsOn(node, this.key, count).length) / count;
+      const needed = Math.max(...this.counts.map(bytesOnNode));
       if (free === undefined) {
         this.notices.push(`Free memory on ${node.address} could not be checked: INFO does not show it.`);
       } else if (needed > Math.max(0, free)) {
@@ -156,16 +156,16 @@ export class Bench {
 
   private recommend(trials: Trial[]): Recommendation {
     const { shards, reason } = recommendShards(this.shape, this.limits, 'auto', this.counts);
-    const [plain, chosen] = [trials[0]!, trials.find((trial) => trial.shards === shards)!];
-    const memory =
-      chosen.memoryBytes && plain.memoryBytes
-        ? `${(chosen.memoryBytes / plain.memoryBytes).toFixed(2)} times the plain key's memory, and `
-        : '';
-    const measured = shards > 1 ? ` Measured: ${memory}${formatDuration(chosen.hlenMs)} for hlen.` : '';
+    const sentences = [reason];
+    if (shards > 1) {
+      const chosen = trials.find((trial) => trial.shards === shards)!;
+      sentences.push(describeMeasured(chosen, trials[0]!));
+    }
     const auto = recommendShards(this.shape, this.limits).shards;
+    if (auto !== shards) sentences.push(`From all counts, auto would choose ${plural(auto, 'shard')}.`);
     return {
       shards,
-      reason: `${reason}${measured}${auto === shards ? '' : ` From all counts, auto would choose ${plural(auto, 'shard')}.`}`,
+      reason: sentences.join(' '),
     };
   }
 }

@@ -41,5 +41,8 @@ export async function timeOf(work: () => Promise<unknown>): Promise<number> {
 
 export function median(numbers: readonly number[]): number {
   const sorted = numbers.toSorted((a, b) => a - b);
-  return (sorted[Math.floor((sorted.length - 1) / 2)]! + sorted[Math.floor(sorted.length / 2)]!) / 2;
+  // These two are the same number if the count is odd.
+  const lower = sorted[Math.floor((sorted.length - 1) / 2)]!;
+  const upper = sorted[Math.floor(sorted.length / 2)]!;
+  return (lower + upper) / 2;
 }

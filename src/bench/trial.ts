@@ -17,10 +17,14 @@ import type { Workload } from './workload';
 
 export const IN_FLIGHT = 64;
 /** Reading or deleting more than this in one command is the very stall that keyshard is there to prevent. */
-export const STALL_ELEMENTS = 100_000;
+const STALL_ELEMENTS = 100_000;
 const STALL_BYTES = 20_000_000;
-const FILL_BYTES = 4_000_000;
+/** The key is filled in batches, each of which ends at one of these bounds. */
+const BATCH_BYTES = 4_000_000;
+const BATCH_ELEMENTS = 50_000;
 const SHARDS_SAMPLED = 128;
+/** Each speed is measured after a warm-up that lasts this share of the measurement. */
+const WARM_UP_SHARE = 1 / 5;
 
 export interface Trial {
   /** 1 is the plain key. */
@@ -50,28 +54,50 @@ export interface Conditions {
   readonly signal?: AbortSignal;
 }
 
+function* batchesOf(workload: Workload): Generator<Element[]> {
+  let batch: Element[] = [];
+  let bytes = 0;
+  for (let index = 0; index < workload.size; index++) {
+    const value = workload.valueAt(index);
+    batch.push([workload.fieldAt(index), value]);
+    bytes += value.length;
+    if (bytes < BATCH_BYTES && batch.length < BATCH_ELEMENTS) continue;
+    yield batch;
+    batch = [];
+    bytes = 0;
+  }
+  if (batch.length > 0) yield batch;
+}
+
 async function fill(collection: Collection, { workload, pacer, checkpoint }: Conditions): Promise<void> {
-  for (let next = 0; next < workload.size;) {
-    const elements: Element[] = [];
-    for (let bytes = 0; next < workload.size && bytes < FILL_BYTES && elements.length < 50_000; next++) {
-      const value = workload.valueAt(next);
-      elements.push([workload.fieldAt(next), value]);
-      bytes += value.length;
-    }
+  for (const elements of batchesOf(workload)) {
     await pacer.turn(0, checkpoint);
     await addElements(collection, elements);
   }
 }
 
+/** How fast `call` runs on random fields of the workload. */
+async function speedOf(
+  call: (field: Bytes, value: Bytes) => Promise<unknown>,
+  { workload, durationMs, signal, checkpoint }: Conditions,
+): Promise<Speed> {
+  const atRandom = (): Promise<unknown> => {
+    const index = Math.floor(Math.random() * workload.size);
+    return call(workload.fieldAt(index), workload.valueAt(index));
+  };
+  await measureSpeed(atRandom, IN_FLIGHT, durationMs * WARM_UP_SHARE, signal);
+  return measureSpeed(atRandom, IN_FLIGHT, durationMs, signal).finally(() => checkpoint(null));
+}
+
+/** The memory and the encodings of the shards, from an evenly spaced sample of those that are not empty. */
 async function inspectShards(
   shards: Shards,
   lengths: number[],
 ): Promise<Pick<Trial, 'memoryBytes' | 'encoding'>> {
   const { connection } = shards;
   const filled = [...lengths.keys()].filter((shard) => lengths[shard]! > 0);
-  const sampled = filled
-    .filter((_, at) => at % Math.ceil(filled.length / SHARDS_SAMPLED) === 0)
-    .map((shard) => shards.address(shard));
+  const stride = Math.ceil(filled.length / SHARDS_SAMPLED);
+  const sampled = filled.filter((_, at) => at % stride === 0).map((shard) => shards.address(shard));
   const bytes = await unlessBlocked(
     fanOutOver(
       sampled,
@@ -95,29 +121,24 @@ export async function runTrial(
   forecastBytes: number,
   conditions: Conditions,
 ): Promise<Trial> {
-  const { workload, durationMs, signal, checkpoint } = conditions;
-  // Scratch data may be evicted.
+  const { workload } = conditions;
+  // It is created as a cache, since scratch data is fine on a server that may evict it.
   const creation = count > 1 ? { shards: count, cache: true, assumeNoEviction: true } : undefined;
   const collection = new Collection(key.connection, key.name, HASH, creation);
   await fill(collection, conditions);
 
-  const speedOf = async (call: (field: Bytes, value: Bytes) => Promise<unknown>): Promise<Speed> => {
-    const atRandom = (): Promise<unknown> => {
-      const index = Math.floor(Math.random() * workload.size);
-      return call(workload.fieldAt(index), workload.valueAt(index));
-    };
-    await measureSpeed(atRandom, IN_FLIGHT, durationMs / 5, signal);
-    return measureSpeed(atRandom, IN_FLIGHT, durationMs, signal).finally(() => checkpoint(null));
-  };
   const caller: Caller = {
     connection: key.connection,
     limit: () => undefined,
     moveWaitMs: 0,
     creationFor: () => undefined,
   };
-  const reads = await speedOf((field) => execute(caller, 'HGET', [key.name, field]));
-  const writes = await speedOf((field, value) => execute(caller, 'HSET', [key.name, field, value]));
-  const hlenMs = median(await fanOut(3, () => timeOf(() => collection.length()), 1));
+  const reads = await speedOf((field) => execute(caller, 'HGET', [key.name, field]), conditions);
+  const writes = await speedOf(
+    (field, value) => execute(caller, 'HSET', [key.name, field, value]),
+    conditions,
+  );
+  const hlenTimes = await fanOut(3, () => timeOf(() => collection.length()), 1);
 
   const shards = await collection.run('read', (placement) => Promise.resolve(placement.shards!));
   const lengths = await shards.lengths();
@@ -127,10 +148,11 @@ export async function runTrial(
     share: sum(lengths.filter((_, shard) => owns(node, shards.address(shard).slot))) / workload.size,
   }));
   const stored = await inspectShards(shards, lengths);
-  const isSafe =
-    conditions.allowStalls || (fullestShard <= STALL_ELEMENTS && forecastBytes / count <= STALL_BYTES);
-  const onFullest = async (command: 'HGETALL' | 'DEL'): Promise<number | null> =>
-    isSafe ? timeOf(() => shards.send(lengths.indexOf(fullestShard), command)) : null;
+  const wouldStall = fullestShard > STALL_ELEMENTS || forecastBytes / count > STALL_BYTES;
+  const timeOnFullest = async (command: 'HGETALL' | 'DEL'): Promise<number | null> => {
+    if (wouldStall && !conditions.allowStalls) return null;
+    return timeOf(() => shards.send(lengths.indexOf(fullestShard), command));
+  };
   return {
     shards: count,
     reads,
@@ -138,9 +160,9 @@ export async function runTrial(
     ...stored,
     forecastBytes,
     fullestShard,
-    readShardMs: await onFullest('HGETALL'),
-    deleteShardMs: await onFullest('DEL'),
-    hlenMs,
+    readShardMs: await timeOnFullest('HGETALL'),
+    deleteShardMs: await timeOnFullest('DEL'),
+    hlenMs: median(hlenTimes),
     nodes,
   };
 }

@@ -10,8 +10,11 @@ import { HASH } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 
-export const MAX_BENCH_SIZE = 50_000_000;
+const MAX_BENCH_SIZE = 50_000_000;
 const MAX_VALUE_BYTES = 1_000_000;
+const DEFAULT_VALUE_BYTES = 55;
+/** Without a key to imitate, the fields are ids of this length. */
+const DEFAULT_FIELD = '10000000' as Bytes;
 
 export interface WorkloadOptions {
   /** How many fields. With `like`, the default is that key's length. */
@@ -37,12 +40,8 @@ export class Workload {
     if (size !== undefined) wholeNumber('size', size, 1, MAX_BENCH_SIZE);
     if (like === undefined) {
       if (size === undefined) throw invalidArgument('Give a size, or a key to imitate with --like.');
-      return new Workload(size, [
-        [
-          '10000000' as Bytes,
-          'v'.repeat(wholeNumber('valueBytes', valueBytes ?? 55, 0, MAX_VALUE_BYTES)) as Bytes,
-        ],
-      ]);
+      const length = wholeNumber('valueBytes', valueBytes ?? DEFAULT_VALUE_BYTES, 0, MAX_VALUE_BYTES);
+      return new Workload(size, [[DEFAULT_FIELD, 'v'.repeat(length) as Bytes]]);
     }
     if (valueBytes !== undefined) {
       throw invalidArgument('--like takes its values from the key, so it cannot go with --value-bytes.');
@@ -56,17 +55,19 @@ export class Workload {
     return new Workload(wholeNumber('size', size ?? elements, 1, MAX_BENCH_SIZE), sample);
   }
 
-  /** A sampled field that ends in `index`. It keeps its length, and a number stays a number. */
+  /** A sampled field with its end replaced by `index`, so that it is unique, about as long, and a number if it was one. */
   fieldAt(index: number): Bytes {
     const [field] = this.sample[index % this.sample.length]!;
-    return ((field.slice(0, Math.max(1, field.length - this.digits)) || '1') +
-      String(index).padStart(this.digits, '0')) as Bytes;
+    // At least one character comes first, since a number that began with zeros would be stored as text.
+    const start = field.slice(0, Math.max(1, field.length - this.digits)) || '1';
+    return (start + String(index).padStart(this.digits, '0')) as Bytes;
   }
 
   valueAt(index: number): Bytes {
     return this.sample[index % this.sample.length]![1];
   }
 
+  /** What the memory forecast needs to know of the hash. */
   shape(keyBytes: number): Shape {
     const sample = this.sample.map((_, index): Element => [
       this.fieldAt(index % this.size),

@@ -2,8 +2,10 @@
 
 /** The `size` items that score highest. */
 export class Top<Item> {
+  /** How many items have been added, kept or not. */
   seen = 0;
   private items: Item[] = [];
+  /** The lowest score among the best at the last sort. An item must beat it to be kept. */
   private floor = -Infinity;
 
   constructor(
@@ -13,13 +15,17 @@ export class Top<Item> {
 
   add(item: Item): void {
     this.seen++;
-    if (this.scoreOf(item) > this.floor && this.items.push(item) >= this.size * 2) {
-      this.floor = this.scoreOf(this.sorted().at(-1)!);
-    }
+    if (this.scoreOf(item) <= this.floor) return;
+    this.items.push(item);
+    // Sorting only when the list has doubled keeps the cost for each item low.
+    if (this.items.length >= this.size * 2) this.floor = this.scoreOf(this.sorted().at(-1)!);
   }
 
+  /** Highest first. */
   sorted(): Item[] {
-    return (this.items = this.items.sort((a, b) => this.scoreOf(b) - this.scoreOf(a)).slice(0, this.size));
+    this.items.sort((a, b) => this.scoreOf(b) - this.scoreOf(a));
+    this.items = this.items.slice(0, this.size);
+    return this.items;
   }
 }
 
@@ -34,11 +40,13 @@ export class HeavyMap<Key, Value> extends Map<Key, Value> {
     super();
   }
 
+  /** The key's value, which is created if there is none. */
   obtain(key: Key, create: () => Value): Value {
     let value = this.get(key);
     if (value === undefined) {
       if (this.size >= this.limit) this.halve();
-      this.set(key, (value = create()));
+      value = create();
+      this.set(key, value);
     }
     return value;
   }

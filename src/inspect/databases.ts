@@ -1,17 +1,32 @@
-import { sum } from '../quantities';
+import { formatCount, sum } from '../quantities';
 import type { Connection } from '../redis/connection';
-import type { PrimaryInfo } from '../redis/nodes';
+import { infoFields, type PrimaryInfo } from '../redis/nodes';
 import { MAX_FINDINGS } from './census';
 import type { KeyRow, ScanReport } from './scan-report';
 
-/** Those that hold keys, and the client's own. */
-export function databasesIn(connection: Connection, nodes: PrimaryInfo[]): number[] {
-  const listed = nodes.flatMap(({ info }) =>
-    Object.keys(info ?? {}).flatMap((name) => /^db(\d+)$/.exec(name)?.[1] ?? []),
-  );
-  return [...new Set([connection.database, ...listed.map(Number)])].sort((a, b) => a - b);
+/** The numbers of the databases that INFO lists on any node, which are those with keys. */
+function databasesWithKeys(nodes: PrimaryInfo[]): number[] {
+  const fields = new Set(nodes.flatMap(({ info }) => Object.keys(info ?? {})));
+  return [...fields]
+    .filter((field) => /^db\d+$/.test(field))
+    .map((field) => Number(field.slice('db'.length)));
 }
 
+/** The databases with keys and the client's own, in order. */
+export function allDatabases(connection: Connection, nodes: PrimaryInfo[]): number[] {
+  return [...new Set([connection.database, ...databasesWithKeys(nodes)])].sort((a, b) => a - b);
+}
+
+/** A notice for each database with keys, other than the client's own. */
+export function unscannedDatabases(connection: Connection, nodes: PrimaryInfo[]): string[] {
+  const others = databasesWithKeys(nodes).filter((database) => database !== connection.database);
+  return others.map((database) => {
+    const keys = sum(nodes.map(({ info }) => Number(infoFields(info?.[`db${database}`]).keys ?? 0)));
+    return `Database ${database} was not scanned; it has ${formatCount(keys)} keys.`;
+  });
+}
+
+/** Runs `work` in a database, on a connection of its own unless that is the client's database. */
 export async function inDatabase<Result>(
   connection: Connection,
   database: number,
@@ -22,6 +37,7 @@ export async function inDatabase<Result>(
   return work(other).finally(() => other.close());
 }
 
+/** The `count` rows with the highest `figure`. It sorts `rows` in place. */
 export function biggest<Row extends Pick<KeyRow, 'bytes'> & Partial<KeyRow>>(
   rows: Row[],
   figure: 'bytes' | 'elements',
@@ -32,51 +48,38 @@ export function biggest<Row extends Pick<KeyRow, 'bytes'> & Partial<KeyRow>>(
     .slice(0, count);
 }
 
-/** One report for several databases of the same servers. */
+/** One report for several databases of the same servers. What concerns the servers is taken from the first. */
 export function mergeReports(reports: ScanReport[], top: number, mostTemplates: number): ScanReport {
-  const [first] = reports as [ScanReport];
-  const total = (figure: 'keysScanned' | 'bytesScanned' | 'bigKeyCount' | 'noticeCount'): number =>
-    sum(reports.map((report) => report[figure]));
-  const ranked = (
-    list: 'bigKeys' | 'noticeKeys' | 'topByBytes' | 'topByElements' | 'shardedKeys',
-    count: number,
-  ): KeyRow[] =>
-    biggest(
-      reports.flatMap((report) => report[list]),
-      list === 'topByElements' ? 'elements' : 'bytes',
-      count,
-    );
+  const first = reports[0]!;
+  const total = (figureOf: (report: ScanReport) => number): number => sum(reports.map(figureOf));
+  const all = <List extends keyof ScanReport>(list: List): ScanReport[List] =>
+    reports.flatMap((report): unknown => report[list]) as ScanReport[List];
+  const adviceByLine = new Map(all('advice').map((advice) => [advice.line, advice]));
   return {
     ...first,
     at: reports.at(-1)!.at,
-    databases: reports.flatMap(({ databases }) => databases),
-    keysScanned: total('keysScanned'),
-    bytesScanned: total('bytesScanned'),
-    bigKeys: ranked('bigKeys', MAX_FINDINGS),
-    bigKeyCount: total('bigKeyCount'),
-    damagedKeys: reports.flatMap(({ damagedKeys }) => damagedKeys),
-    noticeKeys: ranked('noticeKeys', top),
-    noticeCount: total('noticeCount'),
-    topByBytes: ranked('topByBytes', top),
-    topByElements: ranked('topByElements', top),
-    shardedKeys: ranked('shardedKeys', MAX_FINDINGS),
-    awaitingCleanup: reports.flatMap(({ awaitingCleanup }) => awaitingCleanup),
-    templates: biggest(
-      reports.flatMap(({ templates }) => templates),
-      'bytes',
-      mostTemplates,
-    ),
-    nodes: first.nodes.map((node, at) => ({
-      ...node,
-      keys: sum(reports.map(({ nodes }) => nodes[at]?.keys ?? 0)),
-    })),
+    databases: all('databases'),
+    keysScanned: total((report) => report.keysScanned),
+    bytesScanned: total((report) => report.bytesScanned),
+    bigKeys: biggest(all('bigKeys'), 'bytes', MAX_FINDINGS),
+    bigKeyCount: total((report) => report.bigKeyCount),
+    damagedKeys: all('damagedKeys'),
+    noticeKeys: biggest(all('noticeKeys'), 'bytes', top),
+    noticeCount: total((report) => report.noticeCount),
+    topByBytes: biggest(all('topByBytes'), 'bytes', top),
+    topByElements: biggest(all('topByElements'), 'elements', top),
+    shardedKeys: biggest(all('shardedKeys'), 'bytes', MAX_FINDINGS),
+    awaitingCleanup: all('awaitingCleanup'),
+    templates: biggest(all('templates'), 'bytes', mostTemplates),
+    nodes: first.nodes.map((node, at) => ({ ...node, keys: total((report) => report.nodes[at]?.keys ?? 0) })),
+    // The slow log does not say in which database a command ran, so a big key of that name in any of them counts.
     slowKeys: first.slowKeys.map((row, at) => ({
       ...row,
       isBigKey: reports.some(
         ({ slowKeys }) => slowKeys[at]?.isBigKey && String(slowKeys[at].key) === String(row.key),
       ),
     })),
-    advice: [...new Map(reports.flatMap(({ advice }) => advice).map((one) => [one.line, one])).values()],
-    notices: [...new Set(reports.flatMap(({ notices }) => notices))],
+    advice: [...adviceByLine.values()],
+    notices: [...new Set(all('notices'))],
   };
 }

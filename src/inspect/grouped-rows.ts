@@ -8,18 +8,26 @@ import {
   type Manifest,
   mentions,
 } from '../layout/manifest';
-import { StoredKey } from '../layout/stored-key';
+import { type Layout, StoredKey } from '../layout/stored-key';
 import { assertNoShardMissing } from '../protocol/missing-shards';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
 import { assertStructureWhole } from '../structures/structure-of';
-import type { Census, Group } from './census';
+import type { Census } from './census';
+import type { Companions, Group, NumberedGroup } from './key-groups';
 import { type KeyRow, type Limits, limitsPassed, type ScanReport } from './scan-report';
 
-/** The groups that show a key to be a chunked string, a split object or a counter. */
-const STRUCTURE_GROUPS = ['chunks', 'part', 'counter'];
+/** The kinds of companion that show a key to be a chunked string, a split object or a counter. */
+const STRUCTURE_KINDS = ['chunks', 'part', 'counter'];
+const NO_TTL = -1;
+
+interface Measures {
+  readonly limits: Limits;
+  /** False where MEMORY is blocked, so that only strings have a size in bytes. */
+  readonly knowsBytes: boolean;
+}
 
 export interface GroupedRows {
   rows: KeyRow[];
@@ -27,126 +35,151 @@ export interface GroupedRows {
   damaged: ScanReport['damagedKeys'];
 }
 
-/** Turns the groups that a scan has summed up into one row for each user key or family. */
-export async function groupedRows(
-  connection: Connection,
-  census: Census,
-  limits: Limits,
-  knowsBytes: boolean,
-): Promise<GroupedRows> {
-  const { database } = connection;
-  const result: GroupedRows = { rows: [], awaitingCleanup: [], damaged: [] };
-  const addRow = (name: Bytes, layout: KeyRow['layout'], groups: Group[], shards?: number): void => {
-    if (groups.length === 0) return;
+/** The generation whose shards give the key's size. During a move that is the old one, which has everything. */
+function measuredGeneration(manifest: Manifest): Generation | null {
+  if (!isMoving(manifest)) return destination(manifest);
+  return manifest.phase === 'reverting' ? manifest.origin : manifest.source;
+}
+
+/** The generations that an unfinished switch, or the end of the key, has left behind. */
+function generationsLeftBehind({ manifest, unfinished }: Layout): Generation[] {
+  const left: Generation[] = [];
+  if (unfinished?.phase === 'switching') left.push(...unfinished.outgoing);
+  else if (unfinished) left.push(...generationsWithData(unfinished));
+  if (manifest.remains) left.push(...generationsInUse(manifest.remains.phase));
+  return left;
+}
+
+/** The shards that were found, but whose generation the layout does not know. */
+function unnamedShards(layout: Layout, companions: Companions): Group[] {
+  const { manifest, unfinished } = layout;
+  // A switch under way may be about to name any of them.
+  if (unfinished?.phase === 'switching') return [];
+  const alsoNamed = [...generationsLeftBehind(layout), ...manifest.dropped].map(({ id }) => id);
+  return [...companions.byGeneration]
+    .filter(([id]) => !mentions(manifest, id) && !alsoNamed.includes(id))
+    .flatMap(([, byRole]) => [...byRole.values()]);
+}
+
+class RowMaker implements GroupedRows {
+  readonly rows: KeyRow[] = [];
+  readonly awaitingCleanup: GroupedRows['awaitingCleanup'] = [];
+  readonly damaged: GroupedRows['damaged'] = [];
+
+  constructor(
+    private readonly connection: Connection,
+    private readonly measures: Measures,
+  ) {}
+
+  addFamily(stem: Bytes, family: NumberedGroup): void {
+    const row = this.rowOf(stem, 'family', [family], family.shards);
+    if (family.isOneFinding) row.bigShards = family.findings.sort((a, b) => a - b);
+    else row.over = [];
+    this.rows.push(row);
+  }
+
+  async addUserKey(name: Bytes, companions: Companions): Promise<void> {
+    const { byKind, byGeneration } = companions;
+    const cutElements = byKind.get('cut');
+    if (cutElements) this.addCleanup(name, [cutElements], 'migrate cleanup');
+    await this.addPieces(name, companions);
+    try {
+      const key = new StoredKey(this.connection, name);
+      if (STRUCTURE_KINDS.some((kind) => byKind.has(kind))) await assertStructureWhole(key);
+      if (byGeneration.size === 0 && !byKind.has('manifest')) return;
+      const layout = await key.load();
+      this.addSharded(layout, companions);
+      await assertNoShardMissing(layout);
+      // Unnamed shards that have a TTL go by themselves.
+      if (await this.anyLacksTtl(unnamedShards(layout, companions))) {
+        this.addDamage(name, `${key.label} has shards that no manifest names.`);
+      }
+    } catch (error) {
+      if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
+      this.addDamage(name, messageOf(error));
+    }
+  }
+
+  /** The parts of a split object, or the chunks of a string. If the key itself is gone, they wait to be freed. */
+  private async addPieces(name: Bytes, { byKind }: Companions): Promise<void> {
+    const parts = byKind.get('part');
+    const chunks = byKind.get('chunk');
+    const pieces = parts ?? chunks;
+    if (!pieces) return;
+    if ((await this.connection.call<string>('TYPE', name)) === 'none') {
+      this.addCleanup(name, [pieces], 'maintain');
+      return;
+    }
+    if (parts) this.rows.push(this.rowOf(name, 'object', [parts]));
+    if (chunks) this.rows.push(this.rowOf(name, 'chunked', [chunks], chunks.keys));
+  }
+
+  private addSharded(layout: Layout, companions: Companions): void {
+    const { key, manifest } = layout;
+    const generation = measuredGeneration(manifest);
+    if (generation) {
+      const shards = companions.shardsOf(generation.id, ['data', 'frozen']);
+      if (shards.length > 0) this.rows.push(this.rowOf(key.name, 'sharded', shards, generation.shards));
+    }
+
+    const leftBehind = generationsLeftBehind(layout);
+    const oldGenerations = [...manifest.retired, ...manifest.dropped, ...leftBehind];
+    const oldShards = oldGenerations.flatMap(({ id }) =>
+      companions.shardsOf(id, ['data', 'frozen', 'touched']),
+    );
+    const hasLastingLeftovers = leftBehind.length > 0 && !manifest.remains?.until;
+    if (oldShards.length > 0 || hasLastingLeftovers) this.addCleanup(key.name, oldShards, 'cleanup');
+  }
+
+  private async anyLacksTtl(groups: Group[]): Promise<boolean> {
+    const ttls = await fanOutOver(groups, ({ example }) => this.connection.call('PTTL', example));
+    return ttls.some((ttl) => Number(ttl) === NO_TTL);
+  }
+
+  private addCleanup(name: Bytes, groups: Group[], by: GroupedRows['awaitingCleanup'][number]['by']): void {
+    const bytes = sum(groups.map((group) => group.memory));
+    this.awaitingCleanup.push({ database: this.connection.database, key: toName(name), bytes, by });
+  }
+
+  private addDamage(name: Bytes, problem: string): void {
+    this.damaged.push({ database: this.connection.database, key: toName(name), problem });
+  }
+
+  private rowOf(name: Bytes, layout: KeyRow['layout'], groups: Group[], shards?: number): KeyRow {
     const { type, node } = groups[0]!;
-    const [hasBytes, elements] = [
-      knowsBytes || type === 'string',
-      type === 'string' ? null : sum(groups.map((group) => group.elements)),
-    ];
+    const isString = type === 'string';
+    const hasBytes = isString || this.measures.knowsBytes;
+    const elements = isString ? null : sum(groups.map((group) => group.elements));
     const fullestShard = {
-      elements: elements === null ? null : Math.max(...groups.map((group) => group.mostElements)),
+      elements: isString ? null : Math.max(...groups.map((group) => group.mostElements)),
       bytes: hasBytes ? Math.max(...groups.map((group) => group.mostBytes)) : null,
     };
-    const balance = shards && elements ? (fullestShard.elements! * shards) / elements : undefined;
-    const bytes = hasBytes ? sum(groups.map((group) => group.memory)) : null;
-    result.rows.push({
-      database,
+    return {
+      database: this.connection.database,
       key: toName(name),
       type,
       layout,
       node,
       elements,
-      bytes,
-      over: limitsPassed(type, fullestShard, limits),
+      bytes: hasBytes ? sum(groups.map((group) => group.memory)) : null,
+      over: limitsPassed(type, fullestShard, this.measures.limits),
       shards,
       fullestShard,
-      balance,
-    });
-  };
-
-  const addSharded = (
-    name: Bytes,
-    manifest: Manifest,
-    left: Generation[],
-    groups: Map<string, Group>,
-  ): void => {
-    const of = (id: string, ...roles: string[]): Group[] =>
-      roles.flatMap((role) => groups.get(`${id} ${role}`) ?? []);
-    // During a move, the old copy is the one that has everything.
-    const live = isMoving(manifest)
-      ? manifest.phase === 'reverting'
-        ? manifest.origin
-        : manifest.source
-      : destination(manifest);
-    if (live) addRow(name, 'sharded', of(live.id, 'data', 'frozen'), live.shards);
-    const retired = [...manifest.retired, ...manifest.dropped, ...left].flatMap(({ id }) =>
-      of(id, 'data', 'frozen', 'touched'),
-    );
-    if (retired.length > 0 || (left.length > 0 && !manifest.remains?.until)) {
-      result.awaitingCleanup.push({
-        database,
-        key: toName(name),
-        bytes: sum(retired.map((group) => group.memory)),
-        by: 'cleanup',
-      });
-    }
-  };
-
-  for (const [stem, group] of census.numbered) {
-    if (!group.isFamily) continue;
-    addRow(stem, 'family', [group], group.highest + 1);
-    Object.assign(
-      result.rows.at(-1)!,
-      group.isOneFinding ? { bigShards: group.findings.sort((a, b) => a - b) } : { over: [] },
-    );
+      balance: shards && elements ? (fullestShard.elements! * shards) / elements : undefined,
+    };
   }
-  await fanOutOver([...census.owned], async ([name, { groups }]) => {
-    const [cut, part, chunk] = ['cut', 'part', 'chunk'].map((kind) => groups.get(kind));
-    if (cut) {
-      result.awaitingCleanup.push({ database, key: toName(name), bytes: cut.memory, by: 'migrate cleanup' });
-    }
-    const pieces = part ?? chunk;
-    if (pieces && (await connection.call<string>('TYPE', name)) === 'none') {
-      result.awaitingCleanup.push({ database, key: toName(name), bytes: pieces.memory, by: 'maintain' });
-    } else {
-      if (part) addRow(name, 'object', [part]);
-      if (chunk) addRow(name, 'chunked', [chunk], chunk.keys);
-    }
-    const generations = [...groups].filter(([kind]) => kind.includes(' '));
-    try {
-      const key = new StoredKey(connection, name);
-      if (STRUCTURE_GROUPS.some((kind) => groups.has(kind))) await assertStructureWhole(key);
-      if (generations.length === 0 && !groups.has('manifest')) return;
-      const layout = await key.load();
-      const { manifest, unfinished } = layout;
-      const isSwitching = unfinished?.phase === 'switching';
-      const left = [
-        ...(unfinished ? (isSwitching ? unfinished.outgoing : generationsWithData(unfinished)) : []),
-        ...(manifest.remains ? generationsInUse(manifest.remains.phase) : []),
-      ];
-      addSharded(name, manifest, left, groups);
-      await assertNoShardMissing(layout);
-      const isNamed = (id: string): boolean =>
-        isSwitching ||
-        mentions(manifest, id) ||
-        [...left, ...manifest.dropped].some((generation) => generation.id === id);
-      const unnamed = generations.filter(([kind]) => !isNamed(kind.split(' ')[0]!));
-      // Those with a TTL go by themselves.
-      if (
-        (await fanOutOver(unnamed, ([, { example }]) => connection.call('PTTL', example))).some(
-          (ttl) => Number(ttl) === -1,
-        )
-      ) {
-        result.damaged.push({
-          database,
-          key: toName(name),
-          problem: `${key.label} has shards that no manifest names.`,
-        });
-      }
-    } catch (error) {
-      if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
-      result.damaged.push({ database, key: toName(name), problem: messageOf(error) });
-    }
-  });
-  return result;
+}
+
+/** Turns the groups that a scan has summed up into one row for each user key or family. */
+export async function groupedRows(
+  connection: Connection,
+  census: Census,
+  measures: Measures,
+): Promise<GroupedRows> {
+  const maker = new RowMaker(connection, measures);
+  for (const [stem, group] of census.numbered) {
+    if (group.isFamily) maker.addFamily(stem, group);
+  }
+  await fanOutOver([...census.companions], ([name, companions]) => maker.addUserKey(name, companions));
+  return maker;
 }

@@ -9,17 +9,24 @@ function isFigure(value: unknown): boolean {
   return value === null || Number.isFinite(value);
 }
 
+function isKeyList(rows: KeyRow[]): boolean {
+  return (
+    Array.isArray(rows) &&
+    rows.every((row) => isName(row?.key) && isFigure(row.bytes) && isFigure(row.elements))
+  );
+}
+
+function isTemplateList(rows: ScanReport['templates']): boolean {
+  return Array.isArray(rows) && rows.every((row) => isName(row?.template) && Number.isFinite(row.bytes));
+}
+
+/** Checks the fields that `withGrowth` reads. */
 function isReport(report: ScanReport | null): report is ScanReport {
   return (
     typeof report?.at === 'string' &&
     [report.keysScanned, report.bytesScanned].every(Number.isFinite) &&
-    KEY_LISTS.every(
-      (list) =>
-        Array.isArray(report[list]) &&
-        report[list].every((row) => isName(row?.key) && isFigure(row.bytes) && isFigure(row.elements)),
-    ) &&
-    Array.isArray(report.templates) &&
-    report.templates.every((row) => isName(row?.template) && Number.isFinite(row.bytes))
+    KEY_LISTS.every((list) => isKeyList(report[list])) &&
+    isTemplateList(report.templates)
   );
 }
 
@@ -41,16 +48,11 @@ export async function readReport(path: string): Promise<ScanReport> {
   const bytes = await readFile(path).catch((error: Error) => fail(error.message));
   let report: ScanReport | null = null;
   try {
-    report = JSON.parse(
-      new TextDecoder('utf-8', { fatal: true }).decode(bytes),
-      reviveNames,
-    ) as ScanReport | null;
+    const text = new TextDecoder('utf-8', { fatal: true }).decode(bytes);
+    report = JSON.parse(text, reviveNames) as ScanReport | null;
   } catch (error) {
-    fail(
-      error instanceof SyntaxError
-        ? `it is not JSON (${error.message})`
-        : 'it is not UTF-8 text; save it as UTF-8',
-    );
+    if (error instanceof SyntaxError) fail(`it is not JSON (${error.message})`);
+    else fail('it is not UTF-8 text; save it as UTF-8');
   }
   return isReport(report) ? report : fail('some of its fields are missing or wrong');
 }
@@ -59,6 +61,7 @@ function difference(now: number | null, before: number | null): number | null {
   return now === null || before === null ? null : now - before;
 }
 
+/** Adds to each key and template how much it has grown since an earlier report. */
 export function withGrowth(report: ScanReport, earlier: ScanReport): ScanReport {
   // A report of 0.1.0 names no database.
   const idOf = (database: number | undefined, name: string | Buffer): string =>
@@ -71,12 +74,10 @@ export function withGrowth(report: ScanReport, earlier: ScanReport): ScanReport 
   );
   const grown = (row: KeyRow): KeyRow => {
     const before = rowsBefore.get(idOf(row.database, row.key));
-    return {
-      ...row,
-      growth: before
-        ? { elements: difference(row.elements, before.elements), bytes: difference(row.bytes, before.bytes) }
-        : null,
-    };
+    if (!before) return { ...row, growth: null };
+    const elements = difference(row.elements, before.elements);
+    const bytes = difference(row.bytes, before.bytes);
+    return { ...row, growth: { elements, bytes } };
   };
   return {
     ...report,

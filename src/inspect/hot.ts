@@ -1,22 +1,19 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { connectionOf } from '../adapters/connection-of';
 import { onlyKnownOptions, wholeNumber } from '../arguments';
-import { READS_SUFFIX, ROUTES_SUFFIX } from '../cache/cache-keys';
-import { KeyNames, parseCompanion } from '../layout/names';
+import { parseCompanion } from '../layout/names';
 import { checkPaceOptions } from '../pacing/pacer';
 import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
-import { unlessBlocked } from '../redis/failures';
+import type { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
-import { owns, type Primary, type PrimaryInfo } from '../redis/nodes';
-import { defineScript } from '../redis/script';
+import { owns, type PrimaryInfo } from '../redis/nodes';
 import { slotOf } from '../redis/slots';
-import { Top } from './bounded';
-import { MAX_MONITOR_MS, sampleNode } from './key-traffic';
-import { pacedNames, type Walk } from './measure';
-import { orNoReport, readNodes, walkNodes, type WalkOptions } from './scan';
-import { trackHotKeys } from './server-hot-keys';
+import { MAX_MONITOR_MS, type MonitorSample, sampleNode } from './key-traffic';
+import { type Tracked, trackHotKeys } from './server-hot-keys';
+import { cacheReads, type KeyCount, lfuCounters } from './stored-counts';
 import { type Traffic, trafficBetween } from './traffic';
+import { orNoReport, readNodes, walkNodes, type WalkOptions } from './walk';
 
 export interface HotOptions extends Omit<WalkOptions, 'match'> {
   /** How long to watch with MONITOR, up to 30,000. It slows the server, so by default it is not used. */
@@ -54,100 +51,86 @@ export interface HotReport extends Traffic {
   notices: string[];
 }
 
-/** A new key's counter starts at 5, and a few accesses take it this far. */
-const LFU_NOISE = 7;
+/** The options, checked and with their defaults. */
+type Settings = HotOptions & Required<Pick<HotOptions, 'top' | 'maxRate' | 'windowMs'>>;
 
-const topReads = defineScript(
-  'reads',
-  `return redis.call('ZRANGE', KEYS[1], 0, ARGV[1] - 1, 'REV', 'WITHSCORES')`,
-);
-
-/** Undefined where the node keeps no counters, or OBJECT is blocked. */
-async function lfuCounters(walk: Walk, node: Primary, top: number): Promise<[Bytes, number][] | undefined> {
-  const highest = new Top<[Bytes, number]>(top, ([, counter]) => counter);
-  for await (const names of pacedNames(walk, node)) {
-    const counters = await unlessBlocked(
-      Promise.all(names.map((name) => walk.connection.send(slotOf(name), 'OBJECT', ['FREQ', name]))),
-    );
-    if (!counters) return undefined;
-    names.forEach(
-      (name, at) => Number(counters[at]) > LFU_NOISE && highest.add([name, Number(counters[at])]),
-    );
-  }
-  return highest.sorted();
+/** What was seen during the window. Each list has an item for each node, undefined where the source is missing. */
+interface Watched {
+  readonly windowSeconds: number;
+  readonly tracked: (Tracked | undefined)[];
+  /** Empty if MONITOR was not asked for. */
+  readonly samples: (MonitorSample | undefined)[];
 }
 
-/** The counts themselves are replaced each second, so caches are found by their route tables, which stay. */
-async function cacheReports(walk: Walk, node: Primary, top: number): Promise<[Bytes, number][]> {
-  const reads: [Bytes, number][] = [];
-  for await (const page of pacedNames(walk, node)) {
-    for (const cache of page.map(parseCompanion).filter((found) => found !== undefined)) {
-      const names = new KeyNames(cache.key);
-      const flat = await walk.connection.run<Bytes[]>(
-        topReads,
-        names.slot,
-        [names.companion(READS_SUFFIX)],
-        [top],
-      );
-      for (let i = 0; i < flat.length; i += 2) {
-        reads.push([(names.key + flat[i]!) as Bytes, Number(flat[i + 1])]);
-      }
-    }
-  }
-  return reads;
+interface Evidence extends Watched {
+  readonly nodes: PrimaryInfo[];
+  readonly counters: (KeyCount[] | undefined)[];
+  readonly cacheReads: KeyCount[];
 }
 
-/** Ranks the hot keys of every primary. It never changes a server's settings. */
-export async function findHotKeys(client: RedisClient, options: HotOptions = {}): Promise<HotReport> {
+function settingsOf(options: HotOptions): Settings {
   onlyKnownOptions('findHotKeys', options, ['monitorMs', 'windowMs', 'maxRate', 'top', 'rate', 'signal']);
   checkPaceOptions(options);
-  const { monitorMs, signal } = options;
+  const { monitorMs } = options;
   if (monitorMs !== undefined) wholeNumber('The MONITOR time in milliseconds', monitorMs, 1, MAX_MONITOR_MS);
-  const [top, maxRate] = [
-    wholeNumber('top', options.top ?? 20, 1, 10_000),
-    wholeNumber('maxRate', options.maxRate ?? 1000, 1),
-  ];
-  const windowMs = wholeNumber('windowMs', options.windowMs ?? 2000, 1, 600_000);
-  const connection = connectionOf(client);
+  return {
+    ...options,
+    top: wholeNumber('top', options.top ?? 20, 1, 10_000),
+    maxRate: wholeNumber('maxRate', options.maxRate ?? 1000, 1),
+    windowMs: wholeNumber('windowMs', options.windowMs ?? 2000, 1, 600_000),
+  };
+}
 
-  const before = await readNodes(connection, 'ALL');
-  const startedAt = performance.now();
+/** Lets the window pass, with HOTKEYS running where there is one, and MONITOR if it was asked for. */
+async function watch(connection: Connection, nodes: PrimaryInfo[], settings: Settings): Promise<Watched> {
+  const { top, monitorMs, windowMs, signal } = settings;
   const onNodes = <Result>(visit: (node: PrimaryInfo) => Promise<Result>): Promise<Result[]> =>
-    fanOutOver(before, (node) => orNoReport(visit(node), node));
-  const trackers = await onNodes((node) => trackHotKeys(connection, node, top, monitorMs ?? windowMs));
+    fanOutOver(nodes, (node) => orNoReport(visit(node), node));
+  const startedAt = performance.now();
+  const trackingEnds = await onNodes((node) => trackHotKeys(connection, node, top, monitorMs ?? windowMs));
   const samples =
     monitorMs === undefined ? [] : await onNodes((node) => sampleNode(connection, node, monitorMs, signal));
   if (!samples.some(Boolean)) await sleep(windowMs, undefined, { signal }).catch(() => undefined);
   const windowSeconds = (performance.now() - startedAt) / 1000;
-  const tracked = await Promise.all(trackers.map(async (end) => end?.()));
-  // The scans below come after the window, so that they are not in it.
-  const traffic = trafficBetween(before, await readNodes(connection, 'ALL'), windowSeconds);
-  const reported: [Bytes, number][] = [];
-  await walkNodes(connection, options, { match: `*:ks*:${ROUTES_SUFFIX}` as Bytes }, async (walk, node) => {
-    reported.push(...(await cacheReports(walk, node, top)));
-  });
-  const counters: Awaited<ReturnType<typeof lfuCounters>>[] = [];
-  await walkNodes(connection, options, {}, async (walk, node) => {
-    const policy = before.find(({ address }) => address === node.address)?.info?.maxmemory_policy;
+  const tracked = await Promise.all(trackingEnds.map(async (end) => end?.()));
+  return { windowSeconds, tracked, samples };
+}
+
+/** Reading the counters takes a scan of all keys, so it is left out if HOTKEYS has covered every node. */
+async function countersByNode(
+  connection: Connection,
+  nodes: PrimaryInfo[],
+  { tracked }: Watched,
+  settings: Settings,
+): Promise<Evidence['counters']> {
+  const counters: Evidence['counters'] = [];
+  const areNeeded = !tracked.every(Boolean);
+  await walkNodes(connection, settings, {}, async (pages, node) => {
+    const policy = nodes.find(({ address }) => address === node.address)?.info?.maxmemory_policy;
+    const mayHaveCounters = policy === undefined || policy.endsWith('lfu');
     counters.push(
-      policy?.endsWith('lfu') === false || tracked.every(Boolean)
-        ? undefined
-        : await lfuCounters(walk, node, top),
+      areNeeded && mayHaveCounters ? await lfuCounters(connection, pages, settings.top) : undefined,
     );
   });
+  return counters;
+}
 
+/** One row for each key that any source names. */
+function hotKeysIn({ nodes, samples, tracked, counters, cacheReads }: Evidence, maxRate: number): HotKey[] {
   const rows = new Map<Bytes, HotKey>();
-  const note = (name: Bytes, facts: Partial<HotKey>): void => {
+  const newRow = (name: Bytes): HotKey => {
     const owner = parseCompanion(name)?.key;
-    const node = before.find((primary) => owns(primary, slotOf(name)))?.address ?? 'unknown';
-    rows.set(name, {
+    const node = nodes.find((primary) => owns(primary, slotOf(name)))?.address ?? 'unknown';
+    return {
       key: toName(name),
       ...(owner !== undefined && { partOf: toName(owner) }),
       node,
       isOverLimit: false,
-      ...rows.get(name),
-      ...facts,
-    });
+    };
+  };
+  const note = (name: Bytes, facts: Partial<HotKey>): void => {
+    const row = rows.get(name) ?? newRow(name);
+    rows.set(name, { ...row, ...facts });
   };
   for (const { byKey, seconds, accesses } of samples.filter((sample) => sample !== undefined)) {
     for (const [name, { reads, writes }] of byKey) {
@@ -161,40 +144,73 @@ export async function findHotKeys(client: RedisClient, options: HotOptions = {})
   }
   for (const [name, facts] of tracked.flatMap((run) => run?.keys ?? [])) note(name, facts);
   for (const [name, lfuCounter] of counters.flatMap((found) => found ?? [])) note(name, { lfuCounter });
-  for (const [name, cacheReadsPerSecond] of reported) note(name, { cacheReadsPerSecond });
+  for (const [name, cacheReadsPerSecond] of cacheReads) note(name, { cacheReadsPerSecond });
+  return [...rows.values()];
+}
 
-  const rateOf = (row: HotKey): number =>
-    Math.max((row.readsPerSecond ?? 0) + (row.writesPerSecond ?? 0), row.cacheReadsPerSecond ?? 0);
-  const notices = [
-    monitorMs === undefined &&
+function rateOf({ readsPerSecond = 0, writesPerSecond = 0, cacheReadsPerSecond = 0 }: HotKey): number {
+  return Math.max(readsPerSecond + writesPerSecond, cacheReadsPerSecond);
+}
+
+function hottestFirst(a: HotKey, b: HotKey): number {
+  const byRate = rateOf(b) - rateOf(a);
+  const byCpu = (b.shareOfCpu ?? 0) - (a.shareOfCpu ?? 0);
+  const byCounter = (b.lfuCounter ?? 0) - (a.lfuCounter ?? 0);
+  return byRate || byCpu || byCounter;
+}
+
+function sourcesOf({ tracked, counters, samples, cacheReads }: Evidence): HotReport['sources'] {
+  const sources: HotReport['sources'] = [];
+  if (tracked.some(Boolean)) sources.push('HOTKEYS');
+  if (counters.some(Boolean)) sources.push('LFU counters');
+  if (samples.some(Boolean)) sources.push('MONITOR');
+  if (cacheReads.length > 0) sources.push('HotCache reports');
+  return sources;
+}
+
+function noticesOf({ nodes, samples, tracked, counters }: Evidence, { monitorMs }: Settings): string[] {
+  const notices: string[] = [];
+  if (monitorMs === undefined) {
+    notices.push(
       'MONITOR was not used, so reads and writes are not told apart. --monitor <seconds> samples it, at a cost to the server.',
-    samples.includes(undefined) && 'MONITOR is blocked, so reads and writes are not told apart.',
-    tracked.some((run) => run?.isBorrowed) &&
+    );
+  }
+  if (samples.includes(undefined))
+    notices.push('MONITOR is blocked, so reads and writes are not told apart.');
+  if (tracked.some((run) => run?.isBorrowed)) {
+    notices.push(
       'A HOTKEYS run that someone else started was read, and left as it is. Once it is no longer wanted, HOTKEYS STOP and HOTKEYS RESET make way for a new one.',
-    counters.includes(undefined) &&
-      !tracked.every(Boolean) &&
-      'LFU counters were not read: they need an LFU maxmemory-policy, and OBJECT not blocked.',
-    before.some(({ info }) => !info) &&
-      "INFO is blocked, so the nodes' shares and the command mix are not shown.",
-  ];
-  const sources = [
-    tracked.some(Boolean) && 'HOTKEYS',
-    counters.some(Boolean) && 'LFU counters',
-    samples.some(Boolean) && 'MONITOR',
-    reported.length > 0 && 'HotCache reports',
-  ] as const;
+    );
+  }
+  if (counters.includes(undefined) && !tracked.every(Boolean)) {
+    notices.push('LFU counters were not read: they need an LFU maxmemory-policy, and OBJECT not blocked.');
+  }
+  if (nodes.some(({ info }) => !info)) {
+    notices.push("INFO is blocked, so the nodes' shares and the command mix are not shown.");
+  }
+  return notices;
+}
+
+/** Ranks the hot keys of every primary. It never changes a server's settings. */
+export async function findHotKeys(client: RedisClient, options: HotOptions = {}): Promise<HotReport> {
+  const settings = settingsOf(options);
+  const connection = connectionOf(client);
+
+  const nodes = await readNodes(connection, 'ALL');
+  const watched = await watch(connection, nodes, settings);
+  const traffic = trafficBetween(nodes, await readNodes(connection, 'ALL'), watched.windowSeconds);
+  // The two scans come after the window, so that their own commands are not counted in it.
+  const evidence: Evidence = {
+    ...watched,
+    nodes,
+    cacheReads: await cacheReads(connection, settings, settings.top),
+    counters: await countersByNode(connection, nodes, watched, settings),
+  };
   return {
-    sources: sources.filter((source) => source !== false),
-    windowSeconds,
-    hotKeys: [...rows.values()]
-      .sort(
-        (a, b) =>
-          rateOf(b) - rateOf(a) ||
-          (b.shareOfCpu ?? 0) - (a.shareOfCpu ?? 0) ||
-          (b.lfuCounter ?? 0) - (a.lfuCounter ?? 0),
-      )
-      .slice(0, top),
+    sources: sourcesOf(evidence),
+    windowSeconds: watched.windowSeconds,
+    hotKeys: hotKeysIn(evidence, settings.maxRate).sort(hottestFirst).slice(0, settings.top),
     ...traffic,
-    notices: notices.filter((notice) => notice !== false),
+    notices: noticesOf(evidence, settings),
   };
 }

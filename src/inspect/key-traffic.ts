@@ -6,7 +6,7 @@ import type { Primary } from '../redis/nodes';
 import { HeavyMap } from './bounded';
 
 export const MAX_MONITOR_MS = 30_000;
-/** By this many commands the picture is clear. */
+/** A sample ends early after this many commands, which are enough to show the hot keys. */
 const MAX_COMMANDS = 200_000;
 const MAX_KEYS = 50_000;
 
@@ -30,12 +30,15 @@ export async function sampleNode(
 ): Promise<MonitorSample | undefined> {
   const byKey = new HeavyMap<Bytes, KeyTraffic>(MAX_KEYS, ({ reads, writes }) => reads + writes);
   let accesses = 0;
-  // A script is not counted itself: the commands that it runs are shown too.
   const count = ({ database, words }: SeenCommand): void => {
     const keys = database === connection.database ? keysOf(words) : [];
-    const effect = keys.length > 0 && effectOf(words[0]!);
-    for (const key of effect ? keys : []) {
-      byKey.obtain(unescapeWord(key), () => ({ reads: 0, writes: 0 }))[effect as keyof KeyTraffic]++;
+    if (keys.length === 0) return;
+    // A script has no known effect, and is not counted: MONITOR shows the commands that it runs too.
+    const effect = effectOf(words[0]!);
+    if (!effect) return;
+    for (const key of keys) {
+      const traffic = byKey.obtain(unescapeWord(key), () => ({ reads: 0, writes: 0 }));
+      traffic[effect]++;
       accesses++;
     }
   };

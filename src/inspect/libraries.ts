@@ -9,9 +9,10 @@ export interface Library {
   readonly remedy: string;
 }
 
+/** What gives a key away as a library's. */
 interface Sign extends Library {
   readonly pattern: RegExp;
-  /** Where the name alone does not tell: keys of which one must exist, as replacements for the pattern. */
+  /** Where the name alone does not tell: keys of which one must exist too. `$1` is the pattern's first group. */
   readonly beside?: readonly string[];
 }
 
@@ -73,13 +74,16 @@ const SIGNS: Sign[] = [
   { ...SPRING, pattern: /(^|:)spring:session:|:(sessions:expirations|expirations:\d{13})$/ },
 ];
 
+async function showsSign(connection: Connection, key: Bytes, { pattern, beside }: Sign): Promise<boolean> {
+  if (!pattern.test(key)) return false;
+  if (!beside) return true;
+  const names = beside.map((replacement) => key.replace(pattern, replacement) as Bytes);
+  const replies = await Promise.all(names.map((name) => unlessBlocked(connection.call('EXISTS', name))));
+  return replies.some((reply) => Number(reply) === 1);
+}
+
 export async function libraryOf(connection: Connection, key: Bytes): Promise<Library | undefined> {
-  const fits = async ({ pattern, beside }: Sign): Promise<boolean> => {
-    if (!pattern.test(key)) return false;
-    const exists = (name: string): Promise<unknown> =>
-      unlessBlocked(connection.call('EXISTS', key.replace(pattern, name) as Bytes));
-    return !beside || (await Promise.all(beside.map(exists))).some((reply) => Number(reply) === 1);
-  };
-  const sign = SIGNS[(await Promise.all(SIGNS.map(fits))).indexOf(true)];
+  const isShown = await Promise.all(SIGNS.map((sign) => showsSign(connection, key, sign)));
+  const sign = SIGNS.find((_, at) => isShown[at]);
   return sign && { name: sign.name, remedy: sign.remedy };
 }

@@ -1,12 +1,7 @@
-import type { KeyPattern } from '../layout/key-pattern';
-import { BatchSizer } from '../pacing/batch-sizer';
-import type { Checkpoint, Pacer } from '../pacing/pacer';
 import type { Bytes } from '../redis/bytes';
-import type { Arg, Keyword } from '../redis/command';
+import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { isReplyError, unlessBlocked } from '../redis/failures';
-import type { KeyspaceWalk } from '../redis/keyspace';
-import type { Primary } from '../redis/nodes';
 import { slotOf } from '../redis/slots';
 
 export interface Measured {
@@ -20,9 +15,9 @@ export interface Measured {
   readonly memory: number;
 }
 
-/** Exact up to the default element limit; a bigger key is over that limit whatever its size. */
+/** With this many samples a size is exact up to the default limit on elements. A bigger key is a finding anyway. */
 export const DEFAULT_SAMPLES = 10_000;
-/** Commands in one pipeline run back to back, so their sampling has a budget: about a millisecond. */
+/** Commands in one pipeline run back to back, so together they may sample only this many: about a millisecond. */
 const SAMPLES_PER_PIPELINE = 10_000;
 
 const LENGTH: Partial<Record<string, Keyword>> = {
@@ -34,31 +29,22 @@ const LENGTH: Partial<Record<string, Keyword>> = {
   stream: 'XLEN',
 };
 
-export interface Walk {
-  readonly connection: Connection;
-  readonly keyspace: KeyspaceWalk;
-  readonly pattern?: KeyPattern;
-  readonly pacer: Pacer;
-  readonly checkpoint: Checkpoint;
+/** What is known of a key while it is being measured. */
+interface Measuring {
+  readonly name: Bytes;
+  readonly slot: number;
+  /** 'none' if the key is gone, or has changed its type. */
+  type: string;
+  /** Null for a module's type. */
+  length: number | null;
+  /** Null where MEMORY is blocked. */
+  memory: number | null;
 }
 
-/** Pages of one node's key names, as fast as the pacer allows. */
-export async function* pacedNames(
-  { keyspace, pattern, pacer, checkpoint }: Walk,
-  node: Primary,
-): AsyncGenerator<Bytes[]> {
-  const [pages, sizer] = [keyspace.pagesOf(node), new BatchSizer(0, 'read')];
-  for (;;) {
-    const page = await pacer.timed(
-      sizer,
-      () => pages.next(),
-      () => 0,
-      checkpoint,
-    );
-    if (page.done) return;
-    await pacer.turn(page.value.length, checkpoint);
-    yield pattern ? page.value.filter((name) => pattern.matches(name)) : page.value;
-  }
+function measuredFrom({ name, type, length, memory }: Measuring): Measured {
+  const isString = type === 'string';
+  const bytes = isString ? length : memory;
+  return { name, type, elements: isString ? null : length, bytes, memory: memory ?? bytes ?? 0 };
 }
 
 /** Measures keys without reading their contents. */
@@ -72,48 +58,72 @@ export class Measurer {
 
   /** Leaves out keys that vanish or change type meanwhile. */
   async measure(names: Bytes[]): Promise<Measured[]> {
-    const slots = names.map((name) => (this.connection.isCluster ? slotOf(name) : 0));
-    const send = <Reply>(at: number, command: Keyword, args: Arg[]): Promise<Reply> =>
-      this.connection.send<Reply>(slots[at]!, command, args);
-    const types = await Promise.all(names.map((name, at) => send<string>(at, 'TYPE', [name])));
-    const changed = (at: number) => (error: unknown) => {
-      if (!isReplyError(error, 'WRONGTYPE')) throw error;
-      types[at] = 'none';
-      return 0;
-    };
-    const lengths = await Promise.all(
-      names.map((name, at) => {
-        const command = LENGTH[types[at]!];
-        return command ? send<number>(at, command, [name]).catch(changed(at)) : Promise.resolve(null);
-      }),
+    const keys = await this.readTypes(names);
+    await this.readLengths(keys);
+    for (const pipeline of this.pipelinesOf(keys)) {
+      if (this.isMemoryBlocked) break;
+      await this.readMemory(pipeline);
+    }
+    return keys.filter(({ type }) => type !== 'none').map(measuredFrom);
+  }
+
+  private async readTypes(names: Bytes[]): Promise<Measuring[]> {
+    const { connection } = this;
+    const slots = names.map((name) => (connection.isCluster ? slotOf(name) : 0));
+    const types = await Promise.all(
+      names.map((name, at) => connection.send<string>(slots[at]!, 'TYPE', [name])),
     );
+    return names.map((name, at) => ({
+      name,
+      slot: slots[at]!,
+      type: types[at]!,
+      length: null,
+      memory: null,
+    }));
+  }
 
-    const memory: (number | null)[] = [];
-    while (memory.length < names.length && !this.isMemoryBlocked) {
-      const pipeline: Promise<number | null>[] = [];
-      for (let at = memory.length, budget = SAMPLES_PER_PIPELINE; at < names.length && budget > 0; at++) {
-        budget -= types[at] === 'string' ? 1 : Math.min(Number(lengths[at] ?? this.samples), this.samples);
-        pipeline.push(send(at, 'MEMORY', ['USAGE', names[at]!, 'SAMPLES', this.samples]));
+  private async readLengths(keys: Measuring[]): Promise<void> {
+    const readLength = async (key: Measuring): Promise<void> => {
+      const command = LENGTH[key.type];
+      if (!command) return;
+      try {
+        key.length = Number(await this.connection.send(key.slot, command, [key.name]));
+      } catch (error) {
+        if (!isReplyError(error, 'WRONGTYPE')) throw error;
+        key.type = 'none';
+        key.length = 0;
       }
-      const replies = await unlessBlocked(Promise.all(pipeline));
-      if (replies) memory.push(...replies);
-      else this.isMemoryBlocked = true;
-    }
+    };
+    await Promise.all(keys.map(readLength));
+  }
 
-    const measured: Measured[] = [];
-    for (const [at, name] of names.entries()) {
-      const [type, length] = [types[at]!, lengths[at] === null ? null : Number(lengths[at])];
-      if (type === 'none' || memory[at] === null) continue;
-      const used = memory[at] === undefined ? null : Number(memory[at]);
-      const bytes = type === 'string' ? length : used;
-      measured.push({
-        name,
-        type,
-        elements: type === 'string' ? null : length,
-        bytes,
-        memory: used ?? bytes ?? 0,
-      });
+  /** Parts the keys into runs, each of which ends once it has used up the samples of one pipeline. */
+  private *pipelinesOf(keys: Measuring[]): Generator<Measuring[]> {
+    let pipeline: Measuring[] = [];
+    let samples = 0;
+    for (const key of keys) {
+      pipeline.push(key);
+      samples += key.type === 'string' ? 1 : Math.min(key.length ?? this.samples, this.samples);
+      if (samples < SAMPLES_PER_PIPELINE) continue;
+      yield pipeline;
+      pipeline = [];
+      samples = 0;
     }
-    return measured;
+    if (pipeline.length > 0) yield pipeline;
+  }
+
+  private async readMemory(keys: Measuring[]): Promise<void> {
+    const requests = keys.map(({ slot, name }) =>
+      this.connection.send<number | null>(slot, 'MEMORY', ['USAGE', name, 'SAMPLES', this.samples]),
+    );
+    const replies = await unlessBlocked(Promise.all(requests));
+    if (!replies) {
+      this.isMemoryBlocked = true;
+      return;
+    }
+    for (const [at, key] of keys.entries()) {
+      if (replies[at] === null) key.type = 'none';
+      else key.memory = Number(replies[at]);
+    }
   }
 }

@@ -13,24 +13,44 @@ const SHARDED_BY: Partial<Record<string, Remedy['migration']>> = {
   zset: 'shardSortedSet',
 };
 
-/** It reads the first byte and the last. */
+/** Empty if the server refuses, as it does when the key is no longer a string. */
+async function byteAt(connection: Connection, key: Bytes, at: number): Promise<string> {
+  try {
+    return await connection.call<Bytes>('GETRANGE', key, at, at);
+  } catch (error) {
+    if (isReplyError(error)) return '';
+    throw error;
+  }
+}
+
+/** A guess from the first byte and the last, which may be white space. */
 async function isJsonObject(connection: Connection, key: Bytes): Promise<boolean> {
-  const byteAt = (at: number): Promise<unknown> =>
-    connection
-      .call('GETRANGE', key, at, at)
-      .catch((error: unknown) => (isReplyError(error) ? '' : Promise.reject(error as Error)));
-  return (
-    (await Promise.all([byteAt(0), byteAt(-1)]))
-      .join('')
-      .trim()
-      .match(/^\{\}?$/) !== null
-  );
+  const [first, last] = await Promise.all([byteAt(connection, key, 0), byteAt(connection, key, -1)]);
+  const ends = (first + last).trim();
+  return ends === '{}' || ends === '{';
+}
+
+/** Whether the key is a JSON object, and so is another whose name differs only in its id. */
+async function isOneOfJsonObjects(
+  connection: Connection,
+  key: Bytes,
+  templates: Templates,
+): Promise<boolean> {
+  if (!(await isJsonObject(connection, key))) return false;
+  const siblings = templates.stringsBeside(key);
+  const areObjects = await Promise.all(siblings.map((sibling) => isJsonObject(connection, sibling)));
+  return areObjects.includes(true);
+}
+
+/** The name of a real key of the row. A family's row has only the stem, so it is that of its first member. */
+function exampleKeyOf({ key, layout }: KeyRow): Bytes {
+  return layout === 'family' ? (`${toBytes(key)}0` as Bytes) : toBytes(key);
 }
 
 async function remedyFor(connection: Connection, row: KeyRow, templates: Templates): Promise<Remedy> {
   const { type, layout } = row;
-  const key = toBytes(row.key);
-  const library = await libraryOf(connection, layout === 'family' ? (`${key}0` as Bytes) : key);
+  const key = exampleKeyOf(row);
+  const library = await libraryOf(connection, key);
   if (library) {
     return {
       library: library.name,
@@ -48,9 +68,7 @@ async function remedyFor(connection: Connection, row: KeyRow, templates: Templat
   }
   const { bytes, elements } = row.fullestShard ?? row;
   if (type === 'string') {
-    const siblings =
-      layout === 'plain' && (await isJsonObject(connection, key)) ? templates.stringsBeside(key) : [];
-    if ((await Promise.all(siblings.map((sibling) => isJsonObject(connection, sibling)))).includes(true)) {
+    if (layout === 'plain' && (await isOneOfJsonObjects(connection, key, templates))) {
       return {
         migration: 'splitObjects',
         text: 'It is a JSON object among its like. Part its hot fields from the rest with splitObjects.',
@@ -71,11 +89,11 @@ async function remedyFor(connection: Connection, row: KeyRow, templates: Templat
 
 /** A finding, with its TTL and its remedy. */
 export async function diagnosed(connection: Connection, row: KeyRow, templates: Templates): Promise<KeyRow> {
-  const key = toBytes(row.key);
+  const key = exampleKeyOf(row);
   const [ttl, remedy] = await Promise.all([
-    row.layout === 'family' ? -1 : unlessBlocked(connection.call('PTTL', key)),
+    row.layout === 'family' ? undefined : unlessBlocked(connection.call('PTTL', key)),
     remedyFor(connection, row, templates),
   ]);
-  const template = toName(templates.templateOf(row.layout === 'family' ? (`${key}0` as Bytes) : key));
-  return { ...row, ttlMs: Number(ttl) >= 0 ? Number(ttl) : null, remedy, template };
+  const ttlMs = Number(ttl) >= 0 ? Number(ttl) : null;
+  return { ...row, ttlMs, remedy, template: toName(templates.templateOf(key)) };
 }

@@ -77,7 +77,7 @@ export interface Advice {
   reason: string;
 }
 
-/** It holds names and sizes, and never a stored value. */
+/** It has names and sizes, and never a stored value. */
 export interface ScanReport {
   /** ISO 8601. */
   at: string;
@@ -115,8 +115,9 @@ export interface ScanReport {
 }
 
 export function limitsPassed(type: string, { elements, bytes }: Size, limits: Limits): KeyRow['over'] {
-  const over: KeyRow['over'] = (elements ?? 0) > limits.maxElements ? ['elements'] : [];
-  return (bytes ?? 0) > (type === 'string' ? limits.maxStringBytes : limits.maxBytes)
-    ? [...over, 'bytes']
-    : over;
+  const maxBytes = type === 'string' ? limits.maxStringBytes : limits.maxBytes;
+  const over: KeyRow['over'] = [];
+  if ((elements ?? 0) > limits.maxElements) over.push('elements');
+  if ((bytes ?? 0) > maxBytes) over.push('bytes');
+  return over;
 }

@@ -1,16 +1,18 @@
 import { evicts } from '../layout/eviction';
 import { parseCompanion } from '../layout/names';
-import { formatCount, sum } from '../quantities';
+import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import { keysOf } from '../redis/command-keys';
 import type { Connection } from '../redis/connection';
 import { unlessBlocked } from '../redis/failures';
-import { infoFields, type PrimaryInfo, readConfig } from '../redis/nodes';
+import { type PrimaryInfo, readConfig } from '../redis/nodes';
 import type { Advice, NodeRow, ScanReport, SlowRow } from './scan-report';
 
 const SLOW_ENTRIES = 1000;
+/** What the slow log has in place of the end of a long command. */
 const CUT_SHORT = /^\.\.\. \(\d+ more arguments\)$/;
 
+/** Each setting, with the harm that it does while it is off. */
 const LAZY_FREE = {
   'lazyfree-lazy-user-del': 'DEL of a big key blocks the server',
   'lazyfree-lazy-expire': 'a big key that expires blocks the server',
@@ -29,6 +31,7 @@ export function nodeRow({ address, info }: PrimaryInfo, keys: number): NodeRow {
   };
 }
 
+/** For each figure, the highest node's over the mean. */
 export function skewOf(nodes: NodeRow[]): ScanReport['skew'] {
   const skew = (figure: keyof ScanReport['skew']): number | null => {
     const values = nodes.map((node) => node[figure]);
@@ -43,17 +46,7 @@ export function skewOf(nodes: NodeRow[]): ScanReport['skew'] {
   };
 }
 
-export function otherDatabases(connection: Connection, nodes: PrimaryInfo[]): string[] {
-  const names = new Set(nodes.flatMap(({ info }) => Object.keys(info ?? {})));
-  return [...names]
-    .filter((name) => /^db\d+$/.test(name) && name !== `db${connection.database}`)
-    .map((name) => {
-      const keys = sum(nodes.map(({ info }) => Number(infoFields(info?.[name]).keys ?? 0)));
-      return `Database ${name.slice(2)} was not scanned; it has ${formatCount(keys)} keys.`;
-    });
-}
-
-/** Undefined where SLOWLOG is blocked. A shard's entries go to its user key. */
+/** The keys in the slow logs, slowest first. A shard counts as its user key. Undefined where SLOWLOG is blocked. */
 export async function slowKeys(
   connection: Connection,
   nodes: PrimaryInfo[],
@@ -63,10 +56,12 @@ export async function slowKeys(
   const logs = await unlessBlocked(
     Promise.all(nodes.map((node) => connection.send<Entry[]>(node, 'SLOWLOG', ['GET', SLOW_ENTRIES]))),
   );
+  if (!logs) return undefined;
   const rows = new Map<Bytes, SlowRow>();
-  for (const [, , micros, logged] of logs?.flat() ?? []) {
+  for (const [, , micros, logged] of logs.flat()) {
     const words = logged.filter((word) => !CUT_SHORT.test(word));
-    for (const name of new Set(keysOf(words).map((key) => parseCompanion(key)?.key ?? key))) {
+    const userKeys = new Set(keysOf(words).map((key) => parseCompanion(key)?.key ?? key));
+    for (const name of userKeys) {
       const row = rows.get(name) ?? {
         key: toName(name),
         commands: [],
@@ -74,32 +69,30 @@ export async function slowKeys(
         worstMs: 0,
         isBigKey: isBig(name),
       };
-      const commands = [...new Set([...row.commands, words[0]!.toUpperCase()])];
-      rows.set(name, {
-        ...row,
-        commands,
-        count: row.count + 1,
-        worstMs: Math.max(row.worstMs, Number(micros) / 1000),
-      });
+      rows.set(name, row);
+      const command = words[0]!.toUpperCase();
+      if (!row.commands.includes(command)) row.commands.push(command);
+      row.count++;
+      row.worstMs = Math.max(row.worstMs, Number(micros) / 1000);
     }
   }
-  return logs && [...rows.values()].sort((a, b) => b.worstMs - a.worstMs);
+  return [...rows.values()].sort((a, b) => b.worstMs - a.worstMs);
 }
 
-/** It only reads settings. `isPartial` says that CONFIG is blocked. */
+/** The settings that make a big key more harmful than it need be. It changes none. */
 export async function settingsAdvice(
   connection: Connection,
   nodes: PrimaryInfo[],
-  hasShardedKeys: boolean,
-): Promise<{ advice: Advice[]; isPartial: boolean }> {
+  { hasShardedKeys }: { hasShardedKeys: boolean },
+): Promise<{ advice: Advice[]; isConfigBlocked: boolean }> {
   const advice: Advice[] = [];
-  let isPartial = false;
+  let isConfigBlocked = false;
   const where = (chosen: PrimaryInfo[]): string =>
     chosen.length === nodes.length ? '' : ` on ${chosen.map(({ address }) => address).join(', ')}`;
   for (const [setting, harm] of Object.entries(LAZY_FREE)) {
     const values = await Promise.all(nodes.map((node) => readConfig(connection, node, setting)));
     const off = nodes.filter((_, at) => values[at] === 'no');
-    isPartial ||= values.includes(undefined);
+    isConfigBlocked ||= values.includes(undefined);
     if (off.length > 0) advice.push({ line: `${setting} yes`, reason: harm + where(off) });
   }
   const unlimited = nodes.filter(({ info }) => info?.maxmemory === '0');
@@ -116,5 +109,5 @@ export async function settingsAdvice(
       reason: `unless this is a cache: single shards may be evicted${where(evicting)}`,
     });
   }
-  return { advice, isPartial };
+  return { advice, isConfigBlocked };
 }

@@ -26,8 +26,12 @@ import { COUNTER } from '../structures/counter/state';
 import { CHUNKED_STRING } from '../structures/string/stored-string';
 import { structureOf } from '../structures/structure-of';
 
-const LISTED = ['manifest', 'chunks', 'counter'];
+/** A key is listed if it has a companion with one of these suffixes, or an entry of one of these kinds in the index. */
+const LISTED_SUFFIXES = ['manifest', 'chunks', 'counter'];
 const LISTED_KINDS = [COLLECTION, CHUNKED_STRING, COUNTER];
+/** Lets the server leave out most keys that have none of those suffixes. */
+const LISTED_PATTERN = '*:ks*:[mc]*' as Bytes;
+const STATUSES_AT_ONCE = 4;
 
 export interface KeyStatus {
   key: string | Buffer;
@@ -61,27 +65,23 @@ export function keyStatus(client: RedisClient, key: string | Buffer): Promise<Ke
   return onKey(client, key, statusOf);
 }
 
-export async function statusOf(key: StoredKey): Promise<KeyStatus> {
+async function statusOf(key: StoredKey): Promise<KeyStatus> {
   const layout = await key.load();
   const found = restsOnPlain(layout.manifest) ? await structureOf(key) : undefined;
   await found?.assertWhole();
   const structure = found?.hasEnded ? undefined : found;
-  const { manifest, keyType, ttl, unfinished } = layout;
-  const leftovers = (unfinished && unfinished.phase !== 'switching') || (await hasRemains(key, manifest));
-  const copiesAwaitingCleanup = manifest.retired.length + Number(leftovers);
+  const { manifest } = layout;
+  const copiesAwaitingCleanup = await countOldCopies(layout);
   if (!structure && isAbsent(layout) && copiesAwaitingCleanup === 0) throw missingKey(key);
   await assertNoShardMissing(layout);
   const missingShards = await countEvictedShards(layout);
-  const deadline = ttl?.deadline ?? (manifest.format === 1 ? manifest.horizon.deadline : null);
-  const place = destination(manifest);
-  const type =
-    structure?.type ??
-    (restsOnPlain(manifest) && keyType !== 'none' ? keyType : (manifest.type as CollectionName));
+  const deadline = deadlineOf(layout);
+  const type = structure?.type ?? typeOf(layout);
   return {
     key: toName(key.name),
     type,
     phase: manifest.phase,
-    shards: structure?.pieces ?? place?.shards ?? 1,
+    shards: structure?.pieces ?? destination(manifest)?.shards ?? 1,
     bytes: structure?.bytes,
     expiring: deadline !== null,
     cache: manifest.cache,
@@ -92,35 +92,46 @@ export async function statusOf(key: StoredKey): Promise<KeyStatus> {
   };
 }
 
+/** Whatever a key that has ended left behind counts as one copy. */
+async function countOldCopies({ key, manifest, unfinished }: Layout): Promise<number> {
+  const hasShardsOfEndedKey = unfinished !== undefined && unfinished.phase !== 'switching';
+  const hasLeftovers = hasShardsOfEndedKey || (await hasRemains(key, manifest));
+  return manifest.retired.length + (hasLeftovers ? 1 : 0);
+}
+
+/** In format 1 the manifest has the key's deadline. Later formats keep it as the TTL of the key itself. */
+function deadlineOf({ manifest, ttl }: Layout): number | null {
+  if (ttl) return ttl.deadline;
+  return manifest.format === 1 ? manifest.horizon.deadline : null;
+}
+
+function typeOf({ manifest, keyType }: Layout): string {
+  const isPlain = restsOnPlain(manifest) && keyType !== 'none';
+  return isPlain ? keyType : (manifest.type as CollectionName);
+}
+
 async function sizeOf(key: StoredKey, typeName: string): Promise<KeyStatus['size']> {
   const type = collectionType(typeName);
   if (!type) return undefined;
   const collection = new ObservedCollection(key.connection, key.name, type);
   const lengths = await collection.run('read', async ({ shards }) => shards?.lengths(), { fresh: true });
-  return (
-    lengths && {
-      elements: sum(lengths),
-      emptiestShard: lengths.reduce((a, b) => Math.min(a, b)),
-      fullestShard: lengths.reduce((a, b) => Math.max(a, b)),
-    }
-  );
+  if (!lengths) return undefined;
+  return {
+    elements: sum(lengths),
+    emptiestShard: lengths.reduce((a, b) => Math.min(a, b)),
+    fullestShard: lengths.reduce((a, b) => Math.max(a, b)),
+  };
 }
 
 async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
   if (manifest.phase === 'rest') return undefined;
   const record = await readRecord(key, destination(manifest)!.id);
   const runner = record?.runner ?? null;
-  const progress = record?.report.progress;
-  return {
-    fromShards: (manifest.phase === 'closing' ? manifest.outgoing.at(-1)! : manifest.source).shards,
-    paused: record?.paused ?? false,
-    runner,
-    progress: progress
-      ? runner
-        ? progress
-        : { ...progress, rate: 0, timeLeftMs: null, waitingFor: null }
-      : null,
-  };
+  let progress = record?.report.progress ?? null;
+  // A dead runner's last report still says how far it came, but nothing is moving.
+  if (progress && !runner) progress = { ...progress, rate: 0, timeLeftMs: null, waitingFor: null };
+  const source = manifest.phase === 'closing' ? manifest.outgoing.at(-1)! : manifest.source;
+  return { fromShards: source.shards, paused: record?.paused ?? false, runner, progress };
 }
 
 export interface ListOptions {
@@ -132,9 +143,9 @@ export interface ListOptions {
 
 async function namesInKeyspace(connection: Connection): Promise<Bytes[]> {
   const names: Bytes[] = [];
-  for await (const page of new KeyspaceWalk(connection, { match: '*:ks*:[mc]*' as Bytes }).pages()) {
+  for await (const page of new KeyspaceWalk(connection, { match: LISTED_PATTERN }).pages()) {
     for (const companion of page.map(parseCompanion)) {
-      if (companion && LISTED.includes(companion.suffix)) names.push(companion.key);
+      if (companion && LISTED_SUFFIXES.includes(companion.suffix)) names.push(companion.key);
     }
   }
   return names;
@@ -158,7 +169,7 @@ export async function listKeys(
   const statuses = await fanOutOver(
     [...names].sort(),
     (name) => statusOrProblem(new StoredKey(connection, name)),
-    4,
+    STATUSES_AT_ONCE,
   );
   return statuses.filter((status) => status !== undefined);
 }
@@ -174,7 +185,8 @@ export async function countAwaitingCollection(client: RedisClient, start = ''): 
   }
 }
 
-export async function statusOrProblem(key: StoredKey): Promise<KeyStatus | UnreadableKey | undefined> {
+/** Undefined if the key is gone. */
+async function statusOrProblem(key: StoredKey): Promise<KeyStatus | UnreadableKey | undefined> {
   try {
     return await statusOf(key);
   } catch (error) {

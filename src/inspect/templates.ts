@@ -6,6 +6,7 @@ export interface TemplateRow {
   bytes: number;
 }
 
+/** A node of the tree of names, which has a level for each segment between colons. It counts the names that end here. */
 interface Branch {
   keys: number;
   bytes: number;
@@ -18,6 +19,7 @@ interface Branch {
 
 const ANY = '*';
 const MAX_DEPTH = 6;
+/** After this many different segments in one place, they are all taken for ids. */
 const MAX_VARIANTS = 32;
 const MAX_FIRST_SEGMENTS = 1000;
 const EXAMPLES = 3;
@@ -32,74 +34,83 @@ function segmentsOf(name: Bytes): string[] {
     .map((segment, depth) => (depth === MAX_DEPTH || LOOKS_LIKE_ID.test(segment) ? ANY : segment));
 }
 
-function branch(): Branch {
+function newBranch(): Branch {
   return { keys: 0, bytes: 0, children: new Map(), isCollapsed: false };
 }
 
 /** Groups keys by the shape of their names, such as user:*:cart, in bounded memory. */
 export class Templates {
-  private readonly root = branch();
+  private readonly root = newBranch();
   private branches = 0;
 
-  add(name: Bytes, keys: number, bytes: number, isString = false): void {
-    let [parent, at] = [this.root, this.root];
-    for (const segment of segmentsOf(name)) [parent, at] = [at, this.child(at, segment)];
+  /** Counts `keys` and `bytes` towards the template of a name. */
+  add(name: Bytes, keys: number, bytes: number, { isString = false } = {}): void {
+    let parent = this.root;
+    let at = this.root;
+    for (const segment of segmentsOf(name)) {
+      parent = at;
+      at = this.child(parent, segment);
+    }
     at.keys += keys;
     at.bytes += bytes;
-    if (isString && (parent.strings ??= []).length < EXAMPLES) parent.strings.push(name);
+    if (!isString) return;
+    parent.strings ??= [];
+    if (parent.strings.length < EXAMPLES) parent.strings.push(name);
   }
 
   /** For a name that has been added. */
   templateOf(name: Bytes): Bytes {
-    return this.pathTo(name)
-      .map(([segment]) => segment)
-      .join(':') as Bytes;
+    const segments = this.pathTo(name).map(({ segment }) => segment);
+    return segments.join(':') as Bytes;
   }
 
   /** Some other strings whose names differ from this one's only after the last colon. */
   stringsBeside(name: Bytes): Bytes[] {
     const stemOf = (key: Bytes): string => key.slice(0, key.lastIndexOf(':'));
-    return (
-      this.pathTo(name)
-        .at(-2)?.[1]
-        ?.strings?.filter((other) => other !== name && stemOf(other) === stemOf(name)) ?? []
-    );
+    const strings = this.pathTo(name).at(-2)?.branch?.strings ?? [];
+    return strings.filter((other) => other !== name && stemOf(other) === stemOf(name));
   }
 
-  rows(from = this.root, path: string[] = []): TemplateRow[] {
-    const own =
-      from.keys > 0 || from.bytes > 0
-        ? [{ template: toName(path.join(':') as Bytes), keys: from.keys, bytes: from.bytes }]
-        : [];
-    return own.concat([...from.children].flatMap(([segment, child]) => this.rows(child, [...path, segment])));
+  rows(): TemplateRow[] {
+    const rows: TemplateRow[] = [];
+    const visit = ({ keys, bytes, children }: Branch, path: string[]): void => {
+      if (keys > 0 || bytes > 0) rows.push({ template: toName(path.join(':') as Bytes), keys, bytes });
+      for (const [segment, child] of children) visit(child, [...path, segment]);
+    };
+    visit(this.root, []);
+    return rows;
   }
 
-  private pathTo(name: Bytes): [string, Branch | undefined][] {
-    let at: Branch | undefined = this.root;
+  private pathTo(name: Bytes): { segment: string; branch: Branch | undefined }[] {
+    let branch: Branch | undefined = this.root;
     return segmentsOf(name).map((wanted) => {
-      const segment = at?.children.has(wanted) ? wanted : ANY;
-      return [segment, (at = at?.children.get(segment))];
+      const segment = branch?.children.has(wanted) ? wanted : ANY;
+      branch = branch?.children.get(segment);
+      return { segment, branch };
     });
   }
 
+  /** The branch for a segment, which is made if need be. Where there is no room for it, that is the branch for ids. */
   private child(parent: Branch, wanted: string): Branch {
     const isRoot = parent === this.root;
-    if (!isRoot && parent.children.size >= MAX_VARIANTS && !parent.children.has(wanted)) {
-      this.collapse(parent);
-    }
+    const isNew = !parent.children.has(wanted);
+    if (isNew && !isRoot && parent.children.size >= MAX_VARIANTS) this.collapse(parent);
     const isFull = this.branches >= MAX_BRANCHES || (isRoot && parent.children.size >= MAX_FIRST_SEGMENTS);
-    const segment = parent.isCollapsed || (isFull && !parent.children.has(wanted)) ? ANY : wanted;
+    const segment = parent.isCollapsed || (isNew && isFull) ? ANY : wanted;
     let child = parent.children.get(segment);
     if (!child) {
-      parent.children.set(segment, (child = branch()));
+      child = newBranch();
+      parent.children.set(segment, child);
       this.branches++;
     }
     return child;
   }
 
+  /** Merges all children of a branch into the one for ids. */
   private collapse(parent: Branch): void {
     const { children } = parent;
-    [parent.children, parent.isCollapsed] = [new Map<string, Branch>(), true];
+    parent.children = new Map();
+    parent.isCollapsed = true;
     for (const child of children.values()) this.merge(child, this.child(parent, ANY));
   }
 
