@@ -5,8 +5,8 @@ import { kill } from '../test/support/children';
 import type { Deployment } from '../test/support/deployment';
 import { hashCases } from './calls';
 import { dropInCases } from './client';
-import { type Pace, type Row, versus } from './compare';
-import { type Connect, FLOOR_WITH_DELAY } from './floors';
+import { type Pace, type Row, throughput, versus } from './compare';
+import { type Connect, FLOOR_WITH_DELAY, MANY_IN_FLIGHT } from './floors';
 import { plainCases } from './plain';
 import { answerOf, start } from './processes';
 import type { RelayTask } from './relay-process';
@@ -17,6 +17,7 @@ const DELAY_MS = 0.5;
 const PINGS = 1000;
 /** Fewer and shorter rounds than over loopback, since this one section has the cases of five. */
 const PACE: Pace = { rounds: 5, roundMs: 100 };
+const WARM_UP_MS = 150;
 
 const GROUPS = [
   { through: 'withSharding', setUp: dropInCases },
@@ -69,6 +70,8 @@ export async function* withDelay(deployment: Deployment): AsyncGenerator<Row> {
   for (const { through, setUp } of GROUPS) {
     const cases = await setUp(deployment, relay.connect);
     for (const { work, inFlight, ours, raw } of cases) {
+      // One at a time, a round makes too few calls for V8 to optimize their code, or to reach every shard.
+      for (const call of [ours, raw]) await throughput(call, MANY_IN_FLIGHT, WARM_UP_MS);
       yield await versus(
         { work: `${through}: ${work}`, target: FLOOR_WITH_DELAY, inFlight, ours, theirs: raw },
         PACE,
