@@ -39,19 +39,24 @@ async function startRelay(deployment: Deployment, delayMs: number): Promise<Rela
   return { connect: (options) => deployment.connect({ ...options, port }), stop: () => kill(child) };
 }
 
-/** The median round trip of a PING, in milliseconds. It closes the client. */
-async function pingMs(client: Redis): Promise<number> {
+/** The round trips of many PINGs, in milliseconds. It closes the client. */
+async function pingTimes(client: Redis): Promise<number[]> {
   const times: number[] = [];
   for (let count = 0; count < PINGS; count++) times.push(await timeOf(() => client.ping()));
   client.disconnect();
-  return median(times);
+  return times;
+}
+
+/** The time that a tenth of the PINGs stay under. Other work on the machine moves it less than it does the median. */
+function undisturbed(times: number[]): number {
+  return times.toSorted((a, b) => a - b)[Math.floor(times.length / 10)]!;
 }
 
 /** Passing through a relay takes time by itself. A trial measures how much, and the real relay waits that much less. */
 async function startCalibratedRelay(deployment: Deployment): Promise<Relay> {
-  const directMs = await pingMs(deployment.connect());
+  const directMs = undisturbed(await pingTimes(deployment.connect()));
   const trial = await startRelay(deployment, DELAY_MS);
-  const relayedMs = await pingMs(trial.connect());
+  const relayedMs = undisturbed(await pingTimes(trial.connect()));
   await trial.stop();
   const excessMs = relayedMs - directMs - DELAY_MS;
   return startRelay(deployment, Math.max(0, DELAY_MS - excessMs));
@@ -60,8 +65,8 @@ async function startCalibratedRelay(deployment: Deployment): Promise<Relay> {
 /** The cases that have a floor over loopback, measured again with a network's delay in each round trip. */
 export async function* withDelay(deployment: Deployment): AsyncGenerator<Row> {
   const relay = await startCalibratedRelay(deployment);
-  const directMs = await pingMs(deployment.connect());
-  const relayedMs = await pingMs(relay.connect());
+  const directMs = median(await pingTimes(deployment.connect()));
+  const relayedMs = median(await pingTimes(relay.connect()));
   yield {
     work: 'Round trip of a PING through the relay',
     result: `${formatDuration(relayedMs)} (${formatDuration(directMs)} without it)`,

@@ -42,12 +42,15 @@ async function startTwemproxy(serverPort: number): Promise<{ port: number; stop(
   const { command, env } = onPath('nutcracker') ?? debianTwemproxy();
   const port = await freePort();
   const statsPort = await freePort();
-  const file = join(scratchFolder(), 'pool.yml');
+  const folder = scratchFolder();
+  const file = join(folder, 'pool.yml');
   writeFileSync(
     file,
     `pool:\n  listen: ${HOST}:${port}\n  redis: true\n  servers:\n    - ${HOST}:${serverPort}:1\n`,
   );
-  const args = ['-c', file, '-a', HOST, '-s', String(statsPort)];
+  // Debian's build would otherwise write these two under /var/log and /run.
+  const ownFiles = ['-o', join(folder, 'log'), '-p', join(folder, 'pid')];
+  const args = ['-c', file, '-a', HOST, '-s', String(statsPort), ...ownFiles];
   const child = adopt(spawn(command, args, { env, stdio: 'ignore' }));
   await until('twemproxy listens', async () => (await new BareClient(port).ask('PING')).length);
   return { port, stop: () => kill(child) };

@@ -106,8 +106,8 @@ function conditionsIn(words: Bytes[]): ReadonlySet<string> {
 function millisecondsIn(time: Bytes, unitMs: number, name: Keyword): number {
   const ms = integerIn(time) * unitMs;
   const exactMs = BigInt(time) * BigInt(unitMs);
-  if (exactMs !== BigInt.asIntN(64, exactMs))
-    refuse(`invalid expire time in '${name.toLowerCase()}' command`);
+  const fits = exactMs === BigInt.asIntN(64, exactMs);
+  if (!fits) refuse(`invalid expire time in '${name.toLowerCase()}' command`);
   return ms;
 }
 

@@ -45,8 +45,9 @@ function buildResp3<Built>(reply: Reply, shape: Shape, make: ReplyBuilder<Built>
   const pair = (first: Reply, second: Built): Built => make.list([asInResp2(first), second]);
   const listOfPairs = (buildSecond: (item: Reply) => Built): Built => {
     const pairs: Built[] = [];
-    for (let at = 0; at + 1 < items.length; at += 2)
+    for (let at = 0; at + 1 < items.length; at += 2) {
       pairs.push(pair(items[at]!, buildSecond(items[at + 1]!)));
+    }
     return make.list(pairs);
   };
   switch (shape) {

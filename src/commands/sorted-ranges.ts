@@ -62,8 +62,9 @@ function rangeOptionsIn(words: Bytes[], form: RangeForm): RangeOptions {
 function rangeIn([from, to, ...words]: Bytes[], form: RangeForm): Range & { withScores: boolean } {
   const { by, isReversed, withScores, offset, count } = rangeOptionsIn(words, form);
   if (by === 'rank') {
-    if (count !== -1)
+    if (count !== -1) {
       refuse('syntax error, LIMIT is only supported in combination with either BYSCORE or BYLEX');
+    }
     const extent = { start: integerIn(from), stop: integerIn(to) };
     return { window: wholeSet(isReversed), extent, withScores };
   }
