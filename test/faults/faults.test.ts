@@ -86,7 +86,7 @@ suite('faults', (test) => {
     test(describeScenario(scenarioOf(seed)), async () => {
       const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
       assert.ok(calls > 400);
-      if (seed === count * 3 - 1) await harness.stop();
     });
   }
+  test.after(() => harness?.stop());
 });

@@ -3,6 +3,7 @@ import { suite as uvuSuite } from 'uvu';
 import { type Deployment, startCluster, startStandalone } from './deployment';
 import { newerBinary, type NewerServer } from './newer-servers';
 import type { Binary } from './redis-binary';
+import { share } from './share';
 import { tally } from './tally';
 
 /** It only ends a hang, so it leaves the longest test room on a slow machine. */
@@ -46,6 +47,8 @@ export interface Test {
     body: Body<Deployment>,
     start?: (binary: Binary) => Promise<Deployment>,
   ): void;
+  /** Runs once the suite's tests have. */
+  after(body: Body): void;
 }
 
 export function skip(name: string, reason: string) {
@@ -55,7 +58,7 @@ export function skip(name: string, reason: string) {
 }
 
 function isChosen(name: string) {
-  return new RegExp(process.env.ONLY ?? '').test(name);
+  return new RegExp(process.env.ONLY ?? '').test(name) && share.takesNext();
 }
 
 export function suite(title: string, define: (test: Test) => void) {
@@ -90,6 +93,7 @@ export function suite(title: string, define: (test: Test) => void) {
     if (binary) return on(() => start(binary), `${name} (${server})`, body);
     skip(name, `${server} (\`npm run newer-servers\`)`);
   };
-  define(Object.assign(test, { standalone, cluster, both, on, newer }));
+  const after: Test['after'] = (body) => uvuTest.after(async () => void (await body()));
+  define(Object.assign(test, { standalone, cluster, both, on, newer, after }));
   uvuTest.run();
 }
