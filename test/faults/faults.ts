@@ -148,7 +148,7 @@ export const FAULTS: Record<string, Fault> = {
   'a frozen runner': {
     on: ANYWHERE,
     async strike(scene) {
-      scene.runner.child.kill('SIGSTOP');
+      scene.runner.freeze();
       await scene.runAgain();
       await scene.laterMoves();
       await scene.release(...OVERTAKEN);

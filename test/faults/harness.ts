@@ -17,7 +17,7 @@ import {
   Violation,
   withEvents,
 } from './history';
-import { WriterProcess } from './processes';
+import { RunnerPool, WriterProcess } from './processes';
 import type { RunnerTask, Step } from './runner-process';
 import { Scene } from './scene';
 import { type Subject, type SubjectName, SUBJECTS } from './subjects';
@@ -117,12 +117,14 @@ function checkHistory(
   }
 }
 
-/** Servers and writer processes, kept from one run to the next. */
+/** Servers, writers and runners, kept from one run to the next. */
 export class Harness {
   private readonly deployments = new Map<Topology, Deployment>();
   private readonly writers: WriterProcess[];
+  private readonly runners: RunnerPool;
 
-  constructor(private readonly mutation?: string) {
+  constructor(mutation?: string) {
+    this.runners = new RunnerPool(mutation);
     this.writers = [new WriterProcess(mutation), new WriterProcess(mutation)];
   }
 
@@ -141,13 +143,15 @@ export class Harness {
     if (hasTtl) await redis.expire(key, 3600);
     await split(redis, key, from);
     await deployment.replicated();
+    // The writers work flat out, and learn nothing while a runner is only starting.
+    await this.runners.prepare(2);
 
     const scene = new Scene(
       deployment,
       this.writers,
       { site, key, subject: scenario.subject, job, shards: to, trap: { step, passing } },
       seeded(seed + 1),
-      this.mutation,
+      this.runners,
     );
     // After a lost increment, any of very many values would be plausible.
     const task = {
@@ -192,6 +196,7 @@ export class Harness {
   async stop() {
     await Promise.all([
       ...this.writers.map(({ child }) => kill(child)),
+      this.runners.stop(),
       ...[...this.deployments.values()].map((deployment) => deployment.stop()),
     ]);
   }
@@ -205,6 +210,7 @@ export class Harness {
       await aborted.halted;
       await scene.traffic();
       await aborted.kill();
+      await scene.dropLease();
     }
     scene.runner = scene.startRunner({ trap: task.trap });
     await scene.runner.halted;

@@ -1,9 +1,10 @@
-// Runs a split, an abort or a cleanup, and halts just before a chosen step until its parent says go.
+// Runs a split, an abort or a cleanup, and halts just before a chosen step until its parent says go. It serves one task
+// after another, each on a new connection.
 import './mutations';
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { abortMove, cleanupKey } from '../../src';
-import { collectionType } from '../../src/protocol/collection-types';
+import { type CollectionType, collectionType } from '../../src/protocol/collection-types';
 import * as lifecycle from '../../src/protocol/lifecycle-scripts';
 import * as sources from '../../src/protocol/source-scripts';
 import * as targets from '../../src/protocol/target-scripts';
@@ -35,11 +36,7 @@ export interface RunnerTask {
   trap?: { step: Step; passing: number };
 }
 
-const { site, key, subject, job, shards, trap } = JSON.parse(process.argv[2]!) as RunnerTask;
-const type = collectionType(subject)!;
-let stage = 'copy';
-
-function stepOf(args: unknown[]): Step | undefined {
+function stepOf(args: unknown[], type: CollectionType, stage: string): Step | undefined {
   const next = String(args.findLast((arg) => String(arg).startsWith('{"format"')));
   const isSwap = args.filter((arg) => String(arg).startsWith('{"format"')).length > 0;
   if (args[0] === lifecycle.restOnPlain.source) return 'commit';
@@ -62,35 +59,48 @@ function stepOf(args: unknown[]): Step | undefined {
   return steps.find(([source]) => source === args[0])?.[1];
 }
 
-const redis = connectTo(site, { commandTimeout: 3000, retryStrategy: () => 20 });
-const send = redis.sendCommand.bind(redis);
-let [passed, go] = [0, undefined as Promise<unknown> | undefined];
-redis.sendCommand = (command) => {
-  const step = stepOf(command.args);
-  if (!step) return send(command);
-  const isHalted = step === trap?.step && passed++ >= trap.passing;
-  if (isHalted && !go) {
-    go = once(process, 'message');
-    process.send!('halted');
-  }
-  // The delay lets the writers' calls fall between any two steps.
-  void (isHalted ? go! : sleep(2)).then(() => send(command)).catch(() => undefined);
-  return command.promise;
-};
+async function run({ site, key, subject, job, shards, trap }: RunnerTask) {
+  const type = collectionType(subject)!;
+  const redis = connectTo(site, { commandTimeout: 3000, retryStrategy: () => 20 });
+  const send = redis.sendCommand.bind(redis);
+  let stage = 'copy';
+  let passed = 0;
+  let go: Promise<unknown> | undefined;
+  redis.sendCommand = (command) => {
+    const step = stepOf(command.args, type, stage);
+    if (!step) return send(command);
+    const isHalted = step === trap?.step && passed++ >= trap.passing;
+    if (isHalted && !go) {
+      go = once(process, 'message');
+      process.send!('halted');
+    }
+    // The delay lets the writers' calls fall between any two steps.
+    void (isHalted ? go! : sleep(2)).then(() => send(command)).catch(() => undefined);
+    return command.promise;
+  };
 
-const jobs = {
-  split: () =>
-    split(redis, key, shards, {
-      maxWaitMs: 20_000,
-      onProgress: (progress) => (stage = progress.stage),
-    }),
-  abort: () => abortMove(redis, key),
-  cleanup: () => cleanupKey(redis, key),
-};
+  const jobs = {
+    split: () =>
+      split(redis, key, shards, {
+        maxWaitMs: 20_000,
+        onProgress: (progress) => (stage = progress.stage),
+      }),
+    abort: () => abortMove(redis, key),
+    cleanup: () => cleanupKey(redis, key),
+  };
+  try {
+    await jobs[job]();
+  } catch (error: any) {
+    // A job that has failed may have left work under way, which must not reach into the next task.
+    process.send!(`${error.code} ${error.message}`, () => process.exit());
+    return;
+  }
+  redis.disconnect();
+  process.send!('done');
+}
+
 process.on('disconnect', () => process.exit());
-void jobs[job]()
-  .then(
-    () => 'done',
-    (error: any) => `${error.code} ${error.message}`,
-  )
-  .then((outcome) => process.send!(outcome, () => process.exit()));
+process.on('message', (message: RunnerTask | 'go') => {
+  if (message !== 'go') void run(message);
+});
+process.send!('ready');

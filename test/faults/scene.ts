@@ -6,10 +6,10 @@ import { split } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import type { seeded } from '../support/random';
 import { Stepper } from '../support/stepper';
-import { until } from '../support/wait';
+import { timePasses, until } from '../support/wait';
 import { type KeyEvent, now } from './history';
 import type { KeyAction } from './key-actions';
-import { RunnerProcess, type WriterProcess } from './processes';
+import { type RunnerPool, RunnerProcess, type WriterProcess } from './processes';
 import type { RunnerTask } from './runner-process';
 
 /** One run as a fault sees it: the servers, the writers, and a runner that is halted before some step. */
@@ -24,7 +24,7 @@ export class Scene {
     readonly writers: WriterProcess[],
     readonly task: RunnerTask,
     readonly random: ReturnType<typeof seeded>,
-    private readonly mutation?: string,
+    private readonly pool: RunnerPool,
   ) {}
 
   get names() {
@@ -32,17 +32,18 @@ export class Scene {
   }
 
   startRunner(changes: Partial<RunnerTask> = {}) {
-    const runner = new RunnerProcess({ ...this.task, trap: undefined, ...changes }, this.mutation);
+    const runner = new RunnerProcess({ ...this.task, trap: undefined, ...changes }, this.pool);
     this.runners.push(runner);
     return runner;
   }
 
   /** Waits until each writer that is awake has had `count` more calls answered, or failed. */
-  async traffic(what: 'calls' | 'errors' = 'calls', count = 60) {
-    for (const writer of this.writers.filter(({ isFrozen }) => !isFrozen)) {
+  async traffic(what: 'calls' | 'errors' = 'calls', count = 100) {
+    const follow = async (writer: WriterProcess) => {
       const due = (await writer.count())[what] + count;
       await until(`a writer has ${due} ${what}`, async () => (await writer.count())[what] >= due, 30_000);
-    }
+    };
+    await Promise.all(this.writers.filter(({ isFrozen }) => !isFrozen).map(follow));
   }
 
   /** Has one of the writers delete, shorten or rename the key, beside its other calls. */
@@ -58,7 +59,7 @@ export class Scene {
     await command();
     const end = now() + withinMs * 1000;
     this.events.push({ start, end, blurs: true });
-    await until('clients have had time to notice', () => now() > end);
+    await timePasses(withinMs);
     await this.traffic();
   }
 

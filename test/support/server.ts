@@ -86,7 +86,9 @@ export class Server {
   }
 
   async info(field: string) {
-    return new RegExp(`^${field}:(.*)$`, 'm').exec(await this.admin.info('everything'))?.[1];
+    // Tests poll this, and the sections with a line for each command cost the server far more than the others.
+    const sections = /^(cmdstat|latency_percentiles)_/.test(field) ? 'everything' : 'default';
+    return new RegExp(`^${field}:(.*)$`, 'm').exec(await this.admin.info(sections))?.[1];
   }
 
   crash() {

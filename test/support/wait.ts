@@ -10,6 +10,12 @@ export async function until<T>(what: string, condition: () => T | Promise<T>, li
   }
 }
 
+/** Only for where time itself is the subject, as when a lease runs out. Unlike a timer, it never ends early. */
+export async function timePasses(ms: number) {
+  const endsAt = performance.now() + ms;
+  while (performance.now() <= endsAt) await sleep(endsAt - performance.now());
+}
+
 /** Repeats `attempt` while it fails with an error that `expected` matches. */
 export async function untilAccepted(what: string, expected: RegExp, attempt: () => Promise<unknown>) {
   await until(what, () =>
