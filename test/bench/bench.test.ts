@@ -70,7 +70,7 @@ suite('choosing a shard count', (test) => {
     })) {
       const before = await used();
       await fillHash(redis, key, 100_000, valueOf);
-      const { forecast, choices } = await planSplit(redis, key, { shards: 'compact' });
+      const { forecast, choices } = await planSplit(redis, key, { shards: 'compact', rehearseMs: 300 });
       assert.equal(choices!.compact.bytes, forecast!.bytesAfter);
       await splitKey(redis, key, { shards: 'compact', allowDirectCalls: true });
       await cleanupKey(redis, key);

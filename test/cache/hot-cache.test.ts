@@ -11,7 +11,7 @@ import { startCluster, startSentinel, startStandalone } from '../support/deploym
 import { compiled } from '../support/paths';
 import { seeded } from '../support/random';
 import { suite } from '../support/suite';
-import { until } from '../support/wait';
+import { timePasses, until } from '../support/wait';
 
 /** On a busy machine the default could pass for an outage. */
 const PATIENT = { timeoutMs: 8000 };
@@ -359,9 +359,10 @@ suite('HotCache', (test) => {
   });
 
   test.both('sends nothing when idle, and keeps no process alive', async (deployment) => {
+    // QUIT rejects if a refresh is written after it, to a socket that the server has already closed.
     const program = `const redis = require(${JSON.stringify(compiled('test/support/deployment'))}).connectTo(${JSON.stringify(deployment.site)});
       const cache = new (require(${JSON.stringify(compiled('src/index'))}).HotCache)(redis, 'c', { load: () => 1, timeoutMs: 8000 });
-      cache.keepFresh(1, 100).then(() => cache.get(1)).then(console.log).then(() => redis.quit());`;
+      cache.keepFresh(1, 100).then(() => cache.get(1)).then(console.log).then(() => redis.quit().catch(() => {}));`;
     assert.deepEqual(await startProcess(process.execPath, ['-e', program]).result, {
       code: 0,
       stdout: '1\n',
@@ -369,11 +370,9 @@ suite('HotCache', (test) => {
     });
 
     await cacheOver(deployment.connect(), { 1: 1 }).get(1);
-    const wait = (ms: number, end = performance.now() + ms) =>
-      until('time has passed', () => performance.now() > end);
+    // The report is one script, and the last thing that a read leads to.
     await until('it has reported', async () => (await deployment.keys('product:*routes')).length);
-    await wait(100);
-    assert.deepEqual(await commandsDuring(deployment, () => wait(1200)), {});
+    assert.deepEqual(await commandsDuring(deployment, () => timePasses(1200)), {});
   });
 
   test.standalone('stats, events and OpenTelemetry agree', async ({ redis }) => {

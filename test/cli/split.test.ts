@@ -28,7 +28,7 @@ suite('keyshard split', (test) => {
     const { url, redis } = deployment;
     const contents = await fillHash(redis, 'user:online', 5000);
     const before = await digest(deployment);
-    const unconfirmed = await cli(url, 'split', 'user:online', '--shards', 8);
+    const unconfirmed = await cli(url, 'split', 'user:online', '--shards', 8, '--rehearse', 0.3);
     assert.match(unconfirmed.stdout, /from a plain key to 8 shards[^]*5,000 elements/);
     assert.match(unconfirmed.stderr, /--yes/);
     assert.equal(unconfirmed.code, 2);

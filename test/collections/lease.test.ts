@@ -4,14 +4,9 @@ import { LEASE_MS } from '../../src/collections/layout-cache';
 import { fields } from '../support/data';
 import { imitate } from '../support/imitation';
 import { suite } from '../support/suite';
-import { until } from '../support/wait';
+import { timePasses, until } from '../support/wait';
 
 const SLOW_MS = 250;
-
-function leaseRunsOut() {
-  const endsAt = performance.now() + LEASE_MS;
-  return until('the lease has run out', () => performance.now() > endsAt);
-}
 
 suite('a cached layout', (test) => {
   test.both('it is not used for a key that has ended, however slow the reload is', async (deployment) => {
@@ -19,7 +14,7 @@ suite('a cached layout', (test) => {
     const idle = deployment.connect();
     const [deleted, expired] = ['deleted', 'expired'].map((key) => new ShardedHash(idle, key, { shards: 4 }));
     for (const hash of [deleted!, expired!]) await Promise.all([hash.hset(fields(50)), hash.expire(50)]);
-    await Promise.all([redis.del('deleted'), redis.pexpire('expired', 1), leaseRunsOut()]);
+    await Promise.all([redis.del('deleted'), redis.pexpire('expired', 1), timePasses(LEASE_MS)]);
 
     await deployment.onPrimaries((admin) => admin.call('CLIENT', 'PAUSE', SLOW_MS));
     const replies = [deleted!, expired!].map((hash) =>

@@ -179,6 +179,7 @@ suite('TTLs', (test) => {
     const [one, other] = [1, 2].map(() => new ShardedSet(deployment.connect(), 's', { shards: 4 }));
     for (let round = 0; round < 20; round++) {
       await Promise.all([one!.del(), one!.sadd('old'), one!.expire(100)]);
+      // The delay makes the write meet another step of the removal in each round. Any order must pass.
       await Promise.all([one!.srem('old'), sleep(round % 5).then(() => other!.sadd('new'))]);
       assert.deepEqual(await one!.smembers(), ['new']);
     }

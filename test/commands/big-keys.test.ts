@@ -83,6 +83,7 @@ suite('commands on big keys', (test) => {
         () => new ShardedSortedSet(deployment.connect(), `z${shards}`, { shards }),
       );
       await boards[0]!.zadd(numbers(12_000).flatMap((member, at) => [at, member]));
+      // The delays make each trim start at another step of the others. Any order must pass.
       const lowCut = await Promise.all(
         boards.map((board, at) => sleep(at).then(() => board.zremrangebyrank(0, -6001))),
       );

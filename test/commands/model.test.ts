@@ -190,15 +190,21 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
         if (operator) await redis.hdel(StoredKey.of(redis, operator.key).names.progress, 'runner');
         await operator?.stepper.stepWhileBusy(steps, pick);
       };
+      /** Records which command is about to meet its first key in which state. */
+      const noteWhereKeysAre = async (lines: CommandLine[]) => {
+        const firstKeys = lines.map(([, ...args]) => args.find((arg) => COLLECTIONS.includes(arg)));
+        const distinct = COLLECTIONS.filter((key) => firstKeys.includes(key));
+        const manifests = await Promise.all(distinct.map((key) => manifestOf(redis, named(key))));
+        for (const [at, [name]] of lines.entries()) {
+          const { phase, home } = manifests[distinct.indexOf(firstKeys[at]!)] ?? {};
+          met.add(`${phase}`).add(`${name} ${phase === 'rest' ? (home ? 'sharded' : 'plain') : 'moving'}`);
+        }
+      };
 
       try {
         await perform(0, additions);
         for (const next of [...splits, ...actions] as any[]) {
-          for (const [name, ...args] of next.lines ?? []) {
-            const first = args.find((arg: string) => COLLECTIONS.includes(arg));
-            const { phase, home } = first ? await manifestOf(redis, named(first)) : ({} as any);
-            met.add(`${phase}`).add(`${name} ${phase === 'rest' ? (home ? 'sharded' : 'plain') : 'moving'}`);
-          }
+          await noteWhereKeysAre(next.lines ?? []);
           if (next.start) startOperator(next);
           else await Promise.all([next.lines && perform(next.client, next.lines, next.batch), advance(next)]);
         }

@@ -6,6 +6,7 @@ import type { Deployment } from '../support/deployment';
 import { suite } from '../support/suite';
 import { tableDriver } from './drivers';
 
+/** A codec that takes longer over the first value than over those that follow it. */
 const slowly = {
   encode: (value: any) => sleep(value === 'first' ? 20 : 0, String(value)),
   decode: (text: string) => text,

@@ -94,7 +94,7 @@ suite('split', (test) => {
       await rejects(split(redis, 'text', 4), 'WRONG_TYPE', /is a string/);
       for (const shards of [0, 65_537, 1.5, NaN])
         await rejects(split(redis, 'h', shards), 'INVALID_ARGUMENT', /65,536/);
-      assert.equal((await planSplit(redis, 'h', { shards: 65_536 })).action, 'move');
+      assert.equal((await planSplit(redis, 'h', { shards: 65_536, rehearseMs: 300 })).action, 'move');
       assert.deepEqual(await digest(deployment), before);
     },
   );

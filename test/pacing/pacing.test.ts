@@ -49,7 +49,7 @@ suite('pacing', (test) => {
     const { url, redis } = deployment;
     const contents = await fillHash(redis, 'h', 20_000);
     await rejects(pauseMove(redis, 'h'), 'NO_MOVE');
-    const runner = startCli(url, ['split', 'h', '--shards', 4, '--rate', 1000, '--yes']);
+    const runner = startCli(url, ['split', 'h', '--shards', 4, '--rate', 1000, '--rehearse', 0.3, '--yes']);
     const move = async () => (await keyStatus(redis, 'h')).move!;
     await until('it is copying', async () => (await elementsMoved(redis, 'h')) > 0);
     assert.match(

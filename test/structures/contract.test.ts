@@ -60,7 +60,7 @@ async function hashContract(deployment: Deployment, connect: () => v6.Redis, pre
   const contents = fields(300);
   await deployment.redis.hset(`${prefix}h`, contents);
   await useHash(redis, contents);
-  assert.deepEqual((await planSplit(redis, 'h', { shards: 7 })).notices, []);
+  assert.deepEqual((await planSplit(redis, 'h', { shards: 7, rehearseMs: 300 })).notices, []);
 
   const runner = new Stepper(connect(), (client) => split(client, 'h', 7));
   await runner.stepUntil(async () => (await keyStatus(redis, 'h')).phase === 'copying');

@@ -3,7 +3,7 @@ import { z } from 'zod';
 import { buffer, json, keyStatus, number, ShardedHash } from '../../src';
 import { collect, commandsDuring, digest, fields, fillHash, halfSplit, rejects } from '../support/data';
 import { suite } from '../support/suite';
-import { until } from '../support/wait';
+import { timePasses, until } from '../support/wait';
 
 suite('ShardedHash', (test) => {
   test.both('at rest a single-field call is one native command', async (deployment) => {
@@ -90,8 +90,8 @@ suite('ShardedHash', (test) => {
       const hash = new ShardedHash(deployment.connect(), 'h', { shards: 8 });
       await hash.hset('gone', '1');
       await deployment.redis.flushall();
-      const idleUntil = performance.now() + 2100;
-      await until('the client has been idle', () => performance.now() > idleUntil);
+      // It stays idle until its cached layout's lease has run out.
+      await timePasses(2100);
       await hash.hset('a', '1');
       assert.deepEqual(await new ShardedHash(deployment.redis, 'h').hgetall(), { a: '1' });
     },

@@ -10,7 +10,7 @@ import { migrationFolder, migrator } from '../support/migrations';
 import { startProxy } from '../support/proxy';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
-import { until } from '../support/wait';
+import { timePasses, until } from '../support/wait';
 
 const version = (letter: string) => letter.repeat(700_001);
 
@@ -122,8 +122,8 @@ suite('ChunkedString', (test) => {
       await blob.setStream([version('a').slice(0, 5), Buffer.from(version('a').slice(5))]);
       const stream = (await blob.getStream())!;
       await blob.set('new');
-      const graceOverAt = performance.now() + 1800;
-      await until('the grace has passed', () => performance.now() > graceOverAt);
+      // The reader is slower than the grace.
+      await timePasses(1800);
       assert.ok(String(await drain(stream)) === version('a'));
       const patient = new ChunkedString(redis, 'blob');
       const last = (await patient.getStream())!;
