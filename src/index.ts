@@ -5,7 +5,7 @@ import type * as tools from './tools';
 export { type ErrorCode, KeyshardError } from './errors';
 export type { RedisClient } from './redis/client';
 
-export type { ShardingOptions } from './client/scope';
+export type { ShardingOptions } from './execute/scope';
 export { withSharding } from './client/with-sharding';
 
 export { BoundedList, type BoundedListOptions } from './structures/list/bounded-list';

@@ -1,26 +1,14 @@
-import type { Socket } from 'node:net';
-import { type Bytes, toBuffer, toBytes } from '../redis/bytes';
+import type { Bytes } from '../redis/bytes';
 import { perClient } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
+import type { Subscriber } from '../redis/transport';
 
 export interface Listener {
   onMessage(message: Bytes): void;
   /** The subscription has begun or ended, so messages may have been missed. */
   onGap(): void;
   onRefused(error: Error): void;
-}
-
-/** The little of ioredis's Redis class that a subscriber needs. */
-interface Subscriber {
-  readonly stream?: Socket;
-  duplicate(options: object): Subscriber;
-  subscribe(channel: Buffer): Promise<unknown>;
-  unsubscribe(channel: Buffer): Promise<unknown>;
-  ping(): Promise<unknown>;
-  disconnect(): void;
-  on(event: 'messageBuffer', listener: (channel: Buffer, message: Buffer) => void): unknown;
-  on(event: string, listener: () => void): unknown;
 }
 
 interface Channel {
@@ -33,19 +21,6 @@ interface Channel {
 const RETRY_MS = 250;
 const PING_MS = 1000;
 const SILENCE_MS = 2000;
-
-// No reconnecting by ioredis: its timers would keep the process alive, and a gap could pass unseen.
-const SUBSCRIBER_OPTIONS = {
-  lazyConnect: true,
-  retryStrategy: null,
-  sentinelRetryStrategy: null,
-  failoverDetector: false,
-  enableOfflineQueue: true,
-  enableAutoPipelining: false,
-  enableReadyCheck: false,
-  disconnectTimeout: 0,
-  keyPrefix: '',
-};
 
 export const busOf = perClient((connection) => new Bus(connection));
 const forgetter = new FinalizationRegistry<() => void>((forget) => forget());
@@ -82,34 +57,37 @@ export class Bus {
     const channel = this.channels.get(name);
     if (!channel || channel.subscribing) return channel?.subscribing;
     if (performance.now() - this.lostAt < RETRY_MS || this.connection.hasEnded) return undefined;
-    const subscriber = (this.subscriber ??= this.connect());
+    this.subscriber ??= this.connect();
+    const { subscriber } = this;
     if (!subscriber) return undefined;
-    const request = subscriber.subscribe(toBuffer(name)).catch((error: Error) => {
-      for (const listener of isReplyError(error) ? channel.listeners : []) listener.deref()?.onRefused(error);
+    const request = subscriber.subscribe(name).catch((error: Error) => {
+      if (isReplyError(error)) for (const listener of channel.listeners) listener.deref()?.onRefused(error);
       throw error;
     });
-    return (channel.subscribing = this.answered(subscriber, request).then(() => {
+    channel.subscribing = this.answered(subscriber, request).then(() => {
       if (this.subscriber !== subscriber) return;
       channel.isLive = true;
       for (const listener of channel.listeners) listener.deref()?.onGap();
-    }));
+    });
+    return channel.subscribing;
   }
 
   /** Called while a cache is in use: a connection can die without closing. */
   check(): void {
     const now = performance.now();
-    if (this.awaitsAnswerSince !== undefined && now - this.awaitsAnswerSince > SILENCE_MS) return this.drop();
+    if (this.awaitsAnswerSince !== undefined && now - this.awaitsAnswerSince > SILENCE_MS) this.drop();
     if (!this.subscriber || now - this.pingedAt < PING_MS) return;
     this.pingedAt = now;
     void this.answered(this.subscriber, this.subscriber.ping());
   }
 
+  /** The function must not refer to the listener itself, which could then never be collected. */
   private forgetting(name: Bytes, channel: Channel, reference: WeakRef<Listener>): () => void {
     return () => {
       if (!channel.listeners.delete(reference) || channel.listeners.size > 0) return;
       this.channels.delete(name);
       if (this.channels.size === 0) this.drop(false);
-      else this.subscriber?.unsubscribe(toBuffer(name)).catch(() => undefined);
+      else this.subscriber?.unsubscribe(name).catch(() => undefined);
     };
   }
 
@@ -121,36 +99,32 @@ export class Bus {
     );
     if (this.subscriber !== subscriber) return;
     this.awaitsAnswerSince = undefined;
-    if (isAnswered) subscriber.stream?.unref();
-    else this.drop();
+    if (!isAnswered) this.drop();
   }
 
   private connect(): Subscriber | undefined {
-    const { client } = this.connection;
-    // A message reaches every node of a cluster, and ioredis's own cluster subscriber hides its reconnects.
-    const nodes = (client.isCluster
-      ? [...this.connection.nodeClients.values()]
-      : [client]) as unknown as Subscriber[];
-    const subscriber = nodes[Math.floor(Math.random() * nodes.length)]?.duplicate(SUBSCRIBER_OPTIONS);
-    subscriber?.on('error', () => undefined);
-    subscriber?.on('close', () => this.subscriber === subscriber && this.drop());
-    subscriber?.on('messageBuffer', (name, message) => {
-      for (const listener of this.channels.get(toBytes(name))?.listeners ?? []) {
-        listener.deref()?.onMessage(toBytes(message));
-      }
+    const subscriber: Subscriber | undefined = this.connection.transport.openSubscriber!({
+      onMessage: (name, message) => {
+        for (const listener of this.channels.get(name)?.listeners ?? []) listener.deref()?.onMessage(message);
+      },
+      onClose: () => {
+        if (this.subscriber === subscriber) this.drop();
+      },
     });
     return subscriber;
   }
 
   private drop(isFailure = true): void {
     const { subscriber } = this;
-    this.subscriber = this.awaitsAnswerSince = undefined;
+    this.subscriber = undefined;
+    this.awaitsAnswerSince = undefined;
     if (isFailure) this.lostAt = performance.now();
-    subscriber?.disconnect();
+    subscriber?.close();
     for (const channel of this.channels.values()) {
       const wasLive = channel.isLive;
-      [channel.isLive, channel.subscribing] = [false, undefined];
-      for (const listener of wasLive ? channel.listeners : []) listener.deref()?.onGap();
+      channel.isLive = false;
+      channel.subscribing = undefined;
+      if (wasLive) for (const listener of channel.listeners) listener.deref()?.onGap();
     }
   }
 }

@@ -15,7 +15,8 @@ import { type CollectionType, SET, SORTED_SET } from '../protocol/collection-typ
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { fanOutOver } from '../redis/fan-out';
-import { type Call, type Caller, collectionAt, type Reply, type Shape, withinLimit } from './command';
+import type { Reply, Shape } from '../redis/replies';
+import { type Call, type Caller, collectionAt, withinLimit } from './command';
 import { type NativeForm, nativeOr } from './native-if-small';
 
 // Calls that take the union, intersection or difference of sets or sorted sets, and return, count or store it.

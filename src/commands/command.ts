@@ -9,28 +9,8 @@ import type { CollectionType } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
+import type { Reply, Shape } from '../redis/replies';
 import type { Piece } from '../redis/script';
-
-/** A command's reply as in RESP2, with scores as text. An integer is a bigint only where a number would round it. */
-export type Reply = Bytes | number | bigint | null | Reply[];
-
-/** What a reply consists of. The same reply takes different forms in RESP2 and RESP3, and this decides them. */
-export type Shape =
-  | 'status'
-  | 'integer'
-  | 'integers'
-  | 'text'
-  | 'texts'
-  | 'members' // texts that RESP3 gives as a set, as from SMEMBERS
-  | 'map' // field, value, field, value, as from HGETALL
-  | 'pairs' // the same, but a field may repeat, as from HRANDFIELD WITHVALUES
-  | 'score'
-  | 'scores'
-  | 'scored' // member, score, member, score, as from ZRANGE WITHSCORES
-  | 'oneScored' // one member and its score, or nothing, as from ZPOPMIN without a count
-  | 'rankAndScore' // as from ZRANK WITHSCORE
-  | 'poppedFrom' // a key and a list of [member, score], as from ZMPOP
-  | 'page'; // a cursor and a list of elements, as from HSCAN
 
 /** Who is calling, and on what terms. */
 export interface Caller {

@@ -7,15 +7,8 @@ import type { CollectionType } from '../protocol/collection-types';
 import { BATCH_BYTES, BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import {
-  type Call,
-  collectionAt,
-  type Command,
-  type Direct,
-  type Reply,
-  type Shape,
-  type Staging,
-} from './command';
+import type { Reply, Shape } from '../redis/replies';
+import { type Call, collectionAt, type Command, type Direct, type Staging } from './command';
 import { normalized } from './replies';
 import { fieldStaging } from './staging';
 

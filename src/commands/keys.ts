@@ -7,11 +7,12 @@ import { KeyshardError } from '../errors';
 import { sum } from '../quantities';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
+import { CommandError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { serverTime } from '../redis/nodes';
 import { quoted } from '../redis/quoting';
 import type { Caller, Command, Commands, Direct } from './command';
-import { allKeys, CommandError, integerIn, refuse } from './parsing';
+import { allKeys, integerIn, refuse } from './parsing';
 import { ttlStaging } from './staging';
 
 // Commands that work on a key of any type: its existence, its TTL and its name.

@@ -5,9 +5,10 @@ import { KIND_OF } from '../layout/kinds';
 import type { CollectionType } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword } from '../redis/command';
+import type { Reply } from '../redis/replies';
 import { defineScript, type MemoryUse, type Script } from '../redis/script';
 import { slotOf } from '../redis/slots';
-import { type Caller, collectionAt, type Reply } from './command';
+import { type Caller, collectionAt } from './command';
 
 // Some commands take a time that grows with their keys. On small plain keys Redis runs the command itself, which is
 // atomic. On big or sharded keys keyshard does the same work in steps, so that the server never stalls.

@@ -2,14 +2,10 @@ import type { Window } from '../collections/sorted/ordered';
 import { parseFloatAsRedis } from '../collections/sorted/scores';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
+import { CommandError } from '../redis/failures';
 import { indexesFrom } from './command';
 
 // Reads arguments by Redis's rules, and refuses bad ones in Redis's words.
-
-/** An error that Redis itself would have given, under the name that ioredis gives those. Its cause may say more. */
-export class CommandError extends Error {
-  override readonly name = 'ReplyError';
-}
 
 export const WRONG_TYPE = 'WRONGTYPE Operation against a key holding the wrong kind of value';
 const NOT_AN_INTEGER = 'value is not an integer or out of range';

@@ -1,6 +1,6 @@
 import { flatPairs, scoreText } from '../collections/sorted/scores';
 import type { Bytes } from '../redis/bytes';
-import type { Reply, Shape } from './command';
+import type { Reply, Shape } from '../redis/replies';
 
 function integerOf(reply: unknown): number | bigint | null {
   if (typeof reply !== 'string') return reply as number | null;

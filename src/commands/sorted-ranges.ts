@@ -5,7 +5,8 @@ import { RANK_AND_SCORE } from '../collections/sorted/scripts';
 import { store } from '../collections/store';
 import { SORTED_SET } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
-import { collectionAt, type Command, type Commands, nativeOnPlain, type Reply, withinLimit } from './command';
+import type { Reply } from '../redis/replies';
+import { collectionAt, type Command, type Commands, nativeOnPlain, withinLimit } from './command';
 import { type NativeForm, nativeOr } from './native-if-small';
 import { integerIn, isWord, refuse, syntaxError, windowIn, wrongArity } from './parsing';
 

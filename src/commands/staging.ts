@@ -13,8 +13,9 @@ import { groupBy } from '../protocol/routes';
 import { sum } from '../quantities';
 import { inBatches } from '../redis/batches';
 import { fanOutOver } from '../redis/fan-out';
+import type { Reply, Shape } from '../redis/replies';
 import { type Piece, scriptPiece } from '../redis/script';
-import type { Reply, Shape, Staged, Staging, When } from './command';
+import type { Staged, Staging, When } from './command';
 import { normalized } from './replies';
 
 // Translates calls on sharded keys into commands that can go inside a MULTI.

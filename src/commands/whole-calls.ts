@@ -8,16 +8,8 @@ import type { CollectionType } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { START } from '../redis/cursor-walk';
-import {
-  type Call,
-  type Caller,
-  collectionAt,
-  type Command,
-  nativeOnPlain,
-  type Reply,
-  type Shape,
-  withinLimit,
-} from './command';
+import type { Reply, Shape } from '../redis/replies';
+import { type Call, type Caller, collectionAt, type Command, nativeOnPlain, withinLimit } from './command';
 import { nativeIfSmall } from './native-if-small';
 import { integerIn, isWord, refuse, syntaxError } from './parsing';
 

@@ -1,23 +1,26 @@
-import type { Request } from '../client/request';
+import type { Receiver } from '../adapters/sockets/link';
+import { encodeError, encodeRequest } from '../adapters/sockets/resp';
+import type { Framed, Upstream } from '../adapters/sockets/upstream';
+import { allKeysOf } from '../commands/traits';
+import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { isReplyError } from '../redis/failures';
 import { survivingSpelling } from '../redis/spelling';
-import type { Receiver } from './link';
-import type { Outbox, Slot } from './outbox';
-import { ask } from './proxy-wire';
+import type { Request } from '../redis/transport';
+import type { Outbox, ReplyPlace } from './outbox';
 import type { Frame } from './request-framer';
-import { encodeError, encodeRequest } from './resp';
-import type { Outgoing, Upstream } from './upstream';
 
+/** The session of the client that a request comes from. */
 export interface Host {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
+  /** Its connection to Redis has broken. */
   readonly isLost: boolean;
-  forward(request: ClientRequest): void;
+  forward(request: ClientRequest): Promise<void> | undefined;
 }
 
 /** One command of a client's. As a receiver, it lets the reply flow to the client as it comes. */
-export class ClientRequest implements Request<Buffer>, Outgoing, Receiver {
+export class ClientRequest implements Request<Buffer>, Framed, Receiver {
   next: Receiver | undefined = undefined;
   readonly args: Buffer[];
 
@@ -25,7 +28,7 @@ export class ClientRequest implements Request<Buffer>, Outgoing, Receiver {
     private readonly host: Host,
     readonly name: Keyword,
     private readonly frame: Frame,
-    readonly slot: Slot,
+    readonly place: ReplyPlace,
   ) {
     this.args = frame.words.slice(1);
   }
@@ -34,32 +37,39 @@ export class ClientRequest implements Request<Buffer>, Outgoing, Receiver {
     return this.frame.bytes ?? encodeRequest(this.frame.words);
   }
 
+  get key(): Bytes | undefined {
+    return allKeysOf(this)[0];
+  }
+
   send(): Promise<Buffer> {
-    return ask(this.host.upstream, this);
+    return this.host.upstream.ask(this);
   }
 
-  passThrough(): void {
-    this.host.forward(this);
+  passThrough(): Promise<void> | undefined {
+    return this.host.forward(this);
   }
 
-  /** The frame's bytes are the word's too. */
+  /** The first word is a slice of the frame, so this changes what is sent. */
   markSurviving(): void {
     this.frame.words[0]!.write(survivingSpelling(this.name), 'latin1');
   }
 
   answer(reply: Buffer | Error): void {
-    const { host, slot } = this;
-    if (slot.state !== 'open') return;
+    const { place } = this;
+    const { outbox, isLost } = this.host;
+    if (place.state !== 'open') return;
     const isError = reply instanceof Error;
-    if (isError && (slot.hasBegun || (host.isLost && !isReplyError(reply)))) {
-      return host.outbox.close(slot, 'cut');
+    // An error cannot follow half a reply. And a client whose command may have been applied must see its connection break.
+    if (isError && (place.hasBegun || (isLost && !isReplyError(reply)))) {
+      outbox.close(place, 'cut');
+      return;
     }
-    host.outbox.add(slot, isError ? encodeError(reply) : reply);
-    host.outbox.close(slot, 'whole');
+    outbox.add(place, isError ? encodeError(reply) : reply);
+    outbox.close(place, 'whole');
   }
 
   onPiece(piece: Buffer): void {
-    this.host.outbox.add(this.slot, piece);
+    this.host.outbox.add(this.place, piece);
   }
 
   onReply(frame: Buffer): void {

@@ -1,27 +1,26 @@
 import type { Socket } from 'node:net';
-import { keywordOf } from '../client/request';
-import { Router } from '../client/router';
-import type { Scope } from '../client/scope';
+import { ClusterUpstream } from '../adapters/sockets/cluster-upstream';
+import { encodeError, orError } from '../adapters/sockets/resp';
+import type { Servers } from '../adapters/sockets/servers';
+import { changesSubscriptions } from '../adapters/sockets/subscriptions';
+import { type Downstream, Upstream } from '../adapters/sockets/upstream';
 import { peekLayout } from '../collections/layout-cache';
-import { CommandError } from '../commands/parsing';
-import { memoized } from '../memoized';
+import { CHANGES_THE_CONNECTION, MAY_BLOCK, READS_MANY } from '../commands/command-lists';
+import { Router } from '../execute/router';
+import type { Sequence } from '../execute/scheduler/sequence';
+import type { Scope } from '../execute/scope';
+import { collectThrough } from '../protocol/collector/collector';
 import { toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import { optionAt } from '../redis/command-options';
-import { collectThrough } from '../protocol/collector/collector';
 import { Connection } from '../redis/connection';
-import { isReplyError } from '../redis/failures';
+import { CommandError, isReplyError } from '../redis/failures';
+import { keywordOf } from '../redis/spelling';
+import { Muting, replyModeIn, withoutRedirects } from './client-commands';
 import { ClientRequest, type Host } from './client-request';
-import { refusalOnCluster } from './cluster-commands';
 import type { Collectors } from './collectors';
-import { ClusterUpstream } from './cluster-upstream';
-import { Outbox, Slot } from './outbox';
-import { ProxyWire } from './proxy-wire';
+import { Outbox, ReplyPlace } from './outbox';
+import { refusalOf } from './refusals';
 import { type Frame, ProtocolError, RequestFramer } from './request-framer';
-import { encodeError, orError } from './resp';
-import type { Servers } from './servers';
-import { SUBSCRIBES } from './subscriptions';
-import { type Downstream, Upstream } from './upstream';
 
 /** How many commands of one client are under way at once. A whole read of a sharded key counts for many. */
 const WINDOW = 1024;
@@ -34,45 +33,23 @@ const STALEMATE_MS = 30_000;
 const BLOCKED_MS = 50;
 const MAX_UNSENT = 256 * 1024;
 
-const CHANGES_THE_CONNECTION = /^(AUTH|HELLO|SELECT|RESET|MONITOR|QUIT|[PS]?(UN)?SUBSCRIBE)$/;
-const MAY_BLOCK = /^(B[LRZ]|XREAD|WAIT)/;
-const READS_MANY = /^(H(GETALL|KEYS|VALS)|SMEMBERS|[SZ](UNION|INTER|DIFF)|Z(REV)?RANGE\w*)$/;
 const NOTHING = Buffer.alloc(0);
-
-interface Manners {
-  readonly changesTheConnection: boolean;
-  readonly mayBlock: boolean;
-  readonly readsMany: boolean;
-}
-
-const mannersOf = memoized((name: Keyword): Manners => ({
-  changesTheConnection: CHANGES_THE_CONNECTION.test(name),
-  mayBlock: MAY_BLOCK.test(name),
-  readsMany: READS_MANY.test(name),
-}));
-
-/**
- * To a client that has sent CLIENT CAPA redirect, a Valkey replica answers with its primary's address, which would
- * lead the client past the proxy. Valkey ignores a capability that it does not know, so it is sent one instead.
- */
-function withoutRedirects(name: Keyword, frame: Frame): Frame {
-  const { words } = frame;
-  if (name !== 'CLIENT' || optionAt(words, 1) !== 'CAPA') return frame;
-  const kept = words.map((word, at) => (optionAt(words, at) === 'REDIRECT' ? Buffer.from('none') : word));
-  return { words: kept, bytes: undefined };
-}
+const OK = Buffer.from('+OK\r\n');
 
 /** One client of the proxy. */
 export class ClientSession implements Host, Downstream {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
   isLost = false;
+  /** The client is slow to read its replies, so nothing more is read from it or from Redis. */
   isCongested = false;
+  private readonly connection: Connection;
   private readonly router: Router<Buffer>;
+  private readonly sequence: Sequence | undefined;
   private readonly framer = new RequestFramer();
+  private readonly muting = new Muting();
   /** `ending`: what has been received is still run. `ended`: nothing more is. */
   private input: 'open' | 'ending' | 'ended' = 'open';
-  private replies: 'ON' | 'OFF' | 'SKIP' = 'ON';
   private isPumping = false;
   private isProbing = false;
   private stalemate: NodeJS.Timeout | undefined;
@@ -86,11 +63,12 @@ export class ClientSession implements Host, Downstream {
     collectors: Collectors,
     private readonly onClosed: () => void,
   ) {
-    this.upstream = new (servers.isCluster ? ClusterUpstream : Upstream)(servers, this);
+    this.upstream = servers.isCluster ? new ClusterUpstream(servers, this) : new Upstream(servers, this);
     this.outbox = new Outbox(socket, () => this.pump());
-    const connection = Connection.of(this.upstream);
-    collectThrough(connection, () => collectors.of(this.upstream));
-    this.router = new Router<Buffer>(connection, new ProxyWire(this.upstream), scope);
+    this.connection = Connection.over(this.upstream);
+    collectThrough(this.connection, () => collectors.of(this.upstream));
+    this.router = new Router<Buffer>(this.upstream, scope);
+    this.sequence = this.router.newSequence();
     socket
       .on('data', (chunk: Buffer) => this.receive(chunk))
       .on('drain', () => this.pump())
@@ -108,7 +86,7 @@ export class ClientSession implements Host, Downstream {
 
   destroy(): void {
     this.socket.destroy();
-    this.upstream.disconnect();
+    this.upstream.close();
   }
 
   deliver(message: Buffer): void {
@@ -116,45 +94,39 @@ export class ClientSession implements Host, Downstream {
   }
 
   onLoss(): void {
-    [this.isLost, this.input] = [true, 'ended'];
+    this.isLost = true;
+    this.input = 'ended';
     queueMicrotask(() => this.pump());
   }
 
-  forward(request: ClientRequest): void {
-    const refusal = this.refusalOf(request);
+  forward(request: ClientRequest): Promise<void> | undefined {
+    const refusal = refusalOf(request, this.upstream.isCluster);
+    if (!refusal && CHANGES_THE_CONNECTION.has(request.name)) return this.changeConnection(request);
     if (refusal) request.answer(refusal);
-    else if (mannersOf(request.name).changesTheConnection) this.forwardAlone(request);
-    else this.upstream.send(request, request);
+    else this.upstream.forward(request, request);
+    return undefined;
   }
 
-  private refusalOf(request: ClientRequest): Error | undefined {
-    if (request.name === 'SYNC' || request.name === 'PSYNC') {
-      return new CommandError('ERR keyshard proxy does not carry replication. Connect to Redis directly.');
-    }
-    return this.upstream.isCluster ? refusalOnCluster(request) : undefined;
-  }
-
-  /** What comes after it depends on its outcome. */
-  private forwardAlone(request: ClientRequest): void {
+  /** How later replies are read depends on its outcome, so it is sent once no other reply is owed. */
+  private changeConnection(request: ClientRequest): Promise<void> {
     const { upstream } = this;
-    const { holds } = this.router;
-    const end = holds.begin();
-    holds.whenIdle(() => undefined);
-    const answer = (reply: Buffer | Error): void => {
-      upstream.subscriptions.stopExpecting();
-      if (!(reply instanceof Error)) upstream.noteApplied(request);
-      request.answer(reply);
-      end();
-    };
-    this.outbox.whenFirst(request.slot, () => {
-      if (SUBSCRIBES.test(request.name)) {
-        upstream.subscriptions.expect(
-          request.name,
-          request.args.length,
-          () => (upstream.home.stopWaiting(), answer(NOTHING)),
-        );
-      }
-      upstream.send(request, { onReply: (frame) => answer(orError(frame)), onLoss: answer });
+    return new Promise((resolve) => {
+      const answer = (reply: Buffer | Error): void => {
+        upstream.subscriptions.stopExpecting();
+        if (!(reply instanceof Error)) upstream.noteApplied(request);
+        request.answer(reply);
+        resolve();
+      };
+      // The confirmations have gone to the client as messages, and no other reply comes.
+      const onConfirmed = (): void => {
+        upstream.home.stopWaiting();
+        answer(NOTHING);
+      };
+      this.outbox.whenFirst(request.place, () => {
+        const { name, args } = request;
+        if (changesSubscriptions(name)) upstream.subscriptions.expect(name, args.length, onConfirmed);
+        upstream.forward(request, { onReply: (frame) => answer(orError(frame)), onLoss: answer });
+      });
     });
   }
 
@@ -168,110 +140,119 @@ export class ClientSession implements Host, Downstream {
   private pump(): void {
     if (this.isPumping || this.isClosed) return;
     this.isPumping = true;
-    const { socket, outbox } = this;
     let isDry = false;
-    while (
-      !isDry &&
-      !this.checkCongestion() &&
-      this.input !== 'ended' &&
-      outbox.load < WINDOW &&
-      !this.isProbing
-    ) {
-      isDry = this.routeSome();
-    }
+    while (!isDry && !this.checkCongestion() && this.mayTakeMore && !this.isProbing) isDry = this.routeSome();
     this.isPumping = false;
-    // A single request may be far longer than the backlog.
-    if (!isDry && this.input === 'open' && this.framer.backlog > MAX_BACKLOG) socket.pause();
-    else if (socket.isPaused()) socket.resume();
-    if (this.isCongested && socket.isPaused()) {
-      this.stalemate ??= setTimeout(() => this.destroy(), STALEMATE_MS).unref();
-    } else if (this.stalemate) this.stalemate = void clearTimeout(this.stalemate);
-    if (this.input === 'open') return;
-    const { first } = outbox;
-    if (first ? first.state === 'cut' : this.input === 'ended' || (isDry && !this.isProbing)) this.close();
-    else if (first?.blocksSince !== undefined && this.isLeaving) {
-      // A pop for a client that has gone would lose its element. Only commands behind it are a reason to wait.
-      const waitMs = first.next || !isDry ? first.blocksSince + BLOCKED_MS - performance.now() : 0;
-      if (waitMs <= 0) this.upstream.end();
-      else setTimeout(() => this.pump(), waitMs).unref();
-    }
+    this.limitInput(isDry);
+    if (this.input !== 'open') this.closeIfDone(isDry);
+  }
+
+  private get mayTakeMore(): boolean {
+    return this.input !== 'ended' && this.outbox.load < WINDOW;
   }
 
   private checkCongestion(): boolean {
     const { socket } = this;
     const isCongested = !socket.destroyed && socket.writableLength > MAX_UNSENT;
-    if (isCongested !== this.isCongested) this.upstream.setPaused((this.isCongested = isCongested));
+    if (isCongested !== this.isCongested) {
+      this.isCongested = isCongested;
+      this.upstream.setPaused(isCongested);
+    }
     return isCongested;
   }
 
-  /** True if no whole command is left. */
+  /** `isDry` says that no whole command is waiting. A single request may be far longer than the backlog. */
+  private limitInput(isDry: boolean): void {
+    const { socket } = this;
+    if (!isDry && this.input === 'open' && this.framer.backlog > MAX_BACKLOG) socket.pause();
+    else if (socket.isPaused()) socket.resume();
+    if (this.isCongested && socket.isPaused()) {
+      this.stalemate ??= setTimeout(() => this.destroy(), STALEMATE_MS).unref();
+    } else {
+      clearTimeout(this.stalemate);
+      this.stalemate = undefined;
+    }
+  }
+
+  /** For a session that takes no more input. */
+  private closeIfDone(isDry: boolean): void {
+    const owed = this.outbox.first;
+    const hasRunAll = this.input === 'ended' || (isDry && !this.isProbing);
+    if (owed ? owed.state === 'cut' : hasRunAll) {
+      this.close();
+      return;
+    }
+    if (owed?.blocksSince === undefined || !this.isLeaving) return;
+    // A pop for a client that has gone would lose its element. Only commands behind it are a reason to wait.
+    const hasMoreBehind = owed.next !== undefined || !isDry;
+    const waitMs = hasMoreBehind ? owed.blocksSince + BLOCKED_MS - performance.now() : 0;
+    if (waitMs <= 0) this.upstream.end();
+    else setTimeout(() => this.pump(), waitMs).unref();
+  }
+
+  /** Routes as many commands as the window allows. True if no whole command is left. */
   private routeSome(): boolean {
-    const { framer, outbox } = this;
+    const { framer } = this;
     const requests: ClientRequest[] = [];
-    let frame: Frame | undefined;
+    let isDry = false;
     try {
-      while (outbox.load < WINDOW && this.input !== 'ended' && (frame = framer.next())) {
-        const request = this.requestFrom(frame);
+      while (!isDry && this.mayTakeMore) {
+        const frame = framer.next();
+        const request = frame && this.requestFrom(frame);
         if (request) requests.push(request);
+        isDry = !frame;
       }
     } catch (error) {
       if (!(error instanceof ProtocolError)) throw error;
       this.refuseInput(error);
     }
-    if (requests.length === 1) this.router.route(requests[0]!);
-    else this.router.routeAll(requests);
+    if (requests.length > 0) this.router.routeAll(requests, this.sequence);
     if (framer.needsTrust) this.probe(framer.needsTrust);
-    return frame === undefined;
+    return isDry;
   }
 
+  /** Undefined for a command that the proxy has answered itself. */
   private requestFrom(frame: Frame): ClientRequest | undefined {
-    const { words } = frame;
-    const name = keywordOf(words[0]!.toString('latin1'));
-    const { mayBlock, readsMany } = mannersOf(name);
-    const isHeavy =
-      readsMany &&
-      words.slice(1, 3).some((key) => peekLayout(Connection.of(this.upstream), toBytes(key)) !== null);
-    // The server is not told, since every command must get a reply here.
-    const mode =
-      name === 'CLIENT' && /^REPLY (ON|OFF|SKIP)$/i.exec(words.slice(1, 4).join(' '))?.[1]!.toUpperCase();
-    const isMuted = mode ? mode !== 'ON' : this.replies !== 'ON';
-    if (mode && !(mode === 'SKIP' && this.replies === 'OFF')) this.replies = mode as typeof this.replies;
-    else if (this.replies === 'SKIP' || name === 'RESET') this.replies = 'ON';
+    const name = keywordOf(frame.words[0]!.toString('latin1'));
+    const replyMode = replyModeIn(name, frame);
     if (name === 'QUIT') this.input = 'ended';
+    const blocksSince = MAY_BLOCK.has(name) ? performance.now() : undefined;
+    const place = new ReplyPlace(this.weightOf(name, frame), blocksSince, this.muting.mutes(name, replyMode));
+    const request = new ClientRequest(this, name, withoutRedirects(name, frame), this.outbox.reserve(place));
+    if (replyMode === undefined) return request;
+    request.answer(OK);
+    return undefined;
+  }
 
-    const slot = this.outbox.reserve(
-      new Slot(isHeavy ? WHOLE_READ_WEIGHT : 1, mayBlock ? performance.now() : undefined, isMuted),
-    );
-    const request = new ClientRequest(this, name, withoutRedirects(name, frame), slot);
-    return mode ? void request.answer(Buffer.from('+OK\r\n')) : request;
+  /** The first key of a whole read is its first argument, or follows a count. */
+  private weightOf(name: Keyword, { words }: Frame): number {
+    const isSharded = (key: Buffer): boolean => peekLayout(this.connection, toBytes(key)) !== null;
+    return READS_MANY.has(name) && words.slice(1, 3).some(isSharded) ? WHOLE_READ_WEIGHT : 1;
   }
 
   /** Only the server knows whether this client may send a big request, or must log in first. */
   private probe(refusal: ProtocolError): void {
-    const { router } = this;
-    this.isProbing = true;
     const decide = (outcome: unknown): void => {
       if (isReplyError(outcome, 'NOAUTH')) this.refuseInput(refusal);
-      [this.framer.isTrusted, this.isProbing] = [true, false];
+      this.framer.isTrusted = true;
+      this.isProbing = false;
       this.pump();
     };
-    router.holds.when(
-      () => true,
-      () => void router.session.wire.request('PING', []).send().then(decide, decide),
-    );
+    this.isProbing = true;
+    this.router.ask('PING').then(decide, decide);
   }
 
   private refuseInput({ message }: ProtocolError): void {
     this.input = 'ended';
-    const slot = this.outbox.reserve(new Slot(1, undefined, false));
-    this.outbox.add(slot, encodeError(new CommandError(`ERR Protocol error: ${message}`)));
-    this.outbox.close(slot, 'whole');
+    const place = this.outbox.reserve(new ReplyPlace(1, undefined, false));
+    this.outbox.add(place, encodeError(new CommandError(`ERR Protocol error: ${message}`)));
+    this.outbox.close(place, 'whole');
   }
 
   private close(): void {
     this.isClosed = true;
     this.outbox.flush();
-    this.upstream.disconnect();
+    this.upstream.close();
     if (this.socket.destroyed) this.onClosed();
     else this.socket.once('close', this.onClosed).destroySoon();
   }

@@ -1,8 +1,8 @@
 import { LRUCache } from 'lru-cache';
-import type { Scope } from '../client/scope';
+import type { Scope } from '../execute/scope';
 import { type Collector, collectorOf, ROUND_MS } from '../protocol/collector/collector';
 import { Connection } from '../redis/connection';
-import type { Upstream } from './upstream';
+import type { Upstream } from '../adapters/sockets/upstream';
 
 const MOST_LOGINS = 64;
 
@@ -22,13 +22,13 @@ export class Collectors {
 
   /** The collector for a client's present user and database. */
   of(client: Upstream): Collector {
-    const { identity } = client;
+    const { identity } = client.login;
     let upstream = this.upstreams.get(identity);
     if (!upstream || upstream.home.isLost) {
       upstream = client.duplicate();
       this.upstreams.set(identity, upstream);
     }
-    return collectorOf(Connection.of(upstream));
+    return collectorOf(Connection.over(upstream));
   }
 
   /** After a failover their connections lead to the old primary. */
@@ -42,7 +42,7 @@ export class Collectors {
   }
 
   private round(): void {
-    const shared = [...this.upstreams.values()].map((upstream) => Connection.of(upstream));
+    const shared = [...this.upstreams.values()].map((upstream) => Connection.over(upstream));
     for (const connection of [this.own, ...shared]) {
       collectorOf(connection).noteCall(this.scope.literalStarts);
     }
@@ -50,6 +50,6 @@ export class Collectors {
 }
 
 function close(upstream: Upstream): void {
-  collectorOf(Connection.of(upstream)).close();
-  upstream.disconnect();
+  collectorOf(Connection.over(upstream)).close();
+  upstream.close();
 }

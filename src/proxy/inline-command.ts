@@ -1,6 +1,7 @@
 import type { Bytes } from '../redis/bytes';
 
 const SPACE = /[ \t\r\n\v\f]*/y;
+/** A bare start, then perhaps a part in double or in single quotes, and then a space or the end. */
 const WORD = /([^ \t\r\n"']*)(?:"((?:[^"\\]|\\[^])*)"|'((?:\\'|[^'\\]|\\(?!'))*)')?(?=[ \t\r\n\v\f]|$)/y;
 const ESCAPES: Partial<Record<string, string>> = { n: '\n', r: '\r', t: '\t', b: '\b', a: '\x07' };
 
@@ -17,7 +18,8 @@ export function wordsOf(given: Bytes): Bytes[] | undefined {
   for (let at = 0; ; at = WORD.lastIndex) {
     SPACE.lastIndex = at;
     SPACE.test(line);
-    if ((WORD.lastIndex = SPACE.lastIndex) === line.length) return words;
+    if (SPACE.lastIndex === line.length) return words;
+    WORD.lastIndex = SPACE.lastIndex;
     const match = WORD.exec(line);
     if (!match) return undefined;
     const [, bare, double = '', single = ''] = match;

@@ -1,11 +1,10 @@
 import { once } from 'node:events';
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
 import { createServer as createTlsServer, type TlsOptions } from 'node:tls';
-import type { Scope } from '../client/scope';
-import { Connection } from '../redis/connection';
+import type { Scope } from '../execute/scope';
 import { ClientSession } from './client-session';
 import { Collectors } from './collectors';
-import type { Servers } from './servers';
+import type { Servers } from '../adapters/sockets/servers';
 
 const GRACE_MS = 10_000;
 const KEEP_ALIVE_MS = 60_000;
@@ -21,6 +20,7 @@ export class ProxyServer {
   private readonly listener: Server;
   private readonly sessions = new Set<ClientSession>();
   private readonly collectors: Collectors;
+  /** Set once the proxy is closing. */
   private onEmpty: (() => void) | undefined;
 
   constructor(
@@ -38,7 +38,7 @@ export class ProxyServer {
     this.listener = listening.tls
       ? createTlsServer({ ...options, ...listening.tls }, accept)
       : createServer(options, accept);
-    this.collectors = new Collectors(Connection.of(servers.control), scope);
+    this.collectors = new Collectors(servers.control, scope);
     servers.onFailover = () => {
       this.sessions.forEach((session) => session.destroy());
       this.collectors.reset();
@@ -68,7 +68,10 @@ export class ProxyServer {
   }
 
   private accept(socket: Socket): void {
-    if (this.onEmpty) return void socket.destroy();
+    if (this.onEmpty) {
+      socket.destroy();
+      return;
+    }
     const session: ClientSession = new ClientSession(
       socket,
       this.servers,

@@ -1,6 +1,6 @@
+import { integerAt } from '../adapters/sockets/resp';
 import { type Bytes, toBuffer } from '../redis/bytes';
 import { wordsOf } from './inline-command';
-import { integerAt } from './resp';
 
 // Redis's default limits.
 const MAX_LINE = 64 * 1024;
@@ -11,7 +11,10 @@ const BEFORE_LOGIN = { words: 10, bulk: 16_384 };
 /** What a word costs in memory beside its bytes. */
 const WORD_OVERHEAD = 100;
 
-const [STAR, DOLLAR, CR, LF] = Buffer.from('*$\r\n') as unknown as [number, number, number, number];
+const STAR = '*'.charCodeAt(0);
+const DOLLAR = '$'.charCodeAt(0);
+const CR = '\r'.charCodeAt(0);
+const LF = '\n'.charCodeAt(0);
 
 export class ProtocolError extends Error {}
 
@@ -24,7 +27,7 @@ export interface Frame {
 
 /** Cuts a client's bytes into commands, in time linear in their length however they arrive. */
 export class RequestFramer {
-  /** Until then it stops at a request that Redis would take only from a client that has logged in. */
+  /** Until this is set, it stops at a request that Redis would take only from a client that has logged in. */
   isTrusted = false;
   /** Set while it is stopped so: Redis's error for that request. */
   needsTrust: ProtocolError | undefined;
@@ -39,7 +42,9 @@ export class RequestFramer {
   private start = -1;
   private words: Buffer[] = [];
   private wordsLeft = 0;
+  /** The length of the word whose header has been read, or -1. */
   private bulkLength = -1;
+  /** What the request costs in memory so far. */
   private size = 0;
 
   push(chunk: Buffer): void {
@@ -57,12 +62,14 @@ export class RequestFramer {
     return undefined;
   }
 
+  /** Makes `buffer` have the bytes that are wanted, if they have arrived. */
   private fill(): boolean {
     const left = this.buffer.length - this.at;
     if (left >= this.wanted) return true;
     if (left + this.backlog < this.wanted) return false;
-    let [count, taken] = [0, 0];
-    while (left + taken < this.wanted) taken += this.chunks[count++]!.length;
+    let count = 0;
+    let taken = 0;
+    for (; left + taken < this.wanted; count++) taken += this.chunks[count]!.length;
     const chunks = this.chunks.splice(0, count);
     this.buffer =
       left === 0 && count === 1 ? chunks[0]! : Buffer.concat([this.buffer.subarray(this.at), ...chunks]);
@@ -75,19 +82,27 @@ export class RequestFramer {
   private readLine(): Frame | undefined {
     const { buffer, at } = this;
     const isInline = this.wordsLeft === 0 && buffer[at] !== STAR;
+    // What was looked through before the line was whole is not looked through again.
     let end = at + Math.max(0, this.wanted - 2);
     const last = Math.min(buffer.length, at + MAX_LINE + 2);
     while (end < last && buffer[end] !== (isInline ? LF : CR)) end++;
     const next = end + (isInline ? 1 : 2);
-    if (end - at > MAX_LINE) {
-      const what = isInline ? 'inline request' : `${this.wordsLeft === 0 ? 'm' : ''}bulk count string`;
-      throw new ProtocolError(`too big ${what}`);
+    if (end - at > MAX_LINE) throw new ProtocolError(`too big ${this.nameOfLine(isInline)}`);
+    if (next > buffer.length) {
+      this.wanted = buffer.length - at + 1;
+      return undefined;
     }
-    if (next > buffer.length) return void (this.wanted = buffer.length - at + 1);
     this.wanted = 1;
     if (isInline) return this.readInline(next);
-    if (this.wordsLeft === 0 ? this.beginRequest(end) : this.beginBulk(end)) this.at = next;
+    const isTaken = this.wordsLeft === 0 ? this.beginRequest(end) : this.beginBulk(end);
+    if (isTaken) this.at = next;
     return undefined;
+  }
+
+  /** As Redis's errors call it. */
+  private nameOfLine(isInline: boolean): string {
+    if (isInline) return 'inline request';
+    return this.wordsLeft === 0 ? 'mbulk count string' : 'bulk count string';
   }
 
   private readInline(next: number): Frame | undefined {
@@ -113,7 +128,8 @@ export class RequestFramer {
     const length = integerAt(this.buffer, this.at + 1, end);
     if (!(length >= 0 && length <= MAX_BULK)) throw new ProtocolError('invalid bulk length');
     if (length > BEFORE_LOGIN.bulk && !this.isTrusted) return this.stop('unauthenticated bulk length');
-    if ((this.size += length + WORD_OVERHEAD) > MAX_REQUEST) throw new ProtocolError('too big request');
+    this.size += length + WORD_OVERHEAD;
+    if (this.size > MAX_REQUEST) throw new ProtocolError('too big request');
     this.bulkLength = length;
     this.wanted = length + 2;
     return true;
@@ -125,13 +141,17 @@ export class RequestFramer {
     this.at += this.wanted;
     this.bulkLength = -1;
     this.wanted = 1;
-    if (--this.wordsLeft > 0) return undefined;
+    this.wordsLeft--;
+    if (this.wordsLeft > 0) return undefined;
     this.words = [];
-    const isAll = this.start === 0 && this.at === buffer.length;
-    return {
-      words,
-      bytes: isAll ? buffer : this.start < 0 ? undefined : buffer.subarray(this.start, this.at),
-    };
+    return { words, bytes: this.wholeRequest() };
+  }
+
+  /** The request that has just ended, if it lies in one buffer. */
+  private wholeRequest(): Buffer | undefined {
+    const { buffer, start, at } = this;
+    if (start < 0) return undefined;
+    return start === 0 && at === buffer.length ? buffer : buffer.subarray(start, at);
   }
 
   private stop(reason: string): false {

@@ -12,7 +12,10 @@ export function* inBatches<Item>(
     const limit = Math.min(items.length, start + maxItems());
     let end = start + 1;
     let bytes = bytesOf(items[start]!);
-    while (end < limit && (bytes += bytesOf(items[end]!)) <= BATCH_BYTES) end++;
+    for (; end < limit; end++) {
+      bytes += bytesOf(items[end]!);
+      if (bytes > BATCH_BYTES) break;
+    }
     yield items.slice(start, end);
     start = end;
   }

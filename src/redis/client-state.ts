@@ -6,14 +6,23 @@ let kinds = 0;
 export function perClient<State extends object>(
   create: (connection: Connection) => State,
 ): (connection: Connection) => State {
-  const kind = kinds++;
-  return (connection) => (connection.states[kind] ??= create(connection)) as State;
+  const kind = kinds;
+  kinds++;
+  return (connection) => {
+    connection.states[kind] ??= create(connection);
+    return connection.states[kind] as State;
+  };
 }
 
 /** For what a client knows of keys: `select()` changes which keys those are. */
 export function perDatabase<State extends object>(
   create: (connection: Connection) => State,
 ): (connection: Connection) => State {
-  const states = perClient((): State[] => []);
-  return (connection) => (states(connection)[connection.database] ??= create(connection));
+  const statesOf = perClient((): State[] => []);
+  return (connection) => {
+    const states = statesOf(connection);
+    const { database } = connection;
+    states[database] ??= create(connection);
+    return states[database];
+  };
 }

@@ -19,6 +19,11 @@ export function optionAt(args: Words, at: number): string {
   return beforeZeroByte(start.toString()).toUpperCase();
 }
 
+/** A command's name and its first argument, which may be a subcommand, as in `SCRIPT LOAD`. */
+export function titleOf(name: string, args: Words): string {
+  return `${name} ${optionAt(args, 0)}`;
+}
+
 export interface SortOption {
   readonly name: 'BY' | 'GET' | 'STORE';
   /** The place of its name among the arguments. Its value comes next. */

@@ -55,6 +55,7 @@ export class CursorWalk {
   /** If it is above 0, elements may have come twice. */
   restarts = 0;
   private restartsOfShard = 0;
+  /** How many shards are read at once. */
   private window = 1;
   private countThatFits: number;
 
@@ -92,7 +93,8 @@ export class CursorWalk {
         this.position = { shard, cursor: next, stamp: await this.stampFor(deliveries[offset]!) };
         break;
       }
-      [this.position, this.restartsOfShard] = [{ shard: shard + 1, cursor: START }, 0];
+      this.position = { shard: shard + 1, cursor: START };
+      this.restartsOfShard = 0;
     }
     this.learn(pages, count, cursor === START && this.position.cursor === START);
     return pages;
@@ -105,7 +107,8 @@ export class CursorWalk {
 
   private startShardAgain(): Page[] {
     this.restarts++;
-    if (++this.restartsOfShard > MAX_RESTARTS) {
+    this.restartsOfShard++;
+    if (this.restartsOfShard > MAX_RESTARTS) {
       throw new KeyshardError(
         'UNAVAILABLE',
         `A scan was cut short ${MAX_RESTARTS} times by a restart, a failover or a slot migration. Run it again when Redis has settled.`,
@@ -115,6 +118,7 @@ export class CursorWalk {
     return [];
   }
 
+  /** Sizes the next read by what this one brought. */
   private learn(pages: Page[], count: number, wereWholeShards: boolean): void {
     let items = 0;
     let bytes = 0;
@@ -122,7 +126,8 @@ export class CursorWalk {
       items += page.items.length;
       for (const item of page.items) bytes += item.length;
     }
-    const [elements, { pageBytes = BATCH_BYTES }] = [items / this.itemsPerElement, this.options];
+    const elements = items / this.itemsPerElement;
+    const { pageBytes = BATCH_BYTES } = this.options;
     if (elements > 0) {
       this.countThatFits = Math.min(count * GROWTH, Math.ceil((pageBytes * elements) / (bytes + 1)));
     }

@@ -3,26 +3,31 @@ import type { Bytes } from './bytes';
 import type { Delivery } from './command';
 import { neutralize, quoted } from './quoting';
 
+/** An error that Redis itself would have given, under the name that ioredis gives those. Its cause may say more. */
+export class CommandError extends Error {
+  override readonly name = 'ReplyError';
+}
+
 /** Redis answered with an error. With `prefixes`, one that starts with any of them. */
 export function isReplyError(error: unknown, ...prefixes: string[]): error is Error {
   if (!(error instanceof Error) || error.name !== 'ReplyError') return false;
   return prefixes.length === 0 || prefixes.some((prefix) => error.message.startsWith(prefix));
 }
 
-/** ioredis gave up on a slot that is migrating. The command was not applied. */
+/** The transport gave up on a slot that is migrating. The command was not applied. */
 export function isSlotMigrating(error: unknown): boolean {
   return /^(Too many Cluster redirections\. Last error: \w+: )?(TRYAGAIN|ASK|MOVED) /.test(messageOf(error));
 }
 
-const fromIoredis = new WeakSet<object>();
+const fromTransport = new WeakSet<object>();
 
-/** ioredis has no error class for a lost connection, so its errors are noted as they leave a command. */
+/** A lost connection has no error class of its own, so a transport notes each error with which it fails a command. */
 export function noteCommandFailure(error: Error): void {
-  fromIoredis.add(error);
+  fromTransport.add(error);
 }
 
 export function isConnectionFailure(error: unknown): boolean {
-  return fromIoredis.has(error as object) && !isReplyError(error);
+  return fromTransport.has(error as object) && !isReplyError(error);
 }
 
 /** A failure that a reconnect, a failover or the end of a rebalance cures. */
@@ -63,7 +68,7 @@ export async function unlessWrongType<T>(request: Promise<T>): Promise<T | undef
   }
 }
 
-/** Gives a failure from ioredis a code, and names the key. */
+/** Gives a failure from the transport a code, and names the key. */
 export function explain(error: unknown, key: Bytes, effect: 'read' | 'write'): unknown {
   const reason = neutralize(messageOf(error));
   if (isReplyError(error)) {

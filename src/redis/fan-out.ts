@@ -14,7 +14,8 @@ export async function fanOut<Result>(
   let next = 0;
   const work = async (): Promise<void> => {
     while (next < count && failures.length === 0) {
-      const index = next++;
+      const index = next;
+      next++;
       try {
         results[index] = await visit(index);
       } catch (error) {

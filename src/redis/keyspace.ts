@@ -5,7 +5,7 @@ import type { Arg } from './command';
 import type { Connection } from './connection';
 import { CursorWalk } from './cursor-walk';
 import { unlessBlocked } from './failures';
-import { infoFields, primaries, type Primary, readInfo } from './nodes';
+import { type Info, infoFields, primaries, type Primary, readInfo } from './nodes';
 
 const KEYS_PER_SCAN = 500;
 const MAX_ROUNDS = 5;
@@ -14,30 +14,40 @@ export function escapeGlob(literal: Bytes): Bytes {
   return literal.replace(/[\\*?[\]]/g, '\\$&') as Bytes;
 }
 
+/** What a primary of a cluster says of itself. */
+interface View {
+  readonly node: Primary;
+  readonly info: Info | undefined;
+  readonly id: string | undefined;
+  readonly epoch: string | undefined;
+  /** Its ranges, and a `[slot->-peer]` or `[slot-<-peer]` for each slot that is migrating. */
+  readonly slots: string[];
+}
+
+async function viewOf(connection: Connection, node: Primary): Promise<View> {
+  const info = await readInfo(connection, node, 'ALL');
+  const table = await unlessBlocked(connection.send<Bytes>(node, 'CLUSTER', ['NODES']));
+  const columns = /^.*myself.*$/m.exec(table ?? '')?.[0].split(' ') ?? [];
+  return { node, info, id: columns[0], epoch: columns[6], slots: columns.slice(8) };
+}
+
+/** Keys may be going to a node that owns no slot yet, and so is not walked. Without INFO, none can be counted. */
+function mayMoveKeysUnseen({ info, slots }: View, views: readonly View[]): boolean {
+  const peers = slots.flatMap((slot) => /^\[\d+-[<>]-(\w+)/.exec(slot)?.[1] ?? []);
+  return peers.some((peer) => !info || !views.some(({ id }) => id === peer));
+}
+
 /** By address, text that changes whenever a primary may have been handed keys by another. */
 async function arrivalMarks(connection: Connection, nodes: Primary[]): Promise<Map<string, string>> {
   if (!connection.isCluster) return new Map(nodes.map(({ address }) => [address, '']));
-  const views = await Promise.all(
-    nodes.map(async (node) => {
-      const info = await readInfo(connection, node, 'ALL');
-      const table = await unlessBlocked(connection.send<Bytes>(node, 'CLUSTER', ['NODES']));
-      const [id, , , , , , epoch, , ...slots] = /^.*myself.*$/m.exec(table ?? '')?.[0].split(' ') ?? [];
-      return { node, info, id, epoch, slots };
-    }),
-  );
-  const marks = views.map(({ node, info, epoch, slots }): [string, string] => {
-    // Keys may be going to a node that owns no slot yet, and so is not walked. Without INFO none can be counted.
-    const isBlind = slots.some((slot) => {
-      const [, peer] = /^\[\d+-[<>]-(\w+)/.exec(slot) ?? [];
-      return peer && (!info || !views.some(({ id }) => id === peer));
-    });
+  const views = await Promise.all(nodes.map((node) => viewOf(connection, node)));
+  const markOf = (view: View): string => {
+    if (mayMoveKeysUnseen(view, views)) return randomUUID();
+    const { node, info, epoch, slots } = view;
     const arrivals = infoFields(info?.['cmdstat_restore-asking']).calls;
-    return [
-      node.address,
-      isBlind ? randomUUID() : JSON.stringify([node.ranges, epoch, slots, info?.run_id, arrivals]),
-    ];
-  });
-  return new Map(marks);
+    return JSON.stringify([node.ranges, epoch, slots, info?.run_id, arrivals]);
+  };
+  return new Map(views.map((view) => [view.node.address, markOf(view)]));
 }
 
 export interface KeyspaceOptions {

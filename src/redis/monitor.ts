@@ -1,11 +1,12 @@
 import { once } from 'node:events';
-import type { Socket } from 'node:net';
 import { createInterface } from 'node:readline';
+import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError, messageOf } from '../errors';
 import type { Bytes } from './bytes';
-import { Connection } from './connection';
-import { unlessBlocked } from './failures';
+import { encodeCommand } from './command';
+import type { Connection } from './connection';
+import type { Endpoint } from './transport';
 
 export interface SeenCommand {
   readonly database: number;
@@ -27,10 +28,9 @@ export interface MonitorTarget {
   /** A primary's. */
   readonly address: string;
   /** To watch this one instead. */
-  readonly replica?: { host: string; port: number };
+  readonly replica?: Endpoint;
 }
 
-const REPLICA_CONNECT_MS = 1000;
 const ESCAPES: Record<string, string> = { n: '\n', r: '\r', t: '\t', a: '\x07', b: '\b' };
 
 export function unescapeWord(word: string): Bytes {
@@ -51,65 +51,55 @@ function parseLine(line: string): SeenCommand {
   return { database: Number(database), client: client!, words };
 }
 
+/** Reads MONITOR's lines from a socket for as long as `limits` allow. Resolves as `monitor` does. */
+async function readLines(
+  socket: Duplex,
+  { ms, commands, bytes = Infinity, signal }: MonitorLimits,
+  stop: AbortController,
+  onCommand: (command: SeenCommand) => void,
+): Promise<number | undefined> {
+  let linesSeen = 0;
+  let bytesSeen = 0;
+  const onLine = (line: string): void => {
+    linesSeen++;
+    bytesSeen += line.length;
+    if (linesSeen === commands || bytesSeen > bytes) stop.abort();
+    onCommand(parseLine(line));
+  };
+  const lines = createInterface({ input: socket, crlfDelay: Infinity }).on('error', () => undefined);
+  // The first line is the reply to MONITOR itself.
+  lines.once('line', () => lines.on('line', onLine));
+  socket.write(encodeCommand('MONITOR', []));
+  const [reply] = (await once(lines, 'line')) as [string];
+  if (reply !== '+OK') return undefined;
+
+  const startedAt = performance.now();
+  const stopped = AbortSignal.any(signal ? [stop.signal, signal] : [stop.signal]);
+  await sleep(ms, undefined, { signal: stopped }).catch(() => undefined);
+  lines.off('line', onLine);
+  return (performance.now() - startedAt) / 1000;
+}
+
 /** Watches one node on a connection of its own. Resolves to the seconds that it watched, or to undefined where MONITOR is blocked. */
 export async function monitor(
   connection: Connection,
   node: MonitorTarget,
-  { ms, commands, bytes = Infinity, signal }: MonitorLimits,
+  limits: MonitorLimits,
   onCommand: (command: SeenCommand) => void,
 ): Promise<number | undefined> {
-  const options = {
-    lazyConnect: false,
-    retryStrategy: null,
-    enableReadyCheck: false,
-    protocol: 2,
-    replyMapping: 'legacy',
-  };
-  const elsewhere = node.replica && {
-    ...node.replica,
-    sentinels: undefined,
-    path: undefined,
-    connectTimeout: REPLICA_CONNECT_MS,
-  };
-  const client = connection.clientAt(node.address).duplicate({ ...options, ...elsewhere });
-  const enough = new AbortController();
-  let [seen, size] = [0, 0];
-  const onLine = (line: string): void => {
-    if (++seen === commands || (size += line.length) > bytes) enough.abort();
-    onCommand(parseLine(line));
-  };
-  const failed = new Promise<never>((_, reject) => {
-    const fail = (cause: unknown = 'it was closed'): void =>
-      reject(
-        new KeyshardError(
-          'UNAVAILABLE',
-          `There is no report, because the MONITOR connection to ${node.address} failed: ${messageOf(cause)}.`,
-        ),
-      );
-    for (const event of ['error', 'end']) client.on(event, fail);
+  const bare = connection.transport.openBare!(node.address, node.replica);
+  const stop = new AbortController();
+  const failure = bare.loss.then((cause): never => {
+    const message = `There is no report, because the MONITOR connection to ${node.address} failed: ${messageOf(cause)}.`;
+    throw new KeyshardError('UNAVAILABLE', message);
   });
-  const watch = async (): Promise<number | undefined> => {
-    await new Promise<void>((resolve) => client.on('ready', resolve));
-    // The replies to the handshake come first.
-    await unlessBlocked(Connection.of(client).send(0, 'PING', []));
-    // ioredis 5 throws where nothing can catch it if lines come just as its monitor starts or ends, so it
-    // only opens the socket.
-    const socket = (client.stream as Socket).removeAllListeners('data');
-    const lines = createInterface({ input: socket, crlfDelay: Infinity }).on('error', () => undefined);
-    lines.once('line', () => lines.on('line', onLine));
-    socket.write('*1\r\n$7\r\nMONITOR\r\n');
-    if ((await once(lines, 'line'))[0] !== '+OK') return undefined;
-    const startedAt = performance.now();
-    await sleep(ms, undefined, {
-      signal: AbortSignal.any([enough.signal, ...(signal ? [signal] : [])]),
-    }).catch(() => undefined);
-    lines.off('line', onLine);
-    return (performance.now() - startedAt) / 1000;
-  };
   try {
-    return await Promise.race([watch(), failed]);
+    return await Promise.race([
+      bare.socket.then((socket) => readLines(socket, limits, stop, onCommand)),
+      failure,
+    ]);
   } finally {
-    enough.abort();
-    client.disconnect();
+    stop.abort();
+    bare.close();
   }
 }

@@ -1,11 +1,12 @@
 import { KeyshardError } from '../errors';
 import { type Bytes, toText } from './bytes';
 import type { Keyword } from './command';
-import type { Connection, Target } from './connection';
+import type { Connection } from './connection';
 import { isTransient, unlessBlocked } from './failures';
 import { rotated } from './fan-out';
 import { sharingNextRun } from './shared-runs';
 import { SLOT_COUNT } from './slots';
+import type { Target } from './transport';
 
 export interface Primary {
   readonly address: string;
@@ -44,7 +45,7 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
 /** Any node knows the topology, so a dead one is passed over. They are tried from a random start, in case one hangs. */
 async function askForSlots(connection: Connection): Promise<SlotsReply> {
   // Until it is ready, a cluster client has only the addresses that it was given.
-  const addresses = connection.isReady ? [...connection.nodeClients.keys()] : [];
+  const addresses = connection.isReady ? connection.transport.nodeAddresses() : [];
   for (const address of rotated(addresses)) {
     try {
       return await connection.send({ address, slot: 0 }, 'CLUSTER', ['SLOTS']);

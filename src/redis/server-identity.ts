@@ -1,15 +1,16 @@
 import { randomUUID } from 'node:crypto';
-import type { Writable } from 'node:stream';
 import type { Bytes } from './bytes';
-import type { Delivery } from './command';
+import type { Delivery, Socket } from './command';
 import type { Connection } from './connection';
 
-const identities = new WeakMap<Writable, Promise<string>>();
+const identities = new WeakMap<Socket, Promise<string>>();
 
-async function runIdBehind(connection: Connection, socket: Writable): Promise<string | undefined> {
-  const [address] = [...connection.nodeClients].find(([, node]) => node.stream === socket) ?? [];
+/** Undefined if the question went by another socket, which may lead to another process. */
+async function runIdBehind(connection: Connection, socket: Socket): Promise<string | undefined> {
+  const address = connection.transport.addressOf(socket);
+  const target = address === undefined ? 0 : { address, slot: 0 };
   const delivery: Delivery = {};
-  const info = await connection.send<Bytes>(address ? { address, slot: 0 } : 0, 'INFO', ['SERVER'], delivery);
+  const info = await connection.send<Bytes>(target, 'INFO', ['SERVER'], delivery);
   return delivery.socket === socket ? /^run_id:(\w+)/m.exec(info)?.[1] : undefined;
 }
 

@@ -28,7 +28,9 @@ export function sharingNextRun<Result>(): Sharing<Result> {
     if (last && !last.hasStarted) return last.result;
     const start = (): Promise<Result> => {
       run.hasStarted = true;
-      return work().finally(() => runs.get(key) === run && runs.delete(key));
+      return work().finally(() => {
+        if (runs.get(key) === run) runs.delete(key);
+      });
     };
     const run = { hasStarted: false, result: Promise.resolve(last?.result).then(start, start) };
     runs.set(key, run);

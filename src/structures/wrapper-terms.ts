@@ -2,7 +2,7 @@ import { invalidArgument, wholeNumber } from '../arguments';
 import type { Creation } from '../collections/creation';
 import type { ReadLimit } from '../collections/read-all';
 import type { Caller } from '../commands/command';
-import { CommandError, WRONG_TYPE } from '../commands/parsing';
+import { WRONG_TYPE } from '../commands/parsing';
 import { COMMANDS } from '../commands/table';
 import { KeyshardError } from '../errors';
 import type { EvictionOptions } from '../layout/eviction';
@@ -12,7 +12,7 @@ import { formatBytes, formatCount } from '../quantities';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
-import { explain, isReplyError } from '../redis/failures';
+import { CommandError, explain, isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 
 export interface ShardedOptions extends EvictionOptions {

@@ -298,7 +298,7 @@ suite('withSharding', (test) => {
           network.cut = { before: 'exec', between: () => split(raw, BIG, shards) };
           assert.deepEqual([values(await beat()), network.cut], [[at + 2, at + 2, 1], undefined]);
         }
-        network.cut = { before: 'exec', between: () => split(raw, BIG, 3) };
+        network.cut = { before: 'eXEC', between: () => split(raw, BIG, 3) };
         await assert.rejects(redis.eval("return redis.call('SET', KEYS[1], 'x')", 1, BIG), {
           code: 'UNSUPPORTED',
         });

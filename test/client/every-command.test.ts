@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { isDeepStrictEqual } from 'node:util';
 import type { Redis } from 'ioredis';
 import { withSharding } from '../../src';
-import { allKeysOf, traitsOf } from '../../src/client/traits';
+import { allKeysOf, traitsOf } from '../../src/commands/traits';
 import { fanOutOver } from '../../src/redis/fan-out';
 import { digest, fillHash, split } from '../support/data';
 import { type Deployment, startCluster, startStandalone } from '../support/deployment';

@@ -142,7 +142,7 @@ suite('what calls cost', (test) => {
       const loaded = () => Object.keys(createRequire(process.cwd() + '/').cache).filter((file) => /src.(move|migrations|inspect|bench|proxy|cli)\\b|jiti|commander/.test(file)).length;
       const before = loaded();
       class Mine extends Migrator {}
-      const client = { sendCommand() {}, duplicate() {}, options: {}, ping() { return new (class {})(); } };
+      const client = new (createRequire(process.cwd() + '/')('ioredis'))({ lazyConnect: true });
       const mine = new Mine(client, { dir: '.' });
       console.log(before, loaded() > 0, mine instanceof Mine && mine instanceof Migrator, shardHash({ key: 'k', shards: 2 }).kind);`;
     assert.equal(

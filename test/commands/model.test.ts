@@ -2,11 +2,12 @@ import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import type { Redis } from 'ioredis';
 import { abortMove, cleanupKey, withSharding } from '../../src';
-import { Scope } from '../../src/client/scope';
+import { connectionOf } from '../../src/adapters/connection-of';
+import { Scope } from '../../src/execute/scope';
 import { COMMANDS } from '../../src/commands/table';
 import { StoredKey } from '../../src/layout/stored-key';
 import { ProxyServer } from '../../src/proxy/proxy-server';
-import { Servers } from '../../src/proxy/servers';
+import { Servers } from '../../src/adapters/sockets/servers';
 import { manifestOf, split } from '../support/data';
 import { connectTo, type Deployment, startStandalone } from '../support/deployment';
 import { newerBinary } from '../support/newer-servers';
@@ -95,7 +96,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
   const raws = [{ protocol: 2 }, {}].map((options) =>
     deployment.connect({ stringNumbers: true, ...options }),
   );
-  const servers = await Servers.behind(deployment.redis, {
+  const servers = await Servers.behind(connectionOf(deployment.redis), {
     host: HOST,
     port: deployment.site.ports[0]!,
     tls: false,

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
-import { ReplyFramer } from '../../src/proxy/reply-framer';
+import { ReplyFramer } from '../../src/adapters/sockets/reply-framer';
 import { ProtocolError, RequestFramer } from '../../src/proxy/request-framer';
 import { BareClient, request } from '../support/keyshard-proxy';
 import { check } from '../support/properties';

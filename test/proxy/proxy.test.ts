@@ -2,9 +2,10 @@ import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { keyStatus } from '../../src';
 import { connectionOf } from '../../src/adapters/connection-of';
-import { ClusterUpstream } from '../../src/proxy/cluster-upstream';
-import { Servers } from '../../src/proxy/servers';
+import { ClusterUpstream } from '../../src/adapters/sockets/cluster-upstream';
+import { Servers } from '../../src/adapters/sockets/servers';
 import { toBytes } from '../../src/redis/bytes';
+import { Connection } from '../../src/redis/connection';
 import { slotOf } from '../../src/redis/slots';
 import { certificate } from '../support/certificates';
 import { cli } from '../support/cli';
@@ -450,11 +451,11 @@ suite('keyshard proxy', (test) => {
 
   test.cluster('work that outlasts a client opens no connection', async ({ redis, site }) => {
     const upstream = new ClusterUpstream(
-      await Servers.behind(redis, { host: HOST, port: site.ports[0]! } as any),
+      await Servers.behind(connectionOf(redis), { host: HOST, port: site.ports[0]! } as any),
     );
-    const connection = connectionOf(upstream);
+    const connection = Connection.over(upstream);
     assert.equal(await connection.call('EXISTS', toBytes('a')), 0);
-    upstream.disconnect();
+    upstream.close();
     for (const key of ['a', 'b', 'c']) await assert.rejects(connection.call('EXISTS', toBytes(key)));
   });
 

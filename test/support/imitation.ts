@@ -2,7 +2,7 @@ import { createHash } from 'node:crypto';
 import { once } from 'node:events';
 import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { ReplyFramer } from '../../src/proxy/reply-framer';
+import { ReplyFramer } from '../../src/adapters/sockets/reply-framer';
 import { RequestFramer } from '../../src/proxy/request-framer';
 import { request } from './keyshard-proxy';
 import { HOST } from './server';

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { connect } from 'node:net';
-import { ReplyFramer } from '../../src/proxy/reply-framer';
+import { ReplyFramer } from '../../src/adapters/sockets/reply-framer';
 import { kill } from './children';
 import { startCli } from './cli';
 import { connectTo } from './deployment';

@@ -3,11 +3,12 @@ import { once } from 'node:events';
 import { readFileSync } from 'node:fs';
 import { createSecureContext, type TlsOptions } from 'node:tls';
 import { type Command, InvalidArgumentError } from 'commander';
+import { connectionOf } from '../../adapters/connection-of';
 import { invalidArgument } from '../../arguments';
-import { Scope } from '../../client/scope';
+import { Scope } from '../../execute/scope';
 import { messageOf } from '../../errors';
 import { ProxyServer } from '../../proxy/proxy-server';
-import { Servers } from '../../proxy/servers';
+import { Servers } from '../../adapters/sockets/servers';
 import { toBytes } from '../../redis/bytes';
 import { describeAddress } from '../address';
 import { defineAction, parseCount, repeated } from '../context';
@@ -76,7 +77,7 @@ export function addProxy(program: Command): void {
     if (address.db) {
       throw invalidArgument('Leave the database out of the URL: each client of the proxy selects its own.');
     }
-    const servers = await Servers.behind(await context.connect(), {
+    const servers = await Servers.behind(connectionOf(await context.connect()), {
       ...(address.endpoints[0] ?? { host: 'localhost', port: 0 }),
       path: address.path,
       family: address.family,

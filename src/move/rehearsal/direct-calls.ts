@@ -1,15 +1,18 @@
 import {
   BLOCKING_SORTED_SET_POPS,
+  DELETIONS,
+  EXPIRIES,
   KNOWN,
   ON_HASHES,
   ON_SETS,
   ON_SORTED_SETS,
   ON_STRINGS,
+  READS_LIFE,
   SCRIPTS,
   SORTS,
-} from '../../client/command-lists';
-import { GUARD_MARK } from '../../client/guards';
-import { REFUSAL_MARK } from '../../client/request';
+} from '../../commands/command-lists';
+import { GUARD_MARK } from '../../execute/guards';
+import { REFUSAL_MARK } from '../../execute/refusals';
 import { kindOf } from '../../layout/kinds';
 import type { StoredKey } from '../../layout/stored-key';
 import { plural, sum } from '../../quantities';
@@ -21,6 +24,7 @@ import { fanOutOver } from '../../redis/fan-out';
 import { type SeenCommand, unescapeWord } from '../../redis/monitor';
 import type { Primary } from '../../redis/nodes';
 import { neutralize, printable, quoted } from '../../redis/quoting';
+import { joiningRuns } from '../../redis/shared-runs';
 import { spellerOf } from '../../redis/spelling';
 import { SeenSorts } from './seen-sorts';
 
@@ -47,23 +51,14 @@ export interface DirectCaller {
 
 /** They mean the same before and after, or only look at a key from outside. */
 const HARMLESS = new Set([
+  ...DELETIONS,
+  ...EXPIRIES.keys(),
+  ...READS_LIFE,
   'DEBUG',
-  'DEL',
-  'EXISTS',
-  'EXPIRE',
-  'EXPIREAT',
-  'EXPIRETIME',
   'MEMORY',
   'OBJECT',
   'PERSIST',
-  'PEXPIRE',
-  'PEXPIREAT',
-  'PEXPIRETIME',
-  'PTTL',
-  'TOUCH',
-  'TTL',
   'TYPE',
-  'UNLINK',
 ]);
 const COMMANDS_OF: Partial<Record<string, ReadonlySet<string>>> = {
   hash: ON_HASHES,
@@ -77,6 +72,15 @@ const MAX_CALLERS = 1000;
 const MAX_KEYS_OF_A_CALLER = 50;
 const CALLERS_NAMED = 10;
 
+/** One command as MONITOR showed it, or a script with the commands that it ran. */
+interface SeenCall {
+  readonly client: string;
+  readonly command: string;
+  /** The keys on which it has been counted. */
+  readonly counted: Set<Bytes>;
+}
+
+/** How often one client sent one command, by key. */
 interface Tally {
   readonly address: string;
   readonly command: string;
@@ -102,10 +106,20 @@ export function watchedKey({ name }: StoredKey, type: string): Watched {
   return { key: name, matches: (key) => key === name, types: [type], staysNative: true };
 }
 
-async function clientNames(connection: Connection, node: Primary): Promise<Map<string, string>> {
-  const list = await unlessBlocked(connection.send<Bytes>(node, 'CLIENT', ['LIST']));
-  const clients = toText(list ?? NO_BYTES).matchAll(/ addr=(\S+) .*? name=(\S*) /g);
-  return new Map(Array.from(clients, ([, address, name]) => [address!, neutralize(name!)]));
+const clientLists = joiningRuns<Map<string, string>>();
+
+/** The names of a node's clients, by address. Migrations that are rehearsed together share one reading. */
+function clientNames(connection: Connection, node: Primary): Promise<Map<string, string>> {
+  return clientLists(connection, toBytes(node.address), async () => {
+    const list = await unlessBlocked(connection.send<Bytes>(node, 'CLIENT', ['LIST']));
+    const clients = toText(list ?? NO_BYTES).matchAll(/ addr=(\S+) .*? name=(\S*) /g);
+    return new Map(Array.from(clients, ([, address, name]) => [address!, neutralize(name!)]));
+  });
+}
+
+/** The command inside one of keyshard's guards, whose words are EVAL, the script, a count, that many keys, and the command. */
+function commandInGuard(words: string[]): string | undefined {
+  return words[1]?.startsWith(GUARD_MARK) ? words[3 + Number(words[2])] : undefined;
 }
 
 /** Picks the direct calls out of one server's MONITOR lines. It keeps names of keys and commands, and no value. */
@@ -119,7 +133,7 @@ export class DirectCalls {
   private readonly inTransaction = new Set<string>();
   private readonly sorts: SeenSorts;
   /** A script's own commands follow its line, and do not say whose they are. */
-  private script: { client: string; command: string; counted: Set<Bytes> } | undefined;
+  private script: SeenCall | undefined;
 
   constructor(
     private readonly connection: Connection,
@@ -130,38 +144,46 @@ export class DirectCalls {
   }
 
   see({ database, client, words }: SeenCommand): void {
-    if (client === 'lua') return this.script && this.count(this.script, database, words);
-    const [speller, name] = [spellerOf(words[0]!), words[0]!.toUpperCase()];
-    this.script = undefined;
+    if (client === 'lua') {
+      if (this.script) this.count(this.script, database, words);
+      return;
+    }
+    const name = words[0]!.toUpperCase();
+    this.followClient(client, name, words);
+    const command = this.directCommandIn(client, name, words);
+    const call = command === undefined ? undefined : { client, command, counted: new Set<Bytes>() };
+    this.script = SCRIPTS.has(name) ? call : undefined;
+    if (call) this.count(call, database, words);
+  }
+
+  /** Notes whether a client is in a transaction, and what it calls itself. */
+  private followClient(client: string, name: string, words: string[]): void {
     if (name === 'MULTI') this.inTransaction.add(client);
-    else if (name === 'EXEC' || name === 'DISCARD') this.inTransaction.delete(client);
-    else if (name === 'CLIENT' && /^setname$/i.test(words[1] ?? '') && this.names.size < MAX_CALLERS) {
+    if (name === 'EXEC' || name === 'DISCARD') this.inTransaction.delete(client);
+    const setsName = name === 'CLIENT' && words[1]?.toUpperCase() === 'SETNAME';
+    if (setsName && this.names.size < MAX_CALLERS) {
       this.names.set(client, printable(unescapeWord(words[2] ?? '')));
     }
-    if (speller === 'keyshard' && name === 'HEXISTS' && words[2]?.startsWith(REFUSAL_MARK)) {
-      return this.count(
-        { client, command: words[2].slice(REFUSAL_MARK.length), counted: new Set() },
-        database,
-        words,
-      );
-    }
-    if (speller === 'keyshard' || (speller === 'survivor' && this.watched.staysNative)) return;
+  }
 
-    // Those come from its primary, which spells some in its own way, and is watched itself.
-    if (this.isOnReplica && effectOf(name) === 'writes') return;
+  /** The name to report a command under. Undefined if the change would do it no harm. */
+  private directCommandIn(client: string, name: string, words: string[]): string | undefined {
+    const { staysNative } = this.watched;
+    const speller = spellerOf(words[0]!);
+    if (speller === 'keyshard') {
+      const tellsOfRefusal = name === 'HEXISTS' && words[2]?.startsWith(REFUSAL_MARK);
+      return tellsOfRefusal ? words[2]!.slice(REFUSAL_MARK.length) : undefined;
+    }
+    if (speller === 'survivor' && staysNative) return undefined;
+    // A replica's writes come from its primary, which spells some in its own way, and is watched itself.
+    if (this.isOnReplica && effectOf(name) === 'writes') return undefined;
 
     const isScript = SCRIPTS.has(name);
-    const meant = isScript && words[1]?.startsWith(GUARD_MARK) ? words[3 + Number(words[2])]! : name;
-    // Inside a transaction, an upgraded client's DEL would be refused. Its TTL commands are spelt as survivors.
+    const meant = (isScript ? commandInGuard(words) : undefined) ?? name;
     const isInTransaction = this.inTransaction.has(client);
-    if (HARMLESS.has(meant) && !(isInTransaction && this.watched.staysNative)) return;
-    const call = {
-      client,
-      command: isInTransaction && !isScript ? meant + IN_MULTI : meant,
-      counted: new Set<Bytes>(),
-    };
-    if (isScript) this.script = call;
-    this.count(call, database, words);
+    // Inside a transaction, an upgraded client's DEL would be refused. Its TTL commands are spelt as survivors.
+    if (HARMLESS.has(meant) && !(isInTransaction && staysNative)) return undefined;
+    return isInTransaction && !isScript ? meant + IN_MULTI : meant;
   }
 
   /** `isChanged` says whether to count the keys that have been changed already, or those that have not. `node` knows their names. */
@@ -205,22 +227,19 @@ export class DirectCalls {
   /** Each command has a quota, so that calls on look-alikes of other types crowd out no real caller. */
   private admit(id: string, address: string, command: string): void {
     const admitted = this.admitted.get(command) ?? 0;
-    if (admitted === MAX_CALLERS) return void (this.hasLeftSomeOut = true);
+    if (admitted === MAX_CALLERS) {
+      this.hasLeftSomeOut = true;
+      return;
+    }
     this.admitted.set(command, admitted + 1);
     this.tallies.set(id, { address, command, calls: new Map() });
   }
 
-  private count(
-    { client, command, counted }: NonNullable<typeof this.script>,
-    database: number,
-    words: string[],
-  ): void {
+  private count({ client, command, counted }: SeenCall, database: number, words: string[]): void {
     if (database !== this.connection.database) return;
-    if (
-      SORTS.has(words[0]!.toUpperCase()) &&
-      this.sorts.note(client, command, words.slice(1).map(unescapeWord))
-    ) {
-      this.seen++;
+    if (SORTS.has(words[0]!.toUpperCase())) {
+      const mayReadWatched = this.sorts.note(client, command, words.slice(1).map(unescapeWord));
+      if (mayReadWatched) this.seen++;
     }
     for (const key of keysNamedBy(words)) {
       if (counted.has(key) || !this.watched.matches(key)) continue;

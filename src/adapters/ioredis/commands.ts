@@ -1,0 +1,143 @@
+import type { Writable } from 'node:stream';
+import { type Arg, type Delivery, encodeCommand } from '../../redis/command';
+import { noteCommandFailure } from '../../redis/failures';
+import type { Traffic } from '../../redis/traffic';
+import type { Command, CommandClass, ReplyContext } from './internals';
+
+// The ioredis Commands that keyshard sends. They extend the class of the application's own copy of ioredis.
+
+/** What a command tells its transport. */
+export interface Sender {
+  readonly traffic: Traffic;
+  /** What the server and ioredis agreed on the socket that a command last went to. */
+  replyContext: ReplyContext | undefined;
+}
+
+/** One of keyshard's own commands. It names keys in full, and goes to its slot whatever its arguments are. */
+export interface OwnCommandSpec {
+  /** As it is written. */
+  readonly spelling: string;
+  readonly args: Arg[];
+  readonly slot: number;
+  readonly delivery: Delivery | undefined;
+  /** Its reply stays as ioredis's parser gave it. Otherwise strings become Bytes. */
+  readonly isRaw: boolean;
+}
+
+export interface CommandClasses {
+  /** `name` is the one that ioredis and tracers see. */
+  readonly Own: new (sender: Sender, name: string, spec: OwnCommandSpec) => Command;
+  /**
+   * Goes in the place of a command of the application's, which stays untouched until it is answered. So the
+   * application's can be sent again, and its transformers and tracers see only the final outcome.
+   */
+  readonly Forwarded: new (sender: Sender, original: Command, spelling: string) => Command;
+}
+
+const REPLY_AS_BYTES = { replyEncoding: 'latin1' };
+
+function extend(Base: CommandClass): CommandClasses {
+  class Sent extends Base {
+    constructor(
+      protected readonly sender: Sender,
+      name: string,
+      args: unknown[],
+    ) {
+      // The name and arguments come afterwards, or ioredis would transform them.
+      super('', [], REPLY_AS_BYTES);
+      this.name = name;
+      this.args = args;
+      this.isTraced = true;
+      const { reject } = this;
+      this.reject = (error) => {
+        noteCommandFailure(error);
+        reject(error);
+      };
+    }
+
+    override setReplyContext(context: ReplyContext): void {
+      this.sender.replyContext = context;
+    }
+  }
+
+  class Own extends Sent {
+    constructor(
+      sender: Sender,
+      name: string,
+      private readonly spec: OwnCommandSpec,
+    ) {
+      super(sender, name, spec.args);
+    }
+
+    override getSlot(): number {
+      return this.spec.slot;
+    }
+
+    override transformReply(reply: unknown): unknown {
+      return this.spec.isRaw ? reply : asBytes(reply);
+    }
+
+    override toWritable(socket: Writable): string | Buffer {
+      const { spelling, args, delivery } = this.spec;
+      const request = encodeCommand(spelling, args);
+      this.sender.traffic.beforeWrite(socket, request.length, delivery);
+      return request;
+    }
+  }
+
+  class Forwarded extends Sent {
+    constructor(
+      sender: Sender,
+      private readonly original: Command,
+      private readonly spelling: string,
+    ) {
+      super(sender, original.name, original.args);
+      this.isReadOnly = original.isReadOnly;
+    }
+
+    override transformReply(reply: unknown): unknown {
+      return reply;
+    }
+
+    /**
+     * The original writes itself, since one from `defineCommand` chooses between EVAL and EVALSHA as it does. That one
+     * also wraps its `reject`, to hear of a NOSCRIPT, which must now come from this command.
+     */
+    override toWritable(socket: Writable): string | Buffer {
+      const { original, spelling } = this;
+      const { name, reject } = original;
+      const isRespelt = spelling !== this.name;
+      if (isRespelt) original.name = spelling;
+      original.reject = this.reject;
+      const request = original.toWritable(socket);
+      this.reject = original.reject;
+      original.reject = reject;
+      if (isRespelt) original.name = name;
+      return request;
+    }
+  }
+
+  return { Own, Forwarded };
+}
+
+/** It reuses the reply's lists and maps. */
+function asBytes(reply: unknown): unknown {
+  if (typeof reply !== 'object' || reply === null || reply instanceof Error) return reply;
+  if (reply instanceof Buffer) return reply.toString('latin1');
+  if (Array.isArray(reply)) {
+    for (let at = 0; at < reply.length; at++) reply[at] = asBytes(reply[at]);
+    return reply;
+  }
+  return Object.fromEntries(Object.entries(reply).map(([name, value]) => [name, asBytes(value)]));
+}
+
+const classesByBase = new WeakMap<CommandClass, CommandClasses>();
+
+export function commandClassesOn(Base: CommandClass): CommandClasses {
+  let classes = classesByBase.get(Base);
+  if (!classes) {
+    classes = extend(Base);
+    classesByBase.set(Base, classes);
+  }
+  return classes;
+}

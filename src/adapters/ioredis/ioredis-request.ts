@@ -1,0 +1,63 @@
+import type { Keyword } from '../../redis/command';
+import type { Words } from '../../redis/command-options';
+import { isReplyError } from '../../redis/failures';
+import { keywordOf, survivingSpelling } from '../../redis/spelling';
+import type { Request } from '../../redis/transport';
+import type { Command } from './internals';
+import type { IoredisOutgoing, IoredisTransport } from './ioredis-transport';
+import { asReplyError } from './replies';
+import { startTimeout } from './timeouts';
+
+/** A command of the application's that keyshard has taken over. Its timeout and its span begin here. */
+export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
+  readonly name: Keyword;
+  readonly args: Words;
+  readonly isForwarded = true;
+  private isSurviving = false;
+  private isAnswered = false;
+
+  constructor(
+    private readonly transport: IoredisTransport,
+    private readonly command: Command,
+  ) {
+    this.name = keywordOf(command.name);
+    this.args = command.args as Words;
+    const { client, settings, tracing } = transport;
+    if (settings.commandTimeout !== undefined) startTimeout(client, command, settings.commandTimeout);
+    if (tracing.isOn) tracing.show(command);
+  }
+
+  markSurviving(): void {
+    this.isSurviving = true;
+  }
+
+  makeCommand(): Command {
+    const { transport, command } = this;
+    const spelling = this.isSurviving ? survivingSpelling(command.name) : command.name;
+    return new transport.classes.Forwarded(transport, command, spelling);
+  }
+
+  send(): Promise<unknown> {
+    return this.transport.dispatch(this.makeCommand());
+  }
+
+  /** ioredis notes what a SELECT or a SUBSCRIBE changes by itself, so nothing need wait for the reply. */
+  passThrough(): undefined {
+    const answer = (reply: unknown): void => this.answer(reply);
+    this.send().then(answer, answer);
+  }
+
+  answer(reply: unknown): void {
+    if (this.isAnswered) return;
+    this.isAnswered = true;
+    const { command } = this;
+    if (!(reply instanceof Error)) {
+      command.setReplyContext?.(this.transport.currentContext);
+      command.resolve(reply);
+      return;
+    }
+    const error = asReplyError(reply);
+    if (isReplyError(error)) Object.assign(error, { command: { name: command.name, args: command.args } });
+    command.reject(error);
+  }
+}

@@ -1,0 +1,283 @@
+import type { TLSSocket } from 'node:tls';
+import { memoized } from '../../memoized';
+import { type Bytes, toBytes, toName } from '../../redis/bytes';
+import type { Arg, Delivery, Keyword, Socket } from '../../redis/command';
+import { slotOf, tagFor } from '../../redis/slots';
+import { ownSpelling } from '../../redis/spelling';
+import { Traffic } from '../../redis/traffic';
+import type {
+  BareConnection,
+  Endpoint,
+  EndSpan,
+  Outgoing,
+  OutgoingOptions,
+  Relay,
+  Subscriber,
+  SubscriberListener,
+  Target,
+} from '../../redis/transport';
+import { type CommandClasses, commandClassesOn, type OwnCommandSpec, type Sender } from './commands';
+import {
+  checkInternals,
+  type Client,
+  type Command,
+  commandClassOf,
+  type PipelineStream,
+  type ReplyContext,
+  type Settings,
+} from './internals';
+import { addressOfNode, likelyNode, nodeAt, nodesOf, ownerOf } from './nodes';
+import { IoredisReplies } from './replies';
+import { bareConnectionTo, subscriberOn } from './side-connections';
+import { Tracing } from './tracing';
+
+/** A second connection is for commands that wait, so it must outlast a short `commandTimeout`. */
+const LEAST_TIMEOUT_MS = 15_000;
+
+/** What ioredis must be told that some of keyshard's commands are called. */
+const SPECIAL_NAMES = new Map([
+  // ioredis knows a transaction only by these, in lower case.
+  ['MULTI', 'multi'],
+  ['EXEC', 'exec'],
+  // A tracer shows all the arguments of an EVAL, values among them, and masks those of a name that it does not know.
+  ['EVAL', 'keyshard'],
+]);
+
+const nameOnOneServer = memoized((name: string) => SPECIAL_NAMES.get(name) ?? name.toLowerCase());
+
+/** A Cluster sends a read to a replica, under `scaleReads`, only if it knows the name. It knows none in upper case. */
+function nameOnACluster(name: string): string {
+  return SPECIAL_NAMES.get(name) ?? name;
+}
+
+/** Each sending takes a new ioredis Command. */
+export interface IoredisOutgoing extends Outgoing<unknown> {
+  /** It is the application's, and not keyshard's own. */
+  readonly isForwarded: boolean;
+  makeCommand(): Command;
+}
+
+/** The application's ioredis client, as a transport. */
+export class IoredisTransport implements Relay<unknown>, Sender {
+  readonly isCluster: boolean;
+  readonly prefix: Bytes;
+  readonly stringNumbers: boolean;
+  readonly traffic = new Traffic();
+  readonly replies: IoredisReplies;
+  readonly tracing: Tracing;
+  readonly classes: CommandClasses;
+  /** For a cluster, those of its nodes. */
+  readonly settings: Settings;
+  replyContext: ReplyContext | undefined;
+
+  constructor(
+    readonly client: Client,
+    private readonly usesReplicas = false,
+  ) {
+    checkInternals(client);
+    this.settings = client.options.redisOptions ?? client.options;
+    this.isCluster = client.isCluster;
+    this.prefix = toBytes(client.options.keyPrefix ?? '');
+    this.stringNumbers = this.settings.stringNumbers ?? false;
+    this.replies = new IoredisReplies(this.stringNumbers, () => this.currentContext);
+    this.tracing = new Tracing((slot) => likelyNode(client, slot));
+    this.classes = commandClassesOn(commandClassOf(client));
+  }
+
+  get database(): number {
+    return Number(this.client.condition?.select ?? this.settings.db ?? 0);
+  }
+
+  get isReady(): boolean {
+    return this.client.status === 'ready';
+  }
+
+  get hasEnded(): boolean {
+    return this.client.status === 'end';
+  }
+
+  /** What was agreed with the server, or what will be asked of it if it has not been reached. */
+  get currentContext(): ReplyContext {
+    return this.client.condition ?? this.replyContext ?? this.settings;
+  }
+
+  send(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<unknown> {
+    const slot = typeof target === 'number' ? target : target.slot;
+    const command = this.ownCommand(name, {
+      spelling: ownSpelling(name),
+      args,
+      slot,
+      delivery,
+      isRaw: false,
+    });
+    if (this.usesReplicas) command.isReadOnly = true;
+    return this.dispatch(command, typeof target === 'number' ? undefined : target.address);
+  }
+
+  prepare(name: Keyword, args: Arg[], { key, spelling }: OutgoingOptions = {}): IoredisOutgoing {
+    const spec = {
+      spelling: spelling ?? ownSpelling(name),
+      args,
+      slot: this.isCluster && key !== undefined ? slotOf(key) : 0,
+      delivery: undefined,
+      isRaw: true,
+    };
+    const makeCommand = (): Command => this.ownCommand(name, spec);
+    return { name, isForwarded: false, makeCommand, send: () => this.dispatch(makeCommand()) };
+  }
+
+  /** Gives a command to the client, or to its node at `address`. No tracer sees it. */
+  dispatch(command: Command, address?: string, stream?: PipelineStream): Promise<unknown> {
+    const { promise } = command;
+    try {
+      const client = address === undefined ? this.client : nodeAt(this.client, address);
+      if (!this.tracing.isOn) client.sendCommand(command, stream);
+      else this.tracing.hide([command], client.isCluster, () => client.sendCommand(command, stream));
+    } catch (error) {
+      // A node may be out of reach, and a Cluster throws for a command that lacks its key.
+      return Promise.reject(error);
+    }
+    return promise;
+  }
+
+  sendTogether(given: readonly Outgoing<unknown>[], key: Bytes | undefined): Promise<unknown[]> {
+    const outgoing = given as IoredisOutgoing[];
+    const commands = outgoing.map((each) => each.makeCommand());
+    const multiAt = outgoing.findIndex(({ name }) => name === 'MULTI');
+    commands.forEach((command, at) => {
+      command.pipelineIndex = at;
+      command.inTransaction = at >= multiAt && at < commands.length - 1;
+    });
+    if (this.isCluster) return this.sendToOneNode(outgoing, commands, key);
+    this.gather();
+    const stream = this.transactionStream();
+    return Promise.all(
+      commands.map((command) => this.dispatch(command, undefined, stream).catch((error: unknown) => error)),
+    );
+  }
+
+  nodeOf(key: Bytes): unknown {
+    if (!this.isCluster) return undefined;
+    return ownerOf(this.client, slotOf(key)) ?? slotOf(key);
+  }
+
+  /** Lets the application's own commands of this tick share a system call. */
+  gather(): void {
+    const { stream } = this.client;
+    if (this.isReady && stream) this.traffic.gather(stream);
+  }
+
+  nodeAddresses(): string[] {
+    return this.isCluster ? nodesOf(this.client).map(addressOfNode) : [];
+  }
+
+  addressOf(socket: Socket): string | undefined {
+    const node = this.isCluster ? nodesOf(this.client).find(({ stream }) => stream === socket) : undefined;
+    return node && addressOfNode(node);
+  }
+
+  duplicate(database: number, usesReplicas: boolean): IoredisTransport {
+    const { client } = this;
+    const { commandTimeout } = this.settings;
+    const ofClient = { enableOfflineQueue: true, lazyConnect: true };
+    const ofNodes = {
+      db: database,
+      commandTimeout: commandTimeout && Math.max(commandTimeout, LEAST_TIMEOUT_MS),
+    };
+    const ofCluster = {
+      redisOptions: { ...client.options.redisOptions, ...ofNodes },
+      ...(usesReplicas && { scaleReads: 'slave' }),
+    };
+    const copy = this.isCluster
+      ? client.duplicate([], { ...ofClient, ...ofCluster })
+      : client.duplicate({ ...ofClient, ...ofNodes });
+    // Failures reach the caller through its commands.
+    copy.on('error', () => undefined);
+    return new IoredisTransport(copy, usesReplicas);
+  }
+
+  onEnd(listener: () => void): void {
+    this.client.on('end', listener);
+  }
+
+  close(): void {
+    this.client.disconnect();
+  }
+
+  startSpan(name: string, key: Bytes): EndSpan | undefined {
+    if (!this.tracing.isOn) return undefined;
+    const spec = { spelling: name, args: [], slot: slotOf(key), delivery: undefined, isRaw: true };
+    const command = new this.classes.Own(this, name.toLowerCase(), spec);
+    command.args = [toName(key)];
+    command.promise.catch(() => undefined);
+    this.tracing.show(command);
+    return (error) => (error === undefined ? command.resolve(null) : command.reject(error as Error));
+  }
+
+  followSentinel(listener: (address: string) => void): void {
+    const { client } = this;
+    if (!client.options.sentinels) return;
+    const tell = (): void => {
+      const { servername, remoteAddress, remotePort } = client.stream as TLSSocket;
+      listener(`${servername || remoteAddress}:${remotePort}`);
+    };
+    tell();
+    client.on('ready', tell);
+  }
+
+  /** A message reaches every node of a cluster, and ioredis's own cluster subscriber hides its reconnects. */
+  openSubscriber(listener: SubscriberListener): Subscriber | undefined {
+    const nodes = nodesOf(this.client);
+    const node = nodes[Math.floor(Math.random() * nodes.length)];
+    return node && subscriberOn(node, listener);
+  }
+
+  openBare(address: string, replica?: Endpoint): BareConnection {
+    const ping = (client: Client): Promise<unknown> => new IoredisTransport(client).send(0, 'PING', []);
+    return bareConnectionTo(nodeAt(this.client, address), replica, ping);
+  }
+
+  private ownCommand(name: Keyword, spec: OwnCommandSpec): Command {
+    return new this.classes.Own(this, this.isCluster ? nameOnACluster(name) : nameOnOneServer(name), spec);
+  }
+
+  /**
+   * When a handoff to another endpoint has cost the application its WATCH, ioredis rejects every command that comes
+   * with such a stream. Without one it would reject the MULTI alone, and run the commands after it.
+   */
+  private transactionStream(): PipelineStream {
+    const { client } = this;
+    return {
+      isPipeline: true,
+      containsMulti: true,
+      destination: { redis: client },
+      write: (bytes) => client.stream!.write(bytes),
+    };
+  }
+
+  /** A Cluster's own pipeline follows redirects as a whole. It picks its node by the keys of its commands. */
+  private async sendToOneNode(
+    outgoing: readonly IoredisOutgoing[],
+    commands: readonly Command[],
+    key: Bytes | undefined,
+  ): Promise<unknown[]> {
+    // ioredis misreads some braces in keys, so it is shown only the application's own, or else one of the same slot.
+    const hasOwnKeys = commands.some(
+      (command, at) => outgoing[at]!.isForwarded && command.getKeys().length > 0,
+    );
+    const shownKeys = hasOwnKeys || key === undefined ? [] : [`{${tagFor(slotOf(key))}}`];
+    const pipeline = this.client.pipeline();
+    commands.forEach((command, at) => {
+      if (!outgoing[at]!.isForwarded) command.getKeys = () => shownKeys;
+      pipeline.sendCommand(command);
+    });
+    let results: unknown;
+    const exec = (): void => {
+      results = pipeline.exec();
+    };
+    if (this.tracing.isOn) this.tracing.hide(commands, false, exec);
+    else exec();
+    const outcomes = (await results) as [Error | null, unknown?][];
+    return outcomes.map(([error, reply]) => error ?? reply);
+  }
+}

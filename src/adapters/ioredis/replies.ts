@@ -1,0 +1,74 @@
+import { ReplyError } from 'ioredis';
+import { CommandError } from '../../redis/failures';
+import { buildReply, type Reply, type ReplyBuilder, type Shape } from '../../redis/replies';
+import { toBuffer, toBytes } from '../../redis/bytes';
+import type { RawReplies } from '../../redis/transport';
+import type { ReplyContext } from './internals';
+
+/** An error in Redis's words becomes ioredis's own class for those. */
+export function asReplyError(error: Error): Error {
+  if (!(error instanceof CommandError)) return error;
+  const replyError = new (ReplyError as ErrorConstructor)(error.message);
+  return 'code' in error ? Object.assign(replyError, { code: error.code }) : replyError;
+}
+
+/** Of a score as Redis writes it. */
+function numberOf(score: string): number {
+  return Number(score.replace('inf', 'Infinity'));
+}
+
+function objectOf(flat: unknown[]): unknown {
+  const entries = Array.from({ length: flat.length / 2 }, (_, at) => [
+    String(flat[2 * at]),
+    flat[2 * at + 1],
+  ]);
+  return Object.fromEntries(entries);
+}
+
+/** Replies as ioredis's parser gives them, before a command's own transformation. */
+export class IoredisReplies implements RawReplies<unknown> {
+  /** One for each value of ioredis's `replyMapping`. */
+  private readonly legacy: ReplyBuilder<unknown>;
+  private readonly resp3: ReplyBuilder<unknown>;
+
+  constructor(
+    stringNumbers: boolean,
+    private readonly currentContext: () => ReplyContext,
+  ) {
+    this.legacy = {
+      nil: () => null,
+      text: toBuffer,
+      status: toBuffer,
+      integer: stringNumbers ? String : Number,
+      double: toBuffer,
+      list: (items) => items,
+      set: (items) => items,
+      map: (items) => items,
+    };
+    this.resp3 = { ...this.legacy, map: objectOf, double: stringNumbers ? String : numberOf };
+  }
+
+  encode(reply: Reply, shape: Shape): unknown {
+    if (typeof reply === 'number') return this.legacy.integer(reply);
+    const { protocol = 2, replyMapping } = this.currentContext();
+    return buildReply(reply, shape, protocol, replyMapping === 'resp3' ? this.resp3 : this.legacy);
+  }
+
+  decode(raw: unknown): Reply {
+    if (Array.isArray(raw)) return raw.map((item) => this.decode(item));
+    return Buffer.isBuffer(raw) ? toBytes(raw) : (raw as Reply);
+  }
+
+  startsWith(raw: unknown, start: string): boolean {
+    if (!Buffer.isBuffer(raw) || raw[0] !== start.charCodeAt(0)) return false;
+    return raw.toString('latin1', 0, start.length) === start;
+  }
+
+  list(items: unknown[] | null): unknown {
+    return items && items.map((item) => (item instanceof Error ? asReplyError(item) : item));
+  }
+
+  itemsOf(raw: unknown): unknown[] | null {
+    return raw as unknown[] | null;
+  }
+}

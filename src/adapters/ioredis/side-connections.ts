@@ -1,0 +1,81 @@
+import type { Socket } from 'node:net';
+import { toBuffer, toBytes } from '../../redis/bytes';
+import { unlessBlocked } from '../../redis/failures';
+import type { BareConnection, Endpoint, Subscriber, SubscriberListener } from '../../redis/transport';
+import type { Client } from './internals';
+
+// Connections to one node, beside the application's, that Redis writes to unasked.
+
+interface SubscribingClient extends Client {
+  subscribe(channel: Buffer): Promise<unknown>;
+  unsubscribe(channel: Buffer): Promise<unknown>;
+  ping(): Promise<unknown>;
+}
+
+const REPLICA_CONNECT_MS = 1000;
+
+// No reconnecting by ioredis: its timers would keep the process alive, and a gap could pass unseen.
+const SUBSCRIBER_OPTIONS = {
+  lazyConnect: true,
+  retryStrategy: null,
+  sentinelRetryStrategy: null,
+  failoverDetector: false,
+  enableOfflineQueue: true,
+  enableAutoPipelining: false,
+  enableReadyCheck: false,
+  disconnectTimeout: 0,
+  keyPrefix: '',
+};
+
+const BARE_OPTIONS = {
+  lazyConnect: false,
+  retryStrategy: null,
+  enableReadyCheck: false,
+  protocol: 2,
+  replyMapping: 'legacy',
+};
+
+export function subscriberOn(node: Client, listener: SubscriberListener): Subscriber {
+  const client = node.duplicate(SUBSCRIBER_OPTIONS) as SubscribingClient;
+  client.on('error', () => undefined);
+  client.on('close', () => listener.onClose());
+  client.on('messageBuffer', (channel: Buffer, message: Buffer) => {
+    listener.onMessage(toBytes(channel), toBytes(message));
+  });
+  const letProcessExit = (): unknown => (client.stream as Socket | undefined)?.unref();
+  return {
+    subscribe: (channel) => client.subscribe(toBuffer(channel)).then(letProcessExit),
+    unsubscribe: (channel) => client.unsubscribe(toBuffer(channel)),
+    ping: () => client.ping().then(letProcessExit),
+    close: () => client.disconnect(),
+  };
+}
+
+/**
+ * ioredis only opens the socket and logs in. Its own `monitor` will not do: in version 5 that throws where nothing
+ * can catch it, if lines come just as it starts or ends. `ping` sends a PING on the new client.
+ */
+export function bareConnectionTo(
+  node: Client,
+  replica: Endpoint | undefined,
+  ping: (client: Client) => Promise<unknown>,
+): BareConnection {
+  const elsewhere = replica && {
+    ...replica,
+    sentinels: undefined,
+    path: undefined,
+    connectTimeout: REPLICA_CONNECT_MS,
+  };
+  const client = node.duplicate({ ...BARE_OPTIONS, ...elsewhere });
+  const loss = new Promise((resolve) => {
+    client.on('error', resolve);
+    client.on('end', () => resolve('it was closed'));
+  });
+  const takeSocket = async (): Promise<Socket> => {
+    await new Promise<void>((resolve) => client.on('ready', resolve));
+    // The replies to the handshake come first.
+    await unlessBlocked(ping(client));
+    return (client.stream as Socket).removeAllListeners('data');
+  };
+  return { socket: takeSocket(), loss, close: () => client.disconnect() };
+}

@@ -1,0 +1,116 @@
+import { sum } from '../../quantities';
+import { type Bytes, toBuffer, toBytes } from '../../redis/bytes';
+import { titleOf } from '../../redis/command-options';
+import { CommandError } from '../../redis/failures';
+import { rotated } from '../../redis/fan-out';
+import type { Reply } from '../../redis/replies';
+import type { Link, Receiver } from './link';
+import { decode, encode, encodeError, encodeRequest, orError } from './resp';
+import type { Framed } from './upstream';
+
+// Commands without a key, in front of a cluster that is to look like one server.
+
+/** One client's connections to a cluster. */
+export interface ClusterLinks {
+  readonly protocol: number;
+  /** In slot order. */
+  readonly primaryLinks: Link[];
+  /** To the node that has the client's subscriptions and name. */
+  writeHome(bytes: Buffer, receiver: Receiver): void;
+}
+
+type Run = (links: ClusterLinks, command: Framed) => Promise<Buffer>;
+
+/** A cursor's lowest digits say which primary it is for. */
+const NODES_IN_CURSOR = 1000n;
+
+async function ask(link: Link, bytes: Buffer): Promise<Buffer> {
+  const reply = await link.ask(bytes);
+  if (reply instanceof Error) throw reply;
+  return reply;
+}
+
+function askAll({ primaryLinks }: ClusterLinks, { bytes }: Framed): Promise<Buffer[]> {
+  return Promise.all(primaryLinks.map((link) => ask(link, bytes)));
+}
+
+const onEveryPrimary: Run = async (links, command) => (await askAll(links, command))[0]!;
+
+/** Asks every primary, and makes one reply of theirs. */
+function merged<Each extends Reply>(merge: (replies: Each[]) => Reply): Run {
+  return async (links, command) => {
+    const replies = (await askAll(links, command)).map(decode) as Each[];
+    return encode(merge(replies), 'texts', links.protocol);
+  };
+}
+
+/** Asks one node, and changes its reply. `edit` gets the whole frame. */
+function edited(edit: (frame: string) => string): Run {
+  return async (links, { bytes }) => {
+    const frame = await new Promise<Buffer>((onReply, onLoss) => links.writeHome(bytes, { onReply, onLoss }));
+    return orError(frame) === frame ? toBuffer(edit(toBytes(frame)) as Bytes) : frame;
+  };
+}
+
+/** Scans one primary after another. */
+const scan: Run = async ({ primaryLinks, protocol }, { args: [given = '', ...options] }) => {
+  const cursor = /^\d{1,20}$/.test(String(given)) ? BigInt(String(given)) : undefined;
+  const link = cursor === undefined ? undefined : primaryLinks[Number(cursor % NODES_IN_CURSOR)];
+  if (cursor === undefined || !link) throw new CommandError('ERR invalid cursor');
+  const node = cursor % NODES_IN_CURSOR;
+  const onNode = String(cursor / NODES_IN_CURSOR) as Bytes;
+  const page = await ask(link, encodeRequest(['SCAN', onNode, ...options.map(toBytes)]));
+  const [nextOnNode, keys] = decode(page) as [Bytes, Bytes[]];
+  const nextNode = (node + 1n) % BigInt(primaryLinks.length);
+  const next = nextOnNode === '0' ? nextNode : BigInt(nextOnNode) * NODES_IN_CURSOR + node;
+  return encode([toBytes(String(next)), keys], 'page', protocol);
+};
+
+function helloOfOneServer(frame: string): string {
+  return frame.replace('$4\r\nmode\r\n$7\r\ncluster\r\n', () => '$4\r\nmode\r\n$10\r\nstandalone\r\n');
+}
+
+function infoOfOneServer(frame: string): string {
+  const text = frame
+    .slice(frame.indexOf('\n') + 1, -2)
+    .replace('_mode:cluster', '_mode:standalone')
+    .replace('cluster_enabled:1', 'cluster_enabled:0');
+  return `${frame[0]}${text.length}\r\n${text}\r\n`;
+}
+
+/** A script exists only if every primary has it. */
+function existsOnAll(lists: number[][]): number[] {
+  return lists[0]!.map((_, at) => Math.min(...lists.map((list) => list[at]!)));
+}
+
+/** By a command's name, or by that and its subcommand. Any other command goes to one node. */
+const OWN_WAYS = new Map<string, Run>([
+  ['CLUSTER', () => Promise.reject(new CommandError('ERR This instance has cluster support disabled'))],
+  ['DBSIZE', merged<number>(sum)],
+  ['FLUSHALL', onEveryPrimary],
+  ['FLUSHDB', onEveryPrimary],
+  ['FUNCTION DELETE', onEveryPrimary],
+  ['FUNCTION FLUSH', onEveryPrimary],
+  ['FUNCTION LOAD', onEveryPrimary],
+  ['FUNCTION RESTORE', onEveryPrimary],
+  ['HELLO', edited(helloOfOneServer)],
+  ['INFO', edited(infoOfOneServer)],
+  ['KEYS', merged((lists: Bytes[][]) => lists.flat())],
+  ['RANDOMKEY', merged((keys: (Bytes | null)[]) => rotated(keys).find((key) => key !== null) ?? null)],
+  ['SCAN', scan],
+  ['SCRIPT EXISTS', merged(existsOnAll)],
+  ['SCRIPT FLUSH', onEveryPrimary],
+  ['SCRIPT LOAD', onEveryPrimary],
+]);
+
+export function runWithoutKey(links: ClusterLinks, command: Framed, receiver: Receiver): void {
+  const run = OWN_WAYS.get(command.name) ?? OWN_WAYS.get(titleOf(command.name, command.args));
+  if (!run) {
+    links.writeHome(command.bytes, receiver);
+    return;
+  }
+  run(links, command).then(
+    (frame) => receiver.onReply(frame),
+    (error: unknown) => receiver.onReply(encodeError(error)),
+  );
+}

@@ -1,0 +1,71 @@
+import { optionAt } from '../../redis/command-options';
+import type { CommandWords } from '../../redis/transport';
+import { encodeRequest } from './resp';
+
+const CHANGES_THE_LOGIN = new Set(['AUTH', 'HELLO', 'RESET', 'SELECT']);
+
+/** Who a client is logged in as, with its protocol and its database. Each of its connections is brought to the same. */
+export class Login {
+  private knownIdentity: string | undefined;
+
+  constructor(
+    /** The arguments of its AUTH. */
+    readonly credentials: readonly Buffer[] = [],
+    readonly protocol = 2,
+    readonly database = 0,
+  ) {}
+
+  static isChangedBy(name: string): boolean {
+    return CHANGES_THE_LOGIN.has(name);
+  }
+
+  /** The commands that give a new connection this login. */
+  get greeting(): Buffer[] {
+    const commands: Buffer[] = [];
+    if (this.credentials.length > 0) commands.push(encodeRequest(['AUTH', ...this.credentials]));
+    if (this.protocol === 3) commands.push(encodeRequest(['HELLO', 3]));
+    if (this.database > 0) commands.push(encodeRequest(['SELECT', this.database]));
+    return commands;
+  }
+
+  /** The same for clients that act as one user on one database. */
+  get identity(): string {
+    this.knownIdentity ??= `${this.database} ${encodeRequest(this.credentials).toString('latin1')}`;
+    return this.knownIdentity;
+  }
+
+  /** The login after a command that the server has accepted. It is this one, unless the command concerns it. */
+  after({ name, args }: CommandWords): Login {
+    const { credentials, protocol, database } = this;
+    switch (name) {
+      case 'AUTH':
+        return new Login(copiesOf(args), protocol, database);
+      case 'HELLO':
+        return args.length === 0
+          ? this
+          : new Login(credentialsInHello(args) ?? credentials, Number(args[0]), database);
+      case 'RESET':
+        return new Login();
+      case 'SELECT':
+        return new Login(credentials, protocol, Number(args[0]));
+      default:
+        return this;
+    }
+  }
+}
+
+/** A slice would keep a whole chunk of input alive. */
+function copiesOf(words: CommandWords['args']): Buffer[] {
+  return words.map((word) => Buffer.from(word));
+}
+
+/** HELLO protocol [AUTH user password] [SETNAME name] */
+function credentialsInHello(args: CommandWords['args']): Buffer[] | undefined {
+  let credentials: Buffer[] | undefined;
+  for (let at = 1; at < args.length; at += 2) {
+    if (optionAt(args, at) !== 'AUTH') continue;
+    credentials = copiesOf(args.slice(at + 1, at + 3));
+    at += 1;
+  }
+  return credentials;
+}

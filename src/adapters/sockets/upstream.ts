@@ -1,0 +1,231 @@
+import { type Bytes, NO_BYTES, toBuffer } from '../../redis/bytes';
+import { type Arg, type Delivery, encodeCommand, type Keyword, type Socket } from '../../redis/command';
+import { noteCommandFailure } from '../../redis/failures';
+import { ownSpelling } from '../../redis/spelling';
+import { Traffic } from '../../redis/traffic';
+import type { CommandWords, Outgoing, OutgoingOptions, Relay, Target } from '../../redis/transport';
+import { Link, type LinkOwner, type Receiver } from './link';
+import { Login } from './login';
+import { decode, encodeRequest, FrameReplies, itemsOf, orError } from './resp';
+import type { Node, Servers } from './servers';
+import { Subscriptions } from './subscriptions';
+
+/** A command in Redis's protocol, on its way to the server. */
+export interface Framed extends CommandWords, Outgoing<Buffer> {
+  readonly bytes: Buffer;
+  /** By which a cluster routes it. */
+  readonly key: Bytes | undefined;
+}
+
+/** The proxy's client. */
+export interface Downstream {
+  readonly isCongested: boolean;
+  deliver(message: Buffer): void;
+  onLoss(): void;
+}
+
+/** Gives the bytes of a command, just before they are written to `link`. */
+export type Writing = (link: Link) => Buffer | string;
+
+/**
+ * Redis Cloud and Redis Enterprise push these notices to name the address that a client should go to next. The
+ * proxy's client would then reach Redis directly. It stays, and connects again once Redis closes the old connection.
+ */
+const NAMES_A_NEW_ADDRESS = /^>\d+\r\n(\+|\$\d+\r\n)(MOVING|SMIGRATING|SMIGRATED)\r\n/;
+
+/** A receiver that settles a promise with the reply's frame, or with its error. */
+function settling(resolve: (frame: Buffer) => void, reject: (error: Error) => void): Receiver {
+  return {
+    onReply(frame) {
+      const reply = orError(frame);
+      if (reply instanceof Error) reject(reply);
+      else resolve(reply);
+    },
+    onLoss(error) {
+      noteCommandFailure(error);
+      reject(error);
+    },
+  };
+}
+
+/**
+ * One proxy client's way to one server, as a transport. keyshard's own commands share the client's connection, and
+ * with it the client's user, database and order. Replies for the client are whole frames, as the server sent them.
+ */
+export class Upstream implements Relay<Buffer>, LinkOwner {
+  readonly isCluster: boolean = false;
+  readonly prefix = NO_BYTES;
+  readonly stringNumbers = false;
+  /** A link connects as it is used, and tells of its failure through its commands. */
+  readonly isReady = true;
+  readonly hasEnded = false;
+  readonly traffic = new Traffic();
+  readonly replies = new FrameReplies(() => this.protocol);
+  readonly subscriptions = new Subscriptions();
+  login = new Login();
+  /** It has what is not tied to a key: subscriptions and the client's name. */
+  home: Link;
+  hasLeft = false;
+  protected readonly links = new Map<Node, Link>();
+
+  constructor(
+    readonly servers: Servers,
+    protected readonly downstream?: Downstream,
+  ) {
+    const { primaries } = servers;
+    this.home = this.linkTo(primaries[Math.floor(Math.random() * primaries.length)]!);
+  }
+
+  get database(): number {
+    return this.login.database;
+  }
+
+  get protocol(): number {
+    return this.login.protocol;
+  }
+
+  get greeting(): Buffer[] {
+    return this.login.greeting;
+  }
+
+  get expectsMessages(): boolean {
+    return this.subscriptions.isActive;
+  }
+
+  get isPaused(): boolean {
+    return this.downstream?.isCongested ?? false;
+  }
+
+  send(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<unknown> {
+    const request = encodeCommand(ownSpelling(name), args);
+    const writing: Writing = (link) => {
+      this.traffic.beforeWrite(link.open(), request.length, delivery);
+      return request;
+    };
+    return new Promise((resolve, reject) => {
+      const receiver = settling((frame) => resolve(decode(frame)), reject);
+      this.writeTo(target, writing, receiver);
+    });
+  }
+
+  prepare(name: Keyword, args: Arg[], { key, spelling }: OutgoingOptions = {}): Framed {
+    const command: Framed = {
+      name,
+      key,
+      bytes: encodeRequest([(spelling ?? ownSpelling(name)) as Bytes, ...args]),
+      get args() {
+        return args.map((arg) => toBuffer(String(arg) as Bytes));
+      },
+      send: () => this.ask(command),
+    };
+    return command;
+  }
+
+  /** Sends a command, and gives its reply to `receiver`. */
+  forward({ bytes }: Framed, receiver: Receiver): void {
+    this.home.write(bytes, receiver);
+  }
+
+  /** As `forward`. It rejects with Redis's error. */
+  ask(command: Framed): Promise<Buffer> {
+    return new Promise((resolve, reject) => this.forward(command, settling(resolve, reject)));
+  }
+
+  async sendTogether(
+    given: readonly Outgoing<Buffer>[],
+    key: Bytes | undefined,
+  ): Promise<(Buffer | Error)[]> {
+    const commands = given as Framed[];
+    const replies = await this.askOneNode(commands, key);
+    this.noteTransaction(commands, replies.at(-1)!);
+    return replies;
+  }
+
+  /** Any EXEC ends a client's WATCH here. */
+  nodeOf(): undefined {
+    return undefined;
+  }
+
+  nodeAddresses(): string[] {
+    return [];
+  }
+
+  addressOf(socket: Socket): string | undefined {
+    const link = this.isCluster
+      ? [...this.links.values()].find(({ stream }) => stream === socket)
+      : undefined;
+    return link?.address;
+  }
+
+  duplicate(database = this.database): Upstream {
+    const copy = new (this.constructor as typeof Upstream)(this.servers);
+    copy.login = new Login(this.login.credentials, this.protocol, database);
+    return copy;
+  }
+
+  /** Whoever has made an Upstream closes what depends on it. */
+  onEnd(): void {}
+
+  close(): void {
+    this.hasLeft = true;
+    for (const { stream } of this.links.values()) stream?.destroy();
+  }
+
+  /** For a command that the server has accepted. */
+  noteApplied(command: CommandWords): void {
+    this.login = this.login.after(command);
+    if (command.name === 'MONITOR') this.subscriptions.isMonitoring = true;
+    if (command.name === 'RESET') this.subscriptions.reset();
+  }
+
+  takeMessage(frame: Buffer, isUnasked: boolean): boolean {
+    if (isUnasked && NAMES_A_NEW_ADDRESS.test(frame.toString('latin1', 0, 32))) return true;
+    return this.subscriptions.take(frame, isUnasked, this.protocol, (message) =>
+      this.downstream?.deliver(message),
+    );
+  }
+
+  onClose(link: Link): void {
+    if (link === this.home) this.downstream?.onLoss();
+  }
+
+  setPaused(isPaused: boolean): void {
+    for (const { stream } of this.links.values()) {
+      if (isPaused) stream?.pause();
+      else stream?.resume();
+    }
+  }
+
+  /** Redis answers what it has been sent, unless that blocks, and closes. */
+  end(): void {
+    for (const link of this.links.values()) link.end();
+  }
+
+  protected writeTo(_target: Target, writing: Writing, receiver: Receiver): void {
+    this.home.write(writing(this.home), receiver);
+  }
+
+  // eslint-disable-next-line @typescript-eslint/no-unused-vars -- a cluster picks its node by the key
+  protected askOneNode(commands: readonly Framed[], _key: Bytes | undefined): Promise<(Buffer | Error)[]> {
+    return Promise.all(commands.map(({ bytes }) => this.home.ask(bytes)));
+  }
+
+  protected linkTo(node: Node): Link {
+    let link = this.links.get(node);
+    if (!link) {
+      link = new Link(node, this);
+      this.links.set(node, link);
+    }
+    return link;
+  }
+
+  /** A SELECT or a HELLO inside a transaction takes effect with its EXEC. */
+  private noteTransaction(commands: readonly Framed[], ofLast: Buffer | Error): void {
+    const hasRun = commands.at(-1)!.name === 'EXEC' && !(ofLast instanceof Error);
+    if (!hasRun || !commands.some(({ name }) => Login.isChangedBy(name))) return;
+    const body = commands.slice(commands.findIndex(({ name }) => name === 'MULTI') + 1);
+    itemsOf(ofLast)?.forEach((result, at) => {
+      if (!(result instanceof Error)) this.noteApplied(body[at]!);
+    });
+  }
+}

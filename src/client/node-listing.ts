@@ -1,0 +1,40 @@
+import { LISTS_KEYS } from '../commands/command-lists';
+import { listKeysAsPlain } from '../execute/key-listing';
+import type { Session } from '../execute/session';
+import type { CommandWords, Interceptor, Relay, Request } from '../redis/transport';
+
+/** For the client of one node of a cluster, where an application lists keys. It takes SCAN, KEYS and RANDOMKEY alone. */
+export class NodeListing<Raw> implements Interceptor<Raw> {
+  constructor(
+    private readonly session: Session<Raw>,
+    private readonly node: Relay<Raw>,
+  ) {}
+
+  letsPass({ name }: CommandWords): boolean {
+    return !LISTS_KEYS.has(name);
+  }
+
+  /** A transaction has to reach the server as it is. */
+  letsAllPass(commands: readonly CommandWords[]): boolean {
+    return (
+      commands.some(({ name }) => name === 'MULTI') || commands.every((command) => this.letsPass(command))
+    );
+  }
+
+  take(request: Request<Raw>): void {
+    if (this.letsPass(request)) {
+      void request.passThrough();
+      return;
+    }
+    const answer = (reply: Raw | Error): void => request.answer(reply);
+    listKeysAsPlain(this.session, request, this.node).then(answer, answer);
+  }
+
+  takeAll(requests: readonly Request<Raw>[]): void {
+    for (const request of requests) this.take(request);
+  }
+
+  whenIdle(step: () => void): void {
+    step();
+  }
+}

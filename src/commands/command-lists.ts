@@ -1,0 +1,137 @@
+import { COMMANDS } from './table';
+
+// The commands of Redis and Valkey, classed by name. A command that is in none of these lists, nor in the command
+// table, is unknown: see `execute/unknown-commands.ts`.
+
+function names(text: string): ReadonlySet<string> {
+  return new Set(text.trim().split(/\s+/));
+}
+
+function union(...lists: Iterable<string>[]): ReadonlySet<string> {
+  return new Set(lists.flatMap((list) => [...list]));
+}
+
+export const WITHOUT_KEYS = names(`
+  ACL ASKING AUTH BGREWRITEAOF BGSAVE CLIENT CLUSTER COMMAND COMMANDLOG CONFIG DBSIZE DEBUG DISCARD ECHO EXEC FAILOVER
+  FLUSHALL FLUSHDB FUNCTION HELLO HOTKEYS INFO KEYS LASTSAVE LATENCY LOLWUT MODULE MONITOR MULTI PFSELFTEST PING
+  PSUBSCRIBE PSYNC PUBLISH PUBSUB PUNSUBSCRIBE QUIT RANDOMKEY READONLY READWRITE REPLCONF REPLICAOF RESET ROLE SAVE SCAN
+  SCRIPT SELECT SENTINEL SHUTDOWN SLAVEOF SLOWLOG SPUBLISH SSUBSCRIBE SUBSCRIBE SUNSUBSCRIBE SWAPDB SYNC TIME TRIMSLOTS
+  UNSUBSCRIBE UNWATCH WAIT WAITAOF`);
+
+/** The commands after one of these mean something else, or are not allowed. */
+export const CHANGES_THE_CONNECTION = names(`
+  AUTH HELLO MONITOR PSUBSCRIBE PUNSUBSCRIBE QUIT RESET SELECT SSUBSCRIBE SUBSCRIBE SUNSUBSCRIBE UNSUBSCRIBE`);
+
+export const OF_REPLICATION = names('PSYNC SYNC');
+/** Commands and subcommands that concern only the node that gets them. The proxy has no answer to them for a cluster. */
+export const OF_ONE_NODE = union(
+  names(`
+    ACL ASKING BGREWRITEAOF BGSAVE CONFIG DEBUG FAILOVER LATENCY MODULE MONITOR PUBSUB READONLY READWRITE REPLICAOF SAVE
+    SHUTDOWN SLAVEOF SLOWLOG SPUBLISH SSUBSCRIBE SUNSUBSCRIBE SWAPDB WAIT WAITAOF`),
+  ['CACHING', 'KILL', 'LIST', 'PAUSE', 'TRACKING', 'UNBLOCK', 'UNPAUSE'].map(
+    (subcommand) => `CLIENT ${subcommand}`,
+  ),
+);
+/** The exceptions among those. */
+export const SUBCOMMANDS_FOR_ANY_NODE: ReadonlySet<string> = new Set(['ACL CAT', 'ACL WHOAMI', 'CONFIG GET']);
+
+export const MAY_BLOCK = names(`
+  BLMOVE BLMPOP BLPOP BRPOP BRPOPLPUSH BZMPOP BZPOPMAX BZPOPMIN WAIT WAITAOF XREAD XREADGROUP`);
+
+/** Their reply can be as big as their keys. */
+export const READS_MANY = names(`
+  HGETALL HKEYS HVALS SDIFF SINTER SMEMBERS SUNION ZDIFF ZINTER ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZRANGESTORE ZREVRANGE
+  ZREVRANGEBYLEX ZREVRANGEBYSCORE ZUNION`);
+
+export const LISTS_KEYS = names('KEYS RANDOMKEY SCAN');
+/** After one of these a cached layout may be another database's, or gone. */
+export const LOSES_LAYOUTS = names('FLUSHALL FLUSHDB SELECT SWAPDB');
+
+/** They say whether a key exists, or for how long. */
+export const READS_LIFE = names('EXISTS EXPIRETIME PEXPIRETIME PTTL TOUCH TTL');
+export const DELETIONS = names('DEL UNLINK');
+/** They set a TTL by their second argument, which is a length of time or a point in time. */
+export const EXPIRIES: ReadonlyMap<string, { unitMs: number; isAbsolute: boolean }> = new Map([
+  ['EXPIRE', { unitMs: 1000, isAbsolute: false }],
+  ['EXPIREAT', { unitMs: 1000, isAbsolute: true }],
+  ['PEXPIRE', { unitMs: 1, isAbsolute: false }],
+  ['PEXPIREAT', { unitMs: 1, isAbsolute: true }],
+]);
+
+export const SCRIPTS = names('EVAL EVALSHA EVALSHA_RO EVAL_RO FCALL FCALL_RO');
+export const SORTS = names('SORT SORT_RO');
+export const RENAMES = names('RENAME RENAMENX');
+export const SCANS_A_KEY = names('HSCAN SSCAN ZSCAN');
+export const BLOCKING_SORTED_SET_POPS = names('BZMPOP BZPOPMAX BZPOPMIN');
+
+export const ON_HASHES = names(`
+  HDEL HEXISTS HEXPIRE HEXPIREAT HEXPIRETIME HGET HGETALL HGETDEL HGETEX HINCRBY HINCRBYFLOAT HKEYS HLEN HMGET HMSET
+  HPERSIST HPEXPIRE HPEXPIREAT HPEXPIRETIME HPTTL HRANDFIELD HSCAN HSET HSETEX HSETNX HSTRLEN HTTL HVALS`);
+
+export const ON_SETS = names(`
+  SADD SCARD SDIFF SDIFFSTORE SINTER SINTERCARD SINTERSTORE SISMEMBER SMEMBERS SMISMEMBER SMOVE SPOP SRANDMEMBER SREM
+  SSCAN SUNION SUNIONSTORE`);
+
+export const ON_SORTED_SETS = names(`
+  BZMPOP BZPOPMAX BZPOPMIN GEOADD GEODIST GEOHASH GEOPOS GEORADIUS GEORADIUSBYMEMBER GEORADIUSBYMEMBER_RO GEORADIUS_RO
+  GEOSEARCH GEOSEARCHSTORE ZADD ZCARD ZCOUNT ZDIFF ZDIFFSTORE ZINCRBY ZINTER ZINTERCARD ZINTERSTORE ZLEXCOUNT ZMPOP
+  ZMSCORE ZPOPMAX ZPOPMIN ZRANDMEMBER ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZRANGESTORE ZRANK ZREM ZREMRANGEBYLEX
+  ZREMRANGEBYRANK ZREMRANGEBYSCORE ZREVRANGE ZREVRANGEBYLEX ZREVRANGEBYSCORE ZREVRANK ZSCAN ZSCORE ZUNION ZUNIONSTORE`);
+
+/** On lists, streams and vector sets. To these a fence is a key of the wrong type, just as the collection was. */
+export const ON_UNSHARDED_TYPES = names(`
+  BLMOVE BLMPOP BLPOP BRPOP BRPOPLPUSH LINDEX LINSERT LLEN LMOVE LMPOP LPOP LPOS LPUSH LPUSHX LRANGE LREM LSET LTRIM
+  RPOP RPOPLPUSH RPUSH RPUSHX
+  XACK XACKDEL XADD XAUTOCLAIM XCFGSET XCLAIM XDEL XDELEX XGROUP XIDMPRECORD XINFO XLEN XPENDING XRANGE XREAD XREADGROUP
+  XREVRANGE XSETID XTRIM
+  VADD VCARD VDIM VEMB VGETATTR VINFO VISMEMBER VLINKS VRANDMEMBER VRANGE VREM VSETATTR VSIM`);
+
+/** They need a number or a HyperLogLog, which a fence's text is not. */
+const PARSES_A_STRING = names('DECR DECRBY INCR INCRBY INCRBYFLOAT PFADD PFCOUNT PFDEBUG PFMERGE');
+
+/** They give WRONGTYPE on a collection. */
+export const NEEDS_A_STRING = union(
+  PARSES_A_STRING,
+  names(`
+    APPEND BITCOUNT BITFIELD BITFIELD_RO BITPOS DELIFEQ DIGEST GET GETBIT GETDEL GETEX GETRANGE GETSET SETBIT SETRANGE
+    STRLEN SUBSTR`),
+);
+
+/** They put a string in the place of a key of any type, or else say that they did nothing. SET has options that differ. */
+export const REPLACES_OUTRIGHT = names('MSET MSETNX PSETEX SET SETEX SETNX');
+/** MSETEX can also be told to replace only keys that exist. */
+export const REPLACES_BY_STRING = union(REPLACES_OUTRIGHT, names('MSETEX'));
+
+export const ON_STRINGS = union(NEEDS_A_STRING, REPLACES_BY_STRING, names('BITOP LCS MGET'));
+
+const ON_ANY_TYPE = names('COPY DELEX DUMP MEMORY MIGRATE MOVE OBJECT RESTORE RESTORE-ASKING WATCH');
+
+/** They overwrite their destination whatever its type, and so would overwrite a fence. */
+export const STORES_A_RESULT = names(`
+  GEORADIUS GEORADIUSBYMEMBER GEOSEARCHSTORE SDIFFSTORE SINTERSTORE SUNIONSTORE ZDIFFSTORE ZINTERSTORE ZRANGESTORE
+  ZUNIONSTORE`);
+
+/** They fail on a fence and leave it as it is, but for the destination of those that store a result. */
+export const FAILS_ON_A_FENCE = union(
+  ON_HASHES,
+  ON_SETS,
+  ON_SORTED_SETS,
+  ON_UNSHARDED_TYPES,
+  PARSES_A_STRING,
+);
+
+/** A script cannot run these, or would round or reshape their replies. */
+export const NOT_IN_SCRIPTS = union(
+  SCRIPTS,
+  names('BITFIELD BITFIELD_RO GEORADIUS GEORADIUSBYMEMBER GEOSEARCHSTORE LCS MIGRATE'),
+);
+
+export const KNOWN = union(
+  COMMANDS.keys(),
+  WITHOUT_KEYS,
+  FAILS_ON_A_FENCE,
+  ON_STRINGS,
+  ON_ANY_TYPE,
+  SCRIPTS,
+  SORTS,
+);

@@ -1,0 +1,149 @@
+import { memoized } from '../memoized';
+import type { CollectionType } from '../protocol/collection-types';
+import { type Bytes, toBytes } from '../redis/bytes';
+import type { Keyword } from '../redis/command';
+import { effectOf, type KeyFinder, keyFinder } from '../redis/command-keys';
+import type { Words } from '../redis/command-options';
+import type { CommandWords } from '../redis/transport';
+import type { Command } from './command';
+import {
+  BLOCKING_SORTED_SET_POPS,
+  CHANGES_THE_CONNECTION,
+  DELETIONS,
+  EXPIRIES,
+  FAILS_ON_A_FENCE,
+  KNOWN,
+  LISTS_KEYS,
+  LOSES_LAYOUTS,
+  MAY_BLOCK,
+  NEEDS_A_STRING,
+  NOT_IN_SCRIPTS,
+  ON_UNSHARDED_TYPES,
+  READS_LIFE,
+  REPLACES_BY_STRING,
+  REPLACES_OUTRIGHT,
+  SORTS,
+  STORES_A_RESULT,
+  WITHOUT_KEYS,
+} from './command-lists';
+import { COMMANDS, typeOfCommand } from './table';
+
+/** How keyshard learns that a key which it took to be plain is a fence, without letting a command change the fence. */
+export type Guard =
+  /** A fence makes it fail. */
+  | 'error'
+  /** Its reply is the fence's text. */
+  | 'reply'
+  /** It runs inside a script that looks first. */
+  | 'script'
+  /** It runs inside a transaction that a fence aborts. */
+  | 'transaction'
+  /** A look goes a round trip ahead of it. */
+  | 'look'
+  /** A look goes beside it, and it is undone if that finds a fence. Only for WATCH. */
+  | 'watch';
+
+/** What a command has to keep its order with, besides the calls on its own keys. */
+export type Reach =
+  | 'keys'
+  /** It waits for every earlier call: it looks at all keys, or may block the connection that those still need. */
+  | 'earlier calls'
+  /** It changes the connection or the whole database, so later calls wait for it too. */
+  | 'connection';
+
+/** What a command does to a fence, if that is harmless. Such a command may be sent with no guard. */
+export type EffectOnFence = 'reads' | 'sets a TTL' | 'replaces' | 'deletes';
+
+/** The facts about a command, by its name. */
+export interface Traits {
+  /** If not, `keys` is a guess that serves only to pick a node. See `UnknownCommands`. */
+  readonly isKnown: boolean;
+  /** Where its keys are among its arguments. Undefined if it has none. */
+  readonly keys: KeyFinder | undefined;
+  readonly writes: boolean;
+  readonly reach: Reach;
+  readonly guard: Guard;
+  readonly onFence: EffectOnFence | undefined;
+  /** Its entry in the command table. */
+  readonly command: Command | undefined;
+  readonly type: CollectionType | undefined;
+  /** A sharded key answers it as a plain one would. */
+  readonly survives: boolean;
+  /** An empty sharded key is deleted to make way for it. A blocking pop would then miss its being made again. */
+  readonly takesEmptyName: boolean;
+  /** What it does to the connection's WATCHes. */
+  readonly watches: 'begins' | 'ends' | undefined;
+  /** keyshard has to see it even if it names no key in scope. */
+  readonly isAlwaysTaken: boolean;
+  /** It may read keys that it does not name, through patterns. */
+  readonly isSort: boolean;
+}
+
+const FIRST = [0];
+
+function guardOf(name: string): Guard {
+  if (!KNOWN.has(name)) return 'look';
+  if (name === 'GET' || name === 'MGET') return 'reply';
+  if (name === 'WATCH') return 'watch';
+  if (NOT_IN_SCRIPTS.has(name)) return 'transaction';
+  return FAILS_ON_A_FENCE.has(name) && !STORES_A_RESULT.has(name) ? 'error' : 'script';
+}
+
+function effectOnFence(name: string): EffectOnFence | undefined {
+  if (READS_LIFE.has(name)) return 'reads';
+  if (EXPIRIES.has(name) || name === 'PERSIST') return 'sets a TTL';
+  if (REPLACES_OUTRIGHT.has(name)) return 'replaces';
+  return DELETIONS.has(name) ? 'deletes' : undefined;
+}
+
+function reachOf(name: string): Reach {
+  if (CHANGES_THE_CONNECTION.has(name) || LOSES_LAYOUTS.has(name)) return 'connection';
+  return MAY_BLOCK.has(name) || LISTS_KEYS.has(name) ? 'earlier calls' : 'keys';
+}
+
+function effectOnWatches(name: string): Traits['watches'] {
+  if (name === 'WATCH') return 'begins';
+  return name === 'UNWATCH' || name === 'RESET' ? 'ends' : undefined;
+}
+
+function keyFinderOf(name: string, command: Command | undefined): KeyFinder | undefined {
+  if (WITHOUT_KEYS.has(name)) return undefined;
+  if (command && !command.keys) return () => FIRST;
+  return keyFinder(name.toLowerCase()) ?? (() => FIRST);
+}
+
+function survives(name: string): boolean {
+  const lists = [COMMANDS, ON_UNSHARDED_TYPES, NEEDS_A_STRING, REPLACES_BY_STRING];
+  return lists.some((list) => list.has(name)) || name === 'MGET' || name === 'MEMORY';
+}
+
+export const traitsOf = memoized((name: Keyword): Traits => {
+  const command = COMMANDS.get(name);
+  const watches = effectOnWatches(name);
+  return {
+    isKnown: KNOWN.has(name),
+    keys: keyFinderOf(name, command),
+    writes: command ? command.effect !== 'read' : effectOf(name) !== 'reads',
+    reach: reachOf(name),
+    guard: guardOf(name),
+    onFence: effectOnFence(name),
+    command,
+    type: typeOfCommand(name),
+    survives: survives(name),
+    takesEmptyName: !command && !BLOCKING_SORTED_SET_POPS.has(name) && name !== 'MEMORY',
+    watches,
+    isAlwaysTaken: name === 'MULTI' || watches !== undefined || LISTS_KEYS.has(name),
+    isSort: SORTS.has(name),
+  };
+});
+
+/** The arguments that `finder` says are keys. */
+export function keysAmong(args: Words, finder: KeyFinder | undefined): Bytes[] {
+  const keys: Bytes[] = [];
+  for (const at of finder?.(args) ?? []) if (at < args.length) keys.push(toBytes(args[at]!));
+  return keys;
+}
+
+export function allKeysOf({ name, args }: CommandWords): Bytes[] {
+  return keysAmong(args, traitsOf(name).keys);
+}

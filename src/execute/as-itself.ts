@@ -1,0 +1,139 @@
+import { deleteIfEmpty } from '../collections/emptiness';
+import { LEASE_MS, reloadLayout, whereaboutsIn } from '../collections/layout-cache';
+import { placementOf } from '../collections/placement-of';
+import { EXPIRIES } from '../commands/command-lists';
+import { setOptionsIn } from '../commands/set-options';
+import type { Traits } from '../commands/traits';
+import { amend, generationsInUse, type Manifest, type StoredManifest } from '../layout/manifest';
+import { StoredKey } from '../layout/stored-key';
+import { collectorOf } from '../protocol/collector/collector';
+import { leftoversOf } from '../protocol/listing';
+import { staleLayout } from '../protocol/move';
+import { beginDeletion } from '../protocol/switching';
+import type { Bytes } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+import { fanOutOver } from '../redis/fan-out';
+import type { CommandWords, Request } from '../redis/transport';
+import { liveManifestIn, manifestsBeside, manifestsInFences } from './fence-checks';
+import type { Session } from './session';
+
+// Some commands do no harm to a fence: only the key itself has a TTL, and what a deleted key leaves is collected. So
+// they go to a key that is taken to be plain as they are, with a check beside them. If the check finds the key
+// sharded, what the command did to the fence is then carried through to the shards.
+
+/** A key that a command found sharded, and its manifest at that moment. */
+interface Met {
+  readonly key: StoredKey;
+  readonly manifest: StoredManifest;
+}
+
+/** Other clients go by a cached TTL for up to LEASE_MS, so a shorter one has to be announced to them first. */
+function outlastsLeases({ name, args }: CommandWords): boolean {
+  const expiry = EXPIRIES.get(name);
+  if (!expiry) return true;
+  const ms = Number(String(args[1])) * expiry.unitMs;
+  return (expiry.isAbsolute ? ms - Date.now() : ms) >= LEASE_MS;
+}
+
+/** Whether this call may be sent as itself, if no earlier one on its keys could still be refused. */
+export function maySendAsItself(connection: Connection, command: CommandWords, { onFence }: Traits): boolean {
+  switch (onFence) {
+    case 'reads':
+      return true;
+    case 'sets a TTL':
+      return outlastsLeases(command);
+    case 'replaces':
+      return command.name !== 'SET' || setOptionsIn(command.args) === 'any key';
+    case 'deletes':
+      // Shards on other nodes do not see the fence go, and would take writes that the deletion then loses.
+      return !connection.obeysSlots;
+    default:
+      return false;
+  }
+}
+
+/** Sends the command and its check before it returns. It rejects with a refusal if the command must be run again. */
+export async function sendAsItself<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  { onFence }: Traits,
+  keys: readonly Bytes[],
+): Promise<Raw> {
+  const { connection } = session.caller;
+  const { replies } = session.relay;
+  const check = onFence === 'deletes' ? manifestsInFences : manifestsBeside;
+  // Without the check it is a raw command, which is safe.
+  const checking = check(connection, keys).catch(() => []);
+  const reply = await request.send();
+  const met = keysMet(connection, keys, await checking);
+  if (met.length === 0) return reply;
+
+  const outcome = replies.decode(reply);
+  const didNothing = outcome === null || Number(outcome) === 0;
+  if (onFence === 'reads' || (onFence === 'replaces' && didNothing)) {
+    // A sharded key that is empty has a fence, but does not exist.
+    if (await isAnySharded(met)) throw staleLayout();
+    return reply;
+  }
+  // The command has been applied. If what follows fails, the collector does the rest.
+  if (onFence === 'sets a TTL') {
+    const wasEmpty = await deleteIfOnlyFence(met[0]!).catch(() => false);
+    return wasEmpty ? replies.encode(0, 'integer') : reply;
+  }
+  const wereEmpty = onFence === 'deletes' ? await fanOutOver(met, hadNoElements) : [];
+  await fanOutOver(met, (each) => freeShards(each).catch(() => undefined));
+  const emptyKeys = wereEmpty.filter(Boolean).length;
+  return emptyKeys === 0 ? reply : replies.encode(Math.max(0, Number(outcome) - emptyKeys), 'integer');
+}
+
+function keysMet(connection: Connection, keys: readonly Bytes[], stored: readonly (Bytes | null)[]): Met[] {
+  const met: Met[] = [];
+  stored.forEach((text, at) => {
+    const manifest = liveManifestIn(text, keys[at]!);
+    if (manifest) met.push({ key: new StoredKey(connection, keys[at]!), manifest });
+  });
+  return met;
+}
+
+async function isAnySharded(met: readonly Met[]): Promise<boolean> {
+  const layouts = await fanOutOver(met, ({ key }) => reloadLayout(key.connection, key.name));
+  return layouts.some(whereaboutsIn);
+}
+
+/** A key with no elements takes no TTL. Loading the layout also tells the collector of the new one. */
+async function deleteIfOnlyFence(met: Met): Promise<boolean> {
+  if (!(await isAnySharded([met]))) return false;
+  return !whereaboutsIn(await deleteIfEmpty(met.key, true));
+}
+
+/** For a key whose fence has just been deleted. Only one at rest can have been empty for longer than a moment. */
+async function hadNoElements({ key, manifest }: Met): Promise<boolean> {
+  if (manifest.phase !== 'rest') return false;
+  const layout = { key, manifest, stored: '' as Bytes, isFenced: false, keyType: 'none', ttl: null };
+  return placementOf(layout)
+    .isEmpty()
+    .catch(() => false);
+}
+
+/**
+ * Frees the shards of a key whose fence was deleted or replaced on purpose. Another client may have noticed first,
+ * and kept them as it does after a raw DEL, which could be a mistake.
+ */
+export async function freeShards({ key, manifest: ended }: Met): Promise<void> {
+  const endedIds = new Set(generationsInUse(ended as Manifest).map(({ id }) => id));
+  for (let isDone = false; !isDone;) {
+    const layout = await key.load();
+    const { unfinished, manifest } = layout;
+    const kept = manifest.remains ? generationsInUse(manifest.remains.phase) : [];
+    if (unfinished && unfinished.phase !== 'switching') {
+      isDone = await beginDeletion({ ...layout, manifest: unfinished });
+    } else if (!unfinished && kept.some(({ id }) => endedIds.has(id))) {
+      const freeAtOnce = { remains: { ...manifest.remains!, freeAt: 0 } };
+      isDone = await key.swap(layout, amend(manifest, freeAtOnce));
+      if (isDone) collectorOf(key.connection).collectSoon(leftoversOf(key));
+    } else {
+      isDone = true;
+    }
+  }
+  await reloadLayout(key.connection, key.name);
+}

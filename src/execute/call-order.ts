@@ -1,0 +1,108 @@
+import type { Reach } from '../commands/traits';
+import type { Bytes } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+import { confirmLayouts } from './fence-checks';
+import { type Scheduler, schedulerOf } from './scheduler/scheduler';
+import { Sequence } from './scheduler/sequence';
+import { SharedState } from './scheduler/shared-state';
+import type { Task } from './scheduler/task';
+import type { Turn } from './scheduler/turn';
+import { sending } from './simple-tasks';
+
+/** What a call of the application's has to keep its order with. */
+export interface Ordering {
+  /** All its keys, in scope or not, each once. */
+  readonly keys: readonly Bytes[];
+  readonly reach: Reach;
+  /** A call that may send an EXEC uses the application's WATCHes, since it would end them. */
+  readonly watches?: 'uses' | 'begins' | 'ends' | undefined;
+  /** The pipeline or proxy client that it comes from. */
+  readonly sequence?: Sequence | undefined;
+}
+
+/** Tells the scheduler what each call of one drop-in client, or of one client of the proxy, has to wait for. */
+export class CallOrder {
+  private readonly scheduler: Scheduler;
+  /** The connection's database, user and mode. Every call uses them. */
+  private readonly settings = new SharedState();
+  private readonly watches = new SharedState();
+  /** Used by every call that is sure to end, which one that blocks is not. */
+  private readonly data = new SharedState();
+  private watchesToBegin = 0;
+
+  constructor(private readonly connection: Connection) {
+    this.scheduler = schedulerOf(connection);
+  }
+
+  get isChangingSettings(): boolean {
+    return this.settings.isChanging;
+  }
+
+  get isChangingWatches(): boolean {
+    return this.watches.isChanging;
+  }
+
+  /** A WATCH has been made, and has not had its turn. */
+  get isWatchComing(): boolean {
+    return this.watchesToBegin > 0;
+  }
+
+  /** Only one server can keep an order across keys. */
+  newSequence(): Sequence | undefined {
+    const { connection } = this;
+    return connection.isCluster ? undefined : new Sequence((keys) => confirmLayouts(connection, keys));
+  }
+
+  /** Whether a call with this reach would have to wait for nothing, as long as none of its keys is busy. */
+  isClearFor(reach: Reach): boolean {
+    if (reach === 'connection') return this.settings.isIdle;
+    return !this.settings.isChanging && (reach === 'keys' || this.data.isIdle);
+  }
+
+  isBusy(key: Bytes): boolean {
+    return this.scheduler.isBusy(key);
+  }
+
+  run(task: Task, ordering: Ordering): void {
+    const { reach, keys } = ordering;
+    if (reach !== 'earlier calls' || this.data.isIdle) {
+      this.scheduler.run(task, keys, (turn) => this.order(turn, ordering));
+      return;
+    }
+    // A turn with nothing to do stands for all the earlier calls, so that many such waiters cost no more than one.
+    this.together(() => {
+      const earlierCalls = this.scheduler.run(
+        sending(() => undefined),
+        [],
+        (turn) => this.data.awaitedBy(turn),
+      );
+      this.scheduler.run(task, keys, (turn) => {
+        turn.waitUntilEnd(earlierCalls);
+        this.order(turn, ordering);
+      });
+    });
+  }
+
+  /** For calls that came together, so that a sequence sees them all before the first one starts. */
+  together(step: () => void): void {
+    this.scheduler.together(step);
+  }
+
+  private order(turn: Turn, { reach, watches, sequence }: Ordering): void {
+    if (reach === 'connection') this.settings.changedBy(turn);
+    else this.settings.usedBy(turn);
+    if (reach !== 'earlier calls') this.data.usedBy(turn);
+    if (watches === 'uses') this.watches.usedBy(turn);
+    else if (watches) this.watches.changedBy(turn);
+    if (watches === 'begins') this.countWatch(turn);
+    sequence?.add(turn, reach === 'connection');
+  }
+
+  private countWatch(turn: Turn): void {
+    const onEnd = (): void => {
+      this.watchesToBegin--;
+    };
+    this.watchesToBegin++;
+    turn.watchedBy({ onEnd });
+  }
+}

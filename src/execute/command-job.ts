@@ -1,0 +1,176 @@
+import { rememberedCreation } from '../collections/layout-cache';
+import { isOwnCursor } from '../collections/scan';
+import { collectionAt } from '../commands/command';
+import { SCANS_A_KEY } from '../commands/command-lists';
+import { prepare } from '../commands/table';
+import type { Traits } from '../commands/traits';
+import { messageOf } from '../errors';
+import { RELOAD } from '../protocol/lua';
+import { isRefusal } from '../protocol/move';
+import type { Bytes } from '../redis/bytes';
+import { isReplyError } from '../redis/failures';
+import type { Request } from '../redis/transport';
+import { maySendAsItself, sendAsItself } from './as-itself';
+import { type Attempt, type Job, type Places, planOnPlain } from './job-task';
+import { guardFor, sendGuarded } from './on-plain-keys';
+import { leavesScope, runOnSharded } from './on-sharded-keys';
+import { ALONE, type Task, type TurnControl } from './scheduler/task';
+import { argumentsOf, type Session } from './session';
+import { failingCall, TableCall } from './table-call';
+
+/** A task for a command of the table, which passes its outcome to `answer` in the application's form. */
+export function tableCallFor<Raw>(
+  { caller, relay }: Session<Raw>,
+  request: Request<Raw>,
+  { command }: Traits,
+  answer: (reply: Raw | Error) => void,
+): TableCall {
+  const task = new TableCall(
+    command!.effect,
+    (reply, shape) => answer(relay.replies.encode(reply, shape)),
+    answer as (error: unknown) => void,
+  );
+  try {
+    task.call = prepare(caller, request.name, argumentsOf(request), command);
+  } catch (error) {
+    task.call = failingCall(error);
+  }
+  return task;
+}
+
+/** One command of the application's, on keys that may be sharded. */
+export class CommandJob<Raw> implements Job {
+  readonly writes: boolean;
+  private knowsKeys: boolean;
+  private hasAskedServer = false;
+  private expectsKey = false;
+
+  /** `keyCount` counts all its keys, in scope or not. */
+  constructor(
+    private readonly session: Session<Raw>,
+    private readonly request: Request<Raw>,
+    private readonly traits: Traits,
+    public keys: readonly Bytes[],
+    private readonly keyCount: number,
+  ) {
+    this.writes = traits.writes;
+    this.knowsKeys = traits.isKnown;
+  }
+
+  /** Only the server can say which arguments of an unknown command are keys. */
+  preparation(): (() => Promise<void>) | undefined {
+    const { request, traits } = this;
+    const { scope, caller } = this.session;
+    if (this.knowsKeys) return undefined;
+    if (!this.hasAskedServer && !scope.unknownCommands.isDescribed(request.name)) {
+      return () => {
+        this.hasAskedServer = true;
+        return scope.unknownCommands.ask(caller.connection, this.keys[0]!, request.name);
+      };
+    }
+    this.keys = scope.keysOf(request, traits);
+    this.knowsKeys = true;
+    return undefined;
+  }
+
+  /** The table creates a key sharded, and knows the cursors that it gave while the key was. */
+  taskOnPlain(): Task | undefined {
+    const { name, args } = this.request;
+    const isOwnScan = SCANS_A_KEY.has(name) && isOwnCursor(String(args[1]));
+    return isOwnScan || this.createsSharded ? this.tableCall() : undefined;
+  }
+
+  createKeyAhead(): Promise<void> | undefined {
+    const { command, type } = this.traits;
+    if (!this.createsSharded || command!.keys) return undefined;
+    const collection = collectionAt(this.session.caller, this.keys[0]!, type!);
+    if (collection.peek() !== null) return Promise.resolve();
+    return collection.afterRefusal(null, 'grow').then(
+      () => {
+        this.expectsKey = true;
+      },
+      // The call itself will meet the same error.
+      () => undefined,
+    );
+  }
+
+  onPlain(turn: TurnControl): Attempt {
+    const { session, request, traits, keys } = this;
+    if (keys.length === 0) return this.sendingAtOnce(() => request.send());
+    if (this.maySendAsItself(turn)) {
+      const attempt = this.sendingAtOnce(() => sendAsItself(session, request, traits, keys));
+      // A write behind a DEL would make the key again, as a plain one.
+      return traits.onFence === 'deletes' ? { ...attempt, plan: ALONE } : attempt;
+    }
+    const guard = guardFor(session, request, traits);
+    const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, this.survives);
+    if (guard !== 'look' && guard !== 'watch') return this.sendingAtOnce(send);
+    return { plan: ALONE, run: send };
+  }
+
+  onSharded(places: Places): Attempt | Task {
+    const { session, request, traits } = this;
+    if (traits.command && !leavesScope(request, session.scope)) return this.tableCall();
+    const layouts = [...places.values()].filter((place) => place !== null);
+    return { plan: ALONE, run: () => runOnSharded(session, request, traits, layouts) };
+  }
+
+  mayBeFence(error: unknown): boolean {
+    const { guard, command } = this.traits;
+    if (this.keys.length === 0) return false;
+    // A script may have written before its own WRONGTYPE, and must not run again.
+    if (guard === 'error' ? isRefusal(error) : isReplyError(error, RELOAD)) return true;
+    // A sharded key's commands may span slots.
+    if (command) return /CROSSSLOT|same slot/.test(messageOf(error));
+    // INCR and the like take a fence's text for a bad number.
+    return guard === 'error' && isReplyError(error, 'ERR value is not');
+  }
+
+  succeed(reply: unknown): void {
+    this.request.answer(reply as Raw | Error);
+  }
+
+  fail(error: unknown): void {
+    this.request.answer(error as Error);
+  }
+
+  /** Whether a sharded key would answer it as the plain one does. */
+  private get survives(): boolean {
+    return this.traits.survives && !leavesScope(this.request, this.session.scope);
+  }
+
+  private get createsSharded(): boolean {
+    const { command, type } = this.traits;
+    if (command?.effect !== 'grow') return false;
+    const { scope, caller } = this.session;
+    if (scope.creation) return true;
+    return this.keys.some((key) => rememberedCreation(caller.connection, key, type!.name));
+  }
+
+  /** A fence does not refuse such a command, so it would overtake an earlier call that the fence did refuse. */
+  private maySendAsItself(turn: TurnControl): boolean {
+    const { traits } = this;
+    if (traits.onFence === undefined || !turn.isFirst) return false;
+    if (traits.onFence === 'deletes' && !turn.isLast) return false;
+    return maySendAsItself(this.session.caller.connection, this.request, traits);
+  }
+
+  private sendingAtOnce(send: () => Promise<Raw | Error>): Attempt {
+    return {
+      plan: planOnPlain(this.keys, this.keyCount),
+      run: (turn) => {
+        if (this.survives) this.request.markSurviving();
+        const reply = send();
+        turn.sent();
+        return reply;
+      },
+    };
+  }
+
+  private tableCall(): TableCall {
+    const { session, request, traits } = this;
+    const task = tableCallFor(session, request, traits, (reply) => request.answer(reply));
+    task.expectsKey = this.expectsKey;
+    return task;
+  }
+}

@@ -1,0 +1,83 @@
+import { typeOfKey } from '../collections/life';
+import { LiveKey } from '../collections/live-key';
+import { isWord } from '../commands/parsing';
+import { parseCompanion } from '../layout/names';
+import type { Bytes } from '../redis/bytes';
+import { fanOutOver } from '../redis/fan-out';
+import type { Relay, Request } from '../redis/transport';
+import { argumentsOf, type Session } from './session';
+
+const TYPES_IN_FLIGHT = 256;
+const RANDOM_TRIES = 1000;
+
+/** The types that a fence hides or passes for. */
+const TYPES_IN_DOUBT = new Set(['hash', 'set', 'zset', 'string']);
+
+/** Whether it is one of keyshard's own keys. A key that a repair has set aside is the user's to look at. */
+function isOwn(name: Bytes): boolean {
+  return name.includes(':ks') && parseCompanion(name)?.suffix.startsWith('aside.') === false;
+}
+
+/** Leaves out keyshard's own keys, and sharded keys that are empty. With a `type`, it leaves out every key of another. */
+async function visible({ caller, scope }: Session<unknown>, names: Bytes[], type?: string): Promise<Bytes[]> {
+  const { connection } = caller;
+  const isShown = async (name: Bytes): Promise<boolean> => {
+    const isInScope = scope.includes(name);
+    if (!isInScope && type === undefined) return true;
+    let actual = await connection.call<string>('TYPE', name);
+    if (actual === 'string' && isInScope) actual = await typeOfKey(new LiveKey(connection, name));
+    return type === undefined ? actual !== 'none' : actual === type;
+  };
+  const candidates = names.filter((name) => !isOwn(name));
+  const shown = await fanOutOver(candidates, isShown, TYPES_IN_FLIGHT);
+  return candidates.filter((_, at) => shown[at]);
+}
+
+async function keys<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  { replies }: Relay<Raw>,
+): Promise<Raw> {
+  const names = replies.decode(await request.send()) as Bytes[];
+  return replies.encode(await visible(session, names), 'texts');
+}
+
+/** Drawing one of keyshard's keys counts as drawing the key that it belongs to, since those can be most of all. */
+async function randomKey<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  { replies }: Relay<Raw>,
+): Promise<Raw> {
+  const exists = async (name: Bytes): Promise<boolean> =>
+    Number(await session.caller.connection.call('EXISTS', name)) === 1;
+  for (let tries = 0; tries < RANDOM_TRIES; tries++) {
+    const drawn = replies.decode(await request.send()) as Bytes | null;
+    if (drawn === null) break;
+    const [name] = await visible(session, [parseCompanion(drawn)?.key ?? drawn]);
+    if (name !== undefined && (name === drawn || (await exists(name)))) return replies.encode(name, 'text');
+  }
+  return replies.encode(null, 'text');
+}
+
+/** The server takes a fence for a string, so a filter by such a TYPE is applied here in its place. */
+async function scan<Raw>(session: Session<Raw>, request: Request<Raw>, relay: Relay<Raw>): Promise<Raw> {
+  const args = argumentsOf(request);
+  const valueAfter = (at: number): string => args[at + 1]?.toLowerCase() ?? '';
+  const typeAt = args.findIndex(
+    (word, at) => at % 2 === 1 && isWord(word, 'TYPE') && TYPES_IN_DOUBT.has(valueAfter(at)),
+  );
+  const outgoing = typeAt < 0 ? request : relay.prepare('SCAN', args.toSpliced(typeAt, 2));
+  const [cursor, names] = relay.replies.decode(await outgoing.send()) as [Bytes, Bytes[]];
+  const shown = await visible(session, names, typeAt < 0 ? undefined : valueAfter(typeAt));
+  return relay.replies.encode([cursor, shown], 'page');
+}
+
+/** SCAN, KEYS or RANDOMKEY, as if no key were sharded. `relay` may lead to one node of a cluster. */
+export function listKeysAsPlain<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  relay = session.relay,
+): Promise<Raw> {
+  if (request.name === 'KEYS') return keys(session, request, relay);
+  return request.name === 'RANDOMKEY' ? randomKey(session, request, relay) : scan(session, request, relay);
+}

@@ -1,0 +1,142 @@
+import { BLOCKING_SORTED_SET_POPS } from '../commands/command-lists';
+import type { Guard, Traits } from '../commands/traits';
+import { FENCE_MARK } from '../layout/kinds';
+import { isRefusal, staleLayout } from '../protocol/move';
+import { type Bytes, toBytes } from '../redis/bytes';
+import { isReplyError } from '../redis/failures';
+import type { CommandWords, Request } from '../redis/transport';
+import { assertNoFence, MAX_SCRIPT_ARGUMENTS, resultsIn, sendIfExpected, sendUnlessFenced } from './guards';
+import { Unsupported } from './refusals';
+import type { Session } from './session';
+
+// Sends a command of the application's to keys that are taken to be plain, in such a way that a fence refuses it.
+
+/**
+ * After these errors a command goes again by itself. A full server refuses in a transaction what it would take alone,
+ * and ioredis recovers from the others only if it sees them as a command's own reply.
+ */
+const CHANGED_NOTHING = /^(NOSCRIPT|READONLY|OOM|EXECABORT .*OOM) /;
+
+/** A pop that blocks on an absent key would not hear of it being created sharded. In a transaction it does not block. */
+function wouldWaitInVain({ scope }: Session<unknown>, { name }: CommandWords): boolean {
+  return scope.creation !== undefined && BLOCKING_SORTED_SET_POPS.has(name);
+}
+
+function usualGuard(session: Session<unknown>, command: CommandWords, { guard, isKnown }: Traits): Guard {
+  if (!isKnown) {
+    const { fitsTransaction } = session.scope.unknownCommands.descriptionOf(command.name);
+    return fitsTransaction ? 'transaction' : guard;
+  }
+  const isTooLongForLua = guard === 'script' && command.args.length > MAX_SCRIPT_ARGUMENTS;
+  return isTooLongForLua || wouldWaitInVain(session, command) ? 'transaction' : guard;
+}
+
+/** The guard for a command that is sent now. A transaction of keyshard's would end the application's WATCH. */
+export function guardFor(session: Session<unknown>, command: CommandWords, traits: Traits): Guard {
+  const guard = usualGuard(session, command, traits);
+  return guard === 'transaction' && session.watches.isAny ? 'look' : guard;
+}
+
+/** Whether a command could be guarded by a transaction, which would end a WATCH that was made after it. */
+export function maySendExec(session: Session<unknown>, command: CommandWords, traits: Traits): boolean {
+  return !traits.isKnown || usualGuard(session, command, traits) === 'transaction';
+}
+
+/** Resolves to the reply. With any guard but `look`, the command has been sent when it returns. */
+export function sendGuarded<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  guard: Guard,
+  keys: readonly Bytes[],
+  survives: boolean,
+): Promise<Raw | Error> {
+  switch (guard) {
+    case 'error':
+      return request.send();
+    case 'reply':
+      return request.send().then((reply) => unlessFenceText(session, request, reply));
+    case 'script':
+      return sendUnlessFenced(session, request, survives);
+    case 'transaction':
+      return sendInTransaction(session, request, keys);
+    case 'look':
+      return assertNoFence(session.caller.connection, keys).then(() => request.send());
+    case 'watch':
+      return sendWatch(session, request, keys);
+  }
+}
+
+/** For MGET: which of the values in its reply are the fences of keys in scope. */
+export function fencesAmong<Raw>(
+  { relay, scope }: Session<Raw>,
+  { args }: CommandWords,
+  reply: Raw,
+): boolean[] {
+  const { replies } = relay;
+  return replies
+    .itemsOf(reply)!
+    .map((value, at) => replies.startsWith(value as Raw, FENCE_MARK) && scope.includes(toBytes(args[at]!)));
+}
+
+/** For GET and MGET. */
+function unlessFenceText<Raw>(session: Session<Raw>, command: CommandWords, reply: Raw): Raw {
+  const hasMetFence =
+    command.name === 'GET'
+      ? session.relay.replies.startsWith(reply, FENCE_MARK)
+      : fencesAmong(session, command, reply).includes(true);
+  if (hasMetFence) throw staleLayout();
+  return reply;
+}
+
+async function sendWatch<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  keys: readonly Bytes[],
+): Promise<Raw> {
+  const { watches, caller } = session;
+  const wasWatching = watches.isAny;
+  watches.add(keys);
+  try {
+    const [, reply] = await Promise.all([assertNoFence(caller.connection, keys), request.send()]);
+    return reply;
+  } catch (error) {
+    // Or a change to the fence would abort a later transaction.
+    if (!wasWatching && isRefusal(error)) await watches.unwatch();
+    throw error;
+  }
+}
+
+async function sendInTransaction<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  keys: readonly Bytes[],
+): Promise<Raw | Error> {
+  const { relay } = session;
+  const transaction = [relay.prepare('MULTI', []), request, relay.prepare('EXEC', [])];
+  const replies = await sendIfExpected(session, new Map(keys.map((key) => [key, null])), transaction);
+  const [ofMulti, ofCommand, ofExec] = replies;
+  // The user may not send MULTI, so the command has run by itself.
+  if (ofMulti instanceof Error) return ofCommand as Raw | Error;
+  const failure = [ofCommand, ofExec].find((reply) => reply instanceof Error);
+  const reply = failure ?? resultsIn(relay, replies)?.[0];
+  // ioredis itself, or the application on the original client, had left a WATCH in force.
+  if (reply === undefined) throw staleLayout();
+  if (reply instanceof Error && CHANGED_NOTHING.test(reply.message)) return sendAgainAlone(request, reply);
+  if (failure) throw failure;
+  if (
+    wouldWaitInVain(session, request) &&
+    !(reply instanceof Error) &&
+    relay.replies.decode(reply) === null
+  ) {
+    throw new Unsupported(request.name, keys[0]!, 'cannot wait for its first member');
+  }
+  return reply;
+}
+
+function sendAgainAlone<Raw>(request: Request<Raw>, firstError: Error): Promise<Raw> {
+  return request.send().catch((error: unknown) => {
+    // ioredis takes a script for loaded once it has been written, though the transaction did not run it.
+    if (isReplyError(error, 'NOSCRIPT') && !isReplyError(firstError, 'NOSCRIPT')) return request.send();
+    throw error;
+  });
+}

@@ -1,0 +1,91 @@
+import { deleteIfEmpty } from '../collections/emptiness';
+import { reloadLayout, whereaboutsIn } from '../collections/layout-cache';
+import { memoryUsage } from '../collections/memory-usage';
+import { NEEDS_A_STRING, ON_UNSHARDED_TYPES, RENAMES, REPLACES_BY_STRING } from '../commands/command-lists';
+import { WRONG_TYPE } from '../commands/parsing';
+import { setOptionsIn } from '../commands/set-options';
+import { prepare } from '../commands/table';
+import type { Traits } from '../commands/traits';
+import { type Layout, StoredKey } from '../layout/stored-key';
+import { staleLayout } from '../protocol/move';
+import { toBytes } from '../redis/bytes';
+import { CommandError } from '../redis/failures';
+import { fanOutOver } from '../redis/fan-out';
+import { quoted } from '../redis/quoting';
+import type { CommandWords, Request } from '../redis/transport';
+import { freeShards } from './as-itself';
+import { fencesAmong } from './on-plain-keys';
+import { Unsupported } from './refusals';
+import type { Scope } from './scope';
+import { argumentsOf, type Session } from './session';
+
+// What a command of the application's does on a sharded key, where the command table does not say.
+
+/** Whether it renames a key to a name that is not in scope. Nobody could read a sharded key there. */
+export function leavesScope({ name, args }: CommandWords, scope: Scope): boolean {
+  return RENAMES.has(name) && args.length === 2 && !scope.includes(toBytes(args[1]!));
+}
+
+/** Resolves to the reply. `layouts` are those of the command's keys that are taken to be sharded. */
+export async function runOnSharded<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  traits: Traits,
+  layouts: readonly Layout[],
+): Promise<Raw> {
+  const { name } = request;
+  if (name === 'MGET') return getWithoutFences(session, request);
+  if (RENAMES.has(name)) return renameOutOfScope(session, request);
+
+  const current = await fanOutOver(layouts, ({ key }) =>
+    traits.takesEmptyName ? deleteIfEmpty(key) : reloadLayout(key.connection, key.name),
+  );
+  const sharded = current.filter(whereaboutsIn);
+  const [first] = sharded;
+  if (!first) throw staleLayout();
+  if (name === 'MEMORY') {
+    return session.relay.replies.encode(await memoryUsage(first, argumentsOf(request).slice(2)), 'integer');
+  }
+  if (ON_UNSHARDED_TYPES.has(name)) {
+    // The fence gives it the WRONGTYPE that the collection would.
+    request.markSurviving();
+    return request.send();
+  }
+  if (NEEDS_A_STRING.has(name)) throw new CommandError(WRONG_TYPE);
+  if (REPLACES_BY_STRING.has(name)) return replaceByString(request, sharded);
+  throw new Unsupported(name, first.key.name);
+}
+
+/** To MGET, a key of another type is absent. */
+async function getWithoutFences<Raw>(session: Session<Raw>, request: Request<Raw>): Promise<Raw> {
+  const { replies } = session.relay;
+  const reply = await request.send();
+  const areFences = fencesAmong(session, request, reply);
+  const values = replies
+    .itemsOf(reply)!
+    .map((value, at) => (areFences[at] ? replies.encode(null, 'text') : value));
+  return replies.list(values);
+}
+
+async function renameOutOfScope<Raw>({ caller, relay }: Session<Raw>, request: Request<Raw>): Promise<Raw> {
+  const args = argumentsOf(request);
+  const call = prepare(caller, request.name, args);
+  if (whereaboutsIn(await deleteIfEmpty(new StoredKey(caller.connection, args[0]!)))) {
+    const why = `would give it the name ${quoted(args[1]!)}, which is not among the keys that may be sharded`;
+    throw new Unsupported(request.name, args[0]!, why);
+  }
+  return relay.replies.encode(await call.run(), call.shape);
+}
+
+/** The fence is the key, so it meets NX, XX and KEEPTTL as the collection would. */
+async function replaceByString<Raw>(request: Request<Raw>, sharded: readonly Layout[]): Promise<Raw> {
+  const needs = request.name === 'SET' ? setOptionsIn(request.args) : 'any key';
+  if (needs === 'a string') throw new CommandError(WRONG_TYPE);
+  if (needs === 'unknown') {
+    const why = 'cannot run on it with an option that keyshard does not know';
+    throw new Unsupported('SET', sharded[0]!.key.name, why);
+  }
+  const reply = await request.send();
+  await fanOutOver(sharded, freeShards);
+  return reply;
+}

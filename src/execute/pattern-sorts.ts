@@ -1,0 +1,126 @@
+import { deleteIfEmpty } from '../collections/emptiness';
+import { whereaboutsIn } from '../collections/layout-cache';
+import { allKeysOf, traitsOf } from '../commands/traits';
+import { StoredKey } from '../layout/stored-key';
+import { type Bytes, toBytes } from '../redis/bytes';
+import { sortOptionsIn, type SortPattern, sortPatternsIn } from '../redis/command-options';
+import { isReplyError } from '../redis/failures';
+import type { CommandWords, Outgoing, Request } from '../redis/transport';
+import { FENCE_START, GUARD_MARK } from './guards';
+import { REFUSAL_MARK, Unsupported } from './refusals';
+import type { Scope } from './scope';
+import { argumentsOf, type Session } from './session';
+
+// SORT reads other keys through the patterns of BY and GET, and would take a fence for a missing hash without an
+// error. Which keys it reads depends on the elements, so it runs in a script that looks at each of them first.
+
+/**
+ * Runs a SORT unless it would meet a fence. An error in listing the elements lists none, and the SORT then fails too,
+ * in its own words. TYPE fails for a key on another node of a cluster, which SORT does not read either.
+ * KEYS: 1 and up, the command's.
+ * ARGV: 1 to s, the SORT in full, with s = 0 for a look alone; the next n, a SORT that lists the elements; then the
+ * start and the end of each pattern; and the last two, s and n.
+ * Reply: the SORT's, or else a mark and the name of a key that is a fence.
+ */
+const SORT_UNLESS_FENCED = `${GUARD_MARK}${FENCE_START}
+local sortEnd = tonumber(ARGV[#ARGV - 1])
+local listingEnd = sortEnd + tonumber(ARGV[#ARGV])
+for _, key in ipairs(KEYS) do
+  if fenceStart(key) ~= '' then return '${REFUSAL_MARK}' .. key end
+end
+local elements = redis.pcall(unpack(ARGV, sortEnd + 1, listingEnd))
+for at = listingEnd + 1, #ARGV - 2, 2 do
+  for _, element in ipairs(elements) do
+    local key = ARGV[at] .. element .. ARGV[at + 1]
+    local isString = redis.pcall('TYPE', key).ok == 'string'
+    if isString and fenceStart(key) ~= '' then return '${REFUSAL_MARK}' .. key end
+  end
+end
+if sortEnd == 0 then return 0 end
+return redis.pcall(unpack(ARGV, 1, sortEnd))` as Bytes;
+
+const CANNOT_READ = 'cannot read or write it';
+const NO_SORTING = ['BY', 'nosort'] as Bytes[];
+
+function patternsInScope({ args }: CommandWords, scope: Scope): SortPattern[] {
+  return sortPatternsIn(args.map(toBytes)).filter((pattern) => scope.mayBeReachedBy(pattern));
+}
+
+/** Whether it is a SORT with a pattern that may lead to a key in scope. */
+export function isPatternSort(call: CommandWords, scope: Scope): boolean {
+  return traitsOf(call.name).isSort && patternsInScope(call, scope).length > 0;
+}
+
+/** The arguments of a SORT that lists the elements for which `patterns` are read: for GET, only those within the LIMIT. */
+function listingOf(args: Bytes[], patterns: SortPattern[]): Bytes[] {
+  if (patterns.some(({ option }) => option === 'BY')) return [args[0]!, ...NO_SORTING];
+  const dropped = sortOptionsIn(args).flatMap(({ name, at }) => (name === 'BY' ? [] : [at, at + 1]));
+  return args.filter((_, at) => !dropped.includes(at));
+}
+
+/** The script that runs a sort, or that only looks whether it could run. */
+export function sortScript<Raw>(
+  { relay, scope }: Session<Raw>,
+  sort: CommandWords,
+  task: 'sort' | 'look',
+): Outgoing<Raw> {
+  const args = argumentsOf(sort);
+  const keys = allKeysOf(sort);
+  const patterns = patternsInScope(sort, scope);
+  const command = task === 'sort' ? [sort.name, ...args] : [];
+  const listing = [sort.name, ...listingOf(args, patterns)];
+  const ends = patterns.flatMap(({ start, end }) => [start, end]);
+  const scriptArgs = [...command, ...listing, ...ends, command.length, listing.length];
+  // A rehearsal skips what is spelt as keyshard's own, and it has to see the sort.
+  const spelling = task === 'sort' ? 'EVAL' : undefined;
+  return relay.prepare('EVAL', [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
+    key: keys[0],
+    spelling,
+  });
+}
+
+function fencedKeyIn<Raw>({ relay: { replies } }: Session<Raw>, reply: Raw | Error): Bytes | undefined {
+  if (reply instanceof Error || !replies.startsWith(reply, REFUSAL_MARK)) return undefined;
+  return (replies.decode(reply) as Bytes).slice(REFUSAL_MARK.length) as Bytes;
+}
+
+/** Resolves to the script's reply once it meets no fence. A sharded key that is empty is deleted to make way. */
+async function runScript<Raw>(
+  session: Session<Raw>,
+  sort: CommandWords,
+  task: 'sort' | 'look',
+): Promise<Raw> {
+  for (;;) {
+    const reply = await sortScript(session, sort, task).send();
+    const key = fencedKeyIn(session, reply);
+    if (key === undefined) return reply;
+    const layout = await deleteIfEmpty(new StoredKey(session.caller.connection, key));
+    const why = task === 'sort' ? CANNOT_READ : `${CANNOT_READ}, so nothing was applied`;
+    if (whereaboutsIn(layout)) throw new Unsupported(sort.name, key, why);
+  }
+}
+
+/** Resolves to Redis's reply, or rejects with `Unsupported` if the sort would meet a sharded key. */
+export function runPatternSort<Raw>(session: Session<Raw>, sort: Request<Raw>): Promise<Raw> {
+  return runScript(session, sort, 'sort').catch((error: unknown) => {
+    if (error instanceof Unsupported) error.tellServer(session.caller.connection);
+    throw error;
+  });
+}
+
+/** For a sort of a transaction that has not been sent: rejects if it would meet a sharded key as things stand. */
+export async function assertSortMayRun<Raw>(session: Session<Raw>, sort: CommandWords): Promise<void> {
+  await runScript(session, sort, 'look').catch((error: unknown) => {
+    // The transaction itself gets any other error of the server's, in the usual form.
+    if (error instanceof Unsupported || !isReplyError(error)) throw error;
+  });
+}
+
+/** A sort's result in a transaction, from that of its script. The commands before it may have given it new elements. */
+export function sortResult<Raw>(session: Session<Raw>, sort: CommandWords, result: Raw | Error): Raw | Error {
+  const key = fencedKeyIn(session, result);
+  if (key === undefined) return result;
+  const refusal = new Unsupported(sort.name, key, CANNOT_READ);
+  refusal.tellServer(session.caller.connection);
+  return refusal;
+}

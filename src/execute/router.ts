@@ -1,0 +1,152 @@
+import { LISTS_KEYS } from '../commands/command-lists';
+import { type Traits, traitsOf } from '../commands/traits';
+import { collectorOf } from '../protocol/collector/collector';
+import type { Bytes } from '../redis/bytes';
+import { Connection } from '../redis/connection';
+import type { CommandWords, Interceptor, Relay, Request } from '../redis/transport';
+import { CallOrder } from './call-order';
+import { CommandJob } from './command-job';
+import { JobTask } from './job-task';
+import { listKeysAsPlain } from './key-listing';
+import { maySendExec } from './on-plain-keys';
+import { isPatternSort, runPatternSort } from './pattern-sorts';
+import type { Sequence } from './scheduler/sequence';
+import type { Task } from './scheduler/task';
+import type { Scope } from './scope';
+import type { Session } from './session';
+import { answering, sending } from './simple-tasks';
+import { Transactions } from './transactions/transactions';
+import { Watches } from './watches';
+
+function distinct(keys: Bytes[]): Bytes[] {
+  return keys.length > 1 ? [...new Set(keys)] : keys;
+}
+
+/**
+ * Takes the commands of one drop-in client, or of one client of the proxy. A command that names no key in scope goes
+ * straight through, unless it has to wait for an earlier one. For any other it makes a task, and gives that its turn.
+ */
+export class Router<Raw> implements Interceptor<Raw> {
+  readonly session: Session<Raw>;
+  private readonly order: CallOrder;
+  private readonly transactions: Transactions<Raw>;
+
+  constructor(relay: Relay<Raw>, scope: Scope) {
+    const connection = Connection.over(relay);
+    this.session = { relay, scope, caller: scope.callerOn(connection), watches: new Watches(relay) };
+    this.order = new CallOrder(connection);
+    this.transactions = new Transactions(this.session, this.order);
+  }
+
+  letsPass(command: CommandWords): boolean {
+    const { order } = this;
+    const { scope } = this.session;
+    const traits = traitsOf(command.name);
+    if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(traits.reach)) return false;
+    if (traits.isSort && isPatternSort(command, scope)) return false;
+    for (const key of scope.possibleKeysOf(command, traits)) {
+      if (scope.includes(key) || order.isBusy(key)) return false;
+    }
+    this.noteCall(traits);
+    return true;
+  }
+
+  letsAllPass(commands: readonly CommandWords[]): boolean {
+    const isFrame = ({ name }: CommandWords): boolean => name === 'MULTI' || name === 'EXEC';
+    return commands.every((command) =>
+      isFrame(command) ? this.transactions.mayPass : this.letsPass(command),
+    );
+  }
+
+  take(request: Request<Raw>): void {
+    this.route(request, undefined, false);
+  }
+
+  takeAll(requests: readonly Request<Raw>[], origin: 'one pipeline' | 'separate calls'): void {
+    this.routeAll(requests, origin === 'one pipeline' ? this.newSequence() : undefined);
+  }
+
+  newSequence(): Sequence | undefined {
+    return this.order.newSequence();
+  }
+
+  /** With a `sequence`, they take effect in order, after the earlier commands of that sequence. */
+  routeAll(requests: readonly Request<Raw>[], sequence: Sequence | undefined): void {
+    const lastExecAt = requests.findLastIndex(({ name }) => name === 'EXEC');
+    const routeEach = (): void => {
+      requests.forEach((request, at) => {
+        if (!this.passesAtOnce(request, sequence)) this.route(request, sequence, at < lastExecAt);
+      });
+    };
+    if (sequence) this.order.together(routeEach);
+    else routeEach();
+  }
+
+  whenIdle(step: () => void): void {
+    this.order.run(sending(step), { keys: [], reach: 'connection' });
+  }
+
+  /** Sends a command of keyshard's own, as the user and on the database that the earlier commands lead to. */
+  ask(name: 'PING'): Promise<Raw> {
+    return new Promise((resolve) => {
+      const send = (): void => resolve(this.session.relay.prepare(name, []).send());
+      this.order.run(sending(send), { keys: [], reach: 'keys' });
+    });
+  }
+
+  /** A command that changes the connection always takes a turn here, since later ones may have to wait for its reply. */
+  private passesAtOnce(request: Request<Raw>, sequence: Sequence | undefined): boolean {
+    const mayPass = sequence?.isIdle !== false && traitsOf(request.name).reach !== 'connection';
+    if (!mayPass || !this.letsPass(request)) return false;
+    sequence?.notePassed();
+    void request.passThrough();
+    return true;
+  }
+
+  /** `isExecAhead` says that an EXEC has come together with it. */
+  private route(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): void {
+    const { session } = this;
+    const traits = traitsOf(request.name);
+    this.noteCall(traits);
+    if (this.transactions.takes(request, sequence, isExecAhead)) return;
+
+    const keys = distinct(session.scope.possibleKeysOf(request, traits));
+    const inScope = keys.filter((key) => session.scope.includes(key));
+    if (traits.isSort && isPatternSort(request, session.scope)) {
+      // It may read the key of any other call.
+      const sort = answering(request, () => runPatternSort(session, request));
+      this.order.run(sort, { keys, reach: 'connection', sequence });
+      return;
+    }
+    const watches =
+      traits.watches ?? (inScope.length > 0 && maySendExec(session, request, traits) ? 'uses' : undefined);
+    this.order.run(this.taskFor(request, traits, keys, inScope), {
+      keys,
+      reach: traits.reach,
+      watches,
+      sequence,
+    });
+  }
+
+  private taskFor(request: Request<Raw>, traits: Traits, keys: Bytes[], inScope: Bytes[]): Task {
+    const { session } = this;
+    if (inScope.length > 0) {
+      return new JobTask(
+        session.caller.connection,
+        new CommandJob(session, request, traits, inScope, keys.length),
+      );
+    }
+    if (LISTS_KEYS.has(request.name)) return answering(request, () => listKeysAsPlain(session, request));
+    return sending(() => {
+      if (traits.watches === 'begins') session.watches.add(keys);
+      if (traits.watches === 'ends') session.watches.forget();
+      return request.passThrough();
+    });
+  }
+
+  /** Calls drive the collector. One that changes the connection does not, since its commands might not be allowed next. */
+  private noteCall({ reach }: Traits): void {
+    const { caller, scope } = this.session;
+    if (reach !== 'connection') collectorOf(caller.connection).noteCall(scope.literalStarts);
+  }
+}

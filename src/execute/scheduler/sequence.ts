@@ -1,0 +1,101 @@
+import type { Bytes } from '../../redis/bytes';
+import type { Turn, Watcher } from './turn';
+
+/** Confirms that keys are where the client takes them to be, and corrects its cache where they are not. */
+export type Confirm = (keys: Bytes[]) => Promise<void>;
+
+/**
+ * The commands of one pipeline, or of one client of the proxy, which must take effect in order whatever their keys.
+ * Each waits until the ones before it have been sent for good. A command on a key that may be sharded could still be
+ * refused, so it counts as sent only if its key was confirmed just before. Otherwise it is waited for until it ends.
+ */
+export class Sequence implements Watcher {
+  /** The latest turns, if they are on one key and so keep their order by its queue. Each leaves when it is sent for good. */
+  private readonly latestRun = new Set<Turn>();
+  private latestKey: Bytes | undefined;
+  private latest: Turn | undefined;
+  /** Turns that have not started and not been confirmed, in order. True for one that may change the database. */
+  private readonly unconfirmed = new Map<Turn, boolean>();
+  /** Those of them that would each cost the sequence a round trip. */
+  private readonly costly = new Set<Turn>();
+
+  constructor(private readonly confirm: Confirm) {}
+
+  /** A command that is sent now takes effect after all the earlier ones. */
+  get isIdle(): boolean {
+    return this.latestRun.size === 0;
+  }
+
+  /** For a command that goes without a turn, while the sequence is idle. */
+  notePassed(): void {
+    this.latest?.noteFollowed();
+    this.latest = undefined;
+  }
+
+  add(turn: Turn, changesDatabase: boolean): void {
+    const key = turn.queues.length === 1 ? turn.queues[0]!.key : undefined;
+    if (key === undefined || key !== this.latestKey) this.startRun(turn);
+    this.latestKey = key;
+    this.latest = turn;
+    this.latestRun.add(turn);
+    this.unconfirmed.set(turn, changesDatabase);
+    turn.watchedBy(this);
+  }
+
+  /** One round trip confirms all the waiting turns, so it is worth it if it saves two. */
+  beforeStart(turn: Turn): void {
+    const isInDoubt = (turn.task.keysInDoubt?.length ?? 0) > 0;
+    if (isInDoubt && this.costly.size >= 2 && this.unconfirmed.get(turn) === false) this.confirmAhead(turn);
+    this.unconfirmed.delete(turn);
+    this.costly.delete(turn);
+  }
+
+  onSent(turn: Turn): void {
+    this.latestRun.delete(turn);
+  }
+
+  onEnd(turn: Turn): void {
+    this.latestRun.delete(turn);
+  }
+
+  private startRun(first: Turn): void {
+    const { latest } = this;
+    if (latest && this.unconfirmed.has(latest) && latest.task.keysInDoubt?.length) this.costly.add(latest);
+    if (this.isIdle) this.notePassed();
+    for (const earlier of this.latestRun) first.waitUntilSent(earlier);
+    this.latestRun.clear();
+  }
+
+  /** Puts `first` off until it and the turns behind it have been confirmed. If that fails, they go one by one. */
+  private confirmAhead(first: Turn): void {
+    const turns: Turn[] = [];
+    for (const [turn, changesDatabase] of this.unconfirmed) {
+      if (changesDatabase) break;
+      turns.push(turn);
+      this.unconfirmed.delete(turn);
+      this.costly.delete(turn);
+    }
+    const keys = new Set(turns.flatMap(({ task }) => task.keysInDoubt ?? []));
+    const markConfirmed = (): void => {
+      for (const turn of turns) turn.isConfirmed = true;
+    };
+    first.delay();
+    void this.confirm([...keys])
+      .then(() => createKeysAhead(turns))
+      .then(markConfirmed, () => undefined)
+      .then(() => first.resume());
+  }
+}
+
+/** Creating a sharded key takes several round trips. An empty one looks like none, so all can be made at once. */
+async function createKeysAhead(turns: readonly Turn[]): Promise<void> {
+  const creations: Promise<void>[] = [];
+  const mayBeDeleted = new Set<Bytes>();
+  for (const { task } of turns) {
+    const keys = task.keysInDoubt ?? [];
+    const creation = keys.some((key) => mayBeDeleted.has(key)) ? undefined : task.createKeyAhead?.();
+    if (creation) creations.push(creation);
+    else if (task.writes) for (const key of keys) mayBeDeleted.add(key);
+  }
+  await Promise.all(creations);
+}

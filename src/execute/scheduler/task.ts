@@ -1,0 +1,63 @@
+import type { Bytes } from '../../redis/bytes';
+
+// What the scheduler and a call know of each other. docs/protocol.md describes the rules under "The order of calls".
+
+/**
+ * How an attempt may overlap with others on its keys. A group is any value that names a set of attempts which keep
+ * their order by themselves: if Redis refuses one of them, it refuses all the later ones too.
+ */
+export interface Plan {
+  /** It may start while attempts of this group are still under way. */
+  readonly follows?: unknown;
+  /** The group that it is of. With none, later calls wait until it ends. Reads overlap with reads in any case. */
+  readonly leads?: unknown;
+}
+
+export const ALONE: Plan = {};
+
+/** The group of commands that are sent to a plain key, and that a fence would refuse. */
+const PLAIN_KEY = Symbol('plain key');
+export const ON_A_PLAIN_KEY: Plan = { follows: PLAIN_KEY, leads: PLAIN_KEY };
+
+const LOADING = Symbol('loading');
+/** For an attempt that only loads its keys' layouts. */
+export const TO_LOAD_LAYOUTS: Plan = { follows: LOADING, leads: LOADING };
+
+/** One call, which may take several attempts. */
+export interface Task {
+  readonly writes: boolean;
+  /**
+   * Chooses how the next attempt will run. It may be asked several times, and sends nothing of the call. Undefined
+   * means that the call is not ready, and later calls on its keys wait too, until `reconsider`.
+   */
+  plan(turn: TurnControl): Plan | undefined;
+  /** Begins the attempt that was last planned. It must not throw, and leads to one `end` or one `repeat`. */
+  start(turn: TurnControl): void;
+  /** Its keys that could refuse it for being sharded. A sequence confirms their layouts ahead of it. */
+  readonly keysInDoubt?: readonly Bytes[];
+  /** For a sequence: if the call would have to create its key first, this does that now. Otherwise it gives undefined. */
+  createKeyAhead?(): Promise<void> | undefined;
+}
+
+/** A call's place among the other calls of its connection. */
+export interface TurnControl {
+  /** No earlier call is under way on its keys. */
+  readonly isFirst: boolean;
+  /** No later call has been made on its keys. */
+  readonly isLast: boolean;
+  /** A call that has to come after this one has been started. */
+  readonly isFollowed: boolean;
+  /** A later call, whose order with this one matters, has been applied. So this one cannot be repeated. */
+  readonly wasOvertaken: boolean;
+
+  /** Says that all which the attempt applies is on its way, so that whatever is sent next takes effect after it. */
+  sent(): void;
+  /** Changes the group of an attempt that is under way. With undefined, no more calls follow it. */
+  lead(group: unknown): void;
+  /** For an attempt that applied nothing. The call starts again in its old place, once those beside it have ended. */
+  repeat(): void;
+  /** `wasApplied` is for a command that a plain key took. That may have overtaken one which the key had refused. */
+  end(wasApplied?: boolean): void;
+  /** For a call that has become ready. */
+  reconsider(): void;
+}

@@ -1,0 +1,156 @@
+import { NOT_LOADED, type Whereabouts } from '../collections/layout-cache';
+import type { LiveKey } from '../collections/live-key';
+import type { Effect } from '../collections/placement';
+import type { Call, Direct } from '../commands/command';
+import { normalized } from '../commands/replies';
+import { KeyshardError } from '../errors';
+import { wrongType } from '../layout/kinds';
+import { isRefusal } from '../protocol/move';
+import { isReplyError } from '../redis/failures';
+import { quoted } from '../redis/quoting';
+import type { Reply, Shape } from '../redis/replies';
+import { mayRepeatWithRoom } from './full-server';
+import { asRedisWould } from './refusals';
+import {
+  ALONE,
+  ON_A_PLAIN_KEY,
+  type Plan,
+  type Task,
+  TO_LOAD_LAYOUTS,
+  type TurnControl,
+} from './scheduler/task';
+
+const CREATING = Symbol('creating');
+/** A write to a plain key that is refused if the key is absent, where a later call of another kind would go through. */
+const IF_KEY_EXISTS: Plan = { follows: CREATING, leads: CREATING };
+
+/**
+ * A call of a command in the table. If it has a direct form, calls that were made for the same layout follow each
+ * other without waiting: a shard that refuses one refuses all the later ones too, and they are repeated in order.
+ * Any other call runs alone, in as many steps as it takes.
+ */
+export class TableCall implements Task {
+  readonly writes: boolean;
+  /** Unset while its arguments are being encoded. */
+  call: Call | undefined = undefined;
+  /** Its key was found or made a moment ago. */
+  expectsKey = false;
+  private planned: Plan = ALONE;
+  private whereabouts: Whereabouts = null;
+  /** When it first waited for its key's layout. */
+  private loadingSince: number | undefined = undefined;
+  private timesFull = 0;
+
+  constructor(
+    private readonly effect: Effect,
+    private readonly resolve: (reply: Reply, shape: Shape) => void,
+    private readonly reject: (error: unknown) => void,
+  ) {
+    this.writes = effect !== 'read';
+  }
+
+  plan(): Plan | undefined {
+    if (!this.call) return undefined;
+    const { direct } = this.call;
+    this.planned = direct ? this.planDirect(direct) : ALONE;
+    return this.planned;
+  }
+
+  start(turn: TurnControl): void {
+    const call = this.call!;
+    try {
+      if (this.planned === ALONE) this.runInSteps(turn, call);
+      else if (this.planned === TO_LOAD_LAYOUTS) this.loadLayout(turn, call.direct!.key);
+      else this.sendDirect(turn, call, call.direct!);
+    } catch (error) {
+      this.fail(turn, error);
+    }
+  }
+
+  private planDirect(direct: Direct): Plan {
+    const { key } = direct;
+    const whereabouts = key.peek(this.loadingSince);
+    if (whereabouts === NOT_LOADED) return TO_LOAD_LAYOUTS;
+    this.whereabouts = whereabouts;
+    if (!direct.worksAt(whereabouts) || key.isOtherType(whereabouts)) return ALONE;
+    if (!whereabouts) return this.effect === 'grow' && key.creation ? IF_KEY_EXISTS : ON_A_PLAIN_KEY;
+    // A removal may end a key that has a TTL, and that must come before a later write. So removals are a group apart.
+    const group = direct.mayEmpty && whereabouts.ttl ? whereabouts : whereabouts.stored;
+    return { follows: group, leads: group };
+  }
+
+  private runInSteps(turn: TurnControl, call: Call): void {
+    call.run().then(
+      (reply) => {
+        turn.end();
+        this.resolve(reply, call.shape);
+      },
+      (error: unknown) => this.fail(turn, error),
+    );
+  }
+
+  private loadLayout(turn: TurnControl, key: LiveKey): void {
+    this.loadingSince ??= performance.now();
+    this.repeatAfter(turn, key.reload());
+  }
+
+  private sendDirect(turn: TurnControl, { shape }: Call, direct: Direct): void {
+    const { whereabouts } = this;
+    direct.send(whereabouts).then(
+      (reply) => {
+        turn.end(whereabouts === null);
+        this.resolve(normalized(shape, reply), shape);
+      },
+      (error: unknown) => {
+        if (isRefusal(error)) this.repeatAfter(turn, this.recover(turn, direct.key));
+        else if (isReplyError(error, 'OOM')) this.repeatAfter(turn, this.makeRoom(turn, direct.key, error));
+        else this.fail(turn, error);
+      },
+    );
+    if (this.takesOneRoundTrip) turn.sent();
+  }
+
+  /** During a move, and just after one or after a rename, a shard has to be seen to before it gets the command. */
+  private get takesOneRoundTrip(): boolean {
+    const manifest = this.whereabouts?.manifest;
+    if (!manifest) return this.planned !== IF_KEY_EXISTS || this.expectsKey;
+    return manifest.phase === 'rest' && manifest.unconfirmed.length === 0;
+  }
+
+  private async recover(turn: TurnControl, key: LiveKey): Promise<void> {
+    const { whereabouts: refused, planned } = this;
+    turn.lead(undefined);
+    await key.afterRefusal(refused, this.effect);
+    // Only a plain key can take a call after refusing one. It held something else then, so the refusal stands.
+    if (refused || !turn.wasOvertaken) return;
+    if (planned === ON_A_PLAIN_KEY) {
+      throw wrongType(key.name, 'key of another type', key.expected?.noun ?? 'plain key');
+    }
+    throw new KeyshardError(
+      'UNAVAILABLE',
+      `A write to ${quoted(key.name)} was not applied: other code created the key between it and a later write. Try again.`,
+    );
+  }
+
+  private async makeRoom(turn: TurnControl, { connection }: LiveKey, error: Error): Promise<void> {
+    this.timesFull++;
+    if (!(await mayRepeatWithRoom(connection, turn, error, this.timesFull))) throw error;
+  }
+
+  private repeatAfter(turn: TurnControl, step: Promise<unknown>): void {
+    step.then(
+      () => turn.repeat(),
+      (error: unknown) => this.fail(turn, error),
+    );
+  }
+
+  private fail(turn: TurnControl, error: unknown): void {
+    turn.end();
+    this.reject(asRedisWould(error));
+  }
+}
+
+/** A call that only fails, for arguments that turn out to be bad after it has its turn. */
+export function failingCall(error: unknown): Call {
+  return { shape: 'status', run: () => Promise.reject(error) };
+}

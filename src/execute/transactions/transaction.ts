@@ -1,0 +1,59 @@
+import type { Outgoing, Request } from '../../redis/transport';
+import { isPatternSort, sortResult, sortScript } from '../pattern-sorts';
+import { type Session, statusReply } from '../session';
+
+/** A whole transaction of the application's, and how it is answered. */
+export class Transaction<Raw> {
+  /** Its sorts that may read keys in scope. Each is sent as a script. */
+  readonly sorts: ReadonlySet<Request<Raw>>;
+
+  constructor(
+    private readonly session: Session<Raw>,
+    readonly multi: Request<Raw>,
+    readonly body: readonly Request<Raw>[],
+    readonly exec: Request<Raw>,
+  ) {
+    this.sorts = new Set(body.filter((request) => isPatternSort(request, session.scope)));
+  }
+
+  /** What is sent for one of its commands on keys that are not sharded. */
+  outgoingFor(request: Request<Raw>): Outgoing<Raw> {
+    return this.sorts.has(request) ? sortScript(this.session, request, 'sort') : request;
+  }
+
+  /** For a transaction that was sent command for command. `replies` are the server's, from MULTI to EXEC. */
+  answerEach(replies: readonly (Raw | Error)[]): void {
+    this.multi.answer(replies[0]!);
+    this.body.forEach((request, at) => request.answer(replies[at + 1]!));
+    const ofExec = replies.at(-1)!;
+    const hasSortResults = this.sorts.size > 0 && !(ofExec instanceof Error);
+    const results = hasSortResults ? this.session.relay.replies.itemsOf(ofExec) : null;
+    if (results) this.finishWith(results);
+    else this.finish(ofExec);
+  }
+
+  /** For a transaction that ran, with one result for each command. */
+  finishWith(results: (Raw | Error)[]): void {
+    const { session, body, sorts } = this;
+    const final = results.map((result, at) =>
+      sorts.has(body[at]!) ? sortResult(session, body[at]!, result) : result,
+    );
+    this.finish(session.relay.replies.list(final));
+  }
+
+  /** Answers EXEC, and every command before it that has had no answer yet. */
+  finish(ofExec: Raw | Error): void {
+    acceptAll(this.session, this.multi, this.body);
+    this.exec.answer(ofExec);
+  }
+}
+
+/** Answers a MULTI and the commands after it as Redis does when it queues them. */
+export function acceptAll<Raw>(
+  session: Session<Raw>,
+  multi: Request<Raw>,
+  body: readonly Request<Raw>[],
+): void {
+  multi.answer(statusReply(session, 'OK'));
+  for (const request of body) request.answer(statusReply(session, 'QUEUED'));
+}

@@ -1,0 +1,199 @@
+import { NOT_LOADED, peekLayout } from '../../collections/layout-cache';
+import { allKeysOf, traitsOf } from '../../commands/traits';
+import type { Bytes } from '../../redis/bytes';
+import { CommandError } from '../../redis/failures';
+import type { Request } from '../../redis/transport';
+import type { CallOrder } from '../call-order';
+import { tableCallFor } from '../command-job';
+import { JobTask } from '../job-task';
+import type { Sequence } from '../scheduler/sequence';
+import { argumentsOf, type Session, statusReply } from '../session';
+import { sending } from '../simple-tasks';
+import { isOneCallAndTtls } from './classify';
+import { asResult } from './steps';
+import { acceptAll, Transaction } from './transaction';
+import { TransactionJob } from './transaction-job';
+
+interface OpenTransaction<Raw> {
+  readonly multi: Request<Raw>;
+  readonly body: Request<Raw>[];
+  /** What the server has said of its commands so far. True for one that it refused. */
+  readonly verdicts: Promise<boolean>[];
+  readonly sequence: Sequence | undefined;
+}
+
+/**
+ * Collects the commands from a MULTI to its EXEC. The server sees a transaction only once it is whole, since
+ * keyshard's own commands would fall into it.
+ */
+export class Transactions<Raw> {
+  private open: OpenTransaction<Raw> | undefined;
+
+  constructor(
+    private readonly session: Session<Raw>,
+    private readonly order: CallOrder,
+  ) {}
+
+  get isOpen(): boolean {
+    return this.open !== undefined;
+  }
+
+  /** Whether a whole transaction on other keys may go straight to the server. Its EXEC would end a WATCH. */
+  get mayPass(): boolean {
+    const { order } = this;
+    return (
+      !this.isOpen && !this.session.watches.isAny && !order.isChangingWatches && order.isClearFor('keys')
+    );
+  }
+
+  /**
+   * False for a command that is no part of a transaction. With `isExecAhead`, the application does not wait for this
+   * command's answer before its EXEC, so the server need not be asked about it now.
+   */
+  takes(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): boolean {
+    const { name, args } = request;
+    const { open, session } = this;
+    if (!open) {
+      if (name !== 'MULTI' || args.length > 0) return false;
+      this.open = { multi: request, body: [], verdicts: [], sequence };
+      if (!isExecAhead) request.answer(statusReply(session, 'OK'));
+    } else if (name === 'EXEC' && args.length === 0) {
+      this.exec(open, request, sequence);
+    } else if (name === 'DISCARD') {
+      this.discard(open);
+      request.answer(statusReply(session, 'OK'));
+    } else if (name === 'QUIT' || name === 'RESET') {
+      this.discard(open);
+      return false;
+    } else if (name === 'MULTI' || name === 'WATCH') {
+      this.refuseInside(open, request);
+    } else {
+      open.body.push(request);
+      if (!isExecAhead) this.answerQueued(open, request);
+    }
+    return true;
+  }
+
+  private get isUnderWatch(): boolean {
+    return this.session.watches.isAny || this.order.isWatchComing;
+  }
+
+  private answerQueued(open: OpenTransaction<Raw>, request: Request<Raw>): void {
+    // DISCARD would end a WATCH, and a cluster has no one server to ask.
+    if (this.isUnderWatch || this.session.relay.isCluster) {
+      request.answer(statusReply(this.session, 'QUEUED'));
+      return;
+    }
+    // A user who may not send MULTI has just had the command run, as in Redis. It must not run again.
+    this.askServer(
+      open,
+      request,
+      'DISCARD',
+      ([ofMulti, reply]) => ofMulti instanceof Error || reply instanceof Error,
+    );
+  }
+
+  /** Redis goes on with the transaction and Valkey dooms it, so the server is asked, unless that would end a WATCH. */
+  private refuseInside(open: OpenTransaction<Raw>, request: Request<Raw>): void {
+    if (!this.isUnderWatch) {
+      this.askServer(open, request, 'EXEC', ([, , ofExec]) => ofExec instanceof Error);
+      return;
+    }
+    const reason =
+      request.name === 'MULTI' ? 'MULTI calls can not be nested' : 'WATCH inside MULTI is not allowed';
+    request.answer(new CommandError(`ERR ${reason}`));
+  }
+
+  /** Answers `request` as the server does in a transaction that holds nothing else. */
+  private askServer(
+    open: OpenTransaction<Raw>,
+    request: Request<Raw>,
+    ending: 'DISCARD' | 'EXEC',
+    isDoomedBy: (replies: (Raw | Error)[]) => boolean,
+  ): void {
+    const { relay } = this.session;
+    const trial = [
+      relay.prepare('MULTI', []),
+      relay.prepare(request.name, argumentsOf(request), { spelling: request.name }),
+      relay.prepare(ending, []),
+    ];
+    const replies = new Promise<(Raw | Error)[]>((resolve) => {
+      const send = (): void => resolve(relay.sendTogether(trial, allKeysOf(request)[0]));
+      this.order.run(sending(send), { keys: [], reach: 'keys', watches: 'uses', sequence: open.sequence });
+    });
+    const judge = async (): Promise<boolean> => {
+      try {
+        const all = await replies;
+        request.answer(all[1] as Raw | Error);
+        return isDoomedBy(all);
+      } catch (error) {
+        request.answer(error as Error);
+        return true;
+      }
+    };
+    open.verdicts.push(judge());
+  }
+
+  private discard({ multi, body, sequence }: OpenTransaction<Raw>): void {
+    const { session } = this;
+    this.open = undefined;
+    acceptAll(session, multi, body);
+    if (!this.isUnderWatch) return;
+    const unwatch = sending(() => session.watches.unwatch());
+    this.order.run(unwatch, { keys: [], reach: 'keys', watches: 'ends', sequence });
+  }
+
+  private exec(
+    { multi, body, verdicts }: OpenTransaction<Raw>,
+    exec: Request<Raw>,
+    sequence: Sequence | undefined,
+  ): void {
+    const { session } = this;
+    this.open = undefined;
+    const transaction = new Transaction(session, multi, body, exec);
+    const keys = [
+      ...new Set(body.flatMap((request) => session.scope.possibleKeysOf(request, traitsOf(request.name)))),
+    ];
+    if (verdicts.length === 0 && this.isSeparateCalls(body, keys)) {
+      this.runAsCalls(transaction, keys, sequence);
+      return;
+    }
+    const concernsAllKeys =
+      transaction.sorts.size > 0 || body.some(({ name }) => traitsOf(name).reach === 'connection');
+    const job = new TransactionJob(session, transaction, keys, verdicts);
+    this.order.run(new JobTask(session.caller.connection, job), {
+      keys,
+      reach: concernsAllKeys ? 'connection' : 'keys',
+      watches: this.isUnderWatch ? 'ends' : 'uses',
+      sequence,
+    });
+  }
+
+  /** On a cluster, one command on a field and TTL commands are separate steps anyway. As calls, they overlap with others. */
+  private isSeparateCalls(body: readonly Request<Raw>[], keys: readonly Bytes[]): boolean {
+    const { session } = this;
+    const { connection } = session.caller;
+    if (!connection.obeysSlots || keys.length !== 1 || !session.scope.includes(keys[0]!)) return false;
+    if (this.isUnderWatch || this.order.isChangingSettings) return false;
+    const layout = peekLayout(connection, keys[0]!);
+    return layout !== null && layout !== NOT_LOADED && isOneCallAndTtls(session, body, layout);
+  }
+
+  private runAsCalls(
+    transaction: Transaction<Raw>,
+    keys: readonly Bytes[],
+    sequence: Sequence | undefined,
+  ): void {
+    const runCall = async (request: Request<Raw>): Promise<Raw | Error> => {
+      const result = await new Promise<Raw | Error>((resolve) => {
+        const task = tableCallFor(this.session, request, traitsOf(request.name), resolve);
+        this.order.run(task, { keys, reach: 'keys', sequence });
+      });
+      return result instanceof Error ? asResult(result) : result;
+    };
+    Promise.all(transaction.body.map(runCall)).then(
+      (results) => transaction.finishWith(results),
+      (error: Error) => transaction.finish(error),
+    );
+  }
+}

@@ -1,0 +1,41 @@
+import type { Bytes } from '../redis/bytes';
+import type { Relay } from '../redis/transport';
+
+/** The application's own WATCHes. Any EXEC on the same node would end them. */
+export class Watches {
+  private readonly keysByNode = new Map<unknown, Set<Bytes>>();
+
+  constructor(private readonly relay: Relay<unknown>) {}
+
+  get isAny(): boolean {
+    return this.keysByNode.size > 0;
+  }
+
+  add(keys: readonly Bytes[]): void {
+    for (const key of keys) {
+      const node = this.relay.nodeOf(key);
+      const watched = this.keysByNode.get(node) ?? new Set<Bytes>();
+      this.keysByNode.set(node, watched.add(key));
+    }
+  }
+
+  /** For an EXEC whose transaction names `key`, or none. It gives the keys whose WATCH that ends. */
+  endAt(key: Bytes | undefined): Bytes[] {
+    const { keysByNode } = this;
+    if (keysByNode.size === 0) return [];
+    const nodes = key === undefined ? [...keysByNode.keys()] : [this.relay.nodeOf(key)];
+    const ended = nodes.flatMap((node) => [...(keysByNode.get(node) ?? [])]);
+    for (const node of nodes) keysByNode.delete(node);
+    return ended;
+  }
+
+  /** For when the server ends them all. */
+  forget(): void {
+    this.keysByNode.clear();
+  }
+
+  async unwatch(): Promise<void> {
+    this.forget();
+    await this.relay.prepare('UNWATCH', []).send();
+  }
+}

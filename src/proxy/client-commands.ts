@@ -1,0 +1,41 @@
+import type { Keyword } from '../redis/command';
+import { optionAt } from '../redis/command-options';
+import type { Frame } from './request-framer';
+
+// The subcommands of CLIENT that the proxy does not pass on as they are.
+
+/**
+ * To a client that has sent CLIENT CAPA redirect, a Valkey replica answers with its primary's address, which would
+ * lead the client past the proxy. Valkey ignores a capability that it does not know, so it is sent one instead.
+ */
+export function withoutRedirects(name: Keyword, frame: Frame): Frame {
+  const { words } = frame;
+  if (name !== 'CLIENT' || optionAt(words, 1) !== 'CAPA') return frame;
+  const kept = words.map((word, at) => (optionAt(words, at) === 'REDIRECT' ? Buffer.from('none') : word));
+  return { words: kept, bytes: undefined };
+}
+
+type ReplyMode = 'ON' | 'OFF' | 'SKIP';
+
+/** The mode that a command sets, if it is CLIENT REPLY. */
+export function replyModeIn(name: Keyword, { words }: Frame): ReplyMode | undefined {
+  if (name !== 'CLIENT' || words.length !== 3 || optionAt(words, 1) !== 'REPLY') return undefined;
+  const mode = optionAt(words, 2);
+  return mode === 'ON' || mode === 'OFF' || mode === 'SKIP' ? mode : undefined;
+}
+
+/** Follows CLIENT REPLY. The server is not told of it, since the proxy needs a reply to every command. */
+export class Muting {
+  private mode: ReplyMode = 'ON';
+
+  /** Call it for each command in turn, with the mode that it sets. True if the client does not want its reply. */
+  mutes(name: Keyword, newMode: ReplyMode | undefined): boolean {
+    const { mode } = this;
+    if (newMode === undefined) {
+      if (mode === 'SKIP' || name === 'RESET') this.mode = 'ON';
+      return mode !== 'ON';
+    }
+    if (newMode !== 'SKIP' || mode !== 'OFF') this.mode = newMode;
+    return newMode !== 'ON';
+  }
+}

@@ -1,0 +1,22 @@
+import { OF_ONE_NODE, OF_REPLICATION, SUBCOMMANDS_FOR_ANY_NODE } from '../commands/command-lists';
+import { titleOf } from '../redis/command-options';
+import { CommandError } from '../redis/failures';
+import type { CommandWords } from '../redis/transport';
+
+/** The name under which a command concerns only the node that gets it, if it does. */
+function ofOneNode({ name, args }: CommandWords): string | undefined {
+  const title = titleOf(name, args);
+  if (OF_ONE_NODE.has(title)) return title;
+  return OF_ONE_NODE.has(name) && !SUBCOMMANDS_FOR_ANY_NODE.has(title) ? name : undefined;
+}
+
+/** The error for a command that the proxy does not pass on. */
+export function refusalOf(command: CommandWords, isCluster: boolean): Error | undefined {
+  if (OF_REPLICATION.has(command.name)) {
+    return new CommandError('ERR keyshard proxy does not carry replication. Connect to Redis directly.');
+  }
+  const what = isCluster ? ofOneNode(command) : undefined;
+  if (what === undefined) return undefined;
+  const why = 'it concerns one node. Send it to that node directly.';
+  return new CommandError(`ERR keyshard proxy does not offer ${what} in front of a cluster: ${why}`);
+}

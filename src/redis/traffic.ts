@@ -1,0 +1,73 @@
+import type { Writable } from 'node:stream';
+import type { Delivery } from './command';
+
+/** Fewer commands than this are not worth a system call of their own. */
+const SMALLEST_SHARE = 32;
+
+/** Corks a socket for the length of a tick, so that one system call carries the tick's commands, in their order. */
+class Gatherer {
+  private inThisTick = 0;
+  private inLastTick = 0;
+
+  constructor(
+    private readonly socket: Writable,
+    private readonly traffic: Traffic,
+  ) {}
+
+  /** Call it before each write. */
+  gather(): void {
+    const { socket } = this;
+    if (this.inThisTick === 0) {
+      socket.cork();
+      process.nextTick(this.endTick);
+    } else if (this.isHalfway) {
+      socket.uncork();
+      socket.cork();
+    }
+    this.inThisTick++;
+  }
+
+  /** Under sustained load the first half of a tick's commands goes ahead, or client and server would take turns to be idle. */
+  private get isHalfway(): boolean {
+    const { inThisTick, inLastTick } = this;
+    return inLastTick >= SMALLEST_SHARE / 2 && inThisTick === Math.max(SMALLEST_SHARE, inLastTick >> 1);
+  }
+
+  private readonly endTick = (): void => {
+    this.inLastTick = this.inThisTick;
+    this.inThisTick = 0;
+    this.traffic.ticks++;
+    this.socket.uncork();
+  };
+}
+
+/** What keyshard has written through one transport. */
+export class Traffic {
+  /** Rises with each new socket, so a change means that something may have been missed. */
+  socketsSeen = 0;
+  bytesSent = 0;
+  /** Rises whenever a tick's commands leave. */
+  ticks = 0;
+  private readonly gatherers = new WeakMap<Writable, Gatherer>();
+
+  /** A transport calls this just before it writes one of keyshard's own commands. */
+  beforeWrite(socket: Writable, bytes: number, delivery: Delivery | undefined): void {
+    this.gather(socket);
+    this.bytesSent += bytes;
+    if (!delivery) return;
+    delivery.wasResent ||= delivery.socket !== undefined && delivery.socket !== socket;
+    delivery.socket = socket;
+    delivery.sockets?.push(socket);
+  }
+
+  /** Makes the next write share a system call with the others of this tick. */
+  gather(socket: Writable): void {
+    let gatherer = this.gatherers.get(socket);
+    if (!gatherer) {
+      gatherer = new Gatherer(socket, this);
+      this.gatherers.set(socket, gatherer);
+      this.socketsSeen++;
+    }
+    gatherer.gather();
+  }
+}

@@ -1,0 +1,144 @@
+import type { Duplex } from 'node:stream';
+import type { Bytes } from './bytes';
+import type { Arg, Delivery, Keyword, Socket } from './command';
+import type { Words } from './command-options';
+import type { Reply, Shape } from './replies';
+import type { Traffic } from './traffic';
+
+// All that keyshard needs of a Redis client. Each folder of src/adapters/ implements it.
+
+/** A slot stands for the primary that owns it. A command with no key needs the address too: nothing redirects it. */
+export type Target = number | { readonly address: string; readonly slot: number };
+
+/** A way to one server or one cluster. */
+export interface Transport {
+  readonly isCluster: boolean;
+  /** What the client puts before each of the application's keys. keyshard's own commands name keys in full. */
+  readonly prefix: Bytes;
+  /** The application gets integers as strings. */
+  readonly stringNumbers: boolean;
+  /** The selected database, which can change at any time. */
+  readonly database: number;
+  readonly isReady: boolean;
+  readonly hasEnded: boolean;
+  readonly traffic: Traffic;
+
+  /**
+   * Sends one of keyshard's own commands before it returns, behind all that was sent so far, and follows a cluster's
+   * redirects. Strings in the reply are Bytes. An error from Redis has the name 'ReplyError'.
+   */
+  send(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<unknown>;
+  /** The nodes of a cluster that it knows of. A single server has none. */
+  nodeAddresses(): string[];
+  /** The cluster node that a socket leads to. */
+  addressOf(socket: Socket): string | undefined;
+  /** A second connection to the same servers, as the same user. With `usesReplicas`, a cluster's replicas get every command. */
+  duplicate(database: number, usesReplicas: boolean): Transport;
+  onEnd(listener: () => void): void;
+  close(): void;
+
+  /** Shows a tracer one call. Undefined if no tracer is listening. */
+  startSpan?(name: string, key: Bytes): EndSpan | undefined;
+  /** Under Sentinel, tells `listener` the primary's address: at once, and after each reconnect. It must be connected. */
+  followSentinel?(listener: (address: string) => void): void;
+  /** For HotCache. Undefined while no node is known. */
+  openSubscriber?(listener: SubscriberListener): Subscriber | undefined;
+  /** For MONITOR: a connection to the primary at `address`, or else to `replica`, that nothing else reads. */
+  openBare?(address: string, replica?: Endpoint): BareConnection;
+}
+
+export type EndSpan = (error?: unknown) => void;
+
+export interface Endpoint {
+  readonly host: string;
+  readonly port: number;
+}
+
+export interface SubscriberListener {
+  onMessage(channel: Bytes, message: Bytes): void;
+  onClose(): void;
+}
+
+/** A connection for subscriptions. It does not reconnect, and does not keep the process alive once it has answered. */
+export interface Subscriber {
+  subscribe(channel: Bytes): Promise<unknown>;
+  unsubscribe(channel: Bytes): Promise<unknown>;
+  ping(): Promise<unknown>;
+  close(): void;
+}
+
+export interface BareConnection {
+  /** Resolves once it has logged in, and speaks RESP2. */
+  readonly socket: Promise<Duplex>;
+  /** Resolves, to the cause, when it fails or is closed. */
+  readonly loss: Promise<unknown>;
+  close(): void;
+}
+
+/**
+ * A transport that also carries the application's commands, for `withSharding` and the proxy. `Raw` is a reply in the
+ * form that the application gets it.
+ */
+export interface Relay<Raw> extends Transport {
+  readonly replies: RawReplies<Raw>;
+  /** A command of keyshard's own, whose reply may stand in for the application's. */
+  prepare(name: Keyword, args: Arg[], options?: OutgoingOptions): Outgoing<Raw>;
+  /** Sends commands to the node of `key` with nothing in between, and resolves to the reply or error of each. */
+  sendTogether(commands: readonly Outgoing<Raw>[], key: Bytes | undefined): Promise<(Raw | Error)[]>;
+  /** The same for keys whose commands share a socket, and so share a WATCH. */
+  nodeOf(key: Bytes): unknown;
+}
+
+export interface OutgoingOptions {
+  /** By which a cluster routes it when it is sent alone. */
+  readonly key?: Bytes;
+  /** How its name is written. See `spelling.ts`. */
+  readonly spelling?: string;
+}
+
+/** Makes and reads replies in a relay's own form. */
+export interface RawReplies<Raw> {
+  encode(reply: Reply, shape: Shape): Raw;
+  decode(raw: Raw): Reply;
+  /** Whether it is a string that starts so. */
+  startsWith(raw: Raw, start: string): boolean;
+  list(items: (Raw | Error)[] | null): Raw;
+  itemsOf(raw: Raw): (Raw | Error)[] | null;
+}
+
+/** A command that is ready to be sent, any number of times. */
+export interface Outgoing<Raw> {
+  readonly name: Keyword;
+  /** It rejects with Redis's error. */
+  send(): Promise<Raw>;
+}
+
+/** A command as the application gave it. */
+export interface CommandWords {
+  readonly name: Keyword;
+  /** With keys in full. A string is text, and not Bytes. */
+  readonly args: Words;
+}
+
+/** A command of the application's, which waits for its answer. `send` does not answer it. */
+export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
+  /** Sends it and answers it. It gives a promise if later commands must wait for that, as they may for a SELECT. */
+  passThrough(): Promise<void> | undefined;
+  /** Spells its name so that a rehearsal knows that it will still work after a split. See `survivingSpelling`. */
+  markSurviving(): void;
+  /** Only the first answer counts. */
+  answer(reply: Raw | Error): void;
+}
+
+/** Where a relay's commands go, in place of the server. */
+export interface Interceptor<Raw> {
+  /** Whether a command may go straight to the server. If not, `take` must get it at once. */
+  letsPass(command: CommandWords): boolean;
+  /** As `letsPass`, for a pipeline or a transaction, and `takeAll`. */
+  letsAllPass(commands: readonly CommandWords[]): boolean;
+  take(request: Request<Raw>): void;
+  /** For commands that came together. Those of one pipeline depend on each other, whatever their keys. */
+  takeAll(requests: readonly Request<Raw>[], origin: 'one pipeline' | 'separate calls'): void;
+  /** Runs `step` once all the commands so far have been answered. */
+  whenIdle(step: () => void): void;
+}
