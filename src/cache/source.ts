@@ -105,8 +105,9 @@ export class Source {
     if (typeof copyOrLease !== 'string') return { ...copyOrLease, mayKeep: 'yes' };
 
     const lease = copyOrLease;
-    if (lease === token)
+    if (lease === token) {
       return joined(this.underLease, token, () => this.loadAndStore(id, token, fetchOptions));
+    }
     // Readers share one series of polls. Background work polls by itself, since it may be stopped.
     const isPolling = lease === awaited?.lease;
     if (!isPolling && !signal) {

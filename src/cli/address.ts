@@ -22,9 +22,11 @@ export interface Address {
 const ADDRESS = /^(?:redis|valkey)(s?)(\+sentinel)?:\/\/(?:(.*)@)?([^/?@]+)(?:\/([^?@]*))?(?:\?([^@]*))?$/s;
 const SOCKET = /^(?:(?:redis|valkey)\+)?unix:\/\/(?:(.*)@)?(\/[^?@]+)(?:\?([^@]*))?$/s;
 const ENDPOINT = /^(?:\[([\da-f:.]+)\]|([\w.-]+))(?::(\d{1,5}))?$/i;
+const REDIS_PORT = 6379;
+const SENTINEL_PORT = 26_379;
 const SENTINEL_PARAMETERS = ['sentinelUsername', 'sentinelPassword'];
 
-/** No message here repeats the address: it may hold a password. */
+/** The error never repeats the address, which may have a password in it. */
 function malformed(problem: string): Error {
   return invalidArgument(
     `The Redis URL ${problem}. Use redis[s]://host[:port][/db], unix:///path or redis[s]+sentinel://host:port,host:port/name[/db], with any user and password before the host.`,
@@ -40,9 +42,11 @@ function decode(text: string | undefined): string | undefined {
 }
 
 function parseEndpoint(text: string, defaultPort: number): Endpoint {
-  const [, ipv6, host = ipv6, port = defaultPort] = ENDPOINT.exec(text) ?? [];
-  if (!host || Number(port) < 1 || Number(port) > 65_535) throw malformed('has a bad host or port');
-  return { host, port: Number(port) };
+  const [, ipv6, name, portText] = ENDPOINT.exec(text) ?? [];
+  const host = name ?? ipv6;
+  const port = portText === undefined ? defaultPort : Number(portText);
+  if (!host || port < 1 || port > 65_535) throw malformed('has a bad host or port');
+  return { host, port };
 }
 
 /** Not URLSearchParams, which takes a + for a space. */
@@ -62,6 +66,7 @@ function parseLogin(credentials: string | undefined): Pick<Address, 'username' |
   return { username: decode(username), password: decode(password.join(':')) };
 }
 
+/** A URL may name its database in the path, in the query, or alike in both. */
 function parseDatabase(...given: (string | undefined)[]): number | undefined {
   const named = given.filter(Boolean) as string[];
   if (!named.every((text) => /^\d{1,9}$/.test(text))) throw malformed('has a database that is not a number');
@@ -69,17 +74,19 @@ function parseDatabase(...given: (string | undefined)[]): number | undefined {
   return named.length > 0 ? Number(named[0]) : undefined;
 }
 
+function parseSocketAddress([, login, path, query]: RegExpExecArray): Address {
+  return {
+    endpoints: [],
+    path: decode(path),
+    tls: false,
+    ...parseLogin(login),
+    db: parseDatabase(parseQuery(query, ['db']).db),
+  };
+}
+
 export function parseAddress(url: string): Address {
-  const [, login, socket, socketQuery] = SOCKET.exec(url.trim()) ?? [];
-  if (socket) {
-    return {
-      endpoints: [],
-      path: decode(socket),
-      tls: false,
-      ...parseLogin(login),
-      db: parseDatabase(parseQuery(socketQuery, ['db']).db),
-    };
-  }
+  const socket = SOCKET.exec(url.trim());
+  if (socket) return parseSocketAddress(socket);
 
   const [, tls, isSentinel, credentials, hosts, path = '', query] = ADDRESS.exec(url.trim()) ?? [];
   if (!hosts) throw malformed('is not valid');
@@ -93,7 +100,7 @@ export function parseAddress(url: string): Address {
   ]);
   if (!/^[046]$/.test(family ?? '0')) throw malformed('has a family other than 0, 4 or 6');
   return {
-    endpoints: hosts.split(',').map((host) => parseEndpoint(host, name ? 26_379 : 6379)),
+    endpoints: hosts.split(',').map((host) => parseEndpoint(host, name ? SENTINEL_PORT : REDIS_PORT)),
     ...parseLogin(credentials),
     tls: tls === 's',
     db: parseDatabase(segments.join('/'), db),
@@ -102,10 +109,13 @@ export function parseAddress(url: string): Address {
   };
 }
 
+function describeEndpoint({ host, port }: Endpoint): string {
+  const isIpv6 = host.includes(':');
+  return isIpv6 ? `[${host}]:${port}` : `${host}:${port}`;
+}
+
 export function describeAddress({ endpoints, path }: Pick<Address, 'endpoints' | 'path'>): string {
-  return (
-    path ?? endpoints.map(({ host, port }) => `${host.includes(':') ? `[${host}]` : host}:${port}`).join(',')
-  );
+  return path ?? endpoints.map(describeEndpoint).join(',');
 }
 
 /** For text that may repeat the command line, such as a usage error. */
@@ -113,7 +123,10 @@ export function hideCredentials(text: string): string {
   return text.replace(/(:\/\/).*@/g, '$1***@').replace(/(password=)[^&\s']*/gi, '$1***');
 }
 
-/** What a usage error repeats was not understood, so any part of it that could be a secret goes. */
+/**
+ * A usage error repeats an argument that was not understood, which may be a secret. This hides the value of an unknown
+ * option, and whatever looks like `user:password@`.
+ */
 export function hideArguments(usageError: string): string {
   return usageError
     .replace(/(unknown option '(?:--[^=']*=|-[^-']))[^]+'/, "$1***'")

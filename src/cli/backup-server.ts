@@ -16,13 +16,23 @@ export interface BackupOptions {
   signal: AbortSignal;
 }
 
+const HEADER_BYTES = 9;
+const LOG_CHARACTERS_KEPT = 20_000;
+
+async function readHeader(path: string): Promise<string> {
+  const file = await open(path);
+  try {
+    const { buffer } = await file.read(Buffer.alloc(HEADER_BYTES), 0, HEADER_BYTES, 0);
+    return buffer.toString('latin1');
+  } finally {
+    await file.close();
+  }
+}
+
 async function checkHeader(path: string): Promise<void> {
   let header: string;
   try {
-    const file = await open(path);
-    header = (await file.read(Buffer.alloc(9), 0, 9, 0).finally(() => file.close())).buffer.toString(
-      'latin1',
-    );
+    header = await readHeader(path);
   } catch (error) {
     throw invalidArgument(`Cannot read ${path}: ${(error as Error).message}`);
   }
@@ -31,6 +41,7 @@ async function checkHeader(path: string): Promise<void> {
   }
 }
 
+/** Starts the first of `programs` that is installed. */
 async function launch(programs: string[], folder: string): Promise<ChildProcess> {
   // No TCP port, and nothing saved: the copy can be reached only through a socket in a private folder.
   const settings = {
@@ -44,13 +55,11 @@ async function launch(programs: string[], folder: string): Promise<ChildProcess>
   const args = Object.entries(settings).flatMap(([name, value]) => [`--${name}`, String(value)]);
   for (const program of programs) {
     const child = spawn(program, args, { stdio: ['ignore', 'pipe', 'pipe'] });
-    if (
-      await once(child, 'spawn').then(
-        () => true,
-        () => false,
-      )
-    ) {
+    try {
+      await once(child, 'spawn');
       return child;
+    } catch {
+      // The next one may be there.
     }
   }
   throw invalidArgument(
@@ -58,11 +67,12 @@ async function launch(programs: string[], folder: string): Promise<ChildProcess>
   );
 }
 
-function loaded(child: ChildProcess, path: string, signal: AbortSignal): Promise<void> {
+/** Resolves when the server has loaded the file, and rejects with the likely reason if it exits instead. */
+function untilLoaded(child: ChildProcess, path: string, signal: AbortSignal): Promise<void> {
   return new Promise((resolve, reject) => {
     let log = '';
     const onOutput = (chunk: Buffer): void => {
-      log = (log + chunk.toString()).slice(-20_000);
+      log = (log + chunk.toString()).slice(-LOG_CHARACTERS_KEPT);
       if (/ready to accept connections/i.test(log)) resolve();
     };
     child.stdout!.on('data', onOutput);
@@ -107,7 +117,7 @@ export async function withBackup<Result>(
   try {
     await copyFile(path, join(folder, 'copy.rdb'), constants.COPYFILE_FICLONE);
     child = await launch(server ? [server] : ['redis-server', 'valkey-server'], folder);
-    await loaded(child, path, signal);
+    await untilLoaded(child, path, signal);
     await client.select(db);
     return await use(client);
   } finally {

@@ -12,7 +12,7 @@ const CLUSTER_RECONNECTS = 120;
 
 export interface ConnectOptions {
   keyPrefix?: string;
-  /** For a command that only reads. */
+  /** Accept the address of a replica, as a command that only reads can. */
   takesReplica?: boolean;
 }
 
@@ -31,11 +31,12 @@ function nodeOptions(
     connectTimeout: CONNECT_MS,
     commandTimeout: COMMAND_MS,
     disconnectTimeout: 100,
-    // The check needs INFO, which an ACL may block; HELLO below does its job.
+    // The ready check needs INFO, which an ACL may block. `checkServer` sends HELLO instead.
     enableReadyCheck: false,
   };
 }
 
+/** It reconnects only once `isConnected`, so that a wrong address fails at once. */
 function singleServer(address: Address, keyPrefix: string, isConnected: () => boolean): Redis {
   const { sentinel, endpoints, tls } = address;
   const reconnect = (): number | null => (isConnected() ? RECONNECT_MS : null);
@@ -66,7 +67,7 @@ function cluster(address: Address, keyPrefix: string, isConnected: () => boolean
   const client: Cluster = new Cluster([...address.endpoints], {
     keyPrefix,
     lazyConnect: true,
-    // The check asks any node, and a dead one would hide that the others can be reached.
+    // The ready check asks any one node, and a dead one would hide that the others can be reached.
     enableReadyCheck: false,
     redisOptions: nodeOptions(address, () => client.nodes().map(({ options }) => options.host!)),
     clusterRetryStrategy: (attempts) =>
@@ -77,32 +78,54 @@ function cluster(address: Address, keyPrefix: string, isConnected: () => boolean
   return client;
 }
 
-/** ioredis rejects with "Connection is closed", and gives the cause only as an event. */
+/** Connects, or rejects with the real cause. ioredis only says "Connection is closed", and emits the cause as an event. */
 async function open(client: Client): Promise<void> {
-  let cause: unknown;
-  client.on('error', (error: Error & { lastNodeError?: Error }) => (cause ??= error.lastNodeError ?? error));
-  await client.connect().catch((error: unknown) => (cause ??= error));
-  // A failed SELECT is only an event too, and would leave the client in database 0.
-  if (cause !== undefined && (client.status !== 'ready' || (cause as Error).name === 'ReplyError')) {
-    throw cause as Error;
-  }
+  let cause: Error | undefined;
+  client.on('error', (error: Error & { lastNodeError?: Error }) => {
+    cause ??= error.lastNodeError ?? error;
+  });
+  await client.connect().catch((error: Error) => {
+    cause ??= error;
+  });
+  if (!cause) return;
+  // A refused SELECT is only an event too, and leaves the client ready, but in database 0.
+  if (client.status !== 'ready' || cause.name === 'ReplyError') throw cause;
 }
 
+/** The fields of the reply to HELLO. */
 async function greet(client: Redis): Promise<Record<string, unknown>> {
   const reply = (await client.call('HELLO')) as unknown[];
-  return Object.fromEntries(
-    reply.flatMap((item, index) => (index % 2 === 0 ? [[item, reply[index + 1]]] : [])),
-  ) as Record<string, unknown>;
+  const fields: Record<string, unknown> = {};
+  for (let at = 0; at < reply.length; at += 2) fields[String(reply[at])] = reply[at + 1];
+  return fields;
+}
+
+/** Rejects with the reason if keyshard cannot work with this server. */
+async function checkServer(
+  client: Redis,
+  address: Address,
+  { takesReplica }: ConnectOptions,
+): Promise<{ isCluster: boolean }> {
+  const { mode, role, version } = await greet(client);
+  const isCluster = mode === 'cluster';
+  if (parseInt(String(version), 10) < 7) {
+    throw new Error(`keyshard needs Redis 7.0 or later, and this is ${String(version)}`);
+  }
+  if (mode === 'sentinel') throw new Error('it is a Sentinel; use redis+sentinel://host:port/name');
+  if (!isCluster && role !== 'master' && !takesReplica) {
+    throw new Error("it is a replica; give the primary's address");
+  }
+  if (isCluster && address.path) throw new Error('it is a node of a cluster; give its host and port');
+  return { isCluster };
 }
 
 function reasonFor(error: unknown): string {
   const message = messageOf(error) || ((error as NodeJS.ErrnoException).code ?? 'no answer');
   if (/WRONGPASS|invalid password/.test(message)) return 'the user name or password is wrong';
   if (message.startsWith('NOAUTH')) return 'it needs a password; put it in the URL';
-  // This reply repeats the command's arguments.
-  return message.startsWith('ERR unknown command')
-    ? 'keyshard needs Redis 7.0 or later, or Valkey'
-    : message.replace(/\.$/, '');
+  // The server knows no HELLO. Its reply is not shown, since it repeats the command's arguments.
+  if (message.startsWith('ERR unknown command')) return 'keyshard needs Redis 7.0 or later, or Valkey';
+  return message.replace(/\.$/, '');
 }
 
 /** Connects within five seconds, and finds out whether the address is a cluster. */
@@ -114,18 +137,11 @@ export async function connect(
   let client: Client = singleServer(address, keyPrefix, () => isConnected);
   const establish = async (first: Redis): Promise<void> => {
     await open(first);
-    const { mode, role, version } = await greet(first);
-    if (parseInt(String(version), 10) < 7) {
-      throw new Error(`keyshard needs Redis 7.0 or later, and this is ${String(version)}`);
-    }
-    if (mode === 'sentinel') throw new Error('it is a Sentinel; use redis+sentinel://host:port/name');
-    if (mode !== 'cluster' && role !== 'master' && !takesReplica) {
-      throw new Error("it is a replica; give the primary's address");
-    }
-    if (mode !== 'cluster') return;
-    if (address.path) throw new Error('it is a node of a cluster; give its host and port');
+    const { isCluster } = await checkServer(first, address, { takesReplica });
+    if (!isCluster) return;
     first.disconnect();
-    await open((client = cluster(address, keyPrefix, () => isConnected)));
+    client = cluster(address, keyPrefix, () => isConnected);
+    await open(client);
   };
 
   let timer: NodeJS.Timeout | undefined;

@@ -1,12 +1,12 @@
 import { createInterface } from 'node:readline/promises';
-import { type Command, InvalidArgumentError, Option } from 'commander';
+import { type Command, Option } from 'commander';
 import { invalidArgument } from '../arguments';
 import { KeyshardError } from '../errors';
 import type { Observers } from '../move/runner/supervisor';
 import { type Bytes, toBytes, toName } from '../redis/bytes';
 import { unescapeName } from '../redis/quoting';
 import { type Address, parseAddress } from './address';
-import { type Client, connect } from './connect';
+import { type Client, connect, type ConnectOptions } from './connect';
 import { printLines, toJson } from './output';
 import { ProgressDisplay } from './progress';
 
@@ -33,23 +33,25 @@ export class Context<Flags extends object = object> {
     return parseAddress(this.flags.url);
   }
 
-  /** For commands that take their keys from `key`. */
+  /** A client with no keyPrefix, for commands on one key, whose full name `key` gives. */
   async connect(): Promise<Client> {
-    return (this.client ??= await connect(this.address));
+    this.client ??= await connect(this.address);
+    return this.client;
   }
 
-  /** With the application's keyPrefix. */
-  async connectAsApplication(takesReplica = false): Promise<Client> {
-    return (this.client ??= await connect(this.address, { keyPrefix: this.flags.keyPrefix, takesReplica }));
+  /** A client with the application's keyPrefix, for commands that find keys by themselves. */
+  async connectAsApplication({ takesReplica }: Pick<ConnectOptions, 'takesReplica'> = {}): Promise<Client> {
+    this.client ??= await connect(this.address, { keyPrefix: this.flags.keyPrefix, takesReplica });
+    return this.client;
   }
 
-  /** In full, so that a command which is suggested for it needs no prefix. */
+  /** The full name of the key in an argument. Output shows it, so a command that is suggested needs no --key-prefix. */
   key(argument: string): string | Buffer {
     const { escaped, keyPrefix = '' } = this.flags;
     return escaped ? toName((toBytes(keyPrefix) + unescapeName(argument)) as Bytes) : keyPrefix + argument;
   }
 
-  /** From now on the first Ctrl-C stops the work cleanly, and the second ends the process. */
+  /** Once this has been read, the first Ctrl-C fires it to stop the work cleanly, and the second ends the process. */
   get signal(): AbortSignal {
     for (const name of ['SIGINT', 'SIGTERM'] as const) {
       if (!process.listeners(name).includes(this.interrupt)) process.once(name, this.interrupt);
@@ -75,6 +77,7 @@ export class Context<Flags extends object = object> {
     if (!/^y(es)?$/i.test(answer.trim())) throw new KeyshardError('INTERRUPTED', 'Nothing was changed.');
   }
 
+  /** Prints a command's outcome: `value` with --json, or else `lines`. */
   result(value: unknown, lines: readonly string[]): void {
     this.display.stop();
     if (this.flags.json) process.stdout.write(`${toJson(value)}\n`);
@@ -108,41 +111,4 @@ export function defineAction<Flags extends object = object>(
     const context = new Context(command.opts<Flags & CommonFlags>());
     await action(context, ...command.args).finally(() => context.close());
   });
-}
-
-export function parseCount(text: string): number {
-  if (/^\d{1,15}$/.test(text) && Number(text) > 0) return Number(text);
-  throw new InvalidArgumentError('It must be a whole number above 0.');
-}
-
-const UNIT_MS: Partial<Record<string, number>> = {
-  ms: 1,
-  '': 1000,
-  s: 1000,
-  m: 60_000,
-  min: 60_000,
-  h: 3_600_000,
-  d: 86_400_000,
-};
-const LONGEST_TIMER_MS = 2 ** 31 - 1;
-
-export function parseDuration(text: string): number {
-  const [, amount, unit] = /^(\d+(?:\.\d+)?) ?([a-z]*)$/.exec(text) ?? [];
-  const ms = Math.round(Number(amount) * Number(UNIT_MS[unit!]));
-  if (ms <= LONGEST_TIMER_MS) return ms;
-  throw new InvalidArgumentError('It must be a duration of up to 24 days, such as 30s, 10m, 6h or 1d.');
-}
-
-export function repeated(value: string, earlier: string[] = []): string[] {
-  return [...earlier, value];
-}
-
-export function withRehearsal(command: Command): Command {
-  return command
-    .option(
-      '--rehearse <duration>',
-      'watch this long for callers that would break (default: 3s)',
-      parseDuration,
-    )
-    .option('--allow-direct-calls', 'do not rehearse, and go on even if old code calls a key directly');
 }

@@ -27,23 +27,22 @@ function complain(message: string): void {
   printLines(process.stderr, [`keyshard: ${hideCredentials(message)}`]);
 }
 
+function complainOfUsage(text: string): void {
+  const message = hideArguments(text).replace(/^error: /, '');
+  complain(message.trim().replaceAll('\n', ' '));
+}
+
+function packageVersion(): string {
+  const text = readFileSync(require.resolve('keyshard/package.json'), 'utf8');
+  return (JSON.parse(text) as { version: string }).version;
+}
+
 function createProgram(): Command {
-  const { version } = JSON.parse(readFileSync(require.resolve('keyshard/package.json'), 'utf8')) as {
-    version: string;
-  };
   const program = new Command('keyshard')
     .description('Cure Redis big keys and hot keys')
-    .version(version)
+    .version(packageVersion())
     .exitOverride()
-    .configureOutput({
-      outputError: (text) =>
-        complain(
-          hideArguments(text)
-            .replace(/^error: /, '')
-            .trim()
-            .replaceAll('\n', ' '),
-        ),
-    });
+    .configureOutput({ outputError: complainOfUsage });
   for (const add of [
     addScan,
     addHot,
@@ -64,11 +63,17 @@ function createProgram(): Command {
   return program;
 }
 
-function exitCodeFor(error: unknown): number {
-  if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : BAD_USAGE_OR_NO_CONNECTION;
+/** An error that was foreseen gets one line, and any other its stack. */
+function report(error: unknown): void {
+  // Commander has printed its own already.
+  if (error instanceof CommanderError) return;
   const isExpected = error instanceof KeyshardError || isReplyError(error) || isConnectionFailure(error);
   if (isExpected) complain(messageOf(error));
   else console.error(hideCredentials((error as Error).stack ?? messageOf(error)));
+}
+
+function exitCodeFor(error: unknown): number {
+  if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : BAD_USAGE_OR_NO_CONNECTION;
   const isUsageOrConnection =
     hasCode(error, 'INVALID_ARGUMENT', 'BAD_MIGRATION', 'UNAVAILABLE') || isConnectionFailure(error);
   return isUsageOrConnection ? BAD_USAGE_OR_NO_CONNECTION : REFUSED;
@@ -79,4 +84,7 @@ for (const stream of [process.stdout, process.stderr]) stream.on('error', () => 
 
 createProgram()
   .parseAsync()
-  .catch((error: unknown) => (process.exitCode = exitCodeFor(error)));
+  .catch((error: unknown) => {
+    report(error);
+    process.exitCode = exitCodeFor(error);
+  });

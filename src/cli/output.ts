@@ -2,10 +2,12 @@ import stringWidth from 'string-width';
 import { toBytes } from '../redis/bytes';
 import { commandLine, neutralize, printable, safeJson } from '../redis/quoting';
 
+/** A key's name in a form that is safe to print. */
 export function show(key: string | Buffer): string {
   return printable(toBytes(key));
 }
 
+/** A keyshard command for the operator to run, quoted for a shell, in backticks. */
 export function suggest(command: string, key: string | Buffer, flags?: string): string {
   return `\`${commandLine(command, toBytes(key), flags)}\``;
 }
@@ -21,14 +23,11 @@ export function printLines(stream: NodeJS.WriteStream, lines: readonly string[])
 /** A name that is not UTF-8 appears escaped, with its exact bytes beside it as `<field>Base64`. */
 function spellOutBuffers(_: string, value: unknown): unknown {
   if (typeof value !== 'object' || value === null || Array.isArray(value)) return value;
-  const entries = Object.entries(value).flatMap(([field, item]: [string, unknown]) =>
-    Buffer.isBuffer(item)
-      ? [
-          [field, show(item)],
-          [`${field}Base64`, item.toString('base64')],
-        ]
-      : [[field, item]],
-  );
+  const entries: [string, unknown][] = [];
+  for (const [field, item] of Object.entries(value)) {
+    if (Buffer.isBuffer(item)) entries.push([field, show(item)], [`${field}Base64`, item.toString('base64')]);
+    else entries.push([field, item]);
+  }
   return Object.fromEntries(entries);
 }
 
@@ -36,16 +35,23 @@ export function toJson(value: unknown): string {
   return safeJson(JSON.stringify(value, spellOutBuffers, 2));
 }
 
-/** Columns whose cells start with a digit are aligned to the right. */
+/** A number with an optional unit, such as `1,200` or `+3.5 MB`; or a dash or nothing in its place. */
+const FIGURE_OR_BLANK = /^([+-]?\d[\d.,]*( ?[\wµ%/]+)?|-|)$/;
+const STARTS_WITH_NUMBER = /^[+-]?\d/;
+const MOST_CELLS = 0.6;
+
+/** Whether most cells are figures. One more may be text, for the header. */
+function isColumnOfFigures(cells: string[]): boolean {
+  const figures = cells.filter((cell) => FIGURE_OR_BLANK.test(cell)).length;
+  return figures > cells.length * MOST_CELLS - 1 && cells.some((cell) => STARTS_WITH_NUMBER.test(cell));
+}
+
+/** Lines up the cells in columns. A column of figures is aligned to the right, unless it is the first. */
 export function table(rows: readonly (readonly string[])[], indent = ''): string[] {
   const columns = (rows[0] ?? []).map((_, column) => {
     const cells = rows.map((row) => row[column] ?? '');
-    const isNumeric =
-      column > 0 &&
-      cells.filter((cell) => /^([+-]?\d[\d.,]*( ?[\wµ%/]+)?|-|)$/.test(cell)).length >
-        cells.length * 0.6 - 1 &&
-      cells.some((cell) => /^[+-]?\d/.test(cell));
-    return { width: cells.reduce((widest, cell) => Math.max(widest, stringWidth(cell)), 0), isNumeric };
+    const width = cells.reduce((widest, cell) => Math.max(widest, stringWidth(cell)), 0);
+    return { width, isNumeric: column > 0 && isColumnOfFigures(cells) };
   });
   const pad = (cell: string, column: number): string => {
     const gap = ' '.repeat(columns[column]!.width - stringWidth(cell));
@@ -54,8 +60,10 @@ export function table(rows: readonly (readonly string[])[], indent = ''): string
   return rows.map((row) => (indent + row.map(pad).join('  ')).trimEnd());
 }
 
-export function facts(rows: readonly (readonly [string, string] | false | undefined)[]): string[] {
-  const present = rows.filter((row) => row !== false && row !== undefined);
-  const width = Math.max(...present.map(([name]) => name.length));
-  return present.map(([name, value]) => `  ${name.padEnd(width)}  ${value}`);
+export type Fact = readonly [name: string, value: string];
+
+/** An indented list of names and values, with the values lined up. */
+export function facts(rows: readonly Fact[]): string[] {
+  const width = Math.max(...rows.map(([name]) => name.length));
+  return rows.map(([name, value]) => `  ${name.padEnd(width)}  ${value}`);
 }

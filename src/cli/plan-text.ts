@@ -3,12 +3,18 @@ import type { MigrationOutcome } from '../migrations/migrator';
 import type { SplitPlan } from '../move/plan/plan';
 import { collectionType } from '../protocol/collection-types';
 import { formatBytes, formatCount, formatDuration, plural } from '../quantities';
-import { facts, show, table } from './output';
+import { type Fact, facts, show, table } from './output';
 
 export function layoutName(shards: number): string {
   return shards === 1 ? 'a plain key' : plural(shards, 'shard');
 }
 
+/** What follows "The key is". */
+export function inLayout(shards: number): string {
+  return shards === 1 ? layoutName(shards) : `in ${layoutName(shards)}`;
+}
+
+/** Compares `auto` with `compact`, if the count came from one of them and they differ. */
 function describeChoices({ choices, reason, type }: SplitPlan): string[] {
   if (!choices || reason === undefined || choices.auto.shards === choices.compact.shards) return [];
   const length = collectionType(type)!.length.toLowerCase();
@@ -25,53 +31,53 @@ function nobodySeen(ms: number): string {
   return `no caller that would break, in ${formatDuration(ms)}`;
 }
 
+type Forecast = NonNullable<SplitPlan['forecast']>;
+
+function factsOfMove(plan: SplitPlan, forecast: Forecast): Fact[] {
+  const { elements, fullestShard, bytesNow, bytesDuring, bytesAfter } = forecast;
+  const rows: Fact[] = [
+    ['size', `${plural(elements, 'element')}, about ${formatBytes(bytesNow)}`],
+    ['fullest shard', `about ${plural(fullestShard, 'element')}`],
+    ['memory', `about ${formatBytes(bytesDuring)} during the move, ${formatBytes(bytesAfter)} after cleanup`],
+  ];
+  if (plan.reason !== undefined) rows.push(['why', plan.reason]);
+  if (plan.expiring) rows.push(['TTL', 'kept']);
+  if (plan.cache) rows.push(['cache', 'Redis may evict any part of this key']);
+  if (plan.fromShards === 1) rows.push(['old code', 'calls that use the key directly will get WRONGTYPE']);
+  if (plan.rehearsedMs) rows.push(['rehearsal', nobodySeen(plan.rehearsedMs)]);
+  return rows;
+}
+
+function describeSpread({ nodes }: Forecast): string[] {
+  if (nodes.length <= 1) return [];
+  const rows = nodes.map((node) => [node.address, formatCount(node.shards), formatBytes(node.bytes)]);
+  return table([['node', 'shards', 'memory'], ...rows], '  ');
+}
+
 export function describeSplitPlan(plan: SplitPlan): string[] {
   const { key, type, action, fromShards, shards, forecast } = plan;
   const subject = `${type} ${show(key)}`;
   if (action === 'none') {
-    return [`The ${subject} is already ${shards === 1 ? '' : 'in '}${layoutName(shards)}. Nothing to do.`];
+    return [`The ${subject} is already ${inLayout(shards)}. Nothing to do.`];
   }
   if (action === 'create') {
     return [`The ${subject} does not exist. Create it empty, in ${layoutName(shards)}.`];
   }
   if (!forecast) return [`Resume the move of the ${subject}, to ${layoutName(shards)}.`];
 
-  const { elements, fullestShard, bytesNow, bytesDuring, bytesAfter, nodes } = forecast;
-  const spread = nodes.map((node) => [node.address, formatCount(node.shards), formatBytes(node.bytes)]);
   return [
     `Move the ${subject} from ${layoutName(fromShards)} to ${layoutName(shards)}.`,
-    ...facts([
-      ['size', `${plural(elements, 'element')}, about ${formatBytes(bytesNow)}`],
-      ['fullest shard', `about ${plural(fullestShard, 'element')}`],
-      [
-        'memory',
-        `about ${formatBytes(bytesDuring)} during the move, ${formatBytes(bytesAfter)} after cleanup`,
-      ],
-      plan.reason !== undefined && ['why', plan.reason],
-      plan.expiring && ['TTL', 'kept'],
-      plan.cache && ['cache', 'Redis may evict any part of this key'],
-      fromShards === 1 && ['old code', 'calls that use the key directly will get WRONGTYPE'],
-      !!plan.rehearsedMs && ['rehearsal', nobodySeen(plan.rehearsedMs)],
-    ]),
+    ...facts(factsOfMove(plan, forecast)),
     ...describeChoices(plan),
-    ...(nodes.length > 1 ? table([['node', 'shards', 'memory'], ...spread], '  ') : []),
+    ...describeSpread(forecast),
   ];
 }
 
 const MAX_KEYS_SHOWN = 20;
 
-function describeListPlan({
-  key,
-  length,
-  keep,
-  max,
-  cut,
-  head,
-  tail,
-  bytesNow,
-  bytesAfter,
-}: ListPlan): string[] {
-  const end = (name: string, sample: string[]): [string, string] => [
+function describeListPlan(plan: ListPlan): string[] {
+  const { key, length, keep, max, cut, head, tail, bytesNow, bytesAfter } = plan;
+  const end = (name: string, sample: string[]): Fact => [
     `${name} (${name === keep ? 'kept' : 'goes'})`,
     sample.map((element) => `"${element}"`).join(', '),
   ];
@@ -89,67 +95,58 @@ function describeListPlan({
 }
 
 function describeSkipped({ skipped, skippedCount }: MigrationOutcome): string[] {
-  const more =
-    skippedCount > skipped.length
-      ? [`...and ${formatCount(skippedCount - skipped.length)} more left untouched.`]
-      : [];
-  return [...skipped.map(({ key, reason }) => `Left untouched: ${show(key)}: ${reason}.`), ...more];
+  const lines = skipped.map(({ key, reason }) => `Left untouched: ${show(key)}: ${reason}.`);
+  const unlisted = skippedCount - skipped.length;
+  if (unlisted > 0) lines.push(`...and ${formatCount(unlisted)} more left untouched.`);
+  return lines;
 }
 
 function section({ name, kind, summary }: MigrationOutcome, lines: string[]): string[] {
   return [`${name}: ${kind}, ${summary}`, ...lines.map((line) => `  ${line}`)];
 }
 
-export function describeMigrationPlan(outcome: MigrationOutcome): string[] {
-  const {
-    changed,
-    splits,
-    lists,
-    others,
-    bytesByPart,
-    extraBytes,
-    refusal,
-    rehearsal,
-    warnings = [],
-  } = outcome;
-  if (refusal) return section(outcome, [`Would be refused: ${refusal}`, ...warnings]);
-  const keys = [
+function describeKeys({ changed, splits, lists, others }: MigrationOutcome): string[] {
+  const shown = [
     ...splits.map(describeSplitPlan),
     ...lists.map(describeListPlan),
     ...others.map(({ key, summary }) => [`${show(key)}: ${summary}`]),
   ].slice(0, MAX_KEYS_SHOWN);
-  const parts = Object.entries(bytesByPart).map(([part, bytes]): [string, string] => [
+  const lines = shown.flat();
+  const unlisted = changed - shown.length;
+  if (shown.length > 0 && unlisted > 0) {
+    lines.push(`...and ${plural(unlisted, 'more key')}; --json lists more.`);
+  }
+  return lines;
+}
+
+/** The sizes of the parts, for a migration that splits objects. */
+function describeParts({ changed, bytesByPart, extraBytes }: MigrationOutcome): string[] {
+  const parts = Object.entries(bytesByPart).map(([part, bytes]): Fact => [
     part,
     `${formatBytes(bytes / changed)} on average, ${formatBytes(bytes)} in all`,
   ]);
-  return section(outcome, [
-    ...(changed === 0 ? ['No key changes.'] : []),
-    ...keys.flat(),
-    ...(keys.length > 0 && changed > keys.length
-      ? [`...and ${plural(changed - keys.length, 'more key')}; --json lists more.`]
-      : []),
-    ...(parts.length > 0
-      ? [
-          `Convert ${plural(changed, 'key')}, each in place.`,
-          ...facts([
-            ...parts,
-            ['memory', `about ${formatBytes(extraBytes)} more than now, during the migration and after it`],
-          ]),
-        ]
-      : []),
-    ...(rehearsal?.ms ? [`Rehearsal: ${nobodySeen(rehearsal.ms)}.`] : []),
-    ...warnings,
-    ...new Set(splits.flatMap((split) => split.notices)),
-    ...describeSkipped(outcome),
-  ]);
+  if (parts.length === 0) return [];
+  const memory = `about ${formatBytes(extraBytes)} more than now, during the migration and after it`;
+  return [`Convert ${plural(changed, 'key')}, each in place.`, ...facts([...parts, ['memory', memory]])];
+}
+
+export function describeMigrationPlan(outcome: MigrationOutcome): string[] {
+  const { changed, splits, refusal, rehearsal, warnings = [] } = outcome;
+  if (refusal) return section(outcome, [`Would be refused: ${refusal}`, ...warnings]);
+  const lines = [...describeKeys(outcome), ...describeParts(outcome)];
+  if (changed === 0) lines.unshift('No key changes.');
+  if (rehearsal?.ms) lines.push(`Rehearsal: ${nobodySeen(rehearsal.ms)}.`);
+  const notices = new Set(splits.flatMap((split) => split.notices));
+  return section(outcome, [...lines, ...warnings, ...notices, ...describeSkipped(outcome)]);
 }
 
 export function describeMigrationResult(outcome: MigrationOutcome, verb: string): string[] {
+  const { changed, bytesFreed, splits } = outcome;
+  const freed = bytesFreed > 0 ? `, about ${formatBytes(bytesFreed)} freed` : '';
+  const created = splits.filter(({ action }) => action === 'create');
   return section(outcome, [
-    `${verb}: ${plural(outcome.changed, 'key')} changed${outcome.bytesFreed > 0 ? `, about ${formatBytes(outcome.bytesFreed)} freed` : ''}.`,
-    ...outcome.splits.flatMap(({ key, action }) =>
-      action === 'create' ? `${show(key)} did not exist, and was created empty.` : [],
-    ),
+    `${verb}: ${plural(changed, 'key')} changed${freed}.`,
+    ...created.map(({ key }) => `${show(key)} did not exist, and was created empty.`),
     ...describeSkipped(outcome),
   ]);
 }

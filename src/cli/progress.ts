@@ -7,9 +7,8 @@ import { printLines } from './output';
 const LINE_EVERY_MS = 2000;
 
 export function describeProgress({ stage, done, total, rate, timeLeftMs, waitingFor }: Progress): string {
-  const parts = [
-    `${stage} ${formatCount(done)}/${formatCount(total)} (${total > 0 ? Math.floor((done * 100) / total) : 100}%)`,
-  ];
+  const percent = total > 0 ? Math.floor((done * 100) / total) : 100;
+  const parts = [`${stage} ${formatCount(done)}/${formatCount(total)} (${percent}%)`];
   if (rate > 0) parts.push(`${formatCount(rate)}/s`);
   if (timeLeftMs && !waitingFor) parts.push(`${formatDuration(Math.max(timeLeftMs, 1000))} left`);
   if (waitingFor) parts.push(`waiting: ${waitingFor}`);
@@ -22,22 +21,24 @@ export class ProgressDisplay {
   private stage: string | undefined;
   private printedAt = 0;
 
+  /** `subject` names the key, where several are being moved. */
   readonly onProgress = (progress: Progress, subject?: string): void => {
-    const text = `${subject ? `${subject}: ` : ''}${describeProgress(progress)}`;
-    if (process.stderr.isTTY) return this.draw(progress, text);
-    if ((subject || progress.stage === this.stage) && performance.now() - this.printedAt < LINE_EVERY_MS) {
+    const text = subject ? `${subject}: ${describeProgress(progress)}` : describeProgress(progress);
+    if (process.stderr.isTTY) {
+      this.draw(progress, text);
       return;
     }
-    [this.stage, this.printedAt] = [progress.stage, performance.now()];
-    printLines(process.stderr, [text]);
+    // A new stage is printed at once, but not for each of many keys.
+    const isNewStage = !subject && progress.stage !== this.stage;
+    if (!isNewStage && !this.isLineDue) return;
+    this.stage = progress.stage;
+    this.printLine(text);
   };
 
-  /** For work whose size is not known. */
+  /** For work whose size is not known. The first call only starts the clock, so that quick work prints nothing. */
   onStatus(text: string): void {
     this.printedAt ||= performance.now();
-    if (performance.now() - this.printedAt < LINE_EVERY_MS) return;
-    this.printedAt = performance.now();
-    printLines(process.stderr, [text]);
+    if (this.isLineDue) this.printLine(text);
   }
 
   readonly onNotice = (notice: string): void => {
@@ -48,6 +49,15 @@ export class ProgressDisplay {
   stop(): void {
     this.bar?.stop();
     this.bar = undefined;
+  }
+
+  private get isLineDue(): boolean {
+    return performance.now() - this.printedAt >= LINE_EVERY_MS;
+  }
+
+  private printLine(text: string): void {
+    this.printedAt = performance.now();
+    printLines(process.stderr, [text]);
   }
 
   private draw({ done, total }: Progress, text: string): void {

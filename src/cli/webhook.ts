@@ -14,7 +14,26 @@ export function parseWebhook(text: string): URL {
   throw invalidArgument('The webhook must be an http or https address, with no user name or password in it.');
 }
 
-/** `text` is for chat services, and holds no key name: they would read mentions and links in it. */
+/** Resolves to what went wrong, or to undefined if the body was delivered. */
+async function post(url: URL, body: string): Promise<string | undefined> {
+  let response: Response;
+  try {
+    response = await fetch(url, {
+      method: 'POST',
+      body,
+      headers: { 'content-type': 'application/json' },
+      redirect: 'manual',
+      signal: AbortSignal.timeout(TIMEOUT_MS),
+    });
+  } catch (error) {
+    const { cause, name } = error as Error;
+    return (cause as NodeJS.ErrnoException | undefined)?.code ?? name;
+  }
+  await response.body?.cancel();
+  return response.ok ? undefined : `it answered ${response.status}`;
+}
+
+/** The body's `text` is for chat services. It has no key names, in which they would read mentions and links. */
 export async function sendWebhook(
   url: URL,
   { at, bigKeyCount, bigKeys, damagedKeys }: ScanReport,
@@ -28,20 +47,7 @@ export async function sendWebhook(
     bigKeys: bigKeys.slice(0, MAX_KEYS_SENT),
     damagedKeys: damagedKeys.slice(0, MAX_KEYS_SENT),
   });
-  const request = {
-    method: 'POST',
-    body,
-    headers: { 'content-type': 'application/json' },
-    redirect: 'manual',
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  } as const;
-  const problem = await fetch(url, request).then(
-    async (response) => (
-      await response.body?.cancel(),
-      response.ok ? undefined : `it answered ${response.status}`
-    ),
-    (error: Error) => (error.cause as NodeJS.ErrnoException | undefined)?.code ?? error.name,
-  );
+  const problem = await post(url, body);
   if (problem) {
     throw new KeyshardError('UNAVAILABLE', `The webhook at ${url.host} was not delivered: ${problem}.`);
   }

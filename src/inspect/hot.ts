@@ -175,8 +175,9 @@ function noticesOf({ nodes, samples, tracked, counters }: Evidence, { monitorMs 
       'MONITOR was not used, so reads and writes are not told apart. --monitor <seconds> samples it, at a cost to the server.',
     );
   }
-  if (samples.includes(undefined))
+  if (samples.includes(undefined)) {
     notices.push('MONITOR is blocked, so reads and writes are not told apart.');
+  }
   if (tracked.some((run) => run?.isBorrowed)) {
     notices.push(
       'A HOTKEYS run that someone else started was read, and left as it is. Once it is no longer wanted, HOTKEYS STOP and HOTKEYS RESET make way for a new one.',

@@ -11,10 +11,12 @@ export function addAbort(program: Command): void {
     .description('take a moving key back to its old layout, keeping every write')
     .option('--ignore-replicas', 'do not wait for replicas, at the risk of losing old data in a failover');
   defineAction<{ ignoreReplicas?: boolean }>(command, { changesData: true }, async (context, name) => {
-    const [client, key] = [await context.connect(), context.key(name)];
+    const client = await context.connect();
+    const key = context.key(name);
     const { move, shards } = await keyStatus(client, key);
     if (!move) {
-      return context.result({ key, aborted: false, shards }, [`${show(key)} is not moving. Nothing to do.`]);
+      context.result({ key, aborted: false, shards }, [`${show(key)} is not moving. Nothing to do.`]);
+      return;
     }
 
     await context.confirm([`Abort the move of ${show(key)}. Writes made since it began are carried back.`]);

@@ -1,12 +1,12 @@
 import type { Command } from 'commander';
 import { Bench } from '../../bench/bench';
 import { formatBytes, formatCount, plural } from '../../quantities';
-import { defineAction, parseCount } from '../context';
+import { defineAction } from '../context';
 import { checkWritable, saveFile } from '../files';
+import { parseCount, parseShards } from '../flags';
 import { show, suggest } from '../output';
 import { layoutName } from '../plan-text';
 import { benchHtml, benchText } from '../reports/bench-report';
-import { parseShards } from './split';
 
 interface Flags {
   shards?: number[];
@@ -17,6 +17,15 @@ interface Flags {
   prefix?: string;
   allowStalls?: boolean;
   html?: string;
+}
+
+function describePlan({ scratchKey, size, counts, peakBytes }: Bench): string[] {
+  const shardCounts = counts.slice(1).map(formatCount).join(' / ') || 'no';
+  return [
+    `Fill ${show(scratchKey)} with ${plural(size, 'field')}, as a plain key and then in ${shardCounts} shards.`,
+    `That takes up to about ${formatBytes(peakBytes)}, and loads the server as hard as one client can.`,
+    `It is removed afterwards. After a kill -9, remove it with ${suggest('delete', scratchKey, '--purge')}.`,
+  ];
 }
 
 export function addBench(program: Command): void {
@@ -48,11 +57,7 @@ export function addBench(program: Command): void {
       allowStalls,
     };
     const bench = await Bench.prepare(await context.connect(), options);
-    await context.confirm([
-      `Fill ${show(bench.scratchKey)} with ${plural(bench.size, 'field')}, as a plain key and then in ${bench.counts.slice(1).map(formatCount).join(' / ') || 'no'} shards.`,
-      `That takes up to about ${formatBytes(bench.peakBytes)}, and loads the server as hard as one client can.`,
-      `It is removed afterwards. After a kill -9, remove it with ${suggest('delete', bench.scratchKey, '--purge')}.`,
-    ]);
+    await context.confirm(describePlan(bench));
     const report = await bench.run({
       signal: context.signal,
       onTrial: (count) => context.display.onNotice(`Measuring ${layoutName(count)}.`),

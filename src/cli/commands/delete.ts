@@ -1,10 +1,11 @@
 import type { Command } from 'commander';
 import { hasCode } from '../../errors';
-import { keyStatus } from '../../inspect/status';
+import { type KeyStatus, keyStatus } from '../../inspect/status';
 import { deleteKey } from '../../move/delete';
 import { plural } from '../../quantities';
 import type { RedisClient } from '../../redis/client';
-import { defineAction, parseCount } from '../context';
+import { defineAction } from '../context';
+import { parseCount } from '../flags';
 import { show } from '../output';
 
 interface Flags {
@@ -13,29 +14,36 @@ interface Flags {
   rate?: number;
 }
 
+const PURGING = 'Its manifest and fences go too, instead of expiring later.';
+
+function describeDeletion(status: KeyStatus, { purge }: Flags): string[] {
+  const { key, type, shards, size, move, copiesAwaitingCleanup: copies } = status;
+  const details: string[] = [];
+  if (size) details.push(plural(size.elements, 'element'));
+  // Only a collection has a size in elements. The pieces of other structures are not called shards.
+  if (shards > 1) details.push(size ? plural(shards, 'shard') : `in ${plural(shards, 'key')}`);
+  if (move) details.push('on the move');
+  if (copies > 0) details.push(plural(copies, 'old copy', 'old copies'));
+
+  const inBrackets = details.length > 0 ? ` (${details.join(', ')})` : '';
+  const lines = [`Delete the ${type} ${show(key)}${inBrackets}. This cannot be undone.`];
+  const hasShards = (shards > 1 && size !== undefined) || move !== undefined;
+  if (purge && hasShards) lines.push(PURGING);
+  return lines;
+}
+
 /** Undefined if there is no such key. */
 async function planFor(
   client: RedisClient,
   key: string | Buffer,
-  purge: boolean,
+  flags: Flags,
 ): Promise<string[] | undefined> {
-  const purging = 'Its manifest and fences go too, instead of expiring later.';
   try {
-    const { type, shards, size, move, copiesAwaitingCleanup: copies } = await keyStatus(client, key);
-    const details = [
-      size && plural(size.elements, 'element'),
-      shards > 1 && (size ? plural(shards, 'shard') : `in ${plural(shards, 'key')}`),
-      move && 'on the move',
-      copies > 0 && plural(copies, 'old copy', 'old copies'),
-    ].filter(Boolean);
-    return [
-      `Delete the ${type} ${show(key)}${details.length > 0 ? ` (${details.join(', ')})` : ''}. This cannot be undone.`,
-      ...(purge && ((shards > 1 && size) || move) ? [purging] : []),
-    ];
+    return describeDeletion(await keyStatus(client, key), flags);
   } catch (error) {
     if (hasCode(error, 'KEY_NOT_FOUND')) return undefined;
-    if (!purge || !hasCode(error, 'LAYOUT_DAMAGED')) throw error;
-    return [`Delete the damaged key ${show(key)}, with all its shards. This cannot be undone.`, purging];
+    if (!flags.purge || !hasCode(error, 'LAYOUT_DAMAGED')) throw error;
+    return [`Delete the damaged key ${show(key)}, with all its shards. This cannot be undone.`, PURGING];
   }
 }
 
@@ -49,14 +57,15 @@ export function addDelete(program: Command): void {
 
   defineAction<Flags>(command, { changesData: true }, async (context, name) => {
     const { purge = false, batches, rate } = context.flags;
-    const [client, key] = [await context.connect(), context.key(name)];
-    const plan = await planFor(client, key, purge);
+    const client = await context.connect();
+    const key = context.key(name);
+    const plan = await planFor(client, key, context.flags);
     if (!plan) {
-      return context.result({ key, deleted: false }, [`${show(key)} does not exist. Nothing to do.`]);
+      context.result({ key, deleted: false }, [`${show(key)} does not exist. Nothing to do.`]);
+      return;
     }
     await context.confirm(plan);
-    context.result(await deleteKey(client, key, { purge, batches, rate, signal: context.signal }), [
-      `Deleted ${show(key)}.`,
-    ]);
+    const result = await deleteKey(client, key, { purge, batches, rate, signal: context.signal });
+    context.result(result, [`Deleted ${show(key)}.`]);
   });
 }

@@ -1,7 +1,8 @@
 import { type Command, InvalidArgumentError } from 'commander';
 import { findHotKeys, type HotKey, type HotReport } from '../../inspect/hot';
 import { formatBytes, formatCount, formatDuration } from '../../quantities';
-import { defineAction, parseCount } from '../context';
+import { defineAction } from '../context';
+import { parseCount } from '../flags';
 import { orDash, show, table } from '../output';
 
 interface Flags {
@@ -23,58 +24,67 @@ function percent(share: number): string {
   return `${Math.round(share * 100)}%`;
 }
 
-function keyTable(keys: HotKey[]): string[][] {
-  const figures = [
-    ['reads/s', 'readsPerSecond', formatCount],
-    ['writes/s', 'writesPerSecond', formatCount],
-    ['of its node', 'shareOfNode', percent],
-    ['of its CPU', 'shareOfCpu', percent],
-    ['traffic/s', 'bytesPerSecond', formatBytes],
-    ['LFU counter', 'lfuCounter', formatCount],
-    ['HotCache reads/s', 'cacheReadsPerSecond', formatCount],
-  ] as const;
-  const known = figures.filter(([, figure]) => keys.some((key) => key[figure] !== undefined));
-  const noteOf = ({ isOverLimit, partOf }: HotKey): string =>
-    [isOverLimit && 'over the limit', partOf !== undefined && `part of ${show(partOf)}`]
-      .filter(Boolean)
-      .join('; ');
-  return [
-    ['key', 'node', ...known.map(([title]) => title), ''],
-    ...keys.map((key) => [
-      show(key.key),
-      key.node,
-      ...known.map(([, figure, format]) => orDash(key[figure], format)),
-      noteOf(key),
-    ]),
-  ];
+/** The columns of figures. Each source gives only some, and a column with none is left out. */
+const FIGURES = [
+  { title: 'reads/s', field: 'readsPerSecond', format: formatCount },
+  { title: 'writes/s', field: 'writesPerSecond', format: formatCount },
+  { title: 'of its node', field: 'shareOfNode', format: percent },
+  { title: 'of its CPU', field: 'shareOfCpu', format: percent },
+  { title: 'traffic/s', field: 'bytesPerSecond', format: formatBytes },
+  { title: 'LFU counter', field: 'lfuCounter', format: formatCount },
+  { title: 'HotCache reads/s', field: 'cacheReadsPerSecond', format: formatCount },
+] as const;
+
+function noteOf({ isOverLimit, partOf }: HotKey): string {
+  const notes: string[] = [];
+  if (isOverLimit) notes.push('over the limit');
+  if (partOf !== undefined) notes.push(`part of ${show(partOf)}`);
+  return notes.join('; ');
 }
 
-function describe({ sources, windowSeconds, hotKeys, nodes, commands, notices }: HotReport): string[] {
+function keyTable({ hotKeys }: HotReport): string[][] {
+  const figures = FIGURES.filter(({ field }) => hotKeys.some((key) => key[field] !== undefined));
+  const rows = hotKeys.map((key) => [
+    show(key.key),
+    key.node,
+    ...figures.map(({ field, format }) => orDash(key[field], format)),
+    noteOf(key),
+  ]);
+  return [['key', 'node', ...figures.map(({ title }) => title), ''], ...rows];
+}
+
+function nodeTable({ nodes }: HotReport): string[][] {
+  const rows = nodes.map(({ address, opsPerSecond, share }) => [
+    address,
+    formatCount(opsPerSecond),
+    percent(share),
+  ]);
+  return [['node', 'ops/s', 'share'], ...rows];
+}
+
+function commandTable({ commands }: HotReport): string[][] {
+  const busiest = commands.slice(0, COMMANDS_SHOWN);
+  const rows = busiest.map(({ name, perSecond, share, meanMicros }) => [
+    name,
+    formatCount(perSecond),
+    percent(share),
+    formatDuration(meanMicros / 1000),
+  ]);
+  return [['command', 'calls/s', 'share', 'mean server time'], ...rows];
+}
+
+/** Nothing, if the table has only its header. */
+function section(title: string, rows: string[][]): string[] {
+  return rows.length > 1 ? [title, ...table(rows, '  '), ''] : [];
+}
+
+function describe(report: HotReport): string[] {
+  const { sources, windowSeconds, notices } = report;
   const window = formatDuration(windowSeconds * 1000);
-  const mix = commands
-    .slice(0, COMMANDS_SHOWN)
-    .map(({ name, perSecond, share, meanMicros }) => [
-      name,
-      formatCount(perSecond),
-      percent(share),
-      formatDuration(meanMicros / 1000),
-    ]);
-  const sections = {
-    'Hottest keys': keyTable(hotKeys),
-    [`Nodes, over ${window}`]: [
-      ['node', 'ops/s', 'share'],
-      ...nodes.map(({ address, opsPerSecond, share }) => [
-        address,
-        formatCount(opsPerSecond),
-        percent(share),
-      ]),
-    ],
-    [`Commands, over ${window}`]: [['command', 'calls/s', 'share', 'mean server time'], ...mix],
-  };
   return [
-    ...Object.entries(sections).flatMap(([title, rows]) =>
-      rows.length > 1 ? [title, ...table(rows, '  '), ''] : [],
-    ),
+    ...section('Hottest keys', keyTable(report)),
+    ...section(`Nodes, over ${window}`, nodeTable(report)),
+    ...section(`Commands, over ${window}`, commandTable(report)),
     ...notices,
     sources.length > 0
       ? `Sources: ${sources.join(', ')}.`

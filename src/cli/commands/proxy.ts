@@ -11,7 +11,8 @@ import { ProxyServer } from '../../proxy/proxy-server';
 import { Servers } from '../../adapters/sockets/servers';
 import { toBytes } from '../../redis/bytes';
 import { describeAddress } from '../address';
-import { defineAction, parseCount, repeated } from '../context';
+import { defineAction } from '../context';
+import { parseCount, repeated } from '../flags';
 
 interface Flags {
   keys: string[];
@@ -36,9 +37,10 @@ function tlsOptions({ tlsCert, tlsKey, tlsCa }: Flags): TlsOptions | undefined {
     throw invalidArgument('TLS needs both --tls-cert and --tls-key.');
   }
   try {
-    const [cert, key, ca] = [tlsCert, tlsKey, tlsCa].map((file) =>
-      file === undefined ? undefined : readFileSync(file),
-    );
+    const cert = readFileSync(tlsCert);
+    const key = readFileSync(tlsKey);
+    const ca = tlsCa === undefined ? undefined : readFileSync(tlsCa);
+    // These two are made only because they throw on a bad file, which is better now than at the first connection.
     createSecureContext({ cert, key, ca });
     if (ca) new X509Certificate(ca);
     return { cert, key, ca, requestCert: ca !== undefined };
@@ -47,6 +49,10 @@ function tlsOptions({ tlsCert, tlsKey, tlsCa }: Flags): TlsOptions | undefined {
       `The TLS files must be readable, in PEM form, and the key must be the certificate's: ${messageOf(error)}`,
     );
   }
+}
+
+function isLoopback(address: string): boolean {
+  return address.startsWith('127.') || address === '::1';
 }
 
 export function addProxy(program: Command): void {
@@ -69,10 +75,11 @@ export function addProxy(program: Command): void {
 
   defineAction<Flags>(command, {}, async (context) => {
     const { keys, shards, cache, assumeNoEviction, host, port } = context.flags;
-    const [scope, tls] = [
-      new Scope({ keys, shards, cache, assumeNoEviction }, toBytes(context.flags.keyPrefix ?? '')),
-      tlsOptions(context.flags),
-    ];
+    const scope = new Scope(
+      { keys, shards, cache, assumeNoEviction },
+      toBytes(context.flags.keyPrefix ?? ''),
+    );
+    const tls = tlsOptions(context.flags);
     const { address, signal } = context;
     if (address.db) {
       throw invalidArgument('Leave the database out of the URL: each client of the proxy selects its own.');
@@ -88,7 +95,7 @@ export function addProxy(program: Command): void {
       throw invalidArgument(`Cannot listen there: ${messageOf(error)}.`);
     });
     const endpoint = { host: bound.address, port: bound.port };
-    if (!/^(127\.|::1$)/.test(bound.address)) {
+    if (!isLoopback(bound.address)) {
       context.display.onNotice(
         'Redis will see every client as coming from this machine, so its protected mode will not stop them. Give Redis a password.',
       );

@@ -9,6 +9,11 @@ interface Flags {
   acceptDelete?: boolean;
 }
 
+function choiceOf({ acceptDelete, restore }: Flags): 'accept-delete' | 'restore' | undefined {
+  if (acceptDelete) return 'accept-delete';
+  return restore ? 'restore' : undefined;
+}
+
 export function addRepair(program: Command): void {
   const command = program
     .command('repair <key>')
@@ -22,22 +27,21 @@ export function addRepair(program: Command): void {
     );
 
   defineAction<Flags>(command, { changesData: true }, async (context, name) => {
-    const [client, key] = [await context.connect(), context.key(name)];
-    const choice = context.flags.acceptDelete
-      ? 'accept-delete'
-      : context.flags.restore
-        ? 'restore'
-        : undefined;
+    const client = await context.connect();
+    const key = context.key(name);
+    const choice = choiceOf(context.flags);
     const diagnosis = await diagnoseKey(client, key);
     if (diagnosis.missingShards) {
       const loss = `${show(key)} is missing ${plural(diagnosis.missingShards, 'shard')}.`;
-      return context.result(diagnosis, [`${loss} It is a cache, which Redis may evict. Nothing to do.`]);
+      context.result(diagnosis, [`${loss} It is a cache, which Redis may evict. Nothing to do.`]);
+      return;
     }
     if (diagnosis.damage === null) {
-      return context.result(diagnosis, [`${show(key)} is sound. Nothing to do.`]);
+      context.result(diagnosis, [`${show(key)} is sound. Nothing to do.`]);
+      return;
     }
 
-    // Without a choice that it needs, the repair refuses and changes nothing.
+    // If the repair needs a choice and has none, there is nothing to confirm: it refuses, and says what to choose from.
     if (choice || !diagnosis.needsChoice) {
       const action =
         choice === 'accept-delete'
@@ -46,11 +50,10 @@ export function addRepair(program: Command): void {
       await context.confirm([`${show(key)}: ${diagnosis.damage}.`, action]);
     }
     const result = await repairKey(client, key, { ...context.observers, choice });
-    context.result(result, [
-      `Repaired ${show(key)}. See ${suggest('status', key)}.`,
-      ...(result.setAside
-        ? [`What had been written to the key since is now at ${show(result.setAside)}.`]
-        : []),
-    ]);
+    const lines = [`Repaired ${show(key)}. See ${suggest('status', key)}.`];
+    if (result.setAside) {
+      lines.push(`What had been written to the key since is now at ${show(result.setAside)}.`);
+    }
+    context.result(result, lines);
   });
 }

@@ -1,4 +1,4 @@
-import { type Command, InvalidArgumentError, Option } from 'commander';
+import { type Command, Option } from 'commander';
 import { invalidArgument } from '../../arguments';
 import { readReport, withGrowth } from '../../inspect/growth';
 import { scanKeys, type ScanOptions } from '../../inspect/scan';
@@ -7,8 +7,9 @@ import { emitMigrations, type Emitted } from '../../migrations/emit';
 import { formatCount } from '../../quantities';
 import type { RedisClient } from '../../redis/client';
 import { withBackup } from '../backup-server';
-import { type Context, defineAction, parseCount, repeated } from '../context';
+import { type Context, defineAction } from '../context';
 import { checkWritable, saveFile } from '../files';
+import { parseBytes, parseCount, repeated } from '../flags';
 import { printLines, show } from '../output';
 import { scanCsv, scanPrometheus, scanText } from '../reports/scan-formats';
 import { scanHtml } from '../reports/scan-page';
@@ -32,22 +33,10 @@ interface Flags extends Partial<Limits> {
   redisServer?: string;
 }
 
-const UNITS: Partial<Record<string, number>> = {
-  '': 1,
-  b: 1,
-  kb: 1e3,
-  mb: 1e6,
-  gb: 1e9,
-  kib: 2 ** 10,
-  mib: 2 ** 20,
-  gib: 2 ** 30,
-};
-
-function parseBytes(text: string): number {
-  const [, amount, unit] = /^(\d+(?:\.\d+)?) ?([a-z]*)$/.exec(text.toLowerCase()) ?? [];
-  const bytes = Math.round(Number(amount) * Number(UNITS[unit!]));
-  if (Number.isSafeInteger(bytes)) return bytes;
-  throw new InvalidArgumentError('It must be a size, such as 500kB or 10MB.');
+interface Outcome {
+  report: ScanReport;
+  /** Only with --emit-migrations. */
+  migrations?: Emitted[];
 }
 
 /** A backup's server has this machine's settings and no traffic, so those parts would mislead. */
@@ -65,53 +54,77 @@ function asOfBackup(report: ScanReport): ScanReport {
   };
 }
 
-async function inspect(context: Context<Flags>): Promise<{ report: ScanReport; migrations?: Emitted[] }> {
-  const {
-    match,
-    rate,
-    top,
-    samples,
-    maxStringBytes,
-    noticeStringBytes,
-    maxElements,
-    maxBytes,
-    rdb,
-    emitMigrations: folder,
-  } = context.flags;
-  const onProgress = (keys: number): void => context.display.onStatus(`${formatCount(keys)} keys scanned`);
-  const options: ScanOptions = {
-    match,
-    ignore: context.flags.ignore,
-    replicas: context.flags.replicas,
-    allDatabases: (rdb === undefined ? context.address.db : context.flags.db) === undefined,
-    rate,
-    top,
-    samples,
-    maxStringBytes,
-    noticeStringBytes,
-    maxElements,
-    maxBytes,
+function scanOptionsOf(context: Context<Flags>): ScanOptions {
+  const { flags } = context;
+  const namedDatabase = flags.rdb === undefined ? context.address.db : flags.db;
+  return {
+    match: flags.match,
+    ignore: flags.ignore,
+    replicas: flags.replicas,
+    allDatabases: namedDatabase === undefined,
+    rate: flags.rate,
+    top: flags.top,
+    samples: flags.samples,
+    maxStringBytes: flags.maxStringBytes,
+    noticeStringBytes: flags.noticeStringBytes,
+    maxElements: flags.maxElements,
+    maxBytes: flags.maxBytes,
     signal: context.signal,
-    onProgress,
+    onProgress: (keys) => context.display.onStatus(`${formatCount(keys)} keys scanned`),
   };
-  const run = async (client: RedisClient): ReturnType<typeof inspect> => {
+}
+
+/** Scans the server or the backup, and writes any migration files while it can still be read. */
+async function scanAndEmit(context: Context<Flags>): Promise<Outcome> {
+  const { rdb, db = 0, redisServer, keyPrefix, emitMigrations: folder } = context.flags;
+  const options = scanOptionsOf(context);
+  const run = async (client: RedisClient): Promise<Outcome> => {
     const report = await scanKeys(client, options);
     return {
       report: rdb ? asOfBackup(report) : report,
       migrations: folder === undefined ? undefined : await emitMigrations(client, report, folder),
     };
   };
-  if (rdb === undefined) return run(await context.connectAsApplication(true));
-  return withBackup(
-    rdb,
-    {
-      server: context.flags.redisServer,
-      db: context.flags.db ?? 0,
-      keyPrefix: context.flags.keyPrefix,
-      signal: context.signal,
-    },
-    run,
-  );
+  if (rdb === undefined) return run(await context.connectAsApplication({ takesReplica: true }));
+  return withBackup(rdb, { server: redisServer, db, keyPrefix, signal: context.signal }, run);
+}
+
+function describeEmitted({ key, path, note = '' }: Emitted): string {
+  const subject = path ? `Wrote ${path}.` : `${show(key)}:`;
+  return `${subject} ${note}`.trim();
+}
+
+function print(context: Context<Flags>, { report, migrations }: Outcome): void {
+  const { csv, prometheus, top } = context.flags;
+  const emitted = migrations?.map(describeEmitted) ?? [];
+  if (!csv && !prometheus) {
+    context.result({ ...report, migrations }, [...scanText(report, top), ...emitted]);
+    return;
+  }
+  context.display.stop();
+  process.stdout.write(csv ? scanCsv(report) : scanPrometheus(report));
+  // These formats have no place for sentences.
+  const problems = report.damagedKeys.map(({ problem }) => problem);
+  printLines(process.stderr, [...problems, ...report.notices, ...emitted]);
+}
+
+async function runScan(context: Context<Flags>): Promise<void> {
+  const { flags } = context;
+  if (flags.db !== undefined && flags.rdb === undefined) {
+    throw invalidArgument('--db goes with --rdb. For a server, put the database in the URL.');
+  }
+  // What is needed after the scan is checked before it, since it may take long.
+  const webhook = flags.webhook ? parseWebhook(flags.webhook) : undefined;
+  const earlier = flags.since === undefined ? undefined : await readReport(flags.since);
+  await checkWritable(flags.html);
+
+  const { report: scanned, migrations } = await scanAndEmit(context);
+  const report = earlier ? withGrowth(scanned, earlier) : scanned;
+  print(context, { report, migrations });
+  if (flags.html !== undefined) await saveFile(flags.html, scanHtml(report));
+  if (report.bigKeyCount === 0 && report.damagedKeys.length === 0) return;
+  process.exitCode = 1;
+  if (webhook) await sendWebhook(webhook, report);
 }
 
 export function addScan(program: Command): void {
@@ -148,33 +161,5 @@ export function addScan(program: Command): void {
       new Option('--redis-server <path>', 'the server program for --rdb').env('KEYSHARD_REDIS_SERVER'),
     );
 
-  defineAction<Flags>(command, {}, async (context) => {
-    const { flags } = context;
-    if (flags.db !== undefined && flags.rdb === undefined) {
-      throw invalidArgument('--db goes with --rdb. For a server, put the database in the URL.');
-    }
-    const webhook = flags.webhook ? parseWebhook(flags.webhook) : undefined;
-    const earlier = flags.since === undefined ? undefined : await readReport(flags.since);
-    await checkWritable(flags.html);
-
-    const { report: scanned, migrations } = await inspect(context);
-    const report = earlier ? withGrowth(scanned, earlier) : scanned;
-    const written = (migrations ?? []).map(({ key, path, note = '' }) =>
-      `${path ? `Wrote ${path}.` : `${show(key)}:`} ${note}`.trim(),
-    );
-    if (flags.csv || flags.prometheus) {
-      context.display.stop();
-      process.stdout.write(flags.csv ? scanCsv(report) : scanPrometheus(report));
-      printLines(process.stderr, [
-        ...report.damagedKeys.map(({ problem }) => problem),
-        ...report.notices,
-        ...written,
-      ]);
-    } else context.result({ ...report, migrations }, [...scanText(report, flags.top), ...written]);
-
-    if (flags.html !== undefined) await saveFile(flags.html, scanHtml(report));
-    if (report.bigKeyCount === 0 && report.damagedKeys.length === 0) return;
-    process.exitCode = 1;
-    if (webhook) await sendWebhook(webhook, report);
-  });
+  defineAction<Flags>(command, {}, runScan);
 }

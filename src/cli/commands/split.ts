@@ -1,11 +1,10 @@
-import { type Command, InvalidArgumentError } from 'commander';
-import { MAX_SHARDS } from '../../layout/routing';
+import type { Command } from 'commander';
 import { isShardRule, type ShardRule } from '../../move/plan/shard-count';
 import { planSplit, splitKey } from '../../move/split';
-import { formatCount } from '../../quantities';
-import { defineAction, parseCount, withRehearsal } from '../context';
+import { defineAction } from '../context';
+import { addRehearsalFlags, parseCount, parseShards } from '../flags';
 import { show, suggest } from '../output';
-import { describeSplitPlan, layoutName } from '../plan-text';
+import { describeSplitPlan, inLayout } from '../plan-text';
 
 interface Flags {
   shards: number | ShardRule;
@@ -14,11 +13,6 @@ interface Flags {
   allowDirectCalls?: boolean;
   rehearse?: number;
   dryRun?: boolean;
-}
-
-export function parseShards(text: string): number {
-  if (/^\d+$/.test(text) && Number(text) >= 1 && Number(text) <= MAX_SHARDS) return Number(text);
-  throw new InvalidArgumentError(`A shard count is a whole number from 1 to ${formatCount(MAX_SHARDS)}.`);
 }
 
 export function addSplit(program: Command): void {
@@ -33,31 +27,35 @@ export function addSplit(program: Command): void {
     .option('--rate <elements/s>', 'copy and verify no faster than this', parseCount)
     .option('--cache', 'the data may be lost: allow a server that evicts keys, if the second copy fits')
     .option('--dry-run', 'rehearse, print the plan and change nothing');
-  withRehearsal(command);
+  addRehearsalFlags(command);
 
   defineAction<Flags>(command, { changesData: true }, async (context, name) => {
     const { shards, rate, cache, allowDirectCalls, rehearse, dryRun } = context.flags;
-    const [client, key] = [await context.connect(), context.key(name)];
+    const client = await context.connect();
+    const key = context.key(name);
     const plan = await planSplit(client, key, { shards, cache, allowDirectCalls, rehearseMs: rehearse });
-    const planText = describeSplitPlan(plan);
+    const planText = [...describeSplitPlan(plan), ...plan.notices];
     if (dryRun || plan.action === 'none') {
-      return context.result({ ...plan, moved: false }, [...planText, ...plan.notices]);
+      context.result({ ...plan, moved: false }, planText);
+      return;
     }
 
-    await context.confirm([...planText, ...plan.notices]);
+    await context.confirm(planText);
     const { onNotice, ...observers } = context.observers;
     const result = await splitKey(client, key, {
       ...observers,
-      onNotice: (notice) => plan.notices.includes(notice) || onNotice(notice),
+      onNotice: (notice) => {
+        if (!plan.notices.includes(notice)) onNotice(notice);
+      },
       shards: plan.shards,
       rate,
       cache,
       allowDirectCalls,
+      // The plan has rehearsed already.
       rehearseMs: 0,
     });
-    context.result(result, [
-      `Done: ${show(key)} is ${result.shards === 1 ? '' : 'in '}${layoutName(result.shards)}.`,
-      ...(result.copiesAwaitingCleanup > 0 ? [`The old copy stays until ${suggest('cleanup', key)}.`] : []),
-    ]);
+    const lines = [`Done: ${show(key)} is ${inLayout(result.shards)}.`];
+    if (result.copiesAwaitingCleanup > 0) lines.push(`The old copy stays until ${suggest('cleanup', key)}.`);
+    context.result(result, lines);
   });
 }

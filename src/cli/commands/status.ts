@@ -7,11 +7,18 @@ import {
   type UnreadableKey,
 } from '../../inspect/status';
 import { formatBytes, formatCount, plural } from '../../quantities';
-import { defineAction } from '../context';
-import { facts, show, suggest, table } from '../output';
+import { type Context, defineAction } from '../context';
+import { type Fact, facts, show, suggest, table } from '../output';
 import { layoutName } from '../plan-text';
 import { describeProgress } from '../progress';
 
+interface Flags {
+  fromIndex?: true | string;
+}
+
+const LATEST_DATE_MS = 8.64e15;
+
+/** What the keys of each structure are called, in place of shards. */
 const PIECES: Partial<Record<string, string>> = {
   'chunked string': 'chunk',
   'split object': 'part',
@@ -25,57 +32,75 @@ function piecesOf({ type, shards }: KeyStatus): string {
 /** With this many elements a shard, chance leaves none empty. */
 const WELL_FILLED = 50;
 
-/** Its gate is there, so the shard may have been emptied by ordinary calls, such as a scan that deletes as it goes. */
+/**
+ * Whether a shard is empty although the others are well filled. That is only a warning: its key may have been deleted,
+ * but ordinary calls can empty one too, such as a scan that deletes as it goes.
+ */
 function hasOddlyEmptyShard({ size, shards, missingShards }: KeyStatus): boolean {
   if (missingShards) return false;
   return size !== undefined && size.emptiestShard === 0 && size.elements / shards >= WELL_FILLED;
 }
 
-function describeKey(status: KeyStatus): string[] {
-  const { key, type, phase, shards, size, move, deadline, copiesAwaitingCleanup: copies } = status;
+function sizeFacts(status: KeyStatus): Fact[] {
+  const { bytes, size, shards } = status;
+  const rows: Fact[] = [];
+  if (bytes !== undefined) rows.push(['size', formatBytes(bytes)]);
+  if (size) {
+    const balance =
+      shards > 1 ? `, ${formatCount(size.emptiestShard)} to ${formatCount(size.fullestShard)} a shard` : '';
+    rows.push(['size', plural(size.elements, 'element') + balance]);
+  }
+  if (hasOddlyEmptyShard(status)) {
+    rows.push(['warning', 'a shard is empty beside full ones: was its Redis key deleted?']);
+  }
+  return rows;
+}
+
+function moveFacts({ key, phase, shards, move }: KeyStatus): Fact[] {
+  if (!move) return [];
   const wayOn = phase === 'reverting' ? suggest('abort', key) : suggest('split', key, `--shards ${shards}`);
-  const balance =
-    size && shards > 1
-      ? `, ${formatCount(size.emptiestShard)} to ${formatCount(size.fullestShard)} a shard`
-      : '';
   return [
-    `${show(key)} (${type})`,
-    ...facts([
-      ['phase', move?.paused ? `${phase}, paused until ${suggest('resume', key)}` : phase],
-      ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : piecesOf(status)],
-      status.bytes !== undefined && ['size', formatBytes(status.bytes)],
-      size && ['size', plural(size.elements, 'element') + balance],
-      hasOddlyEmptyShard(status) && [
-        'warning',
-        'a shard is empty beside full ones: was its Redis key deleted?',
-      ],
-      move && ['progress', move.progress ? describeProgress(move.progress) : 'none reported'],
-      move && ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],
-      deadline !== null && ['expires', new Date(Math.min(deadline, 8.64e15)).toISOString()],
-      status.cache && ['cache', 'Redis may evict any part of this key'],
-      status.missingShards !== undefined && [
-        'missing',
-        `${formatCount(status.missingShards)} of its ${plural(shards, 'shard')}`,
-      ],
-      copies > 0 && [
-        'cleanup',
-        `${plural(copies, 'old copy', 'old copies')} to free with ${suggest('cleanup', key)}`,
-      ],
-    ]),
+    ['progress', move.progress ? describeProgress(move.progress) : 'none reported'],
+    ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],
   ];
+}
+
+function describeKey(status: KeyStatus): string[] {
+  const { key, type, phase, shards, move, deadline, missingShards, copiesAwaitingCleanup: copies } = status;
+  const rows: Fact[] = [
+    ['phase', move?.paused ? `${phase}, paused until ${suggest('resume', key)}` : phase],
+    ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : piecesOf(status)],
+    ...sizeFacts(status),
+    ...moveFacts(status),
+  ];
+  if (deadline !== null) rows.push(['expires', new Date(Math.min(deadline, LATEST_DATE_MS)).toISOString()]);
+  if (status.cache) rows.push(['cache', 'Redis may evict any part of this key']);
+  if (missingShards !== undefined) {
+    rows.push(['missing', `${formatCount(missingShards)} of its ${plural(shards, 'shard')}`]);
+  }
+  if (copies > 0) {
+    rows.push([
+      'cleanup',
+      `${plural(copies, 'old copy', 'old copies')} to free with ${suggest('cleanup', key)}`,
+    ]);
+  }
+  return [`${show(key)} (${type})`, ...facts(rows)];
+}
+
+function notesOf({ missingShards, move }: KeyStatus): string {
+  const notes: string[] = [];
+  if (missingShards) notes.push(`${plural(missingShards, 'shard')} missing`);
+  if (move?.paused) notes.push('paused');
+  if (move && !move.runner) notes.push('no runner');
+  if (move?.progress) notes.push(describeProgress(move.progress));
+  return notes.join('; ');
 }
 
 function row(status: KeyStatus | UnreadableKey): string[] {
   if (status.phase === 'unreadable') {
     return [show(status.key), '-', status.phase, '-', '-', '-', status.problem];
   }
-  const { key, type, phase, shards, size, move, copiesAwaitingCleanup } = status;
-  const notes = [
-    status.missingShards && `${plural(status.missingShards, 'shard')} missing`,
-    move?.paused && 'paused',
-    move && !move.runner && 'no runner',
-    move?.progress && describeProgress(move.progress),
-  ];
+  const { key, type, phase, shards, size, copiesAwaitingCleanup } = status;
   const elements = size ? formatCount(size.elements) : '-';
   return [
     show(key),
@@ -84,8 +109,35 @@ function row(status: KeyStatus | UnreadableKey): string[] {
     formatCount(shards),
     elements,
     String(copiesAwaitingCleanup),
-    notes.filter(Boolean).join('; '),
+    notesOf(status),
   ];
+}
+
+async function showOne(context: Context, name: string): Promise<void> {
+  const client = await context.connect();
+  const status = await keyStatus(client, context.key(name));
+  context.result(status, describeKey(status));
+}
+
+async function showAll(context: Context<Flags>): Promise<void> {
+  const client = await context.connectAsApplication();
+  const { fromIndex } = context.flags;
+  const start = typeof fromIndex === 'string' ? fromIndex : undefined;
+  const keys = await listKeys(client, { fromIndex: fromIndex !== undefined, start });
+  const awaitingCollection = await countAwaitingCollection(client, start);
+
+  const header = ['key', 'type', 'phase', 'shards', 'elements', 'old copies', ''];
+  const none = fromIndex
+    ? 'The index lists no sharded key. If the application has a keyPrefix, pass it with --key-prefix.'
+    : 'No key has been sharded here.';
+  const lines = keys.length > 0 ? table([header, ...keys.map(row)]) : [none];
+  if (awaitingCollection) {
+    lines.push(
+      `The collector is due to look at ${plural(awaitingCollection, 'key')}. It runs in any client that is in use, and in \`keyshard maintain\`.`,
+    );
+  }
+  context.result({ keys, awaitingCollection }, lines);
+  if (keys.some((key) => key.phase === 'unreadable')) process.exitCode = 1;
 }
 
 export function addStatus(program: Command): void {
@@ -96,27 +148,7 @@ export function addStatus(program: Command): void {
       '--from-index [start]',
       'list the keys in the index, or those that start so, without scanning the keyspace',
     );
-  defineAction<{ fromIndex?: true | string }>(command, {}, async (context, name?: string) => {
-    const client = await (name === undefined ? context.connectAsApplication() : context.connect());
-    if (name !== undefined) {
-      const status = await keyStatus(client, context.key(name));
-      return context.result(status, describeKey(status));
-    }
-    const { fromIndex } = context.flags;
-    const start = typeof fromIndex === 'string' ? fromIndex : undefined;
-    const keys = await listKeys(client, { fromIndex: fromIndex !== undefined, start });
-    const awaitingCollection = await countAwaitingCollection(client, start);
-    const header = ['key', 'type', 'phase', 'shards', 'elements', 'old copies', ''];
-    const none = fromIndex
-      ? 'The index lists no sharded key. If the application has a keyPrefix, pass it with --key-prefix.'
-      : 'No key has been sharded here.';
-    const lines = keys.length > 0 ? table([header, ...keys.map(row)]) : [none];
-    if (awaitingCollection) {
-      lines.push(
-        `The collector is due to look at ${plural(awaitingCollection, 'key')}. It runs in any client that is in use, and in \`keyshard maintain\`.`,
-      );
-    }
-    context.result({ keys, awaitingCollection }, lines);
-    if (keys.some((key) => key.phase === 'unreadable')) process.exitCode = 1;
-  });
+  defineAction<Flags>(command, {}, (context, name?: string) =>
+    name === undefined ? showAll(context) : showOne(context, name),
+  );
 }

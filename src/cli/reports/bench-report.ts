@@ -3,7 +3,7 @@ import { IN_FLIGHT, type Trial } from '../../bench/trial';
 import { formatBytes, formatCount, formatDuration, plural } from '../../quantities';
 import { orDash, table } from '../output';
 import { layoutName } from '../plan-text';
-import { barChart, htmlTable, markup, page } from './html';
+import { barChart, htmlTable, type Markup, markup, page } from './html';
 
 const MEASURES: [name: string, cell: (trial: Trial) => string][] = [
   ['reads a second', ({ reads }) => formatCount(reads.perSecond)],
@@ -34,21 +34,21 @@ function rowsOf({ trials }: BenchReport): string[][] {
 }
 
 function notesOf({ trials, notices }: BenchReport): string[] {
-  return [
+  const notes = [
     `Reads and writes are of random fields, with ${IN_FLIGHT} in flight. Times include the network and this client.`,
-    ...(trials.some((trial) => trial.readShardMs === null)
-      ? [
-          'A key that big is not read or deleted in one command, since that would stall the server. --allow-stalls does it.',
-        ]
-      : []),
-    ...(trials.some((trial) => trial.memoryBytes === null)
-      ? ['MEMORY is blocked, so memory was not measured.']
-      : []),
-    ...(trials.some((trial) => trial.encoding === null)
-      ? ['OBJECT is blocked, so the encoding is unknown.']
-      : []),
-    ...notices,
   ];
+  if (trials.some((trial) => trial.readShardMs === null)) {
+    notes.push(
+      'A key that big is not read or deleted in one command, since that would stall the server. --allow-stalls does it.',
+    );
+  }
+  if (trials.some((trial) => trial.memoryBytes === null)) {
+    notes.push('MEMORY is blocked, so memory was not measured.');
+  }
+  if (trials.some((trial) => trial.encoding === null)) {
+    notes.push('OBJECT is blocked, so the encoding is unknown.');
+  }
+  return [...notes, ...notices];
 }
 
 function verdictOf({ recommendation }: BenchReport): string {
@@ -64,7 +64,7 @@ export function benchHtml(report: BenchReport): string {
     title: string,
     valueOf: (trial: Trial) => number | null,
     format: (value: number) => string,
-  ): ReturnType<typeof barChart> =>
+  ): Markup =>
     barChart(
       title,
       report.trials.map((trial) => ({

@@ -1,10 +1,11 @@
 import { neutralize } from '../../redis/quoting';
 
-/** Markup that is safe as it is. Anything else that goes into `html` is escaped. */
+/** HTML that is safe as it is. Anything else that goes into a `markup` template is escaped. */
 export class Markup {
   constructor(readonly text: string) {}
 }
 
+/** False, null and undefined give nothing, so that a part can be put in as `condition && part`. */
 type Content = Markup | string | number | false | null | undefined | readonly Content[];
 
 function render(content: Content): string {
@@ -49,8 +50,12 @@ export function htmlTable([header, ...rows]: readonly (readonly string[])[]): Ma
     (_, column) => column > 0 && rows.every((row) => /^[-+\d]|^$/.test(row[column]!)),
   );
   const classOf = (column: number): string => (isNumber[column] ? 'number' : '');
-  return markup`<div class="scroll"><table><tr>${header!.map((cell, column) => markup`<th class="${classOf(column)}">${cell}</th>`)}</tr>
-${rows.map((row) => markup`<tr>${row.map((cell, column) => markup`<td class="${classOf(column)}">${cell}</td>`)}</tr>\n`)}</table></div>`;
+  const headings = header!.map((cell, column) => markup`<th class="${classOf(column)}">${cell}</th>`);
+  const body = rows.map((row) => {
+    const cells = row.map((cell, column) => markup`<td class="${classOf(column)}">${cell}</td>`);
+    return markup`<tr>${cells}</tr>\n`;
+  });
+  return markup`<div class="scroll"><table><tr>${headings}</tr>\n${body}</table></div>`;
 }
 
 export interface Bar {
@@ -61,7 +66,12 @@ export interface Bar {
 
 export function barChart(title: string, bars: readonly Bar[], format: (value: number) => string): Markup {
   const longest = Math.max(Number.MIN_VALUE, ...bars.map(({ value }) => value ?? 0));
-  const row = ({ label, value, isMarked }: Bar): Markup =>
-    markup`<span>${label}</span><div>${value !== null && markup`<div class="bar ${isMarked && 'marked'}" style="width:${((value * 100) / longest).toFixed(1)}%"></div>`}</div><span class="number">${value === null ? 'not measured' : format(value)}</span>`;
+  const row = ({ label, value, isMarked }: Bar): Markup => {
+    const percent = (((value ?? 0) * 100) / longest).toFixed(1);
+    const bar =
+      value !== null && markup`<div class="bar ${isMarked && 'marked'}" style="width:${percent}%"></div>`;
+    const figure = value === null ? 'not measured' : format(value);
+    return markup`<span>${label}</span><div>${bar}</div><span class="number">${figure}</span>`;
+  };
   return markup`<section><h3>${title}</h3><div class="bars">${bars.map(row)}</div></section>`;
 }

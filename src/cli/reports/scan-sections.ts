@@ -20,9 +20,11 @@ function layoutOf({ layout, shards, fullestShard, balance }: KeyRow): string {
   if (layout === 'object') return 'split object';
   if (layout === 'chunked') return plural(shards!, 'chunk');
   if (layout === 'plain') return '';
-  return `${plural(shards!, layout === 'family' ? 'numbered key' : 'shard')}, fullest ${formatCount(fullestShard!.elements!)} (${balance!.toFixed(2)}x the mean)`;
+  const pieces = plural(shards!, layout === 'family' ? 'numbered key' : 'shard');
+  return `${pieces}, fullest ${formatCount(fullestShard!.elements!)} (${balance!.toFixed(2)}x the mean)`;
 }
 
+/** A report of database 0 alone does not mention databases. */
 function namesDatabases({ databases }: ScanReport): boolean {
   return databases.some((database) => database !== 0);
 }
@@ -31,141 +33,155 @@ export function inItsDatabase(report: ScanReport, database: number, name: string
   return namesDatabases(report) ? `${name} (db ${database})` : name;
 }
 
-function keyTable(report: ScanReport, keys: KeyRow[], areFindings = false): string[][] {
-  const growthOf = ({ growth }: KeyRow): string =>
-    growth ? orDash(growth.bytes, signed(formatBytes)) : 'new';
-  const columns: [string, (row: KeyRow) => string, boolean?][] = [
-    ['key', nameOf],
-    ['db', ({ database }) => String(database), !namesDatabases(report)],
-    ['type', ({ type }) => type],
-    ['elements', ({ elements }) => orDash(elements, formatCount)],
-    ['size', ({ bytes }) => orDash(bytes, formatBytes)],
-    ['growth', growthOf, !report.growth],
-    ['node', ({ node }) => node ?? 'several', report.nodes.length < 2],
-    [
-      'TTL',
-      ({ ttlMs }) => (ttlMs === null || ttlMs === undefined ? 'none' : formatDuration(ttlMs)),
-      !areFindings,
-    ],
-    ['', layoutOf],
-    ['remedy', ({ remedy }) => remedy?.text ?? '', !areFindings],
+interface Column<Row> {
+  readonly title: string;
+  readonly cell: (row: Row) => string;
+  /** Default true. */
+  readonly isShown?: boolean;
+}
+
+function tableOf<Row>(rows: Row[], columns: Column<Row>[]): string[][] {
+  const shown = columns.filter(({ isShown = true }) => isShown);
+  return [shown.map(({ title }) => title), ...rows.map((row) => shown.map(({ cell }) => cell(row)))];
+}
+
+function growthOf({ growth }: KeyRow): string {
+  return growth ? orDash(growth.bytes, signed(formatBytes)) : 'new';
+}
+
+function ttlOf({ ttlMs }: KeyRow): string {
+  return ttlMs === null || ttlMs === undefined ? 'none' : formatDuration(ttlMs);
+}
+
+function keyTable(report: ScanReport, keys: KeyRow[], { areFindings = false } = {}): string[][] {
+  return tableOf(keys, [
+    { title: 'key', cell: nameOf },
+    { title: 'db', cell: ({ database }) => String(database), isShown: namesDatabases(report) },
+    { title: 'type', cell: ({ type }) => type },
+    { title: 'elements', cell: ({ elements }) => orDash(elements, formatCount) },
+    { title: 'size', cell: ({ bytes }) => orDash(bytes, formatBytes) },
+    { title: 'growth', cell: growthOf, isShown: report.growth !== undefined },
+    { title: 'node', cell: ({ node }) => node ?? 'several', isShown: report.nodes.length > 1 },
+    { title: 'TTL', cell: ttlOf, isShown: areFindings },
+    { title: '', cell: layoutOf },
+    { title: 'remedy', cell: ({ remedy }) => remedy?.text ?? '', isShown: areFindings },
+  ]);
+}
+
+function damageTable(report: ScanReport, most: number): string[][] {
+  return tableOf(report.damagedKeys.slice(0, most), [
+    { title: 'key', cell: ({ database, key }) => inItsDatabase(report, database, show(key)) },
+    { title: 'problem', cell: ({ problem }) => problem },
+  ]);
+}
+
+function cleanupTable(report: ScanReport, most: number): string[][] {
+  const howToFree = ({ database, key, by }: ScanReport['awaitingCleanup'][number]): string => {
+    const command = by === 'cleanup' ? suggest(by, key) : `\`keyshard ${by}\``;
+    return namesDatabases(report) ? `${command}, with /${database} in the URL` : command;
+  };
+  return tableOf(report.awaitingCleanup.slice(0, most), [
+    { title: 'key', cell: ({ database, key }) => inItsDatabase(report, database, show(key)) },
+    { title: 'size', cell: ({ bytes }) => formatBytes(bytes) },
+    { title: 'to free it', cell: howToFree },
+  ]);
+}
+
+function templateTable(report: ScanReport, most: number): string[][] {
+  return tableOf(report.templates.slice(0, most), [
+    { title: 'template', cell: ({ database, template }) => inItsDatabase(report, database, show(template)) },
+    { title: 'keys', cell: ({ keys }) => formatCount(keys) },
+    { title: 'memory', cell: ({ bytes }) => formatBytes(bytes) },
+    {
+      title: 'growth',
+      cell: ({ growthBytes }) => orDash(growthBytes, signed(formatBytes)),
+      isShown: report.growth !== undefined,
+    },
+  ]);
+}
+
+function nodeTable({ nodes, skew }: ScanReport): string[][] {
+  const rows = tableOf(nodes, [
+    { title: 'node', cell: ({ address }) => address },
+    { title: 'keys', cell: ({ keys }) => formatCount(keys) },
+    { title: 'memory', cell: ({ memoryBytes }) => orDash(memoryBytes, formatBytes) },
+    { title: 'ops/s', cell: ({ opsPerSecond }) => orDash(opsPerSecond, formatCount) },
+    { title: 'connections', cell: ({ connections }) => orDash(connections, formatCount) },
+  ]);
+  if (nodes.length > 1) {
+    const times = (ratio: number | null): string => orDash(ratio, (value) => `${value.toFixed(2)}x`);
+    rows.push([
+      'skew (most / mean)',
+      '',
+      times(skew.memoryBytes),
+      times(skew.opsPerSecond),
+      times(skew.connections),
+    ]);
+  }
+  return rows;
+}
+
+function slowTable({ slowKeys }: ScanReport): string[][] {
+  return tableOf(slowKeys, [
+    { title: 'key', cell: ({ key }) => show(key) },
+    { title: 'times', cell: ({ count }) => formatCount(count) },
+    { title: 'worst', cell: ({ worstMs }) => `${worstMs.toFixed(1)} ms` },
+    { title: 'commands', cell: ({ commands }) => commands.join(' ') },
+    { title: '', cell: ({ isBigKey }) => (isBigKey ? 'over a limit' : '') },
+  ]);
+}
+
+function adviceTable({ advice }: ScanReport): string[][] {
+  return tableOf(advice, [
+    { title: 'line for redis.conf', cell: ({ line }) => line },
+    { title: 'otherwise', cell: ({ reason }) => reason },
+  ]);
+}
+
+export function summaryOf(report: ScanReport): string {
+  const { keysScanned, bytesScanned, nodes, bigKeyCount, damagedKeys, databases, growth } = report;
+  const inDatabases = databases.length > 1 ? `, in the databases ${databases.join(', ')}` : '';
+  const sentences = [
+    `Scanned ${plural(keysScanned, 'key')} (${formatBytes(bytesScanned)}) on ${plural(nodes.length, 'node')}${inDatabases}.`,
+    bigKeyCount === 0 ? 'None is over a limit.' : `${formatCount(bigKeyCount)} over a limit.`,
   ];
-  const shown = columns.filter(([, , isHidden]) => !isHidden);
-  return [shown.map(([title]) => title), ...keys.map((key) => shown.map(([, cell]) => cell(key)))];
+  if (damagedKeys.length > 0) sentences.push(`${plural(damagedKeys.length, 'key')} cannot be read.`);
+  if (growth) {
+    const keys = signed(formatCount)(growth.keys);
+    const bytes = signed(formatBytes)(growth.bytes);
+    sentences.push(`Since ${growth.since}: ${keys} keys, ${bytes}.`);
+  }
+  return sentences.join(' ');
 }
 
-export function summaryOf({
-  keysScanned,
-  bytesScanned,
-  nodes,
-  bigKeyCount,
-  damagedKeys,
-  databases,
-  growth,
-}: ScanReport): string {
-  const change = growth
-    ? ` Since ${growth.since}: ${signed(formatCount)(growth.keys)} keys, ${signed(formatBytes)(growth.bytes)}.`
-    : '';
-  const verdict = bigKeyCount === 0 ? 'None is over a limit.' : `${formatCount(bigKeyCount)} over a limit.`;
-  const damage = damagedKeys.length > 0 ? ` ${plural(damagedKeys.length, 'key')} cannot be read.` : '';
-  return `Scanned ${plural(keysScanned, 'key')} (${formatBytes(bytesScanned)}) on ${plural(nodes.length, 'node')}${databases.length > 1 ? `, in the databases ${databases.join(', ')}` : ''}. ${verdict}${damage}${change}`;
+/** What a title adds if its list is cut short. */
+function biggestOf(shown: KeyRow[], total: number): string {
+  return total > shown.length ? `, the biggest ${shown.length} of ${formatCount(total)}` : '';
 }
 
+/** The sections that have something to show. A list that may be very long is cut to `most` rows. */
 export function sectionsOf(report: ScanReport, most: number): Section[] {
-  const { limits, nodes, skew } = report;
-  const first = <Row>(rows: Row[]): Row[] => rows.slice(0, most);
-  const of = (total: number, rows: unknown[]): string =>
-    total > first(rows).length ? `, the biggest ${first(rows).length} of ${formatCount(total)}` : '';
-  const times = (value: number): string => `${value.toFixed(2)}x`;
+  const bigKeys = report.bigKeys.slice(0, most);
+  const noticeKeys = report.noticeKeys.slice(0, most);
+  const noticeSize = formatBytes(report.limits.noticeStringBytes);
   const sections: Section[] = [
     {
-      title: `Over a limit${of(report.bigKeyCount, report.bigKeys)}`,
-      rows: keyTable(report, first(report.bigKeys), true),
+      title: `Over a limit${biggestOf(bigKeys, report.bigKeyCount)}`,
+      rows: keyTable(report, bigKeys, { areFindings: true }),
     },
+    { title: 'Cannot be read', rows: damageTable(report, most) },
     {
-      title: 'Cannot be read',
-      rows: [
-        ['key', 'problem'],
-        ...first(report.damagedKeys).map(({ database, key, problem }) => [
-          inItsDatabase(report, database, show(key)),
-          problem,
-        ]),
-      ],
+      title: `Notice: strings over ${noticeSize}${biggestOf(noticeKeys, report.noticeCount)}`,
+      rows: keyTable(report, noticeKeys),
     },
-    {
-      title: `Notice: strings over ${formatBytes(limits.noticeStringBytes)}${of(report.noticeCount, report.noticeKeys)}`,
-      rows: keyTable(report, first(report.noticeKeys)),
-    },
-    { title: 'Sharded', rows: keyTable(report, first(report.shardedKeys)) },
-    {
-      title: 'Copies awaiting cleanup',
-      rows: [
-        ['key', 'size', 'to free it'],
-        ...first(report.awaitingCleanup).map(({ database, key, bytes, by }) => [
-          inItsDatabase(report, database, show(key)),
-          formatBytes(bytes),
-          `${by === 'cleanup' ? suggest(by, key) : `\`keyshard ${by}\``}${namesDatabases(report) ? `, with /${database} in the URL` : ''}`,
-        ]),
-      ],
-    },
+    { title: 'Sharded', rows: keyTable(report, report.shardedKeys.slice(0, most)) },
+    { title: 'Copies awaiting cleanup', rows: cleanupTable(report, most) },
     { title: 'Biggest by size', rows: keyTable(report, report.topByBytes) },
     { title: 'Biggest by elements', rows: keyTable(report, report.topByElements) },
-    {
-      title: 'By template',
-      rows: [
-        ['template', 'keys', 'memory', ...(report.growth ? ['growth'] : [])],
-        ...first(report.templates).map(({ database, template, keys, bytes, growthBytes }) => [
-          inItsDatabase(report, database, show(template)),
-          formatCount(keys),
-          formatBytes(bytes),
-          ...(report.growth ? [orDash(growthBytes, signed(formatBytes))] : []),
-        ]),
-      ],
-    },
-    {
-      title: 'Nodes',
-      rows: [
-        ['node', 'keys', 'memory', 'ops/s', 'connections'],
-        ...nodes.map((node) => [
-          node.address,
-          formatCount(node.keys),
-          orDash(node.memoryBytes, formatBytes),
-          orDash(node.opsPerSecond, formatCount),
-          orDash(node.connections, formatCount),
-        ]),
-        ...(nodes.length > 1
-          ? [
-              [
-                'skew (most / mean)',
-                '',
-                ...[skew.memoryBytes, skew.opsPerSecond, skew.connections].map((value) =>
-                  orDash(value, times),
-                ),
-              ],
-            ]
-          : []),
-      ],
-    },
-    {
-      title: 'In the slow log',
-      rows: [
-        ['key', 'times', 'worst', 'commands', ''],
-        ...report.slowKeys.map((row) => [
-          show(row.key),
-          formatCount(row.count),
-          `${row.worstMs.toFixed(1)} ms`,
-          row.commands.join(' '),
-          row.isBigKey ? 'over a limit' : '',
-        ]),
-      ],
-    },
-    {
-      title: 'Settings to change',
-      rows: [
-        ['line for redis.conf', 'otherwise'],
-        ...report.advice.map(({ line, reason }) => [line, reason]),
-      ],
-    },
+    { title: 'By template', rows: templateTable(report, most) },
+    { title: 'Nodes', rows: nodeTable(report) },
+    { title: 'In the slow log', rows: slowTable(report) },
+    { title: 'Settings to change', rows: adviceTable(report) },
   ];
   return sections.filter(({ rows }) => rows.length > 1);
 }
