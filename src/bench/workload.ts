@@ -55,7 +55,7 @@ export class Workload {
     return new Workload(wholeNumber('size', size ?? elements, 1, MAX_BENCH_SIZE), sample);
   }
 
-  /** A sampled field with its end replaced by `index`, so that it is unique, about as long, and a number if it was one. */
+  /** A sampled field that ends in `index` instead, so that it is unique, about as long, and a number if it was one. */
   fieldAt(index: number): Bytes {
     const [field] = this.sample[index % this.sample.length]!;
     // At least one character comes first, since a number that began with zeros would be stored as text.

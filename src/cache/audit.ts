@@ -10,7 +10,7 @@ import type { Topology } from './topology';
 export interface ReplicaAudit {
   id: string;
   node: string;
-  /** Null if it holds no value at the moment; the next read fills it. */
+  /** Null if it has no value at the moment; the next read fills it. */
   version: number | null;
   primaryVersion: number | null;
   ttlMs: number | null;

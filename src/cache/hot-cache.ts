@@ -329,7 +329,7 @@ export class HotCache<T = unknown> {
     );
   }
 
-  /** Answers a read that has failed with the last good value, or else the fallback. With neither, the failure stands. */
+  /** Answers a read that has failed with the last good value, or else the fallback. With neither, it rejects. */
   private async degrade(id: string, failure: unknown): Promise<Answer<T>> {
     const lastGood = this.local.lastGood(id);
     if (lastGood) return { value: await this.valueOf(id, lastGood), tier: 'stale', degraded: true };

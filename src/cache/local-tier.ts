@@ -19,7 +19,7 @@ export interface LocalEntry<T> extends LocalValue<T> {
   hits: number;
 }
 
-/** Freezes plain data. False if it holds something, such as a Date or a Buffer, that could still be changed. */
+/** Freezes plain data. False if it contains something, such as a Date or a Buffer, that could still be changed. */
 export function deepFreeze(value: unknown): boolean {
   if (typeof value !== 'object' || value === null) return true;
   const prototype: unknown = Object.getPrototypeOf(value);

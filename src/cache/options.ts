@@ -39,7 +39,10 @@ export interface HotCacheOptions<T> extends Partial<Tuning> {
   load?: (id: string, context: { signal: AbortSignal }) => Loaded<T> | Promise<Loaded<T>>;
   /** For `getMany`, and for `get` if there is no `load`. An id that the Map lacks is "not found". */
   loadMany?: (ids: string[], context: { signal: AbortSignal }) => LoadedMany<T> | Promise<LoadedMany<T>>;
-  /** Gets each Redis error and each change of a breaker. Without it, an error that will not pass is a process warning, once. */
+  /**
+   * Gets each Redis error and each change of a breaker. Without it, an error that will not pass is a process warning,
+   * once.
+   */
   onProblem?: (problem: CacheProblem) => unknown;
   /** Default: JSON, with Dates. */
   codec?: Codec<T>;

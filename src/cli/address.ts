@@ -18,7 +18,7 @@ export interface Address {
   readonly sentinel?: { name: string; username?: string; password?: string };
 }
 
-// Not `new URL`: it cannot take a list of Sentinels, and misreads a password that holds # or / as a host.
+// Not `new URL`: it cannot take a list of Sentinels, and misreads a password with a # or / as a host.
 const ADDRESS = /^(?:redis|valkey)(s?)(\+sentinel)?:\/\/(?:(.*)@)?([^/?@]+)(?:\/([^?@]*))?(?:\?([^@]*))?$/s;
 const SOCKET = /^(?:(?:redis|valkey)\+)?unix:\/\/(?:(.*)@)?(\/[^?@]+)(?:\?([^@]*))?$/s;
 const ENDPOINT = /^(?:\[([\da-f:.]+)\]|([\w.-]+))(?::(\d{1,5}))?$/i;

@@ -78,7 +78,7 @@ function cluster(address: Address, keyPrefix: string, isConnected: () => boolean
   return client;
 }
 
-/** Connects, or rejects with the real cause. ioredis only says "Connection is closed", and emits the cause as an event. */
+/** Connects, or rejects with the real cause. ioredis says "Connection is closed", and emits the cause as an event. */
 async function open(client: Client): Promise<void> {
   let cause: Error | undefined;
   client.on('error', (error: Error & { lastNodeError?: Error }) => {

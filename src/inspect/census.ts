@@ -91,7 +91,7 @@ export class Census {
     if (isOver) group.findings.push(number);
   }
 
-  /** A companion is a key that keyshard keeps beside its `owner`, a key of the user's. Its memory counts as the owner's. */
+  /** A companion is a key that keyshard keeps beside a key of the user's, its `owner`, whose memory it counts as. */
   private addCompanion(key: Located, owner: Bytes, suffix: string): void {
     this.templates.add(owner, 0, key.memory);
     if (this.isIgnored(owner)) return;

@@ -135,7 +135,7 @@ async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
 }
 
 export interface ListOptions {
-  /** Read the index in place of scanning the keyspace. It lacks keys of an earlier release that nobody has used since. */
+  /** Read the index in place of scanning the keyspace. It lacks keys that only an earlier release has used. */
   fromIndex?: boolean;
   /** Only keys whose names start with this. With `fromIndex`, a user who has rights to only those must give it. */
   start?: string;

@@ -15,7 +15,7 @@ export type KeyCount = [name: Bytes, count: number];
 /** A new key's counter starts at 5, and a few accesses take it this far. */
 const LFU_NOISE = 7;
 
-/** KEYS: 1 a cache's reads of the last second.  ARGV: 1 how many ids.  Reply: the most read ids, each with its count. */
+/** KEYS: 1 a cache's reads of the last second.  ARGV: 1 how many ids.  Reply: the most read ids and their counts. */
 const topReads = defineScript(
   'reads',
   `return redis.call('ZRANGE', KEYS[1], 0, ARGV[1] - 1, 'REV', 'WITHSCORES')`,
