@@ -6,7 +6,7 @@ export interface TemplateRow {
   bytes: number;
 }
 
-/** Part of the tree of names, which has a level for each segment between colons. It counts the names that end here. */
+/** Part of the tree of names, which has a level for each segment between colons. It counts names that end in it. */
 interface Branch {
   keys: number;
   bytes: number;
