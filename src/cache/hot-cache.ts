@@ -152,7 +152,7 @@ export class HotCache<T = unknown> {
     const ttlMs = wholeNumber('ttlMs', options.ttlMs ?? this.tuning.ttlMs, 1, 1e12);
     // Encoding starts before the call's turn comes, since the caller may change the value meanwhile.
     const encoded = observed(this.codec.encode(text, value));
-    await inTurn(this.connection, this.keys.entry(text).key, WRITE, async () => {
+    await inTurn(this.connection, this.keys.entry(text).key, 'set', WRITE, async () => {
       const stored = await encoded;
       await this.write(text, stored, this.source.ttlOf(stored, ttlMs));
     });
@@ -161,7 +161,7 @@ export class HotCache<T = unknown> {
   /** Removes a value from every tier of every process. Rejects if Redis was not reached. */
   async invalidate(id: CacheId): Promise<void> {
     const text = this.checkedId(id);
-    await inTurn(this.connection, this.keys.entry(text).key, INVALIDATION, () =>
+    await inTurn(this.connection, this.keys.entry(text).key, 'invalidate', INVALIDATION, () =>
       this.write(text, undefined, 0),
     );
   }

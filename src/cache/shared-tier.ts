@@ -101,7 +101,13 @@ export class SharedTier {
   }
 
   /** A copy of the value; or, if there is none, the token of whoever has the lease to load it. */
-  async read(id: string, request: ReadRequest): Promise<Copy | Bytes> {
+  read(id: string, request: ReadRequest): Promise<Copy | Bytes> {
+    const outcome = this.readAnyCopy(id, request);
+    this.connection.showToTracers('get', this.keys.entry(id).key, outcome);
+    return outcome;
+  }
+
+  private async readAnyCopy(id: string, request: ReadRequest): Promise<Copy | Bytes> {
     const slots = request.skipsReplicas ? [] : this.routes.slotsOf(id);
     const slot = chooseReplica(slots, request.stickTo);
     let slotToFill: number | undefined;

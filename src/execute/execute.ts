@@ -44,7 +44,8 @@ export function submit(
   const named = keyIndexes(command, args).map((at) => args[at]!);
   const keys = named.length > 1 ? [...new Set(named)] : named;
   collectorOf(connection).noteCall(args[0] ?? []);
-  const endSpan = keys[0] === undefined ? undefined : connection.transport.startSpan?.(name, keys[0]);
+  const endSpan =
+    keys[0] === undefined ? undefined : connection.transport.startSpan?.(name.toLowerCase(), keys[0]);
   if (endSpan) [resolve, reject] = endingSpan(endSpan, resolve, reject);
 
   const task = new TableCall(command.effect, resolve, reject);

@@ -48,14 +48,20 @@ class Work<Result> implements Task {
   }
 }
 
-/** Runs `work` once it can no longer overtake an earlier call on `key`. Later calls on the key wait for it likewise. */
+/**
+ * Runs `work` once it can no longer overtake an earlier call on `key`. Later calls on the key wait for it likewise.
+ * `method` is what the application called, and names the call's span.
+ */
 export function inTurn<Result>(
   connection: Connection,
   key: Bytes,
+  method: string,
   manner: Manner,
   work: () => Promise<Result>,
 ): Promise<Result> {
-  return new Promise((resolve, reject) => {
+  const outcome = new Promise<Result>((resolve, reject) => {
     schedulerOf(connection).run(new Work(manner, work, resolve, reject), [key]);
   });
+  connection.showToTracers(method, key, outcome);
+  return outcome;
 }

@@ -79,6 +79,12 @@ export class Connection {
     this.transport.close();
   }
 
+  /** Tracers see none of keyshard's commands. This gives them one span for a call, which ends with its `outcome`. */
+  showToTracers(method: string, key: Bytes, outcome: Promise<unknown>): void {
+    const endSpan = this.transport.startSpan?.(method, key);
+    if (endSpan) outcome.then(() => endSpan(), endSpan);
+  }
+
   /** True for an error that says that keys were in several slots. From then on, `obeysSlots` is true. */
   learnsOfSlots(error: unknown): boolean {
     const isAboutSlots = isReplyError(error) && error.message.includes('CROSSSLOT');

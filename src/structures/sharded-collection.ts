@@ -215,7 +215,7 @@ export abstract class ShardedCollection {
     const pages = new Scan(collectionAt(terms, key, terms.onlyType)).pages();
     for (;;) {
       const page = await explained(key, 'read', () =>
-        inTurn(terms.connection, key, READ, () => pages.next()),
+        inTurn(terms.connection, key, terms.onlyType.scan.toLowerCase(), READ, () => pages.next()),
       );
       if (page.done) return;
       yield page.value;

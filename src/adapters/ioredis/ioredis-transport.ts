@@ -29,7 +29,7 @@ import {
 import { addressOfNode, likelyNode, nodeAt, nodesOf, ownerOf } from './nodes';
 import { IoredisReplies } from './replies';
 import { bareConnectionTo, subscriberOn } from './side-connections';
-import { Tracing } from './tracing';
+import { outsideAnyRequest, Tracing } from './tracing';
 
 /** A second connection is for commands that wait, so it must outlast a short `commandTimeout`. */
 const LEAST_TIMEOUT_MS = 15_000;
@@ -72,7 +72,8 @@ export class IoredisTransport implements Relay<unknown>, Sender {
 
   constructor(
     readonly client: Client,
-    private readonly usesReplicas = false,
+    /** Given for a connection that keyshard has opened for itself. */
+    private readonly side?: { readonly usesReplicas: boolean },
   ) {
     checkInternals(client);
     this.settings = client.options.redisOptions ?? client.options;
@@ -110,7 +111,7 @@ export class IoredisTransport implements Relay<unknown>, Sender {
       delivery,
       isRaw: false,
     });
-    if (this.usesReplicas) command.isReadOnly = true;
+    if (this.side?.usesReplicas) command.isReadOnly = true;
     return this.dispatch(command, typeof target === 'number' ? undefined : target.address);
   }
 
@@ -131,8 +132,8 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     const { promise } = command;
     try {
       const client = address === undefined ? this.client : nodeAt(this.client, address);
-      if (!this.tracing.isOn) client.sendCommand(command, stream);
-      else this.tracing.hide([command], client.isCluster, () => client.sendCommand(command, stream));
+      if (this.side) outsideAnyRequest(() => this.sendUnseen(client, command, stream));
+      else this.sendUnseen(client, command, stream);
     } catch (error) {
       // A node may be out of reach, and a Cluster throws for a command that lacks its key.
       return Promise.reject(error);
@@ -193,7 +194,7 @@ export class IoredisTransport implements Relay<unknown>, Sender {
       : client.duplicate({ ...ofClient, ...ofNodes });
     // Failures reach the caller through its commands.
     copy.on('error', () => undefined);
-    return new IoredisTransport(copy, usesReplicas);
+    return new IoredisTransport(copy, { usesReplicas });
   }
 
   onEnd(listener: () => void): void {
@@ -207,7 +208,7 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   startSpan(name: string, key: Bytes): EndSpan | undefined {
     if (!this.tracing.isOn) return undefined;
     const spec = { spelling: name, args: [], slot: slotOf(key), delivery: undefined, isRaw: true };
-    const command = new this.classes.Own(this, name.toLowerCase(), spec);
+    const command = new this.classes.Own(this, name, spec);
     command.args = [toName(key)];
     command.promise.catch(() => undefined);
     this.tracing.show(command);
@@ -235,6 +236,12 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   openBare(address: string, replica?: Endpoint): BareConnection {
     const ping = (client: Client): Promise<unknown> => new IoredisTransport(client).send(0, 'PING', []);
     return bareConnectionTo(nodeAt(this.client, address), replica, ping);
+  }
+
+  private sendUnseen(client: Client, command: Command, stream: PipelineStream | undefined): void {
+    if (this.tracing.isOn)
+      this.tracing.hide([command], client.isCluster, () => client.sendCommand(command, stream));
+    else client.sendCommand(command, stream);
   }
 
   private ownCommand(name: Keyword, spec: OwnCommandSpec): Command {

@@ -3,6 +3,7 @@ import { toBuffer, toBytes } from '../../redis/bytes';
 import { unlessBlocked } from '../../redis/failures';
 import type { BareConnection, Endpoint, Subscriber, SubscriberListener } from '../../redis/transport';
 import type { Client } from './internals';
+import { outsideAnyRequest } from './tracing';
 
 // Connections to one node, beside the application's, that Redis writes to unasked.
 
@@ -44,9 +45,9 @@ export function subscriberOn(node: Client, listener: SubscriberListener): Subscr
   });
   const letProcessExit = (): unknown => (client.stream as Socket | undefined)?.unref();
   return {
-    subscribe: (channel) => client.subscribe(toBuffer(channel)).then(letProcessExit),
+    subscribe: (channel) => outsideAnyRequest(() => client.subscribe(toBuffer(channel))).then(letProcessExit),
     unsubscribe: (channel) => client.unsubscribe(toBuffer(channel)),
-    ping: () => client.ping().then(letProcessExit),
+    ping: () => outsideAnyRequest(() => client.ping()).then(letProcessExit),
     close: () => client.disconnect(),
   };
 }

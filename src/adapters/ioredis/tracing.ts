@@ -1,3 +1,4 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { channel, tracingChannel } from 'node:diagnostics_channel';
 import { context, createContextKey } from '@opentelemetry/api';
 import type { Client, Command } from './internals';
@@ -10,6 +11,12 @@ const ioredisChannel = tracingChannel('ioredis:command');
 const datadogChannel = channel('apm:ioredis:command:start');
 /** OpenTelemetry's SDK records no span that starts while this is set. */
 const SUPPRESS_TRACING = createContextKey('OpenTelemetry SDK Context Key SUPPRESS_TRACING');
+
+/**
+ * Runs a function outside whatever request is being served. ioredis's handshake on a connection of keyshard's own
+ * would otherwise become part of the trace of the request that happened to open it.
+ */
+export const outsideAnyRequest = AsyncLocalStorage.snapshot();
 
 interface RedisPrototype {
   /** OpenTelemetry marks a method that it has wrapped. */

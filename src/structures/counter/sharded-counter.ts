@@ -51,7 +51,7 @@ export class ShardedCounter {
   async add(amount = 1): Promise<void> {
     wholeNumber('The amount to add', amount, 0);
     const { connection, names } = this;
-    return inTurn(connection, names.key, CHANGE, () => {
+    return inTurn(connection, names.key, 'add', CHANGE, () => {
       const adding = this.run('write', async (known) => {
         const counter = known ?? (await this.load('add'));
         return counter.add(amount);
@@ -67,7 +67,7 @@ export class ShardedCounter {
       const counter = known ?? (await this.load('total'));
       return counter.total();
     };
-    const total = await inTurn(this.connection, this.names.key, READ, () => this.run('read', count));
+    const total = await inTurn(this.connection, this.names.key, 'total', READ, () => this.run('read', count));
     if (!Number.isSafeInteger(total)) throw tooLarge(this.names);
     return total;
   }
@@ -78,7 +78,7 @@ export class ShardedCounter {
     const { connection, names } = this;
     const takeNow = (): Promise<boolean> =>
       this.run('write', (known) => known?.take(amount) ?? this.loadAndTake(amount));
-    return inTurn(connection, names.key, CHANGE, async () => {
+    return inTurn(connection, names.key, 'take', CHANGE, async () => {
       const adds = earlierAdds(connection, names.key);
       const isTaken = await takeNow();
       if (isTaken || !adds) return isTaken;
@@ -104,7 +104,7 @@ export class ShardedCounter {
       if (known instanceof SpreadCounter) known.end();
       if (state.record) await freeEndedCounter(connection, names);
     };
-    return inTurn(connection, names.key, WRITE, () => this.run('write', clearNow));
+    return inTurn(connection, names.key, 'clear', WRITE, () => this.run('write', clearNow));
   }
 
   /**

@@ -97,7 +97,7 @@ export class BoundedList<T = string> {
 
   async lrange(start: number | string, stop: number | string): Promise<T[]> {
     const args = [integer('start', start), integer('stop', stop)];
-    const elements = await this.step<Bytes[]>('read', scripts.range, args);
+    const elements = await this.step<Bytes[]>('lrange', 'read', scripts.range, args);
     return this.codec.decodeAll(elements);
   }
 
@@ -107,13 +107,13 @@ export class BoundedList<T = string> {
   }
 
   async llen(): Promise<number> {
-    return Number(await this.step('read', scripts.size, []));
+    return Number(await this.step('llen', 'read', scripts.size, []));
   }
 
   async lrem(count: number | string, value: Input<T>): Promise<number> {
     const wanted = integer('count', count);
     const encoded = observed(this.codec.encode(value));
-    return inTurn(this.connection, this.key, WRITE, async () => {
+    return inTurn(this.connection, this.key, 'lrem', WRITE, async () => {
       let total = 0;
       for (;;) {
         // As for LREM, the sign says from which end to remove.
@@ -140,7 +140,7 @@ export class BoundedList<T = string> {
 
   /** Removes the list without blocking the server. */
   async clear(): Promise<void> {
-    await this.step('write', scripts.clear, []);
+    await this.step('clear', 'write', scripts.clear, []);
   }
 
   private async push(end: KeptEnd, values: unknown[]): Promise<number> {
@@ -158,7 +158,7 @@ export class BoundedList<T = string> {
       encoded instanceof Promise
         ? encoded.then((ready) => this.pushEncoded(ready))
         : this.pushEncoded(encoded);
-    return Number(await inTurn(this.connection, this.key, manner, push));
+    return Number(await inTurn(this.connection, this.key, end === 'head' ? 'lpush' : 'rpush', manner, push));
   }
 
   private pushEncoded(given: Bytes[]): Promise<number> {
@@ -181,7 +181,8 @@ export class BoundedList<T = string> {
 
   private async pop(command: PopCommand, count: number | string | undefined): Promise<T | T[] | null> {
     const wanted = wholeNumber('count', integer('count', count ?? 1), 0);
-    return inTurn(this.connection, this.key, wanted === 1 ? ONE_STEP : WRITE, async () => {
+    const manner = wanted === 1 ? ONE_STEP : WRITE;
+    return inTurn(this.connection, this.key, command.toLowerCase(), manner, async () => {
       const popped = await this.popInBatches(command, wanted);
       if (!popped) return null;
       try {
@@ -219,8 +220,8 @@ export class BoundedList<T = string> {
   }
 
   /** A whole call that is one script. */
-  private step<Reply>(effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {
-    return inTurn(this.connection, this.key, ONE_STEP, () => this.run<Reply>(effect, script, args));
+  private step<Reply>(method: string, effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {
+    return inTurn(this.connection, this.key, method, ONE_STEP, () => this.run<Reply>(effect, script, args));
   }
 
   /** Runs one of scripts.ts. `args` follow the two that all of them take. */

@@ -116,7 +116,7 @@ export class SplitObject<
 
   /** Null if there is no such object, or if a part is gone and has no defaults. */
   get(id: Id): Promise<T | null> {
-    return this.on(id, 'read', async (object) => {
+    return this.on(id, 'get', 'read', async (object) => {
       const found = await object.readAll();
       return this.decode(object, found, (members) => this.decodeWhole(members));
     });
@@ -146,7 +146,7 @@ export class SplitObject<
   set(id: Id, value: T, options: { ttlMs?: number } = {}): Promise<void> {
     // It is encoded at once, since the caller may change it before this call's turn comes.
     const encoded = observed(this.encodeWhole(value));
-    return this.on(id, 'write', async (object) => {
+    return this.on(id, 'set', 'write', async (object) => {
       onlyKnownOptions('set', options, ['ttlMs']);
       const ttlMs = optionalTtl(options.ttlMs) ?? this.ttlMs;
       const members = await encoding(object, () => encoded);
@@ -162,7 +162,7 @@ export class SplitObject<
     const encoded = observed(
       new Promise<Members>((resolve) => resolve(membersOf(patch, { allowDates: isChecked }))),
     );
-    return this.on(id, 'write', async (object) => {
+    return this.on(id, 'update', 'write', async (object) => {
       const members = await encoding(object, () => encoded);
       if (isChecked) await this.checkPatch(object, members);
       await new ObjectWriter(object, this.rules).update(members);
@@ -174,7 +174,7 @@ export class SplitObject<
    * A decrease that would end below `floor` changes nothing and rejects with BELOW_FLOOR.
    */
   increment(id: Id, field: NumericField<T>, amount = 1, options: { floor?: number } = {}): Promise<number> {
-    return this.on(id, 'increment', (object) => {
+    return this.on(id, 'increment', 'increment', (object) => {
       onlyKnownOptions('increment', options, ['floor']);
       const { floor } = options;
       const isFloorSound = floor === undefined || Number.isFinite(floor);
@@ -187,22 +187,24 @@ export class SplitObject<
 
   /** Gives the object a new TTL. A part with its own TTL keeps that. */
   pexpire(id: Id, ttlMs: number): Promise<boolean> {
-    return this.on(id, 'write', (object) =>
+    return this.on(id, 'pexpire', 'write', (object) =>
       new ObjectWriter(object, this.rules).expire(wholeNumber('ttlMs', ttlMs, 1)),
     );
   }
 
   persist(id: Id): Promise<boolean> {
-    return this.on(id, 'write', (object) => new ObjectWriter(object, this.rules).expire(undefined));
+    return this.on(id, 'persist', 'write', (object) =>
+      new ObjectWriter(object, this.rules).expire(undefined),
+    );
   }
 
   pttl(id: Id): Promise<number> {
-    return this.on(id, 'read', (object) => object.timeLeft());
+    return this.on(id, 'pttl', 'read', (object) => object.timeLeft());
   }
 
   /** Resolves to whether there was an object. */
   delete(id: Id): Promise<boolean> {
-    return this.on(id, 'write', (object) => new ObjectWriter(object, this.rules).delete());
+    return this.on(id, 'delete', 'write', (object) => new ObjectWriter(object, this.rules).delete());
   }
 
   /** @internal For HotObject: the names of the parts, and what its caches need. */
@@ -223,7 +225,7 @@ export class SplitObject<
       const cold = [...members].filter(([field]) => partition.partOf(field) === COLD);
       return parseJson(joinMembers(cold)) as object;
     };
-    return this.on(id, 'read', async (object) => {
+    return this.on(id, 'getPart', 'read', async (object) => {
       // The cold part's fields are not known in advance, so all is read. It does not matter if another part is gone.
       const found = await object.readAll();
       const missingParts = found.missingParts.filter((missing) => missing === COLD);
@@ -235,7 +237,7 @@ export class SplitObject<
   assemble(id: Id, parts: object[]): Promise<T> {
     const whole = Object.fromEntries(parts.flatMap((part) => Object.entries(part)));
     if (this.codec === UNCHECKED_JSON) return Promise.resolve(whole as T);
-    return this.on(id, 'read', async (object) => {
+    return this.on(id, 'get', 'read', async (object) => {
       const members = membersOf(whole);
       try {
         return await this.decodeWhole(members);
@@ -248,6 +250,7 @@ export class SplitObject<
   /** Every call goes through here. It runs `work` on one object, in its turn among this client's calls on that key. */
   private async on<Result>(
     id: Id,
+    method: string,
     effect: Effect,
     work: (object: StoredObject) => Promise<Result>,
   ): Promise<Result> {
@@ -256,7 +259,9 @@ export class SplitObject<
     collectorOf(family.connection).noteCall(key);
     const manner = this.mannerOf(key, effect);
     try {
-      const result = await inTurn(family.connection, key, manner, () => this.runInTurn(key, manner, work));
+      const result = await inTurn(family.connection, key, method, manner, () =>
+        this.runInTurn(key, manner, work),
+      );
       if (!rules.createAs && isOldForm(family.lastForm)) await rules.rollout.reportOldForm(family.lastForm);
       return result;
     } catch (error) {
@@ -313,7 +318,7 @@ export class SplitObject<
   }
 
   private readPart<Part>(id: Id, part: string): Promise<Part | null> {
-    return this.on(id, 'read', async (object) => {
+    return this.on(id, 'getPart', 'read', async (object) => {
       const fields = this.family.partition.fieldsOf(part);
       if (!fields) throw invalidArgument(`This SplitObject has no ${JSON.stringify(part)} fields.`);
       const found = await object.readSome(fields);

@@ -98,7 +98,7 @@ export class ChunkedString<T = string> {
 
   /** Undefined, after one small read, if `version` is still the present one. */
   getIfChanged(version: string | null): Promise<Versioned<T> | undefined> {
-    return this.inTurn(READ, async () => {
+    return this.inTurn('get', READ, async () => {
       let lostId: string | undefined;
       for (let attempt = 1; ; attempt++) {
         const { form, chunks, plainValue } = await this.readState({ withPlainValue: true });
@@ -125,14 +125,14 @@ export class ChunkedString<T = string> {
 
   /** Null if there is no value, or if it is still a plain string. */
   version(): Promise<string | null> {
-    return this.inTurn(READ, async () => {
+    return this.inTurn('version', READ, async () => {
       const { form, chunks } = await this.readState();
       return form === 'chunked' ? chunks!.version : null;
     });
   }
 
   strlen(): Promise<number> {
-    return this.inTurn(READ, async () => (await this.readState()).size);
+    return this.inTurn('strlen', READ, async () => (await this.readState()).size);
   }
 
   /**
@@ -140,7 +140,7 @@ export class ChunkedString<T = string> {
    * On a replica nothing keeps the version, so the stream fails with VERSION_GONE if that is replaced meanwhile.
    */
   getStream(): Promise<Readable | null> {
-    return this.inTurn(READ, async () => {
+    return this.inTurn('getStream', READ, async () => {
       for (;;) {
         const { form, chunks, plainValue } = await this.readState({ withPlainValue: true });
         if (form !== 'chunked') return plainValue === undefined ? null : byteStreamOf([toBuffer(plainValue)]);
@@ -155,7 +155,7 @@ export class ChunkedString<T = string> {
     const ttlMs = this.ttlFrom(options);
     const encoded = observed(this.codec.encodeBuffer(value));
     const earlierUploads = this.uploads.underWay;
-    await this.inTurn(WRITE, async () => {
+    await this.inTurn('set', WRITE, async () => {
       const source = [await encoded];
       await collectorOf(this.connection).withRoom(async () => {
         const state = await this.readState();
@@ -181,12 +181,12 @@ export class ChunkedString<T = string> {
         throw invalidArgument(`setStream takes a stream or another iterable, not ${describe(source)}.`);
       }
       const commit = (staged: Staged): Promise<void> =>
-        this.inTurn(WRITE, async () => {
+        this.inTurn('setStream', WRITE, async () => {
           const isOvertaken = !this.uploads.underWay.includes(upload);
           if (!isOvertaken) await this.commit(staged, ttlMs);
           this.uploads.end(earlierUploads);
         });
-      const state = await this.inTurn(READ, () => this.readState());
+      const state = await this.inTurn('version', READ, () => this.readState());
       await explained(this.stored.key, 'write', () => this.stage(asBytes(source), state, commit));
       return 'OK';
     } finally {
@@ -198,7 +198,7 @@ export class ChunkedString<T = string> {
   /** Resolves to whether there was a value. */
   delete(): Promise<boolean> {
     const earlierUploads = this.uploads.underWay;
-    return this.inTurn(WRITE, async () => {
+    return this.inTurn('delete', WRITE, async () => {
       let state = await this.readState();
       while (!(await this.stored.delete(state))) state = await this.readState();
       this.uploads.end(earlierUploads);
@@ -254,10 +254,10 @@ export class ChunkedString<T = string> {
   }
 
   /** Runs `work` in its turn among this client's calls on the key, and gives its failures a code. */
-  private inTurn<Result>(manner: Manner, work: () => Promise<Result>): Promise<Result> {
+  private inTurn<Result>(method: string, manner: Manner, work: () => Promise<Result>): Promise<Result> {
     const { key } = this.stored;
     collectorOf(this.connection).noteCall(key);
-    return inTurn(this.connection, key, manner, () =>
+    return inTurn(this.connection, key, method, manner, () =>
       explained(key, manner.writes ? 'write' : 'read', () => onceNameIsFree(this.connection, key, work)),
     );
   }
