@@ -35,7 +35,7 @@ async function assertInOrder(deployment: Deployment, client: Redis, keys: string
   const mark = () => marks[marks.push(`mark${marks.length}`) - 1]!;
   const pipeline = client.pipeline();
   for (const key of [...keys, ...keys]) pipeline.hset(key, 'field', mark()).publish('news', mark());
-  pipeline.multi().hset(keys[0]!, 'field', mark()).exec();
+  void (pipeline as any).multi().hset(keys[0], 'field', mark()).exec();
   pipeline.set('outside', mark());
   const applied = await marksApplied(deployment, async () => {
     for (const [error] of (await pipeline.exec())!) assert.ifError(error);
