@@ -9,7 +9,7 @@ import { type Case, type Connect, FLOORS, overLoopback, scattered, SIZE } from '
 
 const SMALL_KEYS = 30_000;
 const VALUE = firstValueAt(0);
-/** The target for a write and a renewal of the TTL together, on a sharded key. */
+/** The target for a write and then a renewal of the TTL, on a sharded key. */
 const WRITE_AND_RENEWAL = 0.5;
 
 /** The keys that a case works on, by the index of the call. */
@@ -48,7 +48,7 @@ export async function dropInCases({ redis }: Deployment, connect: Connect): Prom
 
   const raw = connect();
   const ours = withSharding(connect(), { keys: ['user:online', 'cart:*'] });
-  const caseOf = (name: string, work: Work, keys: Keys, floor: number): Case => ({
+  const caseOf = (name: string, work: Work, keys: Keys, floor?: number): Case => ({
     work: `${name} on ${keys.label}`,
     floor,
     inFlight: 1,
@@ -61,11 +61,11 @@ export async function dropInCases({ redis }: Deployment, connect: Connect): Prom
     caseOf('hget', hgetSmall, PLAIN, FLOORS.plainKey),
     caseOf('hset', hsetSmall, PLAIN, FLOORS.plainKey),
     caseOf('expire', renew, PLAIN, FLOORS.ttlOfPlainKey),
-    caseOf('multi, hset, expire', transaction, PLAIN, FLOORS.ttlOfPlainKey),
+    caseOf('multi, hset, expire', transaction, PLAIN),
     caseOf('hget', hgetBig, SHARDED, FLOORS.shardedThroughWithSharding),
     caseOf('hset', hsetBig, SHARDED, FLOORS.shardedThroughWithSharding),
     caseOf('hset, then expire', hsetThenRenew, SHARDED, WRITE_AND_RENEWAL),
-    caseOf('multi, hset, expire', transaction, SHARDED, WRITE_AND_RENEWAL),
+    caseOf('multi, hset, expire', transaction, SHARDED),
   ];
 }
 

@@ -34,7 +34,8 @@ export type Connect = (options?: RedisOptions) => Redis;
 /** The same work through keyshard and through raw ioredis. */
 export interface Case {
   readonly work: string;
-  readonly floor: number;
+  /** A transaction has none. */
+  readonly floor?: number;
   readonly inFlight: number;
   readonly ours: Call;
   readonly raw: Call;

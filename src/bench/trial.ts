@@ -71,7 +71,7 @@ function* batchesOf(workload: Workload): Generator<Element[]> {
 
 async function fill(collection: Collection, { workload, pacer, checkpoint }: Conditions): Promise<void> {
   for (const elements of batchesOf(workload)) {
-    await pacer.turn(0, checkpoint);
+    await pacer.untilDue(0, checkpoint);
     await addElements(collection, elements);
   }
 }

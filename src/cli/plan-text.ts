@@ -1,4 +1,4 @@
-import type { ListPlan } from '../migrations/migration';
+import type { ListPlan } from '../migrations/effects';
 import type { MigrationOutcome } from '../migrations/migrator';
 import type { SplitPlan } from '../move/plan/plan';
 import { collectionType } from '../protocol/collection-types';

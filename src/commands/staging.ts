@@ -20,8 +20,6 @@ import { normalized } from './replies';
 
 // Translates calls on sharded keys into commands that can go inside a MULTI.
 
-export type { Staged };
-
 /** Joins the replies to a call's batches into one. Each batch lists the indexes that its fields had in the call. */
 function joinReplies(shape: Shape, batches: number[][], replies: Reply[]): Reply {
   if (replies.length === 1 || shape === 'status') return replies[0]!;

@@ -65,7 +65,7 @@ export async function sendAsItself<Raw>(
   // Without the check it is a raw command, which is safe.
   const checking = check(connection, keys).catch(() => []);
   const reply = await request.send();
-  const met = keysMet(connection, keys, await checking);
+  const met = keysMet(connection, keys, await checking, onFence === 'reads');
   if (met.length === 0) return reply;
 
   const outcome = replies.decode(reply);
@@ -86,11 +86,21 @@ export async function sendAsItself<Raw>(
   return emptyKeys === 0 ? reply : replies.encode(Math.max(0, Number(outcome) - emptyKeys), 'integer');
 }
 
-function keysMet(connection: Connection, keys: readonly Bytes[], stored: readonly (Bytes | null)[]): Met[] {
+/** A manifest that cannot be read fails a read. A write has been applied by now, and counts as a raw command. */
+function keysMet(
+  connection: Connection,
+  keys: readonly Bytes[],
+  stored: readonly (Bytes | null)[],
+  isRead: boolean,
+): Met[] {
   const met: Met[] = [];
   stored.forEach((text, at) => {
-    const manifest = liveManifestIn(text, keys[at]!);
-    if (manifest) met.push({ key: new StoredKey(connection, keys[at]!), manifest });
+    try {
+      const manifest = liveManifestIn(text, keys[at]!);
+      if (manifest) met.push({ key: new StoredKey(connection, keys[at]!), manifest });
+    } catch (error) {
+      if (isRead) throw error;
+    }
   });
   return met;
 }

@@ -96,6 +96,8 @@ export class CommandJob<Raw> implements Job {
 
   onPlain(turn: TurnControl): Attempt {
     const { session, request, traits, keys } = this;
+    const { survives } = this;
+    if (survives) request.markSurviving();
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
     if (this.maySendAsItself(turn)) {
       const attempt = this.sendingAtOnce(() => sendAsItself(session, request, traits, keys));
@@ -103,7 +105,7 @@ export class CommandJob<Raw> implements Job {
       return traits.onFence === 'deletes' ? { ...attempt, plan: ALONE } : attempt;
     }
     const guard = guardFor(session, request, traits);
-    const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, this.survives);
+    const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, survives);
     if (guard !== 'look' && guard !== 'watch') return this.sendingAtOnce(send);
     return { plan: ALONE, run: send };
   }
@@ -159,7 +161,6 @@ export class CommandJob<Raw> implements Job {
     return {
       plan: planOnPlain(this.keys, this.keyCount),
       run: (turn) => {
-        if (this.survives) this.request.markSurviving();
         const reply = send();
         turn.sent();
         return reply;

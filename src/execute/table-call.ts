@@ -6,6 +6,7 @@ import { normalized } from '../commands/replies';
 import { KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
 import { isRefusal } from '../protocol/move';
+import type { Bytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import type { Reply, Shape } from '../redis/replies';
@@ -33,6 +34,8 @@ export class TableCall implements Task {
   readonly writes: boolean;
   /** Unset while its arguments are being encoded. */
   call: Call | undefined = undefined;
+  /** Set for a call that is part of a sequence. */
+  keysInDoubt?: readonly Bytes[];
   /** Its key was found or made a moment ago. */
   expectsKey = false;
   private planned: Plan = ALONE;

@@ -62,7 +62,7 @@ export async function scanKeys(client: RedisClient, options: ScanOptions = {}): 
   if (!connection.isCluster) {
     throw invalidArgument("--replicas is for a cluster. For one server, give a replica's own address.");
   }
-  const toReplicas = connection.duplicate(connection.database, true);
+  const toReplicas = connection.duplicate(connection.database, { usesReplicas: true });
   return scanServers(toReplicas, settings).finally(() => toReplicas.close());
 }
 

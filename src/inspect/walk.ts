@@ -40,7 +40,7 @@ async function* pacedNames(
       checkpoint,
     );
     if (page.done) return;
-    await pacer.turn(page.value.length, checkpoint);
+    await pacer.untilDue(page.value.length, checkpoint);
     yield pattern ? page.value.filter((name) => pattern.matches(name)) : page.value;
   }
 }

@@ -22,7 +22,7 @@ export class Fingerprint {
     const fingerprint = new Fingerprint();
     const scan = new Scan(collection);
     for await (const page of scan.pages()) {
-      await pacer.turn(page.length, checkpoint);
+      await pacer.untilDue(page.length, checkpoint);
       await onPage?.(page);
       for (const [field, value] of page) {
         // One score can have two spellings.

@@ -66,5 +66,3 @@ export interface Migration {
   /** @internal */
   cleanup(context: MigrationContext): Promise<Effects>;
 }
-
-export type { ListPlan } from './effects';

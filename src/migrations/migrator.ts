@@ -31,8 +31,6 @@ import { Rehearsals } from './rehearsals';
 import { type Run, RunContext } from './run-context';
 import { type InDatabase, namedKeyOf } from './selection';
 
-export type { MaintainOptions, MigratorOptions } from './options';
-
 export interface MigrationOutcome extends Effects, Details {
   name: string;
   kind: string;

@@ -68,7 +68,7 @@ async function* paced(
   match: Bytes,
 ): AsyncGenerator<Bytes[]> {
   for await (const page of new KeyspaceWalk(connection, { match, onlyOnce: isPlan }).pages()) {
-    await pacer.turn(0, checkpoint);
+    await pacer.untilDue(0, checkpoint);
     yield [...new Set(page)];
   }
 }

@@ -71,7 +71,7 @@ export async function keepListed({ key, manifest, ttl }: Layout): Promise<void> 
 
 /** Runs the collector on the index of the keys that start with `start`, without the client's prefix. */
 export function collectFor({ connection, pacer, checkpoint }: MigrationContext, start: Bytes): Promise<void> {
-  const betweenBatches = (): Promise<void> => pacer.turn(0, checkpoint);
+  const betweenBatches = (): Promise<void> => pacer.untilDue(0, checkpoint);
   return collectDue(connection, (connection.prefix + start) as Bytes, { betweenBatches });
 }
 

@@ -109,10 +109,10 @@ export async function drain(
   if (!remover) return;
   const sizer = new BatchSizer(BATCH_ELEMENTS);
   const removeBatch = (): Promise<number> => remover.remove(pacer.sizeFrom(sizer));
-  await pacer.turn(0, checkpoint);
+  await pacer.untilDue(0, checkpoint);
   while (!remover.isDone()) {
     const removed = await pacer.timed(sizer, removeBatch, (count) => count, checkpoint);
     // A batch's size is known only afterwards, so that is when it counts against the rate.
-    await pacer.turn(removed, checkpoint);
+    await pacer.untilDue(removed, checkpoint);
   }
 }

@@ -200,7 +200,7 @@ export class Split {
     };
     const shards = home ? new Sharded(layout, home, type) : new Plain(key.connection, type, key.name);
     try {
-      await refuseFieldTtls(key, shards, () => pacer.turn(0, checkpoint));
+      await refuseFieldTtls(key, shards, () => pacer.untilDue(0, checkpoint));
     } catch (error) {
       // The layout has changed meanwhile, which publishing will find out too.
       if (!isRefusal(error)) throw error;

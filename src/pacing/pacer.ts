@@ -92,7 +92,7 @@ export class Pacer {
   }
 
   /** Waits until a batch may go. `elements` is what it counts against the rate. A batch that adds no data does not wait for memory. */
-  async turn(elements: number, checkpoint: Checkpoint, { addsData = true } = {}): Promise<void> {
+  async untilDue(elements: number, checkpoint: Checkpoint, { addsData = true } = {}): Promise<void> {
     await this.untilHealthy(checkpoint, { addsData });
     const now = performance.now();
     // Time lost to a pause or a slow batch is not made up in a burst.

@@ -97,7 +97,7 @@ export class Connection {
   }
 
   /** A second connection to the same servers, for commands that would keep this one waiting. The caller closes it. */
-  duplicate(database = this.database, usesReplicas = this.usesReplicas): Connection {
+  duplicate(database = this.database, { usesReplicas = this.usesReplicas } = {}): Connection {
     const copy = Connection.over(this.transport.duplicate(database, usesReplicas));
     copy.usesReplicas = usesReplicas;
     return copy;

@@ -65,6 +65,20 @@ suite('the scheduler', (test) => {
     );
   });
 
+  test('calls on the same several keys overlap, after they have waited too', () => {
+    const scheduler = new Scheduler();
+    const keys = ['a', 'b'] as any;
+    const started: TurnControl[] = [];
+    const start = (turn: TurnControl) => void started.push(turn);
+    scheduler.run({ writes: true, plan: () => ALONE, start }, keys);
+    scheduler.together(() => {
+      for (let call = 0; call < 5; call++)
+        scheduler.run({ writes: true, plan: () => ON_A_PLAIN_KEY, start }, keys);
+    });
+    started.pop()!.end();
+    assert.equal(started.length, 5);
+  });
+
   for (const direction of ['first to last', 'last to first']) {
     test(`a call on many keys is looked at a few times, as they come free from ${direction}`, () => {
       const scheduler = new Scheduler();

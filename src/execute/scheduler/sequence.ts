@@ -1,6 +1,9 @@
 import type { Bytes } from '../../redis/bytes';
 import type { Turn, Watcher } from './turn';
 
+/** The client's cache of layouts must have room for all that is confirmed. */
+const MOST_CONFIRMED_AT_ONCE = 5000;
+
 /** Confirms that keys are where the client takes them to be, and corrects its cache where they are not. */
 export type Confirm = (keys: Bytes[]) => Promise<void>;
 
@@ -70,7 +73,7 @@ export class Sequence implements Watcher {
   private confirmAhead(first: Turn): void {
     const turns: Turn[] = [];
     for (const [turn, changesDatabase] of this.unconfirmed) {
-      if (changesDatabase) break;
+      if (changesDatabase || turns.length === MOST_CONFIRMED_AT_ONCE) break;
       turns.push(turn);
       this.unconfirmed.delete(turn);
       this.costly.delete(turn);

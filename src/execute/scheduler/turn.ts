@@ -1,5 +1,5 @@
 import type { KeyQueue } from './key-queue';
-import { ALONE, type Plan, type Task, type TurnControl } from './task';
+import type { Plan, Task, TurnControl } from './task';
 
 /** The scheduler, as a turn sees it. */
 export interface Starter {
@@ -24,7 +24,8 @@ export class Turn implements TurnControl {
   isConfirmed = false;
   /** The queue that last kept it from starting. No change in another can help until that one gives way. */
   private obstacle: KeyQueue<Turn> | undefined = undefined;
-  private plan: Plan = ALONE;
+  /** Its latest plan. Undefined while an earlier call waits ahead of it, since it is not planned until then. */
+  private plan: Plan | undefined = undefined;
   private isWaiting = false;
   private delays = 0;
   /** Later calls have been allowed to go on without waiting for its reply. */
@@ -104,14 +105,11 @@ export class Turn implements TurnControl {
 
   /** For a turn in its queues. */
   startIfFree(): void {
-    if (!this.isWaiting || this.delays > 0) return;
-    const { obstacle, queues } = this;
-    if (obstacle && queues.length > 1 && !(obstacle.next === this && obstacle.admits(this, this.plan))) {
-      return;
-    }
+    if (!this.isWaiting || this.delays > 0 || this.isStillObstructed) return;
+    this.plan = undefined;
     if (this.findsObstacle((queue) => queue.next !== this) || !this.choosePlan()) return;
     this.isWaiting = false;
-    for (const queue of queues) queue.removeNext();
+    for (const queue of this.queues) queue.removeNext();
     this.begin();
     this.advanceQueues();
   }
@@ -153,6 +151,13 @@ export class Turn implements TurnControl {
     this.hasLetOthersGo = true;
   }
 
+  /** It spares a call on several keys a look at all of them. A call on one key is always planned afresh. */
+  private get isStillObstructed(): boolean {
+    const { obstacle, plan } = this;
+    if (!obstacle || this.queues.length === 1) return false;
+    return obstacle.next !== this || (plan !== undefined && !obstacle.admits(this, plan));
+  }
+
   /** True if the task is ready, and its plan lets it run beside the calls that are under way. */
   private choosePlan(): boolean {
     if (this.watchers) for (const watcher of this.watchers) watcher.beforeStart?.(this);
@@ -175,7 +180,7 @@ export class Turn implements TurnControl {
   }
 
   private begin(): void {
-    for (const queue of this.queues) queue.begin(this, this.plan);
+    for (const queue of this.queues) queue.begin(this, this.plan!);
     this.task.start(this);
   }
 

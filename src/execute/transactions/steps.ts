@@ -1,5 +1,5 @@
 import { reloadLayout } from '../../collections/layout-cache';
-import type { Staged } from '../../commands/staging';
+import type { Staged } from '../../commands/command';
 import { hasArity } from '../../commands/table';
 import { traitsOf } from '../../commands/traits';
 import { generationsInUse } from '../../layout/manifest';

@@ -1,7 +1,6 @@
 import type { Collection } from '../../collections/collection';
 import { reloadLayout } from '../../collections/layout-cache';
-import { collectionAt } from '../../commands/command';
-import type { Staged } from '../../commands/staging';
+import { collectionAt, type Staged } from '../../commands/command';
 import { traitsOf } from '../../commands/traits';
 import { hasCode, messageOf } from '../../errors';
 import { isRefusal, staleLayout } from '../../protocol/move';

@@ -170,7 +170,7 @@ class BoundList implements Migration {
   private async cut(context: MigrationContext, { name, note }: LongList): Promise<void> {
     const { connection, journal, pacer, checkpoint } = context;
     const { max, keep, match } = this.options;
-    await pacer.turn(max, checkpoint);
+    await pacer.untilDue(max, checkpoint);
     // What `down` could not put back belonged to a list that is gone.
     if (note === '') await connection.call('UNLINK', cutKey(context, name));
     const noteAndCut = async (): Promise<void> => {
@@ -185,7 +185,7 @@ class BoundList implements Migration {
   /** Undoes one cut. If it cannot, it resolves to what the list is instead: 'gone', or 'now a hash' and the like. */
   private async putBack(context: MigrationContext, name: Bytes, keep: KeptEnd): Promise<string | undefined> {
     for (;;) {
-      await context.pacer.turn(this.options.max, context.checkpoint);
+      await context.pacer.untilDue(this.options.max, context.checkpoint);
       const reply = await this.run<number | string>(context, restore, name, keep);
       if (reply === 'none') return 'gone';
       const left = Number(reply);

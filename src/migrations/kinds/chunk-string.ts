@@ -20,7 +20,12 @@ import { type NewForm, Rollout } from '../../structures/rollout';
 import { CHUNK_BYTES, placeOf, type ValuePlace } from '../../structures/string/chunks';
 import { needsChunking, toChunked, toPlace, toPlain } from '../../structures/string/conversion';
 import { rolloutOfKey, siblingsName } from '../../structures/string/siblings';
-import { checkStore, isIndexSuffix, type Sweep, type ValueStore } from '../../structures/string/stored-parts';
+import {
+  checkStore,
+  isPartListSuffix,
+  type Sweep,
+  type ValueStore,
+} from '../../structures/string/stored-parts';
 import { CHUNKED_STRING, StoredString, type StringState } from '../../structures/string/stored-string';
 import { addListed, type Effects, type EffectsWith, noEffects, skip } from '../effects';
 import type { Maintenance } from '../maintenance';
@@ -242,13 +247,13 @@ class ChunkString implements Migration {
     const { matches } = matcherOf(context.connection, this.options);
     const sweep = (buckets: Bytes[]): Promise<number> =>
       stored.sweepStore(buckets, { ...terms, includes: matches });
-    if (match === undefined) return sweep([stored.parts!.ownBucket]);
+    if (match === undefined) return sweep([stored.parts!.ownPartList]);
     // A pattern's keys may have several templates, and a key that has expired is found only by its template's index.
     // So this looks at every index whose name starts with the same letters as the pattern.
     const [leadingLetters] = /^[a-zA-Z]*/.exec(toBytes(match))!;
     let removed = 0;
     for await (const page of companionsMatching(context, `${leadingLetters}*` as Bytes)) {
-      const indexes = page.filter(({ suffix }) => isIndexSuffix(suffix));
+      const indexes = page.filter(({ suffix }) => isPartListSuffix(suffix));
       removed += await sweep(indexes.map(({ key, suffix }) => new KeyNames(key).companion(suffix)));
     }
     return removed;
@@ -265,7 +270,7 @@ class ChunkString implements Migration {
   ): Promise<void> {
     const { pacer, checkpoint } = context;
     const pace = async (bytes: number): Promise<void> => {
-      await pacer.turn(1, checkpoint);
+      await pacer.untilDue(1, checkpoint);
       // Pieces go one by one, so each has been written before the next asks for room.
       if (place !== 'store') await pacer.untilItFits({ elements: 1, bytes }, checkpoint);
     };

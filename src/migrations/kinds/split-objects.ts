@@ -15,7 +15,7 @@ import { escapeGlob } from '../../redis/keyspace';
 import { infoOfPrimaries } from '../../redis/nodes';
 import { printable, quoted } from '../../redis/quoting';
 import type { Codec } from '../../structures/codecs';
-import { convert, type Planner, toOld, toSplit, type WriteGate } from '../../structures/object/conversion';
+import { convert, type Planner, toOld, toSplit, type WritePacer } from '../../structures/object/conversion';
 import { HashFields, type Members, membersOf } from '../../structures/object/members';
 import { checkPrefix, COLD, type PartDefinition, Partition } from '../../structures/object/partition';
 import { type Family, isObjectOf, rolloutOf, StoredObject } from '../../structures/object/stored-object';
@@ -229,7 +229,7 @@ class SplitObjects implements Migration {
     const largest = { elements: 1, bytes: 0 };
     let extraBytes = 0;
     const measure = async (name: Bytes): Promise<void> => {
-      await context.pacer.turn(1, context.checkpoint, { addsData: false });
+      await context.pacer.untilDue(1, context.checkpoint, { addsData: false });
       const object = new StoredObject(family, name);
       const bytes = await storedBytes(object);
       largest.bytes = Math.max(largest.bytes, bytes);
@@ -302,12 +302,12 @@ class SplitObjects implements Migration {
     const busy: Bytes[] = [];
     // A walk may meet a key twice, and must report it once.
     const skipped = new Set<Bytes>();
-    const writeWhenItFits: WriteGate = (members, write) =>
+    const writeWhenItFits: WritePacer = (members, write) =>
       pacer.sendWhenItFits(this.loadOf(members), checkpoint, write);
     // Where Redis evicts, objects go one by one, so the room that a read waited for is still there when it is sent.
     const mayEvictKeys = await isEvicting(context.connection);
     const visit = async (name: Bytes): Promise<void> => {
-      await pacer.turn(1, checkpoint);
+      await pacer.untilDue(1, checkpoint);
       const object = new StoredObject(family, name);
       if (onlySplit && !(await object.partition())) return;
       if (mayEvictKeys) {

@@ -175,7 +175,7 @@ class TrimStream implements Migration {
     let lastId = NO_BYTES;
     for (;;) {
       const size = Math.min(pacer.sizeFrom(sizer), excess - total);
-      await pacer.turn(size, checkpoint);
+      await pacer.untilDue(size, checkpoint);
       // A plan removes nothing, so it has to start after the entries that it has counted.
       const step = (): Promise<Due> => (isPlan ? run(findDue, size, lastId) : run(trimDue, size));
       const due = await pacer.timed(sizer, step, () => size, checkpoint);

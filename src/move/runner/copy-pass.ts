@@ -122,7 +122,7 @@ export class CopyPass {
   private async nextPages(walk: Walk): Promise<Page[]> {
     const { move, pacer, readSizer } = this;
     const { checkpoint } = this.events;
-    await pacer.turn(0, checkpoint, { addsData: this.addsData });
+    await pacer.untilDue(0, checkpoint, { addsData: this.addsData });
     const count = pacer.sizeFrom(readSizer);
     const read = async (): Promise<Page[]> => {
       const pages = await walk.next(count);
@@ -214,7 +214,7 @@ export class CopyPass {
   private async send(wave: Wave, sizer: BatchSizer, { isProbe = false } = {}): Promise<number> {
     const { move, pacer, events } = this;
     const elements = sum(wave.map((batch) => batch.fields.length));
-    await pacer.turn(elements, events.checkpoint, { addsData: this.addsData });
+    await pacer.untilDue(elements, events.checkpoint, { addsData: this.addsData });
     const sendAll = (): Promise<CopyResult[]> =>
       fanOutOver(wave, ({ shard, fields, values }) => move.copy(shard, fields, values));
     const cost = elements + wave.length * CALL_COST;

@@ -116,14 +116,14 @@ function bytesByPart(partition: Partition, members: Members): Map<string, number
 }
 
 /** Decides when to call `write`, which stores an object with these members. A migration waits for free memory in it. */
-export type WriteGate = (members: Members, write: () => Promise<Outcome>) => Promise<Outcome>;
+export type WritePacer = (members: Members, write: () => Promise<Outcome>) => Promise<Outcome>;
 
 /** Reads, plans and writes. Undefined if the object changed between the read and the write. */
 async function attemptConversion(
   object: StoredObject,
   planner: Planner,
   dryRun: boolean,
-  whenFit: WriteGate,
+  whenFit: WritePacer,
 ): Promise<Conversion | undefined> {
   const found = await object.readAll({ withDigest: true });
   const plan = await planner(found, object).catch((error: unknown) => {
@@ -147,7 +147,7 @@ export async function convert(
   object: StoredObject,
   planner: Planner,
   dryRun = false,
-  whenFit: WriteGate = (_, write) => write(),
+  whenFit: WritePacer = (_, write) => write(),
 ): Promise<Conversion> {
   let hasLostARace = false;
   try {

@@ -86,7 +86,7 @@ function templateFor(connection: Connection, key: Bytes): Bytes {
 }
 
 /** Whether a key with this suffix is a bucket of some template's list. */
-export function isIndexSuffix(suffix: string): boolean {
+export function isPartListSuffix(suffix: string): boolean {
   return suffix.startsWith(INDEX_SUFFIX);
 }
 
@@ -158,7 +158,7 @@ export class StoredParts {
     this.template = templateFor(connection, key);
   }
 
-  get ownBucket(): Bytes {
+  get ownPartList(): Bytes {
     return this.bucket(shardOf(this.key, BUCKETS));
   }
 
@@ -168,7 +168,7 @@ export class StoredParts {
 
   /** Resolves to its digest. */
   async put(id: string, index: number, bytes: Uint8Array): Promise<Bytes> {
-    await this.connection.call('ZADD', this.ownBucket, 0, this.entry(id, index));
+    await this.connection.call('ZADD', this.ownPartList, 0, this.entry(id, index));
     await this.asking(() => this.store.put(nameOf(id, index), bytes));
     return digestOf(bytes);
   }
@@ -185,7 +185,7 @@ export class StoredParts {
   /** Makes a version's parts due for the next sweep, because it may have ended or got another deadline. */
   async lookAtSoon(id: string, count: number): Promise<void> {
     const entries = Array.from({ length: count }, (_, index) => [0, this.entry(id, index)]);
-    if (count > 0) await this.connection.call('ZADD', this.ownBucket, 'XX', ...entries.flat());
+    if (count > 0) await this.connection.call('ZADD', this.ownPartList, 'XX', ...entries.flat());
   }
 
   /** Removes the parts whose versions are gone, and resolves to their number. */

@@ -338,7 +338,7 @@ export class StoredString {
   private async sweepPartsOf({ id, parts = 0 }: Pick<Chunks, 'id' | 'parts'>): Promise<void> {
     if (parts === 0 || !this.parts) return;
     await this.parts.lookAtSoon(id, parts);
-    await this.sweepUnasked([this.parts.ownBucket]);
+    await this.sweepUnasked([this.parts.ownPartList]);
   }
 
   /** How long a version has left, as PTTL would say it. */
