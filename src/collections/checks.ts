@@ -6,19 +6,23 @@ import { staleLayout } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
 
-// No fence survives a flush, and a raw DEL leaves none. So calls also check that their key is still there.
+// A shard that has moved refuses a stale client by its fence. But no fence survives a flush, and a raw DEL of the key
+// leaves its shards as they are. So calls also *check*, by a small read, that their key is still there.
 
-/** It covers the manifest's stamp, or in format 1 its revision. */
+/** How many bytes of a key's fence tell it from any other. They cover the manifest's stamp, or in format 1 its revision. */
 const FENCE_START = 64;
 
-/** `changed` is the same key in a later layout, or another key. */
+/** `changed` is the same key in a later layout, or another sharded key at its name. */
 export type Verdict = 'current' | 'changed' | 'gone';
 
 export interface Check {
   /** Set by the time that `request` resolves. */
   verdict: Verdict | undefined;
+  /** Why the check could not be made. Its verdict is then `changed`. */
   failure?: Error;
+  /** It never rejects. */
   readonly request: Promise<unknown>;
+  /** The connection's tick in which it was sent. */
   readonly tick: number;
 }
 
@@ -34,52 +38,60 @@ function verdictOfGate(mark: Bytes | null): Verdict {
 /** Sends one check for all the calls of a tick, ahead of the first. */
 export class TickChecks {
   private readonly fenceStart: Bytes;
-  private ofTheKey: Check | undefined;
-  private readonly ofGates: Check[] = [];
+  private lastOfKey: Check | undefined;
+  private readonly lastOfGates: Check[] = [];
 
   constructor(private readonly layout: Layout) {
     this.fenceStart = fenceStartOf(layout);
   }
 
+  /** Reads the start of the key's fence. */
   ofKey(): Check {
-    if (this.isUnsent(this.ofTheKey)) return this.ofTheKey;
+    if (this.isOfThisTick(this.lastOfKey)) return this.lastOfKey;
     const { connection, name, names } = this.layout.key;
     const request = connection.send<Bytes>(names.slot, 'GETRANGE', [name, 0, FENCE_START - 1]);
-    return (this.ofTheKey = this.checkOf(request, (start) =>
-      start === this.fenceStart ? 'current' : start.startsWith(FENCE) ? 'changed' : 'gone',
-    ));
+    this.lastOfKey = this.checkOf(request, (start) => this.verdictOfFence(start));
+    return this.lastOfKey;
   }
 
-  /** On a cluster, a check of the key itself would bring all the traffic back to its node. */
+  /** On a cluster it reads the shard's gate, since a check of the key itself would bring all the traffic back to one node. */
   ofShard(home: Generation, shard: number): Check {
     const { key } = this.layout;
     if (!key.connection.isCluster) return this.ofKey();
-    const check = this.ofGates[shard];
-    if (this.isUnsent(check)) return check;
+    const last = this.lastOfGates[shard];
+    if (this.isOfThisTick(last)) return last;
     const { slot, gate } = key.names.shardKeys(home, shard);
     const request = key.connection.send<[Bytes | null]>(slot, 'HMGET', [gate, 'deadline' as Bytes]);
-    return (this.ofGates[shard] = this.checkOf(request, ([mark]) => verdictOfGate(mark)));
+    const check = this.checkOf(request, ([mark]) => verdictOfGate(mark));
+    this.lastOfGates[shard] = check;
+    return check;
   }
 
-  private isUnsent(check: Check | undefined): check is Check {
+  private verdictOfFence(start: Bytes): Verdict {
+    if (start === this.fenceStart) return 'current';
+    return start.startsWith(FENCE) ? 'changed' : 'gone';
+  }
+
+  /** Such a check has not left yet, so it is as good for a new call as one of its own. */
+  private isOfThisTick(check: Check | undefined): check is Check {
     return (
       check !== undefined && check.verdict === undefined && check.tick === this.layout.key.connection.ticks
     );
   }
 
   private checkOf<Reply>(request: Promise<Reply>, judge: (reply: Reply) => Verdict): Check {
+    const noteReply = (reply: Reply): void => {
+      check.verdict = judge(reply);
+    };
+    const noteFailure = (error: Error): void => {
+      const isPlainKey: boolean = isReplyError(error, 'WRONGTYPE');
+      check.verdict = isPlainKey ? 'gone' : 'changed';
+      if (!isPlainKey) check.failure = error;
+    };
     const check: Check = {
       verdict: undefined,
       tick: this.layout.key.connection.ticks,
-      request: request.then(
-        (reply) => {
-          check.verdict = judge(reply);
-        },
-        (error: Error) => {
-          check.verdict = isReplyError(error, 'WRONGTYPE') ? 'gone' : 'changed';
-          if (!isReplyError(error, 'WRONGTYPE')) check.failure = error;
-        },
-      ),
+      request: request.then(noteReply, noteFailure),
     };
     return check;
   }
@@ -90,6 +102,7 @@ export function assertPassed({ verdict, failure }: Check): void {
   if (verdict !== 'current') throw failure ?? staleLayout();
 }
 
+/** Rejects with a refusal unless the key still has this layout. */
 export async function assertCurrent(layout: Layout): Promise<void> {
   const check = new TickChecks(layout).ofKey();
   await check.request;

@@ -4,6 +4,7 @@ import { Barrier } from '../protocol/barrier';
 import type { CollectionType } from '../protocol/collection-types';
 import { finishRevert } from '../protocol/finish';
 import { Move } from '../protocol/move';
+import { isReplicaRefusal } from '../protocol/replicas';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { joiningRuns, sharingNextRun } from '../redis/shared-runs';
@@ -16,10 +17,29 @@ import type { Effect, Placement } from './placement';
 import { placementOf } from './placement-of';
 import { Plain } from './plain';
 
+/** One try at a call. If it rejects with a refusal, it is made again on the key's next placement. */
 export type Attempt<Result> = (placement: Placement) => Promise<Result>;
 
 const reverts = joiningRuns<void>();
-const sweeps = sharingNextRun<number>();
+const lengthCounts = sharingNextRun<number>();
+
+/** A write waits for the check that the key still has this layout. A read goes in the same round trip. */
+async function attemptIfCurrent<Result>(
+  layout: Layout,
+  effect: Effect,
+  attempt: Attempt<Result>,
+): Promise<Result> {
+  const check = assertCurrent(layout);
+  if (effect !== 'read') {
+    await check;
+    return attempt(placementOf(layout));
+  }
+  // Even if the check fails, this attempt must have ended before the next begins.
+  const reading = attempt(placementOf(layout));
+  await Promise.allSettled([check, reading]);
+  await check;
+  return reading;
+}
 
 /** A hash, set or sorted set, wherever its layout has it at the moment. */
 export class Collection extends LiveKey {
@@ -39,39 +59,51 @@ export class Collection extends LiveKey {
       : new Plain(connection, type, name, this.creation !== undefined);
   }
 
+  /** Makes `attempt` until it is not refused. With `fresh`, it starts by loading the layout. */
   run<Result>(effect: Effect, attempt: Attempt<Result>, options?: { fresh: boolean }): Promise<Result> {
     return this.follow(effect, (whereabouts) => attempt(this.placementIn(whereabouts)), options);
   }
 
-  /** For calls that visit every shard. They never see a revert: they finish it first. */
+  /** As `run`, for calls that visit every shard. */
   runWhole<Result>(effect: Effect, attempt: Attempt<Result>, options?: { fresh: boolean }): Promise<Result> {
-    const afterAnyRevert = (whereabouts: Whereabouts): Promise<Result> => {
-      const placement = this.placementIn(whereabouts);
-      if (!whereabouts) return attempt(placement);
-      if (whereabouts.manifest.phase !== 'reverting') {
-        const isCurrent = assertCurrent(whereabouts);
-        if (effect !== 'read') return isCurrent.then(() => attempt(placement));
-        // The attempt must have ended before the next begins.
-        const request = attempt(placement);
-        return Promise.allSettled([request, isCurrent]).then(() => isCurrent.then(() => request));
-      }
-      const revert = reverts(this.connection, this.name, () => this.helpRevert(whereabouts));
-      return revert.then(() => this.runWhole(effect, attempt, { fresh: true }));
+    const attemptAt = (whereabouts: Whereabouts): Promise<Result> => {
+      if (!whereabouts) return attempt(this.placementIn(whereabouts));
+      if (whereabouts.manifest.phase === 'reverting') return this.afterRevert(whereabouts, effect, attempt);
+      return attemptIfCurrent(whereabouts, effect, attempt);
     };
-    return this.follow(effect, afterAnyRevert, options);
+    return this.follow(effect, attemptAt, options);
   }
 
   /** It visits every shard, so concurrent callers share the visits. */
   length(): Promise<number> {
-    const lane = `${this.type.name} ${this.name}` as Bytes;
-    return sweeps(this.connection, lane, () => this.runWhole('read', (placement) => placement.length()));
+    const typeAndName = `${this.type.name} ${this.name}` as Bytes;
+    const count = (): Promise<number> => this.runWhole('read', (placement) => placement.length());
+    return lengthCounts(this.connection, typeAndName, count);
   }
 
-  /** After removals that went past `apply`. */
+  /** For callers that removed elements by `send`. `apply` sees to this itself. */
   async deleteIfEmptied(): Promise<void> {
     const known = this.peek();
     if (known === null) return;
     await deleteIfEmptied(known === NOT_LOADED ? await this.reload() : known);
+  }
+
+  /**
+   * Finishes a revert, and then makes the call. Counting a key's elements in the middle of a revert costs about as much
+   * as finishing it, and would again for each call. A replica cannot finish it, so a read there does pay that.
+   */
+  private async afterRevert<Result>(
+    layout: Layout,
+    effect: Effect,
+    attempt: Attempt<Result>,
+  ): Promise<Result> {
+    try {
+      await reverts(this.connection, this.name, () => this.helpRevert(layout));
+    } catch (error) {
+      if (effect !== 'read' || !isReplicaRefusal(error)) throw error;
+      return attemptIfCurrent(layout, effect, attempt);
+    }
+    return this.runWhole(effect, attempt, { fresh: true });
   }
 
   /** One client at a time, since all would do the same work. */
@@ -80,9 +112,11 @@ export class Collection extends LiveKey {
       const layout = await this.reload();
       if (layout.manifest.phase !== 'reverting') return;
       const barrier = new Barrier(key);
-      await finishRevert(layout, new Move(layout, layout.manifest, this.type), barrier).finally(() =>
-        barrier.close(),
-      );
+      try {
+        await finishRevert(layout, new Move(layout, layout.manifest, this.type), barrier);
+      } finally {
+        barrier.close();
+      }
     });
   }
 }

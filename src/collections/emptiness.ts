@@ -1,78 +1,92 @@
 import { hasCode } from '../errors';
 import { kindOf } from '../layout/kinds';
-import { restsOnPlain } from '../layout/manifest';
+import { isMoving, restsOnPlain } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { Barrier } from '../protocol/barrier';
 import { collectionType } from '../protocol/collection-types';
 import { finishClosing, finishRevert } from '../protocol/finish';
 import { isRefusal, Move } from '../protocol/move';
+import { MoveReader } from '../protocol/move-reader';
 import { beginRenewal } from '../protocol/switching';
 import { beginRevert } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { sharingNextRun } from '../redis/shared-runs';
+import { HomeShards } from './home-shards';
 import { reloadLayout } from './layout-cache';
-import { placementOf } from './placement-of';
+import { MovingParts } from './moving-parts';
+
+// Redis deletes a key when its last element goes. A sharded key's fence outlives its elements, so keyshard has to.
 
 const deletions = sharingNextRun<Layout>();
 
-/** Takes one step towards rest, the quick way: a copy is aborted. */
+/** False if the key has an element. True proves nothing, since a write may come at any moment. */
+function looksEmpty(layout: Layout): Promise<boolean> {
+  const { manifest } = layout;
+  const type = collectionType(manifest.type)!;
+  if (isMoving(manifest)) return new MovingParts(new MoveReader(layout, manifest, type)).isEmpty();
+  return new HomeShards(layout, manifest.home!, type).isEmpty();
+}
+
+/** Takes a moving key one step towards rest, the quick way: a copy is aborted. */
 async function stepToRest(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
-  if (manifest.phase === 'copying') return void (await beginRevert(layout, manifest));
   // No old element is left for a failover to lose, so nobody waits for the replicas.
-  const barrier = new Barrier(key, undefined, true);
-  if (manifest.phase === 'closing') await finishClosing(layout, manifest, barrier);
-  else if (manifest.phase === 'reverting') {
+  const barrier = Barrier.waived(key);
+  if (manifest.phase === 'copying') {
+    await beginRevert(layout, manifest);
+  } else if (manifest.phase === 'reverting') {
     await finishRevert(layout, new Move(layout, manifest, collectionType(manifest.type)!), barrier);
+  } else if (manifest.phase === 'closing') {
+    await finishClosing(layout, manifest, barrier);
   }
 }
 
 async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
   const { key, manifest } = layout;
-  if (!(await placementOf(layout).isEmpty())) return 'done';
-  if (manifest.phase !== 'rest') await stepToRest(layout);
-  // A write may come at any moment, so only fences can show that the key is empty.
-  else if (await beginRenewal(layout, manifest.home!, { unlessEmpty: true })) {
-    return tended(key).then(() => 'done');
+  if (!(await looksEmpty(layout))) return 'done';
+  if (manifest.phase !== 'rest') {
+    await stepToRest(layout);
+    return 'again';
   }
-  return 'again';
+  // A renewal turns all writers away for a moment, and only then can the key be known to be empty.
+  if (!(await beginRenewal(layout, manifest.home!, { unlessEmpty: true }))) return 'again';
+  await tended(key);
+  return 'done';
 }
 
 /**
- * Deletes a sharded key if it is empty, and resolves to its layout. Without a TTL an empty key is left alone
- * until its name is wanted, so that a queue which drains stays sharded.
+ * Deletes a sharded key if it is empty, and resolves to its layout after that. With `onlyWithTtl` a key without a TTL
+ * is left alone, so that a queue which drains stays sharded.
  */
 export function deleteIfEmpty(key: StoredKey, onlyWithTtl = false): Promise<Layout> {
   const reload = (): Promise<Layout> => reloadLayout(key.connection, key.name);
   return deletions(key.connection, `${onlyWithTtl} ${key.name}` as Bytes, async () => {
-    for (let layout = await reload(); ; layout = await reload()) {
+    for (;;) {
+      const layout = await reload();
       if (restsOnPlain(layout.manifest) || (onlyWithTtl && !layout.ttl)) return layout;
-      const outcome = await attemptDeletion(layout).catch((error: unknown) =>
-        isRefusal(error) ? 'again' : Promise.reject(error),
-      );
-      if (outcome === 'done') return reload();
+      try {
+        if ((await attemptDeletion(layout)) === 'done') break;
+      } catch (error) {
+        if (!isRefusal(error)) throw error;
+      }
     }
+    return reload();
   });
 }
 
-/** After a removal that may have been the last. That has been applied, so no failure here is its own. */
+/** Follows a removal that may have taken the last element. It never rejects, because that removal has been applied. */
 export async function deleteIfEmptied(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
   if (restsOnPlain(manifest)) return;
   const leftMs = await key.connection.call<number>('PTTL', key.name).catch(() => 0);
   if (Number(leftMs) < 0) return;
-  if (
-    await placementOf(layout)
-      .isEmpty()
-      .catch(() => true)
-  ) {
-    await deleteIfEmpty(key, true).catch(() => undefined);
-  }
+  const mayBeEmpty = await looksEmpty(layout).catch(() => true);
+  if (mayBeEmpty) await deleteIfEmpty(key, true).catch(() => undefined);
 }
 
-/** Runs `work` again if a sharded key was in its way that turns out to be empty. For the wrappers of other types. */
+/** For the wrappers of other types: runs `work` again if it failed on a sharded key that turns out to be empty. */
 export function onceNameIsFree<Result>(
   connection: Connection,
   key: Bytes,
@@ -80,9 +94,9 @@ export function onceNameIsFree<Result>(
 ): Promise<Result> {
   return work().catch(async (error: unknown) => {
     const isSharded = hasCode(error, 'WRONG_TYPE') && (await kindOf(connection, key)) === 'sharded key';
-    if (isSharded && restsOnPlain((await deleteIfEmpty(new StoredKey(connection, key))).manifest)) {
-      return work();
-    }
-    throw error;
+    if (!isSharded) throw error;
+    const { manifest } = await deleteIfEmpty(new StoredKey(connection, key));
+    if (!restsOnPlain(manifest)) throw error;
+    return work();
   });
 }

@@ -3,7 +3,7 @@ import { hasCode } from '../errors';
 import { restsOnPlain } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { noteLayout } from '../protocol/listing';
-import { tended } from '../protocol/upkeep';
+import { loadForCalls } from '../protocol/upkeep';
 import type { Bytes } from '../redis/bytes';
 import { perDatabase } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
@@ -83,7 +83,7 @@ class LayoutTracker {
     const askedAt = (this.askedAt = performance.now());
     this.socketsSeen = connection.socketsSeen;
     try {
-      const layout = await tended(this.key, { impatient, isLazy: true });
+      const layout = await loadForCalls(this.key, { impatient });
       this.socketsSeen = connection.socketsSeen;
       if (number > this.newestAnswered) {
         this.leaseEndsAt = askedAt + Math.min(LEASE_MS, layout.ttl?.leftMs ?? Infinity);

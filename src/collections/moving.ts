@@ -1,144 +1,65 @@
+import type { MovingManifest } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
-import type { ShardCommand } from '../protocol/lua';
-import type { Answers, Move } from '../protocol/move';
-import { withAnswers } from '../protocol/routes';
-import { sum } from '../quantities';
-import { type Bytes, NO_BYTES } from '../redis/bytes';
-import type { Arg, Delivery } from '../redis/command';
-import type { Connection } from '../redis/connection';
-import { fieldsOf, type ScanReply } from '../redis/cursor-walk';
+import { Move, type UserWrite } from '../protocol/move';
+import { MoveReader } from '../protocol/move-reader';
+import { isReplicaRefusal } from '../protocol/replicas';
+import type { Bytes } from '../redis/bytes';
+import type { Arg } from '../redis/command';
 import type { Piece } from '../redis/script';
 import { assertPassed, TickChecks } from './checks';
 import { deleteIfEmptied } from './emptiness';
-import { type Element, type FieldCommand, fieldOf, type Placement, type Urn } from './placement';
-import { randomBelow } from './sample';
+import { MovingParts } from './moving-parts';
+import type { FieldCommand, Placement } from './placement';
 
-const DRAWN = 4;
+function asUserWrite({ name, effect }: FieldCommand): UserWrite {
+  return { name, grows: effect === 'grow' };
+}
 
-/**
- * A key on the move. Its parts are the source shards, and then the target shards. Only calls on fields work
- * during a revert; the others finish it first.
- */
-export class Moving implements Placement {
-  readonly isPlain = false;
-  readonly shards = undefined;
-  readonly connection: Connection;
-  readonly type: CollectionType;
-  readonly parts: number;
-  readonly tag: string;
-
-  private readonly guard: TickChecks;
+/** A key on the move. A call on fields asks their source shard first, and hands its answers to their target shard. */
+export class Moving extends MovingParts implements Placement {
+  private readonly move: Move;
+  private readonly checks: TickChecks;
 
   constructor(
     private readonly layout: Layout,
-    private readonly move: Move,
+    manifest: MovingManifest,
+    type: CollectionType,
   ) {
-    this.guard = new TickChecks(layout);
-    this.connection = move.key.connection;
-    this.type = move.type;
-    this.parts = move.source.shards + move.target.shards;
-    this.tag = `m${move.target.id}`;
+    super(new MoveReader(layout, manifest, type));
+    this.move = new Move(layout, manifest, type);
+    this.checks = new TickChecks(layout);
   }
 
-  routeOf(field: Bytes): number {
-    return this.move.routeOf(field);
-  }
-
+  /** Reads and writes take the same number of steps to reach the target, so that neither overtakes the other. */
   apply<Reply>(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Reply> {
-    const { move } = this;
-    const check = this.guard.ofKey();
-    const request = Promise.all([move.answer(fields), check.request]).then(([answers]) => {
+    const { move, reader } = this;
+    const check = this.checks.ofKey();
+    const asking = command.effect === 'read' ? reader.answer(fields) : move.answer(fields);
+    const request = Promise.all([asking, check.request]).then(([answers]) => {
       assertPassed(check);
-      return command.effect === 'read'
-        ? (move.read(answers).then(command.replyFrom) as Promise<Reply>)
-        : move.write<Reply>(answers, { name: command.name, grows: command.effect === 'grow' }, args);
+      if (command.effect === 'read') return reader.read(answers).then(command.replyFrom) as Promise<Reply>;
+      return move.write<Reply>(answers, asUserWrite(command), args);
     });
     if (command.effect !== 'shrink') return request;
-    return request.then((reply) => deleteIfEmptied(this.layout).then(() => reply));
+    return request.then(async (reply) => {
+      await deleteIfEmptied(this.layout);
+      return reply;
+    });
   }
 
-  /** A source's answers never change, so they can be fetched ahead. */
+  /**
+   * The source is asked ahead of the transaction, so even a read freezes it: its answers must still hold when the
+   * transaction runs. A replica cannot freeze it, and gives the answers of a moment earlier.
+   */
   async stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece> {
-    const answers = await this.move.answer(fields);
-    if (command.effect !== 'read') {
-      return this.move.stage(answers, { name: command.name, grows: command.effect === 'grow' }, args);
-    }
-    return { ...this.move.stage(answers), replyFrom: command.replyFrom as Piece['replyFrom'] };
-  }
-
-  /** Nearly always, a field drawn at random settles it. During a revert, true means only that it did not. */
-  async isEmpty(): Promise<boolean> {
-    const { move, type } = this;
-    const isCopying = move.manifest.phase === 'copying';
-    const part = isCopying
-      ? randomBelow(move.source.shards)
-      : move.source.shards + randomBelow(move.target.shards);
-    const present = await this.resolve(await this.query(part, type.random, [DRAWN]));
-    return present.length === 0 && (!isCopying || (await this.length()) === 0);
-  }
-
-  async length(): Promise<number> {
-    const before = sum(await this.move.frozenLengths());
-    const change = sum((await this.move.tallies()).map((tally) => tally.length - tally.settled));
-    return Math.max(0, before + change);
-  }
-
-  query<Reply>(part: number, command: ShardCommand, args: Arg[]): Promise<Reply> {
-    const { move } = this;
-    if (this.isFrozen(part)) return move.queryFrozen(part, command, args);
-    return move.queryTarget(part - move.source.shards, 'DATA', command, args);
-  }
-
-  isFrozen(part: number): boolean {
-    return part < this.move.source.shards;
-  }
-
-  /** All else that a target holds is in a source too, so only its touched fields are scanned. */
-  async scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply> {
-    const { move, type } = this;
-    if (this.isFrozen(part)) return move.queryFrozen(part, type.scan, args, delivery);
-    const [next, fields] = await move.queryTarget<ScanReply>(
-      part - move.source.shards,
-      'TOUCHED',
-      'SSCAN',
-      args,
-      delivery,
-    );
-    return [next, type.scanWidth === 1 ? fields : fields.flatMap((field) => [field, NO_BYTES])];
-  }
-
-  current(items: Bytes[]): Promise<Element[]> {
-    return this.resolve(fieldsOf(items, this.type.scanWidth));
-  }
-
-  /** Each present field is in exactly one urn: its source, or else its target's touched set. */
-  async urns(): Promise<Urn[]> {
-    const { move, type } = this;
-    const present = async (fields: Bytes[]): Promise<Bytes[]> => (await this.resolve(fields)).map(fieldOf);
-    const unanswered = ({ fields, answers }: Answers): Promise<Bytes[]> =>
-      Promise.resolve(fields.filter((_, at) => answers[at] === ''));
-
-    const sources = (await move.frozenLengths()).map((length, shard): Urn => ({
-      size: length,
-      draw: (count) => move.queryFrozen<Bytes[]>(shard, type.random, [-count]).then(present),
-    }));
-    const targets = (await move.tallies()).map(({ touched }, shard): Urn => ({
-      size: touched,
-      async draw(count) {
-        const fields = await move.queryTarget<Bytes[]>(shard, 'TOUCHED', 'SRANDMEMBER', [-count]);
-        return present((await withAnswers(move, fields, unanswered)).flat());
-      },
-    }));
-    return [...sources, ...targets];
-  }
-
-  private async resolve(fields: Bytes[]): Promise<Element[]> {
-    const batches = await withAnswers(this.move, fields, async (answers) =>
-      (await this.move.read(answers)).flatMap((value, at): Element[] =>
-        value === null ? [] : [[answers.fields[at]!, value]],
-      ),
-    );
-    return batches.flat();
+    const { move, reader } = this;
+    if (command.effect !== 'read')
+      return move.stageWrite(await move.answer(fields), asUserWrite(command), args);
+    const answers = await move.answer(fields).catch((error: unknown) => {
+      if (!isReplicaRefusal(error)) throw error;
+      return reader.answer(fields);
+    });
+    return { ...reader.stageRead(answers), replyFrom: command.replyFrom as Piece['replyFrom'] };
   }
 }

@@ -1,3 +1,4 @@
+import type { ShardAddress } from '../layout/names';
 import type { CollectionType } from '../protocol/collection-types';
 import type { ShardCommand } from '../protocol/lua';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
@@ -5,12 +6,11 @@ import type { Arg, Keyword, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import type { ScanReply } from '../redis/cursor-walk';
 import type { Piece } from '../redis/script';
-import type { Shards } from './shards';
 
 /** A set's members have the empty value. */
 export type Element = [field: Bytes, value: Bytes];
 
-/** A `grow` may add elements, and so may create the key. */
+/** What a command does to a collection. A `grow` may add elements, and so may create the key. */
 export type Effect = 'read' | 'grow' | 'shrink';
 
 /** A command on some fields of a collection. */
@@ -18,31 +18,34 @@ export type FieldCommand =
   | {
       readonly name: Keyword;
       readonly effect: 'read';
-      /** What Redis would reply, given the fields' values. Used during a move. */
+      /** What Redis would reply, given the fields' values. During a move no single key can run the command. */
       readonly replyFrom: (values: (Bytes | null)[]) => unknown;
     }
   | { readonly name: ShardCommand; readonly effect: 'grow' | 'shrink' };
 
-/** One key to draw from. A draw is with replacement, and may come back short. */
+/** One Redis key to draw random fields from. A draw may repeat a field, and may come back short. */
 export interface Urn {
   readonly size: number;
   draw(count: number): Promise<Bytes[]>;
 }
 
-/** How to reach the elements of a plain, a sharded or a moving key. Each method rejects with a refusal once that has changed. */
+/**
+ * How to reach the elements of a plain, a sharded or a moving key. A *part* is one Redis key that holds some of them.
+ * Each method rejects with a refusal once the key's layout has changed.
+ */
 export interface Placement {
   readonly connection: Connection;
   readonly type: CollectionType;
   readonly isPlain: boolean;
-  /** Unless the key is moving: its shards, among which each element is found exactly once. */
-  readonly shards: Shards | undefined;
-  /** How many Redis keys hold elements. */
+  /** Undefined while the key is moving. */
+  readonly shards: RestingPlacement | undefined;
+  /** How many parts there are. */
   readonly parts: number;
-  /** A position in a scan is good only under the tag that it was taken under. */
+  /** Differs between placements whose parts differ. A position in a scan is good only under the tag that it was taken under. */
   readonly tag: string;
   /** Fields with the same route can go in one command. */
   routeOf(field: Bytes): number;
-  /** `fields` share a route, and `args` is all that follows the key. Calls on one route keep their order. */
+  /** Runs a command on `fields`, which share a route. `args` is all that follows the key. Calls on one route keep their order. */
   apply<Reply>(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Reply>;
   /** The command that does what `apply` would, for a transaction that makes sure of the layout itself. */
   stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece>;
@@ -50,14 +53,29 @@ export interface Placement {
   isEmpty(): Promise<boolean>;
   /** Runs a read-only command on a part. */
   query<Reply>(part: number, command: ShardCommand, args: Arg[]): Promise<Reply>;
-  /** Whether what `query` finds in a part may have changed since. */
-  isFrozen(part: number): boolean;
+  /** Whether a part may hold values that are out of date, so that what `query` finds there must go through `current`. */
+  mayBeStale(part: number): boolean;
+  /** One step of a scan of a part. `args` start with the cursor. What it finds must go through `current`. */
   scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply>;
   /** What `scan` or `query` found, as it is now. Elements that are gone are left out. */
   current(items: Bytes[]): Element[] | Promise<Element[]>;
+  /** Keys to draw from, such that each element is drawn from exactly one. */
   urns(): Promise<Urn[]>;
 }
 
+/** The placement of a key that is not moving. Its parts are its shards, and each element is in exactly one. */
+export interface RestingPlacement extends Placement {
+  readonly shards: RestingPlacement;
+  address(shard: number): ShardAddress;
+  /** Runs a command that reads or removes elements. Only `apply` may add them. */
+  send<Reply>(shard: number, command: ShardCommand, args?: readonly Arg[]): Promise<Reply>;
+  query<Reply>(shard: number, command: ShardCommand, args: Arg[], delivery?: Delivery): Promise<Reply>;
+  lengths(): Promise<number[]>;
+  mayBeStale(): boolean;
+  current(items: Bytes[]): Element[];
+}
+
+/** Reads a flat reply that has `width` items for each element. */
 export function elementsOf(items: Bytes[], width: number): Element[] {
   const elements: Element[] = [];
   for (let i = 0; i < items.length; i += width) {
@@ -66,6 +84,7 @@ export function elementsOf(items: Bytes[], width: number): Element[] {
   return elements;
 }
 
+/** The inverse of `elementsOf`. */
 export function flatElements(elements: Iterable<Element>, withValues: boolean): Bytes[] {
   const items: Bytes[] = [];
   for (const [field, value] of elements) {

@@ -6,7 +6,8 @@ import { fanOut, fanOutOver } from '../redis/fan-out';
 import type { Collection } from './collection';
 import { removeFields } from './fields';
 import { type Element, elementsOf, type Placement } from './placement';
-import { randomBelow, randomFields, shuffled } from './sample';
+import { countPerBin, randomBelow, shuffled } from './random';
+import { randomFields } from './sample';
 
 /** A pop that failed after it had removed some elements, which would otherwise be lost. */
 export class PartialPop extends Error {
@@ -42,13 +43,7 @@ function sharesOf(lengths: number[], count: number): number[] {
     const ticket = randomBelow(top + 1);
     tickets.add(tickets.has(ticket) ? top : ticket);
   }
-  const shares = lengths.map(() => 0);
-  let [shard, below] = [0, lengths[0]!];
-  for (const ticket of Float64Array.from(tickets).sort()) {
-    while (ticket >= below) below += lengths[++shard]!;
-    shares[shard]!++;
-  }
-  return shares;
+  return countPerBin(lengths, tickets);
 }
 
 /** As SPOP. At rest each shard pops natively, so callers do not race for the same members. */

@@ -1,46 +1,28 @@
-import { groupBy } from '../protocol/routes';
 import { sum } from '../quantities';
 import { BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
 import type { Collection } from './collection';
 import type { Urn } from './placement';
+import { countPerBin, randomBelow, shuffled } from './random';
 import { Scan } from './scan';
 
 const MAX_ROUNDS = 12;
 
-export function randomBelow(limit: number): number {
-  return Math.floor(Math.random() * limit);
-}
-
-export function shuffled<Item>(items: Item[]): Item[] {
-  for (let i = items.length - 1; i > 0; i--) {
-    const j = randomBelow(i + 1);
-    [items[i], items[j]] = [items[j]!, items[i]!];
-  }
-  return items;
-}
-
-/** Picks urns in proportion to their sizes, so that every element is as likely as any other. */
+/** Draws from each urn in proportion to its size, so that every element is as likely as any other. */
 async function drawFrom(urns: Urn[], count: number): Promise<Bytes[]> {
-  const total = sum(urns.map((urn) => urn.size));
-  const tickets = Float64Array.from({ length: count }, () => randomBelow(total)).sort();
-  let urn = 0;
-  let below = urns[0]!.size;
-  const picks = Array.from(tickets, (ticket) => {
-    while (ticket >= below) below += urns[++urn]!.size;
-    return urn;
+  const sizes = urns.map((urn) => urn.size);
+  const total = sum(sizes);
+  const tickets = Float64Array.from({ length: count }, () => randomBelow(total));
+  const shares = countPerBin(sizes, tickets);
+  const chosenUrns = [...urns.keys()].filter((at) => shares[at]! > 0);
+  const drawn = await fanOutOver(chosenUrns, async (at) => {
+    const fields: Bytes[] = [];
+    for (let left = shares[at]!; left > 0; left -= BATCH_ELEMENTS) {
+      fields.push(...(await urns[at]!.draw(Math.min(left, BATCH_ELEMENTS))));
+    }
+    return fields;
   });
-  const drawn = await fanOutOver(
-    groupBy(picks, (pick) => pick),
-    async (same) => {
-      const fields: Bytes[] = [];
-      for (let left = same.length; left > 0; left -= BATCH_ELEMENTS) {
-        fields.push(...(await urns[same[0]!]!.draw(Math.min(left, BATCH_ELEMENTS))));
-      }
-      return fields;
-    },
-  );
   return shuffled(drawn.flat());
 }
 

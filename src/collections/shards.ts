@@ -10,13 +10,28 @@ import type { Connection } from '../redis/connection';
 import type { ScanReply } from '../redis/cursor-walk';
 import { fanOut } from '../redis/fan-out';
 import type { Piece } from '../redis/script';
-import { type Element, elementsOf, type FieldCommand, type Placement, type Urn } from './placement';
+import { type Element, elementsOf, type FieldCommand, type RestingPlacement, type Urn } from './placement';
 
 const LENGTHS_IN_FLIGHT = 256;
-const FIRST_LOOK = 8;
+/** A key that is not empty nearly always has an element in one of its first few shards. */
+const SHARDS_TRIED_FIRST = 8;
 
-/** The Redis keys of a collection that is not moving. */
-export abstract class Shards implements Placement {
+/** Runs a native or a Lua command on one shard, as it stands. */
+export function sendToShard<Reply>(
+  shards: RestingPlacement,
+  shard: number,
+  command: ShardCommand,
+  args: readonly Arg[],
+  delivery?: Delivery,
+): Promise<Reply> {
+  const { connection, type } = shards;
+  const { slot, data } = shards.address(shard);
+  if (typeof command === 'string') return connection.send(slot, command, [data, ...args], delivery);
+  return connection.run(ownCommand(type, command), slot, [data], [wordFor(command), ...args]);
+}
+
+/** The Redis keys of a collection that is not moving. A plain key counts as one shard. */
+export abstract class Shards implements RestingPlacement {
   abstract readonly isPlain: boolean;
   abstract readonly parts: number;
   abstract readonly tag: string;
@@ -26,38 +41,35 @@ export abstract class Shards implements Placement {
     readonly type: CollectionType,
   ) {}
 
-  get shards(): Shards {
+  get shards(): RestingPlacement {
     return this;
   }
 
   abstract address(shard: number): ShardAddress;
 
-  /** One native command, wherever that is safe. Only `apply` may create a shard of a sharded key. */
-  abstract send<Reply>(
-    shard: number,
-    command: ShardCommand,
-    args?: readonly Arg[],
-    grows?: boolean,
-    delivery?: Delivery,
-  ): Promise<Reply>;
+  send<Reply>(shard: number, command: ShardCommand, args: readonly Arg[] = []): Promise<Reply> {
+    return sendToShard(this, shard, command, args);
+  }
+
+  query<Reply>(shard: number, command: ShardCommand, args: Arg[], delivery?: Delivery): Promise<Reply> {
+    return sendToShard(this, shard, command, args, delivery);
+  }
 
   routeOf(field: Bytes): number {
     return shardOf(field, this.parts);
   }
 
   apply<Reply>(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Reply> {
-    return this.send(this.routeOf(fields[0]!), command.name, args, command.effect === 'grow');
+    return this.send(this.routeOf(fields[0]!), command.name, args);
   }
 
   stage({ name }: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece> {
-    return Promise.resolve({
-      name: name as Keyword,
-      args: [this.address(this.routeOf(fields[0]!)).data, ...args],
-    });
+    const { data } = this.address(this.routeOf(fields[0]!));
+    return Promise.resolve({ name: name as Keyword, args: [data, ...args] });
   }
 
   lengths(): Promise<number[]> {
-    return fanOut(this.parts, (shard) => this.send(shard, this.type.length).then(Number), LENGTHS_IN_FLIGHT);
+    return lengthsOfFirst(this, this.parts);
   }
 
   length(): Promise<number> {
@@ -65,22 +77,17 @@ export abstract class Shards implements Placement {
   }
 
   async isEmpty(): Promise<boolean> {
-    const first = await fanOut(Math.min(this.parts, FIRST_LOOK), (shard) =>
-      this.send(shard, this.type.length).then(Number),
-    );
-    return sum(first) === 0 && (this.parts <= FIRST_LOOK || (await this.length()) === 0);
+    const tried = Math.min(this.parts, SHARDS_TRIED_FIRST);
+    if (sum(await lengthsOfFirst(this, tried)) > 0) return false;
+    return tried === this.parts || (await this.length()) === 0;
   }
 
-  query<Reply>(part: number, command: ShardCommand, args: Arg[]): Promise<Reply> {
-    return this.send(part, command, args);
-  }
-
-  isFrozen(): boolean {
+  mayBeStale(): boolean {
     return false;
   }
 
-  scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply> {
-    return this.send(part, this.type.scan, args, false, delivery);
+  scan(shard: number, args: Arg[], delivery?: Delivery): Promise<ScanReply> {
+    return this.query(shard, this.type.scan, args, delivery);
   }
 
   current(items: Bytes[]): Element[] {
@@ -88,19 +95,16 @@ export abstract class Shards implements Placement {
   }
 
   async urns(): Promise<Urn[]> {
-    return (await this.lengths()).map((size, shard) => ({
+    const lengths = await this.lengths();
+    return lengths.map((size, shard) => ({
       size,
-      draw: (count) => this.send(shard, this.type.random, [-count]),
+      draw: (count) => this.query(shard, this.type.random, [-count]),
     }));
   }
+}
 
-  protected sendTo<Reply>(
-    { slot, data }: ShardAddress,
-    command: ShardCommand,
-    args: readonly Arg[],
-    delivery?: Delivery,
-  ): Promise<Reply> {
-    if (typeof command === 'string') return this.connection.send(slot, command, [data, ...args], delivery);
-    return this.connection.run(ownCommand(this.type, command), slot, [data], [wordFor(command), ...args]);
-  }
+function lengthsOfFirst(shards: RestingPlacement, count: number): Promise<number[]> {
+  const lengthOf = (shard: number): Promise<number> =>
+    shards.query(shard, shards.type.length, []).then(Number);
+  return fanOut(count, lengthOf, LENGTHS_IN_FLIGHT);
 }

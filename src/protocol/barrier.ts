@@ -39,6 +39,11 @@ export class Barrier {
     private readonly isWaived = false,
   ) {}
 
+  /** A barrier that waits for nothing, for steps that a failover may lose without harm. */
+  static waived(key: StoredKey): Barrier {
+    return new Barrier(key, undefined, true);
+  }
+
   /** Also waits for replicas whose link is down, as long as the cluster could still promote them. */
   countingStandbys(): this {
     this.countsStandbys = true;

@@ -1,29 +1,41 @@
 import { FENCE } from '../layout/kinds';
+import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { defineScript, type MemoryUse, type Script, TYPE_OF } from '../redis/script';
 import type { CollectionType } from './collection-types';
 
-/** The reply of a script that applied nothing because the caller's layout is out of date. */
+// Pieces of Lua that the protocol's scripts share, and the means to put a script together from them.
+
+/** The error of a script that applied nothing, because the caller's layout is out of date. */
 export const RELOAD = 'RELOAD';
 
 /**
- * Defines typeOf, FENCE, reload, isFence, failed and slice.
- * Scripts do not roll back, so each makes its checks first and runs the user's command with pcall.
+ * Defines:
+ * - typeOf(key), which is what TYPE says;
+ * - FENCE, the value of a shard's fence, and isFence(key);
+ * - reload(), the error reply for a layout that is out of date;
+ * - slice(first, last), a part of ARGV as a table.
  */
 export const BASICS = `${TYPE_OF}
 local FENCE = '${FENCE}'
 local function reload() return redis.error_reply('${RELOAD} the layout has changed') end
 local function isFence(key) return typeOf(key) == 'string' end
-local function failed(reply) return type(reply) == 'table' and reply.err ~= nil end
 local function slice(first, last) return { unpack(ARGV, first, last or #ARGV) } end`;
 
-/** How long the fence of a generation that was moved stays. No client may be frozen for longer in the middle of a call. */
+/** How long a shard's fence stays after a move. No client may stall for longer than this in the middle of a call. */
 export const FENCE_MS = 7 * 86_400_000;
 
-/** How long a deleted shard's fence stays. A write that comes later finds no gate, or no fence at the user's key, and is repeated. */
+/**
+ * How long a deleted shard's fence stays. It can be short, because every write also checks that its key still exists,
+ * and is repeated if not.
+ */
 export const DELETED_FENCE_MS = 60_000;
 
-/** Defines freeze, which answers whether the shard is frozen. A plain source is frozen only by Publish. */
+/**
+ * Defines freeze(data, gate, frozen, isPlain). It renames a shard to its frozen name and puts a fence in its place,
+ * unless that has been done, and answers whether the shard is frozen. A plain key is frozen when its move is published,
+ * so it is left alone here.
+ */
 export const FREEZE = `
 local function freeze(data, gate, frozen, isPlain)
   if not isPlain and not isFence(data) then
@@ -36,7 +48,7 @@ end`;
 
 /** A step on one key that Redis has no command for. */
 export interface LuaCommand {
-  /** Defines own(key, ...). It may use what a typed script defines. */
+  /** Defines own(key, ...). It may use all that `typedScript` defines. */
   readonly lua: string;
 }
 
@@ -48,8 +60,10 @@ export function wordFor(command: ShardCommand): Keyword {
 }
 
 /**
- * Defines command(key, first), which runs ARGV from `first` on as a command on `key`, and userCommand, which
- * answers with an error instead of throwing it, and gives an integer that Lua would round as text.
+ * Defines two ways to run ARGV, from `first` on, as a command on `key`:
+ * - command(key, first) throws if the command fails.
+ * - userCommand(key, first) returns the error instead, since a script does not roll back what it wrote before. It also
+ *   gives an integer that Lua would round as text, by reading the field again.
  */
 const COMMAND = `
 local function command(key, first)
@@ -63,24 +77,38 @@ local function userCommand(key, first)
   return reply
 end`;
 
+/**
+ * A script that only passes on a command of the caller's, which may read or write. It declares no flags, so Redis
+ * judges that command as if it came alone: a replica runs a read, and a full server runs whatever needs no memory.
+ */
+export function relayScript(...parts: string[]): Script {
+  return { source: parts.join('\n') as Bytes };
+}
+
+/** Gives the script for a type of collection, and for the Lua command that it is to run, if any. */
 export type TypedScript = (type: CollectionType, command?: ShardCommand) => Script;
 
 /**
- * One script per collection type and Lua command, from one text. Ahead of `parts` it defines BASICS, the
- * type's LENGTH, REMOVE, fetch, store and same, and COMMAND.
+ * A script that is written once for all types of collection. Ahead of `parts` it defines BASICS and COMMAND, the names
+ * of the type's LENGTH and REMOVE commands, and its functions fetch, store and same. See `relayScript` for 'relays'.
  */
-export function typedScript(use: MemoryUse, ...parts: string[]): TypedScript {
-  const scripts: Partial<Record<string, Map<LuaCommand | undefined, Script>>> = {};
+export function typedScript(use: MemoryUse | 'relays', ...parts: string[]): TypedScript {
+  const scriptsByType: Partial<Record<string, Map<LuaCommand | undefined, Script>>> = {};
+
+  const build = (type: CollectionType, luaCommand: LuaCommand | undefined): Script => {
+    const defaults = `local LENGTH, REMOVE, same = '${type.length}', '${type.remove}', rawequal`;
+    const allParts = [BASICS, defaults, type.lua, luaCommand?.lua ?? '', COMMAND, ...parts];
+    return use === 'relays' ? relayScript(...allParts) : defineScript(use, ...allParts);
+  };
+
   return (type, command) => {
-    const own = typeof command === 'object' ? command : undefined;
-    const ofType = (scripts[type.name] ??= new Map<LuaCommand | undefined, Script>());
-    let script = ofType.get(own);
+    const luaCommand = typeof command === 'object' ? command : undefined;
+    scriptsByType[type.name] ??= new Map();
+    const scripts = scriptsByType[type.name]!;
+    let script = scripts.get(luaCommand);
     if (!script) {
-      const defaults = `local LENGTH, REMOVE, same = '${type.length}', '${type.remove}', rawequal`;
-      ofType.set(
-        own,
-        (script = defineScript(use, BASICS, defaults, type.lua, own?.lua ?? '', COMMAND, ...parts)),
-      );
+      script = build(type, luaCommand);
+      scripts.set(luaCommand, script);
     }
     return script;
   };

@@ -1,10 +1,14 @@
 import { KIND_OF } from '../layout/kinds';
 import { defineScript } from '../redis/script';
-import { BASICS, RELOAD, typedScript } from './lua';
+import { BASICS, relayScript, RELOAD, typedScript } from './lua';
+
+// Scripts on a key that is plain, on a sharded key's fence, or on a shard at rest.
 
 /**
- * For a write to a generation that is no longer in use. It removes a shard that only such writes can have made.
- * KEYS: data, gate.  Reply: 1 if the shard has been fenced since, and so the write came in time.
+ * Follows a write to a generation that turned out to be no longer in use. A shard with no fence and no gate can only
+ * have been made by such writes, so it is removed.
+ * KEYS: 1 data, 2 gate.
+ * Reply: 1 if the shard has been fenced since, which shows that the write came in time; otherwise 0.
  */
 export const dropStray = defineScript(
   'frees',
@@ -14,7 +18,8 @@ if redis.call('EXISTS', KEYS[2]) == 0 then redis.call('UNLINK', KEYS[1]) end
 return 0`,
 );
 
-const IS_FENCE = `local key = KEYS[1]
+/** Defines key, and refuses unless that is a fence which starts with ARGV[1]. */
+const EXPECT_FENCE = `local key = KEYS[1]
 if redis.pcall('GETRANGE', key, 0, #ARGV[1] - 1) ~= ARGV[1] then return redis.error_reply('${RELOAD} the layout has changed') end`;
 
 const TTL_COMMAND = `local before = redis.call('PTTL', key)
@@ -23,28 +28,38 @@ if type(reply) == 'table' then return reply end
 return { reply, before, redis.call('PTTL', key), redis.call('PEXPIRETIME', key) }`;
 
 /**
- * Runs a command of the EXPIRE or TTL families on a sharded key's own fence.
- * KEYS: the key.  ARGV: how its fence must start, the command and what follows its key.
- * Reply: the command's, the PTTL before it and after it, the PEXPIRETIME after it.
+ * Runs a command of the EXPIRE or TTL families on a sharded key's fence.
+ * KEYS: 1 the key.
+ * ARGV: 1 how its fence must start, 2 the command, 3… what follows its key.
+ * Reply: the command's, the PTTL before it, the PTTL after it, the PEXPIRETIME after it.
  */
-export const onFence = defineScript('frees', IS_FENCE, TTL_COMMAND);
+export const onFence = relayScript(EXPECT_FENCE, TTL_COMMAND);
 
-/** As `onFence`, or else an empty reply.  KEYS: then its shards.  ARGV: then 1 to run only if they are empty, 0 if not. */
-export const onFenceByEmptiness = defineScript(
-  'frees',
-  IS_FENCE,
-  `local at = 2
+/**
+ * As `onFence`, but only if the key is empty, or only if it is not.
+ * KEYS: 1 the key, 2… its shards.
+ * ARGV: 1 how its fence must start, 2 the command, 3… what follows its key; last, '1' to run only if the shards are
+ * all empty, or '0' to run only if they are not.
+ * Reply: as `onFence`, or an empty list if the command did not run.
+ */
+export const onFenceByEmptiness = relayScript(
+  EXPECT_FENCE,
+  `local mustBeEmpty = table.remove(ARGV) == '1'
+local at = 2
 while KEYS[at] and redis.call('EXISTS', KEYS[at]) == 0 do at = at + 1 end
-if (at > #KEYS) ~= (table.remove(ARGV) == '1') then return {} end`,
+local isEmpty = at > #KEYS
+if isEmpty ~= mustBeEmpty then return {} end`,
   TTL_COMMAND,
 );
 
 /**
- * Runs a command that would otherwise act on a fence, or on a key of any type.
- * KEYS: the key.  ARGV: its type or '' for any, the command and what follows its key.  Reply: the command's.
+ * Runs a command that Redis would accept on a key of any type, such as TTL. It refuses a fence, and a key of another
+ * type than the caller's.
+ * KEYS: 1 the key.
+ * ARGV: 1 its type, or '' for any, 2 the command, 3… what follows its key.
+ * Reply: the command's.
  */
-export const typeChecked = defineScript(
-  'frees',
+export const typeChecked = relayScript(
   KIND_OF,
   `local kind = kindOf(KEYS[1])
 if kind == 'sharded key' or (ARGV[1] ~= '' and kind ~= ARGV[1] and kind ~= 'none') then
@@ -54,8 +69,10 @@ return redis.pcall(ARGV[2], KEYS[1], unpack(ARGV, 3))`,
 );
 
 /**
- * A write to a plain key by a caller that would create it sharded.
- * KEYS: the key.  ARGV: the user's command and what follows its key.  Reply: the command's.
+ * Writes to a plain key, but refuses to create it. It is for a caller that wants a new key to be sharded.
+ * KEYS: 1 the key.
+ * ARGV: 1 the user's command, 2… what follows its key.
+ * Reply: the command's.
  */
 export const writeIfPresent = typedScript(
   'grows',
@@ -63,5 +80,10 @@ export const writeIfPresent = typedScript(
 return userCommand(KEYS[1], 1)`,
 );
 
-/** KEYS: data.  ARGV: a Lua command, and what follows its key. It never adds an element. */
-export const ownCommand = typedScript('frees', 'return command(KEYS[1], 1)');
+/**
+ * Runs a Lua command that reads or removes elements, on a plain key or a shard at rest.
+ * KEYS: 1 that key.
+ * ARGV: 1 'OWN', 2… the command's arguments.
+ * Reply: the command's.
+ */
+export const ownCommand = typedScript('relays', 'return command(KEYS[1], 1)');

@@ -1,8 +1,8 @@
 import { inBatches } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
-import { fanOutOver } from '../redis/fan-out';
-import type { Answers, Move } from './move';
+import type { MoveShards } from './move-shards';
 
+/** The items in groups, in the order in which each group first appears. */
 export function groupBy<Item>(items: Iterable<Item>, groupOf: (item: Item) => unknown): Item[][] {
   const groups = new Map<unknown, Item[]>();
   for (const item of items) {
@@ -14,19 +14,8 @@ export function groupBy<Item>(items: Iterable<Item>, groupOf: (item: Item) => un
   return [...groups.values()];
 }
 
-/** Cuts `fields` into batches that each share a route. */
-export function routedBatches(move: Move, fields: readonly Bytes[]): Bytes[][] {
-  return groupBy(fields, (field) => move.routeOf(field)).flatMap((route) => [
-    ...inBatches(route, (field) => field.length),
-  ]);
-}
-
-/** Asks the sources about any fields, and hands each batch of answers to `use`. */
-export function withAnswers<Result>(
-  move: Move,
-  fields: readonly Bytes[],
-  use: (answers: Answers) => Promise<Result>,
-): Promise<Result[]> {
-  const batches = routedBatches(move, fields);
-  return fanOutOver(batches, async (batch) => use(await move.answer(batch)));
+/** Cuts `fields` into batches that each share a route, and are small enough for one script. */
+export function routedBatches(move: MoveShards, fields: readonly Bytes[]): Bytes[][] {
+  const routes = groupBy(fields, (field) => move.routeOf(field));
+  return routes.flatMap((route) => [...inBatches(route, (field) => field.length)]);
 }

@@ -1,59 +1,113 @@
 import { FREEZE, typedScript } from './lua';
 
-// A source's answer for a field is '' (nothing), '-' (deleted) or '=' and the value.
+// Scripts on the shards that a move goes from. A source's *answer* for a field is '' if it knows nothing of the field,
+// '-' if the field was deleted, or else '=' and the value.
+//
+// Writers and the runner first make the shard unchangeable: they *freeze* it during a copy, and *seal* it during a
+// revert. Readers only *peek*: they read it as it stands, so their scripts also run on a replica.
 
 /**
- * The head of every script on a source while copying. Defines frozen.
- * KEYS: 1 data, 2 gate, 3 frozen.  ARGV: 1 '1' if plain, 2 '1' for a cache.
+ * Freezes a source of a copy, and defines `source`, the key that has its data.
  *
- * A missing frozen key alone never means "empty": cleanup and Adopt remove it too. A cache may have had
- * its gate evicted, so there it has to.
+ * A frozen key that is missing does not show that the shard was empty, since a cleanup or an abort removes it too. So
+ * the gate decides, except in a cache, where the gate may have been evicted.
  */
-const FROZEN_SOURCE = `${FREEZE}
-local frozen = KEYS[3]
-if not freeze(KEYS[1], KEYS[2], frozen, ARGV[1] == '1') and ARGV[2] ~= '1' then return reload() end`;
+const FREEZE_SOURCE = `${FREEZE}
+local source = KEYS[3]
+if not freeze(KEYS[1], KEYS[2], source, ARGV[1] == '1') and ARGV[2] ~= '1' then return reload() end`;
 
-/** ARGV: then fields.  Reply: answers. */
-export const answerFrozen = typedScript(
-  'frees',
-  FROZEN_SOURCE,
-  `local answers = fetch(frozen, slice(3))
+/** Defines `source` without freezing it. It refuses exactly when FREEZE_SOURCE would. */
+const FIND_SOURCE = `
+local source = KEYS[1]
+if ARGV[1] == '1' or isFence(source) then
+  if redis.call('HGET', KEYS[2], 'state') ~= 'frozen' and ARGV[2] ~= '1' then return reload() end
+  source = KEYS[3]
+end`;
+
+const ANSWER_FROM_SOURCE = `local answers = fetch(source, slice(3))
 for i = 1, #answers do answers[i] = answers[i] and '=' .. answers[i] or '' end
-return answers`,
-);
-
-/** ARGV: then a read-only command and what follows its key.  Reply: the command's. */
-export const queryFrozen = typedScript('frees', FROZEN_SOURCE, `return command(frozen, 3)`);
+return answers`;
 
 /**
- * The head of every script on a source while reverting: it seals the shard. Defines data and touched.
- * KEYS: 1 data, 2 gate, 3 touched.
+ * During a copy: the source's answers. The first freezes the shard, and the second does not.
+ * KEYS: 1 data, 2 gate, 3 frozen.
+ * ARGV: 1 '1' if the source is plain, 2 '1' for a cache, 3… the fields.
+ * Reply: an answer for each field.
  */
-const SEALED_SOURCE = `
+export const answerFrozen = typedScript('frees', FREEZE_SOURCE, ANSWER_FROM_SOURCE);
+export const peekAnswers = typedScript('reads', FIND_SOURCE, ANSWER_FROM_SOURCE);
+
+/**
+ * During a copy: runs a read-only command on the source. The first freezes the shard, and the second does not.
+ * KEYS: 1 data, 2 gate, 3 frozen.
+ * ARGV: 1 '1' if the source is plain, 2 '1' for a cache, 3 the command, 4… what follows its key.
+ * Reply: the command's.
+ */
+export const queryFrozen = typedScript('frees', FREEZE_SOURCE, `return command(source, 3)`);
+export const peekQuery = typedScript('reads', FIND_SOURCE, `return command(source, 3)`);
+
+/** Refuses unless the shard is the target of a copy, sealed or not. Defines data, gate, touched and state. */
+const FIND_ABORTED = `
 local data, gate, touched = KEYS[1], KEYS[2], KEYS[3]
 local state = redis.call('HGET', gate, 'state')
-if isFence(data) or (state and state ~= 'sealed') then return reload() end
+if isFence(data) or (state and state ~= 'sealed') then return reload() end`;
+
+/** Seals the target of an aborted copy, so that it takes no more writes. */
+const SEAL = `${FIND_ABORTED}
 if not state then redis.call('HSET', gate, 'state', 'sealed') end`;
 
-/** ARGV: fields.  Reply: answers. */
-export const answerSealed = typedScript(
-  'frees',
-  SEALED_SOURCE,
-  `local answers, wasTouched = fetch(data, ARGV), redis.call('SMISMEMBER', touched, unpack(ARGV))
+/** Only the fields that clients wrote during the copy count. The revert's target has all the others already. */
+const ANSWER_FROM_ABORTED = `local answers = fetch(data, ARGV)
+local wasTouched = redis.call('SMISMEMBER', touched, unpack(ARGV))
 for i = 1, #answers do
-  if wasTouched[i] == 0 then answers[i] = '' else answers[i] = answers[i] and '=' .. answers[i] or '-' end
+  if wasTouched[i] == 0 then answers[i] = ''
+  elseif answers[i] then answers[i] = '=' .. answers[i]
+  else answers[i] = '-' end
 end
-return answers`,
-);
+return answers`;
 
-/** ARGV: fields.  Reply: the length of each one's value. */
+/**
+ * During a revert: the source's answers. The first seals the shard, and the second does not.
+ * KEYS: 1 data, 2 gate, 3 touched.
+ * ARGV: 1… the fields.
+ * Reply: an answer for each field.
+ */
+export const answerSealed = typedScript('frees', SEAL, ANSWER_FROM_ABORTED);
+export const peekAbortedAnswers = typedScript('reads', FIND_ABORTED, ANSWER_FROM_ABORTED);
+
+/**
+ * During a revert: seals the source, and measures some values.
+ * KEYS: 1 data, 2 gate, 3 touched.
+ * ARGV: 1… the fields.
+ * Reply: the length of each field's value, or 0.
+ */
 export const measureSealed = typedScript(
   'frees',
-  SEALED_SOURCE,
+  SEAL,
   `local lengths = {}
-for i, field in ipairs(ARGV) do lengths[i] = #(fetch(data, { field })[1] or '') end
+for i, field in ipairs(ARGV) do
+  local value = fetch(data, { field })[1]
+  lengths[i] = value and #value or 0
+end
 return lengths`,
 );
 
-/** ARGV: a read-only set command and what follows its key.  Reply: that of the command, on touched. */
-export const querySealed = typedScript('frees', SEALED_SOURCE, `return command(touched, 1)`);
+/**
+ * During a revert: seals the source, and runs a read-only command on its set of touched fields.
+ * KEYS: 1 data, 2 gate, 3 touched.
+ * ARGV: 1 the command, 2… what follows its key.
+ * Reply: the command's.
+ */
+export const querySealed = typedScript('frees', SEAL, `return command(touched, 1)`);
+
+/**
+ * During a revert: runs a read-only command on the source, without sealing it.
+ * KEYS: 1 data, 2 gate, 3 touched.
+ * ARGV: 1 'DATA' or 'TOUCHED', for the key to run it on, 2 the command, 3… what follows its key.
+ * Reply: the command's.
+ */
+export const peekAbortedQuery = typedScript(
+  'reads',
+  FIND_ABORTED,
+  `return command(ARGV[1] == 'DATA' and data or touched, 2)`,
+);

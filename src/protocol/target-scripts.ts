@@ -1,31 +1,44 @@
 import { FREEZE, typedScript } from './lua';
 
-/**
- * The head of every script on a target. Defines data, touched, count and isReverting.
- * KEYS: 1 data, 2 gate, 3 touched, 4 count; when reverting, also the origin's 5 data, 6 gate and 7 frozen.
- * ARGV: 1 '1' if the origin is plain.
- */
-const TARGET = `${FREEZE}
+// Scripts on the shards that a move goes to. Beside its data, such a shard has `touched`, the set of fields for which
+// the source's answer is out of date, and `count`, the number of elements that it has taken over from the sources.
+//
+// A revert's target has an *origin*: the shard that the aborted copy came from. Before its first write, the target
+// *adopts* the origin's data by a rename. Readers do not adopt: they read that data where it is.
+
+/** Refuses if the shard has been closed, sealed or fenced. Defines data, gate, touched, count and isReverting. */
+const OPEN_TARGET = `
 local data, gate, touched, count = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 if redis.call('HEXISTS', gate, 'state') == 1 or isFence(data) then return reload() end
+local isReverting = #KEYS > 4`;
 
-local isReverting = #KEYS > 4
+/** The head of a script that may write. During a revert it adopts the origin. */
+const FOR_WRITING = `${FREEZE}${OPEN_TARGET}
 if isReverting and freeze(KEYS[5], KEYS[6], KEYS[7], ARGV[1] == '1') then
   if redis.call('EXISTS', KEYS[7]) == 1 then redis.call('RENAME', KEYS[7], data) end
   redis.call('DEL', KEYS[6])
 end`;
 
-/**
- * Defines n, fields, answers and isPending(i): the source's answer is still the truth.
- * ARGV: then n, n fields, n answers.
- */
+/** The head of a script that only reads. During a revert it points `data` at what FOR_WRITING would adopt. */
+const FOR_READING = `${OPEN_TARGET}
+if isReverting then
+  local isLive = ARGV[1] ~= '1' and not isFence(KEYS[5])
+  local origin = isLive and KEYS[5] or KEYS[7]
+  local isAdopted = not isLive and redis.call('HGET', KEYS[6], 'state') ~= 'frozen'
+  if not isAdopted and redis.call('EXISTS', origin) == 1 then data = origin end
+end`;
+
+/** Defines n, fields and answers from ARGV, and isPending(i): whether the source's answer for a field still holds. */
 const ANSWERS = `
 local n = tonumber(ARGV[2])
 local fields, answers = slice(3, 2 + n), slice(3 + n, 2 + 2 * n)
 local wasTouched = redis.call('SMISMEMBER', touched, unpack(fields))
 local function isPending(i) return wasTouched[i] == 0 and answers[i] ~= '' end`;
 
-/** Follows ANSWERS, and carries pending ones over. Count rises once per source element, which is what Verify adds up. */
+/**
+ * Follows ANSWERS, and *settles* the fields: it applies each pending answer that has not been applied before. `count`
+ * rises once for each, so the move is complete when the counts add up to what the sources hold.
+ */
 const SETTLE = `
 local settled = 0
 for i, field in ipairs(fields) do
@@ -41,10 +54,20 @@ for i, field in ipairs(fields) do
 end
 if settled > 0 then redis.call('INCRBY', count, settled) end`;
 
-/** Reply: each field's value, or nil. */
+const USER_WRITE = `redis.call('SADD', touched, unpack(fields))
+return userCommand(data, 3 + 2 * n)`;
+
+const TALLY = `return { redis.call(LENGTH, data), redis.call('GET', count) or 0, redis.call('SCARD', touched) }`;
+
+/**
+ * Reads some fields.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields and their n answers.
+ * Reply: each field's value, or nil.
+ */
 export const read = typedScript(
-  'frees',
-  TARGET,
+  'reads',
+  FOR_READING,
   ANSWERS,
   `local values = fetch(data, fields)
 for i = 1, n do
@@ -53,28 +76,33 @@ end
 return values`,
 );
 
-/** ARGV: then the user's command and what follows its key.  Reply: the command's. */
-const WRITE = [
-  TARGET,
-  ANSWERS,
-  SETTLE,
-  `redis.call('SADD', touched, unpack(fields))
-return userCommand(data, 3 + 2 * n)`,
-];
-export const write = typedScript('grows', ...WRITE);
-/** As in Redis, a removal works when memory is full. */
-export const remove = typedScript('frees', ...WRITE);
-
-/** The copy batch of a revert. */
-export const settle = typedScript('frees', TARGET, ANSWERS, SETTLE);
+/**
+ * Settles some fields, marks them as touched, and runs the user's command on them. `remove` is for a command that
+ * adds nothing: as in Redis, it works when memory is full.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields, their n answers, the command and what follows its key.
+ * Reply: the command's.
+ */
+export const write = typedScript('grows', FOR_WRITING, ANSWERS, SETTLE, USER_WRITE);
+export const remove = typedScript('frees', FOR_WRITING, ANSWERS, SETTLE, USER_WRITE);
 
 /**
- * The copy batch of a forward move, and its verification.
- * ARGV: then n, n fields, n values.  Reply: how many were missing, how many hold another value.
+ * Settles some fields. It is how a revert carries a batch back.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count, the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields and their n answers.
+ * Reply: nil.
+ */
+export const settle = typedScript('frees', FOR_WRITING, ANSWERS, SETTLE);
+
+/**
+ * Copies a batch, or verifies it: it inserts the untouched fields that are missing, and compares the other untouched ones.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.
+ * ARGV: 1 unused, 2 n, 3… n fields and their n values.
+ * Reply: how many were missing, how many have another value.
  */
 export const copy = typedScript(
   'grows',
-  TARGET,
+  FOR_WRITING,
   `local n = tonumber(ARGV[2])
 local fields = slice(3, 2 + n)
 local current = fetch(data, fields)
@@ -83,8 +111,13 @@ local missing, size, different = {}, 0, 0
 for i = 1, n do
   local value = ARGV[2 + n + i]
   if current[i] ~= value and not (wasTouched and wasTouched[i] == 1) then
-    if not current[i] then missing[size + 1], missing[size + 2], size = fields[i], value, size + 2
-    elseif not same(current[i], value) then different = different + 1 end
+    if not current[i] then
+      missing[size + 1] = fields[i]
+      missing[size + 2] = value
+      size = size + 2
+    elseif not same(current[i], value) then
+      different = different + 1
+    end
   end
 end
 if size > 0 then
@@ -95,12 +128,40 @@ end
 return { size / 2, different }`,
 );
 
-/** Reply: the length of data, count, the size of touched. */
-export const tally = typedScript(
-  'frees',
-  TARGET,
-  `return { redis.call(LENGTH, data), redis.call('GET', count) or 0, redis.call('SCARD', touched) }`,
+/**
+ * A shard's counts. During a revert the first adopts the origin, and the second does not.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 '1' if the origin is plain.
+ * Reply: the length of data, the count, the size of touched.
+ */
+export const tally = typedScript('frees', FOR_WRITING, TALLY);
+export const peekTally = typedScript('reads', FOR_READING, TALLY);
+
+/**
+ * Runs a read-only command on a shard.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 '1' if the origin is plain, 2 'DATA' or 'TOUCHED', for the key to run it on, 3 the command, 4… what follows its key.
+ * Reply: the command's.
+ */
+export const query = typedScript(
+  'reads',
+  FOR_READING,
+  `return command(ARGV[2] == 'DATA' and data or touched, 3)`,
 );
 
-/** ARGV: then 'DATA' or 'TOUCHED', a read-only command and what follows its key.  Reply: the command's. */
-export const query = typedScript('frees', TARGET, `return command(ARGV[2] == 'DATA' and data or touched, 3)`);
+/**
+ * During a revert: the length that a shard would have if all its fields had been carried back.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count, the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields that were added during the aborted copy, then those that were deleted.
+ * Reply: that length.
+ */
+export const revertedLength = typedScript(
+  'reads',
+  FOR_READING,
+  `local length = redis.call(LENGTH, data)
+local lastAdded = 2 + ARGV[2]
+for i = 3, #ARGV do
+  if redis.call('SISMEMBER', touched, ARGV[i]) == 0 then length = length + (i <= lastAdded and 1 or -1) end
+end
+return length`,
+);

@@ -1,55 +1,102 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { KeyshardError } from '../errors';
 import { restsOnPlain } from '../layout/manifest';
 import type { Layout, LoadOptions, StoredKey } from '../layout/stored-key';
 import { unlessLocked } from '../pacing/lock';
 import { bury } from './burial';
 import { openGates } from './gates';
 import { holdHorizon, mayHaveLostShards, outlivesShards, upgradeDeadline } from './old-expiry';
+import { isReplicaRefusal } from './replicas';
 import { beginDeletion, finishSwitch } from './switching';
 
-type Chore = (layout: Layout) => Promise<unknown>;
+// A raw command, an expiry, an earlier release or a killed process may leave a key with work to be done: a *chore*.
+// Whoever loads the key's layout does it.
+
+type Chore = () => Promise<unknown>;
+
+/** How long a call on a replica waits for a chore that it cannot do without, and that only the primary can do. */
+const REPLICA_WAIT_MS = 2000;
+const REPLICA_POLL_MS = 10;
 
 function choreOf(layout: Layout): Chore | undefined {
   const { unfinished, manifest } = layout;
   if (unfinished?.phase === 'switching') return () => finishSwitch(layout, unfinished);
   if (unfinished) return () => bury(layout, unfinished);
-  const { at, isApplied } = manifest.horizon;
-  if (restsOnPlain(manifest) || (isApplied && typeof at !== 'number')) return undefined;
-  if (manifest.format === 1) return upgradeDeadline;
-  const step = typeof at === 'number' ? holdHorizon : openGates;
-  return async () => ((await mayHaveLostShards(layout)) ? beginDeletion(layout) : step(layout));
+
+  const shardsHaveTtl = typeof manifest.horizon.at === 'number';
+  if (restsOnPlain(manifest) || (manifest.horizon.isApplied && !shardsHaveTtl)) return undefined;
+  if (manifest.format === 1) return () => upgradeDeadline(layout);
+  return async () => {
+    if (await mayHaveLostShards(layout)) return beginDeletion(layout);
+    return shardsHaveTtl ? holdHorizon(layout) : openGates(layout);
+  };
 }
 
-/** Calls would be right without it. */
-function canWait(layout: Layout): boolean {
+/** Whether calls would be right even if the layout's chore were left undone. */
+function choreCanWait(layout: Layout): boolean {
   const { unfinished, manifest } = layout;
   if (unfinished) return unfinished.phase !== 'switching';
   return manifest.format > 1 && !outlivesShards(layout);
 }
 
-/**
- * Finishes whatever a raw command, an expiry or a killed process has left to do, and resolves to the layout after that.
- * A lazy caller goes on without what can wait, if another is at it or if it fails.
- */
-export async function tend(found: Layout, isLazy = false): Promise<Layout> {
-  const { key } = found;
-  for (let layout = found; ; layout = await key.load()) {
-    if (!choreOf(layout)) return layout;
-    const work = unlessLocked(key.connection, key.names.companion('upkeep'), async () => {
-      for (let now = await key.load(), chore; ; now = await key.load()) {
-        if (!(chore = choreOf(now))) return now;
-        await chore(now);
-      }
-    });
-    if (isLazy && canWait(layout)) return (await work.catch(() => undefined)) ?? layout;
-    const result = await work;
-    if (result) return result;
+/** Does chores until none is left. Resolves to undefined instead if another process is at it. */
+function doChores(key: StoredKey): Promise<Layout | undefined> {
+  return unlessLocked(key.connection, key.names.companion('upkeep'), async () => {
+    for (;;) {
+      const layout = await key.load();
+      const chore = choreOf(layout);
+      if (!chore) return layout;
+      await chore();
+    }
+  });
+}
+
+/** Does the key's chores, and resolves to its layout after that. */
+export async function tend(found: Layout): Promise<Layout> {
+  let layout = found;
+  while (choreOf(layout)) {
+    layout = (await doChores(found.key)) ?? (await found.key.load());
   }
+  return layout;
 }
 
 /** Loads a layout, and tends it. */
-export async function tended(
-  key: StoredKey,
-  options: LoadOptions & { isLazy?: boolean } = {},
-): Promise<Layout> {
-  return tend(await key.load(options), options.isLazy);
+export async function tended(key: StoredKey): Promise<Layout> {
+  return tend(await key.load());
+}
+
+/**
+ * Loads a layout for a client's calls. It tries the key's chores, but goes on without one that can wait, if another
+ * process is at it or if it fails.
+ */
+export async function loadForCalls(key: StoredKey, options: LoadOptions): Promise<Layout> {
+  let layout = await key.load(options);
+  while (choreOf(layout)) {
+    if (choreCanWait(layout)) return (await doChores(key).catch(() => undefined)) ?? layout;
+    try {
+      layout = (await doChores(key)) ?? (await key.load());
+    } catch (error) {
+      if (!isReplicaRefusal(error)) throw error;
+      return readableOnReplica(layout);
+    }
+  }
+  return layout;
+}
+
+/** A replica does no chores. It can be read without them, unless the key is halfway through a switch or may be missing shards. */
+async function readableOnReplica(found: Layout): Promise<Layout> {
+  const { key } = found;
+  const giveUpAt = performance.now() + REPLICA_WAIT_MS;
+  let layout = found;
+  while (layout.unfinished?.phase === 'switching' || (await mayHaveLostShards(layout))) {
+    if (performance.now() > giveUpAt) {
+      throw new KeyshardError(
+        'UNAVAILABLE',
+        `${key.label} is halfway through a deletion or a rename, which a replica cannot finish. Check that the replica is in sync, or use the key once on the primary.`,
+      );
+    }
+    await sleep(REPLICA_POLL_MS);
+    layout = await key.load();
+  }
+  return layout;
 }

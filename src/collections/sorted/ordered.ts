@@ -187,7 +187,7 @@ export class Ordered {
     let found = elementsOf(items, 2).map(scored);
     cursor.hasMore = found.length === count && remaining > count;
     cursor.after = found.at(-1) ?? after;
-    if (this.placement.isFrozen(part)) {
+    if (this.placement.mayBeStale(part)) {
       const current = new Map(await this.placement.current(items));
       found = found.filter(
         ({ element: [member], value }) => current.has(member) && scoreValue(current.get(member)!) === value,

@@ -4,7 +4,7 @@ import type { Collection } from '../collection';
 import { onFields } from '../fields';
 import { type Element, elementsOf, type FieldCommand, fieldOf, type Placement } from '../placement';
 import { popUpTo } from '../pop';
-import { shuffled } from '../sample';
+import { shuffled } from '../random';
 import { Ordered, wholeSet, type Window } from './ordered';
 import { boundOf, readRange } from './ranges';
 import { compareScored, scoreValue } from './scores';
@@ -39,7 +39,7 @@ async function removePages(
   await collection.runWhole('shrink', async (placement) => {
     const atOnce =
       placement.isPlain && removed === 0
-        ? await placement.query<number | null>(0, REMOVE_IF_FEW, [FEW, by as Bytes, min, max])
+        ? await placement.shards!.send<number | null>(0, REMOVE_IF_FEW, [FEW, by as Bytes, min, max])
         : null;
     if (atOnce !== null) removed = Number(atOnce);
     else {

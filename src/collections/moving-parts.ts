@@ -1,0 +1,146 @@
+import type { CollectionType } from '../protocol/collection-types';
+import type { ShardCommand } from '../protocol/lua';
+import type { MoveReader, ShardRole } from '../protocol/move-reader';
+import { routedBatches } from '../protocol/routes';
+import { type Bytes, NO_BYTES } from '../redis/bytes';
+import type { Arg, Delivery } from '../redis/command';
+import type { Connection } from '../redis/connection';
+import { fieldsOf, type ScanReply } from '../redis/cursor-walk';
+import { fanOut, fanOutOver } from '../redis/fan-out';
+import { type Element, fieldOf, type Placement, type Urn } from './placement';
+import { randomBelow } from './random';
+
+/** How many random fields are looked up to see whether a key is empty. */
+const DRAWN = 4;
+
+/**
+ * Reads a moving key as a whole, and never writes. `Moving` adds the calls on fields.
+ *
+ * Its parts are the source shards, and then the target shards. One side is the *base*, which has every element that the
+ * key had before the move: the sources of a copy, and the targets of a revert. The other side is the *overlay*, whose
+ * touched fields are those that clients wrote during the copy. So each element is in the base, or is a touched field of
+ * the overlay. What is found in either is then looked up as a single field would be.
+ */
+export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
+  readonly isPlain = false;
+  readonly shards = undefined;
+  readonly connection: Connection;
+  readonly type: CollectionType;
+  readonly parts: number;
+  readonly tag: string;
+
+  constructor(protected readonly reader: MoveReader) {
+    this.connection = reader.key.connection;
+    this.type = reader.type;
+    this.parts = reader.source.shards + reader.target.shards;
+    this.tag = `m${reader.target.id}`;
+  }
+
+  routeOf(field: Bytes): number {
+    return this.reader.routeOf(field);
+  }
+
+  /** A few random fields nearly always show that it is not. During a revert, true means only that they did not. */
+  async isEmpty(): Promise<boolean> {
+    const { source, target, isReverting } = this.reader;
+    const basePart = isReverting ? source.shards + randomBelow(target.shards) : randomBelow(source.shards);
+    const drawn = await this.query<Bytes[]>(basePart, this.type.random, [DRAWN]);
+    if ((await this.lookUp(drawn)).length > 0) return false;
+    return isReverting || (await this.length()) === 0;
+  }
+
+  length(): Promise<number> {
+    return this.reader.length();
+  }
+
+  query<Reply>(part: number, command: ShardCommand, args: Arg[]): Promise<Reply> {
+    return this.queryPart(part, 'DATA', command, args);
+  }
+
+  /** Only the target of a copy is always up to date in what it holds. */
+  mayBeStale(part: number): boolean {
+    return this.reader.isReverting || this.isSource(part);
+  }
+
+  async scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply> {
+    const { type } = this;
+    if (this.isBase(part)) return this.queryPart(part, 'DATA', type.scan, args, delivery);
+    const [cursor, fields] = await this.queryPart<ScanReply>(part, 'TOUCHED', 'SSCAN', args, delivery);
+    // The values are left empty, since `current` fetches them anyway.
+    return [cursor, type.scanWidth === 1 ? fields : fields.flatMap((field) => [field, NO_BYTES])];
+  }
+
+  current(items: Bytes[]): Promise<Element[]> {
+    return this.lookUp(fieldsOf(items, this.type.scanWidth));
+  }
+
+  /** A field that the base has is drawn from there, and any other from the overlay's touched fields. */
+  urns(): Promise<Urn[]> {
+    return fanOut(this.parts, (part) => (this.isBase(part) ? this.baseUrn(part) : this.overlayUrn(part)));
+  }
+
+  private async baseUrn(part: number): Promise<Urn> {
+    const size = Number(await this.query(part, this.type.length, []));
+    const draw = async (count: number): Promise<Bytes[]> => {
+      const drawn = await this.query<Bytes[]>(part, this.type.random, [-count]);
+      return (await this.lookUp(drawn)).map(fieldOf);
+    };
+    return { size, draw };
+  }
+
+  private async overlayUrn(part: number): Promise<Urn> {
+    const size = Number(await this.queryPart(part, 'TOUCHED', 'SCARD', []));
+    const draw = async (count: number): Promise<Bytes[]> => {
+      const drawn = await this.queryPart<Bytes[]>(part, 'TOUCHED', 'SRANDMEMBER', [-count]);
+      const added = await this.inRoutedBatches(drawn, (batch) => this.notInBase(batch));
+      return (await this.lookUp(added)).map(fieldOf);
+    };
+    return { size, draw };
+  }
+
+  /** `fields` share a route. */
+  private async notInBase(fields: Bytes[]): Promise<Bytes[]> {
+    if (this.reader.isReverting) {
+      const values = await this.reader.readTarget(fields);
+      return fields.filter((_, at) => values[at] === null);
+    }
+    const { answers } = await this.reader.answer(fields);
+    return fields.filter((_, at) => answers[at] === '');
+  }
+
+  /** Those of `fields` that exist, with their values. */
+  private lookUp(fields: Bytes[]): Promise<Element[]> {
+    return this.inRoutedBatches(fields, async (batch) => {
+      const values = await this.reader.read(await this.reader.answer(batch));
+      return values.flatMap((value, at): Element[] => (value === null ? [] : [[batch[at]!, value]]));
+    });
+  }
+
+  private async inRoutedBatches<Item>(
+    fields: Bytes[],
+    visit: (batch: Bytes[]) => Promise<Item[]>,
+  ): Promise<Item[]> {
+    const results = await fanOutOver(routedBatches(this.reader, fields), visit);
+    return results.flat();
+  }
+
+  private queryPart<Reply>(
+    part: number,
+    role: ShardRole,
+    command: ShardCommand,
+    args: Arg[],
+    delivery?: Delivery,
+  ): Promise<Reply> {
+    const { reader } = this;
+    if (this.isSource(part)) return reader.querySource(part, role, command, args, delivery);
+    return reader.queryTarget(part - reader.source.shards, role, command, args, delivery);
+  }
+
+  private isSource(part: number): boolean {
+    return part < this.reader.source.shards;
+  }
+
+  private isBase(part: number): boolean {
+    return this.reader.isReverting ? !this.isSource(part) : this.isSource(part);
+  }
+}

@@ -1,0 +1,144 @@
+import { sum } from '../quantities';
+import { BATCH_ELEMENTS } from '../redis/batches';
+import { type Bytes, NO_BYTES } from '../redis/bytes';
+import type { Arg, Delivery } from '../redis/command';
+import { CursorWalk } from '../redis/cursor-walk';
+import { fanOut, fanOutOver } from '../redis/fan-out';
+import type { Piece } from '../redis/script';
+import { type ShardCommand, wordFor } from './lua';
+import { type Answers, MoveShards } from './move-shards';
+import { routedBatches } from './routes';
+import * as sources from './source-scripts';
+import * as targets from './target-scripts';
+
+/** Which key of a shard a command runs on: its elements, or its set of touched fields. */
+export type ShardRole = 'DATA' | 'TOUCHED';
+
+/** The fields of one target shard that clients added or deleted during a copy that was then aborted. */
+interface LengthChanges {
+  readonly added: Set<Bytes>;
+  readonly deleted: Set<Bytes>;
+}
+
+const DELETED = '-';
+
+/**
+ * Reads the shards of a move as they stand. It never writes, so it works on a replica. Each method rejects with a
+ * refusal once the move is over.
+ */
+export class MoveReader extends MoveShards {
+  /**
+   * Asks the source about `fields`, which share a route. If the source is not yet frozen or sealed, no write has got
+   * past it to the target, so its answers are the truth at this instant.
+   */
+  async answer(fields: readonly Bytes[]): Promise<Answers> {
+    const script = this.isReverting ? sources.peekAbortedAnswers : sources.peekAnswers;
+    const answers = await this.onSource<Bytes[]>(script(this.type), this.sourceOf(fields[0]!), fields);
+    return { fields, answers };
+  }
+
+  /** Each field's value, or null: the source's answer, unless the target has something newer. */
+  read(answers: Answers): Promise<(Bytes | null)[]> {
+    return this.withAnswers(targets.read(this.type), answers);
+  }
+
+  /** What `read` would send, as one command of a transaction. */
+  stageRead(answers: Answers): Piece {
+    return this.pieceWithAnswers(targets.read(this.type), answers);
+  }
+
+  /** What the target alone has of `fields`, which share a route. */
+  readTarget(fields: readonly Bytes[]): Promise<(Bytes | null)[]> {
+    return this.read({ fields, answers: fields.map(() => NO_BYTES) });
+  }
+
+  /** Runs a read-only command on a source shard. Only the source of a revert has touched fields. */
+  querySource<Reply>(
+    shard: number,
+    role: ShardRole,
+    command: ShardCommand,
+    args: Arg[],
+    delivery?: Delivery,
+  ): Promise<Reply> {
+    const words = [wordFor(command), ...args];
+    return this.isReverting
+      ? this.onSource(sources.peekAbortedQuery(this.type, command), shard, [role, ...words], delivery)
+      : this.onSource(sources.peekQuery(this.type, command), shard, words, delivery);
+  }
+
+  /** Runs a read-only command on a target shard. */
+  queryTarget<Reply>(
+    shard: number,
+    role: ShardRole,
+    command: ShardCommand,
+    args: Arg[],
+    delivery?: Delivery,
+  ): Promise<Reply> {
+    const script = targets.query(this.type, command);
+    return this.onTarget(script, shard, [role, wordFor(command), ...args], delivery);
+  }
+
+  /** How many elements the key has. */
+  length(): Promise<number> {
+    return this.isReverting ? this.lengthDuringRevert() : this.lengthDuringCopy();
+  }
+
+  /**
+   * The targets are counted first. Every change that they then show was made after its source was frozen, so the
+   * source's length, read later, is the one that the change started from.
+   */
+  private async lengthDuringCopy(): Promise<number> {
+    const tallies = await this.talliesBy(targets.peekTally(this.type));
+    const change = sum(tallies.map(({ length, settled }) => length - settled));
+    const sourceLengths = await fanOut(this.source.shards, (shard) =>
+      this.querySource(shard, 'DATA', this.type.length, []).then(Number),
+    );
+    return Math.max(0, sum(sourceLengths) + change);
+  }
+
+  /**
+   * No counter says what a revert has yet to carry back, so this visits every field that was written during the copy.
+   * Each target shard then allows for its share in one script, so that none is counted twice as the revert goes on.
+   */
+  private async lengthDuringRevert(): Promise<number> {
+    const changes = await this.findLengthChanges();
+    const lengths = await fanOut(this.target.shards, (shard) => {
+      const { added, deleted } = changes[shard]!;
+      const args = [added.size, ...added, ...deleted];
+      return this.onTarget(targets.revertedLength(this.type), shard, args).then(Number);
+    });
+    return Math.max(0, sum(lengths));
+  }
+
+  /** For each target shard: the fields that the revert's source has and it lacks, and the other way round. */
+  private async findLengthChanges(): Promise<LengthChanges[]> {
+    const changes = Array.from({ length: this.target.shards }, (): LengthChanges => ({
+      added: new Set(),
+      deleted: new Set(),
+    }));
+    const compare = async (fields: Bytes[]): Promise<void> => {
+      const { answers } = await this.answer(fields);
+      const inTarget = await this.readTarget(fields);
+      const { added, deleted } = changes[this.targetOf(fields[0]!)]!;
+      for (const [at, field] of fields.entries()) {
+        const isInSource = answers[at] !== DELETED;
+        const isInTarget = inTarget[at] !== null;
+        if (isInSource && !isInTarget) added.add(field);
+        if (!isInSource && isInTarget) deleted.add(field);
+      }
+    };
+    const walk = new CursorWalk(
+      this.key.connection,
+      this.source.shards,
+      1,
+      (shard, cursor, count, delivery) =>
+        this.querySource(shard, 'TOUCHED', 'SSCAN', [cursor, 'COUNT', count], delivery),
+    );
+    while (!walk.isDone) {
+      const pages = await walk.next(BATCH_ELEMENTS);
+      const touched = pages.flatMap((page) => page.items);
+      await fanOutOver(routedBatches(this, touched), compare);
+    }
+    return changes;
+  }
+}
