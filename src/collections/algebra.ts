@@ -7,8 +7,10 @@ import { valuesOf } from './fields';
 import type { Element } from './placement';
 import type { ReadLimit } from './read-all';
 import { Scan } from './scan';
-import { compareScored, scoreText, scoreValue } from './sorted/scores';
+import { compareScored, scored, scoreText, scoreValue } from './sorted/scores';
 import { spellScores } from './sorted/scripts';
+
+// Intersections, unions and differences of sets and sorted sets, worked out by the client.
 
 export type Operation = 'inter' | 'union' | 'diff';
 
@@ -24,11 +26,22 @@ export interface Combination {
   readonly aggregate?: 'SUM' | 'MIN' | 'MAX';
 }
 
+/** A member of the walked operand, and its value in each operand that has been asked so far. */
+interface Row {
+  readonly member: Bytes;
+  readonly walkedValue: Bytes;
+  readonly values: (Bytes | null)[];
+}
+
+/** Scores that every server spells alike: short integers, and the infinities. */
+const HAS_ONE_SPELLING = /^-?(\d{1,15}|inf)$/;
+
 /** As in Redis, infinities that cancel out give 0. */
 function orZero(score: number): number {
   return Number.isNaN(score) ? 0 : score;
 }
 
+/** A member's score in the result, from its value in each operand. It follows Redis step by step, for the same rounding. */
 function scoreOf(
   { operation, aggregate }: Combination,
   operands: readonly Operand[],
@@ -42,9 +55,38 @@ function scoreOf(
     if (total === undefined || operation === 'union') score = orZero(score);
     if (total === undefined) total = score;
     else if (aggregate === 'SUM') total = orZero(total + score);
-    else if (aggregate === 'MIN' ? score < total : score > total) total = score;
+    else if (aggregate === 'MIN' && score < total) total = score;
+    else if (aggregate === 'MAX' && score > total) total = score;
   }
   return total!;
+}
+
+/** Looks up a page of one operand in all the others, and gives those of its members that are in the result. */
+async function combinePage(
+  combination: Combination,
+  operands: readonly Operand[],
+  walked: Operand,
+  page: Element[],
+): Promise<Element[]> {
+  const { operation, aggregate } = combination;
+  if (operation === 'union' && !aggregate) return page.map(([member]) => [member, NO_BYTES]);
+
+  let rows = page.map(([member, walkedValue]): Row => ({ member, walkedValue, values: [] }));
+  for (const operand of operands) {
+    if (operand === walked) {
+      for (const row of rows) row.values.push(row.walkedValue);
+      continue;
+    }
+    const members = rows.map(({ member }) => member);
+    const found = await valuesOf(operand.collection, members);
+    for (const [at, row] of rows.entries()) row.values.push(found[at]!);
+    if (operation === 'inter') rows = rows.filter((_, at) => found[at] !== null);
+    if (operation === 'diff') rows = rows.filter((_, at) => found[at] === null);
+  }
+  return rows.map(({ member, values }) => [
+    member,
+    aggregate ? scoreText(scoreOf(combination, operands, values)) : NO_BYTES,
+  ]);
 }
 
 /**
@@ -52,7 +94,7 @@ function scoreOf(
  * an intersection walks its smallest operand, a difference its first, and each page is looked up in the others.
  */
 export async function* combine(combination: Combination): AsyncGenerator<Element[]> {
-  const { operation, aggregate } = combination;
+  const { operation } = combination;
   const sized = await fanOutOver(combination.operands, async (operand) => ({
     ...operand,
     size: await operand.collection.length(),
@@ -62,26 +104,10 @@ export async function* combine(combination: Combination): AsyncGenerator<Element
   if (operation !== 'union' && sized[0]!.size === 0) return;
   const operands = sized.filter(({ size }) => size > 0);
 
-  for (const walked of operation === 'union' ? operands : operands.slice(0, 1)) {
+  const walkedOperands = operation === 'union' ? operands : operands.slice(0, 1);
+  for (const walked of walkedOperands) {
     for await (const page of new Scan(walked.collection).pages()) {
-      let rows = page.map(([member, value]) => ({ member, value, values: [] as (Bytes | null)[] }));
-      for (const operand of operation === 'union' && !aggregate ? [] : operands) {
-        const found =
-          operand === walked
-            ? undefined
-            : await valuesOf(
-                operand.collection,
-                rows.map(({ member }) => member),
-              );
-        rows.forEach((row, at) => row.values.push(found ? found[at]! : row.value));
-        if (found && operation !== 'union') {
-          rows = rows.filter((_, at) => (found[at] === null) === (operation === 'diff'));
-        }
-      }
-      yield rows.map(({ member, values }) => [
-        member,
-        aggregate ? scoreText(scoreOf(combination, operands, values)) : NO_BYTES,
-      ]);
+      yield await combinePage(combination, operands, walked, page);
     }
   }
 }
@@ -96,7 +122,9 @@ export async function collect(
   let bytes = 0;
   for await (const page of combine(combination)) {
     for (const [member, score] of page) {
-      if (found.size < most && !found.has(member)) bytes += (found.set(member, score), member.length);
+      if (found.size >= most || found.has(member)) continue;
+      found.set(member, score);
+      bytes += member.length;
     }
     limit(found.size, bytes);
     if (found.size === most) break;
@@ -105,15 +133,13 @@ export async function collect(
 }
 
 export function inScoreOrder(elements: Element[]): Element[] {
-  return elements
-    .map((element) => ({ element, value: scoreValue(element[1]) }))
-    .sort((a, b) => compareScored(a.element[0], a.value, b.element[0], b.value))
-    .map(({ element }) => element);
+  const inOrder = elements.map(scored).sort(compareScored);
+  return inOrder.map(({ element }) => element);
 }
 
 /** Puts the server's own spelling in place of each score that has more than one. */
 export async function spellAsServer({ connection, name }: Collection, elements: Element[]): Promise<void> {
-  const unsure = elements.filter(([, score]) => !/^-?(\d{1,15}|inf)$/.test(score));
+  const unsure = elements.filter(([, score]) => !HAS_ONE_SPELLING.test(score));
   for (const batch of inBatches(unsure, () => 0)) {
     const scores = await connection.run<(Bytes | number)[]>(
       spellScores,
@@ -121,6 +147,6 @@ export async function spellAsServer({ connection, name }: Collection, elements: 
       [name],
       batch.map(([, score]) => score),
     );
-    batch.forEach((element, at) => (element[1] = scoreText(scores[at]!)));
+    for (const [at, element] of batch.entries()) element[1] = scoreText(scores[at]!);
   }
 }

@@ -7,6 +7,7 @@ import { Move } from '../protocol/move';
 import { isReplicaRefusal } from '../protocol/replicas';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
+import { allEnded } from '../redis/fan-out';
 import { joiningRuns, sharingNextRun } from '../redis/shared-runs';
 import { assertCurrent } from './checks';
 import type { Creation } from './creation';
@@ -35,10 +36,8 @@ async function attemptIfCurrent<Result>(
     return attempt(placementOf(layout));
   }
   // Even if the check fails, this attempt must have ended before the next begins.
-  const reading = attempt(placementOf(layout));
-  await Promise.allSettled([check, reading]);
-  await check;
-  return reading;
+  const [, result] = await allEnded([check, attempt(placementOf(layout))]);
+  return result;
 }
 
 /** A hash, set or sorted set, wherever its layout has it at the moment. */

@@ -8,8 +8,14 @@ import { collectorOf } from '../protocol/collector/collector';
 import { listShardedKey } from '../protocol/listing';
 import { tended } from '../protocol/upkeep';
 
+/** How to make a key that is to be sharded from its first write. */
 export interface Creation extends EvictionOptions {
   readonly shards: number;
+}
+
+/** How to make a deleted key again, if it is next written as the same type. */
+export interface Recreation extends Creation {
+  readonly type: string;
 }
 
 export function isAbsent(layout: Layout): boolean {
@@ -17,11 +23,10 @@ export function isAbsent(layout: Layout): boolean {
 }
 
 /** A deleted key comes back with the shards that it had. The server was checked when it first got them. */
-export function recreationOf(layout: Layout): (Creation & { readonly type: string }) | undefined {
+export function recreationOf(layout: Layout): Recreation | undefined {
   const { lastShards, type, cache } = layout.manifest;
-  return lastShards !== null && isAbsent(layout)
-    ? { shards: lastShards, type: type!, cache, assumeNoEviction: true }
-    : undefined;
+  if (lastShards === null || !isAbsent(layout)) return undefined;
+  return { shards: lastShards, type: type!, cache, assumeNoEviction: true };
 }
 
 /** Makes an absent key sharded, unless someone else creates it first. */
@@ -31,7 +36,7 @@ export async function createSharded(key: StoredKey, type: CollectionType, creati
   await refuseUnfitCreation(layout, type.name, creation.shards);
   const { manifest } = layout;
   await listShardedKey(key, null);
-  // Whoever loads it next gives each shard its gate.
+  // A horizon that is not applied has whoever loads the key next give each shard its gate.
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number, isApplied: false };
   const changes = { type: type.name, cache: creation.cache ?? false, horizon, lastShards: null };
   const next = revise(manifest, { phase: 'rest', home: freshGeneration(creation.shards) }, changes);

@@ -1,3 +1,4 @@
+import type { CollectionType } from '../protocol/collection-types';
 import { groupBy } from '../protocol/routes';
 import { BATCH_ELEMENTS, inBatches } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
@@ -7,12 +8,14 @@ import type { Attempt, Collection } from './collection';
 import { type Element, type FieldCommand, fieldOf } from './placement';
 import { scoreText } from './sorted/scores';
 
+/** A command's fields, which may belong to many shards. */
 export interface FieldRequest<Reply> {
   readonly fields: readonly Bytes[];
   /** Parallel to `fields`; counted against the size of a batch. */
   readonly values?: readonly Bytes[];
   /** All that follows the key, for the fields at these indexes. The default is the fields themselves. */
   readonly argsFor?: (indexes: number[]) => Arg[];
+  /** Gets the reply to each batch, with the indexes of its fields. */
   readonly onReply: (reply: Reply, indexes: number[]) => void;
 }
 
@@ -36,10 +39,12 @@ export function fieldSender<Reply>(command: FieldCommand, request: FieldRequest<
         onReply(reply, indexes);
       }
     };
-    return fanOutOver(routes, sendRoute, fields.length <= BATCH_ELEMENTS ? BATCH_ELEMENTS : undefined);
+    const inFlight = fields.length <= BATCH_ELEMENTS ? BATCH_ELEMENTS : undefined;
+    return fanOutOver(routes, sendRoute, inFlight);
   };
 }
 
+/** Runs a command on any number of fields, through any change of layout. */
 export async function onFields<Reply>(
   collection: Collection,
   command: FieldCommand,
@@ -48,13 +53,17 @@ export async function onFields<Reply>(
   if (request.fields.length > 0) await collection.run(command.effect, fieldSender(command, request));
 }
 
+/** As `onFields`, for a command whose reply is a count. Resolves to the sum. */
 async function countOn(
   collection: Collection,
   command: FieldCommand,
   request: Omit<FieldRequest<number>, 'onReply'>,
 ): Promise<number> {
   let total = 0;
-  await onFields<number>(collection, command, { ...request, onReply: (count) => (total += Number(count)) });
+  const onReply = (count: number): void => {
+    total += Number(count);
+  };
+  await onFields(collection, command, { ...request, onReply });
   return total;
 }
 
@@ -72,8 +81,15 @@ export function addElements(collection: Collection, elements: readonly Element[]
   );
 }
 
+/** Resolves to how many were there. */
 export function removeFields(collection: Collection, fields: readonly Bytes[]): Promise<number> {
   return countOn(collection, { name: collection.type.remove, effect: 'shrink' }, { fields });
+}
+
+/** Reads one item of a reply to SMISMEMBER, HMGET or ZMSCORE. */
+function valueIn(item: Bytes | number | null, { name }: CollectionType): Bytes | null {
+  if (name === 'set') return Number(item) === 1 ? NO_BYTES : null;
+  return item === null ? null : scoreText(item);
 }
 
 /** Each field's value, or null. `onValues` may throw to stop a read that has grown too large. */
@@ -82,16 +98,15 @@ export async function valuesOf(
   fields: readonly Bytes[],
   onValues?: (values: (Bytes | null)[]) => void,
 ): Promise<(Bytes | null)[]> {
-  const { name, fetch } = collection.type;
-  const valueOf = (item: Bytes | number | null): Bytes | null =>
-    name === 'set' ? (Number(item) === 1 ? NO_BYTES : null) : item === null ? null : scoreText(item);
-  const replyFrom = (values: (Bytes | null)[]): unknown[] =>
-    name === 'set' ? values.map((value) => Number(value !== null)) : values;
+  const { type } = collection;
+  const replyFrom = (found: (Bytes | null)[]): unknown[] =>
+    type.name === 'set' ? found.map((value) => Number(value !== null)) : found;
   const values = new Array<Bytes | null>(fields.length);
   const onReply = (reply: (Bytes | number | null)[], indexes: number[]): void => {
-    const batch = indexes.map((index, at) => (values[index] = valueOf(reply[at]!)));
+    const batch = reply.map((item) => valueIn(item, type));
+    for (const [at, index] of indexes.entries()) values[index] = batch[at]!;
     onValues?.(batch);
   };
-  await onFields(collection, { name: fetch, effect: 'read', replyFrom }, { fields, onReply });
+  await onFields(collection, { name: type.fetch, effect: 'read', replyFrom }, { fields, onReply });
   return values;
 }

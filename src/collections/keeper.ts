@@ -1,4 +1,4 @@
-import { amend, awaitsReplicas, generationsInUse, restsOnPlain } from '../layout/manifest';
+import { amend, awaitsReplicas, generationsInUse, type Manifest, restsOnPlain } from '../layout/manifest';
 import { DAY_MS } from '../layout/manifest-scripts';
 import { type Layout, namesNothing, StoredKey } from '../layout/stored-key';
 import { type Entry, nextLook } from '../protocol/collector/entries';
@@ -14,30 +14,43 @@ import { defineScript } from '../redis/script';
 import { deleteIfEmpty } from './emptiness';
 import { placementOf } from './placement-of';
 
-// The collector's look at a hash, set or sorted set.
+// The collector's keeper for hashes, sets and sorted sets: it looks at one key, and frees what is left if that has ended.
 
-/** KEYS: 1 the user's key, 2 its manifest.  ARGV: 1 the manifest as read. */
+/**
+ * Lets a manifest expire soon, unless it has changed.
+ * KEYS: 1 the user's key, 2 its manifest.
+ * ARGV: 1 the manifest as read.
+ * Reply: nil.
+ */
 const expireManifest = defineScript(
   'frees',
   `if redis.call('GET', KEYS[2]) == ARGV[1] then redis.call('PEXPIRE', KEYS[2], ${LINGER_MS}, 'LT') end`,
 );
 
-/** Gives up what a raw DEL left once its day has passed, and the old copies of a plain key that is gone. */
-async function dropWhatIsDue(layout: Layout, now: number): Promise<Layout> {
-  const { key, manifest, keyType } = layout;
+/** The next manifest on the way to giving up what is due, if anything is. */
+function withNextDropped({ manifest, keyType }: Layout, now: number): Manifest | undefined {
   const { remains, retired } = manifest;
   if (remains && remains.freeAt === undefined) {
-    await key.swap(
-      layout,
-      amend(manifest, { remains: { ...remains, freeAt: remains.until ?? now + DAY_MS } }),
-    );
-  } else if (remains && remains.freeAt! <= now) {
+    // An earlier release left these remains, and did not say when to free them.
+    const freeAt = remains.until ?? now + DAY_MS;
+    return amend(manifest, { remains: { ...remains, freeAt } });
+  }
+  if (remains && remains.freeAt! <= now) {
     const dropped = dropping(manifest, generationsInUse(remains.phase));
-    await key.swap(layout, amend(manifest, { remains: null, dropped }));
-  } else if (keyType === 'none' && retired.length > 0) {
-    await key.swap(layout, amend(manifest, { retired: [], dropped: dropping(manifest, retired) }));
-  } else return layout;
-  return dropWhatIsDue(await tended(key), now);
+    return amend(manifest, { remains: null, dropped });
+  }
+  if (keyType === 'none' && retired.length > 0) {
+    return amend(manifest, { retired: [], dropped: dropping(manifest, retired) });
+  }
+  return undefined;
+}
+
+/** Gives up what a raw DEL left once its day has passed, and the old copies of a plain key that is gone. */
+async function dropWhatIsDue(layout: Layout, now: number): Promise<Layout> {
+  const next = withNextDropped(layout, now);
+  if (!next) return layout;
+  await layout.key.swap(layout, next);
+  return dropWhatIsDue(await tended(layout.key), now);
 }
 
 async function isEmptyAtRest(layout: Layout): Promise<boolean> {
@@ -50,7 +63,10 @@ async function isEmptyAtRest(layout: Layout): Promise<boolean> {
   }
 }
 
-/** A client that uses the key lists it again each hour, so an entry that still says 'empty' is that of an idle key. */
+/**
+ * When to look at the key again. An empty key with no TTL is deleted at the second look that finds it so. A client that
+ * uses the key lists it again each hour, so an entry that still says 'empty' a day later is that of an idle key.
+ */
 async function verdictOnLife(layout: Layout, entry: Entry, now: number): Promise<Verdict> {
   const { key, manifest, ttl } = layout;
   const leftoversDue = whenLeftoversAreDue(layout);
@@ -68,7 +84,7 @@ async function look(connection: Connection, entry: Entry, now: number): Promise<
   const found = await key.load();
   const conclude = async (layout: Layout): Promise<Verdict> => {
     if (found.unfinished && namesNothing(layout.manifest)) {
-      // No client noticed its end, so none needs a day in which to make it again as it was.
+      // A manifest stays for a day so that a key in use comes back sharded. No client noticed this key's end, so it was not in use.
       await key.run(expireManifest, [layout.stored]);
       return 'freed';
     }

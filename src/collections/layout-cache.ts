@@ -1,20 +1,21 @@
 import { LRUCache } from 'lru-cache';
 import { hasCode } from '../errors';
 import { restsOnPlain } from '../layout/manifest';
-import { type Layout, StoredKey } from '../layout/stored-key';
+import { type Layout, type LoadOptions, StoredKey } from '../layout/stored-key';
 import { noteLayout } from '../protocol/listing';
 import { loadForCalls } from '../protocol/upkeep';
 import type { Bytes } from '../redis/bytes';
 import { perDatabase } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
-import { type Creation, recreationOf } from './creation';
+import { type Creation, type Recreation, recreationOf } from './creation';
 
 const MAX_CACHED_KEYS = 10_000;
+/** A layout that is older than this is loaded again beside the next call, so that a busy key's lease never ends. */
 const REFRESH_MS = 1000;
 /** No call goes by a layout that was asked for longer than this before the call was made. */
 export const LEASE_MS = 2000;
 
-/** Where a client takes a key to be. Null is the user's own key, whose fence refuses if that is wrong. */
+/** Where a client takes a key's data to be. Null means that it is plain; if that is wrong, the fence refuses the command. */
 export type Whereabouts = Layout | null;
 
 /** In place of a key's whereabouts, while its layout has to be loaded first. */
@@ -25,9 +26,16 @@ export function whereaboutsIn(layout: Layout): Whereabouts {
   return restsOnPlain(layout.manifest) ? null : layout;
 }
 
-/** A layout is kept for as long as it is alike, so its `ttl` says only whether the key had one. */
+/**
+ * Whether a cached layout can stand for a newer one. Keeping it keeps all that was worked out from it. So the `ttl` of a
+ * cached layout says only whether the key has one.
+ */
 function isAlike(one: Layout | undefined, other: Layout | undefined): boolean {
   return one?.stored === other?.stored && !one?.ttl === !other?.ttl;
+}
+
+function endOfTick(): Promise<void> {
+  return new Promise((resolve) => process.nextTick(resolve));
 }
 
 // With `max`, the cache would take room for all its entries at once, for each client of the proxy.
@@ -41,13 +49,15 @@ const trackersOf = perDatabase(
  */
 class LayoutTracker {
   /** Set while the key does not exist, and was sharded. */
-  recreation: (Creation & { readonly type: string }) | undefined;
+  recreation: Recreation | undefined;
   private layout: Layout | undefined;
   private leaseEndsAt = -Infinity;
   private askedAt = -Infinity;
   private socketsSeen = 0;
+  /** Loads are numbered, since they may be answered out of order. */
   private loadsSent = 0;
   private newestAnswered = 0;
+  /** The reload that this tick's callers share. */
   private unsent: Promise<Layout> | undefined;
   private isDamaged = false;
 
@@ -56,7 +66,7 @@ class LayoutTracker {
     private readonly trackers: LRUCache<Bytes, LayoutTracker>,
   ) {}
 
-  /** Starts a refresh beside the caller's command when one is due. */
+  /** The cached whereabouts. It starts a refresh beside the caller's command when one is due, or after a reconnect. */
   peek(calledAt?: number): Whereabouts | NotLoaded {
     const { layout } = this;
     if (this.isDamaged) return NOT_LOADED;
@@ -64,26 +74,29 @@ class LayoutTracker {
     const now = performance.now();
     if (layout && (calledAt ?? now) > this.leaseEndsAt) return NOT_LOADED;
     if (now - this.askedAt > REFRESH_MS || this.socketsSeen !== this.key.connection.socketsSeen) {
-      this.fetch(true).catch(() => undefined);
+      this.fetch({ impatient: true }).catch(() => undefined);
     }
     return layout ?? null;
   }
 
   /** A layout from a request that is sent after this call. Callers in one tick share it. */
   reload(): Promise<Layout> {
-    return (this.unsent ??= new Promise<void>((resolve) => process.nextTick(resolve)).then(() => {
+    this.unsent ??= endOfTick().then(() => {
       this.unsent = undefined;
-      return this.fetch(false);
-    }));
+      return this.fetch({ impatient: false });
+    });
+    return this.unsent;
   }
 
-  private async fetch(impatient: boolean): Promise<Layout> {
+  private async fetch(options: LoadOptions): Promise<Layout> {
     const { connection } = this.key;
-    const number = ++this.loadsSent;
-    const askedAt = (this.askedAt = performance.now());
+    this.loadsSent++;
+    const number = this.loadsSent;
+    const askedAt = performance.now();
+    this.askedAt = askedAt;
     this.socketsSeen = connection.socketsSeen;
     try {
-      const layout = await loadForCalls(this.key, { impatient });
+      const layout = await loadForCalls(this.key, options);
       this.socketsSeen = connection.socketsSeen;
       if (number > this.newestAnswered) {
         this.leaseEndsAt = askedAt + Math.min(LEASE_MS, layout.ttl?.leftMs ?? Infinity);
@@ -96,14 +109,17 @@ class LayoutTracker {
     }
   }
 
+  /** Takes in the answer to a load, unless a later one has been answered. No `layout` means that it cannot be read. */
   private keep(number: number, layout: Layout | undefined): void {
     if (number < this.newestAnswered) return;
     this.newestAnswered = number;
     this.isDamaged = !layout;
-    const sharded = (layout && whereaboutsIn(layout)) ?? undefined;
+    const sharded = layout && !restsOnPlain(layout.manifest) ? layout : undefined;
     if (!isAlike(sharded, this.layout)) this.layout = sharded;
     if (layout) void noteLayout(layout);
     this.recreation = layout && recreationOf(layout);
+
+    // An ordinary plain key needs no tracker.
     const { trackers, key } = this;
     if (this.layout || this.isDamaged || this.recreation) trackers.set(key.name, this);
     else if (number === this.loadsSent && trackers.peek(key.name) === this) trackers.delete(key.name);
@@ -113,17 +129,22 @@ class LayoutTracker {
 function trackerFor(connection: Connection, key: Bytes): LayoutTracker {
   const trackers = trackersOf(connection);
   let tracker = trackers.get(key);
-  if (!tracker) trackers.set(key, (tracker = new LayoutTracker(new StoredKey(connection, key), trackers)));
+  if (!tracker) {
+    tracker = new LayoutTracker(new StoredKey(connection, key), trackers);
+    trackers.set(key, tracker);
+  }
   return tracker;
 }
 
 /**
- * A key counts as plain until it has refused a call. After NOT_LOADED, `reloadLayout` is due. A call that has
- * waited for that gives the time at which it began to, or a server slower than the lease would never be called.
+ * What the client knows of a key, without asking Redis. A key counts as plain until it has refused a call.
+ *
+ * After NOT_LOADED, call `reloadLayout` and then this again, with `calledAt` the time at which the wait began. The lease is
+ * then judged as of that time; otherwise, on a server that is slower than the lease, no layout would ever be fresh enough.
  */
 export function peekLayout(connection: Connection, key: Bytes, calledAt?: number): Whereabouts | NotLoaded {
   const trackers = trackersOf(connection);
-  const tracker = trackers.size > 0 && trackers.get(key);
+  const tracker = trackers.size > 0 ? trackers.get(key) : undefined;
   return tracker ? tracker.peek(calledAt) : null;
 }
 
@@ -134,6 +155,7 @@ export function rememberedCreation(connection: Connection, key: Bytes, type: str
   return recreation?.type === type ? recreation : undefined;
 }
 
+/** Loads a key's layout, by a request that is sent after this call, and caches it. */
 export function reloadLayout(connection: Connection, key: Bytes): Promise<Layout> {
   return trackerFor(connection, key).reload();
 }

@@ -1,4 +1,4 @@
-import { restsOnPlain } from '../layout/manifest';
+import { type MovingManifest, restsOnPlain } from '../layout/manifest';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
 import { noteLayout } from '../protocol/listing';
@@ -16,6 +16,7 @@ import { placementOf } from './placement-of';
 
 // Whether a key exists, and for how long.
 
+/** TTL's replies for a key that does not exist, and for one that does not expire. */
 export const NO_KEY = -2;
 const NO_TTL = -1;
 
@@ -29,24 +30,32 @@ function collectionIn({ key, manifest }: Layout): Collection {
   return new Collection(key.connection, key.name, collectionType(manifest.type)!);
 }
 
-/** It rejects with a refusal if the layout has changed, since the type may have too. */
+/** Whether a sharded key has no elements. It rejects with a refusal if the layout has changed, since the type may have too. */
 export async function isEmptyKey(layout: Layout): Promise<boolean> {
-  const [answer] = await Promise.all([placementOf(layout).isEmpty(), assertCurrent(layout)]);
-  return answer && (layout.manifest.phase !== 'reverting' || (await collectionIn(layout).length()) === 0);
+  const [looksEmpty] = await Promise.all([placementOf(layout).isEmpty(), assertCurrent(layout)]);
+  if (!looksEmpty || layout.manifest.phase !== 'reverting') return looksEmpty;
+  // During a revert, only a count can confirm it.
+  return (await collectionIn(layout).length()) === 0;
 }
 
+/** Resolves to the reply of `onFence`. */
 async function runOnFence(layout: Layout, { name, args }: TtlChange): Promise<number[]> {
   const { connection, names, name: key } = layout.key;
-  return (
-    await connection.run<number[]>(onFence, names.slot, [key], [fenceStartOf(layout), name, ...args])
-  ).map(Number);
+  const outcome = await connection.run<number[]>(
+    onFence,
+    names.slot,
+    [key],
+    [fenceStartOf(layout), name, ...args],
+  );
+  return outcome.map(Number);
 }
 
 /** As TYPE. */
 export function typeOfKey(key: LiveKey): Promise<string> {
-  return key.follow('read', async (layout) =>
-    layout ? ((await isEmptyKey(layout)) ? 'none' : layout.manifest.type!) : key.sendIfPlain<string>('TYPE'),
-  );
+  return key.follow('read', async (layout) => {
+    if (!layout) return key.sendIfPlain<string>('TYPE');
+    return (await isEmptyKey(layout)) ? 'none' : layout.manifest.type!;
+  });
 }
 
 /** As TTL, PTTL, EXPIRETIME or PEXPIRETIME. */
@@ -64,31 +73,46 @@ export function removeKey(key: LiveKey): Promise<number> {
     if (!layout) return Number(await key.sendIfPlain('UNLINK'));
     const existed = !(await isEmptyKey(layout));
     if (!(await beginDeletion(layout))) throw staleLayout();
+    // Loading the layout finishes the deletion.
     await key.reload();
     return Number(existed);
   });
 }
 
-/** Other clients go by the TTL that they last saw, for up to LEASE_MS. During a move each call checks the key itself. */
+/** Fences every shard that the key had before its move. Resolves to false if the move has gone on to another phase. */
+async function fenceOldShards(layout: Layout, manifest: MovingManifest): Promise<boolean> {
+  const move = new Move(layout, manifest, collectionType(manifest.type)!);
+  try {
+    if (move.isReverting) await move.tallies();
+    else await move.frozenLengths();
+    return true;
+  } catch (error) {
+    if (isRefusal(error)) return false;
+    throw error;
+  }
+}
+
+/**
+ * Makes every other client load the layout again, since each goes by the TTL that it last saw for up to LEASE_MS. A client
+ * that knows of a move checks the key with each call, so during one only those that do not know of it need turning away.
+ */
 async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
-  for (let layout = await key.reload(); !restsOnPlain(layout.manifest); layout = await key.reload()) {
+  for (;;) {
+    const layout = await key.reload();
     const { manifest } = layout;
-    if (manifest.phase === 'closing') return;
-    if (manifest.phase === 'rest') {
-      if (await beginRenewal(layout, manifest.home!)) return void (await key.reload());
-    } else {
-      // Some may still take it to be at rest.
-      const move = new Move(layout, manifest, collectionType(manifest.type)!);
-      const fenced = manifest.phase === 'copying' ? move.frozenLengths() : move.tallies();
-      if (await fenced.catch((error: unknown) => (isRefusal(error) ? undefined : Promise.reject(error)))) {
-        return;
-      }
+    if (restsOnPlain(manifest) || manifest.phase === 'closing') return;
+    if (manifest.phase !== 'rest') {
+      if (await fenceOldShards(layout, manifest)) return;
+    } else if (await beginRenewal(layout, manifest.home!)) {
+      // Loading the layout finishes the renewal.
+      await key.reload();
+      return;
     }
   }
 }
 
 /**
- * After a command has changed the fence's TTL, with the `outcome` of `onFence`. A renewal needs nothing more. Resolves
+ * After a command has changed the fence's TTL, with the `outcome` of `onFence`. Extending a TTL needs nothing more. Resolves
  * to false if the key was empty, and so has been deleted instead of keeping its new TTL.
  */
 export async function followTtlChange(key: LiveKey, layout: Layout, outcome: number[]): Promise<boolean> {
@@ -100,17 +124,23 @@ export async function followTtlChange(key: LiveKey, layout: Layout, outcome: num
     return true;
   }
   const isFirstTtl = before === NO_TTL;
-  if (leftMs < LEASE_MS && (isFirstTtl || leftMs + 1 < before)) await turnAwayCachedLayouts(key);
-  else if (isFirstTtl) return !restsOnPlain((await deleteIfEmpty(layout.key, true)).manifest);
-  return true;
+  const wasCut = isFirstTtl || leftMs + 1 < before;
+  if (wasCut && leftMs < LEASE_MS) {
+    await turnAwayCachedLayouts(key);
+    return true;
+  }
+  if (!isFirstTtl) return true;
+  const { manifest } = await deleteIfEmpty(layout.key, true);
+  return !restsOnPlain(manifest);
 }
 
+/** Runs a TTL command on a sharded key's fence, and resolves to its reply. */
 export async function changeFenceTtl(key: LiveKey, layout: Layout, change: TtlChange): Promise<number> {
   const outcome = await runOnFence(layout, change);
   return (await followTtlChange(key, layout, outcome)) ? outcome[0]! : 0;
 }
 
-/** After a command that was meant to replace a sharded key, which needs no undoing. */
+/** Follows a command such as SET that overwrote a sharded key's fence on purpose. Its shards go at once, with no day for undoing that. */
 export async function freeIfReplaced(key: StoredKey): Promise<void> {
   const layout = await key.load();
   const { unfinished } = layout;
@@ -120,10 +150,11 @@ export async function freeIfReplaced(key: StoredKey): Promise<void> {
   await reloadLayout(key.connection, key.name);
 }
 
+/** Runs a TTL command on a key in any layout, and resolves to its reply. */
 export function changeTtl(key: LiveKey, change: TtlChange): Promise<number> {
   return key.follow('shrink', async (layout) => {
     if (!layout) return Number(await key.sendIfPlain(change.name, change.args));
-    // A key with a TTL is deleted when it is emptied.
+    // Only a key without a TTL can be empty, since one with a TTL is deleted when it is emptied.
     if (!layout.ttl && (await isEmptyKey(layout))) return 0;
     return changeFenceTtl(key, layout, change);
   });

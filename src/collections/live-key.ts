@@ -35,14 +35,14 @@ export class LiveKey {
     private readonly givenCreation?: Creation,
   ) {}
 
+  /** How to make the key if a write finds it absent: as it was before it was deleted, or else as the caller asked. */
   get creation(): Creation | undefined {
-    return (
-      (this.expected && rememberedCreation(this.connection, this.name, this.expected.name)) ??
-      this.givenCreation
-    );
+    const { connection, name, expected } = this;
+    const remembered = expected && rememberedCreation(connection, name, expected.name);
+    return remembered ?? this.givenCreation;
   }
 
-  /** Only a cluster needs it. */
+  /** The key's slot. Only a cluster needs it, so elsewhere it is not worked out. */
   get slot(): number {
     return this.connection.isCluster ? slotOf(this.name) : 0;
   }
@@ -61,25 +61,26 @@ export class LiveKey {
     attempt: (whereabouts: Whereabouts) => Promise<Result>,
     options?: { fresh: boolean },
   ): Promise<Result> {
-    const attemptAt = (whereabouts: Whereabouts): Promise<Result> =>
-      this.isOtherType(whereabouts)
-        ? this.freeName().then(attemptAt)
-        : attempt(whereabouts).catch((error: unknown) => {
-            if (!isRefusal(error)) throw error;
-            return this.afterRefusal(whereabouts, effect).then(attemptAt);
-          });
+    const attemptAt = (whereabouts: Whereabouts): Promise<Result> => {
+      if (this.isOtherType(whereabouts)) return this.freeName().then(attemptAt);
+      return attempt(whereabouts).catch((error: unknown) => {
+        if (!isRefusal(error)) throw error;
+        return this.afterRefusal(whereabouts, effect).then(attemptAt);
+      });
+    };
     const whereabouts = options?.fresh ? NOT_LOADED : this.peek();
     if (whereabouts === NOT_LOADED) return this.reload().then(whereaboutsIn).then(attemptAt);
     return attemptAt(whereabouts);
   }
 
+  /** Whether the key is sharded, and of another type than the caller expects. */
   isOtherType(whereabouts: Whereabouts): boolean {
     return (
       whereabouts !== null && this.expected !== undefined && whereabouts.manifest.type !== this.expected.name
     );
   }
 
-  /** Where to try next. It rejects if the refusal was not for a change of layout. */
+  /** Where to try next, after a call that went by `refused` was refused. It rejects if no change of layout explains that. */
   async afterRefusal(refused: Whereabouts, effect: Effect): Promise<Whereabouts> {
     const { connection, name, expected } = this;
     const layout = await this.reload();
@@ -91,19 +92,21 @@ export class LiveKey {
     }
     if (!expected || keyType === expected.name) return null;
     if (keyType !== 'none') throw wrongType(name, keyType, expected.noun);
+
+    // The key does not exist. A write that would create it plain is refused if it should be sharded.
     const { creation } = this;
     if (effect !== 'grow' || !creation) return null;
     await creations(connection, name, () => createSharded(key, expected, creation));
     return whereaboutsIn(await this.reload());
   }
 
-  /** For a command that a fence would not refuse by itself. */
+  /** Runs a command that Redis would accept on a fence, such as TTL, but rejects with a refusal if the key is sharded. */
   sendIfPlain<Reply>(name: Keyword, args: readonly Arg[] = []): Promise<Reply> {
     const type = (this.expected?.name ?? '') as Bytes;
     return this.connection.run(typeChecked, this.slot, [this.name], [type, name, ...args]);
   }
 
-  /** A sharded key that is empty stands in no other type's way. */
+  /** For a sharded key of another type. If it is empty it is deleted, as Redis would have done; otherwise this rejects. */
   private async freeName(): Promise<Whereabouts> {
     let whereabouts = whereaboutsIn(await this.reload());
     if (this.isOtherType(whereabouts)) whereabouts = whereaboutsIn(await deleteIfEmpty(whereabouts!.key));

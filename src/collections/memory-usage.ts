@@ -12,9 +12,7 @@ import { isEmptyKey } from './life';
 export async function memoryUsage(layout: Layout, options: Bytes[]): Promise<number | null> {
   const { key, manifest } = layout;
   if (await isEmptyKey(layout)) return null;
-  const names = generationsInUse(manifest).flatMap((generation) =>
-    Array.from({ length: generation.shards }, (_, shard) => key.names.shard(generation, shard).data),
-  );
+  const names = generationsInUse(manifest).flatMap((generation) => key.names.dataKeys(generation));
   return totalUsage(key.connection, names, options);
 }
 
@@ -25,7 +23,7 @@ async function totalUsage(connection: Connection, names: Bytes[], options: Bytes
   return sum(sizes.map(Number));
 }
 
-/** An estimate, from a few elements of each key. Null where MEMORY is blocked. */
+/** The bytes that these keys use, estimated from a few elements of each. Null where MEMORY is blocked. */
 export async function memoryOf(connection: Connection, names: Bytes[]): Promise<number | null> {
   return (await unlessBlocked(totalUsage(connection, names))) ?? null;
 }

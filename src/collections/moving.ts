@@ -54,8 +54,9 @@ export class Moving extends MovingParts implements Placement {
    */
   async stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece> {
     const { move, reader } = this;
-    if (command.effect !== 'read')
+    if (command.effect !== 'read') {
       return move.stageWrite(await move.answer(fields), asUserWrite(command), args);
+    }
     const answers = await move.answer(fields).catch((error: unknown) => {
       if (!isReplicaRefusal(error)) throw error;
       return reader.answer(fields);

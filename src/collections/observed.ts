@@ -2,7 +2,7 @@ import { type Layout, StoredKey } from '../layout/stored-key';
 import { Collection } from './collection';
 import { NOT_LOADED, type NotLoaded } from './layout-cache';
 
-/** For status and plans, which change nothing: it leaves undone what a caller would see to. */
+/** A collection for status and plans, which must change nothing. It loads the layout for each call, and does no chores. */
 export class ObservedCollection extends Collection {
   override peek(): NotLoaded {
     return NOT_LOADED;

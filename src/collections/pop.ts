@@ -1,11 +1,11 @@
 import { messageOf } from '../errors';
 import { sum } from '../quantities';
 import { BATCH_ELEMENTS } from '../redis/batches';
-import { NO_BYTES } from '../redis/bytes';
+import { type Bytes, NO_BYTES } from '../redis/bytes';
 import { fanOut, fanOutOver } from '../redis/fan-out';
 import type { Collection } from './collection';
 import { removeFields } from './fields';
-import { type Element, elementsOf, type Placement } from './placement';
+import { type Element, elementsOf, type RestingPlacement } from './placement';
 import { countPerBin, randomBelow, shuffled } from './random';
 import { randomFields } from './sample';
 
@@ -26,7 +26,8 @@ export async function popUpTo(
 ): Promise<Element[]> {
   const popped: Element[] = [];
   try {
-    while (popped.length < count && (await takeSome(count - popped.length, popped)));
+    let mayHaveMore = true;
+    while (mayHaveMore && popped.length < count) mayHaveMore = await takeSome(count - popped.length, popped);
   } catch (error) {
     throw popped.length > 0 ? new PartialPop(popped, error) : error;
   }
@@ -46,32 +47,47 @@ function sharesOf(lengths: number[], count: number): number[] {
   return countPerBin(lengths, tickets);
 }
 
-/** As SPOP. At rest each shard pops natively, so callers do not race for the same members. */
-export function popRandom(set: Collection, count: number): Promise<Element[]> {
-  const takeSome = async (placement: Placement, left: number, popped: Element[]): Promise<boolean> => {
-    const { shards } = placement;
-    if (!shards) {
-      const members = await randomFields(set, Math.min(left, BATCH_ELEMENTS));
-      await fanOutOver(
-        members,
-        async (member) => (await removeFields(set, [member])) && popped.push([member, NO_BYTES]),
-      );
-      return members.length > 0;
+/** Each shard pops its share natively, so callers do not race for the same members. Answers whether any may be left. */
+async function popAtRest(
+  set: Collection,
+  shards: RestingPlacement,
+  count: number,
+  popped: Element[],
+): Promise<boolean> {
+  const lengths = await shards.lengths();
+  const shares = sharesOf(lengths, count);
+  await fanOut(shards.parts, async (shard) => {
+    for (let due = shares[shard]!; due > 0; due -= BATCH_ELEMENTS) {
+      const members = await shards.send<Bytes[]>(shard, 'SPOP', [Math.min(due, BATCH_ELEMENTS)]);
+      popped.push(...elementsOf(members, 1));
     }
-    const lengths = await shards.lengths();
-    const shares = sharesOf(lengths, left);
-    await fanOut(shards.parts, async (shard) => {
-      for (let due = shares[shard]!; due > 0; due -= BATCH_ELEMENTS) {
-        popped.push(...elementsOf(await shards.send(shard, 'SPOP', [Math.min(due, BATCH_ELEMENTS)]), 1));
-      }
+  });
+  const hasEmptiedAShard = shares.some((share, shard) => share > 0 && share === lengths[shard]);
+  if (hasEmptiedAShard) await set.deleteIfEmptied();
+  return sum(shares) > 0;
+}
+
+/** Draws members and removes each by itself: it belongs to the caller whose removal finds it. Answers whether any may be left. */
+async function popDuringMove(set: Collection, count: number, popped: Element[]): Promise<boolean> {
+  const members = await randomFields(set, Math.min(count, BATCH_ELEMENTS));
+  await fanOutOver(members, async (member) => {
+    if ((await removeFields(set, [member])) > 0) popped.push([member, NO_BYTES]);
+  });
+  return members.length > 0;
+}
+
+/** As SPOP. */
+export async function popRandom(set: Collection, count: number): Promise<Element[]> {
+  if (count === 0) {
+    // It removes nothing, but must still fail on a key of another type.
+    await set.length();
+    return [];
+  }
+  const takeSome = (_: number, popped: Element[]): Promise<boolean> =>
+    set.runWhole('shrink', ({ shards }) => {
+      // Worked out for each attempt, since one that was refused may have taken some.
+      const left = count - popped.length;
+      return shards ? popAtRest(set, shards, left, popped) : popDuringMove(set, left, popped);
     });
-    if (shares.some((share, shard) => share > 0 && share === lengths[shard])) await set.deleteIfEmptied();
-    return sum(shares) > 0;
-  };
-  // A count of 0 removes nothing, but minds the key's type.
-  if (count === 0) return set.length().then(() => []);
-  // After a refusal, some may have been taken already.
-  return popUpTo(count, (_, popped) =>
-    set.runWhole('shrink', (placement) => takeSome(placement, count - popped.length, popped)),
-  ).then(shuffled);
+  return shuffled(await popUpTo(count, takeSome));
 }

@@ -1,12 +1,12 @@
-import { setImmediate as nextTurn } from 'node:timers/promises';
+import { setImmediate as yieldToIo } from 'node:timers/promises';
 import type { LuaCommand } from '../protocol/lua';
 import { isRefusal } from '../protocol/move';
 import { BATCH_ELEMENTS } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
-import { type ScanReply, START } from '../redis/cursor-walk';
+import { type CursorWalk, type ScanReply, START } from '../redis/cursor-walk';
 import { fanOut } from '../redis/fan-out';
 import type { Collection } from './collection';
-import { flatElements, type Placement } from './placement';
+import { type Element, flatElements, type Placement } from './placement';
 import { startWalk } from './scan';
 
 /** Throws if a result of this size is more than the caller wants. */
@@ -19,10 +19,12 @@ export const SMALL_KEY = 512;
 const MAX_PAGE = 4000;
 const PAGE_BYTES = 1_000_000;
 const PAGES_PER_READ = 12;
+/** How many shards are scanned side by side. */
 const MAX_WALKS = 4;
+/** The first page is small, since nothing is known yet of how long the values are. */
 const FIRST_PAGE = 16;
 
-/** Reply: the fields of a small hash, or nil. */
+/** Arguments: none.  Reply: the fields of a small hash, or nil for a bigger one. */
 const SMALL_HASH_FIELDS: LuaCommand = {
   lua: `local function own(key) return redis.call('HLEN', key) <= ${SMALL_KEY} and redis.call('HKEYS', key) end`,
 };
@@ -33,76 +35,109 @@ export function bytesOf(items: readonly (Bytes | null)[]): number {
   return bytes;
 }
 
+interface PagedRead {
+  readonly limit: ReadLimit;
+  readonly withValues: boolean;
+  /** How many elements to ask for in the first page. */
+  readonly firstCount: number;
+}
+
+/** The items of each step of a walk. The next step travels while the caller takes one in, unless `shouldStop`. */
+async function* readingAhead(
+  walk: CursorWalk,
+  pageSize: number,
+  shouldStop: () => boolean,
+): AsyncGenerator<Bytes[]> {
+  const nextItems = async (): Promise<Bytes[]> => {
+    const pages = await walk.next(pageSize);
+    return ([] as Bytes[]).concat(...pages.map((page) => page.items));
+  };
+  let request: Promise<Bytes[]> | undefined = nextItems();
+  while (request) {
+    const items: Bytes[] = await request;
+    request = walk.isDone || shouldStop() ? undefined : nextItems();
+    // If the caller throws, nobody awaits it.
+    request?.catch(() => undefined);
+    await yieldToIo();
+    yield items;
+  }
+}
+
 async function readInPages(
   placement: Placement,
-  limit: ReadLimit,
-  withValues: boolean,
-  firstCount: number,
+  { limit, withValues, firstCount }: PagedRead,
 ): Promise<Map<Bytes, Bytes>> {
   const size = await placement.length();
   limit(size, 0);
   const walks = Math.min(placement.parts, MAX_WALKS);
-  const wanted = Math.min(Math.max(size / PAGES_PER_READ, BATCH_ELEMENTS), MAX_PAGE, (2 * MAX_PAGE) / walks);
+  const largestPage = Math.min(MAX_PAGE, (2 * MAX_PAGE) / walks);
+  const pageSize = Math.ceil(Math.min(Math.max(size / PAGES_PER_READ, BATCH_ELEMENTS), largestPage));
+  const firstPartOf = (share: number): number => Math.floor((share * placement.parts) / walks);
+
   const elements = new Map<Bytes, Bytes>();
-  let [bytes, hasFailed] = [0, false];
-  const readShare = async (share: number): Promise<void> => {
-    const [first, end] = [share, share + 1].map((edge) => Math.floor((edge * placement.parts) / walks));
-    const walk = startWalk(placement, { first, end, firstCount, pageBytes: PAGE_BYTES });
-    const nextItems = async (): Promise<Bytes[]> =>
-      ([] as Bytes[]).concat(...(await walk.next(Math.ceil(wanted))).map((page) => page.items));
-    for (let request: Promise<Bytes[]> | undefined = nextItems(); request;) {
-      const items: Bytes[] = await request;
-      // The next page travels while this one is taken in. If that throws, nobody awaits it.
-      request = walk.isDone || hasFailed ? undefined : nextItems();
-      request?.catch(() => undefined);
-      await nextTurn();
-      for (const [field, given] of await placement.current(items)) {
-        const value = withValues ? given : NO_BYTES;
-        if (!elements.has(field)) bytes += field.length + value.length;
-        elements.set(field, value);
-      }
-      limit(elements.size, bytes);
+  let bytes = 0;
+  let hasFailed = false;
+  const takeIn = (found: Element[]): void => {
+    for (const [field, given] of found) {
+      const value = withValues ? given : NO_BYTES;
+      if (!elements.has(field)) bytes += field.length + value.length;
+      elements.set(field, value);
     }
+    limit(elements.size, bytes);
   };
-  await fanOut(walks, (share) =>
-    readShare(share).catch((error: unknown) => {
+  await fanOut(walks, async (share) => {
+    const first = firstPartOf(share);
+    const end = firstPartOf(share + 1);
+    const walk = startWalk(placement, { first, end, firstCount, pageBytes: PAGE_BYTES });
+    try {
+      for await (const items of readingAhead(walk, pageSize, () => hasFailed)) {
+        takeIn(await placement.current(items));
+      }
+    } catch (error) {
       hasFailed = true;
       throw error;
-    }),
-  );
+    }
+  });
   return elements;
 }
 
-/** Every element once, flat, as a scan gives them. */
+/** Every element once, flat, as a scan gives them. A small plain key takes one command. */
 export function readAll(collection: Collection, limit: ReadLimit): Promise<Bytes[]> {
   const { connection, name, type } = collection;
   const inPages = (firstCount: number): Promise<Bytes[]> =>
-    collection.runWhole('read', async (placement) =>
-      flatElements(await readInPages(placement, limit, true, firstCount), type.scanWidth === 2),
-    );
-  if (collection.peek() !== null) return inPages(FIRST_PAGE);
-  return connection.send<ScanReply>(collection.slot, type.scan, [name, START, 'COUNT', SMALL_KEY]).then(
-    (reply) => {
-      const items = reply[1];
-      const count = items.length / type.scanWidth;
-      const bytes = bytesOf(items);
-      limit(count, bytes);
-      return reply[0] === START ? items : inPages(Math.ceil((PAGE_BYTES * (count + 1)) / (bytes + 1)));
-    },
-    async (error: unknown) => {
-      if (!isRefusal(error)) throw error;
-      await collection.afterRefusal(null, 'read');
-      return readAll(collection, limit);
-    },
-  );
+    collection.runWhole('read', async (placement) => {
+      const elements = await readInPages(placement, { limit, withValues: true, firstCount });
+      return flatElements(elements, type.scanWidth === 2);
+    });
+  const isTakenForPlain = collection.peek() === null;
+  if (!isTakenForPlain) return inPages(FIRST_PAGE);
+
+  const afterFirstPage = ([cursor, items]: ScanReply): Bytes[] | Promise<Bytes[]> => {
+    const count = items.length / type.scanWidth;
+    const bytes = bytesOf(items);
+    limit(count, bytes);
+    if (cursor === START) return items;
+    const countThatFits = Math.ceil((PAGE_BYTES * (count + 1)) / (bytes + 1));
+    return inPages(countThatFits);
+  };
+  const afterFailure = async (error: unknown): Promise<Bytes[]> => {
+    if (!isRefusal(error)) throw error;
+    await collection.afterRefusal(null, 'read');
+    return readAll(collection, limit);
+  };
+  const firstPage = connection.send<ScanReply>(collection.slot, type.scan, [name, START, 'COUNT', SMALL_KEY]);
+  return firstPage.then(afterFirstPage, afterFailure);
 }
 
 /** The fields of a hash. Its values are neither kept nor counted. */
 export function readFields(hash: Collection, limit: ReadLimit): Promise<Bytes[]> {
   return hash.runWhole('read', async (placement) => {
-    const fields = placement.isPlain && (await placement.query<Bytes[] | null>(0, SMALL_HASH_FIELDS, []));
-    if (!fields) return [...(await readInPages(placement, limit, false, FIRST_PAGE)).keys()];
-    limit(fields.length, bytesOf(fields));
-    return fields;
+    const fields = placement.isPlain ? await placement.query<Bytes[] | null>(0, SMALL_HASH_FIELDS, []) : null;
+    if (fields) {
+      limit(fields.length, bytesOf(fields));
+      return fields;
+    }
+    const elements = await readInPages(placement, { limit, withValues: false, firstCount: FIRST_PAGE });
+    return [...elements.keys()];
   });
 }

@@ -17,10 +17,13 @@ import type { LiveKey } from './live-key';
 const POLL_MS = 50;
 
 /**
- * KEYS: the old name, the new.  ARGV: RENAME or RENAMENX.
- * RENAME would free a big destination on the server's main thread.
+ * Renames a plain key, and refuses if either key is sharded. It unlinks the destination first, since RENAME would free
+ * a big one on the server's main thread.
+ * KEYS: 1 the old name, 2 the new.
+ * ARGV: 1 RENAME or RENAMENX.
+ * Reply: the command's.
  */
-const renamePlain = defineScript(
+const renameUnlessSharded = defineScript(
   'frees',
   KIND_OF,
   `local from, to = kindOf(KEYS[1]), kindOf(KEYS[2])
@@ -31,7 +34,25 @@ return redis.pcall(ARGV[1], KEYS[1], KEYS[2])`,
 
 export type Renaming = 'renamed' | 'taken' | 'missing';
 
-async function attempt(
+/** Resolves to undefined if either key is sharded. On a cluster, this is also what refuses names in different slots. */
+async function renamePlain(from: LiveKey, to: LiveKey, ifAbsent: boolean): Promise<Renaming | undefined> {
+  const command = ifAbsent ? 'RENAMENX' : 'RENAME';
+  try {
+    const reply = await from.connection.run(renameUnlessSharded, from.slot, [from.name, to.name], [command]);
+    return Number(reply) === 0 ? 'taken' : 'renamed';
+  } catch (error) {
+    if (isReplyError(error, 'ERR no such key')) return 'missing';
+    if (isRefusal(error)) return undefined;
+    throw error;
+  }
+}
+
+function tendedLayoutOf({ connection, name }: LiveKey): Promise<Layout> {
+  return tended(new StoredKey(connection, name));
+}
+
+/** One try at a rename of which either end is sharded. 'again' means that a key has changed meanwhile. */
+async function renameSharded(
   from: LiveKey,
   to: LiveKey,
   ifAbsent: boolean,
@@ -40,12 +61,12 @@ async function attempt(
   if (from.name === to.name) return ifAbsent ? 'taken' : 'renamed';
   const isTaken = (await typeOfKey(to)) !== 'none';
   if (ifAbsent && isTaken) return 'taken';
-  const [source, target] = (await Promise.all(
-    [from, to].map(({ connection, name }) => tended(new StoredKey(connection, name))),
-  )) as [Layout, Layout];
-  // Only fences can show that a sharded key is empty, and then the rename is to a plain one.
+
+  const [source, target] = await Promise.all([tendedLayoutOf(from), tendedLayoutOf(to)]);
   if (ifAbsent && !isAbsent(target)) {
-    return restsOnPlain(target.manifest) || !isAbsent(await deleteIfEmpty(target.key)) ? 'taken' : 'again';
+    if (restsOnPlain(target.manifest)) return 'taken';
+    // The new name is a sharded key that looked empty. Only deleting it can show that it is.
+    return isAbsent(await deleteIfEmpty(target.key)) ? 'again' : 'taken';
   }
 
   const { manifest } = source;
@@ -53,14 +74,23 @@ async function attempt(
   if (!manifest.home && restsOnPlain(target.manifest)) return 'again';
   const hasBegun = manifest.home
     ? await beginRenaming(source, manifest.home, target, { ifAbsent })
-    : (await beginReplacing(target, from.name)) === 1;
+    : await beginReplacing(target, from.name);
   if (!hasBegun) return 'again';
+  // Loading each layout finishes its side of the rename.
   await to.reload();
   await from.reload();
   return 'renamed';
 }
 
-/** As RENAME, or RENAMENX. A source that is on the move is waited for. */
+function stillMoving({ connection, name }: LiveKey): KeyshardError {
+  const key = new StoredKey(connection, name);
+  return new KeyshardError(
+    'MOVE_IN_PROGRESS',
+    `${key.label} cannot be renamed until its move ends. See ${key.command('status')}, or raise moveWaitMs.`,
+  );
+}
+
+/** As RENAME, or with `ifAbsent` as RENAMENX. A source that is on the move is waited for, for up to `waitMs`. */
 export async function renameKey(
   from: LiveKey,
   to: LiveKey,
@@ -69,29 +99,10 @@ export async function renameKey(
 ): Promise<Renaming> {
   const giveUpAt = performance.now() + waitMs;
   for (;;) {
-    try {
-      // On a cluster, this is also what refuses names in different slots.
-      const reply = await from.connection.run(
-        renamePlain,
-        from.slot,
-        [from.name, to.name],
-        [ifAbsent ? 'RENAMENX' : 'RENAME'],
-      );
-      return Number(reply) === 0 ? 'taken' : 'renamed';
-    } catch (error) {
-      if (isReplyError(error, 'ERR no such key')) return 'missing';
-      if (!isRefusal(error)) throw error;
-    }
-    const outcome = await attempt(from, to, ifAbsent);
-    if (outcome !== 'moving' && outcome !== 'again') return outcome;
+    const outcome = (await renamePlain(from, to, ifAbsent)) ?? (await renameSharded(from, to, ifAbsent));
     if (outcome === 'again') continue;
-    const key = new StoredKey(from.connection, from.name);
-    if (performance.now() >= giveUpAt) {
-      throw new KeyshardError(
-        'MOVE_IN_PROGRESS',
-        `${key.label} cannot be renamed until its move ends. See ${key.command('status')}, or raise moveWaitMs.`,
-      );
-    }
+    if (outcome !== 'moving') return outcome;
+    if (performance.now() >= giveUpAt) throw stillMoving(from);
     await sleep(POLL_MS);
   }
 }

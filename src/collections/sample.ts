@@ -28,7 +28,9 @@ async function drawFrom(urns: Urn[], count: number): Promise<Bytes[]> {
 
 async function allFields(collection: Collection): Promise<Bytes[]> {
   const fields = new Set<Bytes>();
-  for await (const page of new Scan(collection).pages()) for (const [field] of page) fields.add(field);
+  for await (const page of new Scan(collection).pages()) {
+    for (const [field] of page) fields.add(field);
+  }
   return [...fields];
 }
 
@@ -42,13 +44,15 @@ export function randomFields(collection: Collection, count: number): Promise<Byt
 
     const urns = await placement.urns();
     const inUrns = sum(urns.map((urn) => urn.size));
+    // During a move the urns also hold fields that have been deleted.
     const size = placement.shards ? inUrns : await placement.length();
     if (size === 0 || inUrns === 0 || wanted === 0) return [];
 
     // Drawing until there are enough is quick only while repeats and deleted fields are the minority.
     let fields: Bytes[] = [];
     for (let round = 0; round < MAX_ROUNDS && count <= size / 2; round++) {
-      fields = fields.concat(await drawFrom(urns, wanted - fields.length + 2 ** round - 1));
+      const spare = 2 ** round - 1;
+      fields = fields.concat(await drawFrom(urns, wanted - fields.length + spare));
       if (count > 0) fields = [...new Set(fields)];
       if (fields.length >= wanted) return fields.slice(0, wanted);
     }

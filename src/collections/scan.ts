@@ -1,51 +1,73 @@
 import { hashField } from '../layout/routing';
 import { BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
-import { CursorWalk, type ReadPage, START, type WalkOptions } from '../redis/cursor-walk';
+import type { Arg } from '../redis/command';
+import { CursorWalk, type ReadPage, START, type WalkOptions, type WalkPosition } from '../redis/cursor-walk';
 import type { Collection } from './collection';
 import type { Element, Placement } from './placement';
 
 const ROUND_TRIPS_PER_PAGE = 8;
-/** A cursor's lowest bits are a checksum of the layout and the server process that it is good for. */
+
+// A cursor that is handed out packs a shard, Redis's cursor in that shard, and a *stamp*: a checksum of the layout and
+// the server process that it is good for.
+
+/** How many stamps there are. The stamp is the cursor's lowest bits. */
 const STAMPS = 2n ** 24n;
 
 /** Is added to a cursor that is handed out. Redis's own are far smaller, and a double still holds ours. */
 const OWN_CURSOR = 2n ** 52n;
 
+/** Whether a cursor came from `scanPage`, and not from Redis. */
 export function isOwnCursor(cursor: string): boolean {
   return /^\d{16}$/.test(cursor) && BigInt(cursor) >= OWN_CURSOR;
 }
 
-/** Over the parts from `first` up to `end`. */
-export function startWalk(
-  placement: Placement,
-  {
-    match,
-    first = 0,
-    end = placement.parts,
-    ...options
-  }: WalkOptions & { match?: Bytes; first?: number; end?: number } = {},
-): CursorWalk {
-  const read: ReadPage = (part, cursor, count, delivery) =>
-    placement.scan(
-      first + part,
-      match === undefined ? [cursor, 'COUNT', count] : [cursor, 'MATCH', match, 'COUNT', count],
-      delivery,
-    );
-  return new CursorWalk(placement.connection, end - first, placement.type.scanWidth, read, options);
+function packCursor({ shard, cursor, stamp }: Required<WalkPosition>, parts: number): Bytes {
+  const place = BigInt(cursor) * BigInt(parts) + BigInt(shard);
+  return String(OWN_CURSOR + place * STAMPS + BigInt(stamp)) as Bytes;
 }
 
-/** As with SCAN, an empty page is not the end. */
+/** A cursor of Redis's own gives the start, with a stamp that no layout has. */
+function unpackCursor(packed: string, parts: number): Required<WalkPosition> {
+  const number = BigInt(packed) < OWN_CURSOR ? 0n : BigInt(packed) - OWN_CURSOR;
+  const place = number / STAMPS;
+  return {
+    shard: Number(place % BigInt(parts)),
+    cursor: String(place / BigInt(parts)) as Bytes,
+    stamp: String(number % STAMPS),
+  };
+}
+
+interface PartWalkOptions extends WalkOptions {
+  /** Only fields that match this pattern. */
+  match?: Bytes;
+  /** Only the parts from `first` up to, but not including, `end`. */
+  first?: number;
+  end?: number;
+}
+
+/** A walk over the parts of one placement. */
+export function startWalk(placement: Placement, options: PartWalkOptions = {}): CursorWalk {
+  const { match, first = 0, end = placement.parts, ...walkOptions } = options;
+  const matching: Arg[] = match === undefined ? [] : ['MATCH', match];
+  const read: ReadPage = (part, cursor, count, delivery) =>
+    placement.scan(first + part, [cursor, ...matching, 'COUNT', count], delivery);
+  return new CursorWalk(placement.connection, end - first, placement.type.scanWidth, read, walkOptions);
+}
+
+/** About `wanted` elements from a walk. As with SCAN, an empty page is not the end. */
 async function nextPage(placement: Placement, walk: CursorWalk, wanted: number): Promise<Element[]> {
   let items: Bytes[] = [];
   for (let trip = 0; trip < ROUND_TRIPS_PER_PAGE && !walk.isDone && items.length < wanted; trip++) {
-    items = items.concat(...(await walk.next(wanted)).map((page) => page.items));
+    const pages = await walk.next(wanted);
+    items = items.concat(...pages.map((page) => page.items));
   }
   return placement.current(items);
 }
 
 /** A scan that follows the layout: it starts again whenever that changes, so it may repeat elements but misses none. */
 export class Scan {
+  /** If so, elements may have come twice. */
   hasStartedAgain = false;
   private walk: CursorWalk | undefined;
   private tag: string | undefined;
@@ -54,21 +76,26 @@ export class Scan {
 
   async *pages(): AsyncGenerator<Element[]> {
     while (!this.walk?.isDone) {
-      const [walk, position] = [this.walk, this.walk?.position];
+      const walkBefore = this.walk;
+      const positionBefore = this.walk?.position;
       yield await this.collection.runWhole('read', async (placement) => {
-        const { tag } = placement;
-        // An attempt that was refused has given its page to nobody.
-        if (tag === this.tag) {
-          this.walk!.position = this.walk === walk ? position! : { shard: 0, cursor: START };
-        } else {
-          this.hasStartedAgain ||= this.walk !== undefined;
-          [this.tag, this.walk] = [tag, startWalk(placement)];
-        }
-        const page = await nextPage(placement, this.walk!, BATCH_ELEMENTS);
-        this.hasStartedAgain ||= this.walk!.restarts > 0;
+        const walk = this.walkOver(placement);
+        // An attempt that was refused may have moved the walk on, though its page went to nobody.
+        walk.position = walk === walkBefore ? positionBefore! : { shard: 0, cursor: START };
+        const page = await nextPage(placement, walk, BATCH_ELEMENTS);
+        this.hasStartedAgain ||= walk.restarts > 0;
         return page;
       });
     }
+  }
+
+  /** The walk under way, or a new one if the key's parts have changed. */
+  private walkOver(placement: Placement): CursorWalk {
+    if (this.walk && placement.tag === this.tag) return this.walk;
+    this.hasStartedAgain ||= this.walk !== undefined;
+    this.tag = placement.tag;
+    this.walk = startWalk(placement);
+    return this.walk;
   }
 }
 
@@ -79,21 +106,22 @@ export function scanPage(
   { match, count }: { match?: Bytes; count: number },
 ): Promise<[cursor: Bytes, elements: Element[]]> {
   return collection.runWhole('read', async (placement) => {
-    const parts = BigInt(placement.parts);
-    const stampOf = (server: string): string =>
-      String(1n + (BigInt(hashField(`${placement.tag} ${server}` as Bytes)) % (STAMPS - 1n)));
-    const number = BigInt(cursor) < OWN_CURSOR ? 0n : BigInt(cursor) - OWN_CURSOR;
-    const [place, stamp] = [number / STAMPS, String(number % STAMPS)];
-    const given = { shard: Number(place % parts), cursor: String(place / parts) as Bytes, stamp };
-    const from = given.cursor !== START || stamp === stampOf('') ? given : undefined;
+    const { parts, tag } = placement;
+    const stampOf = (server: string): string => {
+      const checksum = BigInt(hashField(`${tag} ${server}` as Bytes));
+      return String(1n + (checksum % (STAMPS - 1n)));
+    };
+    // The start of a shard is good on any server, so its stamp covers only the layout. The walk checks all other stamps.
+    const layoutStamp = stampOf('');
+    const given = unpackCursor(cursor, parts);
+    const from = given.cursor !== START || given.stamp === layoutStamp ? given : undefined;
 
     const walk = startWalk(placement, { match, from, firstCount: count, stampOf });
     const elements = await nextPage(placement, walk, Math.min(count, BATCH_ELEMENTS));
     // The stamp does not say whether the server or the layout has changed, so every shard starts again.
-    if (walk.restarts > 0) return [String(OWN_CURSOR + BigInt(stampOf(''))) as Bytes, []];
-    const next = walk.position;
-    const nextPlace = BigInt(next.cursor) * parts + BigInt(next.shard);
-    const nextCursor = String(OWN_CURSOR + nextPlace * STAMPS + BigInt(next.stamp ?? stampOf(''))) as Bytes;
-    return [walk.isDone ? START : nextCursor, elements];
+    if (walk.restarts > 0) return [packCursor({ shard: 0, cursor: START, stamp: layoutStamp }, parts), []];
+    if (walk.isDone) return [START, elements];
+    const next = { ...walk.position, stamp: walk.position.stamp ?? layoutStamp };
+    return [packCursor(next, parts), elements];
   });
 }

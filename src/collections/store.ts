@@ -14,10 +14,17 @@ import { LiveKey } from './live-key';
 import { type Element, fieldOf } from './placement';
 import { Scan } from './scan';
 
-/** What a killed caller leaves goes by itself after this long. */
+// The commands that end in STORE. Their result is gathered in a *draft*, a plain key beside the destination.
+
+/** A draft's TTL, so that one which a killed caller leaves goes by itself. */
 const DRAFT_MS = 600_000;
 
-/** KEYS: the draft.  ARGV: how many elements it must have, then a command and what follows its key.  Reply: its length. */
+/**
+ * Adds to a draft, unless it has lost elements.
+ * KEYS: 1 the draft.
+ * ARGV: 1 how many elements it must have, 2 a command, 3… what follows its key.
+ * Reply: its new length, or nil if it had too few.
+ */
 const extend = typedScript(
   'grows',
   `if redis.call(LENGTH, KEYS[1]) < tonumber(ARGV[1]) then return false end
@@ -27,7 +34,9 @@ return redis.call(LENGTH, KEYS[1])`,
 );
 
 /**
- * KEYS: the destination, the draft.  ARGV: how many elements the draft must have.
+ * Replaces a plain destination by the draft.
+ * KEYS: 1 the destination, 2 the draft.
+ * ARGV: 1 how many elements the draft must have.
  * Reply: 1 if it is in place, 0 if the destination is sharded, nil if the draft is gone.
  */
 const putInPlace = typedScript(
@@ -64,42 +73,64 @@ class Draft {
     const { connection, name, type } = this.collection;
     for (const batch of inBatches(elements, ([member]) => member.length)) {
       const args = [this.size, type.add, ...batch.flatMap((element) => type.addArgs(...element))];
-      this.size = Number((await connection.run(extend(type), this.slot, [name], args)) ?? this.lost());
+      const size = await connection.run(extend(type), this.slot, [name], args);
+      if (size === null) throw this.lost();
+      this.size = Number(size);
     }
   }
 
-  /** False if the destination is sharded. */
+  /** Puts the draft in the destination's place. Resolves to false instead if the destination is sharded. */
   async rename(): Promise<boolean> {
     const { connection, name, type } = this.collection;
     const keys = [this.destination.name, name];
-    return (
-      Number((await connection.run(putInPlace(type), this.slot, keys, [this.size])) ?? this.lost()) === 1
-    );
+    const reply = await connection.run(putInPlace(type), this.slot, keys, [this.size]);
+    if (reply === null) throw this.lost();
+    return Number(reply) === 1;
   }
 
-  /** It adds first and removes after, so that a member which stays is never missing. */
+  /** Makes the destination equal to the draft, in batches. It adds first and removes after, so that a member which stays is never missing. */
   async copy(): Promise<void> {
     const { collection, destination } = this;
     const assertWhole = async (): Promise<void> => {
       await collection.connection.call('PEXPIRE', collection.name, DRAFT_MS);
-      if ((await collection.length()) < this.size) this.lost();
+      if ((await collection.length()) < this.size) throw this.lost();
     };
     for await (const page of new Scan(collection).pages()) {
-      await addElements(destination, page).then(assertWhole);
+      await addElements(destination, page);
+      await assertWhole();
     }
     for await (const page of new Scan(destination).pages()) {
-      const kept = await valuesOf(collection, page.map(fieldOf));
+      const members = page.map(fieldOf);
+      const inDraft = await valuesOf(collection, members);
       await assertWhole();
-      await removeFields(destination, page.filter((_, at) => kept[at] === null).map(fieldOf));
+      const unwanted = members.filter((_, at) => inDraft[at] === null);
+      await removeFields(destination, unwanted);
     }
   }
 
-  private lost(): never {
-    throw new KeyshardError(
+  private lost(): KeyshardError {
+    return new KeyshardError(
       'UNAVAILABLE',
       `The result for ${quoted(this.destination.name)} was evicted or lost before it was stored. Try again.`,
     );
   }
+}
+
+async function replaceWithDraft(destination: Collection, draft: Draft): Promise<void> {
+  const key = new LiveKey(destination.connection, destination.name);
+  const { manifest, keyType } = await key.reload();
+  if (draft.size === 0) {
+    await removeKey(key);
+    return;
+  }
+  const isSharded = !restsOnPlain(manifest);
+  const staysSharded = isSharded && manifest.type === destination.type.name;
+  if (staysSharded) await changeTtl(key, { name: 'PERSIST', args: [] });
+  else if (isSharded) await removeKey(key);
+
+  const becomesSharded = !isSharded && keyType === 'none' && destination.creation !== undefined;
+  const wasRenamed = !staysSharded && !becomesSharded && (await draft.rename());
+  if (!wasRenamed) await draft.copy();
 }
 
 /**
@@ -110,20 +141,13 @@ export async function store(
   destination: Collection,
   fill: (add: (elements: Element[]) => Promise<void>) => Promise<void>,
 ): Promise<number> {
-  const { connection, name, type } = destination;
+  const { connection, name } = destination;
   const draft = new Draft(destination);
   try {
     await fill((elements) => draft.add(elements));
     // Two at once would each remove the other's members.
-    await withLock(connection, new KeyNames(name).companion('store'), async () => {
-      const key = new LiveKey(connection, name);
-      const { manifest, keyType } = await key.reload();
-      const isPlain = restsOnPlain(manifest);
-      if (draft.size === 0 || (!isPlain && manifest.type !== type.name)) await removeKey(key);
-      else if (!isPlain) await changeTtl(key, { name: 'PERSIST', args: [] });
-      const staysSharded = isPlain ? destination.creation && keyType === 'none' : manifest.type === type.name;
-      if (draft.size > 0 && (staysSharded || !(await draft.rename()))) await draft.copy();
-    });
+    const lock = new KeyNames(name).companion('store');
+    await withLock(connection, lock, () => replaceWithDraft(destination, draft));
     return draft.size;
   } finally {
     await connection.call('UNLINK', draft.collection.name).catch(() => undefined);

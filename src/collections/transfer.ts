@@ -7,11 +7,12 @@ import { addElements, removeFields, valuesOf } from './fields';
 
 /**
  * As SMOVE. It adds before it removes and never takes that back, so a caller that dies leaves the member in both sets and not in neither.
- * Those who move the same member take turns.
+ * Those who move the same member go one at a time.
  */
 export function transfer(from: Collection, to: Collection, member: Bytes): Promise<number> {
   const attempt = async (): Promise<number> => {
-    if ((await valuesOf(from, [member]))[0] === null) {
+    const [value] = await valuesOf(from, [member]);
+    if (value === null) {
       // Redis minds the destination's type only if the source exists.
       if ((await from.length()) > 0) await valuesOf(to, [member]);
       return 0;
@@ -21,10 +22,10 @@ export function transfer(from: Collection, to: Collection, member: Bytes): Promi
     await removeFields(from, [member]);
     return 1;
   };
-  // On both keys, or two opposite moves would both add and then both remove. In one order, so that none waits for ever.
-  const [first, second] = [...new Set([from.name, to.name])]
-    .sort()
-    .map((name) => new KeyNames(name).companion(`transfer.${hashField(member)}`));
+  // Both keys are locked, or two opposite moves would both add and then both remove. Every caller takes the locks in
+  // the same order, so that none waits for ever.
+  const names = [...new Set([from.name, to.name])].sort();
+  const [first, second] = names.map((name) => new KeyNames(name).companion(`transfer.${hashField(member)}`));
   const { connection } = from;
   return withLock(connection, first!, () => (second ? withLock(connection, second, attempt) : attempt()));
 }

@@ -8,11 +8,20 @@ import { defineScript } from '../redis/script';
 
 const WAIT_MS = 2000;
 
-/** WAIT covers only the writes that came before its own connection's last one.  KEYS: a scratch key. */
-const mark = defineScript('frees', `redis.call('SET', KEYS[1], '') redis.call('DEL', KEYS[1])`);
+/**
+ * Makes a write that leaves nothing behind. WAIT covers only what came before its own connection's last write.
+ * KEYS: 1 a scratch key.
+ * Reply: nil.
+ */
+const emptyWrite = defineScript('frees', `redis.call('SET', KEYS[1], '') redis.call('DEL', KEYS[1])`);
 
+/** The connection that all of a client's barriers wait on, and how many of them are open. */
 const sharedOf = perDatabase((): { connection?: Connection; users: number } => ({ users: 0 }));
 
+/** Whether a primary syncs an append-only file. Where CONFIG is blocked, that cannot be known. */
+type Syncing = 'yes' | 'no' | 'perhaps';
+
+/** Changes when a server restarts or fails over. */
 function identity(info: Info | undefined): string {
   return `${info?.run_id} ${info?.role}`;
 }
@@ -22,15 +31,15 @@ function failed(reason: string): KeyshardError {
 }
 
 /**
- * Makes steps of a move survive a failover: a lost step could otherwise lose data from before the move.
- * WAIT holds up its connection, so a client's barriers get one of their own.
+ * Waits until the replicas have a step of a move. If a failover lost the step, data from before the move could go too.
+ * WAIT blocks its connection, so a client's barriers get one of their own.
  */
 export class Barrier {
   private own: Connection | undefined;
-  private hasGivenUpOnLog = false;
+  private hasGivenUpOnSync = false;
   private hasWarned = false;
   private countsStandbys = false;
-  /** A replica that drops out still counts, or a primary that is cut off would pass with none. */
+  /** The most replicas that each server has had. One that drops out still counts, or a primary that is cut off would pass with none. */
   private readonly replicasSeen = new Map<string, number>();
 
   constructor(
@@ -63,68 +72,83 @@ export class Barrier {
     if (!this.own) return;
     const shared = sharedOf(this.key.connection);
     this.own = undefined;
-    if (--shared.users === 0) shared.connection!.close();
+    shared.users--;
+    if (shared.users === 0) shared.connection!.close();
   }
 
-  private join(): Connection {
+  private joinShared(): Connection {
     const shared = sharedOf(this.key.connection);
-    if (shared.users++ === 0) shared.connection = this.key.connection.duplicate();
+    if (shared.users === 0) shared.connection = this.key.connection.duplicate();
+    shared.users++;
     return shared.connection!;
   }
 
   private async pass(node: PrimaryInfo): Promise<void> {
     const { address, info } = node;
-    if (!info) return this.warn('INFO');
+    if (!info) {
+      this.warn('INFO');
+      return;
+    }
     const server = identity(info);
     const standbys = this.countsStandbys ? (node.standbys ?? 0) : 0;
     const replicas = Math.max(this.replicasSeen.get(server) ?? 0, standbys, replicaOffsets(info).length);
     this.replicasSeen.set(server, replicas);
 
     let connection = this.key.connection;
-    // Under `appendfsync no`, WAITAOF would wait for a sync that Redis never asks for.
-    const syncs =
-      info.aof_enabled === '1' && !this.hasGivenUpOnLog
-        ? await readConfig(connection, node, 'appendfsync')
-        : 'no';
-    const hasLog = syncs === undefined ? 'perhaps' : syncs !== 'no';
-    if (replicas > 0 || hasLog) {
-      connection = this.own ??= this.join();
-      await this.waitFor(connection, node, replicas, hasLog);
+    const syncing = await this.syncingOf(node, info);
+    if (replicas > 0 || syncing !== 'no') {
+      this.own ??= this.joinShared();
+      connection = this.own;
+      await this.waitFor(connection, node, replicas, syncing);
     }
-    const after = (await infoOfPrimaries(connection)).find((other) => other.address === address)?.info;
-    if (identity(after) !== server) throw failed(`${address} restarted or failed over`);
+    const nodesAfter = await infoOfPrimaries(connection);
+    const infoAfter = nodesAfter.find((other) => other.address === address)?.info;
+    if (identity(infoAfter) !== server) throw failed(`${address} restarted or failed over`);
+  }
+
+  private async syncingOf(node: PrimaryInfo, info: Info): Promise<Syncing> {
+    if (info.aof_enabled !== '1' || this.hasGivenUpOnSync) return 'no';
+    const setting = await readConfig(this.key.connection, node, 'appendfsync');
+    if (setting === undefined) return 'perhaps';
+    // Under `appendfsync no`, WAITAOF would wait for a sync that Redis never asks for.
+    return setting === 'no' ? 'no' : 'yes';
   }
 
   private async waitFor(
     connection: Connection,
     node: PrimaryInfo,
     replicas: number,
-    hasLog: boolean | 'perhaps',
+    syncing: Syncing,
   ): Promise<void> {
-    const { key } = this;
-    const { address, slot } = node;
+    const scratchKey = this.key.names.companion('barrier', node.slot);
     // After a reconnect WAIT would have no write of its own to wait for, so a new socket means a repeat.
-    for (let socketsBefore = -1; socketsBefore !== connection.socketsSeen;) {
+    let socketsBefore: number;
+    do {
       socketsBefore = connection.socketsSeen;
-      await connection.run(mark, slot, [key.names.companion('barrier', slot)]);
-      if (replicas > 0) {
-        const acknowledged = await unlessBlocked(connection.send<number>(node, 'WAIT', [replicas, WAIT_MS]));
-        if (acknowledged === undefined) this.warn('WAIT');
-        else if (acknowledged < replicas) {
-          throw failed(
-            `only ${acknowledged} of ${replicas} replicas of ${address} answered. Fix or remove the others; a move can go back without them by ${key.command('abort', '--ignore-replicas')}`,
-          );
-        }
-      }
-      if (hasLog) {
-        // Servers before 7.2 have no WAITAOF.
-        const synced = await unlessBlocked(connection.send<number[]>(node, 'WAITAOF', [1, 0, WAIT_MS]));
-        if (!synced || Number(synced[0]) >= 1) continue;
-        if (hasLog !== 'perhaps') throw failed(`${address} did not sync its append-only file`);
-        // CONFIG is blocked, and the default does not hold here.
-        this.hasGivenUpOnLog = true;
-      }
+      await connection.run(emptyWrite, node.slot, [scratchKey]);
+      if (replicas > 0) await this.waitForReplicas(connection, node, replicas);
+      if (syncing !== 'no') await this.waitForSync(connection, node, syncing);
+    } while (socketsBefore !== connection.socketsSeen);
+  }
+
+  private async waitForReplicas(connection: Connection, node: PrimaryInfo, replicas: number): Promise<void> {
+    const acknowledged = await unlessBlocked(connection.send<number>(node, 'WAIT', [replicas, WAIT_MS]));
+    if (acknowledged === undefined) {
+      this.warn('WAIT');
+    } else if (acknowledged < replicas) {
+      throw failed(
+        `only ${acknowledged} of ${replicas} replicas of ${node.address} answered. Fix or remove the others; a move can go back without them by ${this.key.command('abort', '--ignore-replicas')}`,
+      );
     }
+  }
+
+  private async waitForSync(connection: Connection, node: PrimaryInfo, syncing: Syncing): Promise<void> {
+    // Servers before 7.2 have no WAITAOF.
+    const synced = await unlessBlocked(connection.send<number[]>(node, 'WAITAOF', [1, 0, WAIT_MS]));
+    if (!synced || Number(synced[0]) >= 1) return;
+    if (syncing === 'yes') throw failed(`${node.address} did not sync its append-only file`);
+    // The setting could not be read, and the server turns out not to sync.
+    this.hasGivenUpOnSync = true;
   }
 
   private warn(command: string): void {

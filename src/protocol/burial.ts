@@ -10,30 +10,33 @@ import { leftoversOf, lifeOf, whenLeftoversAreDue } from './listing';
 import { CLOCK_SKEW_MS } from './old-expiry';
 import { beginDeletion, dropping } from './switching';
 
-// A key's fence is gone. If it expired or was evicted, its shards go too. If a raw command removed it, that may have
-// been a mistake, so they stay for a day.
+// What to do when a sharded key's fence is found gone. If it expired or was evicted, its shards go too. If a raw command
+// removed it, that may have been a mistake, so they stay for a day, as the key's *remains*.
 
 /** The key's deadline as last noted: null if it had no TTL, and 0 if it is to count as expired. */
 async function lastKnownDeadline({ key }: Layout, { horizon }: Manifest): Promise<number | null> {
   const entry = await indexOf(key.connection).find(lifeOf(key));
-  // A key of an earlier release is in no index, so its manifest decides. That release freed the shards of a key with a
-  // held horizon as soon as its fence was gone, so such a key counts as expired.
+  // A key of an earlier release is in no index, so its manifest decides. If the horizon there is 'held', that release
+  // would free the shards as soon as the fence was gone, so the key counts as expired.
   if (!entry) return horizon.at === 'held' ? 0 : horizon.deadline;
   if (entry.reason === 'overdue') return 0;
   return entry.reason === 'deadline' ? entry.at : null;
 }
 
+/** Whether the key ended by itself, or may have lost shards. Either way there is nothing to keep. */
 async function isPastRestoring(
   { key }: Layout,
   old: Manifest,
   deadline: number | null,
   now: number,
 ): Promise<boolean> {
-  if (old.cache || (old.horizon.safeUntil ?? Infinity) < now + CLOCK_SKEW_MS) return true;
-  return deadline !== null && (deadline <= now || (await mayHaveEvicted(key.connection)));
+  const shardsMayHaveExpired = (old.horizon.safeUntil ?? Infinity) < now + CLOCK_SKEW_MS;
+  if (old.cache || shardsMayHaveExpired) return true;
+  if (deadline === null) return false;
+  return deadline <= now || mayHaveEvicted(key.connection);
 }
 
-/** `old` is the manifest as it is stored. */
+/** Deletes the shards of a key whose fence is gone, or keeps them as its remains. `old` is the manifest as it is stored. */
 export async function bury(layout: Layout, old: Manifest): Promise<void> {
   const { key, manifest } = layout;
   const [now, deadline] = await Promise.all([
@@ -53,12 +56,10 @@ export async function bury(layout: Layout, old: Manifest): Promise<void> {
     until: null,
     freeAt: now + DAY_MS,
   };
+  // A manifest has room for one set of remains, so any earlier ones are given up, and the old copies with them.
   const displaced = [...old.retired, ...(old.remains ? generationsInUse(old.remains.phase) : [])];
   const next = { ...manifest, remains, dropped: dropping(manifest, displaced) };
-  if (await key.swap(layout, next)) {
-    await listerOf(key.connection).list(
-      leftoversOf(key),
-      whenLeftoversAreDue({ ...layout, manifest: next })!,
-    );
-  }
+  if (!(await key.swap(layout, next))) return;
+  const due = whenLeftoversAreDue({ ...layout, manifest: next })!;
+  await listerOf(key.connection).list(leftoversOf(key), due);
 }

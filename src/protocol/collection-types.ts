@@ -7,6 +7,7 @@ export interface CollectionType {
   readonly name: CollectionName;
   readonly noun: string;
   readonly elementNoun: string;
+  /** This, and each `Keyword` below, is the type's command for that job. */
   readonly length: Keyword;
   readonly scan: Keyword;
   /** Items per element in a scan reply: the field, then perhaps its value. */
@@ -24,7 +25,7 @@ export interface CollectionType {
    * It may replace same(a, b), which compares two values.
    */
   readonly lua: string;
-  /** A well-formed call of each command above, for checking ACL rights. */
+  /** Well-formed calls of the commands that a move needs for this type in particular, for checking ACL rights. */
   readonly commands: readonly string[];
 }
 

@@ -12,6 +12,9 @@ import type { Stage } from './progress-record';
 import { routedBatches } from './routes';
 import { beginRevert, closeShard, comeToRest, commit, STEPS_IN_FLIGHT } from './transitions';
 
+// The last steps of a move. The runner takes them, and so does a client that cannot go on until the move has ended.
+
+/** Is told how far the work has come. */
 interface StageMeter {
   begin(stage: Stage, total: number): void;
   add(count: number): void;
@@ -23,7 +26,7 @@ export interface Sums {
   readonly tallies: readonly Tally[];
 }
 
-/** Carries back some fields that share a route. */
+/** Carries some fields, which share a route, from a revert's source to its target. */
 export type Carry = (fields: Bytes[]) => Promise<void>;
 
 const MAX_ROUNDS = 5;
@@ -48,18 +51,17 @@ export async function untilSumsAgree(
     const settled = sum(tallies.map((tally) => tally.settled));
     // After an eviction the sums never agree, so a cache's move ends regardless. Its runner reports the loss.
     if (settled === expected || move.manifest.cache) return { expected, tallies };
-    if (round === MAX_ROUNDS) {
-      const remedy =
-        move.manifest.phase === 'copying'
-          ? `Run ${move.key.command('abort')}.`
-          : 'Keep all keys, and see docs/what-if.md.';
-      throw new KeyshardError(
-        'MOVE_STOPPED',
-        `The move of ${move.key.label} stopped: ${formatCount(settled)} elements arrived where ${formatCount(expected)} were due, ` +
-          `so something else is changing its shards. ${remedy}`,
-      );
-    }
+    if (round === MAX_ROUNDS) throw sumsDisagree(move, settled, expected);
   }
+}
+
+function sumsDisagree({ key, isReverting }: Move, settled: number, expected: number): KeyshardError {
+  const remedy = isReverting ? 'Keep all keys, and see docs/what-if.md.' : `Run ${key.command('abort')}.`;
+  return new KeyshardError(
+    'MOVE_STOPPED',
+    `The move of ${key.label} stopped: ${formatCount(settled)} elements arrived where ${formatCount(expected)} were due, ` +
+      `so something else is changing its shards. ${remedy}`,
+  );
 }
 
 /** Carries the fields written during the aborted move back, and commits. */
@@ -71,18 +73,15 @@ export async function finishRevert(
   carry: Carry = async (batch) => move.settle(await move.answer(batch)),
 ): Promise<Sums> {
   const { shards } = move.source;
-  const touchedTotal = async (): Promise<number> =>
-    sum(
-      (await fanOut(shards, (shard) => move.querySealed<number>(shard, 'SCARD'), STEPS_IN_FLIGHT)).map(
-        Number,
-      ),
-    );
+  const touchedIn = (shard: number): Promise<number> => move.querySealed(shard, 'SCARD').then(Number);
+  const touchedTotal = async (): Promise<number> => sum(await fanOut(shards, touchedIn, STEPS_IN_FLIGHT));
   const carryBack = async (): Promise<void> => {
     const walk = new CursorWalk(move.key.connection, shards, 1, (shard, cursor, count, delivery) =>
       move.querySealed<ScanReply>(shard, 'SSCAN', [cursor, 'COUNT', count], delivery),
     );
     while (!walk.isDone) {
-      const fields = (await walk.next(REVERT_PAGE)).flatMap((page) => page.items);
+      const pages = await walk.next(REVERT_PAGE);
+      const fields = pages.flatMap((page) => page.items);
       await fanOutOver(routedBatches(move, fields), carry, STEPS_IN_FLIGHT);
       meter?.add(fields.length);
     }
@@ -94,6 +93,7 @@ export async function finishRevert(
   return sums;
 }
 
+/** Closes every shard of a verified move, and puts the key at rest. */
 export async function finishClosing(
   layout: Layout,
   manifest: Manifest & Closing,
@@ -102,18 +102,21 @@ export async function finishClosing(
 ): Promise<void> {
   const { home, outgoing } = manifest;
   meter?.begin('close', home.shards);
-  const close = (shard: number): Promise<void> =>
-    closeShard(layout.key, home, shard).then(() => meter?.add(1));
+  const close = async (shard: number): Promise<void> => {
+    await closeShard(layout.key, home, shard);
+    meter?.add(1);
+  };
   await barrier.after(() => fanOut(home.shards, close, STEPS_IN_FLIGHT));
   await comeToRest(layout, home, outgoing);
 }
 
-/** A target shard is closed only after the sums agreed, so one such shard proves that they did. */
+/** Whether any target shard is closed. That happens only after the sums agreed, so one such shard proves that they did. */
 export async function hasClosedShard(layout: Layout, target: Generation): Promise<boolean> {
   const { key } = layout;
   const stateOf = (shard: number): Promise<Bytes | null> =>
     key.connection.call('HGET', key.names.shardKeys(target, shard).gate, 'state' as Bytes);
-  return (await fanOut(target.shards, stateOf)).includes('live' as Bytes);
+  const states = await fanOut(target.shards, stateOf);
+  return states.includes('live' as Bytes);
 }
 
 /**
@@ -122,8 +125,11 @@ export async function hasClosedShard(layout: Layout, target: Generation): Promis
  */
 export async function repeatLostSwap(layout: Layout, move: Move): Promise<boolean> {
   const { manifest } = move;
-  if (await hasClosedShard(layout, move.target)) await commit(layout, manifest);
-  else if (manifest.phase === 'copying') await beginRevert(layout, manifest);
-  else return false;
+  if (await hasClosedShard(layout, move.target)) {
+    await commit(layout, manifest);
+    return true;
+  }
+  if (manifest.phase !== 'copying') return false;
+  await beginRevert(layout, manifest);
   return true;
 }

@@ -7,28 +7,34 @@ import { BASICS, FENCE_MS } from './lua';
 import { mayHaveLostShards } from './old-expiry';
 import { repeatLostTransfers } from './shard-transfer';
 
-// A gate is a small hash beside each shard. It shows that the shard exists though it is empty, and on a cluster it
-// tells a writer whether the key still does. Its field `deadline` is GONE once the key's fence has been found missing.
+// A *gate* is a small hash beside each shard. It shows that the shard exists even while it is empty. On a cluster it also
+// tells a writer whether the key still does, by its *mark*. Stored format has the mark in a field named `deadline`.
 
+/** The mark of a key whose fence has been found missing. */
 export const GONE = 'gone';
 
 export interface Mark {
   readonly text: string;
-  /** A gate keeps the mark with the highest number. */
+  /** A gate keeps the mark with the highest number, so a late caller changes nothing. */
   readonly number: number;
 }
 
 /**
- * Marks a shard's gate, making it if need be, and takes off any TTL that an earlier release gave the shard.
- * KEYS: 1 data, 2 gate; unless it is at rest, 3 frozen, 4 touched, 5 count.  ARGV: 1 the mark, 2 its number.
+ * Marks a shard's gate, making it if need be, and takes off any TTL that an earlier release gave the shard. Of a shard
+ * that is only a fence, it makes sure that the fence expires.
+ * KEYS: 1 data, 2 gate; unless the shard is at rest, also 3 frozen, 4 touched, 5 count.
+ * ARGV: 1 the mark's text, 2 its number.
+ * Reply: nothing of use.
  */
-const mark = defineScript(
+const setMark = defineScript(
   'frees',
   BASICS,
-  `if redis.call('EXISTS', KEYS[2]) == 0 and isFence(KEYS[1]) then return redis.call('PEXPIRE', KEYS[1], ${FENCE_MS}, 'LT') end
-local number = tonumber(redis.call('HGET', KEYS[2], 'deadlineNumber') or -1)
-if number > tonumber(ARGV[2]) then return end
-if number < tonumber(ARGV[2]) then redis.call('HSET', KEYS[2], 'deadline', ARGV[1], 'deadlineNumber', ARGV[2]) end
+  `local data, gate = KEYS[1], KEYS[2]
+if redis.call('EXISTS', gate) == 0 and isFence(data) then return redis.call('PEXPIRE', data, ${FENCE_MS}, 'LT') end
+local old = tonumber(redis.call('HGET', gate, 'deadlineNumber') or -1)
+local new = tonumber(ARGV[2])
+if old > new then return end
+if old < new then redis.call('HSET', gate, 'deadline', ARGV[1], 'deadlineNumber', ARGV[2]) end
 for _, key in ipairs(KEYS) do redis.call('PERSIST', key) end`,
 );
 
@@ -37,6 +43,7 @@ export function liveMark({ horizon }: Manifest): Mark {
   return { text: horizon.at === null ? '' : 'held', number: horizon.number };
 }
 
+/** A shard that is not at rest has more keys, which lose their TTL too. */
 export function markGate(
   key: StoredKey,
   generation: Generation,
@@ -46,12 +53,12 @@ export function markGate(
 ): Promise<unknown> {
   const { slot, data, gate, frozen, touched, count } = key.names.shardKeys(generation, shard);
   const keys = isAtRest ? [data, gate] : [data, gate, frozen, touched, count];
-  return key.connection.run(mark, slot, keys, [text as Bytes, number]);
+  return key.connection.run(setMark, slot, keys, [text as Bytes, number]);
 }
 
-/** Sources come before targets, so that no shard is renamed past the visit. */
+/** Marks every gate of a key. Sources come first, since an abort renames them to targets, which could otherwise be missed. */
 export async function markGates(key: StoredKey, manifest: Manifest, mark: Mark): Promise<void> {
-  // A new gate would hide that its shard has yet to arrive.
+  // A missing gate is how a lost rename is noticed, so those are repeated before any gate is made.
   await repeatLostTransfers(key.connection, manifest.unconfirmed);
   for (const generation of generationsWithData(manifest)) {
     const isAtRest = manifest.phase === 'rest' && generation === manifest.home;
@@ -59,13 +66,11 @@ export async function markGates(key: StoredKey, manifest: Manifest, mark: Mark):
   }
 }
 
-/** For a key that has been created, renamed or restored, or whose shards are to lose their TTL. */
+/** Marks every gate as live, and notes that in the manifest. It is due after a key is created, renamed or restored, and to take off old TTLs. */
 export async function openGates(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
   await markGates(key, manifest, liveMark(manifest));
   if (await mayHaveLostShards(layout)) return;
-  await key.swap(
-    layout,
-    amend(manifest, { horizon: { ...manifest.horizon, isApplied: true, safeUntil: null } }),
-  );
+  const horizon = { ...manifest.horizon, isApplied: true, safeUntil: null };
+  await key.swap(layout, amend(manifest, { horizon }));
 }

@@ -1,12 +1,19 @@
 import { amend, type Dropped, type Transfer } from '../layout/manifest';
-import type { Layout } from '../layout/stored-key';
+import type { Layout, StoredKey } from '../layout/stored-key';
 import { repeatLostTransfers, shortenFences } from './shard-transfer';
 import { freeGenerations, STEPS_IN_FLIGHT } from './transitions';
 import { tended } from './upkeep';
 
-// What deletions and renames leave for later, because a failover could still undo them.
+// On a cluster, a deletion or a rename leaves some work until the replicas have it, since a failover could still undo it.
 
-function nameOf(leftover: Dropped | Transfer): string {
+/** A generation that is yet to be freed, or a rename of shards that may yet have to be repeated. */
+type Leftover = Dropped | Transfer;
+
+function leftoversIn({ manifest }: Layout): Leftover[] {
+  return [...manifest.dropped, ...manifest.unconfirmed];
+}
+
+function nameOf(leftover: Leftover): string {
   return 'to' in leftover ? `to ${leftover.to.generation.id}` : leftover.id;
 }
 
@@ -16,27 +23,32 @@ function nameOf(leftover: Dropped | Transfer): string {
  */
 export async function confirmLeftovers(before: Layout): Promise<Layout> {
   const { key } = before;
-  // What a failover has undone meanwhile is no longer named.
-  let layout = await tended(key);
-  const known = new Set([...before.manifest.dropped, ...before.manifest.unconfirmed].map(nameOf));
+  // Only what both manifests name is safe: a failover may have undone some, and others came after the barrier.
+  const layout = await tended(key);
+  const known = new Set(leftoversIn(before).map(nameOf));
   const dropped = layout.manifest.dropped.filter((generation) => known.has(nameOf(generation)));
   const transfers = layout.manifest.unconfirmed.filter((transfer) => known.has(nameOf(transfer)));
-  // What is repeated now has to wait for the next barrier.
+  // A rename that had to be repeated must wait for the next barrier.
   if (await repeatLostTransfers(key.connection, layout.manifest.unconfirmed)) return layout;
   for (const transfer of transfers) await shortenFences(key.connection, transfer);
   for (const generation of dropped) {
     await freeGenerations(key, [generation], generation.fenceMs, STEPS_IN_FLIGHT);
   }
+  return takeOffManifest(key, layout, [...dropped, ...transfers]);
+}
 
-  const done = new Set([...dropped, ...transfers].map(nameOf));
-  const isLeft = (item: Dropped | Transfer): boolean => !done.has(nameOf(item));
-  for (; ; layout = await tended(key)) {
+async function takeOffManifest(key: StoredKey, first: Layout, done: Leftover[]): Promise<Layout> {
+  const doneNames = new Set(done.map(nameOf));
+  const isLeft = (leftover: Leftover): boolean => !doneNames.has(nameOf(leftover));
+  let layout = first;
+  while (!leftoversIn(layout).every(isLeft)) {
     const { manifest } = layout;
-    if ([...manifest.dropped, ...manifest.unconfirmed].every(isLeft)) return layout;
     const changes = {
       dropped: manifest.dropped.filter(isLeft),
       unconfirmed: manifest.unconfirmed.filter(isLeft),
     };
     await key.swap(layout, amend(manifest, changes));
+    layout = await tended(key);
   }
+  return layout;
 }

@@ -2,10 +2,16 @@ import { SWAP, SWAPS } from '../layout/manifest-scripts';
 import { defineScript } from '../redis/script';
 import { BASICS, FENCE_MS } from './lua';
 
+// Scripts that take a key, or one shard, from one phase to the next.
+//
+// Most are a *swap*: they replace the manifest only if it is as the caller last saw it. A swap takes four arguments:
+// the manifest as seen, '1' if the key was fenced then, the next manifest, and when that expires. See `swapArgs`.
+
 /**
- * Publishes a move from a plain key, and freezes the key.
- * KEYS: then the source's data, gate and frozen.
- * ARGV: then the type.
+ * Publishes a move from a plain key, and freezes the key. The fence takes over its TTL.
+ * KEYS: 1 the key, 2 its manifest, the source's 3 data, 4 gate, 5 frozen.
+ * ARGV: 1-4 the swap's, 5 the key's type.
+ * Reply: 1 if swapped, otherwise 0.
  */
 export const publishFromPlain = defineScript(
   'grows',
@@ -23,8 +29,10 @@ return 1`,
 );
 
 /**
- * Ends a move to a plain key.
- * KEYS: then the target's data, gate, touched and count.
+ * Ends a move to a plain key: the target's one shard takes the fence's place, and its TTL.
+ * KEYS: 1 the key, 2 its manifest, the target's 3 data, 4 gate, 5 touched, 6 count.
+ * ARGV: 1-4 the swap's.
+ * Reply: 1 if swapped, otherwise 0.
  */
 export const restOnPlain = defineScript(
   'frees',
@@ -38,7 +46,11 @@ redis.call('UNLINK', KEYS[4], KEYS[5], KEYS[6])
 return store(false)`,
 );
 
-/** KEYS: 1 data, 2 gate, 3 touched, 4 count. */
+/**
+ * Closes a target shard, so that it refuses the move's scripts and is ready for native commands.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.
+ * Reply: nil.
+ */
 export const close = defineScript(
   'frees',
   BASICS,
@@ -49,7 +61,10 @@ redis.call('UNLINK', KEYS[3], KEYS[4])`,
 );
 
 /**
- * KEYS: data, then the shard's other keys.  ARGV: how long its fence stays, to turn away clients with an old layout.
+ * Frees a shard, and leaves a fence to turn away clients with an old layout.
+ * KEYS: 1 data, 2 gate, 3 frozen, 4 touched, 5 count.
+ * ARGV: 1 how many milliseconds the fence stays.
+ * Reply: nil.
  */
 export const clean = defineScript(
   'frees',
@@ -59,23 +74,28 @@ redis.call('SET', KEYS[1], FENCE, 'PX', ARGV[1])`,
 );
 
 /**
- * Ends a switch. If the key is to be plain, it becomes the key that was waiting to replace it, or goes.
- * KEYS: then that waiting key, and the progress record.  ARGV: then '1' if the key is to be plain.
+ * Ends a switch. If the key is to be plain, its fence gives way to the key that was waiting to replace it, if any.
+ * KEYS: 1 the key, 2 its manifest, 3 the waiting key, 4 the progress record.
+ * ARGV: 1-4 the swap's, 5 '1' if the key is to be plain.
+ * Reply: 1 if swapped, otherwise 0.
  */
 export const endSwitch = defineScript(
   'frees',
   SWAP,
   `local isFenced = ARGV[2] == '1'
-if ARGV[5] == '1' and isFenced then
+local becomesPlain = ARGV[5] == '1'
+if becomesPlain and isFenced then
   if redis.call('EXISTS', KEYS[3]) == 1 then redis.call('RENAME', KEYS[3], key) else redis.call('DEL', key) end
 end
 redis.call('UNLINK', KEYS[3], KEYS[4])
-return store(isFenced and ARGV[5] ~= '1')`,
+return store(isFenced and not becomesPlain)`,
 );
 
 /**
- * Starts to replace a sharded key by a plain one, which waits beside it.
- * KEYS: then where it waits, and the plain key.  Reply: 0 if the sharded key has changed, -1 if the plain one has.
+ * Starts to replace a sharded key by a plain one, which waits beside it until the switch ends.
+ * KEYS: 1 the sharded key, 2 its manifest, 3 where the plain key waits, 4 the plain key.
+ * ARGV: 1-4 the swap's.
+ * Reply: 1 if swapped, 0 if the sharded key has changed, -1 if the plain one has.
  */
 export const beginReplacement = defineScript(
   'frees',
@@ -88,13 +108,15 @@ return store(true)`,
 
 /**
  * Starts to rename a sharded key: two swaps in one. The new name gets its TTL.
- * KEYS: the old name and its manifest, the new name and its.  ARGV: those of each swap, then the old name's deadline,
- * then '1' if the new name must be free.
+ * KEYS: 1 the old name, 2 its manifest, 3 the new name, 4 its manifest.
+ * ARGV: 1-4 the old name's swap, 5-8 the new name's, 9 the old name's next deadline or -1, 10 '1' if the new name must be free.
+ * Reply: 1 if swapped, otherwise 0.
  */
 export const beginRename = defineScript(
   'frees',
   SWAPS,
-  `if not isAsExpected(1, 1) or not isAsExpected(3, 5) or (ARGV[10] == '1' and typeOf(KEYS[3]) ~= 'none') then return 0 end
+  `if not isAsExpected(1, 1) or not isAsExpected(3, 5) then return 0 end
+if ARGV[10] == '1' and typeOf(KEYS[3]) ~= 'none' then return 0 end
 local deadline = deadlineOf(KEYS[1])
 redis.call('UNLINK', KEYS[3])
 storeAt(3, 5, true)
@@ -104,7 +126,12 @@ setDeadline(KEYS[1], ARGV[9])
 return 1`,
 );
 
-/** A swap that gives the key a deadline, unless it has one.  ARGV: then that deadline. */
+/**
+ * A swap that gives the key a deadline, unless it has one.
+ * KEYS: 1 the key, 2 its manifest.
+ * ARGV: 1-4 the swap's, 5 the deadline.
+ * Reply: 1 if swapped, otherwise 0.
+ */
 export const swapWithDeadline = defineScript(
   'frees',
   SWAP,

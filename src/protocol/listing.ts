@@ -3,8 +3,10 @@ import { type Layout, namesNothing, type StoredKey } from '../layout/stored-key'
 import { collectorOf, listerOf } from './collector/collector';
 import type { Appointment, Subject } from './collector/entries';
 
-// What the index holds for a sharded key: an entry for its life, and one while an earlier life has left something.
+// A sharded key's entries in the collector's index. It has one for its *life*, the time from its creation to its end, and
+// another for as long as an earlier life has left something to free.
 
+/** The kinds of those two entries. They are stored format. */
 export const COLLECTION = 'collection';
 export const LEFTOVERS = 'leftovers';
 
@@ -19,10 +21,11 @@ export function leftoversOf({ name }: StoredKey): Subject {
 /** When the collector should next see to what earlier lives have left, if they have left anything. */
 export function whenLeftoversAreDue({ manifest }: Layout): Appointment | null {
   if (!hasLeftovers(manifest)) return null;
-  return { at: awaitsReplicas(manifest) ? 0 : (manifest.remains!.freeAt ?? 0), reason: 'overdue' };
+  if (awaitsReplicas(manifest)) return { at: 0, reason: 'overdue' };
+  return { at: manifest.remains!.freeAt ?? 0, reason: 'overdue' };
 }
 
-/** Comes before a key's first shard. */
+/** Lists a key in the index. It must come before the key's first shard is written, or a killed caller could leak that. */
 export function listShardedKey(key: StoredKey, deadline: number | null): Promise<void> {
   return collectorOf(key.connection).listNew(lifeOf(key), deadline);
 }
@@ -36,5 +39,6 @@ export function noteLayout(
   const lister = listerOf(key.connection);
   const home = destination(manifest);
   if (home) return lister.noteAlive(lifeOf(key), { life: home.id, deadline });
-  return namesNothing(manifest) && lister.hasSeen(lifeOf(key)) ? lister.noteGone(lifeOf(key)) : undefined;
+  const hasEnded = namesNothing(manifest) && lister.hasSeen(lifeOf(key));
+  return hasEnded ? lister.noteGone(lifeOf(key)) : undefined;
 }

@@ -8,27 +8,27 @@ import { quoted } from '../redis/quoting';
 
 // Redis keeps no empty hash, so a shard that is empty has no key, like one that is lost. Its gate tells them apart.
 
-/** The shards of a key at rest that should have a gate. Undefined while gates are being made, or may be evicted. */
-function settledHome(manifest: StoredManifest): Generation | undefined {
+/** The generation of a key at rest, if its gates can be relied on. They cannot while they are being made, or in a cache. */
+function gatedHome(manifest: StoredManifest): Generation | undefined {
   if (manifest.phase !== 'rest' || manifest.cache || !manifest.horizon.isApplied) return undefined;
   return manifest.home ?? undefined;
 }
 
 /** Whether the manifest alone shows that every shard was given a gate. Earlier releases left some keys without. */
 export function promisesGates(manifest: StoredManifest): boolean {
-  const home = settledHome(manifest);
+  const home = gatedHome(manifest);
   if (!home) return false;
   return home.gated || manifest.horizon.at !== null;
 }
 
 /** The numbers of the shards that are known to be lost. */
 export async function missingShards(key: StoredKey, manifest: StoredManifest): Promise<number[]> {
-  const home = settledHome(manifest);
+  const home = gatedHome(manifest);
   if (!home) return [];
   const gates = await fanOut(home.shards, (shard) =>
     key.connection.call<Bytes[]>('HKEYS', key.names.shardKeys(home, shard).gate),
   );
-  // A move gives every shard a gate with a state.
+  // A move gives every shard a gate with a state, so one such gate shows that all should have one.
   const hasMoved = gates.some((fields) => fields.includes('state' as Bytes));
   if (!hasMoved && !promisesGates(manifest)) return [];
   return [...gates.keys()].filter((shard) => gates[shard]!.length === 0);
@@ -44,6 +44,7 @@ export async function countEvictedShards({ key, manifest, unfinished }: Layout):
   return found.filter((count) => Number(count) === 0).length;
 }
 
+/** Says which shards are missing, as part of a sentence. */
 export function describeMissing(key: StoredKey, home: Generation, missing: number[]): string {
   if (missing.length === home.shards) return `none of its ${formatCount(home.shards)} shards is here`;
   const first = quoted(key.names.shard(home, missing[0]!).data);
@@ -68,9 +69,9 @@ export async function findMissingShards({
   const missing = unfinished ? [] : await missingShards(key, manifest);
   if (missing.length === 0) return undefined;
   // A deletion or a move may have taken the gates meanwhile.
-  const now = await key.load();
-  if (now.stored !== stored || now.unfinished) return undefined;
-  return describeMissing(key, settledHome(manifest)!, missing);
+  const latest = await key.load();
+  if (latest.stored !== stored || latest.unfinished) return undefined;
+  return describeMissing(key, gatedHome(manifest)!, missing);
 }
 
 export async function assertNoShardMissing(layout: Layout): Promise<void> {

@@ -5,7 +5,8 @@ import type { WalkPosition } from '../redis/cursor-walk';
 import { serverTime } from '../redis/nodes';
 import { defineScript, NOW_MS, type Script } from '../redis/script';
 
-// The lease, the pause flag and the runner's reports. All are hints: losing them costs only repeated work.
+// A move's *progress record* says which runner has the lease, whether the move is paused, and how far it has come.
+// All of it is a hint: losing it costs only repeated work.
 
 export type Stage = 'copy' | 'verify' | 'revert' | 'close';
 
@@ -41,14 +42,17 @@ export interface ProgressRecord {
 }
 
 /**
- * The record belongs to one move, and is dropped when the manifest names another or none.
- * Defines progress, move, isCurrent, open and record.
- * KEYS: user key, manifest, progress.  ARGV: the id of the move's target.
+ * The head of every script on the record, which belongs to one move. Defines:
+ * - progress, the record's key;
+ * - move, the id of the move in the manifest, and isCurrent, whether the record is that move's;
+ * - open(), which drops a record of another move, and answers whether ARGV[1] is the move under way;
+ * - record(now), the reply: the runner if its lease has not ended, the pause flag, and the report.
  */
 const RECORD = `${NOW_MS}
 local progress = KEYS[3]
 local manifest = cjson.decode(redis.call('GET', KEYS[2]) or '{"phase":"rest"}')
-local move = manifest.phase ~= 'rest' and manifest.phase ~= 'switching' and (manifest.target or manifest.home).id
+local isMoving = manifest.phase ~= 'rest' and manifest.phase ~= 'switching'
+local move = isMoving and (manifest.target or manifest.home).id
 local isCurrent = move and redis.call('HGET', progress, 'move') == move
 local function open()
   if not isCurrent then redis.call('DEL', progress) end
@@ -61,14 +65,23 @@ local function record(now)
   return { tonumber(leaseUntil or 0) > now and runner, paused, report }
 end`;
 
-/** ARGV: then the server's time. */
+/**
+ * KEYS: 1 the user's key, 2 its manifest, 3 the record.
+ * ARGV: 1 the id of the move's target, 2 the server's time.
+ * Reply: the record, or nil if that move has none.
+ */
 const readScript = defineScript(
   'reads',
   RECORD,
   `return isCurrent and move == ARGV[1] and record(tonumber(ARGV[2]))`,
 );
 
-/** ARGV: then the runner, its lease in milliseconds, its report or ''. */
+/**
+ * Gives a runner the lease, unless another has it.
+ * KEYS: 1 the user's key, 2 its manifest, 3 the record.
+ * ARGV: 1 the id of the move's target, 2 the runner, 3 its lease in milliseconds, 4 its report or ''.
+ * Reply: the record, or nil if that move is over.
+ */
 const renewScript = defineScript(
   'frees',
   RECORD,
@@ -82,7 +95,11 @@ end
 return record(now)`,
 );
 
-/** ARGV: then '1' or '0'. */
+/**
+ * KEYS: 1 the user's key, 2 its manifest, 3 the record.
+ * ARGV: 1 the id of the move's target, 2 '1' to pause or '0' to resume.
+ * Reply: the record, or nil if that move is over.
+ */
 const pauseScript = defineScript(
   'frees',
   RECORD,
@@ -107,7 +124,8 @@ async function decode(request: Promise<(Bytes | null)[] | null>): Promise<Progre
 }
 
 export async function readRecord(key: StoredKey, moveId: string): Promise<ProgressRecord | undefined> {
-  return decode(run(readScript, key, moveId, await serverTime(key.connection, key.names.slot)));
+  const now = await serverTime(key.connection, key.names.slot);
+  return decode(run(readScript, key, moveId, now));
 }
 
 /** Takes or renews the lease if it is free. Undefined once the move is over. */
@@ -118,9 +136,8 @@ export function renewLease(
   leaseMs: number,
   report?: Report,
 ): Promise<ProgressRecord | undefined> {
-  return decode(
-    run(renewScript, key, moveId, toBytes(runner), leaseMs, report ? toBytes(JSON.stringify(report)) : ''),
-  );
+  const encodedReport = report ? toBytes(JSON.stringify(report)) : '';
+  return decode(run(renewScript, key, moveId, toBytes(runner), leaseMs, encodedReport));
 }
 
 export function setPaused(
@@ -131,6 +148,8 @@ export function setPaused(
   return decode(run(pauseScript, key, moveId, Number(paused)));
 }
 
+/** Removes the record, unless it is that of a move under way. */
 export async function dropFinishedRecord(key: StoredKey): Promise<void> {
+  // No move has the empty id, so the script stops once it has dropped a stale record.
   await run(pauseScript, key, '', 0);
 }

@@ -12,6 +12,7 @@ import { BASICS, DELETED_FENCE_MS, FENCE_MS } from './lua';
 // Renaming and deleting shards. A cluster's nodes fail over one by one, so any of these steps may be lost while the others are
 // kept. Each therefore leaves a fence that says where the data went, by which the step can be repeated or undone.
 
+/** The start of such a fence. The name that the data went to follows it, or nothing if the data was freed. */
 const FORWARDS = `${FENCE}>`;
 
 /**
@@ -26,15 +27,18 @@ function fenceMsAfter({ from, to }: Transfer): number {
 const FORWARDED_TO = `
 local function forwardedTo(name)
   local fence = isFence(name) and redis.call('GET', name) or ''
-  return string.sub(fence, 1, ${FORWARDS.length}) == '${FORWARDS}' and string.sub(fence, ${FORWARDS.length + 1})
+  local isForwarding = string.sub(fence, 1, ${FORWARDS.length}) == '${FORWARDS}'
+  return isForwarding and string.sub(fence, ${FORWARDS.length + 1})
 end`;
 
 /**
- * Renames a shard at rest, whatever a lost move has done to it, unless that has been done.
- * KEYS: 1 data, 2 gate, 3 frozen, 4 the new data, 5 the new gate.  ARGV: 1 how long the fence stays.
- * Reply: where the data went instead, if it has gone elsewhere.
+ * Renames a shard at rest, unless that has been done. If a move that a failover lost has frozen the shard, the frozen
+ * key is renamed.
+ * KEYS: 1 data, 2 gate, 3 frozen, 4 the new data, 5 the new gate.
+ * ARGV: 1 how many milliseconds the fence stays.
+ * Reply: where the data went instead, if it has gone elsewhere; otherwise nil.
  */
-const transfer = defineScript(
+const renameShard = defineScript(
   'frees',
   BASICS,
   FORWARDED_TO,
@@ -52,7 +56,9 @@ redis.call('HSET', KEYS[5], 'deadline', '')`,
 
 /**
  * Turns all callers away from a shard of a key that has ended. The collector shortens its fence later.
- * KEYS: 1 data, 2 gate, 3 frozen, 4 touched, 5 count.  ARGV: 1 '1' to keep the data, at the frozen name.
+ * KEYS: 1 data, 2 gate, 3 frozen, 4 touched, 5 count.
+ * ARGV: 1 '1' to keep the data, at the frozen name.
+ * Reply: nothing of use.
  */
 const endShard = defineScript(
   'frees',
@@ -68,7 +74,12 @@ redis.call('UNLINK', KEYS[2])
 redis.call('SET', KEYS[1], '${FORWARDS}' .. KEYS[3])`,
 );
 
-/** KEYS: 1 a shard's earlier name.  ARGV: 1 how long its fence stays.  Reply: where its data went, if its fence says so. */
+/**
+ * Shortens the life of the fence that a rename left.
+ * KEYS: 1 a shard's earlier name.
+ * ARGV: 1 how many milliseconds the fence stays.
+ * Reply: where its data went, if its fence says so; otherwise nil.
+ */
 const shortenFence = defineScript(
   'frees',
   BASICS,
@@ -78,36 +89,42 @@ if elsewhere then redis.call('PEXPIRE', KEYS[1], ARGV[1], 'LT') end
 return elsewhere`,
 );
 
+/** A shard's keys at one end of a transfer. */
 function shardAt(connection: Connection, { key, generation }: Transfer['from'], shard: number): ShardKeys {
-  return new StoredKey(connection, toBytes(Buffer.from(key, 'hex'))).names.shardKeys(generation, shard);
+  const name = toBytes(Buffer.from(key, 'hex'));
+  return new StoredKey(connection, name).names.shardKeys(generation, shard);
 }
 
-/** With `searches` it fetches the data from wherever later steps have put it. */
+interface TransferOptions {
+  /** If a shard's data has been renamed elsewhere, fetch it from there. This undoes steps whose swap a failover lost. */
+  readonly followsFences: boolean;
+}
+
 async function transferShard(
   connection: Connection,
   { from, to }: Transfer,
   shard: number,
-  searches: boolean,
+  { followsFences }: TransferOptions,
 ): Promise<void> {
   const target = shardAt(connection, to, shard);
   const fenceMs = connection.isCluster ? FENCE_MS : fenceMsAfter({ from, to });
   let source: Bytes | null = shardAt(connection, from, shard).data;
   do {
     const keys = [source, `${source}:gate`, `${source}:frozen`, target.data, target.gate] as Bytes[];
-    source = await connection.run<Bytes | null>(transfer, target.slot, keys, [fenceMs]);
-  } while (searches && source);
+    source = await connection.run<Bytes | null>(renameShard, target.slot, keys, [fenceMs]);
+  } while (followsFences && source);
 }
 
+/** Renames each shard of one generation to its place in another. */
 export async function transferShards(
   connection: Connection,
   transfer: Transfer,
-  searches: boolean,
+  options: TransferOptions,
 ): Promise<void> {
-  await fanOut(transfer.to.generation.shards, (shard) =>
-    transferShard(connection, transfer, shard, searches),
-  );
+  await fanOut(transfer.to.generation.shards, (shard) => transferShard(connection, transfer, shard, options));
 }
 
+/** The transfer that brought a generation's shards, while a failover could still lose it. */
 export function unconfirmedInto(
   { unconfirmed }: Pick<Manifest, 'unconfirmed'>,
   { id }: Generation,
@@ -124,11 +141,11 @@ export async function repeatIfLost(
   const { data, gate } = shardAt(connection, transfer.to, shard);
   if (Number(await connection.call('EXISTS', gate)) === 1) return false;
   if ((await connection.call<string>('TYPE', data)) === 'string') return false;
-  await transferShard(connection, transfer, shard, true);
+  await transferShard(connection, transfer, shard, { followsFences: true });
   return true;
 }
 
-/** Resolves to whether anything was lost. */
+/** As `repeatIfLost`, for every shard of these transfers. Resolves to whether any was lost. */
 export async function repeatLostTransfers(
   connection: Connection,
   transfers: readonly Transfer[],
@@ -143,7 +160,7 @@ export async function repeatLostTransfers(
   return wasAnyLost;
 }
 
-/** For a transfer that every replica has. */
+/** Lets the fences of a transfer expire soon, along its whole chain of names. Every replica must have the transfer. */
 export async function shortenFences(connection: Connection, { from, to }: Transfer): Promise<void> {
   await fanOut(to.generation.shards, async (shard) => {
     const { slot, data: last } = shardAt(connection, to, shard);
@@ -154,10 +171,11 @@ export async function shortenFences(connection: Connection, { from, to }: Transf
   });
 }
 
+/** Fences every shard of generations that have ended. With `keepsData`, their data stays until the collector frees it. */
 export async function endShards(
   key: StoredKey,
   generations: readonly Generation[],
-  keepsData: boolean,
+  { keepsData }: { keepsData: boolean },
 ): Promise<void> {
   for (const generation of generations) {
     await fanOut(generation.shards, (shard) => {
@@ -176,7 +194,7 @@ export function fatesOf({ connection, names }: StoredKey, generation: Generation
     if (!fence) return isForwarded ? 'renamed' : 'in place';
     if (fence === FORWARDS) return 'freed';
     if (fence.startsWith(FORWARDS)) return fateOf(fence.slice(FORWARDS.length) as Bytes, true);
-    // A plain fence at the shard's own name is a move's.
+    // This fence does not forward. At the shard's own name a move left it, and further on a cleanup did.
     return isForwarded ? 'freed' : 'in place';
   };
   return fanOut(generation.shards, (shard) => fateOf(names.shard(generation, shard).data, false));

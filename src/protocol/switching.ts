@@ -29,9 +29,13 @@ import { DELETED_FENCE_MS, FENCE_MS } from './lua';
 import { endShards, fatesOf, repeatLostTransfers, transferShards, unconfirmedInto } from './shard-transfer';
 import { freeGenerations } from './transitions';
 
-// Deleting, replacing and renaming a sharded key. Each starts with one swap, and anyone may finish it.
+// Deleting, replacing and renaming a sharded key. Each is a *switch*: it starts with one swap of the manifest to
+// `switching`, and whoever meets that finishes it before going on. So it takes effect at one instant for all clients.
 
-/** The scripts of a move check nothing but its shards, so those need their fences for as long as a process may be frozen. */
+/**
+ * How long the fences of a deleted key's shards stay. Several generations mean that it had a move. A move's scripts check
+ * nothing but its shards, so those need their fences for as long as a process may stall.
+ */
 function fenceMsFor(ended: readonly Generation[]): number {
   return ended.length > 1 ? FENCE_MS : DELETED_FENCE_MS;
 }
@@ -42,19 +46,26 @@ export function dropping({ dropped }: Common, more: readonly Generation[], fence
   return [...dropped, ...added.map((generation) => ({ ...generation, fenceMs }))];
 }
 
-function endOf({ key }: Layout, generation: Generation): Transfer['from'] {
-  return { key: toBuffer(key.name).toString('hex'), generation };
+function nameInHex(key: StoredKey): string {
+  return toBuffer(key.name).toString('hex');
 }
 
-/** Its id follows from the old one's, as earlier releases expect. */
+/** One end of a transfer. */
+function endOf({ key }: Layout, generation: Generation): Transfer['from'] {
+  return { key: nameInHex(key), generation };
+}
+
+/** The generation that shards are renamed into. Its id follows from the old one's, as earlier releases expect. */
 function successorOf({ id, shards }: Generation): Generation {
   return { id: createHash('sha1').update(id).digest('hex').slice(0, 12), shards, plain: false, gated: true };
 }
 
+/** A horizon that makes the next client mark every gate again, with a number higher than its own and that of `above`. */
 function toBeApplied(horizon: Horizon, above = horizon): Horizon {
   return { ...horizon, number: Math.max(horizon.number, above.number) + 1, isApplied: false };
 }
 
+/** The manifest that starts to delete a key. */
 function deletion(manifest: Manifest): Common & Switching {
   const outgoing = generationsWithData(manifest);
   return revise(
@@ -68,25 +79,22 @@ export function beginDeletion(layout: Layout): Promise<boolean> {
   return layout.key.swap(layout, deletion(layout.manifest));
 }
 
-/** Resolves to 1 if it began, 0 if the sharded key has changed, and -1 if the plain one has. */
-export async function beginReplacing(layout: Layout, plainKey: Bytes): Promise<number> {
+/** Starts to replace a sharded key by a plain one. Resolves to false if either has changed. */
+export async function beginReplacing(layout: Layout, plainKey: Bytes): Promise<boolean> {
   const { key, manifest } = layout;
-  return Number(
-    await key.run(beginReplacement, swapArgs(layout, deletion(manifest)), [
-      key.names.companion('incoming'),
-      plainKey,
-    ]),
-  );
+  const keys = [key.names.companion('incoming'), plainKey];
+  const reply = await key.run(beginReplacement, swapArgs(layout, deletion(manifest)), keys);
+  return Number(reply) === 1;
 }
 
-/** Gives a key at rest a new generation, without copying, which turns away every client that has the old one cached. */
+/** Starts a *renewal*: the shards of a key at rest are renamed into a new generation, which turns away every cached layout. */
 export function beginRenewal(
   layout: Layout,
   home: Generation,
   purpose: Pick<Switching, 'unlessEmpty' | 'recovers'> = {},
 ): Promise<boolean> {
   const { manifest } = layout;
-  // What was lost may have used the successor's id already.
+  // A switch that a failover lost may have used the successor's id already.
   const next = purpose.recovers ? freshGeneration(home.shards) : successorOf(home);
   const transfer = { from: endOf(layout, home), to: endOf(layout, next) };
   const phase = {
@@ -107,17 +115,23 @@ export function beginRenewal(
  */
 export async function recoverLostSwitch(layout: Layout): Promise<boolean> {
   const { key, manifest } = layout;
-  const fates = (
-    await fanOutOver(generationsInUse(manifest), (generation) => fatesOf(key, generation))
-  ).flat();
+  const fatesByGeneration = await fanOutOver(generationsInUse(manifest), (generation) =>
+    fatesOf(key, generation),
+  );
+  const fates = fatesByGeneration.flat();
   if (fates.every((fate) => fate === 'in place')) return false;
   if (manifest.phase === 'rest' && !fates.includes('freed')) {
     await beginRenewal(layout, manifest.home!, { recovers: true });
-  } else await beginDeletion(layout);
+  } else {
+    await beginDeletion(layout);
+  }
   return true;
 }
 
-/** Renames a key at rest. With `comeback`, its old name then gets those remains, and is not free. */
+/**
+ * Starts to rename a key at rest. With `comeback`, the old name is not left free: the remains of the key that had it
+ * before are restored there.
+ */
 export async function beginRenaming(
   from: Layout,
   home: Generation,
@@ -160,26 +174,33 @@ export async function beginRenaming(
   return Number(await from.key.run(beginRename, args, [to.key.name, to.key.names.manifest])) === 1;
 }
 
-/** What a manifest takes back with its remains. Their gates have a mark one above the one that they had. */
+/**
+ * The changes to a manifest whose remains are restored. Their gates were marked as gone with a higher number, so the
+ * new mark's must be higher still.
+ */
 export function onComeback(manifest: Common, { type, until }: Remains): Partial<Common> {
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number + 2, isApplied: false, safeUntil: until };
   return { type, horizon, remains: null, ended: [], lastShards: null };
 }
 
-/** No client writes to the new generation before the switch has ended, so this is exact. */
+/** For a generation that a switch has just filled. No client writes to it before the switch has ended, so this is exact. */
 async function isEmpty(key: StoredKey, generation: Generation): Promise<boolean> {
   const exists = (shard: number): Promise<number> =>
     key.connection.call('EXISTS', key.names.shard(generation, shard).data);
-  return (await fanOut(generation.shards, exists)).every((count) => Number(count) === 0);
+  const counts = await fanOut(generation.shards, exists);
+  return counts.every((count) => Number(count) === 0);
 }
 
-/** A chain of transfers is kept as one, from its first name to its last: the fences between them lead the way. */
+/**
+ * The transfers that a failover could still lose once this switch has ended. A chain of them is kept as one, from its
+ * first name to its last, since the fences between them lead the way.
+ */
 function unconfirmedAfter(manifest: Common & Switching, key: StoredKey): readonly Transfer[] {
   const { transfer, unconfirmed } = manifest;
   if (!transfer) return unconfirmed;
   const earlier = unconfirmedInto(manifest, transfer.from.generation);
   const others = unconfirmed.filter((other) => other !== earlier);
-  const isArriving = transfer.to.key === toBuffer(key.name).toString('hex');
+  const isArriving = transfer.to.key === nameInHex(key);
   return isArriving ? [...others, { from: (earlier ?? transfer).from, to: transfer.to }] : others;
 }
 
@@ -193,7 +214,7 @@ async function endGenerations(
   key: StoredKey,
   manifest: Common,
   ended: readonly Generation[],
-  isRename: boolean,
+  { isRename }: { isRename: boolean },
 ): Promise<readonly Dropped[]> {
   const { connection, names } = key;
   if (!connection.isCluster) {
@@ -201,28 +222,27 @@ async function endGenerations(
     return manifest.dropped;
   }
   const isReplaced = isRename || Number(await connection.call('EXISTS', names.companion('incoming'))) === 1;
-  await endShards(key, ended, isReplaced);
+  await endShards(key, ended, { keepsData: isReplaced });
   return dropping(manifest, ended, fenceMsFor(ended));
 }
 
+/** Takes the steps of a switch that is under way. Several callers may do so at once. */
 export async function finishSwitch(layout: Layout, manifest: Common & Switching): Promise<void> {
   const { key } = layout;
   const { connection } = key;
   const { outgoing, transfer, then, unlessEmpty, recovers = false } = manifest;
   await repeatLostTransfers(connection, manifest.unconfirmed);
-  const dropped = await endGenerations(key, manifest, outgoing, transfer !== null);
-  if (transfer) await transferShards(connection, transfer, recovers);
+  const dropped = await endGenerations(key, manifest, outgoing, { isRename: transfer !== null });
+  if (transfer) await transferShards(connection, transfer, { followsFences: recovers });
   const unconfirmed = connection.isCluster ? unconfirmedAfter(manifest, key) : [];
   const next = revise(manifest, then, { dropped, unconfirmed });
 
   if (unlessEmpty && (await isEmpty(key, transfer!.to.generation))) {
-    await key.swap(layout, {
-      ...deletion(next),
-      dropped: await endGenerations(key, next, [transfer!.from.generation], true),
-    });
+    const droppedNext = await endGenerations(key, next, [transfer!.from.generation], { isRename: true });
+    await key.swap(layout, { ...deletion(next), dropped: droppedNext });
     return;
   }
-  const waiting = [key.names.companion('incoming'), key.names.progress];
-  await key.swap(layout, next, endSwitch, waiting, [Number(restsOnPlain(then))]);
+  const keys = [key.names.companion('incoming'), key.names.progress];
+  await key.swap(layout, next, endSwitch, keys, [Number(restsOnPlain(then))]);
   if (awaitsReplicas(next)) collectorOf(connection).collectSoon(leftoversOf(key));
 }

@@ -18,7 +18,8 @@ import { listShardedKey } from './listing';
 import * as scripts from './lifecycle-scripts';
 import { FENCE_MS } from './lua';
 
-// Any process may take any of these steps, at any time after seeing its phase. Each answers whether it won.
+// The steps that take a move from one phase to the next. Any process may take any of them, at any time after seeing its
+// phase. One that swaps the manifest resolves to false if someone else changed it first.
 
 /** Steps on every shard share the server with live traffic, so few are in flight. */
 export const STEPS_IN_FLIGHT = 16;
@@ -29,6 +30,7 @@ export interface Publication {
   readonly cache: boolean;
 }
 
+/** Starts a move from `home`, which is null for a plain key. */
 export async function publish(
   layout: Layout,
   home: Generation | null,
@@ -37,7 +39,7 @@ export async function publish(
   const { key, manifest } = layout;
   const { type, target, cache } = publication;
   const source = home ?? freshGeneration(1);
-  // A plain key's manifest may have the horizon of its old copies, and no shard of this move has that.
+  // A plain key's manifest may still note a TTL that its old copies have. No shard of this move has one.
   const horizon = home ? manifest.horizon : { ...NO_HORIZON, number: manifest.horizon.number };
   const next = revise(
     manifest,
@@ -50,23 +52,22 @@ export async function publish(
   return key.swap(layout, next, scripts.publishFromPlain, [data, gate, frozen], [type.name as Bytes]);
 }
 
+/** The id of the generation that an aborted move goes back to. */
 export function revertId(abortedId: string): string {
   return `${abortedId}r`;
 }
 
 /**
- * The new generation's id follows from the aborted one's. If a failover loses this swap after shards have
+ * Aborts a copy. The new generation's id follows from the aborted one's. If a failover loses this swap after shards have
  * adopted their origin, repeating it finds the same shards again.
  */
 export function beginRevert(layout: Layout, { source, target }: Copying): Promise<boolean> {
   const back = { ...source, id: revertId(target.id) };
-  return layout.key.swap(
-    layout,
-    revise(layout.manifest, { phase: 'reverting', origin: source, source: target, target: back }),
-  );
+  const next = revise(layout.manifest, { phase: 'reverting', origin: source, source: target, target: back });
+  return layout.key.swap(layout, next);
 }
 
-/** Only after the sums have been found equal. */
+/** Makes the move's target the key's home. Call it only after the sums have been found equal. */
 export function commit(layout: Layout, manifest: MovingManifest): Promise<boolean> {
   const { key } = layout;
   const { source, target } = manifest;
@@ -81,24 +82,24 @@ export function commit(layout: Layout, manifest: MovingManifest): Promise<boolea
   return key.swap(layout, next, scripts.restOnPlain, [data, gate, touched, count]);
 }
 
+/** Makes a shard of a committed move ready for native commands. */
 export async function closeShard(key: StoredKey, home: Generation, shard: number): Promise<void> {
   const { slot, data, gate, touched, count } = key.names.shardKeys(home, shard);
   await key.connection.run(scripts.close, slot, [data, gate, touched, count]);
 }
 
-/** Only after every shard is closed. */
+/** Ends a move, and keeps `outgoing` as old copies. Call it only after every shard is closed. */
 export function comeToRest(
   layout: Layout,
   home: Generation,
   outgoing: readonly Generation[],
 ): Promise<boolean> {
   const { key, manifest } = layout;
-  return key.swap(
-    layout,
-    revise(manifest, { phase: 'rest', home }, { retired: [...manifest.retired, ...outgoing] }),
-  );
+  const retired = [...manifest.retired, ...outgoing];
+  return key.swap(layout, revise(manifest, { phase: 'rest', home }, { retired }));
 }
 
+/** Frees every shard, and leaves fences that stay for `fenceMs`. */
 export async function freeGenerations(
   key: StoredKey,
   generations: readonly Generation[],
@@ -118,16 +119,12 @@ export async function freeGenerations(
 export async function cleanRetired(layout: Layout): Promise<boolean> {
   const { key, manifest } = layout;
   const { retired, remains } = manifest;
-  // First, so that nobody restores what is half freed.
+  // Remains become old copies in a step of their own, so that nobody restores what is half freed.
   if (remains) {
-    return key.swap(
-      layout,
-      amend(manifest, { remains: null, retired: [...retired, ...generationsInUse(remains.phase)] }),
-    );
+    const allRetired = [...retired, ...generationsInUse(remains.phase)];
+    return key.swap(layout, amend(manifest, { remains: null, retired: allRetired }));
   }
   await freeGenerations(key, retired, FENCE_MS, STEPS_IN_FLIGHT);
-  return key.swap(
-    layout,
-    amend(manifest, { retired: [], cleaned: lastFew(...manifest.cleaned, ...retired) }),
-  );
+  const cleaned = lastFew(...manifest.cleaned, ...retired);
+  return key.swap(layout, amend(manifest, { retired: [], cleaned }));
 }

@@ -5,7 +5,7 @@ import type { Layout, LoadOptions, StoredKey } from '../layout/stored-key';
 import { unlessLocked } from '../pacing/lock';
 import { bury } from './burial';
 import { openGates } from './gates';
-import { holdHorizon, mayHaveLostShards, outlivesShards, upgradeDeadline } from './old-expiry';
+import { liftHorizon, mayHaveLostShards, outlivesShards, upgradeDeadline } from './old-expiry';
 import { isReplicaRefusal } from './replicas';
 import { beginDeletion, finishSwitch } from './switching';
 
@@ -28,7 +28,7 @@ function choreOf(layout: Layout): Chore | undefined {
   if (manifest.format === 1) return () => upgradeDeadline(layout);
   return async () => {
     if (await mayHaveLostShards(layout)) return beginDeletion(layout);
-    return shardsHaveTtl ? holdHorizon(layout) : openGates(layout);
+    return shardsHaveTtl ? liftHorizon(layout) : openGates(layout);
   };
 }
 

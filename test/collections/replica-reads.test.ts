@@ -305,7 +305,7 @@ suite('reads on a replica', (test) => {
       await redis.wait(1, 0);
       // The replica stays one, but hears no more from its primary.
       await servers[1]!.admin.config('SET', 'masteruser', 'nobody', 'masterauth', 'wrong');
-      await redis.client('KILL', 'TYPE', 'replica');
+      await redis.call('CLIENT', 'KILL', 'TYPE', 'replica');
       await split(redis, KEY, 2);
       const client = deployment.connect();
       const hash = new ShardedHash(client, KEY);

@@ -3,7 +3,7 @@ import { BATCH_ELEMENTS } from '../../redis/batches';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
 import { fanOut, fanOutOver } from '../../redis/fan-out';
 import { type Element, elementsOf, type Placement } from '../placement';
-import { compareScored, flatPairs, scoreValue } from './scores';
+import { compareScored, flatPairs, type Scored, scored, scoreValue } from './scores';
 import { ORDERED_PAGE } from './scripts';
 
 /** Part of a sorted set, and the direction to read it in. A window by rank is the whole set. */
@@ -24,28 +24,27 @@ interface Counts {
   readonly remaining: number;
 }
 
-interface Scored {
-  readonly element: Element;
-  readonly value: number;
-}
-
-interface Cursor {
+/** How far one part has been read, in a merge of all parts. */
+interface PartReader {
   readonly part: number;
-  after: Scored | undefined;
-  /** In reverse, so that the next one is popped. */
+  lastRead: Scored | undefined;
+  /** What has been read and not yet given out. It is in reverse, so that the next one is popped. */
   buffer: Scored[];
   hasMore: boolean;
 }
 
+/** A place in the window: so many elements on from `after`, or from the start if that is undefined. */
+interface Place {
+  readonly after: Element | undefined;
+  readonly skip: number;
+}
+
 /** Below this many elements a shard, reading them is cheaper than searching. */
 const SEEK_UNTIL = 32;
-const MAX_HELD_ELEMENTS = 100_000;
-/** A shard is asked for this many deviations over its share, so that a second request is rare. */
+/** The most elements that a merge keeps in all its buffers. */
+const MAX_BUFFERED = 100_000;
+/** A shard is asked for this many standard deviations over its share, so that a second request is rare. */
 const DEVIATIONS = 3.5;
-
-function scored(element: Element): Scored {
-  return { element, value: scoreValue(element[1]) };
-}
 
 /** The elements of a window in order, over all parts. It holds one page of each at a time. */
 export class Ordered {
@@ -65,20 +64,21 @@ export class Ordered {
     if (by === 'rank') return placement.length();
     if (this.isCountable) {
       const command = by === 'lex' ? 'ZLEXCOUNT' : 'ZCOUNT';
-      return sum(
-        await fanOut(placement.parts, (part) => placement.query(part, command, [min, max]).then(Number)),
-      );
+      const countIn = (part: number): Promise<number> =>
+        placement.query(part, command, [min, max]).then(Number);
+      return sum(await fanOut(placement.parts, countIn));
     }
     let count = 0;
     for await (const page of this.pages(Infinity)) count += page.length;
     return count;
   }
 
-  /** How many come before `element`. During a move this costs that many. */
+  /** How many come before `element`. During a move it has to read them all. */
   async rankOf(element: Element): Promise<number> {
     if (this.isCountable) {
       const opposite = new Ordered(this.placement, { ...this.window, isReversed: !this.window.isReversed });
-      return sum((await opposite.counts(element)).map(({ remaining }) => remaining));
+      const counts = await opposite.counts(element);
+      return sum(counts.map(({ remaining }) => remaining));
     }
     let rank = 0;
     for await (const page of this.pages(Infinity)) {
@@ -90,62 +90,83 @@ export class Ordered {
 
   /** Up to `count` elements, from `offset` on. */
   async *slice(offset: number, count: number): AsyncGenerator<Element[]> {
-    // A key that is only taken to be plain may be of another type, and must be refused.
-    if (count === 0) return void (this.placement.isPlain && (await this.placement.length()));
-    const [after, toSkip] = await this.seek(offset);
-    let skip = toSkip;
-    if (skip === Infinity) return;
-    for await (const page of this.pages(skip + count, after)) {
+    if (count === 0) {
+      // A key that is only taken to be plain may be of another type, and must be refused.
+      if (this.placement.isPlain) await this.placement.length();
+      return;
+    }
+    const place = await this.seek(offset);
+    if (!place) return;
+    let { skip } = place;
+    for await (const page of this.pages(skip + count, place.after)) {
       if (page.length > skip) yield page.slice(skip);
       skip = Math.max(0, skip - page.length);
     }
   }
 
-  /** Merges the parts. No part is asked for more than `wanted` in all. */
+  /** Merges the parts, from `after` on. No part is asked for more than `wanted` in all. */
   async *pages(wanted: number, after?: Element): AsyncGenerator<Element[]> {
-    const { parts } = this.placement;
-    const cursors = Array.from({ length: parts }, (_, part): Cursor => ({
+    const readers = Array.from({ length: this.placement.parts }, (_, part): PartReader => ({
       part,
-      after: after && scored(after),
+      lastRead: after && scored(after),
       buffer: [],
       hasMore: true,
     }));
-    for (let left = wanted; left > 0;) {
-      const share = this.isCountable ? left / parts + DEVIATIONS * Math.sqrt(left / parts) + 1 : Infinity;
-      const size = Math.ceil(Math.min(left, BATCH_ELEMENTS, share, MAX_HELD_ELEMENTS / parts + 1));
-      const low = cursors.filter(({ hasMore, buffer }) => hasMore && buffer.length < size / 2);
-      await fanOutOver(low, (cursor) => this.refill(cursor, size - cursor.buffer.length));
+    let left = wanted;
+    while (left > 0) {
+      const size = this.bufferSizeFor(left);
+      const runningLow = readers.filter(({ hasMore, buffer }) => hasMore && buffer.length < size / 2);
+      await fanOutOver(runningLow, (reader) => this.refill(reader, size - reader.buffer.length));
 
-      // Nothing unread can come before the earliest point up to which a part has been read.
-      let horizon: Scored | undefined;
-      for (const { hasMore, after } of cursors) {
-        if (hasMore && (!horizon || this.order(after!, horizon) < 0)) horizon = after;
-      }
-      const ready: Scored[] = [];
-      for (const { buffer } of cursors) {
-        while (buffer.length > 0 && (!horizon || this.order(buffer.at(-1)!, horizon) <= 0)) {
-          ready.push(buffer.pop()!);
-        }
-      }
-      const page = ready
-        .sort((a, b) => this.order(a, b))
-        .filter(({ element }, at) => element[0] !== ready[at - 1]?.element[0])
-        .slice(0, left)
-        .map(({ element }) => element);
+      const frontier = this.frontierOf(readers);
+      const page = this.takeUpTo(frontier, readers).slice(0, left);
       if (page.length > 0) yield page;
-      left = horizon ? left - page.length : 0;
+      if (!frontier) return;
+      left -= page.length;
     }
   }
 
+  /** How many elements to have at hand from each part, when `left` are still wanted. */
+  private bufferSizeFor(left: number): number {
+    const { parts } = this.placement;
+    const evenShare = left / parts;
+    const likelyShare = this.isCountable ? evenShare + DEVIATIONS * Math.sqrt(evenShare) + 1 : Infinity;
+    return Math.ceil(Math.min(left, BATCH_ELEMENTS, likelyShare, MAX_BUFFERED / parts + 1));
+  }
+
+  /** The earliest point up to which a part has been read. Nothing unread comes before it. Undefined once all is read. */
+  private frontierOf(readers: PartReader[]): Scored | undefined {
+    let frontier: Scored | undefined;
+    for (const { hasMore, lastRead } of readers) {
+      if (hasMore && (!frontier || this.order(lastRead!, frontier) < 0)) frontier = lastRead;
+    }
+    return frontier;
+  }
+
+  /** Takes all that comes up to `frontier` out of the buffers, in order. During a move two parts may have one member. */
+  private takeUpTo(frontier: Scored | undefined, readers: PartReader[]): Element[] {
+    const ready: Scored[] = [];
+    for (const { buffer } of readers) {
+      while (buffer.length > 0 && (!frontier || this.order(buffer.at(-1)!, frontier) <= 0)) {
+        ready.push(buffer.pop()!);
+      }
+    }
+    ready.sort((a, b) => this.order(a, b));
+    const elements = ready.map(({ element }) => element);
+    return elements.filter(([member], at) => member !== elements[at - 1]?.[0]);
+  }
+
+  /** Below 0 if `a` comes first in the window's direction. */
   compare(a: Element, b: Element): number {
     return this.order(scored(a), scored(b));
   }
 
   private order(a: Scored, b: Scored): number {
-    const order = compareScored(a.element[0], a.value, b.element[0], b.value);
+    const order = compareScored(a, b);
     return this.window.isReversed ? -order : order;
   }
 
+  /** Reads `count` elements of one part, from `skip` elements past `after`. */
   private async page(
     part: number,
     after: Element | undefined,
@@ -162,6 +183,7 @@ export class Ordered {
     return { passed: Number(passed), remaining: Number(remaining), items };
   }
 
+  /** For each part, how many of its elements come up to `after`, and how many after it. */
   private counts(after: Element | undefined): Promise<Counts[]> {
     return fanOut(this.placement.parts, (part) => this.page(part, after, 0, 0));
   }
@@ -172,52 +194,77 @@ export class Ordered {
     if (by === 'rank') {
       return this.placement.query(part, isReversed ? 'ZREVRANGE' : 'ZRANGE', [0, count - 1, 'WITHSCORES']);
     }
-    const [command, from, to] = isReversed
-      ? (['ZREVRANGEBYSCORE', max, min] as const)
-      : (['ZRANGEBYSCORE', min, max] as const);
-    return this.placement.query(part, command, [from, to, 'WITHSCORES', 'LIMIT', 0, count]);
+    const command = isReversed ? 'ZREVRANGEBYSCORE' : 'ZRANGEBYSCORE';
+    const ends = isReversed ? [max, min] : [min, max];
+    return this.placement.query(part, command, [...ends, 'WITHSCORES', 'LIMIT', 0, count]);
   }
 
-  private async refill(cursor: Cursor, count: number): Promise<void> {
-    const { part, after } = cursor;
-    const { items, remaining = Infinity } =
-      after || this.window.by === 'lex'
-        ? await this.page(part, after?.element, 0, count)
-        : { items: flatPairs(await this.firstPage(part, count)) };
+  private async nextItems(
+    { part, lastRead }: PartReader,
+    count: number,
+  ): Promise<{ items: Bytes[]; remaining: number }> {
+    if (lastRead || this.window.by === 'lex') return this.page(part, lastRead?.element, 0, count);
+    return { items: flatPairs(await this.firstPage(part, count)), remaining: Infinity };
+  }
+
+  private async refill(reader: PartReader, count: number): Promise<void> {
+    const { items, remaining } = await this.nextItems(reader, count);
     let found = elementsOf(items, 2).map(scored);
-    cursor.hasMore = found.length === count && remaining > count;
-    cursor.after = found.at(-1) ?? after;
-    if (this.placement.mayBeStale(part)) {
+    reader.hasMore = found.length === count && remaining > count;
+    reader.lastRead = found.at(-1) ?? reader.lastRead;
+    if (this.placement.mayBeStale(reader.part)) {
+      // A member whose score has changed is left out here. Another part has it, at its new place.
       const current = new Map(await this.placement.current(items));
       found = found.filter(
         ({ element: [member], value }) => current.has(member) && scoreValue(current.get(member)!) === value,
       );
     }
-    cursor.buffer = found.reverse().concat(cursor.buffer);
+    reader.buffer = found.reverse().concat(reader.buffer);
   }
 
   /**
-   * An element shortly before `offset`, and how many more to skip: Infinity if the offset is past the end.
-   * Shards are alike, so a few guesses find it. It counts from the start of the window, so that removals at
-   * the far end cannot mislead it.
+   * Finds a place shortly before `offset`, without reading all that comes before it. Undefined if the offset is past the end.
+   *
+   * Shards are alike, so an element at the matching depth of one shard is a good guess, and counting in all of them shows
+   * how good. It counts from the start of the window, so that removals at the far end cannot mislead it.
    */
-  private async seek(offset: number): Promise<[after: Element | undefined, skip: number]> {
-    let [after, skip, caution]: [Element | undefined, number, number] = [undefined, offset, 1];
-    const isFar = (): boolean => this.isCountable && skip > SEEK_UNTIL * this.placement.parts;
-    for (let counts = isFar() ? await this.counts(after) : []; isFar();) {
+  private async seek(offset: number): Promise<Place | undefined> {
+    const isFar = ({ skip }: Place): boolean => this.isCountable && skip > SEEK_UNTIL * this.placement.parts;
+    let place: Place = { after: undefined, skip: offset };
+    if (!isFar(place)) return place;
+
+    let counts = await this.counts(undefined);
+    // Doubles after each guess that is no use, and makes the next one nearer.
+    let caution = 1;
+    while (isFar(place)) {
       const remaining = counts.map((part) => part.remaining);
-      const [total, most] = [sum(remaining), remaining.reduce((a, b) => Math.max(a, b))];
-      if (skip >= total) return [after, Infinity];
-      const expected = (most * skip) / total / caution;
-      const index = Math.floor(expected - 2 * Math.sqrt(expected));
-      const [pivot]: Element[] =
-        index < 0 ? [] : elementsOf((await this.page(remaining.indexOf(most), after, index, 1)).items, 2);
-      if (!pivot) break;
-      const atPivot = await this.counts(pivot);
-      const left = offset - sum(atPivot.map(({ passed }) => passed));
-      if (left < 0 || left >= skip) caution *= 2;
-      else [after, skip, counts, caution] = [pivot, left, atPivot, 1];
+      if (place.skip >= sum(remaining)) return undefined;
+      const guess = await this.guessElement(place.after, place.skip / caution, remaining);
+      if (!guess) break;
+      const countsAtGuess = await this.counts(guess);
+      const skip = offset - sum(countsAtGuess.map(({ passed }) => passed));
+      if (skip < 0 || skip >= place.skip) {
+        caution *= 2;
+      } else {
+        place = { after: guess, skip };
+        counts = countsAtGuess;
+        caution = 1;
+      }
     }
-    return [after, skip];
+    return place;
+  }
+
+  /** An element that is likely to be a little under `distance` past `after`. It comes from the part with the most `remaining`. */
+  private async guessElement(
+    after: Element | undefined,
+    distance: number,
+    remaining: number[],
+  ): Promise<Element | undefined> {
+    const most = remaining.reduce((a, b) => Math.max(a, b));
+    const expectedDepth = (most * distance) / sum(remaining);
+    const depth = Math.floor(expectedDepth - 2 * Math.sqrt(expectedDepth));
+    if (depth < 0) return undefined;
+    const { items } = await this.page(remaining.indexOf(most), after, depth, 1);
+    return elementsOf(items, 2)[0];
   }
 }

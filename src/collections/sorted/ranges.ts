@@ -17,52 +17,73 @@ export interface Range {
 export function boundOf({ extent }: Range): number {
   if ('offset' in extent) return extent.count;
   const { start, stop } = extent;
-  if (start < 0 === stop < 0) return stop - start + 1;
-  return start < 0 ? Math.min(-start, stop + 1) : Infinity;
+  const isStartFromEnd = start < 0;
+  const isStopFromEnd = stop < 0;
+  if (isStartFromEnd === isStopFromEnd) return stop - start + 1;
+  return isStartFromEnd ? Math.min(-start, stop + 1) : Infinity;
+}
+
+/** A rank as counted from the start, given one that may count from the end. */
+function fromStart(rank: number, size: number): number {
+  return rank < 0 ? size + rank : rank;
 }
 
 /** The range's pages in order. During a change of layout, or of a member's score, a member may come twice. */
 export async function* pagesOf(placement: Placement, { window, extent }: Range): AsyncGenerator<Element[]> {
+  const ordered = new Ordered(placement, window);
   if ('offset' in extent) {
-    return void (yield* new Ordered(placement, window).slice(extent.offset, extent.count));
+    yield* ordered.slice(extent.offset, extent.count);
+    return;
   }
   const { start, stop } = extent;
+  // A range that runs to the end needs no count.
   const size = start < 0 || stop < -1 ? await placement.length() : Infinity;
-  const offset = start < 0 ? Math.max(0, size + start) : start;
-  yield* new Ordered(placement, window).slice(
-    offset,
-    Math.max(0, (stop < 0 ? size + stop : stop) - offset + 1),
-  );
+  const offset = Math.max(0, fromStart(start, size));
+  const count = Math.max(0, fromStart(stop, size) - offset + 1);
+  yield* ordered.slice(offset, count);
 }
 
-/** An open-ended range of a plain key, by one native command with a bound added. Undefined if it hit that bound. */
-async function readIfSmall(
-  plain: Placement,
-  { window, extent }: Range,
-  withScores: boolean,
-): Promise<Bytes[] | undefined> {
+/** What follows the key in a ZRANGE that gives the range and more, up to one element over what a small key has. */
+function boundedRangeArgs({ window, extent }: Range, withScores: boolean): Arg[] {
   const { by, min, max, isReversed } = window;
-  const width = withScores ? 2 : 1;
-  let args: Arg[];
+  const args: Arg[] = [];
   if ('offset' in extent) {
-    if (extent.offset > SMALL_KEY) return undefined;
-    args = [
-      ...(isReversed ? [max, min] : [min, max]),
-      by === 'lex' ? 'BYLEX' : 'BYSCORE',
-      'LIMIT',
-      extent.offset,
-      SMALL_KEY + 1,
-    ];
-  } else args = [0, SMALL_KEY];
+    const ends = isReversed ? [max, min] : [min, max];
+    args.push(...ends, by === 'lex' ? 'BYLEX' : 'BYSCORE', 'LIMIT', extent.offset, SMALL_KEY + 1);
+  } else {
+    args.push(0, SMALL_KEY);
+  }
   if (isReversed) args.push('REV');
   if (withScores) args.push('WITHSCORES');
-  const reply = await plain.query<Bytes[]>(0, 'ZRANGE', args);
+  return args;
+}
+
+/** Reads a range of a plain key by one native command with a bound added. Undefined if it hit that bound. */
+async function readIfSmall(
+  plain: Placement,
+  range: Range,
+  withScores: boolean,
+): Promise<Bytes[] | undefined> {
+  const { extent } = range;
+  if ('offset' in extent && extent.offset > SMALL_KEY) return undefined;
+  const reply = await plain.query<Bytes[]>(0, 'ZRANGE', boundedRangeArgs(range, withScores));
   const items = withScores ? flatPairs(reply) : reply;
+  const width = withScores ? 2 : 1;
   const size = items.length / width;
   if (size > SMALL_KEY) return undefined;
   if ('offset' in extent) return items.slice(0, extent.count * width);
-  const [start, stop] = [extent.start, extent.stop].map((rank) => (rank < 0 ? size + rank : rank));
-  return items.slice(Math.max(0, start!) * width, Math.max(0, stop! + 1) * width);
+  const first = Math.max(0, fromStart(extent.start, size));
+  const end = Math.max(0, fromStart(extent.stop, size) + 1);
+  return items.slice(first * width, end * width);
+}
+
+/** The last few elements in one direction are the first few in the other, which can be read without counting the set. */
+function flippedIfAtEnd({ window, extent }: Range): Range | undefined {
+  if ('offset' in extent || extent.start >= 0 || extent.stop >= 0) return undefined;
+  return {
+    window: wholeSet(!window.isReversed),
+    extent: { start: -extent.stop - 1, stop: -extent.start - 1 },
+  };
 }
 
 /** Members, each followed by its score if that is asked for. */
@@ -73,24 +94,19 @@ export function readRange(
   limit: ReadLimit,
 ): Promise<Bytes[]> {
   return collection.runWhole('read', async (placement) => {
-    const small = placement.isPlain && (await readIfSmall(placement, range, withScores));
+    const small = placement.isPlain ? await readIfSmall(placement, range, withScores) : undefined;
     if (small) {
       limit(small.length / (withScores ? 2 : 1), bytesOf(small));
       return small;
     }
-    // The last few of one direction are the first few of the other.
-    const { window, extent } = range;
-    const flipped: Range | false = 'start' in extent &&
-      extent.start < 0 &&
-      extent.stop < 0 && {
-        window: wholeSet(!window.isReversed),
-        extent: { start: -extent.stop - 1, stop: -extent.start - 1 },
-      };
+    const flipped = flippedIfAtEnd(range);
     const found = new Map<Bytes, Bytes>();
     let bytes = 0;
-    for await (const page of pagesOf(placement, flipped || range)) {
+    for await (const page of pagesOf(placement, flipped ?? range)) {
       for (const [member, score] of page) {
-        if (!found.has(member)) bytes += (found.set(member, score), member.length);
+        if (found.has(member)) continue;
+        found.set(member, score);
+        bytes += member.length;
       }
       limit(found.size, bytes);
     }
@@ -98,10 +114,12 @@ export function readRange(
   });
 }
 
+/** As ZCOUNT or ZLEXCOUNT. */
 export function countInWindow(collection: Collection, window: Window): Promise<number> {
   return collection.runWhole('read', (placement) => new Ordered(placement, window).count());
 }
 
+/** As ZRANK or ZREVRANK, with the score. */
 export async function rankOf(
   collection: Collection,
   member: Bytes,

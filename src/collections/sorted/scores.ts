@@ -1,4 +1,5 @@
 import type { Bytes } from '../../redis/bytes';
+import type { Element } from '../placement';
 
 const INFINITE = /^[+-]?inf(inity)?$/i;
 export const DECIMAL = /^[+-]?(\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?$/i;
@@ -18,19 +19,20 @@ export function parseFloatAsRedis(text: string, mustFit = false): number {
   return mustFit && (value === 0 || !Number.isFinite(value)) ? NaN : value;
 }
 
-/** Of a score that Redis gave. */
+/** The value of a score that Redis gave. */
 export function scoreValue(text: string): number {
   const value = Number(text);
   return Number.isNaN(value) ? parseFloatAsRedis(text) : value;
 }
 
-/** RESP3 reply mapping gives a number, where every other setting gives Redis's own text. */
+/** A score in a reply, as text. RESP3 reply mapping gives a number, where every other setting gives Redis's own text. */
 export function scoreText(reply: string | number): Bytes {
   if (typeof reply === 'string') return reply as Bytes;
-  return (Object.is(reply, -0) ? '-0' : String(reply).replace('Infinity', 'inf')) as Bytes;
+  if (Object.is(reply, -0)) return '-0' as Bytes;
+  return String(reply).replace('Infinity', 'inf') as Bytes;
 }
 
-/** A native reply of members and scores, or of fields and values, which RESP3 gives in pairs. */
+/** Flattens a native reply of members and scores, or of fields and values, which RESP3 gives in pairs. */
 export function flatPairs(reply: unknown): Bytes[] {
   const items = reply as (Bytes | number | (Bytes | number)[])[];
   if (items.length === 0 || (typeof items[0] === 'string' && typeof items[1] === 'string')) {
@@ -44,7 +46,21 @@ export function flatPairs(reply: unknown): Bytes[] {
   return flat;
 }
 
-/** By score, then by bytes, as Redis orders them. */
-export function compareScored(memberA: Bytes, a: number, memberB: Bytes, b: number): number {
-  return a !== b ? (a < b ? -1 : 1) : memberA === memberB ? 0 : memberA < memberB ? -1 : 1;
+/** An element of a sorted set, with its score as a number. */
+export interface Scored {
+  readonly element: Element;
+  readonly value: number;
+}
+
+export function scored(element: Element): Scored {
+  return { element, value: scoreValue(element[1]) };
+}
+
+/** By score, then by the member's bytes, as Redis orders them. */
+export function compareScored(a: Scored, b: Scored): number {
+  if (a.value !== b.value) return a.value < b.value ? -1 : 1;
+  const memberA = a.element[0];
+  const memberB = b.element[0];
+  if (memberA === memberB) return 0;
+  return memberA < memberB ? -1 : 1;
 }

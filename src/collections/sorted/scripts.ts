@@ -1,22 +1,28 @@
 import type { LuaCommand } from '../../protocol/lua';
 import { defineScript } from '../../redis/script';
 
-/** Defines spanOf(key, by, min, max): the rank at which a window starts, and the one after its end. */
+// Lua commands on one sorted set. Each runs inside a script of the protocol, which gives it its key.
+
+/** Defines spanOf(key, by, min, max): the rank at which a window starts, the one after its end, and the size of the set. */
 const SPAN = `
 local function spanOf(key, by, min, max)
-  local size, counter, top = redis.call('ZCARD', key), by == 'lex' and 'ZLEXCOUNT' or 'ZCOUNT', by == 'lex' and '+' or '+inf'
+  local size = redis.call('ZCARD', key)
   if by == 'rank' then return 0, size, size end
+  local counter = by == 'lex' and 'ZLEXCOUNT' or 'ZCOUNT'
+  local top = by == 'lex' and '+' or '+inf'
   local first = size - redis.call(counter, key, min, top)
   return first, first + redis.call(counter, key, min, max), size
 end`;
 
 /**
- * Arguments: '1' for reverse, the window's kind, min and max, skip, count, and perhaps a member and its score to start after.
- * Reply: how many elements of the window come up to that one, how many after it; then members and scores.
+ * Reads a page of a window, after an element that need not be in this key. It finds the place by a binary search among
+ * the members with that score. They are compared byte by byte, since Lua's own comparison follows the server's locale.
+ * Arguments: 1 '1' for reverse, 2 the window's kind, 3 its min, 4 its max, 5 how many to skip, 6 how many to take, and
+ * perhaps 7 a member and 8 its score, to start after.
+ * Reply: how many elements of the window come up to that one, how many come after it, and the page's members and scores.
  */
 export const ORDERED_PAGE: LuaCommand = {
   lua: `${SPAN}
--- Lua's own comparison follows the server's locale.
 local function isBefore(a, b)
   for i = 1, math.min(#a, #b) do
     local x, y = string.byte(a, i), string.byte(b, i)
@@ -37,17 +43,22 @@ end
 local function own(key, reverse, by, min, max, skip, count, member, score)
   local first, last, size = spanOf(key, by, min, max)
   local inWindow = last - first
-  if member and reverse == '1' then last = math.min(last, countBelow(key, member, score, false)) end
-  if member and reverse ~= '1' then first = math.max(first, countBelow(key, member, score, true)) end
+  local isReversed = reverse == '1'
+  if member and isReversed then last = math.min(last, countBelow(key, member, score, false)) end
+  if member and not isReversed then first = math.max(first, countBelow(key, member, score, true)) end
   local remaining = math.max(0, last - first)
   local taken = math.min(tonumber(count), remaining - skip)
-  local start = (reverse == '1' and size - last or first) + skip
-  local items = taken > 0 and redis.call(reverse == '1' and 'ZREVRANGE' or 'ZRANGE', key, start, start + taken - 1, 'WITHSCORES')
+  local start = (isReversed and size - last or first) + skip
+  local items = taken > 0 and redis.call(isReversed and 'ZREVRANGE' or 'ZRANGE', key, start, start + taken - 1, 'WITHSCORES')
   return { inWindow - remaining, remaining, items or {} }
 end`,
 };
 
-/** Arguments: members and scores. Removes each that still has its score.  Reply: 1 or 0 for each. */
+/**
+ * Removes each member that still has the given score.
+ * Arguments: 1 a member, 2 its score, and so on in pairs.
+ * Reply: for each member, 1 if it was removed, otherwise 0.
+ */
 export const REMOVE_IF_UNCHANGED: LuaCommand = {
   lua: `
 local function own(key, ...)
@@ -62,21 +73,32 @@ local function own(key, ...)
 end`,
 };
 
-/** Arguments: the most to remove, a window's kind, its two ends.  Reply: how many went, or nil if there are more. */
+/**
+ * Removes a range by one native command, unless it is too long for that.
+ * Arguments: 1 the most to remove, 2 'rank', 'score' or 'lex', 3 the range's start, 4 its end.
+ * Reply: how many were removed, or nil if there are too many.
+ */
 export const REMOVE_IF_FEW: LuaCommand = {
   lua: `${SPAN}
 local function own(key, most, by, min, max)
   local first, last, size = spanOf(key, by, min, max)
   if by == 'rank' then
     local start, stop = tonumber(min), tonumber(max)
-    first, last = math.max(0, start < 0 and size + start or start), math.min(size, (stop < 0 and size + stop or stop) + 1)
+    if start < 0 then start = size + start end
+    if stop < 0 then stop = size + stop end
+    first = math.max(0, start)
+    last = math.min(size, stop + 1)
   end
   if last - first > tonumber(most) then return false end
   return redis.call('ZREMRANGEBY' .. string.upper(by), key, min, max)
 end`,
 };
 
-/** Arguments: ZRANK or ZREVRANK, a member. */
+/**
+ * As ZRANK with WITHSCORE, which servers before 7.2 lack.
+ * Arguments: 1 ZRANK or ZREVRANK, 2 a member.
+ * Reply: its rank and its score, or nil.
+ */
 export const RANK_AND_SCORE: LuaCommand = {
   lua: `
 local function own(key, command, member)
@@ -85,7 +107,12 @@ local function own(key, command, member)
 end`,
 };
 
-/** Servers spell a score in different ways.  KEYS: any key.  ARGV: numbers.  Reply: each as a score. */
+/**
+ * Has the server spell some scores, since versions differ in how they do.
+ * KEYS: 1 any key, which only picks the node.
+ * ARGV: 1… numbers.
+ * Reply: each as a score.
+ */
 export const spellScores = defineScript(
   'reads',
   `local scores = {}

@@ -13,6 +13,7 @@ import { isSuspect, Looks } from './looks';
 import { Setbacks } from './setbacks';
 import { SideConnection } from './side-connection';
 
+/** How often a client that is in use does a *round*: it reads a little of the index, and frees what that shows to be due. */
 export const ROUND_MS = 1000;
 const LISTS_READ_A_SECOND = 2;
 const SAMPLES_IN_A_ROUND = 2;
@@ -28,6 +29,7 @@ const COLLECTING_WAIT_MS = 20;
 /** The server filled up after it had queued a transaction's commands. It has applied none of them. */
 const OOM_AT_EXEC = 'EXECABORT Transaction discarded because of: OOM';
 
+/** Gives a function that says whether less than a round has passed since this call. */
 function lastingARound(): () => boolean {
   const endsAt = performance.now() + ROUND_MS;
   return () => performance.now() < endsAt;
@@ -36,12 +38,16 @@ function lastingARound(): () => boolean {
 /**
  * One client's share in freeing what ended keys have left. It has no timer: calls drive it. Its reads leave in the
  * tick of a call, on the client's own connection, and all that follows from them goes on a second one.
+ *
+ * It finds work in two ways. Entries of the index fall *due*. And a random sample of the others may turn up *suspects*:
+ * keys that are gone, or that will expire sooner than their entry says.
  */
 export class Collector {
   readonly lister: Lister;
   private readonly index: KeyIndex;
   private readonly side: SideConnection;
   private readonly setbacks = new Setbacks();
+  /** Drawn in one round, and tested in the next. */
   private samples: Entry[] = [];
   private listsRead = Math.floor(Math.random() * LISTS);
   private lastRoundAt = performance.now();
@@ -57,21 +63,23 @@ export class Collector {
     this.side = new SideConnection(connection, connection.database);
   }
 
+  /** The server's time. */
   get now(): number {
     return this.index.now;
   }
 
-  /** For every call. `names` are keys, or starts of keys, whose indexes this client should collect. */
+  /** Starts a round if one is due. It is called with every call. `names` are keys, or starts of keys, whose indexes this client should collect. */
   noteCall(names: Bytes | readonly Bytes[]): void {
     const rounds = (performance.now() - this.lastRoundAt) / ROUND_MS;
     if (rounds < 1) return;
     this.lastRoundAt = performance.now();
     // A client that seldom calls reads more each time.
     const lists = Math.min(LISTS, Math.floor(rounds) * LISTS_READ_A_SECOND);
-    // Behind the call itself, and before its caller can have had a reply.
+    // The round's reads go out behind the call itself, and before its caller can have had a reply and sent more.
     process.nextTick(() => this.round([names].flat(), lists));
   }
 
+  /** Reads the first entry of so many `lists`, and starts on whatever is due. */
   round(names: readonly Bytes[], lists = LISTS_READ_A_SECOND): void {
     if (!this.connection.isReady || this.setbacks.isPaused) return;
     for (const name of names) this.index.remember(name);
@@ -84,10 +92,12 @@ export class Collector {
 
   /** Lists a key that is about to be made, and collects at least as much as that adds. */
   async listNew(subject: Subject, deadline: number | null): Promise<void> {
-    const listing = this.lister.write(subject, nextLook(deadline, this.now), true);
-    const collecting = listing.then((list) => list && this.collectShare(list, subject.key));
+    const listing = this.lister.write(subject, nextLook(deadline, this.now), { replaces: true });
+    const collecting = listing.then(async (list) => {
+      if (list) await this.collectShare(list, subject.key);
+    });
     await withinACall(listing);
-    // Where garbage is known to be waiting, the caller is held back a little, or it could outrun the collector.
+    // Where garbage is known to be waiting, the caller waits a little, or it could outrun the collector.
     const isBehind = this.dueLists().length > 0 || performance.now() - this.foundEvictedAt < ROUND_MS;
     if (isBehind) await atMost(COLLECTING_WAIT_MS, collecting);
   }
@@ -115,9 +125,12 @@ export class Collector {
     return true;
   }
 
-  /** For work that should not wait for the next call. */
+  /** Makes a key's entry due, and starts on it without waiting for the next call. */
   collectSoon(subject: Subject): void {
-    void this.lister.write(subject, { at: 0, reason: 'overdue' }, true).then((list) => list && this.work([]));
+    const listing = this.lister.write(subject, { at: 0, reason: 'overdue' }, { replaces: true });
+    void listing.then(async (list) => {
+      if (list) await this.work([]);
+    });
   }
 
   close(): void {
@@ -135,20 +148,27 @@ export class Collector {
     const samples = this.samples.splice(0);
     // The index may list keys that this user has no right to.
     const verdicts = Promise.all(samples.map((entry) => isSuspect(connection, entry).catch(() => false)));
-    for (let read = 0; read < lists; read++) reads.push(index.readInTurn(this.listsRead++));
-    const filled = [...index.firstDue.keys()];
-    const drawnFrom = filled[Math.floor(Math.random() * filled.length)];
-    if (drawnFrom) {
-      reads.push(index.sample(drawnFrom, SAMPLES_IN_A_ROUND).then((drawn) => (this.samples = drawn)));
+    for (let read = 0; read < lists; read++) {
+      reads.push(index.readNthList(this.listsRead));
+      this.listsRead++;
     }
+    reads.push(this.drawSamples());
     await Promise.all(reads);
     const areSuspects = await verdicts;
     return samples.filter((_, at) => areSuspects[at]);
   }
 
+  /** Draws the next round's samples, from one of the lists that are known to have entries. */
+  private async drawSamples(): Promise<void> {
+    const filled = [...this.index.firstDue.keys()];
+    const list = filled[Math.floor(Math.random() * filled.length)];
+    if (list) this.samples = await this.index.sample(list, SAMPLES_IN_A_ROUND);
+  }
+
   private dueLists(): Bytes[] {
     const { now } = this;
-    return [...this.index.firstDue].filter(([, at]) => at <= now).map(([list]) => list);
+    const due = [...this.index.firstDue].filter(([, at]) => at <= now);
+    return due.map(([list]) => list);
   }
 
   /** Frees what is due, for about as long as a round lasts. */
@@ -171,15 +191,16 @@ export class Collector {
     if (this.hasMoreWork) await this.work([]);
   }
 
-  /** A new key's share. Under eviction a key ends before it is due, so only samples find it. */
+  /** The collecting that comes with making a key. An evicted key ends before it is due, so only samples find it. */
   private async collectShare(list: Bytes, newKey: Bytes): Promise<void> {
     if (this.dueLists().includes(list)) {
-      await this.look((looks) => looks.atDue([list], () => false, DUE_FOR_A_NEW_KEY));
+      const oneBatchOnly = (): boolean => false;
+      await this.look((looks) => looks.atDue([list], oneBatchOnly, DUE_FOR_A_NEW_KEY));
     }
     if (!(await this.mayEvict())) return;
     await this.look(async (looks) => {
-      if (!(await looks.atSample(list, SAMPLES_FOR_A_NEW_KEY, newKey))) return;
-      if (await mayHaveEvicted(looks.connection)) await this.makeRoom();
+      const hasFound = await looks.atSample(list, SAMPLES_FOR_A_NEW_KEY, newKey);
+      if (hasFound && (await mayHaveEvicted(looks.connection))) await this.makeRoom();
     });
   }
 
@@ -194,7 +215,9 @@ export class Collector {
         while (hasFound && hasTime()) hasFound = await looks.atSample(list, SAMPLES_WHEN_FULL);
       };
       await fanOutOver(this.index.listsInUse, sampleWhileFinding, LISTS);
-    }).finally(() => (this.makingRoom = undefined));
+    }).finally(() => {
+      this.makingRoom = undefined;
+    });
     return atMost(ROUND_MS, this.makingRoom);
   }
 
@@ -210,7 +233,7 @@ export class Collector {
     ownCollector(side).lister.isOff = true;
     const fail = (error: unknown): void => {
       if (isConnectionFailure(error)) this.side.discard(side);
-      // The client logged in by a command, and its options do not say how.
+      // The application logged in by a command, so a copy of its client has no password.
       if (isReplyError(error, 'NOAUTH')) this.setbacks.warn(error);
       this.setbacks.note(error);
     };
@@ -231,7 +254,7 @@ export function listerOf(connection: Connection): Lister {
   return collectorOf(connection).lister;
 }
 
-/** For the proxy, whose many short connections share a few collectors. */
+/** Has a connection use another's collector. The proxy's many short connections share a few this way. */
 export function collectThrough(connection: Connection, choose: () => Collector): void {
   delegates.set(connection, choose);
 }

@@ -1,7 +1,8 @@
 import { DAY_MS } from '../../layout/manifest-scripts';
 import type { Bytes } from '../../redis/bytes';
 
-// An index is a sorted set. Its members name keys that have data beside them, and its scores say when to look at each.
+// The collector's index is made of sorted sets. Each member, an *entry*, names a key that has data beside it, and its
+// score says when to look at that key and why.
 
 /**
  * Why a key is to be looked at. The order is stored format: a score is a time, plus an eighth for each place here.
@@ -19,12 +20,14 @@ const LATEST = 2 ** 48;
 
 export type Reason = (typeof REASONS)[number];
 
+/** When to look at a key, and why. */
 export interface Appointment {
   /** Epoch milliseconds. */
   readonly at: number;
   readonly reason: Reason;
 }
 
+/** What an entry is about. */
 export interface Subject {
   /** Chooses the keeper that looks at the key. What follows a colon is for that keeper to read. */
   readonly kind: string;
@@ -36,6 +39,7 @@ export interface Entry extends Subject, Appointment {
   readonly list: Bytes;
 }
 
+/** The fractional part of a score that has this reason. */
 export function fractionOf(reason: Reason): number {
   return REASONS.indexOf(reason) * STEP;
 }

@@ -5,6 +5,7 @@ import { shardOf, shardSlot } from '../../layout/routing';
 import { memoized } from '../../memoized';
 import type { Bytes } from '../../redis/bytes';
 import { perDatabase } from '../../redis/client-state';
+import type { Arg } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
 import { isReplyError } from '../../redis/failures';
 import { serverTime } from '../../redis/nodes';
@@ -28,27 +29,35 @@ export const INDEX_SUFFIX = 'index.';
 
 /** How long a claimed entry is hidden from other collectors. */
 const CLAIM_MS = 10_000;
+/** How long an index that the user had no right to is not tried again. */
 const DENIAL_MS = 600_000;
+/** How many of a name's first words are tried as the name of its index. */
 const MOST_STARTS = 8;
 const MOST_INDEXES = 1000;
+/** Entries of keys that have ended are no use as samples, so this many are drawn for each that is wanted. */
 const DRAWN_FOR_A_SAMPLE = 8;
 
 /** Where a word of a name ends: after a character that is no letter or digit, or before a number. */
 const END_OF_WORD = /(?<=[^A-Za-z0-9])|(?<=[A-Za-z])(?=[0-9])/g;
 
 /**
- * Adds or moves an entry. A deadline stays unless a nearer one comes, since the caller may not know of it yet. A
- * routine look is not put off, and a key that is gone gets no entry if it has none.
- * KEYS: 1 the list.  ARGV: 1 the member, 2 its score, 3 '1' to replace whatever is there.
+ * Adds or moves an entry, with three exceptions unless it is told to replace it:
+ * - A key that is gone gets no entry if it has none.
+ * - A deadline gives way only to a nearer one, since the caller may not know of it yet.
+ * - A routine look is not put off by another.
+ * KEYS: 1 the list.
+ * ARGV: 1 the member, 2 its score, 3 '1' to replace whatever is there.
  * Reply: the list's first member and score.
  */
 const put = defineScript(
   'frees',
-  `local old, new = tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1]) or ''), tonumber(ARGV[2])
+  `local ROUTINE, DEADLINE, GONE = ${fractionOf('routine')}, ${fractionOf('deadline')}, ${fractionOf('gone')}
+local old = tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1]) or '')
+local new = tonumber(ARGV[2])
 local function isNews()
-  if not old then return new % 1 ~= ${fractionOf('gone')} end
-  if old % 1 == ${fractionOf('deadline')} then return new % 1 == ${fractionOf('deadline')} and new < old end
-  return old % 1 ~= ${fractionOf('routine')} or new % 1 ~= ${fractionOf('routine')}
+  if not old then return new % 1 ~= GONE end
+  if old % 1 == DEADLINE then return new % 1 == DEADLINE and new < old end
+  return old % 1 ~= ROUTINE or new % 1 ~= ROUTINE
 end
 if ARGV[3] == '1' or isNews() then redis.call('ZADD', KEYS[1], ARGV[2], ARGV[1]) end
 return redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')`,
@@ -56,7 +65,8 @@ return redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')`,
 
 /**
  * Takes entries that are due, by putting them off. If the caller dies they fall due again.
- * KEYS: 1 the list.  ARGV: 1 the time now, 2 until when they are put off, 3 how many to take.
+ * KEYS: 1 the list.
+ * ARGV: 1 the time now, 2 until when they are put off, 3 how many to take.
  * Reply: the members with their new scores, then the list's first member and score.
  */
 const claim = defineScript(
@@ -73,9 +83,11 @@ return { due, redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES') }`,
 
 /**
  * Moves or removes an entry, unless someone has put it there again since it was read.
- * KEYS: 1 the list.  ARGV: 1 the member, 2 its score as read, 3 its next score, or '' to remove it.
+ * KEYS: 1 the list.
+ * ARGV: 1 the member, 2 its score as read, 3 its next score, or '' to remove it.
+ * Reply: nil.
  */
-const settle = defineScript(
+const moveOn = defineScript(
   'frees',
   `if tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1]) or 0) ~= tonumber(ARGV[2]) then return end
 if ARGV[3] == '' then redis.call('ZREM', KEYS[1], ARGV[1]) else redis.call('ZADD', KEYS[1], ARGV[3], ARGV[1]) end`,
@@ -97,6 +109,7 @@ function isDeniedKey(error: unknown): boolean {
   return isReplyError(error, 'NOPERM') && /\bkeys?\b/.test(error.message);
 }
 
+/** What a client has learnt about the indexes. Its two connections share it. */
 interface Knowledge {
   readonly firstDue: Map<Bytes, number>;
   /** Starts of names to whose index the Redis user has no right. */
@@ -113,7 +126,7 @@ function knowingNothing(): Knowledge {
 
 /**
  * The indexes that one client reads and writes. An index is named after the shortest start of a key's name that the
- * Redis user has rights to. So most users have one for all keys, and a user who is held to `cart:*` has one for those.
+ * Redis user has rights to. So most users have one for all keys, and a user who is limited to `cart:*` has one for those.
  */
 export class KeyIndex {
   constructor(
@@ -144,19 +157,18 @@ export class KeyIndex {
     this.known.clockOffsetMs = (await serverTime(this.connection, 0)) - Date.now();
   }
 
-  /** Undefined if the user may use no index for such a name. */
+  /** The start of `name` that its index is named after. Undefined if the user may use no index for it. */
   startFor(name: Bytes): Bytes | undefined {
     const { prefix } = this.connection;
     const shortest = name.startsWith(prefix) ? prefix : ('' as Bytes);
     if (!this.known.denied.has(shortest)) return shortest;
-    const ends = Array.from(name.matchAll(END_OF_WORD), ({ index }) => index).filter(
-      (end) => end > shortest.length,
-    );
+    const wordEnds = Array.from(name.matchAll(END_OF_WORD), ({ index }) => index);
+    const ends = wordEnds.filter((end) => end > shortest.length);
     const starts = [...ends.slice(0, MOST_STARTS), name.length].map((end) => name.slice(0, end) as Bytes);
     return starts.find((start) => !this.known.denied.has(start));
   }
 
-  /** Adds the index for `name` to those that `readInTurn` goes through. */
+  /** Adds the index for `name` to those that `readNthList` goes through. */
   remember(name: Bytes): void {
     const start = this.startFor(name);
     if (start !== undefined && this.known.inUse.size < MOST_INDEXES) this.known.inUse.set(start, name);
@@ -180,7 +192,7 @@ export class KeyIndex {
     );
   }
 
-  /** Resolves to the list that holds the entry. */
+  /** Adds or moves an entry, and resolves to its list. With `replaces`, it overrides whatever entry is there. */
   put(subject: Subject, appointment: Appointment, replaces = false): Promise<Bytes> {
     return this.onListOf(subject.key, async (list) => {
       const args = [memberOf(subject), scoreOf(appointment), Number(replaces)];
@@ -201,12 +213,12 @@ export class KeyIndex {
     await this.onListOf(subject.key, (list) => this.connection.call('ZREM', list, memberOf(subject)));
   }
 
-  /** Learns when the first entry of one list is due. Successive turns go through all the lists in use. */
-  async readInTurn(turn: number): Promise<void> {
+  /** Learns when the first entry of one list is due. Successive values of `n` go through all the lists in use. */
+  async readNthList(n: number): Promise<void> {
     const names = [...this.known.inUse.values()];
     if (names.length === 0) return;
-    await this.onLists(names[turn % names.length]!, async (lists) => {
-      const list = lists[Math.floor(turn / names.length) % LISTS]!;
+    await this.onLists(names[n % names.length]!, async (lists) => {
+      const list = lists[Math.floor(n / names.length) % LISTS]!;
       this.noteFirst(list, await this.connection.call('ZRANGE', list, 0, 0, 'WITHSCORES'));
     });
   }
@@ -222,9 +234,11 @@ export class KeyIndex {
     const living = entriesIn(list, drawn).filter(
       ({ reason }) => reason === 'routine' || reason === 'deadline',
     );
-    return [...new Map(living.map((entry) => [memberOf(entry), entry])).values()].slice(0, count);
+    const distinct = new Map(living.map((entry) => [memberOf(entry), entry]));
+    return [...distinct.values()].slice(0, count);
   }
 
+  /** Takes up to `count` entries that are due, and hides them from other collectors for a while. */
   async claim(list: Bytes, count: number, now = this.now): Promise<Entry[]> {
     const [due, first] = await this.connection.run<[Bytes[], Bytes[]]>(
       claim,
@@ -236,15 +250,11 @@ export class KeyIndex {
     return entriesIn(list, due);
   }
 
-  /** With no `next`, the entry goes. */
-  async settle(entry: Entry, next: Appointment | undefined): Promise<void> {
+  /** Moves an entry on after a look, unless it has been listed again meanwhile. With no `next`, the entry goes. */
+  async moveOn(entry: Entry, next: Appointment | undefined): Promise<void> {
     const { list } = entry;
-    await this.connection.run(
-      settle,
-      slotOf(list),
-      [list],
-      [memberOf(entry), scoreOf(entry), next ? scoreOf(next) : ''],
-    );
+    const args: Arg[] = [memberOf(entry), scoreOf(entry), next ? scoreOf(next) : ''];
+    await this.connection.run(moveOn, slotOf(list), [list], args);
     if (next && next.at < (this.firstDue.get(list) ?? Infinity)) this.known.firstDue.set(list, next.at);
   }
 

@@ -22,7 +22,7 @@ interface Sighting {
 
 /** Keeps the index true to what one client makes and sees. None of its methods rejects. */
 export class Lister {
-  /** The collector's own looks see to their entries, so on its connection nothing is listed. */
+  /** Set on the collector's own connection, where each look moves its entry itself. */
   isOff = false;
   private readonly sightings = new LRUCache<Bytes, Sighting>({
     maxSize: MOST_REMEMBERED,
@@ -37,7 +37,7 @@ export class Lister {
     private readonly setbacks: Setbacks,
   ) {}
 
-  /** For a key that exists. It writes only if the entry may be missing, or may have to come nearer. */
+  /** Notes a key that exists. It writes only if the entry may be missing, or may have to come nearer. */
   noteAlive(subject: Subject, sighting: Sighting): Promise<void> | undefined {
     if (this.setbacks.isPaused) return undefined;
     const member = memberOf(subject);
@@ -45,12 +45,15 @@ export class Lister {
     const { life, deadline } = sighting;
     const isKnown = before?.life === life;
     const hasLostTtl = isKnown && deadline === null && before.deadline !== null;
-    const isListed = isKnown && !hasLostTtl && (deadline ?? Infinity) >= (before.deadline ?? Infinity);
+    const endsSooner = isKnown && (deadline ?? Infinity) < (before.deadline ?? Infinity);
+    const isListed = isKnown && !hasLostTtl && !endsSooner;
     this.sightings.set(member, sighting, { noUpdateTTL: isListed });
-    return isListed ? undefined : this.list(subject, nextLook(deadline, this.index.now), hasLostTtl);
+    if (isListed) return undefined;
+    const appointment = nextLook(deadline, this.index.now);
+    return withinACall(this.write(subject, appointment, { replaces: hasLostTtl }));
   }
 
-  /** For a key of which nothing is left, so that its entry goes soon. */
+  /** Notes that nothing is left of a key, so that its entry goes soon. */
   noteGone(subject: Subject): Promise<void> {
     this.sightings.delete(memberOf(subject));
     return this.list(subject, { at: this.index.now + LINGER_MS, reason: 'gone' });
@@ -62,11 +65,15 @@ export class Lister {
 
   /** As `write`, for a call: it does not wait long. */
   list(subject: Subject, appointment: Appointment, replaces = false): Promise<void> {
-    return withinACall(this.write(subject, appointment, replaces));
+    return withinACall(this.write(subject, appointment, { replaces }));
   }
 
-  /** Resolves to the list, if the entry was written. */
-  async write(subject: Subject, appointment: Appointment, replaces: boolean): Promise<Bytes | undefined> {
+  /** Writes an entry, and resolves to its list if that worked. With `replaces`, it overrides even an entry that is due sooner. */
+  async write(
+    subject: Subject,
+    appointment: Appointment,
+    { replaces }: { replaces: boolean },
+  ): Promise<Bytes | undefined> {
     if (this.isOff) return undefined;
     const member = memberOf(subject);
     this.unwritten.delete(member);
@@ -74,10 +81,10 @@ export class Lister {
       return await this.index.put(subject, appointment, replaces);
     } catch (error) {
       if (isTransient(error) && this.unwritten.size < MOST_REMEMBERED) {
-        this.unwritten.set(member, () => this.write(subject, appointment, replaces));
+        this.unwritten.set(member, () => this.write(subject, appointment, { replaces }));
       }
       this.setbacks.note(error);
-      // Whoever writes a key that it cannot list leaves garbage, where a reader does no harm.
+      // A user who makes keys but may not list them leaves garbage. One who only reads does no harm, and gets no warning.
       if (replaces && isDenial(error)) this.setbacks.warn(error);
       return undefined;
     }
@@ -88,6 +95,7 @@ export class Lister {
   }
 }
 
+/** Waits for `listing`, but no longer than a call can afford to. */
 export function withinACall(listing: Promise<unknown>): Promise<void> {
   return atMost(LISTING_WAIT_MS, listing);
 }

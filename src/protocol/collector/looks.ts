@@ -8,11 +8,15 @@ import { type Appointment, deadlineIn, type Entry, scoreOf } from './entries';
 import { indexOf } from './key-index';
 import { waitForReplicas } from './replica-wait';
 
+// A *look* is the collector's visit to one key. It frees what is left if the key has ended, and says when to look again.
+
 /** An entry whose key is not found stays this long, in case it was put there for a key that is about to be written. */
 export const LINGER_MS = 60_000;
 const LOOKS_AT_ONCE = 16;
 const CLAIMED_AT_ONCE = 16;
 const SOONEST_MS = 1000;
+/** PEXPIRETIME's reply for a key that does not exist. */
+const NO_KEY = -2;
 
 /** When to look at the key again; or that this look has freed the last of it; or that it found nothing of it. */
 export type Verdict = Appointment | 'freed' | 'not found';
@@ -25,7 +29,7 @@ export type Keeper = (connection: Connection, entry: Entry, now: number) => Prom
 
 const keepers = new Map<string, Keeper>();
 
-/** Each structure gives its own, since it lives in a layer above this one. */
+/** Registers the keeper for a kind of entry. Each structure does so itself, since this layer cannot import it. */
 export function defineKeeper(kind: string, keeper: Keeper): void {
   keepers.set(kind, keeper);
 }
@@ -33,7 +37,7 @@ export function defineKeeper(kind: string, keeper: Keeper): void {
 /** Whether an entry that is not due deserves a look: its key is gone, or a raw command has changed its TTL for the nearer. */
 export async function isSuspect(connection: Connection, { key, reason, at }: Entry): Promise<boolean> {
   const reply = Number(await connection.call('PEXPIRETIME', key));
-  if (reply === -2) return true;
+  if (reply === NO_KEY) return true;
   const deadline = deadlineIn(reply);
   if (deadline === null) return reason === 'deadline';
   return reason === 'routine' || scoreOf({ at: deadline, reason }) < at;
@@ -110,18 +114,20 @@ export class Looks {
     return this.clock();
   }
 
+  /** Takes one step of a look, and moves the entry on unless the look has more to do after the barrier. */
   private async take(entry: Entry, step: () => Promise<Verdict | AfterBarrier>): Promise<void> {
     try {
       const outcome = await step().catch((error: unknown) => this.passOverUnreadable(error));
       if (typeof outcome === 'function') this.waiting.set(entry, outcome);
-      else await indexOf(this.connection).settle(entry, this.nextFor(entry, outcome));
+      else await indexOf(this.connection).moveOn(entry, this.nextFor(entry, outcome));
     } catch (error) {
       this.failures.push(error);
     }
   }
 
   private begin(entry: Entry): Promise<Verdict | AfterBarrier> {
-    const keeper = keepers.get(entry.kind.split(':')[0]!);
+    const [kind] = entry.kind.split(':');
+    const keeper = keepers.get(kind!);
     // A later release may know of more kinds.
     if (!keeper) return Promise.resolve({ at: this.now + LINGER_MS, reason: 'overdue' });
     return keeper(this.connection, entry, this.now);
@@ -133,13 +139,14 @@ export class Looks {
     return { at: this.now + DAY_MS, reason: 'routine' };
   }
 
+  /** An entry's next appointment, or undefined if it is to be removed. */
   private nextFor({ reason }: Entry, verdict: Verdict): Appointment | undefined {
     const soon: Appointment = { at: this.now + SOONEST_MS, reason: 'overdue' };
     if (verdict === 'freed') return undefined;
-    // The key's own node may have a slower clock.
+    // A key may outlive its deadline by our clock, if its own node has a slower one.
     if (verdict !== 'not found') return verdict.at > this.now ? verdict : soon;
     if (reason === 'gone') return undefined;
-    // A sample often meets a key just as it is being made.
+    // A sample often meets a key just as it is being made, so one that is not found gets two more looks.
     return reason === 'overdue' ? { at: this.now + LINGER_MS, reason: 'gone' } : soon;
   }
 }

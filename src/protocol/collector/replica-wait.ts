@@ -5,7 +5,7 @@ import type { Connection } from '../../redis/connection';
 import { sharingNextRun } from '../../redis/shared-runs';
 import { Barrier } from '../barrier';
 
-/** By default a cluster promotes no replica that is more than about three minutes behind. */
+/** A replica that has not answered for this long is not waited for. By default a cluster promotes none that is over about three minutes behind. */
 const GIVE_UP_MS = 600_000;
 
 const passes = sharingNextRun<void>();
@@ -31,6 +31,7 @@ export function waitForReplicas(connection: Connection, anyKey: Bytes): Promise<
   });
 }
 
+/** Closes the connection that `waitForReplicas` has left open. */
 export function stopWaitingForReplicas(connection: Connection): void {
   stateOf(connection).last?.close();
 }

@@ -1,13 +1,14 @@
 import { messageOf } from '../../errors';
 import { isReplyError, isTransient } from '../../redis/failures';
 import { neutralize } from '../../redis/quoting';
+import { isReplicaRefusal } from '../replicas';
 import { NoIndex } from './key-index';
 
 const PAUSE_AFTER_A_DENIAL_MS = 60_000;
 /** A replica may be a primary a moment later. */
 const PAUSE_ON_A_REPLICA_MS = 5000;
 
-/** Inside a script, a missing right is an ordinary error. */
+/** Whether the Redis user lacks a right. Inside a script that is an ordinary error, so its words are looked at. */
 export function isDenial(error: unknown): boolean {
   if (error instanceof NoIndex || isReplyError(error, 'NOPERM', 'NOAUTH')) return true;
   return isReplyError(error) && /ACL failure|can't (run|access)/.test(error.message);
@@ -23,10 +24,10 @@ export class Setbacks {
   }
 
   note(error: unknown): void {
-    // The user may well have the right to other keys.
+    // That concerns one index, and the user may well have the right to others.
     if (error instanceof NoIndex) return;
     if (isDenial(error)) this.pausedUntil = performance.now() + PAUSE_AFTER_A_DENIAL_MS;
-    else if (isReplyError(error, 'READONLY')) this.pausedUntil = performance.now() + PAUSE_ON_A_REPLICA_MS;
+    else if (isReplicaRefusal(error)) this.pausedUntil = performance.now() + PAUSE_ON_A_REPLICA_MS;
     else if (!isTransient(error)) this.warn(error);
   }
 

@@ -6,7 +6,7 @@ const IDLE_MS = 15_000;
 
 /**
  * A second connection, for work that goes on after the call that began it. On the application's own it could fall
- * into a MULTI, follow a SELECT, or hold calls up. It is open only while there is work, and ends with its client.
+ * into a MULTI, follow a SELECT, or delay calls. It is open only while there is work, and ends with its client.
  */
 export class SideConnection {
   private open: Connection | undefined;
@@ -25,7 +25,8 @@ export class SideConnection {
     this.isListening = true;
     clearTimeout(this.idleTimer);
     this.idleTimer = setTimeout(() => this.close(), IDLE_MS).unref();
-    return (this.open ??= this.parent.duplicate(this.database));
+    this.open ??= this.parent.duplicate(this.database);
+    return this.open;
   }
 
   /** For a connection that has failed, and may not mend itself. The next work opens another. */

@@ -37,6 +37,7 @@ export async function collectDue(
   await looks.finish().finally(() => stopWaitingForReplicas(connection));
 }
 
+/** How many entries are waiting for a look. */
 export async function countDue(connection: Connection, name: Bytes): Promise<number> {
   const index = indexOf(connection);
   await index.readClock();
@@ -45,7 +46,7 @@ export async function countDue(connection: Connection, name: Bytes): Promise<num
   return sum(await index.onLists(name, (lists) => fanOutOver(lists, countIn)));
 }
 
-/** An entry may come twice. */
+/** Every entry of the index. One may come twice. */
 export function allEntries(connection: Connection, name: Bytes): Promise<Entry[]> {
   return indexOf(connection).onLists(name, async (lists) => {
     const walk = new CursorWalk(connection, lists.length, 2, (at, cursor, count, delivery) =>
