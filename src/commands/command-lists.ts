@@ -38,6 +38,9 @@ export const SUBCOMMANDS_FOR_ANY_NODE: ReadonlySet<string> = new Set(['ACL CAT',
 export const MAY_BLOCK = names(`
   BLMOVE BLMPOP BLPOP BRPOP BRPOPLPUSH BZMPOP BZPOPMAX BZPOPMIN WAIT WAITAOF XREAD XREADGROUP`);
 
+/** Those of them that block only with the option BLOCK. */
+export const BLOCKS_ONLY_IF_TOLD = names('XREAD XREADGROUP');
+
 /** Their reply can be as big as their keys. */
 export const READS_MANY = names(`
   HGETALL HKEYS HVALS SDIFF SINTER SMEMBERS SUNION ZDIFF ZINTER ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZRANGESTORE ZREVRANGE

@@ -3,11 +3,12 @@ import type { CollectionType } from '../protocol/collection-types';
 import { type Bytes, toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { effectOf, type KeyFinder, keyFinder } from '../redis/command-keys';
-import type { Words } from '../redis/command-options';
+import { optionAt, type Words } from '../redis/command-options';
 import type { CommandWords } from '../redis/transport';
 import type { Command } from './command';
 import {
   BLOCKING_SORTED_SET_POPS,
+  BLOCKS_ONLY_IF_TOLD,
   CHANGES_THE_CONNECTION,
   DELETIONS,
   EXPIRIES,
@@ -46,8 +47,10 @@ export type Guard =
 /** What a command has to keep its order with, besides the calls on its own keys. */
 export type Reach =
   | 'keys'
-  /** It waits for every earlier call: it looks at all keys, or may block the connection that those still need. */
-  | 'earlier calls'
+  /** It lists keys, and so concerns all of them. */
+  | 'all keys'
+  /** It may block its connection, which earlier calls could still need. */
+  | 'blocks'
   /** It changes the connection or the whole database, so later calls wait for it too. */
   | 'connection';
 
@@ -61,13 +64,14 @@ export interface Traits {
   /** Where its keys are among its arguments. Undefined if it has none. */
   readonly keys: KeyFinder | undefined;
   readonly writes: boolean;
+  /** See `reachOf` for that of one call. */
   readonly reach: Reach;
   readonly guard: Guard;
   readonly onFence: EffectOnFence | undefined;
   /** Its entry in the command table. */
   readonly command: Command | undefined;
   readonly type: CollectionType | undefined;
-  /** A sharded key answers it as a plain one would. */
+  /** It will still work after a split: a sharded key answers it as a plain one would. */
   readonly survives: boolean;
   /** An empty sharded key is deleted to make way for it. A blocking pop would then miss its being made again. */
   readonly takesEmptyName: boolean;
@@ -96,9 +100,10 @@ function effectOnFence(name: string): EffectOnFence | undefined {
   return DELETIONS.has(name) ? 'deletes' : undefined;
 }
 
-function reachOf(name: string): Reach {
+function usualReachOf(name: string): Reach {
   if (CHANGES_THE_CONNECTION.has(name) || LOSES_LAYOUTS.has(name)) return 'connection';
-  return MAY_BLOCK.has(name) || LISTS_KEYS.has(name) ? 'earlier calls' : 'keys';
+  if (MAY_BLOCK.has(name)) return 'blocks';
+  return LISTS_KEYS.has(name) ? 'all keys' : 'keys';
 }
 
 function effectOnWatches(name: string): Traits['watches'] {
@@ -124,7 +129,7 @@ export const traitsOf = memoized((name: Keyword): Traits => {
     isKnown: KNOWN.has(name),
     keys: keyFinderOf(name, command),
     writes: command ? command.effect !== 'read' : effectOf(name) !== 'reads',
-    reach: reachOf(name),
+    reach: usualReachOf(name),
     guard: guardOf(name),
     onFence: effectOnFence(name),
     command,
@@ -136,6 +141,11 @@ export const traitsOf = memoized((name: Keyword): Traits => {
     isSort: SORTS.has(name),
   };
 });
+
+export function reachOf({ name, args }: CommandWords, { reach }: Traits): Reach {
+  if (reach !== 'blocks' || !BLOCKS_ONLY_IF_TOLD.has(name)) return reach;
+  return args.some((_, at) => optionAt(args, at) === 'BLOCK') ? reach : 'keys';
+}
 
 /** The arguments that `finder` says are keys. */
 export function keysAmong(args: Words, finder: KeyFinder | undefined): Bytes[] {

@@ -7,7 +7,6 @@ import { Sequence } from './scheduler/sequence';
 import { SharedState } from './scheduler/shared-state';
 import type { Task } from './scheduler/task';
 import type { Turn } from './scheduler/turn';
-import { sending } from './simple-tasks';
 
 /** What a call of the application's has to keep its order with. */
 export interface Ordering {
@@ -26,8 +25,10 @@ export class CallOrder {
   /** The connection's database, user and mode. Every call uses them. */
   private readonly settings = new SharedState();
   private readonly watches = new SharedState();
-  /** Used by every call that is sure to end, which one that blocks is not. */
-  private readonly data = new SharedState();
+  /** Used by the writes that could not be sent at once. A listing of keys waits for those. */
+  private readonly unsentWrites = new SharedState();
+  /** On a cluster: used by every call that is sure to end. One that may block waits for those, and nothing waits for it. */
+  private readonly nodes = new SharedState();
   private watchesToBegin = 0;
 
   constructor(private readonly connection: Connection) {
@@ -55,8 +56,8 @@ export class CallOrder {
 
   /** Whether a call with this reach would have to wait for nothing, as long as none of its keys is busy. */
   isClearFor(reach: Reach): boolean {
-    if (reach === 'connection') return this.settings.isIdle;
-    return !this.settings.isChanging && (reach === 'keys' || this.data.isIdle);
+    if (this.isAlone(reach)) return this.settings.isIdle;
+    return !this.settings.isChanging && (reach !== 'blocks' || this.nodes.isIdle);
   }
 
   isBusy(key: Bytes): boolean {
@@ -64,23 +65,8 @@ export class CallOrder {
   }
 
   run(task: Task, ordering: Ordering): void {
-    const { reach, keys } = ordering;
-    if (reach !== 'earlier calls' || this.data.isIdle) {
-      this.scheduler.run(task, keys, (turn) => this.order(turn, ordering));
-      return;
-    }
-    // A turn with nothing to do stands for all the earlier calls, so that many such waiters cost no more than one.
-    this.together(() => {
-      const earlierCalls = this.scheduler.run(
-        sending(() => undefined),
-        [],
-        (turn) => this.data.awaitedBy(turn),
-      );
-      this.scheduler.run(task, keys, (turn) => {
-        turn.waitUntilEnd(earlierCalls);
-        this.order(turn, ordering);
-      });
-    });
+    const turn = this.scheduler.run(task, ordering.keys, (made) => this.order(made, ordering));
+    if (task.writes && ordering.reach === 'keys' && !turn.isOnItsWay) this.unsentWrites.usedBy(turn);
   }
 
   /** For calls that came together, so that a sequence sees them all before the first one starts. */
@@ -88,14 +74,22 @@ export class CallOrder {
     this.scheduler.together(step);
   }
 
+  /** On one server, the calls after a blocking one would wait for it in any case. */
+  private isAlone(reach: Reach): boolean {
+    return reach === 'connection' || (reach === 'blocks' && !this.connection.isCluster);
+  }
+
   private order(turn: Turn, { reach, watches, sequence }: Ordering): void {
-    if (reach === 'connection') this.settings.changedBy(turn);
+    const isAlone = this.isAlone(reach);
+    if (isAlone) this.settings.changedBy(turn);
     else this.settings.usedBy(turn);
-    if (reach !== 'earlier calls') this.data.usedBy(turn);
+    if (reach === 'all keys') this.unsentWrites.awaitedBy(turn);
+    if (reach === 'blocks') this.nodes.awaitedBy(turn);
+    else if (this.connection.isCluster) this.nodes.usedBy(turn);
     if (watches === 'uses') this.watches.usedBy(turn);
     else if (watches) this.watches.changedBy(turn);
     if (watches === 'begins') this.countWatch(turn);
-    sequence?.add(turn, reach === 'connection');
+    sequence?.add(turn, isAlone);
   }
 
   private countWatch(turn: Turn): void {

@@ -11,10 +11,10 @@ import type { Bytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
 import type { Request } from '../redis/transport';
 import { maySendAsItself, sendAsItself } from './as-itself';
-import { type Attempt, type Job, type Places, planOnPlain } from './job-task';
+import { type Attempt, groupOf, type Job, type Places, planOnPlain } from './job-task';
 import { guardFor, sendGuarded } from './on-plain-keys';
 import { leavesScope, runOnSharded } from './on-sharded-keys';
-import { ALONE, type Task, type TurnControl } from './scheduler/task';
+import { ALONE, type Plan, type Task, type TurnControl } from './scheduler/task';
 import { argumentsOf, type Session } from './session';
 import { failingCall, TableCall } from './table-call';
 
@@ -45,13 +45,13 @@ export class CommandJob<Raw> implements Job {
   private hasAskedServer = false;
   private expectsKey = false;
 
-  /** `keyCount` counts all its keys, in scope or not. */
+  /** `keys` are those in scope. */
   constructor(
     private readonly session: Session<Raw>,
     private readonly request: Request<Raw>,
     private readonly traits: Traits,
     public keys: readonly Bytes[],
-    private readonly keyCount: number,
+    private readonly allKeys: readonly Bytes[],
   ) {
     this.writes = traits.writes;
     this.knowsKeys = traits.isKnown;
@@ -157,9 +157,16 @@ export class CommandJob<Raw> implements Job {
     return maySendAsItself(this.session.caller.connection, this.request, traits);
   }
 
+  private planOnPlain(): Plan {
+    const { request, traits, keys, allKeys } = this;
+    if (allKeys.length <= 1 || traits.guard !== 'error') return planOnPlain(keys, allKeys.length);
+    // SMOVE or ZMPOP may answer without a look at each key, so only the very same command is sure to be refused alike.
+    return { leads: groupOf([request.name, ...allKeys]) };
+  }
+
   private sendingAtOnce(send: () => Promise<Raw | Error>): Attempt {
     return {
-      plan: planOnPlain(this.keys, this.keyCount),
+      plan: this.planOnPlain(),
       run: (turn) => {
         const reply = send();
         turn.sent();

@@ -103,7 +103,7 @@ interface GuardedReplies<Raw> {
 }
 
 /** Sends a WATCH, the guard and the transaction, in one round trip. */
-async function sendGuarded<Raw>(
+async function sendWithTripwire<Raw>(
   { relay }: Session<Raw>,
   expected: Map<Bytes, Whereabouts>,
   transaction: readonly Outgoing<Raw>[],
@@ -148,7 +148,7 @@ export async function sendIfExpected<Raw>(
 ): Promise<(Raw | Error)[]> {
   const { relay } = session;
   const { connection } = session.caller;
-  const { verdict, probe, replies } = await sendGuarded(session, expected, transaction);
+  const { verdict, probe, replies } = await sendWithTripwire(session, expected, transaction);
   // On a replica the guard cannot touch its key. The transaction has then run, but can only have read.
   if (isReplyError(verdict, 'READONLY')) throw staleLayout();
   if (resultsIn(relay, replies)) return replies;

@@ -58,14 +58,18 @@ export interface Job {
   createKeyAhead?(): Promise<void> | undefined;
 }
 
+/** The group of the commands that have these words in common. */
+export function groupOf(words: readonly string[]): string | undefined {
+  return words.length > MOST_KEYS_IN_A_GROUP ? undefined : JSON.stringify(words);
+}
+
 /**
  * The plan for a guarded command on plain keys. With several keys it may be refused for one of them, and must not be
  * overtaken on another. So only commands with the same keys in scope may follow it, since they are refused too.
  */
 export function planOnPlain(keysInScope: readonly Bytes[], keyCount: number): Plan {
   if (keyCount <= 1 || keysInScope.length === 0) return ON_A_PLAIN_KEY;
-  const group = keysInScope.length > MOST_KEYS_IN_A_GROUP ? undefined : JSON.stringify(keysInScope);
-  return { follows: ON_A_PLAIN_KEY.follows, leads: group };
+  return { follows: ON_A_PLAIN_KEY.follows, leads: groupOf(keysInScope) };
 }
 
 /** Runs a job where its keys are taken to be, and again where they really are if Redis refuses it. */

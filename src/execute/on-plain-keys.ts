@@ -12,10 +12,14 @@ import type { Session } from './session';
 // Sends a command of the application's to keys that are taken to be plain, in such a way that a fence refuses it.
 
 /**
- * After these errors a command goes again by itself. A full server refuses in a transaction what it would take alone,
- * and ioredis recovers from the others only if it sees them as a command's own reply.
+ * After these errors, which applied nothing, a command goes again by itself. A full server refuses in a transaction
+ * what it would take alone, and ioredis's `reconnectOnError` hears of a READONLY only as a command's own reply.
  */
-const CHANGED_NOTHING = /^(NOSCRIPT|READONLY|OOM|EXECABORT .*OOM) /;
+const WORTH_SENDING_ALONE = [
+  'OOM command not allowed',
+  'EXECABORT Transaction discarded because of: OOM',
+  "READONLY You can't write",
+];
 
 /** A pop that blocks on an absent key would not hear of it being created sharded. In a transaction it does not block. */
 function wouldWaitInVain({ scope }: Session<unknown>, { name }: CommandWords): boolean {
@@ -121,7 +125,7 @@ async function sendInTransaction<Raw>(
   const reply = failure ?? resultsIn(relay, replies)?.[0];
   // ioredis itself, or the application on the original client, had left a WATCH in force.
   if (reply === undefined) throw staleLayout();
-  if (reply instanceof Error && CHANGED_NOTHING.test(reply.message)) return sendAgainAlone(request, reply);
+  if (isReplyError(reply, ...WORTH_SENDING_ALONE)) return sendAgainAlone(request);
   if (failure) throw failure;
   if (
     wouldWaitInVain(session, request) &&
@@ -133,10 +137,10 @@ async function sendInTransaction<Raw>(
   return reply;
 }
 
-function sendAgainAlone<Raw>(request: Request<Raw>, firstError: Error): Promise<Raw> {
+function sendAgainAlone<Raw>(request: Request<Raw>): Promise<Raw> {
   return request.send().catch((error: unknown) => {
     // ioredis takes a script for loaded once it has been written, though the transaction did not run it.
-    if (isReplyError(error, 'NOSCRIPT') && !isReplyError(firstError, 'NOSCRIPT')) return request.send();
+    if (isReplyError(error, 'NOSCRIPT')) return request.send();
     throw error;
   });
 }

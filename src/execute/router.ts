@@ -1,5 +1,5 @@
 import { LISTS_KEYS } from '../commands/command-lists';
-import { type Traits, traitsOf } from '../commands/traits';
+import { reachOf, type Traits, traitsOf } from '../commands/traits';
 import { collectorOf } from '../protocol/collector/collector';
 import type { Bytes } from '../redis/bytes';
 import { Connection } from '../redis/connection';
@@ -42,7 +42,8 @@ export class Router<Raw> implements Interceptor<Raw> {
     const { order } = this;
     const { scope } = this.session;
     const traits = traitsOf(command.name);
-    if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(traits.reach)) return false;
+    if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(reachOf(command, traits)))
+      return false;
     if (traits.isSort && isPatternSort(command, scope)) return false;
     for (const key of scope.possibleKeysOf(command, traits)) {
       if (scope.includes(key) || order.isBusy(key)) return false;
@@ -122,7 +123,7 @@ export class Router<Raw> implements Interceptor<Raw> {
       traits.watches ?? (inScope.length > 0 && maySendExec(session, request, traits) ? 'uses' : undefined);
     this.order.run(this.taskFor(request, traits, keys, inScope), {
       keys,
-      reach: traits.reach,
+      reach: reachOf(request, traits),
       watches,
       sequence,
     });
@@ -131,10 +132,7 @@ export class Router<Raw> implements Interceptor<Raw> {
   private taskFor(request: Request<Raw>, traits: Traits, keys: Bytes[], inScope: Bytes[]): Task {
     const { session } = this;
     if (inScope.length > 0) {
-      return new JobTask(
-        session.caller.connection,
-        new CommandJob(session, request, traits, inScope, keys.length),
-      );
+      return new JobTask(session.caller.connection, new CommandJob(session, request, traits, inScope, keys));
     }
     if (LISTS_KEYS.has(request.name)) return answering(request, () => listKeysAsPlain(session, request));
     return sending(() => {

@@ -1,9 +1,10 @@
 import assert from 'node:assert/strict';
+import { createHash } from 'node:crypto';
 import type { Redis } from 'ioredis';
 import { keyStatus, withSharding } from '../../src';
 import { commandsDuring, fields, fillHash, halfSplit, split } from '../support/data';
 import type { Deployment } from '../support/deployment';
-import { withProxy } from '../support/keyshard-proxy';
+import { BareClient, withProxy } from '../support/keyshard-proxy';
 import { startProxy } from '../support/proxy';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
@@ -169,6 +170,7 @@ suite('order across keys on one server', (test) => {
           client.mset('in:a', 1, 'in:b', 2),
           client.multi().hset('in:other', 'f2', 1).incr('outside').exec(),
           client.pipeline().get('in:a').publish('news', 'x').exec(),
+          client.xread('STREAMS', 'events', 0),
         ]);
         assert.deepEqual(others.slice(0, 4), ['OK', 'v1', 10, 'OK']);
         assert.equal(await redis.get('after'), null);
@@ -180,6 +182,79 @@ suite('order across keys on one server', (test) => {
       },
     );
   }
+
+  test.standalone(
+    'a read ahead of a key that the pipeline creates does not let the rest overtake',
+    async (deployment) => {
+      const client = withSharding(deployment.connect(), { ...KEYS, shards: 2 });
+      const pipeline = client.pipeline().get('in:a').hset('in:a', 'f', 'mark0').hset('in:b', 'f', 'mark1');
+      const applied = await marksApplied(deployment, () => pipeline.publish('news', 'mark2').exec());
+      assert.deepEqual(applied, ['mark0', 'mark1', 'mark2']);
+    },
+  );
+
+  test.standalone(
+    'calls on plain keys keep their order with a listing and a pop, unawaited',
+    async (deployment) => {
+      const play = async (client: Redis) => {
+        await client.flushall().then(() => client.mset('in:a', 1, 'x', 1));
+        return Promise.all([
+          client.incr('in:a'),
+          client.keys('[xy]'),
+          client.rename('x', 'y'),
+          client.blpop('list', 0.01),
+          client.rpush('list', 'late'),
+        ]);
+      };
+      assert.deepEqual(await play(withSharding(deployment.connect(), KEYS)), await play(deployment.redis));
+    },
+  );
+
+  test.standalone('a listing is answered though a pop blocks behind it', async (deployment) => {
+    const client = withSharding(deployment.connect(), KEYS);
+    await client.set('in:a', 1);
+    const [listed, popped] = [client.keys('*'), client.blpop('list', 0)];
+    assert.deepEqual(await listed, ['in:a']);
+    await deployment.redis.rpush('list', 'job');
+    await popped;
+  });
+
+  test.standalone(
+    'a command that need not look at a fence does not overtake one that it refused',
+    async (deployment) => {
+      const { redis } = deployment;
+      await redis.sadd('in:set', 'm', 'n');
+      await split(redis, 'in:set', 2);
+      const client = withSharding(deployment.connect(), KEYS);
+      assert.deepEqual(
+        await Promise.all([client.smove('in:set', 'x', 'm'), client.smove('x', 'in:set', 'm')]),
+        [1, 1],
+      );
+      assert.deepEqual([await client.scard('in:set'), await client.exists('x')], [2, 0]);
+    },
+  );
+
+  test.standalone('a script runs once and in its place, whatever its error', async (deployment) => {
+    const lua = "redis.call('INCR', KEYS[1]) return redis.error_reply('READONLY says the script')";
+    const play = async (client: Redis, key: string) => {
+      await client.script('FLUSH');
+      const sha = createHash('sha1').update(lua).digest('hex');
+      const results = await client.pipeline().evalsha(sha, 1, key).eval(lua, 1, key).get(key).exec();
+      return results!.map(([error, reply]) => error?.message ?? reply);
+    };
+    assert.deepEqual(
+      await play(withSharding(deployment.connect(), KEYS), 'in:a'),
+      await play(deployment.redis, 'raw'),
+    );
+  });
+
+  test.standalone('an EXEC with an argument discards its transaction', async (deployment) => {
+    const lines = ['MULTI', 'SET in:a 1', 'EXEC now', 'GET in:a'];
+    const due = await new BareClient(deployment.site.ports[0]!).ask(...lines);
+    await withProxy(deployment.url, ['--keys', 'in:*'], async (proxy) => {
+      assert.deepEqual(await proxy.bare().ask(...lines), due);
+    });
+  });
 
   test.standalone('commands on thousands of keys keep their order', async (deployment) => {
     const client = withSharding(deployment.connect(), KEYS);

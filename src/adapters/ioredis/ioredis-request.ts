@@ -15,6 +15,7 @@ export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
   readonly isForwarded = true;
   private isSurviving = false;
   private isAnswered = false;
+  private lastSent: Command | undefined = undefined;
 
   constructor(
     private readonly transport: IoredisTransport,
@@ -34,7 +35,8 @@ export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
   makeCommand(): Command {
     const { transport, command } = this;
     const spelling = this.isSurviving ? survivingSpelling(command.name) : command.name;
-    return new transport.classes.Forwarded(transport, command, spelling);
+    this.lastSent = new transport.classes.Forwarded(transport, command, spelling);
+    return this.lastSent;
   }
 
   send(): Promise<unknown> {
@@ -57,6 +59,8 @@ export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
       return;
     }
     const error = asReplyError(reply);
+    // Inside keyshard's transaction, a script from `defineCommand` has not heard that it must be sent whole again.
+    if (isReplyError(error, 'NOSCRIPT')) this.lastSent?.reject(error);
     if (isReplyError(error)) Object.assign(error, { command: { name: command.name, args: command.args } });
     command.reject(error);
   }

@@ -17,9 +17,9 @@ export class Sequence implements Watcher {
   private readonly latestRun = new Set<Turn>();
   private latestKey: Bytes | undefined;
   private latest: Turn | undefined;
-  /** Turns that have not started and not been confirmed, in order. True for one that may change the database. */
+  /** Turns that have not started and not been confirmed, in order. True for one past which no confirmation would hold. */
   private readonly unconfirmed = new Map<Turn, boolean>();
-  /** Those of them that would each cost the sequence a round trip. */
+  /** Those of them whose reply a later turn would wait for. In `HSET a, HSET b, PUBLISH` that is each HSET. */
   private readonly costly = new Set<Turn>();
 
   constructor(private readonly confirm: Confirm) {}
@@ -35,13 +35,14 @@ export class Sequence implements Watcher {
     this.latest = undefined;
   }
 
-  add(turn: Turn, changesDatabase: boolean): void {
+  /** `endsConfirmation` is for a command that may change the database, or wait for any length of time. */
+  add(turn: Turn, endsConfirmation: boolean): void {
     const key = turn.queues.length === 1 ? turn.queues[0]!.key : undefined;
     if (key === undefined || key !== this.latestKey) this.startRun(turn);
     this.latestKey = key;
     this.latest = turn;
     this.latestRun.add(turn);
-    this.unconfirmed.set(turn, changesDatabase);
+    this.unconfirmed.set(turn, endsConfirmation);
     turn.watchedBy(this);
   }
 
@@ -72,8 +73,8 @@ export class Sequence implements Watcher {
   /** Puts `first` off until it and the turns behind it have been confirmed. If that fails, they go one by one. */
   private confirmAhead(first: Turn): void {
     const turns: Turn[] = [];
-    for (const [turn, changesDatabase] of this.unconfirmed) {
-      if (changesDatabase || turns.length === MOST_CONFIRMED_AT_ONCE) break;
+    for (const [turn, endsConfirmation] of this.unconfirmed) {
+      if (endsConfirmation || turns.length === MOST_CONFIRMED_AT_ONCE) break;
       turns.push(turn);
       this.unconfirmed.delete(turn);
       this.costly.delete(turn);
@@ -93,12 +94,13 @@ export class Sequence implements Watcher {
 /** Creating a sharded key takes several round trips. An empty one looks like none, so all can be made at once. */
 async function createKeysAhead(turns: readonly Turn[]): Promise<void> {
   const creations: Promise<void>[] = [];
+  // Even a read may delete an empty key, if it is for another type.
   const mayBeDeleted = new Set<Bytes>();
   for (const { task } of turns) {
     const keys = task.keysInDoubt ?? [];
     const creation = keys.some((key) => mayBeDeleted.has(key)) ? undefined : task.createKeyAhead?.();
     if (creation) creations.push(creation);
-    else if (task.writes) for (const key of keys) mayBeDeleted.add(key);
+    else for (const key of keys) mayBeDeleted.add(key);
   }
   await Promise.all(creations);
 }

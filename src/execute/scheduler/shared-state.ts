@@ -1,48 +1,74 @@
 import type { Turn, Watcher } from './turn';
 
+/** Turns that were made one after another, with no turn between them that waits for them all. */
+class Cohort implements Watcher {
+  /** Its turns that have not ended, and one more while the cohort before it has any. */
+  left = 0;
+  /** Turns that wait for it. Once there are any, it takes no more of its own. */
+  readonly waiting: Turn[] = [];
+  next: Cohort | undefined = undefined;
+
+  onEnd(): void {
+    // A loop, since thousands of cohorts may have only been waiting for this one.
+    let cohort = this.countDown();
+    while (cohort) cohort = cohort.countDown();
+  }
+
+  /** Gives the next cohort if this one has just ended. */
+  private countDown(): Cohort | undefined {
+    this.left--;
+    if (this.left > 0) return undefined;
+    const { next } = this;
+    if (this.waiting.length > 0) for (const turn of this.waiting.splice(0)) turn.resume();
+    return next;
+  }
+}
+
 /**
  * Something about a connection that many calls rely on and a few change, such as its database. A call that changes
  * it waits for those before it, and those after it wait for that call. Calls that only use it do not wait for each other.
  */
 export class SharedState implements Watcher {
   private changer: Turn | undefined;
-  /** Since `changer`. */
-  private readonly users = new Set<Turn>();
+  private users = new Cohort();
 
   get isChanging(): boolean {
     return this.changer !== undefined;
   }
 
   get isIdle(): boolean {
-    return this.changer === undefined && this.users.size === 0;
+    return this.changer === undefined && this.users.left === 0;
   }
 
   usedBy(turn: Turn): void {
     if (this.changer) turn.waitUntilEnd(this.changer);
-    this.users.add(turn);
-    turn.watchedBy(this);
+    if (this.users.waiting.length > 0) this.beginCohort();
+    this.users.left++;
+    turn.watchedBy(this.users);
   }
 
   changedBy(turn: Turn): void {
     if (this.changer) turn.waitUntilEnd(this.changer);
-    this.handUsersTo(turn);
+    this.awaitedBy(turn);
     this.changer = turn;
     turn.watchedBy(this);
   }
 
-  /** Makes `turn` wait for every present user, and stand for them all from now on. Later users do not wait for it. */
+  /** Makes `turn` wait for every present user. Later users do not wait for it. */
   awaitedBy(turn: Turn): void {
-    this.handUsersTo(turn);
-    this.usedBy(turn);
+    if (this.users.left === 0) return;
+    this.users.waiting.push(turn);
+    turn.delay();
   }
 
   onEnd(turn: Turn): void {
     if (turn === this.changer) this.changer = undefined;
-    else this.users.delete(turn);
   }
 
-  private handUsersTo(turn: Turn): void {
-    for (const user of this.users) turn.waitUntilEnd(user);
-    this.users.clear();
+  private beginCohort(): void {
+    const next = new Cohort();
+    next.left = 1;
+    this.users.next = next;
+    this.users = next;
   }
 }

@@ -4,7 +4,8 @@ import type { Bytes } from '../../redis/bytes';
 
 /**
  * How an attempt may overlap with others on its keys. A group is any value that names a set of attempts which keep
- * their order by themselves: if Redis refuses one of them, it refuses all the later ones too.
+ * their order by themselves: if Redis refuses one of them, it refuses all the later ones too. For example, HSETs on a
+ * plain key follow and lead one group. A script on that key and another follows that group too, but leads one of its own.
  */
 export interface Plan {
   /** It may start while attempts of this group are still under way. */
@@ -33,7 +34,7 @@ export interface Task {
   plan(turn: TurnControl): Plan | undefined;
   /** Begins the attempt that was last planned. It must not throw, and leads to one `end` or one `repeat`. */
   start(turn: TurnControl): void;
-  /** Its keys that could refuse it for being sharded. A sequence confirms their layouts ahead of it. */
+  /** Its keys in scope, which could turn out to be sharded and refuse it. A sequence confirms their layouts ahead of it. */
   readonly keysInDoubt?: readonly Bytes[];
   /** For a sequence: if the call would have to create its key first, this does that now. Otherwise it gives undefined. */
   createKeyAhead?(): Promise<void> | undefined;
@@ -50,7 +51,10 @@ export interface TurnControl {
   /** A later call, whose order with this one matters, has been applied. So this one cannot be repeated. */
   readonly wasOvertaken: boolean;
 
-  /** Says that all which the attempt applies is on its way, so that whatever is sent next takes effect after it. */
+  /**
+   * Says that all which the attempt applies is on its way. The rest of its sequence may then go on, but only if its
+   * keys have been confirmed: otherwise it could still be refused.
+   */
   sent(): void;
   /** Changes the group of an attempt that is under way. With undefined, no more calls follow it. */
   lead(group: unknown): void;

@@ -22,6 +22,8 @@ export class Turn implements TurnControl {
   readonly writes: boolean;
   /** Its keys were confirmed, just before it, to be where the client takes them to be. */
   isConfirmed = false;
+  /** It has ended, or has sent all that it applies. */
+  isOnItsWay = false;
   /** The queue that last kept it from starting. No change in another can help until that one gives way. */
   private obstacle: KeyQueue<Turn> | undefined = undefined;
   /** Its latest plan. Undefined while an earlier call waits ahead of it, since it is not planned until then. */
@@ -115,6 +117,7 @@ export class Turn implements TurnControl {
   }
 
   sent(): void {
+    this.isOnItsWay = true;
     const mayStillBeRefused = !this.isConfirmed && (this.task.keysInDoubt?.length ?? 0) > 0;
     if (mayStillBeRefused || !this.watchers) return;
     for (const watcher of this.watchers) watcher.onSent?.(this);
@@ -135,6 +138,7 @@ export class Turn implements TurnControl {
   }
 
   end(wasApplied = false): void {
+    this.isOnItsWay = true;
     for (const queue of this.queues) queue.end(this, wasApplied);
     if (this.watchers) for (const watcher of this.watchers) watcher.onEnd(this);
     this.advanceQueues();

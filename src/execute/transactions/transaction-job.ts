@@ -119,13 +119,14 @@ export class TransactionJob<Raw> implements Job {
 
   /** The keys that it would create, and that should be created sharded. Doing that to a watched key would abort it. */
   private keysToCreate(): Collection[] {
-    const { caller } = this.session;
+    const { caller, scope } = this.session;
+    const watched = new Set(this.watched);
     return this.transaction.body.flatMap(({ name, args }) => {
       const { command, type } = traitsOf(name);
       if (command?.effect !== 'grow' || command.keys || !type || args.length === 0) return [];
       const collection = collectionAt(caller, toBytes(args[0]!), type);
-      const isDue = this.keys.includes(collection.name) && collection.creation !== undefined;
-      return isDue && !this.watched!.includes(collection.name) ? [collection] : [];
+      const isDue = collection.creation !== undefined && scope.includes(collection.name);
+      return isDue && !watched.has(collection.name) ? [collection] : [];
     });
   }
 

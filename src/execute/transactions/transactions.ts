@@ -14,6 +14,9 @@ import { asResult } from './steps';
 import { acceptAll, Transaction } from './transaction';
 import { TransactionJob } from './transaction-job';
 
+const EXEC_WITH_ARGUMENTS =
+  "EXECABORT Transaction discarded because of: wrong number of arguments for 'exec' command";
+
 interface OpenTransaction<Raw> {
   readonly multi: Request<Raw>;
   readonly body: Request<Raw>[];
@@ -59,6 +62,9 @@ export class Transactions<Raw> {
       if (!isExecAhead) request.answer(statusReply(session, 'OK'));
     } else if (name === 'EXEC' && args.length === 0) {
       this.exec(open, request, sequence);
+    } else if (name === 'EXEC') {
+      this.discard(open);
+      request.answer(new CommandError(EXEC_WITH_ARGUMENTS));
     } else if (name === 'DISCARD') {
       this.discard(open);
       request.answer(statusReply(session, 'OK'));
