@@ -10,33 +10,42 @@ import { redisBinary } from './support/redis-binary';
 import { share } from './support/share';
 import { tally } from './support/tally';
 
-/** A test spends most of its time waiting for a lease, a TTL or a server, so two cores have room for this many. */
-const PROCESSES = Number(process.env.PROCESSES ?? 6);
+/** Tests wait for about half of their time, so this many keep two cores busy. More only slow each other down. */
+const PROCESSES = Number(process.env.PROCESSES ?? 5);
 
 /**
  * The slowest files, each with the number of parts that its tests are dealt into. They start first and in this order,
- * so that no process is left with a long one when the others have finished.
+ * so that no process is left with a long one when the others have finished. Files that mostly wait stand among
+ * those that mostly compute, to keep the cores evenly busy.
  */
 const SLOW_FILES: Record<string, number> = {
-  'faults/faults.test.ts': 3,
-  'commands/model.test.ts': 3,
-  'inspect/scan.test.ts': 1,
-  'proxy/proxy.test.ts': 1,
-  'cli/split.test.ts': 1,
+  'faults/faults.test.ts': 2,
   'structures/store.test.ts': 1,
+  'collections/lost-switch.test.ts': 1,
+  'move/old-code.test.ts': 1,
+  'move/rehearsal.test.ts': 1,
+  'commands/model.test.ts': 3,
+  'proxy/proxy.test.ts': 1,
+  'pacing/pacing.test.ts': 1,
+  'inspect/scan.test.ts': 1,
+  'cli/split.test.ts': 1,
+  'collections/collector.test.ts': 1,
+  'cache/partial-failure.test.ts': 1,
+  'migrations/migrator.test.ts': 1,
+  'services/imitations.test.ts': 1,
   'structures/split-object.test.ts': 1,
   'structures/contract.test.ts': 1,
-  'cache/partial-failure.test.ts': 1,
-  'collections/lost-switch.test.ts': 1,
-  'migrations/migrator.test.ts': 1,
   'migrations/maintain.test.ts': 1,
-  'move/rehearsal.test.ts': 1,
   'move/memory.test.ts': 1,
-  'move/old-code.test.ts': 1,
+  'cache/fleet.test.ts': 1,
+  'cache/hot-cache.test.ts': 1,
+  'client/every-command.test.ts': 1,
   'bench/bench.test.ts': 1,
-  'collections/collector.test.ts': 1,
-  'pacing/pacing.test.ts': 1,
-  'services/imitations.test.ts': 1,
+  'formats/released.test.ts': 1,
+  'proxy/clients.test.ts': 1,
+  'collections/lease.test.ts': 1,
+  'services/reach.test.ts': 1,
+  'move/preflight.test.ts': 1,
   'structures/counter-life.test.ts': 1,
 };
 

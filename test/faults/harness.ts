@@ -144,7 +144,7 @@ export class Harness {
     await split(redis, key, from);
     await deployment.replicated();
     // The writers work flat out, and learn nothing while a runner is only starting.
-    await this.runners.prepare(2);
+    await this.runners.prepare(job === 'abort' ? 2 : 1);
 
     const scene = new Scene(
       deployment,
