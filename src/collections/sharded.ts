@@ -16,9 +16,6 @@ import { LEASE_MS, reloadLayout } from './layout-cache';
 import type { Effect, FieldCommand } from './placement';
 import { sendToShard } from './shards';
 
-/** After a read that found nothing, this many more send their check along, which saves each a round trip if it misses too. */
-const READS_AFTER_A_MISS = 8;
-
 /** Whether a reply is what a shard that does not exist would give. */
 function isMiss(reply: unknown): boolean {
   return reply === null || reply === 0 || reply === '0' || (Array.isArray(reply) && reply.every(isMiss));
@@ -27,7 +24,6 @@ function isMiss(reply: unknown): boolean {
 /** A sharded key that is at rest, or whose move is closing. Calls on fields are native commands, with a check beside them. */
 export class Sharded extends HomeShards {
   private readonly checks = new TickChecks(this.layout);
-  private missesExpected = 0;
   private firstMissedGateAt: number | undefined;
 
   override apply<Reply>(
@@ -59,27 +55,13 @@ export class Sharded extends HomeShards {
     { name, effect }: FieldCommand,
     args: readonly Arg[],
   ): Promise<Reply> {
-    if (effect === 'read') return this.read(shard, name, args);
     const check = this.checks.ofShard(this.home, shard);
-    const request = sendToShard<Reply>(this, shard, name, args).then((reply) =>
-      check.verdict === 'current' ? reply : this.confirm(shard, check, effect, reply),
-    );
-    return effect === 'shrink' ? this.afterRemoval(shard, request) : request;
-  }
-
-  /** A read that finds something needs no check: a flush leaves nothing to find. */
-  private read<Reply>(shard: number, name: ShardCommand, args: readonly Arg[]): Promise<Reply> {
-    let earlyCheck: Check | undefined;
-    if (this.missesExpected > 0) {
-      this.missesExpected--;
-      earlyCheck = this.checks.ofShard(this.home, shard);
-    }
-    return sendToShard<Reply>(this, shard, name, args).then((reply) => {
-      if (!isMiss(reply)) return reply;
-      this.missesExpected = READS_AFTER_A_MISS;
-      const check = earlyCheck ?? this.checks.ofShard(this.home, shard);
-      return check.verdict === 'current' ? reply : this.confirm(shard, check, 'read', reply);
+    const request = sendToShard<Reply>(this, shard, name, args).then((reply) => {
+      // A read that finds something is right in any case: a flush leaves nothing to find.
+      const counts = check.verdict === 'current' || (effect === 'read' && !isMiss(reply));
+      return counts ? reply : this.confirm(shard, check, effect, reply);
     });
+    return effect === 'shrink' ? this.afterRemoval(shard, request) : request;
   }
 
   /** Redis deletes a key that is emptied, and its TTL with it. Only a removal that empties its shard can call for that. */

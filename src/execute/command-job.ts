@@ -11,6 +11,7 @@ import type { Bytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
 import type { Request } from '../redis/transport';
 import { maySendAsItself, sendAsItself } from './as-itself';
+import { MAX_SCRIPT_ARGUMENTS } from './guards';
 import { type Attempt, groupOf, type Job, type Places, planOnPlain } from './job-task';
 import { guardFor, sendGuarded } from './on-plain-keys';
 import { leavesScope, runOnSharded } from './on-sharded-keys';
@@ -99,11 +100,9 @@ export class CommandJob<Raw> implements Job {
     const { survives } = this;
     if (survives) request.markSurviving();
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
-    if (this.maySendAsItself(turn)) {
-      const attempt = this.sendingAtOnce(() => sendAsItself(session, request, traits, keys));
-      // A write behind a DEL would make the key again, as a plain one.
-      return traits.onFence === 'deletes' ? { ...attempt, plan: ALONE } : attempt;
-    }
+    const planAsItself = this.planAsItself(turn);
+    if (planAsItself)
+      return this.sendingAtOnce(() => sendAsItself(session, request, traits, keys), planAsItself);
     const guard = guardFor(session, request, traits);
     const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, survives);
     if (guard !== 'look' && guard !== 'watch') return this.sendingAtOnce(send);
@@ -149,12 +148,18 @@ export class CommandJob<Raw> implements Job {
     return this.keys.some((key) => rememberedCreation(caller.connection, key, type!.name));
   }
 
-  /** A fence does not refuse such a command, so it would overtake an earlier call that the fence did refuse. */
-  private maySendAsItself(turn: TurnControl): boolean {
-    const { traits } = this;
-    if (traits.onFence === undefined || !turn.isFirst) return false;
-    if (traits.onFence === 'deletes' && !turn.isLast) return false;
-    return maySendAsItself(this.session.caller.connection, this.request, traits);
+  /**
+   * Undefined if it needs a guard. A fence does not refuse a command that is sent as itself, so that must not overlap
+   * with an earlier call, which the fence may refuse. Nor may a write follow a DEL: it would make the key again, plain.
+   */
+  private planAsItself(turn: TurnControl): Plan | undefined {
+    const { request, traits } = this;
+    if (!maySendAsItself(this.session.caller.connection, request, traits)) return undefined;
+    // Its only other guard is a WATCH of each key, which takes Redis quadratic time.
+    if (request.args.length > MAX_SCRIPT_ARGUMENTS) return ALONE;
+    if (!turn.isFirst) return undefined;
+    if (traits.onFence !== 'deletes') return this.planOnPlain();
+    return turn.isLast ? ALONE : undefined;
   }
 
   private planOnPlain(): Plan {
@@ -164,9 +169,9 @@ export class CommandJob<Raw> implements Job {
     return { leads: groupOf([request.name, ...allKeys]) };
   }
 
-  private sendingAtOnce(send: () => Promise<Raw | Error>): Attempt {
+  private sendingAtOnce(send: () => Promise<Raw | Error>, plan = this.planOnPlain()): Attempt {
     return {
-      plan: this.planOnPlain(),
+      plan,
       run: (turn) => {
         const reply = send();
         turn.sent();

@@ -269,6 +269,7 @@ suite('order across keys on one server', (test) => {
       const replies = (await pipeline.exec())!.map(([error, reply]) => error ?? reply);
       assert.deepEqual(replies, ['OK', keys.map(() => '1'), keys.length, 0]);
     });
-    assert.deepEqual([calls.mset, calls.del], [1, 1]);
+    // A WATCH of so many keys would stall the server.
+    assert.deepEqual([calls.mset, calls.del, calls.watch], [1, 1, undefined]);
   });
 });
