@@ -3,7 +3,7 @@ import { restsOnPlain } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { isRefusal } from '../protocol/move';
-import { typeChecked } from '../protocol/resting-scripts';
+import { unlessFence, unlessOtherType } from '../protocol/resting-scripts';
 import { recoverLostSwitch } from '../protocol/switching';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword } from '../redis/command';
@@ -102,8 +102,9 @@ export class LiveKey {
 
   /** Runs a command that Redis would accept on a fence, such as TTL, but rejects with a refusal if the key is sharded. */
   sendIfPlain<Reply>(name: Keyword, args: readonly Arg[] = []): Promise<Reply> {
-    const type = (this.expected?.name ?? '') as Bytes;
-    return this.connection.run(typeChecked, this.slot, [this.name], [type, name, ...args]);
+    const { connection, slot, expected } = this;
+    if (!expected) return connection.run(unlessFence, slot, [this.name], [name, ...args]);
+    return connection.run(unlessOtherType, slot, [this.name], [expected.name as Bytes, name, ...args]);
   }
 
   /** For a sharded key of another type. If it is empty it is deleted, as Redis would have done; otherwise this rejects. */

@@ -53,18 +53,26 @@ if isEmpty ~= mustBeEmpty then return {} end`,
 );
 
 /**
- * Runs a command that Redis would accept on a key of any type, such as TTL. It refuses a fence, and a key of another
- * type than the caller's.
+ * Runs a command that Redis would accept on a key of any type, such as TTL. It refuses a fence.
  * KEYS: 1 the key.
- * ARGV: 1 its type, or '' for any, 2 the command, 3… what follows its key.
+ * ARGV: 1 the command, 2… what follows its key.
  * Reply: the command's.
  */
-export const typeChecked = relayScript(
+export const unlessFence = relayScript(
   KIND_OF,
-  `local kind = kindOf(KEYS[1])
-if kind == 'sharded key' or (ARGV[1] ~= '' and kind ~= ARGV[1] and kind ~= 'none') then
-  return redis.error_reply('${RELOAD} the layout has changed')
-end
+  `if kindOf(KEYS[1]) == 'sharded key' then return redis.error_reply('${RELOAD} the layout has changed') end
+return redis.pcall(ARGV[1], KEYS[1], unpack(ARGV, 2))`,
+);
+
+/**
+ * As `unlessFence`, for a typed wrapper. It refuses any key of another type than the caller's, which a fence is too.
+ * KEYS: 1 the key.
+ * ARGV: 1 its type, 2 the command, 3… what follows its key.
+ * Reply: the command's.
+ */
+export const unlessOtherType = relayScript(
+  `local actual = redis.call('TYPE', KEYS[1]).ok
+if actual ~= ARGV[1] and actual ~= 'none' then return redis.error_reply('${RELOAD} the layout has changed') end
 return redis.pcall(ARGV[2], KEYS[1], unpack(ARGV, 3))`,
 );
 
