@@ -33,7 +33,7 @@ export class Sharded extends HomeShards {
   ): Promise<Reply> {
     const shard = this.routeOf(fields[0]!);
     const preparing = this.prepare(shard, command.effect);
-    if (!preparing) return this.applyAtRest(shard, command, args);
+    if (!preparing) return this.connection.inOneWrite(() => this.applyAtRest(shard, command, args));
     const check = this.checks.ofKey();
     return Promise.all([preparing, check.request]).then(() => {
       assertPassed(check);

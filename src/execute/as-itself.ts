@@ -53,21 +53,32 @@ export function maySendAsItself(connection: Connection, command: CommandWords, {
 }
 
 /** Sends the command and its check before it returns. It rejects with a refusal if the command must be run again. */
-export async function sendAsItself<Raw>(
+export function sendAsItself<Raw>(
   session: Session<Raw>,
   request: Request<Raw>,
-  { onFence }: Traits,
+  traits: Traits,
   keys: readonly Bytes[],
 ): Promise<Raw> {
   const { connection } = session.caller;
-  const { replies } = session.relay;
-  const check = onFence === 'deletes' ? manifestsInFences : manifestsBeside;
-  // Without the check it is a raw command, which is safe.
-  const checking = check(connection, keys).catch(() => []);
-  const reply = await request.send();
-  const met = keysMet(connection, keys, await checking, onFence === 'reads');
-  if (met.length === 0) return reply;
+  const check = traits.onFence === 'deletes' ? manifestsInFences : manifestsBeside;
+  return connection.inOneWrite(() => {
+    // Without the check it is a raw command, which is safe.
+    const checking = check(connection, keys).catch(() => []);
+    return Promise.all([checking, request.send()]).then(([manifests, reply]) => {
+      const met = keysMet(connection, keys, manifests, traits.onFence === 'reads');
+      return met.length === 0 ? reply : followUp(session, traits, met, reply);
+    });
+  });
+}
 
+/** Resolves to the reply that the command would have had, if it had met the keys and not their fences. */
+async function followUp<Raw>(
+  { relay }: Session<Raw>,
+  { onFence }: Traits,
+  met: Met[],
+  reply: Raw,
+): Promise<Raw> {
+  const { replies } = relay;
   const outcome = replies.decode(reply);
   const didNothing = outcome === null || Number(outcome) === 0;
   if (onFence === 'reads' || (onFence === 'replaces' && didNothing)) {

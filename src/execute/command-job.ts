@@ -24,6 +24,7 @@ export function tableCallFor<Raw>(
   { caller, relay }: Session<Raw>,
   request: Request<Raw>,
   { command }: Traits,
+  keysInScope: readonly Bytes[],
   answer: (reply: Raw | Error) => void,
 ): TableCall {
   const task = new TableCall(
@@ -31,6 +32,7 @@ export function tableCallFor<Raw>(
     (reply, shape) => answer(relay.replies.encode(reply, shape)),
     answer as (error: unknown) => void,
   );
+  task.keysInDoubt = keysInScope;
   try {
     task.call = prepare(caller, request.name, argumentsOf(request), command);
   } catch (error) {
@@ -182,7 +184,7 @@ export class CommandJob<Raw> implements Job {
 
   private tableCall(): TableCall {
     const { session, request, traits } = this;
-    const task = tableCallFor(session, request, traits, (reply) => request.answer(reply));
+    const task = tableCallFor(session, request, traits, this.keys, (reply) => request.answer(reply));
     task.expectsKey = this.expectsKey;
     return task;
   }

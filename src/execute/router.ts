@@ -1,3 +1,4 @@
+import { peekLayout } from '../collections/layout-cache';
 import { LISTS_KEYS } from '../commands/command-lists';
 import { reachOf, type Traits, traitsOf } from '../commands/traits';
 import { collectorOf } from '../protocol/collector/collector';
@@ -5,7 +6,7 @@ import type { Bytes } from '../redis/bytes';
 import { Connection } from '../redis/connection';
 import type { CommandWords, Interceptor, Relay, Request } from '../redis/transport';
 import { CallOrder } from './call-order';
-import { CommandJob } from './command-job';
+import { CommandJob, tableCallFor } from './command-job';
 import { JobTask } from './job-task';
 import { listKeysAsPlain } from './key-listing';
 import { maySendExec } from './on-plain-keys';
@@ -132,6 +133,8 @@ export class Router<Raw> implements Interceptor<Raw> {
   private taskFor(request: Request<Raw>, traits: Traits, keys: Bytes[], inScope: Bytes[]): Task {
     const { session } = this;
     if (inScope.length > 0) {
+      if (this.isKnownSharded(traits, keys))
+        return tableCallFor(session, request, traits, inScope, (reply) => request.answer(reply));
       return new JobTask(session.caller.connection, new CommandJob(session, request, traits, inScope, keys));
     }
     if (LISTS_KEYS.has(request.name)) return answering(request, () => listKeysAsPlain(session, request));
@@ -140,6 +143,12 @@ export class Router<Raw> implements Interceptor<Raw> {
       if (traits.watches === 'ends') session.watches.forget();
       return request.passThrough();
     });
+  }
+
+  /** For a command of the table on one key. The table is right for it whatever becomes of the key before its turn. */
+  private isKnownSharded({ command }: Traits, keys: Bytes[]): boolean {
+    if (!command || command.keys || this.order.isChangingSettings) return false;
+    return peekLayout(this.session.caller.connection, keys[0]!) !== null;
   }
 
   /** Calls drive the collector. One that changes the connection does not, since its commands might not be allowed next. */

@@ -34,7 +34,7 @@ export class TableCall implements Task {
   readonly writes: boolean;
   /** Unset while its arguments are being encoded. */
   call: Call | undefined = undefined;
-  /** Set for a call that is part of a sequence. */
+  /** Set for a call of a drop-in client, which may be part of a sequence. */
   keysInDoubt?: readonly Bytes[];
   /** Its key was found or made a moment ago. */
   expectsKey = false;

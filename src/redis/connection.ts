@@ -109,6 +109,12 @@ export class Connection {
     return outlastingSlotMigration(() => transport.send(target, name, args, delivery) as Promise<Reply>);
   }
 
+  /** For a function that sends a command and its check, and does nothing else. They leave together. */
+  inOneWrite<Result>(send: () => Result): Result {
+    const { transport } = this;
+    return transport.inOneWrite ? transport.inOneWrite(send) : send();
+  }
+
   /** Sends a command whose first argument is its key. */
   call<Reply>(name: Keyword, key: Bytes, ...args: Arg[]): Promise<Reply> {
     return this.send(slotOf(key), name, [key, ...args]);

@@ -49,6 +49,7 @@ export class Traffic {
   /** Rises whenever a tick's commands leave. */
   ticks = 0;
   private readonly gatherers = new WeakMap<Writable, Gatherer>();
+  private isGathering = true;
 
   /** A transport calls this just before it writes one of keyshard's own commands. */
   beforeWrite(socket: Writable, bytes: number, delivery: Delivery | undefined): void {
@@ -68,6 +69,17 @@ export class Traffic {
       this.gatherers.set(socket, gatherer);
       this.socketsSeen++;
     }
-    gatherer.gather();
+    if (this.isGathering) gatherer.gather();
+  }
+
+  /** What `send` writes leaves at once, and counts as a tick of its own. */
+  withoutGathering<Result>(send: () => Result): Result {
+    this.isGathering = false;
+    try {
+      return send();
+    } finally {
+      this.isGathering = true;
+      this.ticks++;
+    }
   }
 }

@@ -37,6 +37,8 @@ export interface Transport {
   onEnd(listener: () => void): void;
   close(): void;
 
+  /** Runs `send`, which sends a command and its check and does nothing else, so that they leave as one write. */
+  inOneWrite?<Result>(send: () => Result): Result;
   /** Shows a tracer one call. Undefined if no tracer is listening. */
   startSpan?(name: string, key: Bytes): EndSpan | undefined;
   /** Under Sentinel, tells `listener` the primary's address: at once, and after each reconnect. It must be connected. */

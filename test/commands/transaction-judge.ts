@@ -15,16 +15,6 @@ interface Circumstances {
   isViaProxy: boolean;
 }
 
-/**
- * A known fault: on a cluster, a client refuses a transaction by its cached layout, without checking that the key is
- * still sharded. This excuses a refusal that would be right if the key that it names were.
- */
-function isRefusedByOldLayout(lines: CommandLine[], sharded: ShardedKeys, message: string) {
-  const named = /^ERR "(.+?)" is sharded/.exec(message)?.[1];
-  if (named === undefined || sharded.has(named)) return false;
-  return !mustBeAccepted(lines, new Map(sharded).set(named, new Set()), true);
-}
-
 /** Runs transactions while keys move, and holds each to the manual: applied as Redis would, or rightly refused. */
 export class TransactionJudge {
   /** How many had to be accepted, and were, on a key that was sharded or moving both before and after. */
@@ -56,12 +46,10 @@ export class TransactionJudge {
     const { name, code, message, stack } = result.reason;
     const context = `${JSON.stringify(lines)}, of which ${[...sharded.keys()].join()} may be sharded, gave ${stack}`;
     assert.equal(name, 'ReplyError', context);
-    // The key may be plain again, because of the fault that `isRefusedByOldLayout` describes.
     const isForArguments =
       this.inspector.isCluster && (await this.errorsInArguments(lines)).includes(message);
     if (!isForArguments) {
-      const isExcused = this.inspector.isCluster && isRefusedByOldLayout(lines, sharded, message);
-      assert.ok(!isDue || isExcused, `The manual allows this transaction. ${context}`);
+      assert.ok(!isDue, `The manual allows this transaction. ${context}`);
       assert.match(message, /^ERR ".+" is sharded, and .+, so nothing was applied\./, context);
       // The wire carries an error's text alone.
       if (!isViaProxy) assert.equal(code, 'UNSUPPORTED', context);

@@ -22,10 +22,10 @@ import {
   type Client,
   type Command,
   commandClassOf,
-  type PipelineStream,
   type ReplyContext,
   type Settings,
 } from './internals';
+import { JoinedWrite } from './joined-write';
 import { addressOfNode, likelyNode, nodeAt, nodesOf, ownerOf } from './nodes';
 import { IoredisReplies } from './replies';
 import { bareConnectionTo, subscriberOn } from './side-connections';
@@ -69,6 +69,7 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   /** For a cluster, those of its nodes. */
   readonly settings: Settings;
   replyContext: ReplyContext | undefined;
+  private joinedWrite: JoinedWrite | undefined = undefined;
 
   constructor(
     readonly client: Client,
@@ -128,12 +129,12 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   }
 
   /** Gives a command to the client, or to its node at `address`. No tracer sees it. */
-  dispatch(command: Command, address?: string, stream?: PipelineStream): Promise<unknown> {
+  dispatch(command: Command, address?: string): Promise<unknown> {
     const { promise } = command;
     try {
       const client = address === undefined ? this.client : nodeAt(this.client, address);
-      if (this.side) outsideAnyRequest(() => this.sendUnseen(client, command, stream));
-      else this.sendUnseen(client, command, stream);
+      if (this.side) outsideAnyRequest(() => this.sendUnseen(client, command));
+      else this.sendUnseen(client, command);
     } catch (error) {
       // A node may be out of reach, and a Cluster throws for a command that lacks its key.
       return Promise.reject(error);
@@ -151,10 +152,17 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     });
     if (this.isCluster) return this.sendToOneNode(outgoing, commands, key);
     this.gather();
-    const stream = this.transactionStream();
-    return Promise.all(
-      commands.map((command) => this.dispatch(command, undefined, stream).catch((error: unknown) => error)),
-    );
+    const sendEach = (): Promise<unknown>[] =>
+      commands.map((command) => this.dispatch(command).catch((error: unknown) => error));
+    return Promise.all(this.joining(new JoinedWrite(this.client, true), sendEach));
+  }
+
+  inOneWrite<Result>(send: () => Result): Result {
+    if (this.isCluster || this.joinedWrite) return send();
+    const write = new JoinedWrite(this.client, false);
+    // With no reply due, more calls in this tick are unlikely, so waiting for them would only delay this one.
+    if (this.client.commandQueue!.length > 0) return this.joining(write, send);
+    return this.traffic.withoutGathering(() => this.joining(write, send));
   }
 
   nodeOf(key: Bytes): unknown {
@@ -238,7 +246,8 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     return bareConnectionTo(nodeAt(this.client, address), replica, ping);
   }
 
-  private sendUnseen(client: Client, command: Command, stream: PipelineStream | undefined): void {
+  private sendUnseen(client: Client, command: Command): void {
+    const stream = this.joinedWrite;
     if (this.tracing.isOn)
       this.tracing.hide([command], client.isCluster, () => client.sendCommand(command, stream));
     else client.sendCommand(command, stream);
@@ -248,18 +257,14 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     return new this.classes.Own(this, this.isCluster ? nameOnACluster(name) : nameOnOneServer(name), spec);
   }
 
-  /**
-   * When a handoff to another endpoint has cost the application its WATCH, ioredis rejects every command that comes
-   * with such a stream. Without one it would reject the MULTI alone, and run the commands after it.
-   */
-  private transactionStream(): PipelineStream {
-    const { client } = this;
-    return {
-      isPipeline: true,
-      containsMulti: true,
-      destination: { redis: client },
-      write: (bytes) => client.stream!.write(bytes),
-    };
+  private joining<Result>(write: JoinedWrite, send: () => Result): Result {
+    this.joinedWrite = write;
+    try {
+      return send();
+    } finally {
+      this.joinedWrite = undefined;
+      write.close();
+    }
   }
 
   /** A Cluster's own pipeline follows redirects as a whole. It picks its node by the keys of its commands. */

@@ -51,8 +51,8 @@ function clusterOverrides(cluster: Cluster, interceptor: Interceptor<unknown>, h
 }
 
 /**
- * A client like the transport's, on the same connection, whose commands go to `interceptor`. It is a Proxy on which
- * ioredis's methods run, so that they send through its `sendCommand`. The original is not changed.
+ * A client like the transport's, on the same connection, whose commands go to `interceptor`. It inherits from the
+ * original, so ioredis's methods run on it and send through its `sendCommand`. The original is not changed.
  */
 export function standInFor(
   transport: IoredisTransport,
@@ -69,8 +69,11 @@ export function standInFor(
       return '_queue' in made ? pipelines.applyTo(made) : made;
     };
 
-  const overrides = Object.assign(Object.create(null) as Members, {
+  const overrides: Members = {
     [ORIGINAL_CLIENT]: client,
+    // Each call reads these two, which would take longer through the Proxy.
+    options: client.options,
+    isPipeline: false,
     sendCommand(command: Command, stream?: unknown, node?: unknown): unknown {
       if (stream || interceptor.letsPass(wordsOf(command))) return client.sendCommand(command, stream, node);
       interceptor.take(new IoredisRequest(transport, command));
@@ -85,19 +88,14 @@ export function standInFor(
     // Each auto-pipeline belongs to the client that began it.
     _autoPipelines: new AutoPipelines(pipelines.automatic),
     _runningAutoPipelines: new Set(),
-  });
+  };
   if (client.isCluster) Object.assign(overrides, clusterOverrides(client as Cluster, interceptor, hooks));
   for (const name of ON_THE_ORIGINAL.filter((method) => method in client)) {
-    Object.assign(overrides, { [name]: (...args: unknown[]) => methodOf(client, name).apply(client, args) });
+    overrides[name] = (...args: unknown[]) => methodOf(client, name).apply(client, args);
   }
 
-  const standIn: unknown = new Proxy(client, {
-    get(original, member) {
-      // This getter counts the auto-pipelines of whichever client it runs on.
-      if (member === 'autoPipelineQueueSize') return Reflect.get(original, member, standIn) as unknown;
-      return (overrides as Members)[member] ?? (original as unknown as Members)[member];
-    },
-    set: (original, member, value) => Reflect.set(member in overrides ? overrides : original, member, value),
-  });
+  // What a method changes, such as the list of listeners, must change on the original.
+  const original = new Proxy(client, { set: (_, member, value) => Reflect.set(client, member, value) });
+  const standIn: unknown = Object.create(original, Object.getOwnPropertyDescriptors(overrides));
   return standIn;
 }

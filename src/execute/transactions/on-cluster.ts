@@ -1,5 +1,6 @@
 import { assertCurrent } from '../../collections/checks';
 import { LiveKey } from '../../collections/live-key';
+import type { Layout } from '../../layout/stored-key';
 import { isRefusal } from '../../protocol/move';
 import type { Bytes } from '../../redis/bytes';
 import { CommandError } from '../../redis/failures';
@@ -22,22 +23,34 @@ export function isOnOneField(fieldLists: (readonly Bytes[] | undefined)[]): bool
   return fromFirstToLast.every(Boolean) && new Set(fieldLists.flat()).size <= 1;
 }
 
+/** The error for a transaction that cannot run on a cluster. `calls` are those of its steps that have one. */
+function refusalOf(steps: Step<unknown>[], calls: StageableCall[], isUnderWatch: boolean): Error | undefined {
+  if (steps.some(({ request }) => isMalformed(request))) return new CommandError(ABORTED);
+  const failure = steps.find((step) => step.failure)?.failure;
+  if (failure) return failure;
+  const { layout } = calls[0]!;
+  const isOnOneKey = calls.length === steps.length && calls.every((call) => call.layout === layout);
+  if (isOnOneKey && isOnOneField(calls.map(({ fields }) => fields)) && !isUnderWatch) return undefined;
+  return refused(
+    steps.find(({ call }) => call)!.request.name,
+    layout.key.name,
+    'can share a transaction on a cluster only with commands on the same field, and TTL commands on that key',
+  );
+}
+
 /** Resolves to the results. A key's TTL and its shards are on different nodes, so the TTL commands are steps of their own. */
 export async function runOnCluster<Raw>(
   session: Session<Raw>,
   steps: Step<Raw>[],
+  layouts: readonly Layout[],
   isUnderWatch: boolean,
 ): Promise<(Raw | Error)[]> {
-  if (steps.some(({ request }) => isMalformed(request))) throw new CommandError(ABORTED);
-  for (const { failure } of steps) if (failure) throw failure;
-  const { request, call: first } = steps.find(({ call }) => call) as Required<Step<Raw>>;
-  const calls = steps.flatMap(({ call }) => (call?.layout === first.layout ? [call] : []));
-  if (calls.length < steps.length || !isOnOneField(calls.map(({ fields }) => fields)) || isUnderWatch) {
-    throw refused(
-      request.name,
-      first.layout.key.name,
-      'can share a transaction on a cluster only with commands on the same field, and TTL commands on that key',
-    );
+  const calls = steps.flatMap(({ call }) => call ?? []);
+  const refusal = refusalOf(steps, calls, isUnderWatch);
+  if (refusal) {
+    // A plain key would have taken it, and the layouts may be out of date.
+    await Promise.all(layouts.map(assertCurrent));
+    throw refusal;
   }
 
   const onField = calls.filter(({ fields }) => fields.length > 0);

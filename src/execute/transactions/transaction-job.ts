@@ -158,7 +158,8 @@ export class TransactionJob<Raw> implements Job {
     const { relay, caller } = session;
     const steps = await stepsOf(session, transaction.body, places);
     if (caller.connection.obeysSlots) {
-      transaction.finishWith(await runOnCluster(session, steps, this.isUnderWatch));
+      const layouts = [...places.values()].filter((place) => place !== null);
+      transaction.finishWith(await runOnCluster(session, steps, layouts, this.isUnderWatch));
       return;
     }
 

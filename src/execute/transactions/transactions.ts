@@ -192,8 +192,7 @@ export class Transactions<Raw> {
   ): void {
     const runCall = async (request: Request<Raw>): Promise<Raw | Error> => {
       const result = await new Promise<Raw | Error>((resolve) => {
-        const task = tableCallFor(this.session, request, traitsOf(request.name), resolve);
-        task.keysInDoubt = keys;
+        const task = tableCallFor(this.session, request, traitsOf(request.name), keys, resolve);
         this.order.run(task, { keys, reach: 'keys', sequence });
       });
       return result instanceof Error ? asResult(result) : result;
