@@ -62,12 +62,19 @@ export function sendAsItself<Raw>(
   const { connection } = session.caller;
   const check = traits.onFence === 'deletes' ? manifestsInFences : manifestsBeside;
   return connection.inOneWrite(() => {
+    let manifests: (Bytes | null)[] | undefined;
+    const note = (found: (Bytes | null)[]): void => {
+      manifests = found;
+    };
     // Without the check it is a raw command, which is safe.
-    const checking = check(connection, keys).catch(() => []);
-    return Promise.all([checking, request.send()]).then(([manifests, reply]) => {
+    const checking = check(connection, keys).then(note, () => note([]));
+    const judge = (reply: Raw): Raw | Promise<Raw> => {
+      // The check's reply has usually come first.
+      if (!manifests) return checking.then(() => judge(reply));
       const met = keysMet(connection, keys, manifests, traits.onFence === 'reads');
       return met.length === 0 ? reply : followUp(session, traits, met, reply);
-    });
+    };
+    return request.send().then(judge);
   });
 }
 

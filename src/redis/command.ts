@@ -29,11 +29,7 @@ function bulkString(text: string): string {
 /** A command in Redis's protocol. A string is ASCII. */
 export function encodeCommand(name: string, args: readonly Arg[]): string | Buffer {
   let request = `*${args.length + 1}\r\n${bulkString(name)}`;
-  let isShortText = true;
-  for (const arg of args) {
-    const bytes = String(arg);
-    request += bulkString(bytes);
-    isShortText &&= request.length < SHORT_REQUEST && isAscii(bytes);
-  }
+  for (const arg of args) request += bulkString(String(arg));
+  const isShortText = request.length < SHORT_REQUEST && isAscii(request);
   return isShortText ? request : Buffer.from(request, 'latin1');
 }

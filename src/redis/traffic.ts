@@ -72,14 +72,13 @@ export class Traffic {
     if (this.isGathering) gatherer.gather();
   }
 
-  /** What `send` writes leaves at once, and counts as a tick of its own. */
-  withoutGathering<Result>(send: () => Result): Result {
+  /** What is written until `resumeGathering` leaves at once, and counts as a tick of its own. */
+  pauseGathering(): void {
     this.isGathering = false;
-    try {
-      return send();
-    } finally {
-      this.isGathering = true;
-      this.ticks++;
-    }
+  }
+
+  resumeGathering(): void {
+    this.isGathering = true;
+    this.ticks++;
   }
 }

@@ -69,6 +69,9 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   /** For a cluster, those of its nodes. */
   readonly settings: Settings;
   replyContext: ReplyContext | undefined;
+  private readonly ofCheckedCommand: JoinedWrite;
+  private readonly ofTransaction: JoinedWrite;
+  /** Whichever of those is open. */
   private joinedWrite: JoinedWrite | undefined = undefined;
 
   constructor(
@@ -83,6 +86,8 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     this.stringNumbers = this.settings.stringNumbers ?? false;
     this.replies = new IoredisReplies(this.stringNumbers, () => this.currentContext);
     this.tracing = new Tracing((slot) => likelyNode(client, slot));
+    this.ofCheckedCommand = new JoinedWrite(client, false);
+    this.ofTransaction = new JoinedWrite(client, true);
     this.classes = commandClassesOn(commandClassOf(client));
   }
 
@@ -151,18 +156,13 @@ export class IoredisTransport implements Relay<unknown>, Sender {
       command.inTransaction = at >= multiAt && at < commands.length - 1;
     });
     if (this.isCluster) return this.sendToOneNode(outgoing, commands, key);
-    this.gather();
     const sendEach = (): Promise<unknown>[] =>
       commands.map((command) => this.dispatch(command).catch((error: unknown) => error));
-    return Promise.all(this.joining(new JoinedWrite(this.client, true), sendEach));
+    return Promise.all(this.joining(this.ofTransaction, sendEach));
   }
 
   inOneWrite<Result>(send: () => Result): Result {
-    if (this.isCluster || this.joinedWrite) return send();
-    const write = new JoinedWrite(this.client, false);
-    // With no reply due, more calls in this tick are unlikely, so waiting for them would only delay this one.
-    if (this.client.commandQueue!.length > 0) return this.joining(write, send);
-    return this.traffic.withoutGathering(() => this.joining(write, send));
+    return this.isCluster || this.joinedWrite ? send() : this.joining(this.ofCheckedCommand, send);
   }
 
   nodeOf(key: Bytes): unknown {
@@ -258,12 +258,18 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   }
 
   private joining<Result>(write: JoinedWrite, send: () => Result): Result {
+    // With no reply due, more calls in this tick are unlikely, so waiting for them would only delay this one.
+    const leavesAtOnce = this.client.commandQueue!.length === 0;
+    if (leavesAtOnce) this.traffic.pauseGathering();
+    else this.gather();
     this.joinedWrite = write;
+    write.open();
     try {
       return send();
     } finally {
       this.joinedWrite = undefined;
       write.close();
+      if (leavesAtOnce) this.traffic.resumeGathering();
     }
   }
 

@@ -12,7 +12,7 @@ export class JoinedWrite implements PipelineStream {
   readonly isPipeline = true;
   readonly destination: { readonly redis: Client };
   private text = '';
-  private isOpen = true;
+  isOpen = false;
 
   /**
    * When a handoff to another endpoint has cost the application its WATCH, ioredis rejects every command of a stream
@@ -32,6 +32,10 @@ export class JoinedWrite implements PipelineStream {
     }
     this.flush();
     this.destination.redis.stream!.write(bytes);
+  }
+
+  open(): void {
+    this.isOpen = true;
   }
 
   close(): void {

@@ -1,3 +1,4 @@
+import { performance } from 'node:perf_hooks';
 import { hasCode } from '../../errors';
 import { mayEvictKeysWithTtl, mayHaveEvicted } from '../../layout/eviction';
 import type { Bytes } from '../../redis/bytes';
