@@ -49,8 +49,11 @@ export class Router<Raw> implements Interceptor<Raw> {
     for (const key of scope.possibleKeysOf(command, traits)) {
       if (scope.includes(key) || order.isBusy(key)) return false;
     }
-    this.noteCall(traits);
     return true;
+  }
+
+  notePassed({ name }: CommandWords): void {
+    this.noteCall(traitsOf(name));
   }
 
   letsAllPass(commands: readonly CommandWords[]): boolean {
@@ -102,16 +105,19 @@ export class Router<Raw> implements Interceptor<Raw> {
     if (!mayPass || !this.letsPass(request)) return false;
     sequence?.notePassed();
     void request.passThrough();
+    this.notePassed(request);
     return true;
   }
 
   /** `isExecAhead` says that an EXEC has come together with it. */
   private route(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): void {
-    const { session } = this;
     const traits = traitsOf(request.name);
+    if (!this.transactions.takes(request, sequence, isExecAhead)) this.giveTurn(request, traits, sequence);
     this.noteCall(traits);
-    if (this.transactions.takes(request, sequence, isExecAhead)) return;
+  }
 
+  private giveTurn(request: Request<Raw>, traits: Traits, sequence: Sequence | undefined): void {
+    const { session } = this;
     const keys = distinct(session.scope.possibleKeysOf(request, traits));
     const inScope = keys.filter((key) => session.scope.includes(key));
     if (traits.isSort && isPatternSort(request, session.scope)) {

@@ -47,7 +47,8 @@ export function buildReply<Built>(
     return make.nil(isList);
   }
   if (shape === 'status') return make.status(reply as Bytes);
-  return protocol < 3 ? buildResp2(reply, make) : buildResp3(reply, shape, make);
+  const hasOneForm = protocol < 3 || shape === 'text';
+  return hasOneForm ? buildResp2(reply, make) : buildResp3(reply, shape, make);
 }
 
 /** RESP2 needs no shape: each JavaScript type has one form. */

@@ -138,6 +138,8 @@ export interface Interceptor<Raw> {
   letsPass(command: CommandWords): boolean;
   /** As `letsPass`, for a pipeline or a transaction, and `takeAll`. */
   letsAllPass(commands: readonly CommandWords[]): boolean;
+  /** For a command, or the last of a pipeline, that has gone straight to the server. */
+  notePassed?(command: CommandWords): void;
   take(request: Request<Raw>): void;
   /** For commands that came together. Those of one pipeline depend on each other, whatever their keys. */
   takeAll(requests: readonly Request<Raw>[], origin: 'one pipeline' | 'separate calls'): void;

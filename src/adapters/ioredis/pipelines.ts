@@ -50,6 +50,8 @@ export class PipelineInterception {
     if (this.mayStayAsItIs(pipeline._queue)) {
       pipeline.redis = client;
       pipeline.isCluster = client.isCluster;
+      const last = pipeline._queue.at(-1);
+      if (last) interceptor.notePassed?.(wordsOf(last));
       return;
     }
     const sendCommand = (command: Command, stream?: unknown): Promise<unknown> => {

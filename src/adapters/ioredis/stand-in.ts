@@ -75,9 +75,15 @@ export function standInFor(
     options: client.options,
     isPipeline: false,
     sendCommand(command: Command, stream?: unknown, node?: unknown): unknown {
-      if (stream || interceptor.letsPass(wordsOf(command))) return client.sendCommand(command, stream, node);
-      interceptor.take(new IoredisRequest(transport, command));
-      return command.promise;
+      if (stream) return client.sendCommand(command, stream, node);
+      const words = wordsOf(command);
+      if (!interceptor.letsPass(words)) {
+        interceptor.take(new IoredisRequest(transport, command));
+        return command.promise;
+      }
+      const reply = client.sendCommand(command, undefined, node);
+      interceptor.notePassed?.(words);
+      return reply;
     },
     pipeline: makingPipelines('pipeline'),
     multi: makingPipelines('multi'),
