@@ -49,7 +49,6 @@ export class Traffic {
   /** Rises whenever a tick's commands leave. */
   ticks = 0;
   private readonly gatherers = new WeakMap<Writable, Gatherer>();
-  private isGathering = true;
 
   /** A transport calls this just before it writes one of keyshard's own commands. */
   beforeWrite(socket: Writable, bytes: number, delivery: Delivery | undefined): void {
@@ -69,16 +68,6 @@ export class Traffic {
       this.gatherers.set(socket, gatherer);
       this.socketsSeen++;
     }
-    if (this.isGathering) gatherer.gather();
-  }
-
-  /** What is written until `resumeGathering` leaves at once, and counts as a tick of its own. */
-  pauseGathering(): void {
-    this.isGathering = false;
-  }
-
-  resumeGathering(): void {
-    this.isGathering = true;
-    this.ticks++;
+    gatherer.gather();
   }
 }

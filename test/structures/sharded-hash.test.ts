@@ -6,7 +6,7 @@ import { suite } from '../support/suite';
 import { timePasses, until } from '../support/wait';
 
 suite('ShardedHash', (test) => {
-  test.both('at rest a single-field call is one native command', async (deployment) => {
+  test.both('at rest a single-field call is one native command, and its check', async (deployment) => {
     for (const shards of [1, 16]) {
       const hash = new ShardedHash(deployment.connect(), `h${shards}`, { shards });
       await hash.hset(fields(100));
@@ -17,8 +17,8 @@ suite('ShardedHash', (test) => {
       assert.deepEqual([calls.hget, calls.hset], [100, 100]);
       const checks = (calls.getrange ?? 0) + (calls.hmget ?? 0);
       assert.ok(
-        shards === 1 ? checks === 0 : checks >= 100 && checks < 110,
-        'a write to a shard comes with a check',
+        shards === 1 ? checks === 0 : checks >= 200 && checks < 210,
+        'a call on a shard comes with a check, so that a miss needs no second round trip',
       );
       assert.ok((calls.eval ?? 0) < 10, 'only refreshes are scripts');
     }

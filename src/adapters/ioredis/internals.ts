@@ -76,8 +76,6 @@ export interface Client extends RedisClient {
   duplicate(...overrides: unknown[]): Client;
   pipeline(...args: unknown[]): Pipeline;
   on(event: string, listener: (...args: never[]) => void): unknown;
-  /** Of a Redis: the commands that await their replies. */
-  readonly commandQueue?: { readonly length: number };
   /** A Redis has these two once it has begun to connect. */
   readonly stream?: Writable;
   readonly condition?: (ReplyContext & { readonly select: number }) | null;
@@ -100,7 +98,7 @@ export interface Cluster extends Client {
 export const ORIGINAL_CLIENT: unique symbol = Symbol.for('keyshard.client');
 
 const OF_EVERY_CLIENT = ['_autoPipelines', '_runningAutoPipelines'];
-const OF_A_REDIS = ['_buildCommandContext', 'commandQueue', 'condition', 'offlineQueue'];
+const OF_A_REDIS = ['_buildCommandContext', 'condition', 'offlineQueue'];
 const OF_A_CLUSTER = ['slots', 'nodes', 'refreshSlotsCache'];
 const OF_A_PIPELINE = ['_queue', 'redis', 'isCluster', 'sendCommand'];
 const OF_A_COMMAND = [

@@ -156,6 +156,7 @@ export class IoredisTransport implements Relay<unknown>, Sender {
       command.inTransaction = at >= multiAt && at < commands.length - 1;
     });
     if (this.isCluster) return this.sendToOneNode(outgoing, commands, key);
+    this.gather();
     const sendEach = (): Promise<unknown>[] =>
       commands.map((command) => this.dispatch(command).catch((error: unknown) => error));
     return Promise.all(this.joining(this.ofTransaction, sendEach));
@@ -258,10 +259,6 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   }
 
   private joining<Result>(write: JoinedWrite, send: () => Result): Result {
-    // With no reply due, more calls in this tick are unlikely, so waiting for them would only delay this one.
-    const leavesAtOnce = this.client.commandQueue!.length === 0;
-    if (leavesAtOnce) this.traffic.pauseGathering();
-    else this.gather();
     this.joinedWrite = write;
     write.open();
     try {
@@ -269,7 +266,6 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     } finally {
       this.joinedWrite = undefined;
       write.close();
-      if (leavesAtOnce) this.traffic.resumeGathering();
     }
   }
 

@@ -51,8 +51,8 @@ function clusterOverrides(cluster: Cluster, interceptor: Interceptor<unknown>, h
 }
 
 /**
- * A client like the transport's, on the same connection, whose commands go to `interceptor`. It inherits from the
- * original, so ioredis's methods run on it and send through its `sendCommand`. The original is not changed.
+ * A client like the transport's, on the same connection, whose commands go to `interceptor`. It is a Proxy on which
+ * ioredis's methods run, so that they send through its `sendCommand`. The original is not changed.
  */
 export function standInFor(
   transport: IoredisTransport,
@@ -70,10 +70,8 @@ export function standInFor(
     };
 
   const overrides: Members = {
+    __proto__: null,
     [ORIGINAL_CLIENT]: client,
-    // Each call reads these two, which would take longer through the Proxy.
-    options: client.options,
-    isPipeline: false,
     sendCommand(command: Command, stream?: unknown, node?: unknown): unknown {
       if (stream) return client.sendCommand(command, stream, node);
       const words = wordsOf(command);
@@ -100,8 +98,15 @@ export function standInFor(
     overrides[name] = (...args: unknown[]) => methodOf(client, name).apply(client, args);
   }
 
-  // What a method changes, such as the list of listeners, must change on the original.
-  const original = new Proxy(client, { set: (_, member, value) => Reflect.set(client, member, value) });
-  const standIn: unknown = Object.create(original, Object.getOwnPropertyDescriptors(overrides));
+  const standIn: unknown = new Proxy(client, {
+    get(original, member) {
+      // Each call reads this several times.
+      if (member === 'options') return original.options;
+      // This getter counts the auto-pipelines of whichever client it runs on.
+      if (member === 'autoPipelineQueueSize') return Reflect.get(original, member, standIn) as unknown;
+      return overrides[member] ?? (original as unknown as Members)[member];
+    },
+    set: (original, member, value) => Reflect.set(member in overrides ? overrides : original, member, value),
+  });
   return standIn;
 }
