@@ -126,6 +126,8 @@ suite('eviction', (test) => {
     await hash.hset(fields(100));
     await split(redis, 'h', 4);
     const used = Number(await deployment.servers[0]!.info('used_memory'));
+    // Valkey frees evicted keys in the background by default, and refuses the flood while that lags.
+    await deployment.configure('lazyfree-lazy-eviction', 'no');
     await deployment.configure('maxmemory', used + 3_000_000, 'maxmemory-policy', 'allkeys-random');
     for (let round = 0; round < 25; round++) {
       await Promise.all(

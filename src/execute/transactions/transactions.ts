@@ -25,6 +25,15 @@ interface OpenTransaction<Raw> {
   readonly sequence: Sequence | undefined;
 }
 
+/** How to ask the server what it makes of one command inside a transaction. */
+interface Trial<Raw> {
+  readonly ending: 'DISCARD' | 'EXEC';
+  /** It gets the replies to the MULTI, the command and the ending. */
+  readonly isDoomedBy: (replies: (Raw | Error)[]) => boolean;
+  /** The answer while the application has a WATCH, which a trial would end. */
+  readonly underWatch: Raw | Error;
+}
+
 /**
  * Collects the commands from a MULTI to its EXEC. The server sees a transaction only once it is whole, since
  * keyshard's own commands would fall into it.
@@ -85,65 +94,68 @@ export class Transactions<Raw> {
   }
 
   private answerQueued(open: OpenTransaction<Raw>, request: Request<Raw>): void {
-    // DISCARD would end a WATCH, and a cluster has no one server to ask.
-    if (this.isUnderWatch || this.session.relay.isCluster) {
-      request.answer(statusReply(this.session, 'QUEUED'));
+    const queued = statusReply(this.session, 'QUEUED');
+    // A cluster has no one server to ask.
+    if (this.session.relay.isCluster) {
+      request.answer(queued);
       return;
     }
     // A user who may not send MULTI has just had the command run, as in Redis. It must not run again.
-    this.askServer(
-      open,
-      request,
-      'DISCARD',
-      ([ofMulti, reply]) => ofMulti instanceof Error || reply instanceof Error,
-    );
+    const isDoomedBy = ([ofMulti, reply]: (Raw | Error)[]): boolean =>
+      ofMulti instanceof Error || reply instanceof Error;
+    this.askServer(open, request, { ending: 'DISCARD', isDoomedBy, underWatch: queued });
   }
 
-  /** Redis goes on with the transaction and Valkey dooms it, so the server is asked, unless that would end a WATCH. */
+  /** Redis goes on with the transaction, and Valkey dooms it. */
   private refuseInside(open: OpenTransaction<Raw>, request: Request<Raw>): void {
-    if (!this.isUnderWatch) {
-      this.askServer(open, request, 'EXEC', ([, , ofExec]) => ofExec instanceof Error);
-      return;
-    }
     const reason =
       request.name === 'MULTI' ? 'MULTI calls can not be nested' : 'WATCH inside MULTI is not allowed';
-    request.answer(new CommandError(`ERR ${reason}`));
+    this.askServer(open, request, {
+      ending: 'EXEC',
+      isDoomedBy: ([, , ofExec]) => ofExec instanceof Error,
+      underWatch: new CommandError(`ERR ${reason}`),
+    });
   }
 
   /** Answers `request` as the server does in a transaction that holds nothing else. */
-  private askServer(
-    open: OpenTransaction<Raw>,
+  private askServer(open: OpenTransaction<Raw>, request: Request<Raw>, trial: Trial<Raw>): void {
+    const verdict = new Promise<boolean>((resolve) => {
+      const begin = (): void => resolve(this.runTrial(request, trial));
+      this.order.run(sending(begin), { keys: [], reach: 'keys', watches: 'uses', sequence: open.sequence });
+    });
+    open.verdicts.push(verdict);
+  }
+
+  /** Resolves to whether the transaction is doomed. It sends before it returns. */
+  private async runTrial(
     request: Request<Raw>,
-    ending: 'DISCARD' | 'EXEC',
-    isDoomedBy: (replies: (Raw | Error)[]) => boolean,
-  ): void {
-    const { relay } = this.session;
-    const trial = [
+    { ending, isDoomedBy, underWatch }: Trial<Raw>,
+  ): Promise<boolean> {
+    const { relay, watches } = this.session;
+    if (watches.isAny) {
+      request.answer(underWatch);
+      return false;
+    }
+    const commands = [
       relay.prepare('MULTI', []),
       relay.prepare(request.name, argumentsOf(request), { spelling: request.name }),
       relay.prepare(ending, []),
     ];
-    const replies = new Promise<(Raw | Error)[]>((resolve) => {
-      const send = (): void => resolve(relay.sendTogether(trial, allKeysOf(request)[0]));
-      this.order.run(sending(send), { keys: [], reach: 'keys', watches: 'uses', sequence: open.sequence });
-    });
-    const judge = async (): Promise<boolean> => {
-      try {
-        const all = await replies;
-        request.answer(all[1] as Raw | Error);
-        return isDoomedBy(all);
-      } catch (error) {
-        request.answer(error as Error);
-        return true;
-      }
-    };
-    open.verdicts.push(judge());
+    try {
+      const replies = await relay.sendTogether(commands, allKeysOf(request)[0]);
+      request.answer(replies[1] as Raw | Error);
+      return isDoomedBy(replies);
+    } catch (error) {
+      request.answer(error as Error);
+      return true;
+    }
   }
 
-  private discard({ multi, body, sequence }: OpenTransaction<Raw>): void {
+  private discard({ multi, body, verdicts, sequence }: OpenTransaction<Raw>): void {
     const { session } = this;
     this.open = undefined;
-    acceptAll(session, multi, body);
+    // A command that the server is being asked about gets the server's answer.
+    void Promise.all(verdicts).then(() => acceptAll(session, multi, body));
     if (!this.isUnderWatch) return;
     const unwatch = sending(() => session.watches.unwatch());
     this.order.run(unwatch, { keys: [], reach: 'keys', watches: 'ends', sequence });
