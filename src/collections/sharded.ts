@@ -1,7 +1,6 @@
 import { generationsInUse, isMoving } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import { liveMark, markGate } from '../protocol/gates';
-import type { ShardCommand } from '../protocol/lua';
 import { promisesGates } from '../protocol/missing-shards';
 import { staleLayout } from '../protocol/move';
 import { dropStray } from '../protocol/resting-scripts';

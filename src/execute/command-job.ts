@@ -103,8 +103,9 @@ export class CommandJob<Raw> implements Job {
     if (survives) request.markSurviving();
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
     const planAsItself = this.planAsItself(turn);
-    if (planAsItself)
+    if (planAsItself) {
       return this.sendingAtOnce(() => sendAsItself(session, request, traits, keys), planAsItself);
+    }
     const guard = guardFor(session, request, traits);
     const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, survives);
     if (guard !== 'look' && guard !== 'watch') return this.sendingAtOnce(send);

@@ -43,8 +43,9 @@ export class Router<Raw> implements Interceptor<Raw> {
     const { order } = this;
     const { scope } = this.session;
     const traits = traitsOf(command.name);
-    if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(reachOf(command, traits)))
+    if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(reachOf(command, traits))) {
       return false;
+    }
     if (traits.isSort && isPatternSort(command, scope)) return false;
     for (const key of scope.possibleKeysOf(command, traits)) {
       if (scope.includes(key) || order.isBusy(key)) return false;
@@ -139,8 +140,9 @@ export class Router<Raw> implements Interceptor<Raw> {
   private taskFor(request: Request<Raw>, traits: Traits, keys: Bytes[], inScope: Bytes[]): Task {
     const { session } = this;
     if (inScope.length > 0) {
-      if (this.isKnownSharded(traits, keys))
+      if (this.isKnownSharded(traits, keys)) {
         return tableCallFor(session, request, traits, inScope, (reply) => request.answer(reply));
+      }
       return new JobTask(session.caller.connection, new CommandJob(session, request, traits, inScope, keys));
     }
     if (LISTS_KEYS.has(request.name)) return answering(request, () => listKeysAsPlain(session, request));

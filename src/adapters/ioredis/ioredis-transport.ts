@@ -249,9 +249,9 @@ export class IoredisTransport implements Relay<unknown>, Sender {
 
   private sendUnseen(client: Client, command: Command): void {
     const stream = this.joinedWrite;
-    if (this.tracing.isOn)
+    if (this.tracing.isOn) {
       this.tracing.hide([command], client.isCluster, () => client.sendCommand(command, stream));
-    else client.sendCommand(command, stream);
+    } else client.sendCommand(command, stream);
   }
 
   private ownCommand(name: Keyword, spec: OwnCommandSpec): Command {
