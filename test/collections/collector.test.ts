@@ -26,6 +26,8 @@ import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
 const KEYS = ['k:hash', 'k:object', 'k:text', 'k:stock'];
+/** Long enough that a key is complete, and its maker gone, before it expires. */
+const BRIEF_TTL_MS = 1200;
 
 /** One key of each kind, made by a client that then leaves. */
 async function makeEachKind(deployment: Deployment, ttlMs?: number, client = deployment.connect()) {
@@ -60,7 +62,7 @@ function untilCollected(deployment: Deployment, call: () => Promise<unknown>, li
 
 suite('the collector', (test) => {
   test.both('a client in use frees what expired keys of every kind have left', async (deployment) => {
-    await makeEachKind(deployment, 400);
+    await makeEachKind(deployment, BRIEF_TTL_MS);
     await gone(deployment, KEYS);
     const client = withSharding(deployment.connect(), { keys: ['k:*'] });
     await untilCollected(deployment, () => client.get('unrelated'));
@@ -88,7 +90,7 @@ suite('the collector', (test) => {
 
   test.standalone('a user who may touch only some keys has an index among them', async (deployment) => {
     const rules = '~k:* +@read +@write +@scripting +@transaction +@connection -@dangerous +info +time';
-    await makeEachKind(deployment, 400, await deployment.connectAs(rules));
+    await makeEachKind(deployment, BRIEF_TTL_MS, await deployment.connectAs(rules));
     assert.ok((await deployment.keys()).every((key) => key.startsWith('k:')));
     const hash = new ShardedHash(await deployment.connectAs(rules), 'k:other');
     await untilCollected(deployment, () => hash.hget('f'), 15_000);
@@ -227,7 +229,7 @@ suite('the collector', (test) => {
   );
 
   test.standalone('its second connection ends with the client', async (deployment) => {
-    await makeEachKind(deployment, 400);
+    await makeEachKind(deployment, BRIEF_TTL_MS);
     const client = deployment.connect({ connectionName: 'collecting' });
     const connections = async () =>
       String(await deployment.redis.client('LIST')).split('name=collecting').length - 1;
@@ -248,7 +250,7 @@ suite('the collector', (test) => {
     assert.deepEqual([listed, listed.length, calls.scan], [await listKeys(redis), 3, undefined]);
 
     const client = deployment.connect();
-    await new ChunkedString(client, 'brief', { ttlMs: 1, createAs: 'chunked' })
+    await new ChunkedString(client, 'brief', { ttlMs: BRIEF_TTL_MS, createAs: 'chunked' })
       .set('x')
       .then(() => client.quit());
     await gone(deployment, ['brief']);

@@ -65,11 +65,7 @@ const HASH: Kind = {
     hkeys: (redis, key) => sorted(redis.hkeys(key)),
     hscan: scanning('hscan', 2),
     hrandfield: (redis, key) => sorted(redis.hrandfield(key, 100)),
-    async multi(redis, key) {
-      // So that the transaction is planned for the key's real layout.
-      await redis.hget(key, 'f1');
-      return redis.multi().hget(key, 'f1').hget(key, 'f2').expiretime(key).exec();
-    },
+    multi: (redis, key) => redis.multi().hget(key, 'f1').hget(key, 'f2').expiretime(key).exec(),
   },
   summary(redis, key) {
     if (key === TWIN) return Promise.all([redis.hlen(key), redis.hget(key, 'f1'), redis.expiretime(key)]);

@@ -142,7 +142,7 @@ suite('keyshard scan', (test) => {
         redis.eval('return 1', 1, 'big', SECRET),
         redis.mset(...numbers(40).flatMap((at) => [`{m}${at}`, SECRET])),
       ]);
-      await deployment.configure('slowlog-log-slower-than', 10_000);
+      await deployment.configure('slowlog-log-slower-than', -1);
 
       const folded = (await scanKeys(redis, { match: 'key:*', maxElements: 20 })).bigKeys;
       assert.deepEqual(
@@ -150,6 +150,7 @@ suite('keyshard scan', (test) => {
         [['key:', 128]],
       );
       const report = await scanKeys(redis, { top: 100 });
+      await deployment.configure('slowlog-log-slower-than', 10_000);
       assert.deepEqual(
         report.bigKeys.map(({ key, layout }) => [key, layout]),
         [
@@ -160,9 +161,15 @@ suite('keyshard scan', (test) => {
       assert.equal(report.templates.find(({ template }) => template === 'user:*:cart')!.keys, 100);
       const { shards, elements, balance } = report.shardedKeys.find(({ layout }) => layout === 'family')!;
       assert.deepEqual([shards, elements, balance, report.topByElements.length], [256, 5120, 1.5, 3]);
+      const slowBigKeys = report.slowKeys.filter(({ isBigKey }) => isBigKey);
       assert.deepEqual(
-        [report.slowKeys[0]!.key, report.slowKeys[0]!.isBigKey, report.slowKeys[0]!.commands.sort()],
-        ['big', true, ['EVAL', 'HGETALL', 'HSET']],
+        slowBigKeys.map(({ key, commands }) => [key, commands.sort()]),
+        [['big', ['EVAL', 'HGETALL', 'HSET']]],
+      );
+      const worstTimes = report.slowKeys.map(({ worstMs }) => worstMs);
+      assert.deepEqual(
+        worstTimes,
+        worstTimes.toSorted((a, b) => b - a),
       );
       assert.ok(
         report.nodes.length === 3 &&
