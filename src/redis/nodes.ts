@@ -1,4 +1,5 @@
 import { KeyshardError } from '../errors';
+import { withDeadline } from '../waiting';
 import { type Bytes, toText } from './bytes';
 import type { Keyword } from './command';
 import type { Connection } from './connection';
@@ -7,6 +8,9 @@ import { rotated } from './fan-out';
 import { sharingNextRun } from './shared-runs';
 import { SLOT_COUNT } from './slots';
 import type { Target } from './transport';
+
+/** How long one node gets to say who owns the slots, before the next is asked. */
+const SLOTS_WAIT_MS = 1000;
 
 export interface Primary {
   readonly address: string;
@@ -42,13 +46,15 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
   return [...byAddress.values()];
 }
 
-/** Any node knows the topology, so a dead one is passed over. They are tried from a random start, in case one hangs. */
+/** Any node knows the topology, so one that is dead or hangs is passed over. They are tried from a random start. */
 async function askForSlots(connection: Connection): Promise<SlotsReply> {
   // Until it is ready, a cluster client has only the addresses that it was given.
   const addresses = connection.isReady ? connection.transport.nodeAddresses() : [];
   for (const address of rotated(addresses)) {
     try {
-      return await connection.send({ address, slot: 0 }, 'CLUSTER', ['SLOTS']);
+      const request = connection.send<SlotsReply>({ address, slot: 0 }, 'CLUSTER', ['SLOTS']);
+      const noAnswer = (): Error => new KeyshardError('UNAVAILABLE', `${address} does not answer.`);
+      return await withDeadline(request, SLOTS_WAIT_MS, noAnswer);
     } catch (error) {
       if (!isTransient(error)) throw error;
     }
