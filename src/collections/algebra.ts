@@ -1,4 +1,4 @@
-import { inBatches } from '../redis/batches';
+import { inBatchesByCount } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
 import { slotOf } from '../redis/slots';
@@ -140,7 +140,7 @@ export function inScoreOrder(elements: Element[]): Element[] {
 /** Puts the server's own spelling in place of each score that has more than one. */
 export async function spellAsServer({ connection, name }: Collection, elements: Element[]): Promise<void> {
   const unsure = elements.filter(([, score]) => !HAS_ONE_SPELLING.test(score));
-  for (const batch of inBatches(unsure, () => 0)) {
+  for (const batch of inBatchesByCount(unsure)) {
     const scores = await connection.run<(Bytes | number)[]>(
       spellScores,
       slotOf(name),

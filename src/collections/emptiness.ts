@@ -60,7 +60,7 @@ async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
  * Deletes a sharded key if it is empty, and resolves to its layout after that. With `onlyWithTtl` a key without a TTL
  * is left alone, so that a queue which drains stays sharded.
  */
-export function deleteIfEmpty(key: StoredKey, onlyWithTtl = false): Promise<Layout> {
+export function deleteIfEmpty(key: StoredKey, { onlyWithTtl = false } = {}): Promise<Layout> {
   const reload = (): Promise<Layout> => reloadLayout(key.connection, key.name);
   return deletions(key.connection, `${onlyWithTtl} ${key.name}` as Bytes, async () => {
     for (;;) {
@@ -83,7 +83,7 @@ export async function deleteIfEmptied(layout: Layout): Promise<void> {
   const leftMs = await key.connection.call<number>('PTTL', key.name).catch(() => 0);
   if (Number(leftMs) < 0) return;
   const mayBeEmpty = await looksEmpty(layout).catch(() => true);
-  if (mayBeEmpty) await deleteIfEmpty(key, true).catch(() => undefined);
+  if (mayBeEmpty) await deleteIfEmpty(key, { onlyWithTtl: true }).catch(() => undefined);
 }
 
 /** For the wrappers of other types: runs `work` again if it failed on a sharded key that turns out to be empty. */

@@ -130,7 +130,7 @@ export async function followTtlChange(key: LiveKey, layout: Layout, outcome: num
     return true;
   }
   if (!isFirstTtl) return true;
-  const { manifest } = await deleteIfEmpty(layout.key, true);
+  const { manifest } = await deleteIfEmpty(layout.key, { onlyWithTtl: true });
   return !restsOnPlain(manifest);
 }
 

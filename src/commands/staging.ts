@@ -11,7 +11,7 @@ import type { Layout } from '../layout/stored-key';
 import { onFence, onFenceByEmptiness } from '../protocol/resting-scripts';
 import { groupBy } from '../protocol/routes';
 import { sum } from '../quantities';
-import { inBatches } from '../redis/batches';
+import { inBatchesByCount } from '../redis/batches';
 import { fanOutOver } from '../redis/fan-out';
 import type { Reply, Shape } from '../redis/replies';
 import { type Piece, scriptPiece } from '../redis/script';
@@ -42,7 +42,7 @@ export function fieldStaging(
   const stage = async (whereabouts: Whereabouts): Promise<Staged> => {
     const placement = key.placementIn(whereabouts);
     const routes = groupBy(fields.keys(), (index) => placement.routeOf(fields[index]!));
-    const batches = routes.flatMap((route) => [...inBatches(route, () => 0)]);
+    const batches = routes.flatMap((route) => inBatchesByCount(route));
     const pieces = await fanOutOver(batches, (indexes) => {
       const batch = indexes.map((index) => fields[index]!);
       return placement.stage(command, batch, argsFor?.(indexes) ?? batch);

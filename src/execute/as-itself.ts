@@ -131,12 +131,13 @@ async function isAnySharded(met: readonly Met[]): Promise<boolean> {
 /** A key with no elements takes no TTL. Loading the layout also tells the collector of the new one. */
 async function deleteIfOnlyFence(met: Met): Promise<boolean> {
   if (!(await isAnySharded([met]))) return false;
-  return !whereaboutsIn(await deleteIfEmpty(met.key, true));
+  return !whereaboutsIn(await deleteIfEmpty(met.key, { onlyWithTtl: true }));
 }
 
 /** For a key whose fence has just been deleted. Only one at rest can have been empty for longer than a moment. */
 async function hadNoElements({ key, manifest }: Met): Promise<boolean> {
   if (manifest.phase !== 'rest') return false;
+  // The fence is gone, so the layout cannot be loaded. The manifest from the check is enough to find the shards.
   const layout = { key, manifest, stored: '' as Bytes, isFenced: false, keyType: 'none', ttl: null };
   return placementOf(layout)
     .isEmpty()
@@ -149,7 +150,9 @@ async function hadNoElements({ key, manifest }: Met): Promise<boolean> {
  */
 export async function freeShards({ key, manifest: ended }: Met): Promise<void> {
   const endedIds = new Set(generationsInUse(ended as Manifest).map(({ id }) => id));
-  for (let isDone = false; !isDone;) {
+  // A step fails if another client has changed the manifest since it was read. Then it is read again.
+  let isDone = false;
+  while (!isDone) {
     const layout = await key.load();
     const { unfinished, manifest } = layout;
     const kept = manifest.remains ? generationsInUse(manifest.remains.phase) : [];

@@ -2,7 +2,7 @@ import { peekLayout, reloadLayout } from '../collections/layout-cache';
 import { decodeManifest, restsOnPlain, type StoredManifest } from '../layout/manifest';
 import { KEY_FENCE } from '../layout/manifest-scripts';
 import { KeyNames } from '../layout/names';
-import { BATCH_ELEMENTS, inBatches } from '../redis/batches';
+import { BATCH_ELEMENTS, inBatchesByCount } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
@@ -31,13 +31,7 @@ function forEachKey(
   const slotFor = (key: Bytes): number => (connection.isCluster ? slotOf(key) : 0);
   if (keys.length === 1) return read(keys, slotFor(keys[0]!));
   const batchSize = connection.obeysSlots ? 1 : BATCH_ELEMENTS;
-  const batches = [
-    ...inBatches(
-      keys,
-      () => 0,
-      () => batchSize,
-    ),
-  ];
+  const batches = inBatchesByCount(keys, batchSize);
   return Promise.all(batches.map((batch) => read(batch, slotFor(batch[0]!)))).then(
     (found) => found.flat(),
     (error: unknown) => {

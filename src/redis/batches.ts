@@ -20,3 +20,9 @@ export function* inBatches<Item>(
     start = end;
   }
 }
+
+/** Cuts `items` into runs of at most `count`, whatever their size in bytes. */
+export function inBatchesByCount<Item>(items: readonly Item[], count = BATCH_ELEMENTS): Item[][] {
+  const noBytes = (): number => 0;
+  return [...inBatches(items, noBytes, () => count)];
+}

@@ -1,4 +1,4 @@
-import { inBatches } from '../../redis/batches';
+import { inBatchesByCount } from '../../redis/batches';
 import { type Bytes, NO_BYTES, toBytes } from '../../redis/bytes';
 import type { Arg, Keyword } from '../../redis/command';
 import { joinMembers } from '../json-text';
@@ -30,7 +30,7 @@ export function setFields(
   pairs: [Bytes, Bytes][],
   condition?: Command['condition'],
 ): Command[] {
-  const batches = inBatches(pairs, () => 0);
+  const batches = inBatchesByCount(pairs);
   return Array.from(batches, (batch) => ({ part, condition, words: ['HSET', ...batch.flat()] }));
 }
 
