@@ -30,6 +30,13 @@ function failed(reason: string): KeyshardError {
   return new KeyshardError('UNAVAILABLE', `A replication barrier failed: ${reason}.`);
 }
 
+export interface BarrierOptions {
+  /** Hears, once, that a blocked command keeps the barrier from waiting. */
+  readonly onNotice?: (notice: string) => void;
+  /** The barrier waits for nothing. */
+  readonly isWaived?: boolean | undefined;
+}
+
 /**
  * Waits until the replicas have a step of a move. If a failover lost the step, data from before the move could go too.
  * WAIT blocks its connection, so a client's barriers get one of their own.
@@ -44,13 +51,12 @@ export class Barrier {
 
   constructor(
     private readonly key: StoredKey,
-    private readonly onNotice: (notice: string) => void = () => undefined,
-    private readonly isWaived = false,
+    private readonly options: BarrierOptions = {},
   ) {}
 
   /** A barrier that waits for nothing, for steps that a failover may lose without harm. */
   static waived(key: StoredKey): Barrier {
-    return new Barrier(key, undefined, true);
+    return new Barrier(key, { isWaived: true });
   }
 
   /** Also waits for replicas whose link is down, as long as the cluster could still promote them. */
@@ -61,7 +67,7 @@ export class Barrier {
 
   /** Runs `step`, then waits until all that it read or wrote is on every replica of the same primaries. */
   async after<Result>(step: () => Promise<Result>): Promise<Result> {
-    if (this.isWaived) return step();
+    if (this.options.isWaived) return step();
     const nodes = await infoOfPrimaries(this.key.connection);
     const result = await step();
     await Promise.all(nodes.map((node) => this.pass(node)));
@@ -153,7 +159,7 @@ export class Barrier {
 
   private warn(command: string): void {
     if (!this.hasWarned) {
-      this.onNotice(
+      this.options.onNotice?.(
         `${command} is blocked, so the move cannot wait for replicas. A failover during it may lose old data.`,
       );
     }

@@ -49,7 +49,7 @@ export function markGate(
   generation: Generation,
   shard: number,
   { text, number }: Mark,
-  isAtRest = true,
+  { isAtRest = true } = {},
 ): Promise<unknown> {
   const { slot, data, gate, frozen, touched, count } = key.names.shardKeys(generation, shard);
   const keys = isAtRest ? [data, gate] : [data, gate, frozen, touched, count];
@@ -62,7 +62,7 @@ export async function markGates(key: StoredKey, manifest: Manifest, mark: Mark):
   await repeatLostTransfers(key.connection, manifest.unconfirmed);
   for (const generation of generationsWithData(manifest)) {
     const isAtRest = manifest.phase === 'rest' && generation === manifest.home;
-    await fanOut(generation.shards, (shard) => markGate(key, generation, shard, mark, isAtRest));
+    await fanOut(generation.shards, (shard) => markGate(key, generation, shard, mark, { isAtRest }));
   }
 }
 

@@ -1,7 +1,6 @@
 import { FENCE } from '../layout/kinds';
-import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import { defineScript, type MemoryUse, type Script, TYPE_OF } from '../redis/script';
+import { defineScript, type MemoryUse, relayScript, type Script, TYPE_OF } from '../redis/script';
 import type { CollectionType } from './collection-types';
 
 // Pieces of Lua that the protocol's scripts share, and the means to put a script together from them.
@@ -76,14 +75,6 @@ local function userCommand(key, first)
   if type(reply) == 'number' and math.abs(reply) >= 2 ^ 53 then return fetch(key, { ARGV[first + 1] })[1] end
   return reply
 end`;
-
-/**
- * A script that only passes on a command of the caller's, which may read or write. It declares no flags, so Redis
- * judges that command as if it came alone: a replica runs a read, and a full server runs whatever needs no memory.
- */
-export function relayScript(...parts: string[]): Script {
-  return { source: parts.join('\n') as Bytes };
-}
 
 /** Gives the script for a type of collection, and for the Lua command that it is to run, if any. */
 export type TypedScript = (type: CollectionType, command?: ShardCommand) => Script;

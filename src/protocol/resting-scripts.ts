@@ -1,6 +1,6 @@
 import { KIND_OF } from '../layout/kinds';
-import { defineScript } from '../redis/script';
-import { BASICS, relayScript, RELOAD, typedScript } from './lua';
+import { defineScript, relayScript } from '../redis/script';
+import { BASICS, RELOAD, typedScript } from './lua';
 
 // Scripts on a key that is plain, on a sharded key's fence, or on a shard at rest.
 

@@ -26,6 +26,14 @@ export function defineScript(use: MemoryUse, ...parts: string[]): Script {
   return { source: [SHEBANG[use], ...parts].join('\n') as Bytes };
 }
 
+/**
+ * A script that only passes on a command of the caller's, which may read or write. It declares no flags, so Redis
+ * judges that command as if it came alone: a replica runs a read, and a full server runs whatever needs no memory.
+ */
+export function relayScript(...parts: string[]): Script {
+  return { source: parts.join('\n') as Bytes };
+}
+
 /** One command of a transaction. */
 export interface Piece {
   readonly name: Keyword;

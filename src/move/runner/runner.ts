@@ -60,7 +60,10 @@ export class Runner {
     private readonly key: StoredKey,
     private readonly options: RunnerOptions,
   ) {
-    this.barrier = new Barrier(key, (notice) => this.noticeOnce(notice), options.ignoreReplicas);
+    this.barrier = new Barrier(key, {
+      onNotice: (notice) => this.noticeOnce(notice),
+      isWaived: options.ignoreReplicas,
+    });
   }
 
   /** Loads the key's layout and acts on what `decide` says of it, until that gives a result. It waits out passing failures. */
