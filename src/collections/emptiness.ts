@@ -7,6 +7,7 @@ import { collectionType } from '../protocol/collection-types';
 import { finishClosing, finishRevert } from '../protocol/finish';
 import { isRefusal, Move } from '../protocol/move';
 import { MoveReader } from '../protocol/move-reader';
+import { isReplicaRefusal } from '../protocol/replicas';
 import { beginRenewal } from '../protocol/switching';
 import { beginRevert } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
@@ -21,12 +22,16 @@ import { MovingParts } from './moving-parts';
 
 const deletions = sharingNextRun<Layout>();
 
-/** False if the key has an element. True proves nothing, since a write may come at any moment. */
-function looksEmpty(layout: Layout): Promise<boolean> {
+function partsOf(layout: Layout): MovingParts | HomeShards {
   const { manifest } = layout;
   const type = collectionType(manifest.type)!;
-  if (isMoving(manifest)) return new MovingParts(new MoveReader(layout, manifest, type)).isEmpty();
-  return new HomeShards(layout, manifest.home!, type).isEmpty();
+  if (isMoving(manifest)) return new MovingParts(new MoveReader(layout, manifest, type));
+  return new HomeShards(layout, manifest.home!, type);
+}
+
+/** False if the key has an element. True proves nothing, since a write may come at any moment. */
+function looksEmpty(layout: Layout): Promise<boolean> {
+  return partsOf(layout).isEmpty();
 }
 
 /** Takes a moving key one step towards rest, the quick way: a copy is aborted. */
@@ -86,17 +91,46 @@ export async function deleteIfEmptied(layout: Layout): Promise<void> {
   if (mayBeEmpty) await deleteIfEmpty(key, { onlyWithTtl: true }).catch(() => undefined);
 }
 
-/** For the wrappers of other types: runs `work` again if it failed on a sharded key that turns out to be empty. */
+/** A key's layout, after an attempt to free its name for a call of another type. */
+export interface Way {
+  readonly layout: Layout;
+  /** The key is empty but still sharded, since a replica cannot delete it. A read must take it for absent. */
+  readonly countsAsAbsent: boolean;
+}
+
+/** As `deleteIfEmpty`, for a call of another type. A call that only reads is not failed by a replica. */
+export async function makeWay(key: StoredKey, { writes }: { writes: boolean }): Promise<Way> {
+  try {
+    return { layout: await deleteIfEmpty(key), countsAsAbsent: false };
+  } catch (error) {
+    if (writes || !isReplicaRefusal(error)) throw error;
+  }
+  const layout = await reloadLayout(key.connection, key.name);
+  try {
+    const countsAsAbsent = !restsOnPlain(layout.manifest) && (await partsOf(layout).length()) === 0;
+    return { layout, countsAsAbsent };
+  } catch (error) {
+    if (!isRefusal(error)) throw error;
+    return makeWay(key, { writes });
+  }
+}
+
+/**
+ * For the wrappers of other types: runs `work` again if it failed on a sharded key that turns out to be empty. A read
+ * passes `ifAbsent`, which answers instead on a replica. That is given a name at which there is no key.
+ */
 export function onceNameIsFree<Result>(
   connection: Connection,
   key: Bytes,
   work: () => Promise<Result>,
+  ifAbsent?: (absentName: Bytes) => Result | Promise<Result>,
 ): Promise<Result> {
   return work().catch(async (error: unknown) => {
     const isSharded = hasCode(error, 'WRONG_TYPE') && (await kindOf(connection, key)) === 'sharded key';
     if (!isSharded) throw error;
-    const { manifest } = await deleteIfEmpty(new StoredKey(connection, key));
-    if (!restsOnPlain(manifest)) throw error;
+    const { layout, countsAsAbsent } = await makeWay(new StoredKey(connection, key), { writes: !ifAbsent });
+    if (countsAsAbsent) return ifAbsent!(layout.key.names.absent);
+    if (!restsOnPlain(layout.manifest)) throw error;
     return work();
   });
 }

@@ -3,6 +3,7 @@ import type { Layout, StoredKey } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
 import { noteLayout } from '../protocol/listing';
 import { isRefusal, Move, staleLayout } from '../protocol/move';
+import { replyAfterUpgrade } from '../protocol/old-expiry';
 import { onFence } from '../protocol/resting-scripts';
 import { beginDeletion, beginRenewal } from '../protocol/switching';
 import type { Bytes } from '../redis/bytes';
@@ -63,7 +64,9 @@ export function readTtl(key: LiveKey, name: Keyword): Promise<number> {
   return key.follow('read', async (layout) => {
     if (!layout) return Number(await key.sendIfPlain(name));
     const [reply] = await runOnFence(layout, { name, args: [] });
-    return reply === NO_TTL && (await isEmptyKey(layout)) ? NO_KEY : reply!;
+    if (reply !== NO_TTL) return reply!;
+    if (await isEmptyKey(layout)) return NO_KEY;
+    return (await replyAfterUpgrade(layout, name)) ?? NO_TTL;
   });
 }
 

@@ -1,5 +1,5 @@
 import { wrongType } from '../layout/kinds';
-import { restsOnPlain } from '../layout/manifest';
+import { freshGeneration, restsOnPlain, revise } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { isRefusal } from '../protocol/move';
@@ -11,7 +11,7 @@ import type { Connection } from '../redis/connection';
 import { joiningRuns } from '../redis/shared-runs';
 import { slotOf } from '../redis/slots';
 import { createSharded, type Creation } from './creation';
-import { deleteIfEmpty } from './emptiness';
+import { makeWay } from './emptiness';
 import {
   NOT_LOADED,
   type NotLoaded,
@@ -24,6 +24,12 @@ import {
 import type { Effect } from './placement';
 
 const creations = joiningRuns<void>();
+
+/** A layout for one read of a key that counts as absent. It has the reader's type, and shards that were never written. */
+function withNoElements(layout: Layout, { name }: CollectionType): Layout {
+  const phase = { phase: 'rest', home: freshGeneration(1) } as const;
+  return { ...layout, manifest: revise(layout.manifest, phase, { type: name }) };
+}
 
 /** A user's key, followed through its layouts. */
 export class LiveKey {
@@ -62,7 +68,7 @@ export class LiveKey {
     options?: { fresh: boolean },
   ): Promise<Result> {
     const attemptAt = (whereabouts: Whereabouts): Promise<Result> => {
-      if (this.isOtherType(whereabouts)) return this.freeName().then(attemptAt);
+      if (this.isOtherType(whereabouts)) return this.freeName(effect).then(attemptAt);
       return attempt(whereabouts).catch((error: unknown) => {
         if (!isRefusal(error)) throw error;
         return this.afterRefusal(whereabouts, effect).then(attemptAt);
@@ -108,9 +114,12 @@ export class LiveKey {
   }
 
   /** For a sharded key of another type. If it is empty it is deleted, as Redis would have done; otherwise this rejects. */
-  private async freeName(): Promise<Whereabouts> {
+  private async freeName(effect: Effect): Promise<Whereabouts> {
     let whereabouts = whereaboutsIn(await this.reload());
-    if (this.isOtherType(whereabouts)) whereabouts = whereaboutsIn(await deleteIfEmpty(whereabouts!.key));
+    if (this.isOtherType(whereabouts)) {
+      const { layout, countsAsAbsent } = await makeWay(whereabouts!.key, { writes: effect !== 'read' });
+      whereabouts = countsAsAbsent ? withNoElements(layout, this.expected!) : whereaboutsIn(layout);
+    }
     if (!this.isOtherType(whereabouts)) return whereabouts;
     throw wrongType(this.name, `sharded ${whereabouts!.manifest.type}`, this.expected!.noun);
   }

@@ -8,6 +8,7 @@ import type { LiveKey } from '../collections/live-key';
 import type { FieldCommand } from '../collections/placement';
 import { destination } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
+import { replyAfterUpgrade } from '../protocol/old-expiry';
 import { onFence, onFenceByEmptiness } from '../protocol/resting-scripts';
 import { groupBy } from '../protocol/routes';
 import { sum } from '../quantities';
@@ -80,7 +81,7 @@ export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: numbe
       if (numbers.length === 0) return replyIfAbsent;
       // The transaction has been applied, so it must not fail now. The key's next user repeats this step.
       await followTtlChange(key, layout, numbers).catch(() => undefined);
-      return numbers[0]!;
+      return (await replyAfterUpgrade(layout, change.name)) ?? numbers[0]!;
     };
     return Promise.resolve({ pieces: [ttlPiece(key, layout, change, when)], finish });
   };

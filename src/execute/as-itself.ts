@@ -1,15 +1,13 @@
 import { deleteIfEmpty } from '../collections/emptiness';
+import { freeShards } from '../collections/free-shards';
 import { LEASE_MS, reloadLayout, whereaboutsIn } from '../collections/layout-cache';
 import { placementOf } from '../collections/placement-of';
 import { EXPIRIES } from '../commands/command-lists';
 import { setOptionsIn } from '../commands/set-options';
 import type { Traits } from '../commands/traits';
-import { amend, generationsInUse, type Manifest, type StoredManifest } from '../layout/manifest';
+import type { StoredManifest } from '../layout/manifest';
 import { StoredKey } from '../layout/stored-key';
-import { collectorOf } from '../protocol/collector/collector';
-import { leftoversOf } from '../protocol/listing';
 import { staleLayout } from '../protocol/move';
-import { beginDeletion } from '../protocol/switching';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
@@ -99,7 +97,7 @@ async function followUp<Raw>(
     return wasEmpty ? replies.encode(0, 'integer') : reply;
   }
   const wereEmpty = onFence === 'deletes' ? await fanOutOver(met, hadNoElements) : [];
-  await fanOutOver(met, (each) => freeShards(each).catch(() => undefined));
+  await fanOutOver(met, ({ key, manifest }) => freeShards(key, manifest).catch(() => undefined));
   const emptyKeys = wereEmpty.filter(Boolean).length;
   return emptyKeys === 0 ? reply : replies.encode(Math.max(0, Number(outcome) - emptyKeys), 'integer');
 }
@@ -142,29 +140,4 @@ async function hadNoElements({ key, manifest }: Met): Promise<boolean> {
   return placementOf(layout)
     .isEmpty()
     .catch(() => false);
-}
-
-/**
- * Frees the shards of a key whose fence was deleted or replaced on purpose. Another client may have noticed first,
- * and kept them as it does after a raw DEL, which could be a mistake.
- */
-export async function freeShards({ key, manifest: ended }: Met): Promise<void> {
-  const endedIds = new Set(generationsInUse(ended as Manifest).map(({ id }) => id));
-  // A step fails if another client has changed the manifest since it was read. Then it is read again.
-  let isDone = false;
-  while (!isDone) {
-    const layout = await key.load();
-    const { unfinished, manifest } = layout;
-    const kept = manifest.remains ? generationsInUse(manifest.remains.phase) : [];
-    if (unfinished && unfinished.phase !== 'switching') {
-      isDone = await beginDeletion({ ...layout, manifest: unfinished });
-    } else if (!unfinished && kept.some(({ id }) => endedIds.has(id))) {
-      const freeAtOnce = { remains: { ...manifest.remains!, freeAt: 0 } };
-      isDone = await key.swap(layout, amend(manifest, freeAtOnce));
-      if (isDone) collectorOf(key.connection).collectSoon(leftoversOf(key));
-    } else {
-      isDone = true;
-    }
-  }
-  await reloadLayout(key.connection, key.name);
 }

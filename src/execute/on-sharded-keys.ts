@@ -1,11 +1,18 @@
-import { deleteIfEmpty } from '../collections/emptiness';
+import { deleteIfEmpty, makeWay, type Way } from '../collections/emptiness';
+import { freeShards } from '../collections/free-shards';
 import { reloadLayout, whereaboutsIn } from '../collections/layout-cache';
 import { memoryUsage } from '../collections/memory-usage';
-import { NEEDS_A_STRING, ON_UNSHARDED_TYPES, RENAMES, REPLACES_BY_STRING } from '../commands/command-lists';
+import {
+  NEEDS_A_STRING,
+  ON_UNSHARDED_TYPES,
+  RENAMES,
+  REPLACES_BY_STRING,
+  SCRIPTS,
+} from '../commands/command-lists';
 import { WRONG_TYPE } from '../commands/parsing';
 import { setOptionsIn } from '../commands/set-options';
 import { prepare } from '../commands/table';
-import type { Traits } from '../commands/traits';
+import { reachOf, type Traits } from '../commands/traits';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { staleLayout } from '../protocol/move';
 import { toBytes } from '../redis/bytes';
@@ -13,7 +20,6 @@ import { CommandError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
 import type { CommandWords, Request } from '../redis/transport';
-import { freeShards } from './as-itself';
 import { fencesAmong } from './on-plain-keys';
 import { Unsupported } from './refusals';
 import type { Scope } from './scope';
@@ -37,12 +43,13 @@ export async function runOnSharded<Raw>(
   if (name === 'MGET') return getWithoutFences(session, request);
   if (RENAMES.has(name)) return renameOutOfScope(session, request);
 
-  const current = await fanOutOver(layouts, ({ key }) =>
-    traits.takesEmptyName ? deleteIfEmpty(key) : reloadLayout(key.connection, key.name),
-  );
-  const sharded = current.filter(whereaboutsIn);
+  const ways = await fanOutOver(layouts, ({ key }) => wayFor(key, traits));
+  const sharded = ways.map(({ layout }) => layout).filter(whereaboutsIn);
   const [first] = sharded;
   if (!first) throw staleLayout();
+  if (ways.every(({ countsAsAbsent }) => countsAsAbsent) && readsOnlyValues(request, traits)) {
+    return readAsAbsent(session, request, traits, sharded);
+  }
   if (name === 'MEMORY') {
     return session.relay.replies.encode(await memoryUsage(first, argumentsOf(request).slice(2)), 'integer');
   }
@@ -54,6 +61,31 @@ export async function runOnSharded<Raw>(
   if (NEEDS_A_STRING.has(name)) throw new CommandError(WRONG_TYPE);
   if (REPLACES_BY_STRING.has(name)) return replaceByString(request, sharded);
   throw new Unsupported(name, first.key.name);
+}
+
+async function wayFor(key: StoredKey, traits: Traits): Promise<Way> {
+  if (traits.takesEmptyName) return makeWay(key, traits);
+  return { layout: await reloadLayout(key.connection, key.name), countsAsAbsent: false };
+}
+
+/** Whether a read's reply is the same for any absent key. A script sees the name, and a read that waits or watches keeps it. */
+function readsOnlyValues(command: CommandWords, traits: Traits): boolean {
+  return (
+    traits.isKnown && !SCRIPTS.has(command.name) && !traits.watches && reachOf(command, traits) === 'keys'
+  );
+}
+
+/** Sends a read with a name that has no key in place of each of the `empty` keys. */
+function readAsAbsent<Raw>(
+  { relay }: Session<Raw>,
+  command: CommandWords,
+  traits: Traits,
+  empty: readonly Layout[],
+): Promise<Raw> {
+  const absentNames = new Map(empty.map(({ key }) => [key.name, key.names.absent]));
+  const args = argumentsOf(command);
+  for (const at of traits.keys!(args)) args[at] = absentNames.get(args[at]!) ?? args[at]!;
+  return relay.prepare(command.name, args, { key: empty[0]!.key.name }).send();
 }
 
 /** To MGET, a key of another type is absent. */
@@ -86,6 +118,6 @@ async function replaceByString<Raw>(request: Request<Raw>, sharded: readonly Lay
     throw new Unsupported('SET', sharded[0]!.key.name, why);
   }
   const reply = await request.send();
-  await fanOutOver(sharded, freeShards);
+  await fanOutOver(sharded, ({ key, manifest }) => freeShards(key, manifest));
   return reply;
 }

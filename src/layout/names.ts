@@ -42,6 +42,11 @@ export class KeyNames {
     return this.companion('manifest');
   }
 
+  /** Nothing is ever stored here. Reading it gives Redis's own reply for a key that does not exist. */
+  get absent(): Bytes {
+    return this.companion('absent');
+  }
+
   get progress(): Bytes {
     return this.companion('progress');
   }

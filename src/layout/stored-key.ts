@@ -4,6 +4,7 @@ import { type Bytes, NO_BYTES } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Arg } from '../redis/command';
 import type { Connection } from '../redis/connection';
+import { isReplyError } from '../redis/failures';
 import { commandLine, quoted } from '../redis/quoting';
 import type { Script } from '../redis/script';
 import {
@@ -146,7 +147,13 @@ export class StoredKey {
       const mayHaveGoneByItself =
         snapshot.stored === null && (manifest.cache || typeof manifest.horizon.at === 'number');
       if (!mayHaveGoneByItself || attempt === RESTORE_ATTEMPTS) throw this.damaged(damage);
-      await this.run(scripts.restoreManifest, []);
+      try {
+        await this.run(scripts.restoreManifest, []);
+      } catch (error) {
+        // A replica cannot put it back, so it goes by the copy in the fence.
+        if (!isReplyError(error, 'READONLY')) throw error;
+        return this.layoutOf({ ...snapshot, stored: surviving }, manifest);
+      }
     }
   }
 

@@ -1,5 +1,6 @@
 import { amend } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
+import type { Keyword } from '../redis/command';
 import { serverTime } from '../redis/nodes';
 import { swapWithDeadline } from './lifecycle-scripts';
 
@@ -46,4 +47,25 @@ export async function upgradeDeadline(layout: Layout): Promise<void> {
   const next = amend(manifest, { horizon });
   if (isAhead) await key.swap(layout, next, swapWithDeadline, [], [deadline]);
   else await key.swap(layout, next);
+}
+
+/**
+ * What TTL, PTTL, EXPIRETIME or PEXPIRETIME will answer once `upgradeDeadline` has run, which it cannot on a replica.
+ * Undefined if that step would give the fence no deadline.
+ */
+export async function replyAfterUpgrade(
+  { key, manifest, ttl }: Layout,
+  name: Keyword,
+): Promise<number | undefined> {
+  const { deadline } = manifest.horizon;
+  if (manifest.format !== 1 || deadline === null || ttl) return undefined;
+  const leftMs = deadline - (await serverTime(key.connection, key.names.slot));
+  if (leftMs <= 0) return undefined;
+  const replies: Partial<Record<Keyword, number>> = {
+    TTL: Math.round(leftMs / 1000),
+    PTTL: leftMs,
+    EXPIRETIME: Math.round(deadline / 1000),
+    PEXPIRETIME: deadline,
+  };
+  return replies[name];
 }

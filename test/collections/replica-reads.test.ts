@@ -1,13 +1,17 @@
 import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
 import type { Redis } from 'ioredis';
 import { abortMove, cleanupKey, ShardedHash, ShardedSet, ShardedSortedSet, withSharding } from '../../src';
 import { freshGeneration } from '../../src/layout/manifest';
 import { StoredKey } from '../../src/layout/stored-key';
 import { collectionType } from '../../src/protocol/collection-types';
 import { publish } from '../../src/protocol/transitions';
+import { restore } from '../formats/dump';
 import { fields, fillHash, halfSplit, heldSplit, manifestOf, rejects, split } from '../support/data';
 import { Deployment, replicaInSync } from '../support/deployment';
 import { release020 } from '../support/old-release';
+import { ROOT } from '../support/paths';
 import { HOST, Server } from '../support/server';
 import { Stepper } from '../support/stepper';
 import { skip, suite } from '../support/suite';
@@ -314,6 +318,69 @@ suite('reads on a replica', (test) => {
       assert.deepEqual(values, Object.values(contents));
     },
   );
+
+  test.on(startWithReplica, 'an emptied key is absent to a read of another type', async (deployment) => {
+    const { redis } = deployment;
+    const reads: Read[] = [
+      (client, key) => client.get(key),
+      (client, key) => client.getrange(key, 0, -1),
+      (client, key) => client.lrange(key, 0, -1),
+      (client, key) => client.xread('STREAMS', key, '0'),
+      (client, key) => client.dump(key),
+      (client, key) => client.sismember(key, 'f1'),
+      (client, key) => client.smembers(key),
+      (client, key) => client.sunion(key, TWIN),
+      (client, key) => client.zrange(key, 0, '-1'),
+      (client, key) => client.zscan(key, 0),
+      (client, key) => new ShardedSet(client, key).scard(),
+      (client, key) => new ShardedSet(client, key).ttl(),
+    ];
+    const hash = new ShardedHash(redis, KEY, { shards: 4 });
+    const reader = withSharding(connectToReplica(deployment), { keys: [KEY] });
+    await hash.hset('f1', 'v1');
+    await hash.hdel('f1');
+    await redis.wait(1, 0);
+    for (const read of reads)
+      assert.deepEqual(await read(reader, KEY), await read(redis, TWIN), String(read));
+    await assert.rejects(reader.sadd(KEY, 'f1'), /READONLY/);
+    await assert.rejects(reader.lpush(KEY, 'f1'), /READONLY/);
+
+    await hash.hset('f1', 'v1');
+    await redis.wait(1, 0);
+    await assert.rejects(reader.get(KEY), /WRONGTYPE/);
+    await assert.rejects(reader.smembers(KEY), /WRONGTYPE/);
+  });
+
+  test.on(startWithReplica, 'a cache whose manifest was evicted is read by its fence', async (deployment) => {
+    const { redis } = deployment;
+    const contents = await fillHash(redis, KEY, SIZE);
+    await split(redis, KEY, 2, { cache: true });
+    await redis.del(StoredKey.of(redis, KEY).names.manifest);
+    await redis.wait(1, 0);
+    const reader = withSharding(connectToReplica(deployment), { keys: [KEY] });
+    assert.deepEqual(await reader.hgetall(KEY), contents);
+    assert.deepEqual([await reader.hget(KEY, 'f1'), await reader.type(KEY)], ['v1', 'hash']);
+    await assert.rejects(reader.hset(KEY, 'f1', 'new'), /READONLY/);
+  });
+
+  test.on(startWithReplica, 'a key of 0.1.0 has its TTL before it is upgraded', async (deployment) => {
+    const { collections, keys } = JSON.parse(readFileSync(join(ROOT, 'test/formats/0.1.0.json'), 'utf8'));
+    await restore(deployment.redis, keys);
+    await deployment.redis.wait(1, 0);
+    const reader = withSharding(connectToReplica(deployment), { keys: ['*'] });
+    for (const { key, expiresAt } of collections) {
+      const deadline = await reader.pexpiretime(key);
+      if (expiresAt === null) {
+        assert.equal(deadline, -1, key);
+        continue;
+      }
+      assert.ok(Math.abs(deadline - expiresAt) < 5000, `${key} expires at ${deadline}`);
+      assert.equal(await reader.expiretime(key), Math.round(deadline / 1000), key);
+      assert.ok(Math.abs(Date.now() + (await reader.pttl(key)) - deadline) < 5000, key);
+      assert.ok(Math.abs(Date.now() + 1000 * (await reader.ttl(key)) - deadline) < 5000, key);
+      assert.deepEqual(await reader.multi().pexpiretime(key).exec(), [[null, deadline]], key);
+    }
+  });
 
   const old = release020();
   if (!old) return skip('a key that 0.2.0 is moving', 'the commit of that release');

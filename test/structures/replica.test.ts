@@ -138,14 +138,31 @@ suite('wrappers on a replica', (test) => {
     }
   });
 
-  onReplica('an emptied sharded key stays in the way of a read', async ({ primary, replica, replicated }) => {
-    const hash = new ShardedHash(primary, 'feed', { shards: 4 });
+  onReplica('an emptied sharded key is absent to a read', async ({ primary, replica, replicated }) => {
+    const key = 'product:1';
+    const hash = new ShardedHash(primary, key, { shards: 4 });
+    const list = new BoundedList(replica, key, { max: 2 });
+    const text = new ChunkedString(replica, key);
+    const products = new SplitObject<{ price: string }, 'price'>(replica, 'product', { hot: ['price'] });
+    const reads: [read: () => Promise<unknown>, ifAbsent: unknown][] = [
+      [() => list.llen(), 0],
+      [() => list.lrange(0, -1), []],
+      [() => text.get(), null],
+      [() => text.version(), null],
+      [() => text.strlen(), 0],
+      [() => text.getStream(), null],
+      [() => products.get(1), null],
+      [() => products.getHot(1), null],
+      [() => new ShardedCounter(replica, key).total(), 0],
+    ];
     await hash.hset('field', 'value');
+    await replicated();
+    for (const [read] of reads) await rejects(read(), 'WRONG_TYPE');
+
     await hash.hdel('field');
     await replicated();
-    // On a primary the read would delete that key first.
-    await assert.rejects(new BoundedList(replica, 'feed', { max: 2 }).llen(), /READONLY/);
-    assert.equal(await new BoundedList(primary, 'feed', { max: 2 }).llen(), 0);
+    for (const [read, ifAbsent] of reads) assert.deepEqual(await read(), ifAbsent, String(read));
+    await assert.rejects(text.set('new'), /READONLY/);
   });
 
   onReplica('a BoundedList is read', async ({ primary, replica, replicated }) => {

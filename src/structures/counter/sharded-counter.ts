@@ -67,7 +67,9 @@ export class ShardedCounter {
       const counter = known ?? (await this.load('total'));
       return counter.total();
     };
-    const total = await inTurn(this.connection, this.names.key, 'total', READ, () => this.run('read', count));
+    const total = await inTurn(this.connection, this.names.key, 'total', READ, () =>
+      this.run('read', count, () => 0),
+    );
     if (!Number.isSafeInteger(total)) throw tooLarge(this.names);
     return total;
   }
@@ -114,10 +116,11 @@ export class ShardedCounter {
   private run<Result>(
     effect: 'read' | 'write',
     work: (known: Counter | undefined) => Promise<Result>,
+    ifAbsent?: () => Result,
   ): Promise<Result> {
     const { connection, names } = this;
     collectorOf(connection).noteCall(names.key);
-    return onceNameIsFree(connection, names.key, async () => {
+    const runAttempts = async (): Promise<Result> => {
       for (let attempt = 1; attempt <= MAX_ATTEMPTS; attempt++) {
         try {
           return await work(attempt === 1 ? this.current : undefined);
@@ -128,7 +131,8 @@ export class ShardedCounter {
         }
       }
       throw keepsChanging(names);
-    });
+    };
+    return onceNameIsFree(connection, names.key, runAttempts, ifAbsent);
   }
 
   private get current(): Counter | undefined {

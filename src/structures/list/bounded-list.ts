@@ -228,9 +228,9 @@ export class BoundedList<T = string> {
   private run<Reply>(effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {
     const { connection, key, slot } = this;
     const allArgs = [this.max, Number(this.keep === 'head'), ...args];
-    return onceNameIsFree(connection, key, () =>
-      connection.run<Reply>(script, slot, [key], allArgs).catch((cause) => this.fail(cause, effect)),
-    );
+    const runAt = (name: Bytes): Promise<Reply> =>
+      connection.run<Reply>(script, slot, [name], allArgs).catch((cause) => this.fail(cause, effect));
+    return onceNameIsFree(connection, key, () => runAt(key), effect === 'read' ? runAt : undefined);
   }
 
   private async fail(cause: unknown, effect: 'read' | 'write'): Promise<never> {

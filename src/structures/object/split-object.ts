@@ -306,7 +306,8 @@ export class SplitObject<
     // A call of a group must guess rightly at once, or its second attempt would fall behind later calls.
     if (manner.group) family.lastForm = family.partition;
     try {
-      const result = await onceNameIsFree(family.connection, key, () => work(object));
+      const ifAbsent = manner.writes ? undefined : (name: Bytes) => work(new StoredObject(family, name));
+      const result = await onceNameIsFree(family.connection, key, () => work(object), ifAbsent);
       // The call has its answer, so if this fails it is left to the next call.
       if (object.isOutOfStep) await object.bringIntoStep(this.rules.ttlOf).catch(() => undefined);
       return result;

@@ -98,7 +98,7 @@ export class ChunkedString<T = string> {
 
   /** Undefined, after one small read, if `version` is still the present one. */
   getIfChanged(version: string | null): Promise<Versioned<T> | undefined> {
-    return this.inTurn('get', READ, async () => {
+    return this.read<Versioned<T> | undefined>('get', { value: null, version: null }, async () => {
       let lostId: string | undefined;
       for (let attempt = 1; ; attempt++) {
         const { form, chunks, plainValue } = await this.readState({ withPlainValue: true });
@@ -125,14 +125,14 @@ export class ChunkedString<T = string> {
 
   /** Null if there is no value, or if it is still a plain string. */
   version(): Promise<string | null> {
-    return this.inTurn('version', READ, async () => {
+    return this.read('version', null, async () => {
       const { form, chunks } = await this.readState();
       return form === 'chunked' ? chunks!.version : null;
     });
   }
 
   strlen(): Promise<number> {
-    return this.inTurn('strlen', READ, async () => (await this.readState()).size);
+    return this.read('strlen', 0, async () => (await this.readState()).size);
   }
 
   /**
@@ -140,7 +140,7 @@ export class ChunkedString<T = string> {
    * On a replica nothing keeps the version, so the stream fails with VERSION_GONE if that is replaced meanwhile.
    */
   getStream(): Promise<Readable | null> {
-    return this.inTurn('getStream', READ, async () => {
+    return this.read('getStream', null, async () => {
       for (;;) {
         const { form, chunks, plainValue } = await this.readState({ withPlainValue: true });
         if (form !== 'chunked') return plainValue === undefined ? null : byteStreamOf([toBuffer(plainValue)]);
@@ -253,12 +253,24 @@ export class ChunkedString<T = string> {
       : wholeNumber('ttlMs', options.ttlMs, 1, MAX_TTL_MS);
   }
 
+  /** As `inTurn`, for a read. `ifAbsent` is its result for a key that does not exist. */
+  private read<Result>(method: string, ifAbsent: Result, work: () => Promise<Result>): Promise<Result> {
+    return this.inTurn(method, READ, work, () => ifAbsent);
+  }
+
   /** Runs `work` in its turn among this client's calls on the key, and gives its failures a code. */
-  private inTurn<Result>(method: string, manner: Manner, work: () => Promise<Result>): Promise<Result> {
+  private inTurn<Result>(
+    method: string,
+    manner: Manner,
+    work: () => Promise<Result>,
+    ifAbsent?: () => Result,
+  ): Promise<Result> {
     const { key } = this.stored;
     collectorOf(this.connection).noteCall(key);
     return inTurn(this.connection, key, method, manner, () =>
-      explained(key, manner.writes ? 'write' : 'read', () => onceNameIsFree(this.connection, key, work)),
+      explained(key, manner.writes ? 'write' : 'read', () =>
+        onceNameIsFree(this.connection, key, work, ifAbsent),
+      ),
     );
   }
 
