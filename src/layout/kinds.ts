@@ -24,12 +24,8 @@ export function imitatesMark(value: Bytes, type: 'string' | 'list'): boolean {
   return marks.some((mark) => value.startsWith(mark + RECORD_START));
 }
 
-/**
- * Lua that defines typeOf(key) and kindOf(key). kindOf returns 'sharded key', 'split object', 'chunked string' or
- * 'counter' for one of keyshard's structures, and otherwise what TYPE says. For a split object or a chunked string
- * it returns a second value: the marker or the pointer.
- */
-export const KIND_OF = `${TYPE_OF}
+/** Lua that defines kindOfList(key, length), which is kindOf for a key that is known to be a list or absent. */
+export const KIND_OF_LIST = `
 local function isMarked(text, mark) return string.sub(text, 1, #mark + ${RECORD_START.length}) == mark .. '${RECORD_START}' end
 local function kindOfList(key, length)
   local head = length > 0 and length <= 2 and redis.call('LINDEX', key, 0)
@@ -37,7 +33,14 @@ local function kindOfList(key, length)
   if head and isMarked(head, '${CHUNKS_POINTER}') then return 'chunked string', head end
   if head and isMarked(head, '${COUNTER_MARKER}') then return 'counter' end
   return 'list'
-end
+end`;
+
+/**
+ * Lua that defines typeOf(key) and kindOf(key). kindOf returns 'sharded key', 'split object', 'chunked string' or
+ * 'counter' for one of keyshard's structures, and otherwise what TYPE says. For a split object or a chunked string
+ * it returns a second value: the marker or the pointer.
+ */
+export const KIND_OF = `${TYPE_OF}${KIND_OF_LIST}
 local function kindOf(key)
   local kind = typeOf(key)
   if kind == 'list' then return kindOfList(key, redis.call('LLEN', key)) end

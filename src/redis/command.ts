@@ -22,14 +22,23 @@ export interface Delivery {
 /** A short string is cheaper to hand to a socket than a Buffer is to make. */
 const SHORT_REQUEST = 1024;
 
-function bulkString(text: string): string {
-  return `$${text.length}\r\n${text}\r\n`;
+/** What goes ahead of a word of this length: the end of the line before, and a line with the length. */
+function wordStart(length: number): string {
+  return `\r\n$${length}\r\n`;
+}
+
+/** Most of the cost of encoding is in joining strings, so the starts of short words are made only once. */
+const WORD_STARTS = Array.from({ length: 256 }, (_, length) => wordStart(length));
+
+function encodeWord(word: string): string {
+  return (WORD_STARTS[word.length] ?? wordStart(word.length)) + word;
 }
 
 /** A command in Redis's protocol. A string is ASCII. */
 export function encodeCommand(name: string, args: readonly Arg[]): string | Buffer {
-  let request = `*${args.length + 1}\r\n${bulkString(name)}`;
-  for (const arg of args) request += bulkString(String(arg));
+  let request = `*${args.length + 1}${encodeWord(name)}`;
+  for (const arg of args) request += encodeWord(typeof arg === 'string' ? arg : String(arg));
+  request += '\r\n';
   const isShortText = request.length < SHORT_REQUEST && isAscii(request);
   return isShortText ? request : Buffer.from(request, 'latin1');
 }

@@ -176,7 +176,7 @@ export class BoundedList<T = string> {
         `Each value is compared with all of ${quoted(this.key)}, so more than ${most} in one push would stall the server. Push fewer at a time.`,
       );
     }
-    return this.run('write', scripts.push, [this.ttlMs, Number(this.unique), ...kept]);
+    return this.run('write', this.unique ? scripts.pushUnique : scripts.push, [this.ttlMs, ...kept]);
   }
 
   private async pop(command: PopCommand, count: number | string | undefined): Promise<T | T[] | null> {

@@ -1,5 +1,5 @@
-import { KIND_OF } from '../../layout/kinds';
-import { defineScript } from '../../redis/script';
+import { KIND_OF_LIST } from '../../layout/kinds';
+import { defineScript, type Script } from '../../redis/script';
 
 // A list that was filled before it got its bound may be far longer than that. So all work stays within the *window*:
 // the `max` elements at the kept end. Its other end is the *far end*, which in such a list is somewhere in the middle.
@@ -12,7 +12,7 @@ const MAX_REMOVALS = 250;
  * `length`, the window's `size`, and `fromKeptEnd`, the sign that makes LREM and LPOS start at the kept end.
  * KEYS: 1 the list.  ARGV: 1 the bound, 2 '1' if the head is kept.
  */
-const WINDOW = `${KIND_OF}
+const WINDOW = `${KIND_OF_LIST}
 local key, max, keepsHead = KEYS[1], tonumber(ARGV[1]), ARGV[2] == '1'
 local length = redis.call('LLEN', key)
 if kindOfList(key, length) ~= 'list' then return redis.error_reply('WRONGTYPE it is not a list') end
@@ -36,42 +36,45 @@ local function pushAll(values, from)
 end`;
 
 /**
- * Pushes and trims. A list that is over its bound loses only as many elements as it gains.
+ * A script that pushes and trims. A list that is over its bound loses only as many elements as it gains. `pushing` adds
+ * the values and updates `length`. Each way to push has its own script, since Redis hashes all of a script at each call.
  *
- * In a unique list the old copies of a value are removed after the push, since a list that was empty in between would
- * lose its TTL. The new copy goes by another name meanwhile, so that LREM spares it.
- *
- * KEYS: 1 the list.  ARGV: 1 and 2 as for WINDOW, 3 the TTL in milliseconds or 0, 4 '1' if unique, from 5 the values.
+ * KEYS: 1 the list.  ARGV: 1 and 2 as for WINDOW, 3 the TTL in milliseconds or 0, from 4 the values.
  * Reply: the window's size.
  */
-export const push = defineScript(
-  'grows',
-  WINDOW,
-  PUSH_ALL,
-  `local ttl, isUnique = ARGV[3], ARGV[4] == '1'
-local limit = math.max(length, max)
-if isUnique then
-  local newest = keepsHead and 0 or -1
-  for i = 5, #ARGV do
-    local value = ARGV[i]
-    local repeats = #redis.call('LPOS', key, value, 'RANK', fromKeptEnd, 'COUNT', 0, 'MAXLEN', max)
-    length = redis.call(pushCommand, key, value) - repeats
-    if repeats > 0 then
-      redis.call('LSET', key, newest, 'keyshard:moved:' .. redis.sha1hex(value))
-      redis.call('LREM', key, repeats * fromKeptEnd, value)
-      redis.call('LSET', key, newest, value)
-    end
-  end
-else
-  pushAll(ARGV, 5)
-  length = length + #ARGV - 4
-end
-if length > limit then
+function pushScript(pushing: string): Script {
+  return defineScript(
+    'grows',
+    WINDOW,
+    PUSH_ALL,
+    'local limit = math.max(length, max)',
+    pushing,
+    `if length > limit then
   if keepsHead then redis.call('LTRIM', key, 0, limit - 1) else redis.call('LTRIM', key, -limit, -1) end
 end
-if ttl ~= '0' then redis.call('PEXPIRE', key, ttl) end
+if ARGV[3] ~= '0' then redis.call('PEXPIRE', key, ARGV[3]) end
 return math.min(length, max)`,
-);
+  );
+}
+
+export const push = pushScript(`pushAll(ARGV, 4)
+length = length + #ARGV - 3`);
+
+/**
+ * For a unique list. The old copies of a value are removed after the push, since a list that was empty in between would
+ * lose its TTL. The new copy goes by another name meanwhile, so that LREM spares it.
+ */
+export const pushUnique = pushScript(`local newest = keepsHead and 0 or -1
+for i = 4, #ARGV do
+  local value = ARGV[i]
+  local repeats = #redis.call('LPOS', key, value, 'RANK', fromKeptEnd, 'COUNT', 0, 'MAXLEN', max)
+  length = redis.call(pushCommand, key, value) - repeats
+  if repeats > 0 then
+    redis.call('LSET', key, newest, 'keyshard:moved:' .. redis.sha1hex(value))
+    redis.call('LREM', key, repeats * fromKeptEnd, value)
+    redis.call('LSET', key, newest, value)
+  end
+end`);
 
 /**
  * LRANGE, as if the window were the whole list.
