@@ -52,8 +52,13 @@ suite('pacing', (test) => {
     const runner = startCli(url, ['split', 'h', '--shards', 4, '--rate', 1000, '--rehearse', 0.3, '--yes']);
     const move = async () => (await keyStatus(redis, 'h')).move!;
     await until('it is copying', async () => (await elementsMoved(redis, 'h')) > 0);
+    // While the runner waits for a slow server, the status says that in place of the time left.
+    const status = await until('the runner is not waiting', async () => {
+      const { stdout } = await cli(url, 'status', 'h');
+      return !stdout.includes('waiting: server latency') && stdout;
+    });
     assert.match(
-      (await cli(url, 'status', 'h')).stdout,
+      String(status),
       /copying[^]*copy [\d,]+\/20,000 \(\d+%\), [\d,]+\/s, .* left[^]*alive: .* pid \d+/,
     );
 
