@@ -1,11 +1,13 @@
 // Runs the test files whose paths contain an argument, or all of them, a few processes at a time.
 // uvu alone exits 0 in several cases where no test ran, so success is "every declared test passed".
-import { fork } from 'node:child_process';
+import { execFileSync, fork } from 'node:child_process';
 import { once } from 'node:events';
 import { readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { run } from 'uvu/run';
 import { adopt } from './support/children';
+import { compiled } from './support/paths';
+import { IS_NODE_20, V8_FLAGS } from './support/quick-start/options';
 import { redisBinary } from './support/redis-binary';
 import { share } from './support/share';
 import { tally } from './support/tally';
@@ -79,8 +81,8 @@ async function runJobs() {
 
 async function runInChild(waiting: Job[]) {
   // Tests trust only certificates of their own, and reading others slows the start of every process that they spawn.
-  const env = { ...process.env, NODE_EXTRA_CA_CERTS: undefined };
-  const child = adopt(fork(__filename, { silent: true, env }));
+  const env = { QUICK_START: '1', ...process.env, NODE_EXTRA_CA_CERTS: undefined };
+  const child = adopt(fork(__filename, { silent: true, env, execArgv: [...process.execArgv, ...V8_FLAGS] }));
   let output = '';
   // A process that dies before it has reported counts as one failure.
   let counted = { declared: 1, passed: 0, skipped: 0 };
@@ -109,6 +111,7 @@ function jobsFor(filters: string[]): Job[] {
 
 async function runAll(filters: string[]) {
   redisBinary();
+  if (IS_NODE_20) execFileSync(process.execPath, [...V8_FLAGS, compiled('test/support/quick-start/record')]);
   const jobs = jobsFor(filters);
   const results = await Promise.all(
     Array.from({ length: Math.min(PROCESSES, jobs.length) }, () => runInChild(jobs)),

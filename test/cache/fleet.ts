@@ -2,13 +2,16 @@ import { fork } from 'node:child_process';
 import { adopt, kill } from '../support/children';
 import { type Deployment, startStandalone } from '../support/deployment';
 import { compiled } from '../support/paths';
+import { QUICK_START } from '../support/quick-start/options';
 
 export class App {
   readonly child;
   private readonly waiting = new Map<number, (outcome: any) => void>();
 
   constructor(task: object) {
-    this.child = adopt(fork(compiled('test/cache/app-process'), [JSON.stringify(task)], { execArgv: [] }));
+    this.child = adopt(
+      fork(compiled('test/cache/app-process'), [JSON.stringify(task)], { execArgv: QUICK_START }),
+    );
     this.child.on('message', ([ticket, outcome]: any[]) => this.waiting.get(ticket)!(outcome));
   }
 

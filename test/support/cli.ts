@@ -2,6 +2,7 @@ import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { adopt } from './children';
 import { compiled } from './paths';
+import { QUICK_START } from './quick-start/options';
 
 export function startProcess(command: string, args: string[], options: { env?: object; cwd?: string } = {}) {
   const env = { ...process.env, REDIS_URL: undefined, ...options.env };
@@ -18,7 +19,7 @@ export function startCli(
   args: (string | number)[],
   options: { env?: object; cwd?: string } = {},
 ) {
-  return startProcess(process.execPath, [compiled('src/cli/main'), ...args.map(String)], {
+  return startProcess(process.execPath, [...QUICK_START, compiled('src/cli/main'), ...args.map(String)], {
     ...options,
     env: { REDIS_URL: url, ...options.env },
   });
