@@ -2,6 +2,7 @@ import { type ChildProcess, fork } from 'node:child_process';
 import { once } from 'node:events';
 import { adopt, kill } from '../support/children';
 import { compiled } from '../support/paths';
+import { QUICK_START } from '../support/quick-start/options';
 import type { KeyEvent } from './history';
 import type { KeyAction } from './key-actions';
 import type { RunnerTask } from './runner-process';
@@ -10,7 +11,7 @@ import type { WriterReport, WriterTask } from './writer-process';
 function start(file: string, mutation = '') {
   return adopt(
     fork(compiled(`test/faults/${file}`), [], {
-      execArgv: [],
+      execArgv: QUICK_START,
       env: { ...process.env, MUTATION: mutation },
     }),
   );
@@ -26,6 +27,11 @@ export class WriterProcess {
 
   begin(task: WriterTask) {
     this.child.send(task);
+  }
+
+  /** Has it rest for `restMs` after each call, until this is called with 0. */
+  pace(restMs: number) {
+    this.child.send({ restMs });
   }
 
   count() {

@@ -59,7 +59,10 @@ export class Scene {
     await command();
     const end = now() + withinMs * 1000;
     this.events.push({ start, end, blurs: true });
+    // The checker accepts any reply in this span, so the writers need only go on enough to notice the command.
+    for (const writer of this.writers) writer.pace(5);
     await timePasses(withinMs);
+    for (const writer of this.writers) writer.pace(0);
     await this.traffic();
   }
 

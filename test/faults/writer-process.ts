@@ -35,6 +35,8 @@ const AT_MOST_ONCE = {
 
 let report: WriterReport = { calls: [], errors: [] };
 let isStopping = false;
+/** How long each lane rests after a call. At 0 it works almost flat out. */
+let restMs = 0;
 let actOnKey: (action: KeyAction) => Promise<KeyEvent | null>;
 
 async function write({ site, key, subject: name, seed, fields, without, renews }: WriterTask) {
@@ -76,6 +78,7 @@ async function write({ site, key, subject: name, seed, fields, without, renews }
           .expire(random.below(30) ? 3600 : 7200)
           .catch((error) => report.errors.push(`${error.code} ${error.message}`));
       if (random.below(4) === 0) await sleep(1);
+      if (restMs > 0) await sleep(restMs);
     }
   };
   await Promise.all(Array.from({ length: LANES }, runLane));
@@ -84,17 +87,24 @@ async function write({ site, key, subject: name, seed, fields, without, renews }
 
 let running = Promise.resolve();
 process.on('disconnect', () => process.exit());
-process.on('message', (message: WriterTask | { action: KeyAction } | 'count' | 'stop') => {
-  if (typeof message === 'object' && 'action' in message) {
-    return void actOnKey(message.action).then(
-      (event) => process.send!({ event }),
-      (error) => process.send!({ failure: error.stack }),
-    );
-  }
-  if (message === 'count')
-    return void process.send!({ calls: report.calls.length, errors: report.errors.length });
-  isStopping = message === 'stop';
-  if (message === 'stop') return void running.then(() => process.send!(report));
-  report = { calls: [], errors: [] };
-  running = write(message);
-});
+process.on(
+  'message',
+  (message: WriterTask | { action: KeyAction } | { restMs: number } | 'count' | 'stop') => {
+    if (typeof message === 'object' && 'restMs' in message) {
+      restMs = message.restMs;
+      return;
+    }
+    if (typeof message === 'object' && 'action' in message) {
+      return void actOnKey(message.action).then(
+        (event) => process.send!({ event }),
+        (error) => process.send!({ failure: error.stack }),
+      );
+    }
+    if (message === 'count')
+      return void process.send!({ calls: report.calls.length, errors: report.errors.length });
+    isStopping = message === 'stop';
+    if (message === 'stop') return void running.then(() => process.send!(report));
+    report = { calls: [], errors: [] };
+    running = write(message);
+  },
+);
