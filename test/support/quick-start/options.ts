@@ -5,9 +5,9 @@ export const IS_NODE_20 = process.versions.node.startsWith('20.');
 
 /**
  * Has V8 optimize only the code that is very hot. A test's process ends, or goes on to other code, before the rest
- * would repay the optimizer's work, which is otherwise an eighth of all that the tests compute.
+ * would repay the optimizer's work.
  */
-export const V8_FLAGS = IS_NODE_20 ? ['--interrupt-budget=1000000'] : [];
+export const V8_FLAGS = IS_NODE_20 ? ['--interrupt-budget=400000'] : [];
 
 /**
  * Options of `node` for a process that runs the build. Only `npm test` sets QUICK_START to 1, so the benchmarks measure
