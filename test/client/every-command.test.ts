@@ -83,7 +83,7 @@ function casesOf(samples: string[][]) {
 async function differences(deployment: Deployment, redis: Redis, samples: string[][], targetPort: number) {
   const creator = withSharding(deployment.connect(), { keys: ['k:*'], shards: 2 });
   const reader = withSharding(deployment.connect(), { keys: ['k:*'] });
-  const twin = deployment.connect({ db: 1 });
+  const twin = deployment.connect({ db: 1, enableAutoPipelining: true });
   await twin.set('payload', 'x');
   const literals: Record<string, string | Buffer> = {
     "''": '',

@@ -36,8 +36,9 @@ export async function dump(deployment: Deployment) {
 }
 
 export async function restore(redis: Redis, keys: Dumped[]) {
-  for (const [key, type, expiresAt, contents] of keys) {
+  const restoreOne = async ([key, type, expiresAt, contents]: Dumped) => {
     await redis.call(WRITE[type]!, key, ...contents.map(lengthen));
     if (expiresAt >= 0) await redis.pexpireat(key, expiresAt);
-  }
+  };
+  await Promise.all(keys.map(restoreOne));
 }

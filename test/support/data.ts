@@ -9,7 +9,9 @@ import type { Deployment } from './deployment';
 import { Stepper } from './stepper';
 
 export function fields(count: number, valueOf = (index: number) => `v${index}`) {
-  return Object.fromEntries(Array.from({ length: count }, (_, index) => [`f${index}`, valueOf(index)]));
+  const contents: Record<string, string> = {};
+  for (let index = 0; index < count; index++) contents[`f${index}`] = valueOf(index);
+  return contents;
 }
 
 export async function fillHash(
@@ -19,7 +21,9 @@ export async function fillHash(
   valueOf?: (index: number) => string,
 ) {
   const contents = fields(count, valueOf);
-  await redis.hset(key, Object.entries(contents).flat());
+  const words: string[] = [];
+  for (const field in contents) words.push(field, contents[field]!);
+  await redis.hset(key, words);
   return contents;
 }
 

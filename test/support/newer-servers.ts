@@ -3,7 +3,7 @@ import { readdirSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { unpackDebian } from './debian';
 import { ROOT } from './paths';
-import { versionOf } from './redis-binary';
+import { type Binary, versionOf } from './redis-binary';
 
 const UNPACKED = join(ROOT, '.cache/newer');
 const LIBRARIES =
@@ -15,8 +15,16 @@ export const NEWER_SERVERS = {
 };
 export type NewerServer = keyof typeof NEWER_SERVERS;
 
+/** Looking for a server runs it, which costs too much to repeat for each test. */
+const found = new Map<NewerServer, Binary | undefined>();
+
 /** Undefined if there is none on this machine. */
 export function newerBinary(name: NewerServer) {
+  if (!found.has(name)) found.set(name, find(name));
+  return found.get(name);
+}
+
+function find(name: NewerServer) {
   const { program, major, variable } = NEWER_SERVERS[name];
   const chosen = process.env[variable];
   const command = [
@@ -45,7 +53,7 @@ function unpack() {
 }
 
 if (require.main === module) {
-  const missing = () => (Object.keys(NEWER_SERVERS) as NewerServer[]).filter((name) => !newerBinary(name));
+  const missing = () => (Object.keys(NEWER_SERVERS) as NewerServer[]).filter((name) => !find(name));
   try {
     if (missing().length > 0) unpack();
   } catch (error) {

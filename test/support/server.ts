@@ -23,6 +23,14 @@ export function quiet<Client extends { on(event: 'error', listener: () => void):
   return client;
 }
 
+/** The section of INFO that has `field`. Tests poll INFO, and one section costs the server far less than all of them. */
+function sectionWith(field: string) {
+  if (/^(role|connected_slaves|slave\d+|master_\w+)$/.test(field)) return 'replication';
+  if (field.startsWith('cmdstat_')) return 'commandstats';
+  if (field.startsWith('latency_percentiles_')) return 'latencystats';
+  return 'default';
+}
+
 /** One Redis process on a free loopback port, with a client for setting it up and looking into it. */
 export class Server {
   readonly folder = scratchFolder();
@@ -86,9 +94,7 @@ export class Server {
   }
 
   async info(field: string) {
-    // Tests poll this, and the sections with a line for each command cost the server far more than the others.
-    const sections = /^(cmdstat|latency_percentiles)_/.test(field) ? 'everything' : 'default';
-    return new RegExp(`^${field}:(.*)$`, 'm').exec(await this.admin.info(sections))?.[1];
+    return new RegExp(`^${field}:(.*)$`, 'm').exec(await this.admin.info(sectionWith(field)))?.[1];
   }
 
   crash() {
