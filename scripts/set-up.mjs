@@ -1,11 +1,16 @@
 // Lets `npm test` and `npm start` work in a fresh clone: installs what is missing, then compiles.
 import { execFileSync } from 'node:child_process';
-import { existsSync, rmSync, statSync } from 'node:fs';
+import { existsSync, lstatSync, rmSync, statSync } from 'node:fs';
 
 const run = (command, ...args) => execFileSync(command, args, { stdio: ['ignore', 2, 2] });
 const installed = 'node_modules/.package-lock.json';
 
-if (!existsSync(installed) || statSync(installed).mtimeMs < statSync('package-lock.json').mtimeMs - 5000) {
+const isOutdated =
+  !existsSync(installed) || statSync(installed).mtimeMs < statSync('package-lock.json').mtimeMs - 5000;
+// A link leads to another checkout's packages, and `npm ci` would delete them there.
+const isLinked = lstatSync('node_modules', { throwIfNoEntry: false })?.isSymbolicLink();
+
+if (isOutdated && !isLinked) {
   run('npm', 'ci', '--ignore-scripts', '--include=dev');
 }
 
