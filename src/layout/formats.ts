@@ -1,7 +1,7 @@
 import { KeyshardError } from '../errors';
 
 /** The version that each stored format is written in. Each rises by itself, and every lower one still opens. */
-export const FORMATS = { collection: 2, object: 1, string: 2, counter: 2, ledger: 1 };
+export const FORMATS = { collection: 3, object: 1, string: 2, counter: 2, ledger: 1 };
 
 export interface Versioned {
   readonly format: number;

@@ -5,26 +5,49 @@ import { defineScript } from '../redis/script';
 import { SLOT_COUNT } from '../redis/slots';
 import type { KeyNames } from './names';
 
-/** KEYS: 1 and 2, any two names, which it does not touch.  ARGV: none.  Reply: 0. */
-const doNothing = defineScript('reads', 'return 0');
+/**
+ * Looks at a key that it has not declared.
+ * KEYS: 1 and 2, any two names, which it does not touch.  ARGV: 1 a third name.  Reply: 0 or 1.
+ */
+const reachFar = defineScript('reads', `return redis.call('EXISTS', ARGV[1])`);
+
+/** What a script may reach on a service that takes a plain client. */
+type Reach = 'any key' | 'declared keys' | 'one slot';
 
 interface ClientState {
-  hidesShards?: Promise<boolean>;
+  reach?: Promise<Reach>;
   readonly warningsGiven: Set<string>;
 }
 
 const stateOf = perClient((): ClientState => ({ warningsGiven: new Set() }));
 
-/** Runs an empty script on keys in two slots. They are named after the user's key, so that its ACL covers them. */
-async function refusesTwoSlots(connection: Connection, names: KeyNames): Promise<boolean> {
+/** Runs a script on keys in two slots. They are named after the user's key, so that its ACL covers them. */
+async function tryReach(connection: Connection, names: KeyNames): Promise<Reach> {
   const nextSlot = (names.slot + 1) % SLOT_COUNT;
   const keys = [names.companion('probe'), names.companion('probe', nextSlot)];
   try {
-    await connection.run(doNothing, names.slot, keys);
-    return false;
+    await connection.run(reachFar, names.slot, keys, [names.absent]);
+    return 'any key';
   } catch (error) {
-    return isReplyError(error, 'CROSSSLOT');
+    if (connection.learnsOfSlots(error)) return 'one slot';
+    if (isReplyError(error) && /undeclared/i.test(error.message)) return 'declared keys';
+    throw error;
   }
+}
+
+/** It is tried once for a client, or until there has been an answer. */
+function reachOf(connection: Connection, names: KeyNames): Promise<Reach> {
+  const state = stateOf(connection);
+  state.reach ??= tryReach(connection, names).catch((error: unknown) => {
+    state.reach = undefined;
+    throw error;
+  });
+  return state.reach;
+}
+
+/** Whether this is one server, on which a script can reach every key. There, shards are together by default. */
+export async function isOneServer(connection: Connection, names: KeyNames): Promise<boolean> {
+  return !connection.obeysSlots && (await reachOf(connection, names)) === 'any key';
 }
 
 /**
@@ -38,9 +61,8 @@ export async function warnIfShardsAreHidden(
 ): Promise<void> {
   if (connection.isCluster) return;
   const state = stateOf(connection);
-  state.hidesShards ??= refusesTwoSlots(connection, names);
-  const hidesShards = await state.hidesShards;
-  if (!hidesShards || state.warningsGiven.has(warning)) return;
+  const reach = await reachOf(connection, names).catch(() => undefined);
+  if (reach !== 'one slot' || state.warningsGiven.has(warning)) return;
   state.warningsGiven.add(warning);
   process.emitWarning(`This service hides its shards from the client, so ${warning}`, {
     code: 'KEYSHARD_NOT_SPREAD',

@@ -18,6 +18,14 @@ const RECORD_START = '{"format":';
 /** How the fence at a user's key begins. */
 export const FENCE_MARK = `${FENCE} ${RECORD_START}`;
 
+/** How many bytes of a key's fence tell it from any other. They cover the manifest's stamp, or in format 1 its revision. */
+export const FENCE_START_BYTES = 64;
+
+/** The first bytes of the fence of a key that has this stored manifest. */
+export function fenceStartFor(stored: Bytes): Bytes {
+  return `${FENCE} ${stored}`.slice(0, FENCE_START_BYTES) as Bytes;
+}
+
 /** Whether a user's value, stored as a string or as the head of a list, would pass for one of keyshard's marks. */
 export function imitatesMark(value: Bytes, type: 'string' | 'list'): boolean {
   const marks = type === 'string' ? [`${FENCE} `] : [OBJECT_MARKER, CHUNKS_POINTER, COUNTER_MARKER];

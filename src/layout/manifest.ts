@@ -92,14 +92,24 @@ export interface Resting {
 /** A move is copying the data from `source` to `target`. */
 export interface Copying {
   readonly phase: 'copying';
+  readonly drains?: undefined;
   readonly source: Generation;
   readonly target: Generation;
 }
 
-/** An aborted move is being undone. `source` is that move's target, and `origin` was its source. */
+/** An aborted copy is being undone. `source` is that move's target, and `origin` was its source. */
 export interface Reverting {
   readonly phase: 'reverting';
+  readonly drains?: undefined;
   readonly origin: Generation;
+  readonly source: Generation;
+  readonly target: Generation;
+}
+
+/** A move in place is taking the data out of `source`, into `target`. Its abort is the same with the two swapped. */
+export interface Draining {
+  readonly phase: 'copying' | 'reverting';
+  readonly drains: true;
   readonly source: Generation;
   readonly target: Generation;
 }
@@ -131,8 +141,9 @@ export interface Switching {
   readonly recovers?: boolean;
 }
 
-export type Phase = Resting | Copying | Reverting | Closing;
+export type Phase = Resting | Copying | Reverting | Draining | Closing;
 export type Manifest = Common & Phase;
+/** Of a move that makes a second copy. */
 export type MovingManifest = Common & (Copying | Reverting);
 export type StoredManifest = Manifest | (Common & Switching);
 
@@ -140,6 +151,7 @@ export const PLAIN: Resting = { phase: 'rest', home: null };
 export const NO_HORIZON: Horizon = { at: null, number: 0, isApplied: true, safeUntil: null, deadline: null };
 /** How many generations `cleaned` and `ended` keep. */
 const REMEMBERED = 8;
+const SPREAD_FORMAT = 2;
 
 export const NEVER_MOVED: Manifest = {
   format: FORMATS.collection,
@@ -159,8 +171,17 @@ export const NEVER_MOVED: Manifest = {
   ...PLAIN,
 };
 
-export function isMoving(manifest: Manifest): manifest is MovingManifest {
+export function isMoving(manifest: Manifest): manifest is Common & (Copying | Reverting | Draining) {
   return manifest.phase === 'copying' || manifest.phase === 'reverting';
+}
+
+export function isDraining(manifest: Manifest): manifest is Common & Draining {
+  return 'drains' in manifest;
+}
+
+/** Whether all of a generation's shards are in the key's own slot. */
+export function isInOneSlot({ together, shards }: ShardSet): boolean {
+  return together === true || shards === 1;
 }
 
 /** Whether the key is an ordinary Redis key, with no move under way. */
@@ -176,6 +197,7 @@ export function generationsInUse(manifest: Phase): Generation[] {
     case 'copying':
       return [manifest.source, manifest.target];
     case 'reverting':
+      if (manifest.drains) return [manifest.source, manifest.target];
       return [manifest.origin, manifest.source, manifest.target];
     case 'closing':
       return [...manifest.outgoing, manifest.home];
@@ -192,8 +214,9 @@ export function destination(manifest: Phase): Generation | null {
   return 'target' in manifest ? manifest.target : manifest.home;
 }
 
-export function freshGeneration(shards: number): Generation {
-  return { id: randomBytes(6).toString('hex'), shards, plain: shards === 1, gated: true };
+export function freshGeneration(shards: number, { together }: { together?: boolean } = {}): Generation {
+  const id = randomBytes(6).toString('hex');
+  return { id, shards, plain: shards === 1, gated: true, ...(together && shards > 1 && { together }) };
 }
 
 /** The fields of `Common`, in the order in which they are stored. */
@@ -247,7 +270,7 @@ export function amend(manifest: Manifest, changes: Partial<Common>): Manifest {
 
 /** The newest few of `generations`, in the short form that `cleaned` and `ended` keep. */
 export function lastFew(...generations: ShardSet[]): ShardSet[] {
-  return generations.slice(-REMEMBERED).map(({ id, shards }) => ({ id, shards }));
+  return generations.slice(-REMEMBERED).map(({ id, shards, together }) => ({ id, shards, together }));
 }
 
 /** What a manifest keeps of a key that is deleted. */
@@ -272,10 +295,26 @@ export function hasLeftovers(manifest: Common): boolean {
   return awaitsReplicas(manifest) || manifest.remains !== null;
 }
 
+/** Every generation that may still have data: those in use, the old copies, and what a deletion has left. */
+export function allGenerations(manifest: StoredManifest): Generation[] {
+  const inUse =
+    manifest.phase === 'switching'
+      ? [...manifest.outgoing, ...generationsInUse(manifest.then)]
+      : generationsInUse(manifest);
+  const remains = manifest.remains ? generationsInUse(manifest.remains.phase) : [];
+  return [...inUse, ...manifest.retired, ...manifest.dropped, ...remains];
+}
+
+/** A key with no shards that are together is stored in the format before, which clients of 0.2.0 can still use. */
+function formatFor(manifest: StoredManifest): number {
+  return allGenerations(manifest).some(({ together }) => together) ? FORMATS.collection : SPREAD_FORMAT;
+}
+
 export function encodeManifest(manifest: StoredManifest): Bytes {
   const { retired, dropped, unconfirmed } = manifest;
   return JSON.stringify({
     ...manifest,
+    format: formatFor(manifest),
     retired: [...retired, ...dropped],
     dropped: undefined,
     unconfirmed: unconfirmed.length > 0 ? unconfirmed : undefined,
@@ -317,7 +356,7 @@ function fromFormat1(parsed: object): Manifest {
 }
 
 /** The inverse of what `encodeManifest` does to the lists. */
-function fromFormat2(parsed: StoredManifest): StoredManifest {
+function withListsApart(parsed: StoredManifest): StoredManifest {
   return {
     ...parsed,
     retired: parsed.retired.filter((generation) => !isDropped(generation)),
@@ -343,7 +382,7 @@ function isSound(manifest: StoredManifest): boolean {
 export function decodeManifest(stored: Bytes, key: Bytes): StoredManifest | undefined {
   const parsed = parseRecord<StoredManifest>('collection', stored, quoted(key), isSound);
   if (!parsed) return undefined;
-  const manifest = parsed.format === 1 ? fromFormat1(parsed) : fromFormat2(parsed);
+  const manifest = parsed.format === 1 ? fromFormat1(parsed) : withListsApart(parsed);
   if (manifest.keyHash === hashField(key)) return manifest;
   throw new KeyshardError(
     'LAYOUT_DAMAGED',

@@ -20,6 +20,8 @@ export interface ShardKeys extends ShardAddress {
 export interface ShardSet {
   readonly id: string;
   readonly shards: number;
+  /** All its shards are in the key's own slot. Otherwise they are spread over all slots. */
+  readonly together?: true;
 }
 
 /** The names of the keys that keyshard keeps for one user key. They are stored format: see docs/format.md. */
@@ -61,8 +63,13 @@ export class KeyNames {
     return `${this.head}{${tagFor(slot)}}${this.tail}:ks:${suffix}` as Bytes;
   }
 
-  shard({ id, shards }: ShardSet, index: number): ShardAddress {
-    const slot = shardSlot(this.slot, shards, index);
+  /** For shards in the key's own slot: each one's name is this and its index. */
+  prefixOf({ id }: ShardSet): Bytes {
+    return this.companion(`${id}:`);
+  }
+
+  shard({ id, shards, together }: ShardSet, index: number): ShardAddress {
+    const slot = together ? this.slot : shardSlot(this.slot, shards, index);
     return { slot, data: this.companion(`${id}:${index}`, slot) };
   }
 

@@ -3,9 +3,9 @@ import { removeKey } from '../collections/life';
 import { LiveKey } from '../collections/live-key';
 import { hasCode } from '../errors';
 import {
+  allGenerations,
   decodeManifest,
   type Generation,
-  generationsInUse,
   restsOnPlain,
   type StoredManifest,
 } from '../layout/manifest';
@@ -125,20 +125,6 @@ async function deleteSharded(key: StoredKey, drainKey: Drain | undefined): Promi
   if (restsOnPlain(manifest)) await deleteUnsharded(key, drainKey);
   else await removeKey(new LiveKey(key.connection, key.name));
   await cleanupStoredKey(key);
-}
-
-/** Every generation that may still have data: those in use, the old copies, and what a raw DEL left. */
-function allGenerations(manifest: StoredManifest): Generation[] {
-  const inUse =
-    manifest.phase === 'switching'
-      ? [...manifest.outgoing, ...generationsInUse(manifest.then)]
-      : generationsInUse(manifest);
-  return [
-    ...inUse,
-    ...manifest.retired,
-    ...manifest.dropped,
-    ...(manifest.remains ? generationsInUse(manifest.remains.phase) : []),
-  ];
 }
 
 /** The manifest goes last, so that a killed purge can be run again. */

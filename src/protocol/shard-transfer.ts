@@ -23,6 +23,11 @@ function fenceMsAfter({ from, to }: Transfer): number {
   return from.key === to.key ? DELETED_FENCE_MS : 3_600_000;
 }
 
+/** Whether a failover could lose a transfer's steps and keep its swap. On one node, replicas get both in order. */
+export function mayBeLostAlone({ isCluster }: Connection, { to }: Transfer): boolean {
+  return isCluster && !to.generation.together;
+}
+
 /** Defines forwardedTo(name): where a shard's data went, if its fence says so. That is '' if it was freed. */
 const FORWARDED_TO = `
 local function forwardedTo(name)
@@ -107,7 +112,7 @@ async function transferShard(
   { followsFences }: TransferOptions,
 ): Promise<void> {
   const target = shardAt(connection, to, shard);
-  const fenceMs = connection.isCluster ? FENCE_MS : fenceMsAfter({ from, to });
+  const fenceMs = mayBeLostAlone(connection, { from, to }) ? FENCE_MS : fenceMsAfter({ from, to });
   let source: Bytes | null = shardAt(connection, from, shard).data;
   do {
     const keys = [source, `${source}:gate`, `${source}:frozen`, target.data, target.gate] as Bytes[];

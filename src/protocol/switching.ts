@@ -26,7 +26,7 @@ import { collectorOf } from './collector/collector';
 import { beginRename, beginReplacement, endSwitch } from './lifecycle-scripts';
 import { leftoversOf, listShardedKey } from './listing';
 import { DELETED_FENCE_MS, FENCE_MS } from './lua';
-import { endShards, fatesOf, repeatLostTransfers, transferShards, unconfirmedInto } from './shard-transfer';
+import { endShards, fatesOf, mayBeLostAlone, repeatLostTransfers, transferShards, unconfirmedInto } from './shard-transfer';
 import { freeGenerations } from './transitions';
 
 // Deleting, replacing and renaming a sharded key. Each is a *switch*: it starts with one swap of the manifest to
@@ -50,23 +50,27 @@ function nameInHex(key: StoredKey): string {
   return toBuffer(key.name).toString('hex');
 }
 
-/** One end of a transfer. */
-function endOf({ key }: Layout, generation: Generation): Transfer['from'] {
-  return { key: nameInHex(key), generation };
+/** The renaming of one key's shards into a generation of the same key or another. */
+export function transferBetween(from: Layout, old: Generation, to: Layout, next: Generation): Transfer {
+  return {
+    from: { key: nameInHex(from.key), generation: old },
+    to: { key: nameInHex(to.key), generation: next },
+  };
 }
 
 /** The generation that shards are renamed into. Its id follows from the old one's, as earlier releases expect. */
-function successorOf({ id, shards }: Generation): Generation {
-  return { id: createHash('sha1').update(id).digest('hex').slice(0, 12), shards, plain: false, gated: true };
+function successorOf({ id, shards, together }: Generation): Generation {
+  const nextId = createHash('sha1').update(id).digest('hex').slice(0, 12);
+  return { id: nextId, shards, plain: false, gated: true, together };
 }
 
 /** A horizon that makes the next client mark every gate again, with a number higher than its own and that of `above`. */
-function toBeApplied(horizon: Horizon, above = horizon): Horizon {
+export function toBeApplied(horizon: Horizon, above = horizon): Horizon {
   return { ...horizon, number: Math.max(horizon.number, above.number) + 1, isApplied: false };
 }
 
 /** The manifest that starts to delete a key. */
-function deletion(manifest: Manifest): Common & Switching {
+export function deletion(manifest: Manifest): Common & Switching {
   const outgoing = generationsWithData(manifest);
   return revise(
     manifest,
@@ -95,8 +99,8 @@ export function beginRenewal(
 ): Promise<boolean> {
   const { manifest } = layout;
   // A switch that a failover lost may have used the successor's id already.
-  const next = purpose.recovers ? freshGeneration(home.shards) : successorOf(home);
-  const transfer = { from: endOf(layout, home), to: endOf(layout, next) };
+  const next = purpose.recovers ? freshGeneration(home.shards, home) : successorOf(home);
+  const transfer = transferBetween(layout, home, layout, next);
   const phase = {
     phase: 'switching',
     outgoing: [],
@@ -140,7 +144,7 @@ export async function beginRenaming(
 ): Promise<boolean> {
   const { type, cache, horizon, retired } = from.manifest;
   const next = successorOf(home);
-  const transfer = { from: endOf(from, home), to: endOf(to, next) };
+  const transfer = transferBetween(from, home, to, next);
   const earlier = unconfirmedInto(from.manifest, home);
   const leaving = revise(
     from.manifest,
@@ -197,7 +201,7 @@ async function isEmpty(key: StoredKey, generation: Generation): Promise<boolean>
  */
 function unconfirmedAfter(manifest: Common & Switching, key: StoredKey): readonly Transfer[] {
   const { transfer, unconfirmed } = manifest;
-  if (!transfer) return unconfirmed;
+  if (!transfer || !mayBeLostAlone(key.connection, transfer)) return unconfirmed;
   const earlier = unconfirmedInto(manifest, transfer.from.generation);
   const others = unconfirmed.filter((other) => other !== earlier);
   const isArriving = transfer.to.key === nameInHex(key);
@@ -234,7 +238,7 @@ export async function finishSwitch(layout: Layout, manifest: Common & Switching)
   await repeatLostTransfers(connection, manifest.unconfirmed);
   const dropped = await endGenerations(key, manifest, outgoing, { isRename: transfer !== null });
   if (transfer) await transferShards(connection, transfer, { followsFences: recovers });
-  const unconfirmed = connection.isCluster ? unconfirmedAfter(manifest, key) : [];
+  const unconfirmed = unconfirmedAfter(manifest, key);
   const next = revise(manifest, then, { dropped, unconfirmed });
 
   if (unlessEmpty && (await isEmpty(key, transfer!.to.generation))) {

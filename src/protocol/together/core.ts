@@ -1,0 +1,215 @@
+import { FENCE_MARK, FENCE_START_BYTES } from '../../layout/kinds';
+import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
+import { RELOAD } from '../lua';
+import { defineModule } from './module';
+
+// The start and the end of every script of the library, and what all its commands have in common.
+//
+// KEYS: 1 to n, the user's keys. Then any other keys that their descriptions refer to by number.
+// ARGV: 1 the mode, 2 n, 3 to n + 2 each key's description, in JSON. Then the commands: for each, the number of its
+// words, and those words, as Redis would get them.
+// Reply: 1 for each command, a list that holds its reply, or else the text of its error; 2 the keys whose life has
+// changed. Or else one error, and nothing has been applied.
+//
+// request.ts writes these, and says what the modes and the descriptions are.
+
+/** The error of a script whose user may not run one of its commands. */
+export const DENIED = 'NOPERM this user may not run a command of the transaction';
+
+/** The error of a call that would hold the server for too long. It has applied nothing. */
+export const TOO_BIG = 'TOOBIG';
+
+/** Defines fenceStart(name): the first bytes of the fence at that key, or '' if it is not one. */
+export const FENCE_START = defineModule(
+  [],
+  `local function fenceStart(name)
+    local start = redis.call('TYPE', name).ok == 'string' and redis.call('GETRANGE', name, 0, ${FENCE_START_BYTES - 1}) or ''
+    return string.sub(start, 1, ${FENCE_MARK.length}) == '${FENCE_MARK}' and start or ''
+  end`,
+);
+
+/**
+ * Defines commandsFrom(at), the commands that ARGV has from there on, and isDenied(commands), whether the ACL forbids
+ * any. Redis refuses a whole transaction for one such command.
+ */
+export const COMMAND_LIST = defineModule(
+  [],
+  `local function commandsFrom(at)
+    local list = {}
+    while ARGV[at] do
+      local words = {}
+      for i = 1, ARGV[at] do words[i] = ARGV[at + i] end
+      list[#list + 1] = words
+      at = at + #words + 1
+    end
+    return list
+  end
+  local function isDenied(list)
+    for _, words in ipairs(list) do
+      local isKnown, isAllowed = pcall(redis.acl_check_cmd, unpack(words, 1, math.min(#words, 99)))
+      if isKnown and not isAllowed then return true end
+    end
+  end`,
+);
+
+/** Defines exactly(reply, part, field). Lua rounds an integer past 2^53, so it reads what HINCRBY stored, as text. */
+export const EXACT_INTEGERS = defineModule(
+  [],
+  `local function exactly(reply, part, field)
+    if type(reply) == 'number' and math.abs(reply) >= 2 ^ 53 then return redis.call('HGET', part, field) end
+    return reply
+  end`,
+);
+
+/**
+ * Refuses unless each key is as described, and defines:
+ * - keys, by name. A key has its `name`, and a `layout` while it is sharded.
+ * - commands, to which each module adds its own. A command is a function of its words.
+ * - fail(message), which ends a command with that error.
+ * - shardName(shards, index), for a layout's `home` or `source`.
+ * - exists(key), whether the key has an element.
+ * - noteChange(key), which must come before a change to a sharded key's fence.
+ * - open(name, type, mayCreate), which gives the key if a command on that type may run on it.
+ */
+export const CORE = defineModule(
+  [FENCE_START, COMMAND_LIST],
+  `local call, mode, keys, commands = redis.call, ARGV[1], {}, {}
+  for at = 1, ARGV[2] do
+    local key = cjson.decode(ARGV[2 + at])
+    key.name = KEYS[at]
+    keys[key.name] = key
+    local start = key.isUnchecked and '' or fenceStart(key.name)
+    for _, layout in ipairs(key.layouts) do
+      if layout.fence == start then key.layout = layout end
+    end
+    -- Past a guard, a key with no fence has expired, or an earlier command has made it plain.
+    local mayBePlain = start == '' and (mode == 'GUARDED' or not key.isSharded)
+    if not key.layout and not mayBePlain then return redis.error_reply('${RELOAD} the layout has changed') end
+  end
+  local function fail(message) error({ err = message }) end
+  local function shardName(shards, index)
+    return shards.prefix and shards.prefix .. index or KEYS[shards.first + index]
+  end
+  local function hasAny(shards)
+    for index = 0, shards.count - 1 do
+      if call('EXISTS', shardName(shards, index)) == 1 then return true end
+    end
+  end
+  local function exists(key)
+    local layout = key.layout
+    if not layout then return call('EXISTS', key.name) == 1 end
+    if key.lastPart and call('EXISTS', key.lastPart) == 1 then return true end
+    return hasAny(layout.home) or layout.source and hasAny(layout.source)
+  end
+  local function noteChange(key) key.ttlBefore = key.ttlBefore or call('PTTL', key.name) end
+  local function open(name, type, mayCreate)
+    local key = keys[name]
+    if key.layout and key.layout.type ~= type then
+      if exists(key) then fail('WRONGTYPE Operation against a key holding the wrong kind of value') end
+      -- An empty key does not exist, so a write of another type takes its name, as a plain key.
+      if mayCreate then
+        noteChange(key)
+        call('DEL', name)
+        key.layout = nil
+      end
+    end
+    return key
+  end`,
+);
+
+/**
+ * Runs the commands, and replies. Of each key whose life has changed it gives: its name, the start of its fence or '',
+ * 1 if it has ended and is still empty, its PTTL before, its PTTL now, and its PEXPIRETIME.
+ */
+export const RUN = defineModule(
+  [CORE],
+  `local list, results, changes = commandsFrom(ARGV[2] + 3), {}, {}
+  if mode == 'TRANSACTION' and isDenied(list) then return redis.error_reply('${DENIED}') end
+  for at, words in ipairs(list) do
+    local isDone, reply = pcall(commands[words[1]], words)
+    results[at] = isDone and { reply } or type(reply) == 'table' and reply.err or reply
+  end
+  for name, key in pairs(keys) do
+    if key.ttlBefore then
+      local isEmpty = key.hasEnded and not exists(key) and 1 or 0
+      changes[#changes + 1] = { name, key.layout and key.layout.fence or '', isEmpty, key.ttlBefore, call('PTTL', name), call('PEXPIRETIME', name) }
+    end
+  end
+  return { results, changes }`,
+);
+
+/**
+ * Defines partsOf(key): the Redis keys that hold its elements, each of which is in exactly one. During a move the
+ * source's come first, so that a scan meets an element which is moved meanwhile. Also append(list, items), and LENGTH,
+ * each type's command for that.
+ */
+export const PARTS = defineModule(
+  [CORE],
+  `local LENGTH = { hash = 'HLEN', set = 'SCARD', zset = 'ZCARD' }
+  local function partsOf(key)
+    local layout = key.layout
+    if not layout then return { key.name } end
+    if not layout.parts then
+      local parts = {}
+      for _, shards in ipairs(layout.source and { layout.source, layout.home } or { layout.home }) do
+        local before = #parts
+        for index = 1, shards.count do parts[before + index] = shardName(shards, index - 1) end
+      end
+      layout.parts = parts
+    end
+    return layout.parts
+  end
+  local function append(list, items)
+    local size = #list
+    for at = 1, #items do list[size + at] = items[at] end
+  end
+  local function lengthOf(key, type)
+    local length = 0
+    for _, part in ipairs(partsOf(key)) do length = length + call(LENGTH[type], part) end
+    return length
+  end`,
+);
+
+/**
+ * Defines spend(elements) and spendBytes(items), which end a call outside a transaction once it has asked for too much.
+ * A command must spend all that it needs before its first write.
+ */
+export const BUDGET = defineModule(
+  [CORE],
+  `local isLimited, elementsLeft, bytesLeft = mode == 'CALL', ${BATCH_ELEMENTS}, ${BATCH_BYTES}
+  local function spend(elements)
+    elementsLeft = elementsLeft - elements
+    if isLimited and elementsLeft < 0 then fail('${TOO_BIG} for one script') end
+  end
+  local function spendBytes(items)
+    if not isLimited then return end
+    for _, item in ipairs(items) do bytesLeft = bytesLeft - #item end
+    if bytesLeft < 0 then fail('${TOO_BIG} for one script') end
+  end`,
+);
+
+/**
+ * A sharded key *ends* by losing its elements and its TTL. Its fence stays, so that it is still sharded if it is filled
+ * again, and the caller removes that if it is not. Defines endKey(key), and afterRemoval(key), which ends a key that has
+ * a TTL and has just lost its last element.
+ */
+export const ENDING = defineModule(
+  [CORE],
+  `local function endKey(key)
+    noteChange(key)
+    call('PERSIST', key.name)
+    key.hasEnded = true
+  end
+  local function afterRemoval(key)
+    if key.layout and call('PTTL', key.name) >= 0 and not exists(key) then endKey(key) end
+  end`,
+);
+
+/** Defines clear(key), which deletes a key of any type or layout. */
+export const CLEARING = defineModule(
+  [PARTS, ENDING],
+  `local function clear(key)
+    for _, part in ipairs(partsOf(key)) do call('UNLINK', part) end
+    if key.layout then endKey(key) end
+  end`,
+);

@@ -1,0 +1,85 @@
+import type { MemoryUse, Script } from '../../redis/script';
+import { ALGEBRA, RANGE_STORES } from './algebra-commands';
+import { RUN } from './core';
+import { FIELD_READS, FIELD_REMOVALS, FIELD_WRITES, MEMBER_MOVES, MEMBER_WRITES } from './field-commands';
+import { DELETIONS, PRESENCE, RENAMES, TTL_CHANGES } from './key-commands';
+import { type Module, scriptOf } from './module';
+import { COUNTS, PAGES, POPS, RANGE_REMOVALS, RANGES, RANKS } from './sorted-commands';
+import { DRAWS, LENGTHS, SCANS, WHOLE_READS } from './whole-commands';
+
+/** How many shards one script visits in about a millisecond, if it only looks at each, and if it searches or changes each. */
+const SHARDS_LOOKED_AT = 1024;
+const SHARDS_WORKED_ON = 256;
+
+/** Commands that one module of the library runs. */
+export interface Family {
+  readonly module: Module;
+  /** Outside a transaction, a key at rest with more shards than this is left to the client. */
+  readonly mostShards: number;
+  /** Its work is bounded by its arguments and the shard count. Otherwise the script may find it too big. */
+  readonly isBounded: boolean;
+}
+
+function bounded(module: Module, mostShards = Infinity): Family {
+  return { module, mostShards, isBounded: true };
+}
+
+function unbounded(module: Module, mostShards: number): Family {
+  return { module, mostShards, isBounded: false };
+}
+
+const FAMILIES: readonly [Family, names: string][] = [
+  [bounded(FIELD_WRITES), 'HINCRBY HINCRBYFLOAT HMSET HSET HSETNX ZINCRBY'],
+  [bounded(MEMBER_WRITES), 'SADD ZADD'],
+  [bounded(FIELD_READS), 'HEXISTS HGET HMGET HSTRLEN SISMEMBER SMISMEMBER ZMSCORE ZSCORE'],
+  [bounded(FIELD_REMOVALS), 'HDEL REMOVEIFUNCHANGED SREM ZREM'],
+  [bounded(MEMBER_MOVES), 'SMOVE'],
+  [bounded(TTL_CHANGES), 'EXPIRE EXPIREAT PERSIST PEXPIRE PEXPIREAT'],
+  [bounded(PRESENCE, SHARDS_LOOKED_AT), 'EXISTS EXPIRETIME PEXPIRETIME PTTL TOUCH TTL TYPE'],
+  [bounded(LENGTHS, SHARDS_LOOKED_AT), 'HLEN SCARD ZCARD'],
+  [bounded(SCANS, SHARDS_LOOKED_AT), 'HSCAN SSCAN ZSCAN'],
+  [bounded(DELETIONS, SHARDS_WORKED_ON), 'DEL UNLINK'],
+  [bounded(RENAMES, SHARDS_WORKED_ON), 'RENAME RENAMENX'],
+  [bounded(COUNTS, SHARDS_WORKED_ON), 'ZCOUNT ZLEXCOUNT'],
+  [bounded(RANKS, SHARDS_WORKED_ON), 'ZRANK ZREVRANK'],
+  [bounded(PAGES, SHARDS_WORKED_ON), 'ORDEREDPAGE'],
+  [unbounded(WHOLE_READS, SHARDS_LOOKED_AT), 'HGETALL HKEYS HVALS SMEMBERS'],
+  [unbounded(DRAWS, SHARDS_LOOKED_AT), 'HRANDFIELD SPOP SRANDMEMBER ZRANDMEMBER'],
+  [
+    unbounded(RANGES, SHARDS_WORKED_ON),
+    'ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZREVRANGE ZREVRANGEBYLEX ZREVRANGEBYSCORE',
+  ],
+  [unbounded(POPS, SHARDS_WORKED_ON), 'ZMPOP ZPOPMAX ZPOPMIN'],
+  [unbounded(RANGE_REMOVALS, SHARDS_WORKED_ON), 'ZREMRANGEBYLEX ZREMRANGEBYRANK ZREMRANGEBYSCORE'],
+  [unbounded(RANGE_STORES, SHARDS_WORKED_ON), 'ZRANGESTORE'],
+  [
+    unbounded(ALGEBRA, SHARDS_WORKED_ON),
+    'BADOPTIONS SDIFF SDIFFSTORE SINTER SINTERCARD SINTERSTORE SUNION SUNIONSTORE ' +
+      'ZDIFF ZDIFFSTORE ZINTER ZINTERCARD ZINTERSTORE ZUNION ZUNIONSTORE',
+  ],
+];
+
+/** The library's commands, by name: every command of the table, and a few of keyshard's own. */
+export const LIBRARY: ReadonlyMap<string, Family> = new Map(
+  FAMILIES.flatMap(([family, names]) => names.split(' ').map((name) => [name, family] as const)),
+);
+
+const MODULES = FAMILIES.map(([{ module }]) => module);
+
+/** A script with more modules than this gets them all. That bounds how many different scripts a server has to cache. */
+const MOST_MODULES_CHOSEN = 4;
+
+const scripts = new Map<string, Script>();
+
+/** The script that runs the commands with these names. */
+export function scriptFor(use: MemoryUse, names: readonly string[]): Script {
+  const used = new Set(names.map((name) => MODULES.indexOf(LIBRARY.get(name)!.module)));
+  const chosen = used.size > MOST_MODULES_CHOSEN ? [...MODULES.keys()] : [...used].sort((a, b) => a - b);
+  const id = `${use} ${chosen.join()}`;
+  let script = scripts.get(id);
+  if (!script) {
+    script = scriptOf(use, [...chosen.map((index) => MODULES[index]!), RUN]);
+    scripts.set(id, script);
+  }
+  return script;
+}

@@ -1,0 +1,172 @@
+import { fenceStartFor } from '../../layout/kinds';
+import {
+  encodeManifest,
+  type Generation,
+  isDraining,
+  isInOneSlot,
+  type Manifest,
+} from '../../layout/manifest';
+import { KeyNames } from '../../layout/names';
+import type { Layout } from '../../layout/stored-key';
+import type { Bytes } from '../../redis/bytes';
+import type { Arg, Delivery } from '../../redis/command';
+import type { Connection } from '../../redis/connection';
+import { CommandError } from '../../redis/failures';
+import type { Reply } from '../../redis/replies';
+import type { MemoryUse, Script } from '../../redis/script';
+import { slotOf } from '../../redis/slots';
+import { scriptFor } from './library';
+
+// Writes the keys and arguments of a script of the library, and reads its reply. core.ts gives their layout.
+
+/**
+ * - `CALL`: one command, which fails as too big rather than hold the server for long.
+ * - `STEP`: one command, whose size the caller has bounded.
+ * - `TRANSACTION`: all the commands of a transaction.
+ * - `GUARDED`: some commands of a transaction, after a guard has made sure of its keys.
+ */
+export type Mode = 'CALL' | 'STEP' | 'TRANSACTION' | 'GUARDED';
+
+/** The layout that a key gets if the sharded key whose fence starts with `from` is renamed to it. */
+export interface Arrival {
+  readonly from: Bytes;
+  readonly manifest: Manifest;
+}
+
+/** A key that a script's commands name. */
+export interface ScriptKey {
+  readonly name: Bytes;
+  /** Null if it is taken to be plain. */
+  readonly layout: Layout | null;
+  /** It is outside `keys`, so it counts as plain whatever it holds. */
+  readonly isUnchecked?: boolean;
+  /** For the new name in a rename: what may arrive, and the manifest that those replace. */
+  readonly renames?: { readonly stored: Bytes; readonly arrivals: readonly Arrival[] };
+}
+
+export interface ScriptRequest {
+  readonly script: Script;
+  readonly keys: Bytes[];
+  readonly args: Arg[];
+}
+
+/** What a script has done to a key's life. The TTLs are replies of PTTL and PEXPIRETIME. */
+export interface LifeChange {
+  readonly name: Bytes;
+  /** The start of its fence now. Empty if it has none. */
+  readonly fence: Bytes;
+  /** It was deleted or emptied, and only its fence is left. */
+  readonly isEmpty: boolean;
+  readonly ttlBefore: number;
+  readonly ttl: number;
+  readonly deadline: number;
+}
+
+export interface Outcome {
+  readonly results: (Reply | CommandError)[];
+  readonly changes: LifeChange[];
+}
+
+/** Whether one script can reach all of a key's elements, and finds each in exactly one part. */
+export function isTogether({ key, manifest }: Layout): boolean {
+  if (isDraining(manifest)) return true;
+  // Until a key of format 1 is upgraded, which a replica cannot do, its TTL is not on its fence.
+  const hasOldTtl = manifest.format === 1 && manifest.horizon.deadline !== null;
+  if (manifest.phase !== 'rest' || !manifest.home || hasOldTtl) return false;
+  return isInOneSlot(manifest.home) || !key.connection.obeysSlots;
+}
+
+/** How many names of shards a script has to be given for this key, since it cannot build them. */
+export function namesToPass({ manifest }: Layout): number {
+  return manifest.phase === 'rest' && !isInOneSlot(manifest.home!) ? manifest.home!.shards : 0;
+}
+
+/**
+ * A script's undeclared keys may be on either node while their slot migrates. Declaring a key that never exists makes
+ * both nodes turn the script away until the slot has arrived.
+ */
+export function keysThatWaitForTheSlot({ isCluster }: Connection, names: KeyNames): Bytes[] {
+  return isCluster ? [names.absent] : [];
+}
+
+/** Shards in one slot are a prefix and a count. Any others are added to `declared`, and found there by number. */
+function describeShards(names: KeyNames, generation: Generation, declared: Bytes[]): object {
+  const count = generation.shards;
+  if (isInOneSlot(generation)) return { count, prefix: names.prefixOf(generation) };
+  const first = declared.length + 1;
+  for (const name of names.dataKeys(generation)) declared.push(name);
+  return { count, first };
+}
+
+function describeLayout(names: KeyNames, manifest: Manifest, stored: Bytes, declared: Bytes[]): object {
+  const { type } = manifest;
+  const fence = fenceStartFor(stored);
+  if (!('target' in manifest)) return { type, fence, home: describeShards(names, manifest.home!, declared) };
+  const source = describeShards(names, manifest.source, declared);
+  return { type, fence, source, home: describeShards(names, manifest.target, declared) };
+}
+
+/** JSON keeps a byte of 128 or more as it is, so Lua reads the same bytes. */
+function describeKey({ name, layout, isUnchecked, renames }: ScriptKey, declared: Bytes[]): Bytes {
+  const layouts = layout ? [describeLayout(layout.key.names, layout.manifest, layout.stored, declared)] : [];
+  const isSharded = layout !== null;
+  if (!renames) return JSON.stringify({ layouts, isSharded, isUnchecked }) as Bytes;
+
+  const names = new KeyNames(name);
+  for (const { from, manifest } of renames.arrivals) {
+    const stored = encodeManifest(manifest);
+    layouts.push({ ...describeLayout(names, manifest, stored, declared), from, manifest: stored });
+  }
+  declared.push(names.manifest);
+  return JSON.stringify({ layouts, isSharded, manifest: renames.stored, manifestAt: declared.length }) as Bytes;
+}
+
+/** Commands as `commandsFrom` in core.ts reads them. */
+export function commandList(commands: readonly (readonly Arg[])[]): Arg[] {
+  const list: Arg[] = [];
+  for (const words of commands) {
+    list.push(words.length);
+    for (const word of words) list.push(word);
+  }
+  return list;
+}
+
+/** `keys` are distinct, and each of `commands` is its name and its arguments. */
+export function requestFor(
+  connection: Connection,
+  { mode, use }: { mode: Mode; use: MemoryUse },
+  keys: readonly ScriptKey[],
+  commands: readonly (readonly Arg[])[],
+): ScriptRequest {
+  const declared = keys.map(({ name }) => name);
+  const head: Arg[] = [mode, keys.length, ...keys.map((key) => describeKey(key, declared))];
+  const { name, layout } = keys[0]!;
+  declared.push(...keysThatWaitForTheSlot(connection, layout?.key.names ?? new KeyNames(name)));
+  const names = commands.map(([commandName]) => commandName as string);
+  return { script: scriptFor(use, names), keys: declared, args: head.concat(commandList(commands)) };
+}
+
+export function outcomeIn(reply: unknown): Outcome {
+  const [results, changes] = reply as [([Reply] | Bytes)[], [Bytes, Bytes, ...unknown[]][]];
+  return {
+    results: results.map((result) => (typeof result === 'string' ? new CommandError(result) : result[0])),
+    changes: changes.map(([name, fence, isEmpty, ttlBefore, ttl, deadline]) => ({
+      name,
+      fence,
+      isEmpty: Number(isEmpty) === 1,
+      ttlBefore: Number(ttlBefore),
+      ttl: Number(ttl),
+      deadline: Number(deadline),
+    })),
+  };
+}
+
+/** It sends before it returns, and rejects with a refusal if a key is not as described. */
+export function sendRequest(
+  connection: Connection,
+  { script, keys, args }: ScriptRequest,
+  delivery?: Delivery,
+): Promise<Outcome> {
+  const slot = connection.isCluster ? slotOf(keys[0]!) : 0;
+  return connection.run(script, slot, keys, args, delivery).then(outcomeIn);
+}
