@@ -79,3 +79,8 @@ export function listFrom(call: string, args: readonly unknown[]): readonly unkno
   if (args.length === 0) throw invalidArgument(`${call.toLowerCase()} needs at least one argument.`);
   return args.length === 1 && Array.isArray(args[0]) ? (args[0] as unknown[]) : args;
 }
+
+export function optionalBoolean(name: string, value: unknown): boolean | undefined {
+  if (value === undefined || typeof value === 'boolean') return value;
+  throw invalidArgument(`${name} must be true or false.`);
+}

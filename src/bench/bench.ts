@@ -141,7 +141,7 @@ export class Bench {
     for (const node of await infoOfPrimaries(this.key.connection, 'MEMORY')) {
       const free = freeMemory(node.info);
       const bytesOnNode = (count: number): number =>
-        (this.forecast(count) * shardsOn(node, this.key, count).length) / count;
+        (this.forecast(count) * shardsOn(node, this.key, { shards: count }).length) / count;
       const needed = Math.max(...this.counts.map(bytesOnNode));
       if (free === undefined) {
         this.notices.push(`Free memory on ${node.address} could not be checked: INFO does not show it.`);

@@ -1,6 +1,6 @@
 // Parsers of flags' values, and the flags that several commands share.
 
-import { type Command, InvalidArgumentError } from 'commander';
+import { type Command, InvalidArgumentError, Option } from 'commander';
 import { MAX_SHARDS } from '../layout/routing';
 import { DEFAULT_FOLDER } from '../migrations/files';
 import { DEFAULT_LEDGER } from '../migrations/ledger';
@@ -54,6 +54,26 @@ export function addRehearsalFlags(command: Command): void {
       parseDuration,
     )
     .option('--allow-direct-calls', 'do not rehearse, and go on even if old code calls a key directly');
+}
+
+export interface PlacementFlags {
+  together?: boolean;
+  spread?: boolean;
+}
+
+export function addPlacementFlags(command: Command): void {
+  const together = new Option(
+    '--together',
+    'keep the shards in one slot, for transactions (default on one server)',
+  );
+  command
+    .addOption(together.conflicts('spread'))
+    .option('--spread', 'spread the shards over all slots (default on a cluster)');
+}
+
+/** The option `together` that those flags stand for. */
+export function togetherIn({ together, spread }: PlacementFlags): boolean | undefined {
+  return spread ? false : together;
 }
 
 export function addFolderFlag(command: Command): void {

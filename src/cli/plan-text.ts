@@ -33,13 +33,25 @@ function nobodySeen(ms: number): string {
 
 type Forecast = NonNullable<SplitPlan['forecast']>;
 
+/** Where the shards go, and what that means. */
+function describePlacement({ together }: SplitPlan, { nodes }: Forecast): string {
+  const onOneNode = 'this cures stalls, and saves memory only with --shards compact';
+  if (together)
+    return `together on one ${nodes.length > 1 ? 'node' : 'server'}, so any transaction works; ${onOneNode}`;
+  if (nodes.length <= 1) return `spread over the slots of one server; ${onOneNode}`;
+  return 'spread over the nodes, which share its memory and load; a transaction takes one field, unless you pass --together';
+}
+
 function factsOfMove(plan: SplitPlan, forecast: Forecast): Fact[] {
   const { elements, fullestShard, bytesNow, bytesDuring, bytesAfter } = forecast;
+  const afterwards = plan.inPlace ? 'afterwards' : 'after cleanup';
   const rows: Fact[] = [
     ['size', `${plural(elements, 'element')}, about ${formatBytes(bytesNow)}`],
     ['fullest shard', `about ${plural(fullestShard, 'element')}`],
-    ['memory', `about ${formatBytes(bytesDuring)} during the move, ${formatBytes(bytesAfter)} after cleanup`],
+    ['memory', `about ${formatBytes(bytesDuring)} during the move, ${formatBytes(bytesAfter)} ${afterwards}`],
   ];
+  if (plan.shards > 1) rows.push(['placement', describePlacement(plan, forecast)]);
+  if (plan.inPlace) rows.push(['old copy', 'none is kept, and an abort takes as long as the move has run']);
   if (plan.reason !== undefined) rows.push(['why', plan.reason]);
   if (plan.expiring) rows.push(['TTL', 'kept']);
   if (plan.cache) rows.push(['cache', 'Redis may evict any part of this key']);

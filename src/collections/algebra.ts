@@ -1,14 +1,11 @@
-import { inBatchesByCount } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
-import { slotOf } from '../redis/slots';
 import type { Collection } from './collection';
 import { valuesOf } from './fields';
 import type { Element } from './placement';
 import type { ReadLimit } from './read-all';
 import { Scan } from './scan';
 import { compareScored, scored, scoreText, scoreValue } from './sorted/scores';
-import { spellScores } from './sorted/scripts';
 
 // Intersections, unions and differences of sets and sorted sets, worked out by the client.
 
@@ -32,9 +29,6 @@ interface Row {
   readonly walkedValue: Bytes;
   readonly values: (Bytes | null)[];
 }
-
-/** Scores that every server spells alike: short integers, and the infinities. */
-const HAS_ONE_SPELLING = /^-?(\d{1,15}|inf)$/;
 
 /** As in Redis, infinities that cancel out give 0. */
 function orZero(score: number): number {
@@ -135,18 +129,4 @@ export async function collect(
 export function inScoreOrder(elements: Element[]): Element[] {
   const inOrder = elements.map(scored).sort(compareScored);
   return inOrder.map(({ element }) => element);
-}
-
-/** Puts the server's own spelling in place of each score that has more than one. */
-export async function spellAsServer({ connection, name }: Collection, elements: Element[]): Promise<void> {
-  const unsure = elements.filter(([, score]) => !HAS_ONE_SPELLING.test(score));
-  for (const batch of inBatchesByCount(unsure)) {
-    const scores = await connection.run<(Bytes | number)[]>(
-      spellScores,
-      slotOf(name),
-      [name],
-      batch.map(([, score]) => score),
-    );
-    for (const [at, element] of batch.entries()) element[1] = scoreText(scores[at]!);
-  }
 }

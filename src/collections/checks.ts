@@ -1,4 +1,4 @@
-import { FENCE } from '../layout/kinds';
+import { FENCE, FENCE_START_BYTES, fenceStartFor } from '../layout/kinds';
 import type { Generation } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import { GONE } from '../protocol/gates';
@@ -8,9 +8,6 @@ import { isReplyError } from '../redis/failures';
 
 // A shard that has moved refuses a stale client by its fence. But no fence survives a flush, and a raw DEL of the key
 // leaves its shards as they are. So calls also *check*, by a small read, that their key is still there.
-
-/** How many bytes of a key's fence tell it from any other. They cover the manifest's stamp, or in format 1 its revision. */
-const FENCE_START = 64;
 
 /** `changed` is the same key in a later layout, or another sharded key at its name. */
 export type Verdict = 'current' | 'changed' | 'gone';
@@ -27,7 +24,7 @@ export interface Check {
 }
 
 export function fenceStartOf({ stored }: Layout): Bytes {
-  return `${FENCE} ${stored}`.slice(0, FENCE_START) as Bytes;
+  return fenceStartFor(stored);
 }
 
 function verdictOfGate(mark: Bytes | null): Verdict {
@@ -49,15 +46,15 @@ export class TickChecks {
   ofKey(): Check {
     if (this.isOfThisTick(this.lastOfKey)) return this.lastOfKey;
     const { connection, name, names } = this.layout.key;
-    const request = connection.send<Bytes>(names.slot, 'GETRANGE', [name, 0, FENCE_START - 1]);
+    const request = connection.send<Bytes>(names.slot, 'GETRANGE', [name, 0, FENCE_START_BYTES - 1]);
     this.lastOfKey = this.checkOf(request, (start) => this.verdictOfFence(start));
     return this.lastOfKey;
   }
 
-  /** On a cluster it reads the shard's gate, since a check of the key itself would bring all the traffic back to one node. */
+  /** Where shards are on several nodes it reads the shard's gate, since a check of the key itself would bring all the traffic back to one node. */
   ofShard(home: Generation, shard: number): Check {
     const { key } = this.layout;
-    if (!key.connection.isCluster) return this.ofKey();
+    if (!key.connection.isCluster || home.together) return this.ofKey();
     const last = this.lastOfGates[shard];
     if (this.isOfThisTick(last)) return last;
     const { slot, gate } = key.names.shardKeys(home, shard);

@@ -1,3 +1,4 @@
+import { isUndoingACopy } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import { unlessLocked } from '../pacing/lock';
 import { Barrier } from '../protocol/barrier';
@@ -67,7 +68,7 @@ export class Collection extends LiveKey {
   runWhole<Result>(effect: Effect, attempt: Attempt<Result>, options?: { fresh: boolean }): Promise<Result> {
     const attemptAt = (whereabouts: Whereabouts): Promise<Result> => {
       if (!whereabouts) return attempt(this.placementIn(whereabouts));
-      if (whereabouts.manifest.phase === 'reverting') return this.afterRevert(whereabouts, effect, attempt);
+      if (isUndoingACopy(whereabouts.manifest)) return this.afterRevert(whereabouts, effect, attempt);
       return attemptIfCurrent(whereabouts, effect, attempt);
     };
     return this.follow(effect, attemptAt, options);
@@ -109,7 +110,7 @@ export class Collection extends LiveKey {
   private async helpRevert({ key }: Layout): Promise<void> {
     await unlessLocked(this.connection, key.names.companion('reverter'), async () => {
       const layout = await this.reload();
-      if (layout.manifest.phase !== 'reverting') return;
+      if (!isUndoingACopy(layout.manifest)) return;
       const barrier = new Barrier(key);
       try {
         await finishRevert(layout, new Move(layout, layout.manifest, this.type), barrier);

@@ -1,9 +1,17 @@
 import { hasCode } from '../errors';
 import { kindOf } from '../layout/kinds';
-import { isMoving, restsOnPlain } from '../layout/manifest';
+import {
+  type Closing,
+  type Common,
+  isDraining,
+  isMoving,
+  type MovingManifest,
+  restsOnPlain,
+} from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { Barrier } from '../protocol/barrier';
 import { collectionType } from '../protocol/collection-types';
+import { beginDeletionIfEmpty } from '../protocol/drain';
 import { finishClosing, finishRevert } from '../protocol/finish';
 import { isRefusal, Move } from '../protocol/move';
 import { MoveReader } from '../protocol/move-reader';
@@ -14,6 +22,7 @@ import { tended } from '../protocol/upkeep';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { sharingNextRun } from '../redis/shared-runs';
+import { Draining } from './draining';
 import { HomeShards } from './home-shards';
 import { reloadLayout } from './layout-cache';
 import { MovingParts } from './moving-parts';
@@ -22,11 +31,12 @@ import { MovingParts } from './moving-parts';
 
 const deletions = sharingNextRun<Layout>();
 
-function partsOf(layout: Layout): MovingParts | HomeShards {
+function partsOf(layout: Layout): MovingParts | HomeShards | Draining {
   const { manifest } = layout;
   const type = collectionType(manifest.type)!;
-  if (isMoving(manifest)) return new MovingParts(new MoveReader(layout, manifest, type));
-  return new HomeShards(layout, manifest.home!, type);
+  if (!isMoving(manifest)) return new HomeShards(layout, manifest.home!, type);
+  if (manifest.drains) return new Draining(layout, manifest.target.id, type);
+  return new MovingParts(new MoveReader(layout, manifest, type));
 }
 
 /** False if the key has an element. True proves nothing, since a write may come at any moment. */
@@ -35,15 +45,15 @@ function looksEmpty(layout: Layout): Promise<boolean> {
 }
 
 /** Takes a moving key one step towards rest, the quick way: a copy is aborted. */
-async function stepToRest(layout: Layout): Promise<void> {
-  const { key, manifest } = layout;
+async function stepToRest(layout: Layout, manifest: MovingManifest | (Common & Closing)): Promise<void> {
+  const { key } = layout;
   // No old element is left for a failover to lose, so nobody waits for the replicas.
   const barrier = Barrier.waived(key);
   if (manifest.phase === 'copying') {
     await beginRevert(layout, manifest);
   } else if (manifest.phase === 'reverting') {
     await finishRevert(layout, new Move(layout, manifest, collectionType(manifest.type)!), barrier);
-  } else if (manifest.phase === 'closing') {
+  } else {
     await finishClosing(layout, manifest, barrier);
   }
 }
@@ -51,12 +61,15 @@ async function stepToRest(layout: Layout): Promise<void> {
 async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
   const { key, manifest } = layout;
   if (!(await looksEmpty(layout))) return 'done';
-  if (manifest.phase !== 'rest') {
-    await stepToRest(layout);
+  if (isDraining(manifest)) {
+    if (!(await beginDeletionIfEmpty(layout, manifest))) return 'again';
+  } else if (manifest.phase === 'rest') {
+    // A renewal turns all writers away for a moment, and only then can the key be known to be empty.
+    if (!(await beginRenewal(layout, manifest.home!, { unlessEmpty: true }))) return 'again';
+  } else {
+    await stepToRest(layout, manifest);
     return 'again';
   }
-  // A renewal turns all writers away for a moment, and only then can the key be known to be empty.
-  if (!(await beginRenewal(layout, manifest.home!, { unlessEmpty: true }))) return 'again';
   await tended(key);
   return 'done';
 }

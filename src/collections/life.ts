@@ -1,4 +1,4 @@
-import { type MovingManifest, restsOnPlain } from '../layout/manifest';
+import { isDraining, isUndoingACopy, type MovingManifest, restsOnPlain } from '../layout/manifest';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
 import { noteLayout } from '../protocol/listing';
@@ -34,7 +34,7 @@ function collectionIn({ key, manifest }: Layout): Collection {
 /** Whether a sharded key has no elements. It rejects with a refusal if the layout has changed, since the type may have too. */
 export async function isEmptyKey(layout: Layout): Promise<boolean> {
   const [looksEmpty] = await Promise.all([placementOf(layout).isEmpty(), assertCurrent(layout)]);
-  if (!looksEmpty || layout.manifest.phase !== 'reverting') return looksEmpty;
+  if (!looksEmpty || !isUndoingACopy(layout.manifest)) return looksEmpty;
   // During a revert, only a count can confirm it.
   return (await collectionIn(layout).length()) === 0;
 }
@@ -98,12 +98,13 @@ async function fenceOldShards(layout: Layout, manifest: MovingManifest): Promise
 /**
  * Makes every other client load the layout again, since each goes by the TTL that it last saw for up to LEASE_MS. A client
  * that knows of a move checks the key with each call, so during one only those that do not know of it need turning away.
+ * A drain has done that as it began.
  */
 async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
   for (;;) {
     const layout = await key.reload();
     const { manifest } = layout;
-    if (restsOnPlain(manifest) || manifest.phase === 'closing') return;
+    if (restsOnPlain(manifest) || manifest.phase === 'closing' || isDraining(manifest)) return;
     if (manifest.phase !== 'rest') {
       if (await fenceOldShards(layout, manifest)) return;
     } else if (await beginRenewal(layout, manifest.home!)) {

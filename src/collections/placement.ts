@@ -5,13 +5,15 @@ import { type Bytes, NO_BYTES } from '../redis/bytes';
 import type { Arg, Keyword, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import type { ScanReply } from '../redis/cursor-walk';
-import type { Piece } from '../redis/script';
+import type { MemoryUse, Piece } from '../redis/script';
 
 /** A set's members have the empty value. */
 export type Element = [field: Bytes, value: Bytes];
 
 /** What a command does to a collection. A `grow` may add elements, and so may create the key. */
 export type Effect = 'read' | 'grow' | 'shrink';
+
+export const MEMORY_USE: Record<Effect, MemoryUse> = { read: 'reads', grow: 'grows', shrink: 'frees' };
 
 /** A command on some fields of a collection. */
 export type FieldCommand =

@@ -1,6 +1,5 @@
 import { setImmediate as yieldToIo } from 'node:timers/promises';
 import type { LuaCommand } from '../protocol/lua';
-import { isRefusal } from '../protocol/move';
 import { BATCH_ELEMENTS } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import { type CursorWalk, type ScanReply, START } from '../redis/cursor-walk';
@@ -22,7 +21,7 @@ const PAGES_PER_READ = 12;
 /** How many shards are scanned side by side. */
 const MAX_WALKS = 4;
 /** The first page is small, since nothing is known yet of how long the values are. */
-const FIRST_PAGE = 16;
+export const FIRST_PAGE = 16;
 
 /** Arguments: none.  Reply: the fields of a small hash, or nil for a bigger one. */
 const SMALL_HASH_FIELDS: LuaCommand = {
@@ -63,7 +62,8 @@ async function* readingAhead(
   }
 }
 
-async function readInPages(
+/** Each field with its value. It misses no element that was there throughout, whatever happens to its value. */
+export async function readInPages(
   placement: Placement,
   { limit, withValues, firstCount }: PagedRead,
 ): Promise<Map<Bytes, Bytes>> {
@@ -101,43 +101,41 @@ async function readInPages(
   return elements;
 }
 
-/** Every element once, flat, as a scan gives them. A small plain key takes one command. */
-export function readAll(collection: Collection, limit: ReadLimit): Promise<Bytes[]> {
-  const { connection, name, type } = collection;
-  const inPages = (firstCount: number): Promise<Bytes[]> =>
-    collection.runWhole('read', async (placement) => {
-      const elements = await readInPages(placement, { limit, withValues: true, firstCount });
-      return flatElements(elements, type.scanWidth === 2);
-    });
-  const isTakenForPlain = collection.peek() === null;
-  if (!isTakenForPlain) return inPages(FIRST_PAGE);
+/** Every element once, flat, as a scan gives them. */
+export function readAll(collection: Collection, limit: ReadLimit, firstCount = FIRST_PAGE): Promise<Bytes[]> {
+  return collection.runWhole('read', async (placement) => {
+    const elements = await readInPages(placement, { limit, withValues: true, firstCount });
+    return flatElements(elements, collection.type.scanWidth === 2);
+  });
+}
 
+/** As `readAll`, by one command if the key is small. It rejects with a refusal if the key is not plain. */
+export function readAllOfPlain(collection: Collection, limit: ReadLimit): Promise<Bytes[]> {
+  const { connection, name, type } = collection;
   const afterFirstPage = ([cursor, items]: ScanReply): Bytes[] | Promise<Bytes[]> => {
     const count = items.length / type.scanWidth;
     const bytes = bytesOf(items);
     limit(count, bytes);
     if (cursor === START) return items;
     const countThatFits = Math.ceil((PAGE_BYTES * (count + 1)) / (bytes + 1));
-    return inPages(countThatFits);
-  };
-  const afterFailure = async (error: unknown): Promise<Bytes[]> => {
-    if (!isRefusal(error)) throw error;
-    await collection.afterRefusal(null, 'read');
-    return readAll(collection, limit);
+    return readAll(collection, limit, countThatFits);
   };
   const firstPage = connection.send<ScanReply>(collection.slot, type.scan, [name, START, 'COUNT', SMALL_KEY]);
-  return firstPage.then(afterFirstPage, afterFailure);
+  return firstPage.then(afterFirstPage);
 }
 
 /** The fields of a hash. Its values are neither kept nor counted. */
 export function readFields(hash: Collection, limit: ReadLimit): Promise<Bytes[]> {
   return hash.runWhole('read', async (placement) => {
-    const fields = placement.isPlain ? await placement.query<Bytes[] | null>(0, SMALL_HASH_FIELDS, []) : null;
-    if (fields) {
-      limit(fields.length, bytesOf(fields));
-      return fields;
-    }
     const elements = await readInPages(placement, { limit, withValues: false, firstCount: FIRST_PAGE });
     return [...elements.keys()];
   });
+}
+
+/** As `readFields`, by one command if the hash is small. It rejects with a refusal if the hash is not plain. */
+export async function readFieldsOfPlain(hash: Collection, limit: ReadLimit): Promise<Bytes[]> {
+  const fields = await hash.placementIn(null).query<Bytes[] | null>(0, SMALL_HASH_FIELDS, []);
+  if (!fields) return readFields(hash, limit);
+  limit(fields.length, bytesOf(fields));
+  return fields;
 }

@@ -34,15 +34,14 @@ return redis.pcall(ARGV[1], KEYS[1], KEYS[2])`,
 
 export type Renaming = 'renamed' | 'taken' | 'missing';
 
-/** Resolves to undefined if either key is sharded. On a cluster, this is also what refuses names in different slots. */
-async function renamePlain(from: LiveKey, to: LiveKey, ifAbsent: boolean): Promise<Renaming | undefined> {
+/** Rejects with a refusal if either key is sharded. On a cluster, this is also what refuses names in different slots. */
+export async function renamePlain(from: LiveKey, to: LiveKey, ifAbsent: boolean): Promise<Renaming> {
   const command = ifAbsent ? 'RENAMENX' : 'RENAME';
   try {
     const reply = await from.connection.run(renameUnlessSharded, from.slot, [from.name, to.name], [command]);
     return Number(reply) === 0 ? 'taken' : 'renamed';
   } catch (error) {
     if (isReplyError(error, 'ERR no such key')) return 'missing';
-    if (isRefusal(error)) return undefined;
     throw error;
   }
 }
@@ -99,7 +98,10 @@ export async function renameKey(
 ): Promise<Renaming> {
   const giveUpAt = performance.now() + waitMs;
   for (;;) {
-    const outcome = (await renamePlain(from, to, ifAbsent)) ?? (await renameSharded(from, to, ifAbsent));
+    const outcome = await renamePlain(from, to, ifAbsent).catch((error: unknown) => {
+      if (!isRefusal(error)) throw error;
+      return renameSharded(from, to, ifAbsent);
+    });
     if (outcome === 'again') continue;
     if (outcome !== 'moving') return outcome;
     if (performance.now() >= giveUpAt) throw stillMoving(from);

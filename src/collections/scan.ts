@@ -99,6 +99,36 @@ export class Scan {
   }
 }
 
+function stampFor({ tag }: Placement, server: string): string {
+  const checksum = BigInt(hashField(`${tag} ${server}` as Bytes));
+  return String(1n + (checksum % (STAMPS - 1n)));
+}
+
+interface CursorTranslation {
+  unpack(cursor: Bytes): Bytes;
+  pack(cursor: Bytes): Bytes;
+}
+
+/**
+ * Translates cursors for a scan by the library, whose own cursor is the place that one of ours packs. `server` is the
+ * process that will run it. A cursor that is no longer good starts the scan again.
+ */
+export function libraryCursors(placement: Placement, server: string): CursorTranslation {
+  const parts = BigInt(placement.parts);
+  const stampAt = (place: bigint): bigint => BigInt(stampFor(placement, place < parts ? '' : server));
+  return {
+    unpack(cursor: Bytes): Bytes {
+      const number = BigInt(cursor) - OWN_CURSOR;
+      const place = number / STAMPS;
+      return number >= 0n && number % STAMPS === stampAt(place) ? (String(place) as Bytes) : START;
+    },
+    pack(cursor: Bytes): Bytes {
+      const place = BigInt(cursor);
+      return cursor === START ? START : (String(OWN_CURSOR + place * STAMPS + stampAt(place)) as Bytes);
+    },
+  };
+}
+
 /** One step of HSCAN, SSCAN or ZSCAN. A cursor that is no longer good starts the scan again. */
 export function scanPage(
   collection: Collection,
@@ -106,11 +136,8 @@ export function scanPage(
   { match, count }: { match?: Bytes; count: number },
 ): Promise<[cursor: Bytes, elements: Element[]]> {
   return collection.runWhole('read', async (placement) => {
-    const { parts, tag } = placement;
-    const stampOf = (server: string): string => {
-      const checksum = BigInt(hashField(`${tag} ${server}` as Bytes));
-      return String(1n + (checksum % (STAMPS - 1n)));
-    };
+    const { parts } = placement;
+    const stampOf = (server: string): string => stampFor(placement, server);
     // The start of a shard is good on any server, so its stamp covers only the layout. The walk checks all other stamps.
     const layoutStamp = stampOf('');
     const given = unpackCursor(cursor, parts);

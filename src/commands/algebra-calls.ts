@@ -1,11 +1,5 @@
-import {
-  collect,
-  type Combination,
-  combine,
-  inScoreOrder,
-  type Operation,
-  spellAsServer,
-} from '../collections/algebra';
+import { collect, type Combination, combine, inScoreOrder, type Operation } from '../collections/algebra';
+import { spellAsServer } from '../collections/sorted/spelling';
 import { Collection } from '../collections/collection';
 import { reloadLayout } from '../collections/layout-cache';
 import { flatElements } from '../collections/placement';
@@ -15,8 +9,8 @@ import { type CollectionType, SET, SORTED_SET } from '../protocol/collection-typ
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { fanOutOver } from '../redis/fan-out';
-import type { Reply, Shape } from '../redis/replies';
-import { type Call, type Caller, collectionAt, withinLimit } from './command';
+import type { Shape } from '../redis/replies';
+import { type Call, type Caller, checkSize, collectionAt } from './command';
 import { type NativeForm, nativeOr } from './native-if-small';
 
 // Calls that take the union, intersection or difference of sets or sorted sets, and return, count or store it.
@@ -66,16 +60,12 @@ export function readCall(caller: Caller, name: Keyword, args: Bytes[], algebra: 
     const combination = await combinationOf(caller, algebra);
     const elements = await collect(combination, caller.limit);
     if (withScores) await spellAsServer(combination.operands[0]!.collection, elements);
-    return flatElements(type === SET ? elements : inScoreOrder(elements), withScores);
+    const items = flatElements(type === SET ? elements : inScoreOrder(elements), withScores);
+    checkSize(caller, shapeOfResult(algebra), items);
+    return items;
   };
   const form: NativeForm = { name, args, keys, effect: 'read', costsLike: operation };
-  const checkSize = withinLimit(caller, withScores ? 2 : 1);
-  const run = async (): Promise<Reply> => {
-    const reply = await nativeOr(caller, form, inSteps);
-    checkSize(reply);
-    return reply;
-  };
-  return { shape: shapeOfResult(algebra), run };
+  return nativeOr(caller, form, shapeOfResult(algebra), inSteps);
 }
 
 /** A call that counts an intersection, as SINTERCARD does. It stops at `most`, unless that is 0. */
@@ -94,7 +84,7 @@ export function countCall(
     return members.length;
   };
   const form: NativeForm = { name, args, keys: algebra.keys, effect: 'read', costsLike: 'inter' };
-  return { shape: 'integer', run: () => nativeOr(caller, form, inSteps).then(Number) };
+  return nativeOr(caller, form, 'integer', inSteps);
 }
 
 /** A call that stores the result at the key in its first argument, as SUNIONSTORE does. */
@@ -113,7 +103,7 @@ export function storeCall(caller: Caller, name: Keyword, args: Bytes[], algebra:
     costsLike: algebra.operation,
     destination: { index: 0, type: algebra.type },
   };
-  return { shape: 'integer', run: () => nativeOr(caller, form, inSteps).then(Number) };
+  return nativeOr(caller, form, 'integer', inSteps);
 }
 
 /**
@@ -129,5 +119,6 @@ export function failingAfterTypeCheck(caller: Caller, keys: Bytes[], error: Erro
     await fanOutOver(keys, checkType);
     throw error;
   };
-  return { shape: 'status', run };
+  const words = ['BADOPTIONS', error.message, ...keys] as Bytes[];
+  return { shape: 'status', run, translate: () => Promise.resolve({ words }) };
 }

@@ -7,7 +7,7 @@ import { bytesOf, type ReadLimit } from '../collections/read-all';
 import { flatPairs } from '../collections/sorted/scores';
 import type { CollectionType } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
-import type { Keyword } from '../redis/command';
+import type { Arg, Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import type { Reply, Shape } from '../redis/replies';
 import type { Piece } from '../redis/script';
@@ -30,21 +30,32 @@ export interface Call {
   readonly shape: Shape;
   /** Runs it in as many steps as it takes, wherever its keys are. Calls that conflict with it wait. */
   run(): Promise<Reply>;
+  /** A quicker start, for keys that are taken to be plain. If one is not, it rejects with a refusal and applies nothing. */
+  readonly whilePlain?: () => Promise<Reply>;
   readonly direct?: Direct;
   readonly staging?: Staging;
+  /** It is too big for one script outside a transaction, or some of its batches have been sent. */
+  readonly needsBatches?: boolean;
+  /** The key that it may create, for a command on several. */
+  readonly destination?: Collection;
+  /** For a call that the library cannot take as it is. Only a transaction has it translated. */
+  readonly translate?: (layout: Whereabouts) => Promise<Translation>;
 }
 
-/**
- * Whether a TTL command inside a transaction takes effect. Redis ignores one on a key that does not exist, and the
- * commands before it may have emptied or created the key, so the answer can depend on whether the shards are empty.
- */
-export type When = 'always' | 'never' | 'if empty' | 'unless empty';
+/** A call in the words that the library takes for it. */
+export interface Translation {
+  readonly words: readonly Arg[];
+  /** Makes the call's reply from the library's. */
+  readonly finish?: (reply: Reply) => Reply;
+}
 
-/** A way to run a call on a sharded key inside a transaction. */
+/** A way to run a call on spread shards inside a transaction. */
 export interface Staging {
   /** The fields that the call reads or writes. */
   readonly fields: readonly Bytes[];
-  stage(whereabouts: Whereabouts, when: When): Promise<Staged>;
+  stage(whereabouts: Whereabouts): Promise<Staged>;
+  /** For a TTL command: its reply for a key that does not exist, on which it does nothing. */
+  readonly replyIfAbsent?: number;
 }
 
 /** A call that has been translated into commands that can go inside a MULTI. */
@@ -59,6 +70,8 @@ export interface Direct {
   readonly key: LiveKey;
   /** The call removes elements, so it may leave the key empty. */
   readonly mayEmpty?: boolean;
+  /** `send` takes a command for each shard, so it is not atomic. */
+  readonly isCompound?: boolean;
   /** Whether `send` can serve a key in this state. If not, the call needs its `run`. */
   worksAt(whereabouts: Whereabouts): boolean;
   /** Resolves to the reply as the client gave it. If the layout proves stale, it is called again with a fresh one. */
@@ -106,12 +119,15 @@ export function nativeOnPlain(
   };
 }
 
-/** Makes a check that throws if a list reply is over the caller's limits. Each element takes `width` items of it. */
-export function withinLimit({ limit }: Caller, width: number): (reply: unknown) => void {
-  return (reply) => {
-    const items = width === 2 ? flatPairs(reply) : (reply as Bytes[]);
-    limit(items.length / width, bytesOf(items));
-  };
+/** The shapes of reply in which each element takes two items. */
+const IN_PAIRS: ReadonlySet<Shape> = new Set(['map', 'pairs', 'scored']);
+
+/** Throws if a reply is a list, and is over the caller's limits. */
+export function checkSize({ limit }: Caller, shape: Shape, reply: unknown): void {
+  if (!Array.isArray(reply)) return;
+  const isInPairs = IN_PAIRS.has(shape);
+  const items = isInPairs ? flatPairs(reply) : (reply as Bytes[]);
+  limit(isInPairs ? items.length / 2 : items.length, bytesOf(items));
 }
 
 export function indexesFrom(first: number, count: number): number[] {

@@ -145,8 +145,11 @@ function manyFields(
     },
     run: async () => normalized(shape, await key.follow(command.effect, send)),
     direct: isOneBatch
-      ? { key, mayEmpty: command.effect === 'shrink', worksAt: () => true, send }
+      ? { key, mayEmpty: command.effect === 'shrink', isCompound: true, worksAt: () => true, send }
       : undefined,
+    get needsBatches() {
+      return !isOneBatch || sender !== undefined;
+    },
   };
 }
 

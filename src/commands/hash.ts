@@ -1,12 +1,10 @@
-import type { Collection } from '../collections/collection';
-import { readAll, readFields, type ReadLimit } from '../collections/read-all';
+import { readAll, readAllOfPlain, readFields, readFieldsOfPlain } from '../collections/read-all';
 import { HASH } from '../protocol/collection-types';
-import type { Bytes } from '../redis/bytes';
 import type { Shape } from '../redis/replies';
 import { collectionAt, type Command, type Commands } from './command';
 import { onEachField, onField, onPairs, type PairPositions } from './field-calls';
 import { wrongArity } from './parsing';
-import { lengthCommand, randomCommand, scanCommand, wholeRead } from './whole-calls';
+import { lengthCommand, randomCommand, scanCommand, type WholeRead, wholeRead } from './whole-calls';
 
 const FIELDS_AND_VALUES: PairPositions = { firstPairAt: 1, fieldInPair: 0 };
 
@@ -22,19 +20,21 @@ function setFields(shape: Shape): Command {
   };
 }
 
-async function readValues(hash: Collection, limit: ReadLimit): Promise<Bytes[]> {
-  const fieldsAndValues = await readAll(hash, limit);
-  return fieldsAndValues.filter((_, at) => at % 2 === 1);
+function onlyValues(read: WholeRead): WholeRead {
+  return async (hash, limit) => {
+    const fieldsAndValues = await read(hash, limit);
+    return fieldsAndValues.filter((_, at) => at % 2 === 1);
+  };
 }
 
 export const HASH_COMMANDS: Commands = {
   HDEL: onEachField(HASH, 'integer', 'shrink'),
   HEXISTS: onField(HASH, 3, 'integer', ([value]) => Number(value !== null)),
   HGET: onField(HASH, 3, 'text', ([value]) => value),
-  HGETALL: wholeRead(HASH, 'map', readAll),
+  HGETALL: wholeRead(HASH, 'map', readAll, readAllOfPlain),
   HINCRBY: onField(HASH, 4, 'integer', 'grow'),
   HINCRBYFLOAT: onField(HASH, 4, 'text', 'grow'),
-  HKEYS: wholeRead(HASH, 'texts', readFields),
+  HKEYS: wholeRead(HASH, 'texts', readFields, readFieldsOfPlain),
   HLEN: lengthCommand(HASH),
   HMGET: onEachField(HASH, 'texts', (values) => values),
   HMSET: setFields('status'),
@@ -43,5 +43,5 @@ export const HASH_COMMANDS: Commands = {
   HSET: setFields('integer'),
   HSETNX: onField(HASH, 4, 'integer', 'grow'),
   HSTRLEN: onField(HASH, 3, 'integer', ([value]) => value?.length ?? 0),
-  HVALS: wholeRead(HASH, 'texts', readValues),
+  HVALS: wholeRead(HASH, 'texts', onlyValues(readAll), onlyValues(readAllOfPlain)),
 };

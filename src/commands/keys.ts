@@ -2,7 +2,7 @@ import { LEASE_MS } from '../collections/layout-cache';
 import { changeFenceTtl, changeTtl, NO_KEY, readTtl, removeKey, typeOfKey } from '../collections/life';
 import { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
-import { renameKey } from '../collections/rename';
+import { renameKey, renamePlain, type Renaming } from '../collections/rename';
 import { KeyshardError } from '../errors';
 import { sum } from '../quantities';
 import type { Bytes } from '../redis/bytes';
@@ -11,6 +11,7 @@ import { CommandError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { serverTime } from '../redis/nodes';
 import { quoted } from '../redis/quoting';
+import type { Reply } from '../redis/replies';
 import type { Caller, Command, Commands, Direct } from './command';
 import { allKeys, integerIn, refuse } from './parsing';
 import { ttlStaging } from './staging';
@@ -160,18 +161,24 @@ function renaming({ ifAbsent }: { ifAbsent: boolean }): Command {
     arity: 3,
     effect: 'shrink',
     keys: allKeys,
-    prepare: ([from, to], caller) => ({
-      shape: ifAbsent ? 'integer' : 'status',
-      async run() {
-        const source = keyAt(caller, from!);
-        // A wrapper renames only a key of its own type, and reading the type throws for any other.
-        if (caller.onlyType) await typeOfKey(source);
-        const target = new LiveKey(caller.connection, to!);
-        const outcome = await renameKey(source, target, ifAbsent, caller.moveWaitMs);
+    prepare([from, to], caller) {
+      const source = keyAt(caller, from!);
+      const target = new LiveKey(caller.connection, to!);
+      const replyTo = (outcome: Renaming): Reply => {
         if (outcome === 'missing') throw new CommandError('ERR no such key', { cause: noSuchKey(from!) });
         return ifAbsent ? Number(outcome === 'renamed') : ('OK' as Bytes);
-      },
-    }),
+      };
+      // A wrapper renames only a key of its own type, and reading the type fails for any other.
+      const run = async (): Promise<Reply> => {
+        if (caller.onlyType) await typeOfKey(source);
+        return replyTo(await renameKey(source, target, ifAbsent, caller.moveWaitMs));
+      };
+      const whilePlain = async (): Promise<Reply> => {
+        if (caller.onlyType) await source.sendIfPlain('TYPE');
+        return replyTo(await renamePlain(source, target, ifAbsent));
+      };
+      return { shape: ifAbsent ? 'integer' : 'status', run, whilePlain };
+    },
   };
 }
 

@@ -1,17 +1,18 @@
 import type { Operation } from '../collections/algebra';
-import { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
 import { KIND_OF } from '../layout/kinds';
 import type { CollectionType } from '../protocol/collection-types';
+import { RELOAD } from '../protocol/lua';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword } from '../redis/command';
-import type { Reply } from '../redis/replies';
+import type { Reply, Shape } from '../redis/replies';
 import { defineScript, type MemoryUse, type Script } from '../redis/script';
 import { slotOf } from '../redis/slots';
-import { type Caller, collectionAt } from './command';
+import { type Call, type Caller, checkSize, collectionAt } from './command';
+import { normalized } from './replies';
 
 // Some commands take a time that grows with their keys. On small plain keys Redis runs the command itself, which is
-// atomic. On big or sharded keys keyshard does the same work in steps, so that the server never stalls.
+// atomic. On big keys keyshard does the same work in steps, so that the server never stalls.
 
 /** Redis runs a command itself only if it has to visit no more elements than this. */
 const NATIVE_ELEMENTS = 2000;
@@ -19,7 +20,7 @@ const NATIVE_ELEMENTS = 2000;
 const MAX_NATIVE_ARGUMENTS = 1000;
 
 /**
- * Runs a command unless one of its keys is sharded, or it would visit too many elements.
+ * Runs a command unless it would visit too many elements. It refuses if a key is sharded, or is absent and must exist.
  * KEYS: 1 onwards, the command's keys.
  * ARGV: 1 the operands whose size decides the cost: 'SMALLEST', 'FIRST', 'ALL' or 'NONE', 2 '1' if the first key is
  * a destination and not an operand, 3 the number of a key that must exist, or 0, 4 onwards, the command in full.
@@ -37,7 +38,9 @@ local cost = 0
 local sizes = {}
 for i, key in ipairs(KEYS) do
   local kind = kindOf(key)
-  if kind == 'sharded key' or (kind == 'none' and i == mustExist) then return false end
+  if kind == 'sharded key' or (kind == 'none' and i == mustExist) then
+    return redis.error_reply('${RELOAD} the layout has changed')
+  end
   local size = LENGTH[kind] and redis.call(LENGTH[kind], key) or 0
   if i < firstOperand then cost = size else sizes[#sizes + 1] = size end
 end
@@ -74,62 +77,58 @@ export interface NativeForm {
   readonly destination?: { readonly index: number; readonly type: CollectionType };
 }
 
-/** Whether one script can reach all the keys, and this client knows each of them to be plain. */
+/** Whether one script can take the command, and reach all its keys. */
 function mayRunNatively({ connection }: Caller, { args, keys }: NativeForm, slot: number): boolean {
   if (args.length > MAX_NATIVE_ARGUMENTS) return false;
-  return keys.every((key) => {
-    const isPlain = new LiveKey(connection, key).peek() === null;
-    return isPlain && (!connection.obeysSlots || slotOf(key) === slot);
-  });
+  return !connection.obeysSlots || keys.every((key) => slotOf(key) === slot);
 }
 
-/**
- * The number in KEYS of a key that must exist for Redis to run the command, or 0. It is a destination that the
- * caller wants created sharded, since Redis would create it plain.
- */
-function keyThatMustExist(caller: Caller, { keys, destination }: NativeForm): number {
-  if (!destination) return 0;
-  const { creation } = collectionAt(caller, keys[destination.index]!, destination.type);
-  return creation ? destination.index + 1 : 0;
-}
-
-/** Has Redis run the command itself if its keys are small, plain and in one slot. Otherwise it calls `inSteps`. */
-export async function nativeOr(
-  caller: Caller,
-  form: NativeForm,
-  inSteps: () => Promise<Reply>,
-): Promise<Reply> {
+/** Has Redis run the command itself if its keys are small and in one slot. Resolves to its reply in a list if so. */
+async function runIfSmall(caller: Caller, form: NativeForm, mustExist: number): Promise<[Reply] | null> {
   const { connection } = caller;
   const { name, args, keys, effect, costsLike, destination } = form;
   const slot = slotOf(keys[0]!);
-  if (!mayRunNatively(caller, form, slot)) return inSteps();
+  if (!mayRunNatively(caller, form, slot)) return null;
 
   const costRule = costsLike ? COST_RULES[costsLike] : 'NONE';
   const overwritesFirstKey = destination?.index === 0;
-  const scriptArgs: Arg[] = [
-    costRule,
-    Number(overwritesFirstKey),
-    keyThatMustExist(caller, form),
-    name,
-    ...args,
-  ];
-  const outcome = await connection
-    .run<[Reply] | null>(RUN_IF_SMALL[effect], slot, [...keys], scriptArgs)
-    .catch((error: unknown) => {
-      // A service that shards behind one address refuses keys in different slots. The steps work there too.
-      if (connection.learnsOfSlots(error)) return null;
-      throw error;
-    });
-  return outcome ? outcome[0] : inSteps();
+  const scriptArgs: Arg[] = [costRule, Number(overwritesFirstKey), mustExist, name, ...args];
+  try {
+    return await connection.run<[Reply] | null>(RUN_IF_SMALL[effect], slot, [...keys], scriptArgs);
+  } catch (error) {
+    // A service that shards behind one address refuses keys in different slots. The steps work there too.
+    if (connection.learnsOfSlots(error)) return null;
+    throw error;
+  }
+}
+
+/** A call that Redis runs itself while its keys are plain and small, and that otherwise takes `inSteps`. */
+export function nativeOr(
+  caller: Caller,
+  form: NativeForm,
+  shape: Shape,
+  inSteps: () => Promise<Reply>,
+): Call {
+  const { keys, destination: place } = form;
+  const destination = place && collectionAt(caller, keys[place.index]!, place.type);
+  const whilePlain = async (): Promise<Reply> => {
+    // Redis would create the destination plain, so one that is to be sharded must exist first.
+    const mustExist = destination?.creation ? place!.index + 1 : 0;
+    const outcome = await runIfSmall(caller, form, mustExist);
+    if (!outcome) return inSteps();
+    const reply = normalized(shape, outcome[0]);
+    if (form.effect === 'read') checkSize(caller, shape, reply);
+    return reply;
+  };
+  return { shape, run: inSteps, whilePlain, destination };
 }
 
 /** As `nativeOr`, for a command whose first argument is its only key, and that may visit all of that key. */
 export function nativeIfSmall(
   caller: Caller,
-  name: Keyword,
-  args: Bytes[],
-  effect: Effect,
+  { name, args, effect }: Pick<NativeForm, 'name' | 'args' | 'effect'>,
+  shape: Shape,
   inSteps: () => Promise<Reply>,
-): Promise<Reply> {
-  return nativeOr(caller, { name, args, keys: [args[0]!], effect, costsLike: 'union' }, inSteps);
+): Call {
+  return nativeOr(caller, { name, args, keys: [args[0]!], effect, costsLike: 'union' }, shape, inSteps);
 }

@@ -1,5 +1,5 @@
 import type { Window } from '../collections/sorted/ordered';
-import { parseFloatAsRedis } from '../collections/sorted/scores';
+import { parseFloatAsRedis, scoreOfBound } from '../collections/sorted/scores';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { CommandError } from '../redis/failures';
@@ -57,15 +57,8 @@ function checkLexBound(bound: Bytes): void {
   if (!/^([+-](\0|$)|[([])/.test(bound)) refuse('min or max not valid string range item');
 }
 
-/**
- * A bound of a range of scores is a number, after a ( if it is exclusive. Redis reads it with C's strtod, which stops
- * at a zero byte, skips leading white space, and takes an empty text for 0.
- */
 function checkScoreBound(bound: Bytes): void {
-  const score = bound.replace(/^\(|\0.*/gs, '');
-  if (score === '') return;
-  const trimmed = score.replace(/^[ \t-\r]+/, '');
-  if (Number.isNaN(parseFloatAsRedis(trimmed))) refuse('min or max is not a float');
+  if (Number.isNaN(scoreOfBound(bound))) refuse('min or max is not a float');
 }
 
 /** Checks the two bounds of a range, and gives the part of a sorted set between them, in ascending order. */

@@ -1,7 +1,7 @@
 import type { Operation } from '../collections/algebra';
 import { fieldOf } from '../collections/placement';
 import { popRandom } from '../collections/pop';
-import { readAll } from '../collections/read-all';
+import { readAll, readAllOfPlain } from '../collections/read-all';
 import { transfer } from '../collections/transfer';
 import { SET } from '../protocol/collection-types';
 import type { Reply } from '../redis/replies';
@@ -60,7 +60,7 @@ const SMOVE: Command = {
     const to = collectionAt(caller, args[1]!, SET);
     const inSteps = (): Promise<Reply> => transfer(from, to, args[2]!);
     const form: NativeForm = { name, args, keys, effect: 'shrink', destination: { index: 1, type: SET } };
-    return { shape: 'integer', run: () => nativeOr(caller, form, inSteps).then(Number) };
+    return nativeOr(caller, form, 'integer', inSteps);
   },
 };
 
@@ -91,7 +91,7 @@ export const SET_COMMANDS: Commands = {
   SINTERCARD,
   SINTERSTORE: stored('inter'),
   SISMEMBER: onField(SET, 3, 'integer', ([value]) => Number(value !== null)),
-  SMEMBERS: wholeRead(SET, 'members', readAll),
+  SMEMBERS: wholeRead(SET, 'members', readAll, readAllOfPlain),
   SMISMEMBER: onEachField(SET, 'integers', (values) => values.map((value) => Number(value !== null))),
   SMOVE,
   SPOP,

@@ -1,12 +1,20 @@
 import { wholeSet, type Window } from '../collections/sorted/ordered';
-import { boundOf, countInWindow, pagesOf, type Range, rankOf, readRange } from '../collections/sorted/ranges';
-import { removeRanks, removeWindow } from '../collections/sorted/removal';
+import {
+  boundOf,
+  countInWindow,
+  pagesOf,
+  type Range,
+  rankOf,
+  readRange,
+  readRangeOfPlain,
+} from '../collections/sorted/ranges';
+import { removeFewOfPlain, removeRanks, removeWindow } from '../collections/sorted/removal';
 import { RANK_AND_SCORE } from '../collections/sorted/scripts';
 import { store } from '../collections/store';
 import { SORTED_SET } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { Reply } from '../redis/replies';
-import { collectionAt, type Command, type Commands, nativeOnPlain, withinLimit } from './command';
+import { checkSize, collectionAt, type Command, type Commands, nativeOnPlain } from './command';
 import { type NativeForm, nativeOr } from './native-if-small';
 import { integerIn, isWord, refuse, syntaxError, windowIn, wrongArity } from './parsing';
 
@@ -89,10 +97,13 @@ function rangeCommand(form: RangeForm): Command {
       // Redis walks over the elements that an offset skips, so they count towards the cost.
       const skipped = 'offset' in extent ? extent.offset : 0;
       const isFew = skipped + boundOf(range) <= NATIVE_RANGE;
-      const checkSize = withinLimit(caller, withScores ? 2 : 1);
+      const shape = withScores ? 'scored' : 'texts';
       return {
-        shape: withScores ? 'scored' : 'texts',
-        direct: isFew ? nativeOnPlain(key, name, args, checkSize) : undefined,
+        shape,
+        direct: isFew
+          ? nativeOnPlain(key, name, args, (reply) => checkSize(caller, shape, reply))
+          : undefined,
+        whilePlain: () => readRangeOfPlain(key, range, withScores, caller.limit),
         run: () => readRange(key, range, withScores, caller.limit),
       };
     },
@@ -122,7 +133,7 @@ const ZRANGESTORE: Command = {
       costsLike: isFew ? undefined : 'union',
       destination: { index: 0, type: SORTED_SET },
     };
-    return { shape: 'integer', run: () => nativeOr(caller, form, inSteps).then(Number) };
+    return nativeOr(caller, form, 'integer', inSteps);
   },
 };
 
@@ -151,10 +162,11 @@ function removalCommand(by: Window['by']): Command {
     prepare([keyName, min, max], caller) {
       const key = collectionAt(caller, keyName!, SORTED_SET);
       const { window } = rangeIn([min!, max!], { by });
-      return {
-        shape: 'integer',
-        run: () => (by === 'rank' ? removeRanks(key, [min!, max!]) : removeWindow(key, window)),
-      };
+      const run = (): Promise<number> =>
+        by === 'rank' ? removeRanks(key, [min!, max!]) : removeWindow(key, window);
+      const whilePlain = async (): Promise<number> =>
+        (await removeFewOfPlain(key, { ...window, min: min!, max: max! })) ?? run();
+      return { shape: 'integer', run, whilePlain };
     },
   };
 }

@@ -104,7 +104,7 @@ const ZMPOP: Command = {
     };
     const costsLike = count <= SMALL_KEY ? undefined : 'union';
     const form: NativeForm = { name, args, keys, effect: 'shrink', costsLike };
-    return { shape: 'poppedFrom', run: () => nativeOr(caller, form, inSteps) };
+    return nativeOr(caller, form, 'poppedFrom', inSteps);
   },
 };
 

@@ -6,20 +6,18 @@ import type { Whereabouts } from '../collections/layout-cache';
 import { followTtlChange, type TtlChange } from '../collections/life';
 import type { LiveKey } from '../collections/live-key';
 import type { FieldCommand } from '../collections/placement';
-import { destination } from '../layout/manifest';
-import type { Layout } from '../layout/stored-key';
 import { replyAfterUpgrade } from '../protocol/old-expiry';
-import { onFence, onFenceByEmptiness } from '../protocol/resting-scripts';
+import { onFence } from '../protocol/resting-scripts';
 import { groupBy } from '../protocol/routes';
 import { sum } from '../quantities';
 import { inBatchesByCount } from '../redis/batches';
 import { fanOutOver } from '../redis/fan-out';
 import type { Reply, Shape } from '../redis/replies';
-import { type Piece, scriptPiece } from '../redis/script';
-import type { Staged, Staging, When } from './command';
+import { scriptPiece } from '../redis/script';
+import type { Staged, Staging } from './command';
 import { normalized } from './replies';
 
-// Translates calls on sharded keys into commands that can go inside a MULTI.
+// Translates calls on spread shards into commands that can go inside a MULTI.
 
 /** Joins the replies to a call's batches into one. Each batch lists the indexes that its fields had in the call. */
 function joinReplies(shape: Shape, batches: number[][], replies: Reply[]): Reply {
@@ -61,29 +59,18 @@ export function fieldStaging(
   return { fields, stage };
 }
 
-/** The script that applies a TTL command to a sharded key's fence, which is where the key's TTL is kept. */
-function ttlPiece(key: LiveKey, layout: Layout, change: TtlChange, when: Exclude<When, 'never'>): Piece {
-  const args = [fenceStartOf(layout), change.name, ...change.args];
-  if (when === 'always') return scriptPiece(onFence, [key.name], args);
-  const shards = layout.key.names.dataKeys(destination(layout.manifest)!);
-  return scriptPiece(onFenceByEmptiness, [key.name, ...shards], [...args, Number(when === 'if empty')]);
-}
-
 /** Stages a command that reads or changes a TTL. It must not be one that deletes the key, as a past time would. */
 export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: number): Staging {
-  const stage = (whereabouts: Whereabouts, when: When): Promise<Staged> => {
-    if (when === 'never') {
-      return Promise.resolve({ pieces: [], finish: () => Promise.resolve(replyIfAbsent) });
-    }
+  const stage = (whereabouts: Whereabouts): Promise<Staged> => {
     const layout = whereabouts!;
     const finish = async ([outcome]: Reply[]): Promise<Reply> => {
       const numbers = (outcome as Reply[]).map(Number);
-      if (numbers.length === 0) return replyIfAbsent;
       // The transaction has been applied, so it must not fail now. The key's next user repeats this step.
       await followTtlChange(key, layout, numbers).catch(() => undefined);
       return (await replyAfterUpgrade(layout, change.name)) ?? numbers[0]!;
     };
-    return Promise.resolve({ pieces: [ttlPiece(key, layout, change, when)], finish });
+    const piece = scriptPiece(onFence, [key.name], [fenceStartOf(layout), change.name, ...change.args]);
+    return Promise.resolve({ pieces: [piece], finish });
   };
-  return { fields: [], stage };
+  return { fields: [], stage, replyIfAbsent };
 }

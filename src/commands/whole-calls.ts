@@ -1,15 +1,26 @@
 import type { Collection } from '../collections/collection';
 import { valuesOf } from '../collections/fields';
+import type { Whereabouts } from '../collections/layout-cache';
 import { flatElements } from '../collections/placement';
 import { bytesOf, type ReadLimit, SMALL_KEY } from '../collections/read-all';
 import { randomFields } from '../collections/sample';
-import { scanPage } from '../collections/scan';
+import { libraryCursors, scanPage } from '../collections/scan';
 import type { CollectionType } from '../protocol/collection-types';
+import { MAX_REPEATS } from '../protocol/together/whole-commands';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import { START } from '../redis/cursor-walk';
+import { type ScanReply, START } from '../redis/cursor-walk';
 import type { Reply, Shape } from '../redis/replies';
-import { type Call, type Caller, collectionAt, type Command, nativeOnPlain, withinLimit } from './command';
+import { serverAt } from '../redis/server-identity';
+import {
+  type Call,
+  type Caller,
+  checkSize,
+  collectionAt,
+  type Command,
+  nativeOnPlain,
+  type Translation,
+} from './command';
 import { nativeIfSmall } from './native-if-small';
 import { integerIn, isWord, refuse, syntaxError } from './parsing';
 
@@ -18,8 +29,6 @@ import { integerIn, isWord, refuse, syntaxError } from './parsing';
 
 /** The COUNT of a scan that gives none, as in Redis. */
 const REDIS_SCAN_COUNT = 10;
-/** The most random elements that a negative count may ask for. Redis streams its reply, but ours is built in memory. */
-const MAX_REPEATS = 10_000_000;
 
 /** HLEN, SCARD and ZCARD. */
 export function lengthCommand(type: CollectionType): Command {
@@ -33,19 +42,22 @@ export function lengthCommand(type: CollectionType): Command {
   };
 }
 
+export type WholeRead = (collection: Collection, limit: ReadLimit) => Promise<Bytes[]>;
+
 /** A command that returns all of a key, such as HGETALL. */
 export function wholeRead(
   type: CollectionType,
   shape: Shape,
-  read: (collection: Collection, limit: ReadLimit) => Promise<Bytes[]>,
+  read: WholeRead,
+  readPlain: WholeRead,
 ): Command {
   return {
     arity: 2,
     effect: 'read',
-    prepare: (args, caller) => ({
-      shape,
-      run: () => read(collectionAt(caller, args[0]!, type), caller.limit),
-    }),
+    prepare(args, caller) {
+      const key = collectionAt(caller, args[0]!, type);
+      return { shape, run: () => read(key, caller.limit), whilePlain: () => readPlain(key, caller.limit) };
+    },
   };
 }
 
@@ -75,7 +87,7 @@ export function scanCommand(type: CollectionType): Command {
   return {
     arity: -3,
     effect: 'read',
-    prepare([key, cursor, ...rest], caller) {
+    prepare([key, cursor, ...rest], caller, name) {
       if (!/^\d{1,40}$/.test(cursor!)) refuse('invalid cursor');
       const collection = collectionAt(caller, key!, type);
       const run = async (): Promise<Reply> => {
@@ -91,7 +103,16 @@ export function scanCommand(type: CollectionType): Command {
         const withValues = type.scanWidth === 2;
         return [next, flatElements(elements, withValues)];
       };
-      return { shape: 'page', run };
+      const translate = async (whereabouts: Whereabouts): Promise<Translation> => {
+        const server = await serverAt(collection.connection, collection.name);
+        const cursors = libraryCursors(collection.placementIn(whereabouts), server);
+        const finish = (reply: Reply): Reply => {
+          const [next, items] = reply as ScanReply;
+          return [cursors.pack(next), items];
+        };
+        return { words: [name, key!, cursors.unpack(cursor!), ...rest], finish };
+      };
+      return { shape: 'page', run, translate };
     },
   };
 }
@@ -155,19 +176,14 @@ export function randomCommand(type: CollectionType, valuesOption?: ValuesOption)
 
       const sample = sampleIn(args.slice(1), valuesOption);
       const shape = sample.withValues ? valuesOption!.shape : 'texts';
-      const checkSize = withinLimit(caller, sample.withValues ? 2 : 1);
       const inSteps = (): Promise<Reply> => randomElements(key, sample, caller.limit);
       if (Math.abs(sample.count) <= SMALL_KEY) {
-        return { shape, direct: nativeOnPlain(key, name, args, checkSize), run: inSteps };
+        const direct = nativeOnPlain(key, name, args, (reply) => checkSize(caller, shape, reply));
+        return { shape, direct, run: inSteps };
       }
       // With repeats, even a small key gives a reply as long as the count, so Redis is never left to build it.
       if (sample.count < 0) return { shape, run: inSteps };
-      const run = async (): Promise<Reply> => {
-        const reply = await nativeIfSmall(caller, name, args, 'read', inSteps);
-        checkSize(reply);
-        return reply;
-      };
-      return { shape, run };
+      return nativeIfSmall(caller, { name, args, effect: 'read' }, shape, inSteps);
     },
   };
 }
@@ -188,7 +204,7 @@ export function popCall(
   { key, count, shape, inSteps }: Pop,
 ): Call {
   if (count <= SMALL_KEY) return { shape, direct: nativeOnPlain(key, name, args), run: inSteps };
-  return { shape, run: () => nativeIfSmall(caller, name, args, 'shrink', inSteps) };
+  return nativeIfSmall(caller, { name, args, effect: 'shrink' }, shape, inSteps);
 }
 
 /** Throws if a pop would return more than the caller's limit. It comes first, so that such a pop removes nothing. */

@@ -2,7 +2,6 @@ import { rememberedCreation } from '../collections/layout-cache';
 import { isOwnCursor } from '../collections/scan';
 import { collectionAt } from '../commands/command';
 import { SCANS_A_KEY } from '../commands/command-lists';
-import { prepare } from '../commands/table';
 import type { Traits } from '../commands/traits';
 import { messageOf } from '../errors';
 import { RELOAD } from '../protocol/lua';
@@ -17,7 +16,7 @@ import { guardFor, sendGuarded } from './on-plain-keys';
 import { leavesScope, runOnSharded } from './on-sharded-keys';
 import { ALONE, type Plan, type Task, type TurnControl } from './scheduler/task';
 import { argumentsOf, type Session } from './session';
-import { failingCall, TableCall } from './table-call';
+import { TableCall } from './table-call';
 
 /** A task for a command of the table, which passes its outcome to `answer` in the application's form. */
 export function tableCallFor<Raw>(
@@ -34,9 +33,9 @@ export function tableCallFor<Raw>(
   );
   task.keysInDoubt = keysInScope;
   try {
-    task.call = prepare(caller, request.name, argumentsOf(request), command);
+    task.prepare(caller, request.name, argumentsOf(request), command);
   } catch (error) {
-    task.call = failingCall(error);
+    task.failWith(error);
   }
   return task;
 }
@@ -100,7 +99,7 @@ export class CommandJob<Raw> implements Job {
   onPlain(turn: TurnControl): Attempt {
     const { session, request, traits, keys } = this;
     const { survives } = this;
-    if (survives) request.markSurviving();
+    if (survives) request.markSurviving('any shards');
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
     const planAsItself = this.planAsItself(turn);
     if (planAsItself) {

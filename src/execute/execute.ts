@@ -1,12 +1,12 @@
 import type { Caller } from '../commands/command';
-import { COMMANDS, keyIndexes, prepare } from '../commands/table';
+import { COMMANDS, keyIndexes } from '../commands/table';
 import { collectorOf } from '../protocol/collector/collector';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Reply, Shape } from '../redis/replies';
 import type { EndSpan } from '../redis/transport';
 import { schedulerOf } from './scheduler/scheduler';
-import { failingCall, TableCall } from './table-call';
+import { TableCall } from './table-call';
 
 // How the typed wrappers run the commands of the table.
 
@@ -50,19 +50,16 @@ export function submit(
 
   const task = new TableCall(command.effect, resolve, reject);
   try {
-    if (!ready) task.call = prepare(caller, name, args, command);
+    if (!ready) task.prepare(caller, name, args, command);
   } catch (error) {
     reject(error);
     return;
   }
   const turn = schedulerOf(connection).run(task, keys);
   void ready
-    ?.then((all) => prepare(caller, name, all))
-    .catch(failingCall)
-    .then((call) => {
-      task.call = call;
-      turn.reconsider();
-    });
+    ?.then((all) => task.prepare(caller, name, all))
+    .catch((error: unknown) => task.failWith(error))
+    .then(() => turn.reconsider());
 }
 
 export function execute(

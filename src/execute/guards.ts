@@ -3,13 +3,16 @@ import { fenceStartOf } from '../collections/checks';
 import { reloadLayout, type Whereabouts, whereaboutsIn } from '../collections/layout-cache';
 import { allKeysOf } from '../commands/traits';
 import { messageOf } from '../errors';
-import { FENCE_MARK, kindOf } from '../layout/kinds';
+import { kindOf } from '../layout/kinds';
 import { KeyNames } from '../layout/names';
 import { RELOAD } from '../protocol/lua';
 import { staleLayout } from '../protocol/move';
+import { COMMAND_LIST, FENCE_START } from '../protocol/together/core';
+import { commandList } from '../protocol/together/request';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
+import type { Arg } from '../redis/command';
 import type { Connection } from '../redis/connection';
-import { isReplyError, isSlotMigrating } from '../redis/failures';
+import { CommandError, isReplyError, isSlotMigrating } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { survivingSpelling } from '../redis/spelling';
 import type { Outgoing, Relay, Request } from '../redis/transport';
@@ -21,40 +24,53 @@ import { argumentsOf, type Session } from './session';
 /** Starts a script that runs a command of the application's. By this a rehearsal knows to name the command inside. */
 export const GUARD_MARK = '-- keyshard';
 
-/** Defines fenceStart(key): the first bytes of the key's fence, or '' if it is not one. */
-export const FENCE_START = `
-local function fenceStart(key)
-  local start = redis.call('TYPE', key).ok == 'string' and redis.call('GETRANGE', key, 0, 63) or ''
-  return string.sub(start, 1, ${FENCE_MARK.length}) == '${FENCE_MARK}' and start or ''
-end`;
-
 /**
  * Runs a command unless one of its keys is a fence.
  * KEYS: 1 and up, the command's.  ARGV: 1 the command's name, 2 and up its arguments.  Reply: the command's.
  */
-const UNLESS_FENCED = `${GUARD_MARK}${FENCE_START}
+const UNLESS_FENCED = `${GUARD_MARK}
+${FENCE_START.lua}
 for _, key in ipairs(KEYS) do
   if fenceStart(key) ~= '' then return redis.error_reply('${RELOAD} the layout has changed') end
 end
 return redis.pcall(unpack(ARGV))` as Bytes;
 
 /**
- * Aborts the transaction that follows, by touching a key that it watches, unless every key is as expected. The first
- * DEL is there because a script that has made any write may go on when memory is full.
- * KEYS: 1 the key to touch, 2 and up the user's keys.
- * ARGV: 1 and up, how the fence of each of the user's keys must start, or '' for no fence.
- * Reply: 1 if all is as expected, or else 0.
+ * Aborts the transaction that follows, by touching a key that it watches, unless every key is as expected and the user
+ * may run every command. The first DEL is there because a script that has made any write may go on when memory is full.
+ * KEYS: 1 the key to touch, 2 to n + 1 the user's keys, then some of their manifests.
+ * ARGV: 1 n, 2 to n + 1 how the fence of each of the user's keys must start, or '' for no fence. Then what each of those
+ * manifests must be. Then the commands that Redis cannot check itself, since they are in scripts.
+ * Reply: 1 if all is as expected, 0 if a key is not, and -1 if a command is denied.
  */
-const TRIP_UNLESS_EXPECTED = `${FENCE_START}
+const TRIP_UNLESS_EXPECTED = `${FENCE_START.lua}
+${COMMAND_LIST.lua}
+local verdict = isDenied(commandsFrom(#KEYS + 1)) and -1 or 1
 for i = 2, #KEYS do
-  if fenceStart(KEYS[i]) ~= ARGV[i - 1] then
-    redis.call('DEL', KEYS[1])
-    redis.call('SET', KEYS[1], '')
-    redis.call('DEL', KEYS[1])
-    return 0
-  end
+  local actual = i <= ARGV[1] + 1 and fenceStart(KEYS[i]) or redis.call('GET', KEYS[i]) or ''
+  if actual ~= ARGV[i] then verdict = 0 end
 end
-return 1` as Bytes;
+if verdict ~= 1 then
+  redis.call('DEL', KEYS[1])
+  redis.call('SET', KEYS[1], '')
+  redis.call('DEL', KEYS[1])
+end
+return verdict` as Bytes;
+
+/** Redis's reply to the EXEC of a transaction that it has refused a command of. */
+export const ABORTED = 'EXECABORT Transaction discarded because of previous errors.';
+
+/** As many of a command's words as show its keys to the ACL, in all but the longest. */
+const WORDS_FOR_THE_ACL = 16;
+
+/** What a guard makes sure of. */
+export interface Expectation {
+  readonly places: ReadonlyMap<Bytes, Whereabouts>;
+  /** For some of those keys, the manifest as it is stored. */
+  readonly manifests?: ReadonlyMap<Bytes, Bytes>;
+  /** The transaction's commands that are inside scripts. */
+  readonly inScripts?: readonly (readonly Arg[])[];
+}
 
 const TRIPWIRE = `tripwire.${randomBytes(6).toString('hex')}.`;
 let tripwiresMade = 0;
@@ -87,10 +103,15 @@ export async function assertNoFence(connection: Connection, keys: readonly Bytes
   if (kinds.includes('sharded key')) throw staleLayout();
 }
 
-async function hasChanged(connection: Connection, expected: Map<Bytes, Whereabouts>): Promise<boolean> {
-  const differs = async ([key, layout]: [Bytes, Whereabouts]): Promise<boolean> =>
-    whereaboutsIn(await reloadLayout(connection, key))?.stored !== layout?.stored;
-  return (await fanOutOver([...expected], differs)).includes(true);
+async function hasChanged(connection: Connection, { places, manifests }: Expectation): Promise<boolean> {
+  const differs = async ([key, expected]: [Bytes, Whereabouts]): Promise<boolean> => {
+    const layout = await reloadLayout(connection, key);
+    return (
+      whereaboutsIn(layout)?.stored !== expected?.stored ||
+      (manifests?.get(key) ?? layout.stored) !== layout.stored
+    );
+  };
+  return (await fanOutOver([...places], differs)).includes(true);
 }
 
 interface GuardedReplies<Raw> {
@@ -105,17 +126,20 @@ interface GuardedReplies<Raw> {
 /** Sends a WATCH, the guard and the transaction, in one round trip. */
 async function sendWithTripwire<Raw>(
   { relay }: Session<Raw>,
-  expected: Map<Bytes, Whereabouts>,
+  { places, manifests = new Map(), inScripts = [] }: Expectation,
   transaction: readonly Outgoing<Raw>[],
 ): Promise<GuardedReplies<Raw>> {
-  const keys = [...expected.keys()];
+  const keys = [...places.keys()];
   const names = keys.map((key) => new KeyNames(key));
   tripwiresMade++;
   const tripwire = names[0]!.companion(TRIPWIRE + String(tripwiresMade));
-  const starts = [...expected.values()].map((layout) => (layout ? fenceStartOf(layout) : NO_BYTES));
+  const starts = [...places.values()].map((layout) => (layout ? fenceStartOf(layout) : NO_BYTES));
   // Redis may read all this in pieces, and run a step of a move between the guard and the EXEC.
   const watch = relay.prepare('WATCH', [tripwire, ...names.map(({ manifest }) => manifest)]);
-  const guard = relay.prepare('EVAL', [TRIP_UNLESS_EXPECTED, keys.length + 1, tripwire, ...keys, ...starts]);
+  const guardKeys = [tripwire, ...keys, ...Array.from(manifests.keys(), (key) => new KeyNames(key).manifest)];
+  const commands = commandList(inScripts.map((words) => words.slice(0, WORDS_FOR_THE_ACL)));
+  const guardArgs = [keys.length, ...starts, ...manifests.values(), ...commands];
+  const guard = relay.prepare('EVAL', [TRIP_UNLESS_EXPECTED, guardKeys.length, ...guardKeys, ...guardArgs]);
   if (!relay.isCluster) {
     const [, verdict, ...replies] = await relay.sendTogether([watch, guard, ...transaction], keys[0]);
     return { verdict: verdict as Raw | Error, probe: undefined, replies };
@@ -138,11 +162,11 @@ export function resultsIn<Raw>(relay: Relay<Raw>, replies: readonly (Raw | Error
 
 /**
  * Sends a transaction, from its MULTI to its EXEC, and resolves to each reply. If a key is not as `expected`, none
- * of it is applied, and it rejects with a refusal. On a cluster, keys are only ever expected to be plain.
+ * of it is applied, and it rejects with a refusal.
  */
 export async function sendIfExpected<Raw>(
   session: Session<Raw>,
-  expected: Map<Bytes, Whereabouts>,
+  expected: Expectation,
   transaction: readonly Outgoing<Raw>[],
   isUnderWatch = false,
 ): Promise<(Raw | Error)[]> {
@@ -154,13 +178,20 @@ export async function sendIfExpected<Raw>(
   if (resultsIn(relay, replies)) return replies;
 
   const ofExec = replies.at(-1);
-  if ([verdict, probe, ofExec].some((reply) => reply instanceof Error && isSlotMigrating(reply))) {
+  const migrating = [verdict, probe, ofExec].find(
+    (reply) => reply instanceof Error && isSlotMigrating(reply),
+  );
+  if (migrating instanceof Error) {
     if (isUnderWatch) throw staleLayout();
-    const keys = [...expected.keys()];
+    const keys = [...expected.places.keys()];
+    // Shards cannot be reached until the slot has arrived.
+    if ([...expected.places.values()].some(Boolean)) throw migrating;
     await assertNoFence(connection, keys);
     return relay.sendTogether(transaction, keys[0]);
   }
-  const hasTripped = !(verdict instanceof Error) && Number(relay.replies.decode(verdict)) === 0;
+  const found = verdict instanceof Error ? undefined : Number(relay.replies.decode(verdict));
+  if (found === -1) return replies.with(-1, new CommandError(ABORTED));
+  const hasTripped = found === 0;
   // If no key has changed either, it was a WATCH on the original client that aborted it, and that must stand.
   const wasAborted = !(ofExec instanceof Error) && !isUnderWatch;
   if (hasTripped || (wasAborted && (await hasChanged(connection, expected)))) throw staleLayout();

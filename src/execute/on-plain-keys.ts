@@ -117,7 +117,8 @@ async function sendInTransaction<Raw>(
 ): Promise<Raw | Error> {
   const { relay } = session;
   const transaction = [relay.prepare('MULTI', []), request, relay.prepare('EXEC', [])];
-  const replies = await sendIfExpected(session, new Map(keys.map((key) => [key, null])), transaction);
+  const places = new Map(keys.map((key) => [key, null]));
+  const replies = await sendIfExpected(session, { places }, transaction);
   const [ofMulti, ofCommand, ofExec] = replies;
   // The user may not send MULTI, so the command has run by itself.
   if (ofMulti instanceof Error) return ofCommand as Raw | Error;

@@ -15,7 +15,7 @@ import { prepare } from '../commands/table';
 import { reachOf, type Traits } from '../commands/traits';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { staleLayout } from '../protocol/move';
-import { toBytes } from '../redis/bytes';
+import { type Bytes, toBytes } from '../redis/bytes';
 import { CommandError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
@@ -30,6 +30,13 @@ import { argumentsOf, type Session } from './session';
 /** Whether it renames a key to a name that is not in scope. Nobody could read a sharded key there. */
 export function leavesScope({ name, args }: CommandWords, scope: Scope): boolean {
   return RENAMES.has(name) && args.length === 2 && !scope.includes(toBytes(args[1]!));
+}
+
+/** The error for such a rename of a sharded key. */
+export function leavingScope(rename: CommandWords, outcome = ''): Unsupported {
+  const [from, to] = argumentsOf(rename) as [Bytes, Bytes];
+  const why = `would give it the name ${quoted(to)}, which is not among the keys that may be sharded${outcome}`;
+  return new Unsupported(rename.name, from, why, 'Add a pattern for that name to `keys`');
 }
 
 /** Resolves to the reply. `layouts` are those of the command's keys that are taken to be sharded. */
@@ -55,7 +62,7 @@ export async function runOnSharded<Raw>(
   }
   if (ON_UNSHARDED_TYPES.has(name)) {
     // The fence gives it the WRONGTYPE that the collection would.
-    request.markSurviving();
+    request.markSurviving('any shards');
     return request.send();
   }
   if (NEEDS_A_STRING.has(name)) throw new CommandError(WRONG_TYPE);
@@ -103,8 +110,7 @@ async function renameOutOfScope<Raw>({ caller, relay }: Session<Raw>, request: R
   const args = argumentsOf(request);
   const call = prepare(caller, request.name, args);
   if (whereaboutsIn(await deleteIfEmpty(new StoredKey(caller.connection, args[0]!)))) {
-    const why = `would give it the name ${quoted(args[1]!)}, which is not among the keys that may be sharded`;
-    throw new Unsupported(request.name, args[0]!, why);
+    throw leavingScope(request);
   }
   return relay.replies.encode(await call.run(), call.shape);
 }

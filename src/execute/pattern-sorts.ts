@@ -2,11 +2,12 @@ import { deleteIfEmpty } from '../collections/emptiness';
 import { whereaboutsIn } from '../collections/layout-cache';
 import { allKeysOf, traitsOf } from '../commands/traits';
 import { StoredKey } from '../layout/stored-key';
+import { FENCE_START } from '../protocol/together/core';
 import { type Bytes, toBytes } from '../redis/bytes';
 import { sortOptionsIn, type SortPattern, sortPatternsIn } from '../redis/command-options';
 import { isReplyError } from '../redis/failures';
 import type { CommandWords, Outgoing, Request } from '../redis/transport';
-import { FENCE_START, GUARD_MARK } from './guards';
+import { GUARD_MARK } from './guards';
 import { REFUSAL_MARK, Unsupported } from './refusals';
 import type { Scope } from './scope';
 import { argumentsOf, type Session } from './session';
@@ -22,7 +23,8 @@ import { argumentsOf, type Session } from './session';
  * start and the end of each pattern; and the last two, s and n.
  * Reply: the SORT's, or else a mark and the name of a key that is a fence.
  */
-const SORT_UNLESS_FENCED = `${GUARD_MARK}${FENCE_START}
+const SORT_UNLESS_FENCED = `${GUARD_MARK}
+${FENCE_START.lua}
 local sortEnd = tonumber(ARGV[#ARGV - 1])
 local listingEnd = sortEnd + tonumber(ARGV[#ARGV])
 for _, key in ipairs(KEYS) do

@@ -21,8 +21,9 @@ export class Unsupported extends CommandError {
     private readonly commandName: string,
     private readonly key: Bytes,
     why = 'cannot run on it',
+    remedy = 'Use commands that work on shards',
   ) {
-    const wayOut = `Use commands that work on shards, or make it plain again with \`${commandLine('split', key, '--shards 1')}\`.`;
+    const wayOut = `${remedy}, or make it plain again with \`${commandLine('split', key, '--shards 1')}\`.`;
     super(`ERR ${quoted(key)} is sharded, and ${commandName} ${why}. ${wayOut}`);
   }
 

@@ -1,4 +1,4 @@
-import { list, onlyKnownOptions, wholeNumber } from '../arguments';
+import { list, onlyKnownOptions, optionalBoolean, wholeNumber } from '../arguments';
 import type { Creation } from '../collections/creation';
 import type { Caller } from '../commands/command';
 import { keysAmong, type Traits } from '../commands/traits';
@@ -17,6 +17,8 @@ export interface ShardingOptions extends EvictionOptions {
   keys: readonly (string | Buffer)[];
   /** A matching hash, set or sorted set gets this many shards from its first write. Default 1, a plain key. */
   shards?: number;
+  /** With `shards`: keep them in one slot, so that any transaction works. Default true on one server, and false on a cluster. */
+  together?: boolean;
   /** How long a rename waits for a move to end. Default 5,000. */
   moveWaitMs?: number;
 }
@@ -40,11 +42,19 @@ export class Scope {
   private readonly fixedStarts: Bytes[];
 
   constructor(options: ShardingOptions, prefix = NO_BYTES) {
-    onlyKnownOptions('withSharding', options, ['keys', 'shards', 'cache', 'assumeNoEviction', 'moveWaitMs']);
+    onlyKnownOptions('withSharding', options, [
+      'keys',
+      'shards',
+      'together',
+      'cache',
+      'assumeNoEviction',
+      'moveWaitMs',
+    ]);
     const keys = list('keys', options.keys).map((key) => nameToBytes('Each of keys', key));
     const { cache, assumeNoEviction } = options;
     const shards = wholeNumber('shards', options.shards ?? 1, 1, MAX_SHARDS);
-    this.creation = shards > 1 ? { shards, cache, assumeNoEviction } : undefined;
+    const together = optionalBoolean('together', options.together);
+    this.creation = shards > 1 ? { shards, together, cache, assumeNoEviction } : undefined;
     this.moveWaitMs = wholeNumber('moveWaitMs', options.moveWaitMs ?? 5000, 0);
     this.literalStarts = keys.map((glob) => (prefix + literalStart(glob)) as Bytes);
     this.names = new Set(keys.map((key) => (prefix + key) as Bytes));

@@ -1,12 +1,15 @@
 import { NOT_LOADED, type Whereabouts } from '../collections/layout-cache';
 import type { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
-import type { Call, Direct } from '../commands/command';
+import { type Invocation, runAlone, sendAsScript } from '../commands/atomic';
+import type { Caller, Command, Direct } from '../commands/command';
 import { normalized } from '../commands/replies';
+import { prepare } from '../commands/table';
 import { KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
 import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
+import type { Keyword } from '../redis/command';
 import { isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import type { Reply, Shape } from '../redis/replies';
@@ -20,6 +23,7 @@ import {
   TO_LOAD_LAYOUTS,
   type TurnControl,
 } from './scheduler/task';
+import { goesAsScript, noteScriptSent, planForScript } from './script-choice';
 
 const CREATING = Symbol('creating');
 /** A write to a plain key that is refused if the key is absent, where a later call of another kind would go through. */
@@ -28,21 +32,23 @@ const IF_KEY_EXISTS: Plan = { follows: CREATING, leads: CREATING };
 /**
  * A call of a command in the table. If it has a direct form, calls that were made for the same layout follow each
  * other without waiting: a shard that refuses one refuses all the later ones too, and they are repeated in order.
- * Any other call runs alone, in as many steps as it takes.
+ * So do scripts. Any other call runs alone.
  */
 export class TableCall implements Task {
   readonly writes: boolean;
   /** Unset while its arguments are being encoded. */
-  call: Call | undefined = undefined;
+  private invocation: Invocation | undefined = undefined;
   /** Set for a call of a drop-in client, which may be part of a sequence. */
   keysInDoubt?: readonly Bytes[];
   /** Its key was found or made a moment ago. */
   expectsKey = false;
   private planned: Plan = ALONE;
+  private isScript = false;
   private whereabouts: Whereabouts = null;
   /** When it first waited for its key's layout. */
   private loadingSince: number | undefined = undefined;
   private timesFull = 0;
+  private failure: { readonly error: unknown } | undefined = undefined;
 
   constructor(
     private readonly effect: Effect,
@@ -52,41 +58,56 @@ export class TableCall implements Task {
     this.writes = effect !== 'read';
   }
 
+  /** Checks the call's arguments, and throws if they are bad. */
+  prepare(caller: Caller, name: Keyword, args: Bytes[], command?: Command): void {
+    this.invocation = { caller, name, args, call: prepare(caller, name, args, command) };
+  }
+
+  /** For arguments that turn out to be bad after it has its turn. */
+  failWith(error: unknown): void {
+    this.failure = { error };
+  }
+
   plan(): Plan | undefined {
-    if (!this.call) return undefined;
-    const { direct } = this.call;
-    this.planned = direct ? this.planDirect(direct) : ALONE;
+    const { invocation } = this;
+    if (!invocation) return this.failure && ALONE;
+    const { direct } = invocation.call;
+    this.planned = direct ? this.planDirect(invocation, direct) : ALONE;
     return this.planned;
   }
 
   start(turn: TurnControl): void {
-    const call = this.call!;
+    const { invocation } = this;
     try {
-      if (this.planned === ALONE) this.runInSteps(turn, call);
-      else if (this.planned === TO_LOAD_LAYOUTS) this.loadLayout(turn, call.direct!.key);
-      else this.sendDirect(turn, call, call.direct!);
+      if (!invocation) throw this.failure!.error;
+      if (this.planned === ALONE) this.runByItself(turn, invocation);
+      else if (this.planned === TO_LOAD_LAYOUTS) this.loadLayout(turn, invocation.call.direct!.key);
+      else this.sendDirect(turn, invocation, invocation.call.direct!);
     } catch (error) {
       this.fail(turn, error);
     }
   }
 
-  private planDirect(direct: Direct): Plan {
+  private planDirect(invocation: Invocation, direct: Direct): Plan {
     const { key } = direct;
     const whereabouts = key.peek(this.loadingSince);
     if (whereabouts === NOT_LOADED) return TO_LOAD_LAYOUTS;
     this.whereabouts = whereabouts;
-    if (!direct.worksAt(whereabouts) || key.isOtherType(whereabouts)) return ALONE;
+    if (key.isOtherType(whereabouts)) return ALONE;
+    this.isScript = whereabouts !== null && goesAsScript(invocation, direct, whereabouts);
+    if (this.isScript) return planForScript(whereabouts!);
+    if (!direct.worksAt(whereabouts)) return ALONE;
     if (!whereabouts) return this.effect === 'grow' && key.creation ? IF_KEY_EXISTS : ON_A_PLAIN_KEY;
     // A removal may end a key that has a TTL, and that must come before a later write. So removals are a group apart.
     const group = direct.mayEmpty && whereabouts.ttl ? whereabouts : whereabouts.stored;
     return { follows: group, leads: group };
   }
 
-  private runInSteps(turn: TurnControl, call: Call): void {
-    call.run().then(
+  private runByItself(turn: TurnControl, invocation: Invocation): void {
+    runAlone(invocation).then(
       (reply) => {
         turn.end();
-        this.resolve(reply, call.shape);
+        this.resolve(reply, invocation.call.shape);
       },
       (error: unknown) => this.fail(turn, error),
     );
@@ -97,15 +118,19 @@ export class TableCall implements Task {
     this.repeatAfter(turn, key.reload());
   }
 
-  private sendDirect(turn: TurnControl, { shape }: Call, direct: Direct): void {
-    const { whereabouts } = this;
-    direct.send(whereabouts).then(
+  private sendDirect(turn: TurnControl, invocation: Invocation, direct: Direct): void {
+    const { whereabouts, isScript } = this;
+    const { shape } = invocation.call;
+    if (isScript) noteScriptSent(direct, whereabouts!);
+    const request = isScript ? sendAsScript(invocation, whereabouts!) : direct.send(whereabouts);
+    request.then(
       (reply) => {
         turn.end(whereabouts === null);
         this.resolve(normalized(shape, reply), shape);
       },
       (error: unknown) => {
         if (isRefusal(error)) this.repeatAfter(turn, this.recover(turn, direct.key));
+        else if (isScript && direct.key.connection.learnsOfSlots(error)) turn.repeat();
         else if (isReplyError(error, 'OOM')) this.repeatAfter(turn, this.makeRoom(turn, direct.key, error));
         else this.fail(turn, error);
       },
@@ -151,9 +176,4 @@ export class TableCall implements Task {
     turn.end();
     this.reject(asRedisWould(error));
   }
-}
-
-/** A call that only fails, for arguments that turn out to be bad after it has its turn. */
-export function failingCall(error: unknown): Call {
-  return { shape: 'status', run: () => Promise.reject(error) };
 }

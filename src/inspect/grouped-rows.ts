@@ -1,6 +1,5 @@
 import { hasCode, messageOf } from '../errors';
 import {
-  destination,
   type Generation,
   generationsInUse,
   generationsWithData,
@@ -35,10 +34,11 @@ export interface GroupedRows {
   damaged: ScanReport['damagedKeys'];
 }
 
-/** The generation whose shards give the key's size. During a move that is the old one, which has everything. */
-function measuredGeneration(manifest: Manifest): Generation | null {
-  if (!isMoving(manifest)) return destination(manifest);
-  return manifest.phase === 'reverting' ? manifest.origin : manifest.source;
+/** The generations whose shards give the key's size. During a copy that is the old one, which has everything. */
+function measuredGenerations(manifest: Manifest): Generation[] {
+  if (manifest.phase === 'closing') return [manifest.home];
+  if (!isMoving(manifest) || manifest.drains) return generationsInUse(manifest);
+  return [manifest.phase === 'reverting' ? manifest.origin : manifest.source];
 }
 
 /** The generations that an unfinished switch, or the end of the key, has left behind. */
@@ -116,11 +116,9 @@ class RowMaker implements GroupedRows {
 
   private addSharded(layout: Layout, companions: Companions): void {
     const { key, manifest } = layout;
-    const generation = measuredGeneration(manifest);
-    if (generation) {
-      const shards = companions.shardsOf(generation.id, ['data', 'frozen']);
-      if (shards.length > 0) this.rows.push(this.rowOf(key.name, 'sharded', shards, generation.shards));
-    }
+    const measured = measuredGenerations(manifest);
+    const shards = measured.flatMap(({ id }) => companions.shardsOf(id, ['data', 'frozen']));
+    if (shards.length > 0) this.rows.push(this.rowOf(key.name, 'sharded', shards, measured.at(-1)!.shards));
 
     const leftBehind = generationsLeftBehind(layout);
     const oldGenerations = [...manifest.retired, ...manifest.dropped, ...leftBehind];

@@ -15,6 +15,7 @@ import { allEntries, countDue } from '../protocol/collector/whole-index';
 import { COLLECTION } from '../protocol/listing';
 import { assertNoShardMissing, countEvictedShards } from '../protocol/missing-shards';
 import { type Progress, readRecord } from '../protocol/progress-record';
+import { isTogether } from '../protocol/together/request';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
@@ -39,6 +40,8 @@ export interface KeyStatus {
   phase: Manifest['phase'];
   /** Now, or at the end of the move under way. 1 is a plain key. Of other structures: chunks, parts or buckets. */
   shards: number;
+  /** Only for a sharded hash, set or sorted set: one script can reach all its shards, so any transaction works. */
+  together?: boolean;
   /** Only for a chunked string. */
   bytes?: number;
   /** It has a TTL. */
@@ -82,6 +85,7 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
     type,
     phase: manifest.phase,
     shards: structure?.pieces ?? destination(manifest)?.shards ?? 1,
+    ...(!restsOnPlain(manifest) && { together: isTogether(layout) }),
     bytes: structure?.bytes,
     expiring: deadline !== null,
     cache: manifest.cache,

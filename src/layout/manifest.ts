@@ -179,6 +179,11 @@ export function isDraining(manifest: Manifest): manifest is Common & Draining {
   return 'drains' in manifest;
 }
 
+/** Whether an aborted copy is being undone. Until that is over, the key's elements cannot be counted cheaply. */
+export function isUndoingACopy(manifest: Manifest): manifest is Common & Reverting {
+  return manifest.phase === 'reverting' && !manifest.drains;
+}
+
 /** Whether all of a generation's shards are in the key's own slot. */
 export function isInOneSlot({ together, shards }: ShardSet): boolean {
   return together === true || shards === 1;

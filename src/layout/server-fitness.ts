@@ -5,7 +5,7 @@ import type { Connection } from '../redis/connection';
 import { primaries, readInfo } from '../redis/nodes';
 import { quoted } from '../redis/quoting';
 import { joiningRuns } from '../redis/shared-runs';
-import { freshGeneration } from './manifest';
+import type { ShardSet } from './names';
 import { type HashIndex, readHashIndexes } from './search-indexes';
 import type { Layout, StoredKey } from './stored-key';
 
@@ -75,15 +75,15 @@ export async function refuseUnfitServer(connection: Connection, spread: Spread):
   return isUnchecked ? ['Search indexes could not be checked: FT._LIST or FT.INFO is blocked.'] : [];
 }
 
-/** As `refuseUnfitServer`, for a key that is to have `shards` shards. A plain key is fine anywhere. */
-export function refuseUnfitSharding(key: StoredKey, type: string, shards: number): Promise<string[]> {
-  if (shards === 1) return Promise.resolve([]);
+/** As `refuseUnfitServer`, for a key that is to have shards like those of `example`. A plain key is fine anywhere. */
+export function refuseUnfitSharding(key: StoredKey, type: string, example: ShardSet): Promise<string[]> {
+  if (example.shards === 1) return Promise.resolve([]);
   const hasHashesUnder = (prefix: Bytes): boolean => {
     if (key.name.startsWith(prefix)) return true;
     // A shard's name begins as the key's does, up to the key's first brace.
     const commonStart = key.name.split('{')[0]!;
     if (!prefix.startsWith(commonStart)) return false;
-    const exampleNames = key.names.dataKeys(freshGeneration(shards));
+    const exampleNames = key.names.dataKeys(example);
     return exampleNames.some((name) => name.startsWith(prefix));
   };
   const spread: Spread = { label: key.label, hasHashesUnder: type === 'hash' ? hasHashesUnder : undefined };
@@ -97,7 +97,7 @@ export function refuseUnfitSharding(key: StoredKey, type: string, shards: number
 export async function refuseUnfitCreation(
   { key, manifest }: Layout,
   type: string,
-  shards: number,
+  home: ShardSet,
 ): Promise<void> {
-  if (manifest.lastShards === null) await refuseUnfitSharding(key, type, shards);
+  if (manifest.lastShards === null) await refuseUnfitSharding(key, type, home);
 }

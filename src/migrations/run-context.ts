@@ -1,7 +1,7 @@
 import { KeyshardError } from '../errors';
 import { libraryOf } from '../inspect/libraries';
 import { Backstop } from '../move/rehearsal/backstop';
-import { describeCallers } from '../move/rehearsal/direct-calls';
+import { describeCallers } from '../move/rehearsal/advice';
 import { refuseCallers, type Rehearsal } from '../move/rehearsal/rehearse';
 import { type Checkpoint, Pacer } from '../pacing/pacer';
 import { type Bytes, toName } from '../redis/bytes';

@@ -44,13 +44,14 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     if (moveId === undefined) return { result: { aborted: false, shards } };
 
     if (manifest.phase !== 'rest' && place!.id === revertId(moveId)) return 'advance';
-    if (mentions(manifest, revertId(moveId))) return { result: { aborted: true, shards } };
+    // The source of a drain has the id that an abort leads to from the start.
+    const isCopying = manifest.phase === 'copying' && manifest.target.id === moveId;
+    if (!isCopying && mentions(manifest, revertId(moveId))) return { result: { aborted: true, shards } };
     const wasFlushed = !mentions(manifest, moveId);
     const wasDeleted = hasEnded(manifest, moveId) || hasEnded(manifest, revertId(moveId));
     if (wasFlushed || wasDeleted) return { result: { aborted: false, shards } };
 
-    const isCopying = manifest.phase === 'copying' && manifest.target.id === moveId;
-    if (!isCopying || (await hasClosedShard(layout, manifest.target))) {
+    if (!isCopying || (!manifest.drains && (await hasClosedShard(layout, manifest.target)))) {
       const finish = key.command('split', `--shards ${shards}`);
       throw new KeyshardError(
         'MOVE_REFUSED',

@@ -201,7 +201,7 @@ async function redoLostStep(key: StoredKey, observers: Observers): Promise<void>
   if (manifest.phase === 'rest') {
     await publish(layout, manifest.home, {
       type: typeOfLayout(layout),
-      target: freshGeneration(shards),
+      target: freshGeneration(shards, manifest.home!),
       cache: manifest.cache,
     });
   }

@@ -1,19 +1,13 @@
-import { onlyKnownOptions } from '../arguments';
+import { onlyKnownOptions, optionalBoolean } from '../arguments';
 import { Plain } from '../collections/plain';
 import { Sharded } from '../collections/sharded';
 import { KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
-import {
-  destination,
-  freshGeneration,
-  type Generation,
-  hasEnded,
-  type Manifest,
-  mentions,
-} from '../layout/manifest';
+import { destination, type Generation, hasEnded, type Manifest, mentions } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { checkPaceOptions, Pacer } from '../pacing/pacer';
 import type { CollectionType } from '../protocol/collection-types';
+import { beginDrain } from '../protocol/drain';
 import { confirmLeftovers } from '../protocol/leftovers';
 import { isRefusal } from '../protocol/move';
 import { publish, revertId } from '../protocol/transitions';
@@ -21,7 +15,14 @@ import { toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { explain, isReplyError } from '../redis/failures';
 import { refuseFieldTtls } from './plan/field-ttls';
-import { checkShardCount, type Goal, planMove, type SplitPlan, typeOfLayout } from './plan/plan';
+import {
+  checkShardCount,
+  generationFor,
+  type Goal,
+  planMove,
+  type SplitPlan,
+  typeOfLayout,
+} from './plan/plan';
 import { explainDenial, refusal } from './plan/preflight';
 import { tryOnScratchKey } from './plan/trial';
 import { watchedKey } from './rehearsal/direct-calls';
@@ -45,6 +46,7 @@ export interface SplitResult {
 
 const OPTIONS = [
   'shards',
+  'together',
   'cache',
   'rate',
   'maxWaitMs',
@@ -58,6 +60,7 @@ const OPTIONS = [
 function checkOptions(options: SplitOptions): void {
   onlyKnownOptions('A split', options, OPTIONS);
   checkShardCount(options.shards);
+  optionalBoolean('together', options.together);
   checkPaceOptions(options);
   rehearsalMs(options);
 }
@@ -85,7 +88,7 @@ export function raisesFence({ action, fromShards, shards }: SplitPlan): boolean 
 async function rehearsed(key: StoredKey, plan: SplitPlan, options: RehearsalOptions): Promise<SplitPlan> {
   const ms = rehearsalMs(options);
   if (ms === 0 || !raisesFence(plan)) return plan;
-  const rehearsals = await rehearse(key.connection, [watchedKey(key, plan.type)], ms, options.signal);
+  const rehearsals = await rehearse(key.connection, [watchedKey(key, plan.type, plan)], ms, options.signal);
   const rehearsal = rehearsals[0]!;
   refuseCallers(rehearsal);
   return { ...plan, rehearsedMs: rehearsal.ms, notices: [...plan.notices, ...rehearsal.notices] };
@@ -157,7 +160,7 @@ export class Split {
       this.known = { layout, plan: await rehearsed(this.key, plan, this.options) };
       this.hasRehearsed = true;
     } else {
-      await this.begin(layout, manifest.home, plan);
+      await this.begin(layout, destination(manifest), plan);
     }
     return 'look again';
   }
@@ -176,13 +179,14 @@ export class Split {
     const type = typeOfLayout(layout);
     if (onlyType && type !== onlyType) throw wrongType(key.name, type.name, onlyType.noun);
     await this.checkFieldTtls(layout, home, type);
-    await tryOnScratchKey(key, type, plan.cache);
+    await tryOnScratchKey(key, type, plan);
 
-    const target = freshGeneration(plan.shards);
+    const target = generationFor(plan);
     this.attemptedIds.push(target.id);
     this.runner.plannedElements = plan.forecast?.elements ?? 0;
     try {
-      const isPublished = await publish(layout, home, { type, target, cache: plan.cache });
+      const begin = plan.inPlace ? beginDrain : publish;
+      const isPublished = await begin(layout, home, { type, target, cache: plan.cache });
       if (isPublished) this.moveId = target.id;
     } catch (error) {
       if (!isReplyError(error, 'OOM')) throw error;
@@ -219,15 +223,16 @@ export class Split {
         directCallers === undefined
           ? ''
           : `, because calls on the key were failing: ${directCallers} Then split it again, or pass --allow-direct-calls`;
+      const cleanup = manifest.retired.length > 0 ? `; ${key.command('cleanup')} frees the partial copy` : '';
       throw new KeyshardError(
         'MOVE_ABORTED',
-        `The move of ${key.label} was aborted${why}. It has its old layout and every write; ${key.command('cleanup')} frees the partial copy.`,
+        `The move of ${key.label} was aborted${why}. It has its old layout and every write${cleanup}.`,
       );
     }
     if (moveAndItsAbort.some((id) => hasEnded(manifest, id))) {
       throw new KeyshardError(
         'KEY_NOT_FOUND',
-        `${key.label} was deleted, expired or was evicted during its move. There is nothing left to move.`,
+        `${key.label} was deleted, renamed, expired or evicted during its move. There is nothing left to move.`,
       );
     }
     if (mentions(manifest, moveId)) return this.done(manifest, { moved: true });

@@ -5,16 +5,24 @@ import { primaries, type Primary, type PrimaryInfo, readInfo, replicaOffsets } f
 /** Bulk work fills no more than this share of maxmemory. The rest is left for the application's own writes. */
 export const MEMORY_CEILING = 0.9;
 
+/** A move in place takes only a little more, and gives it back at its end, so it may go this far. */
+export const CEILING_IN_PLACE = 0.97;
+/** Above that it still goes on, while memory is within this share of maxmemory of where it was at first. */
+export const DRIFT_IN_PLACE = 0.01;
+
 /** Replicas acknowledge once a second, so a smaller lag cannot be seen. */
 const MAX_LAG_MS = 2000;
 const TRAFFIC_WINDOW_MS = 500;
 /** A server that gets less than this from other clients counts as idle. It is a few hundred commands. */
 const IDLE_BYTES_PER_SECOND = 20_000;
 
-/** Reasons to wait. Memory is a reason only for work that adds data. */
+/** What a batch does to memory. One that `moves data` takes it out of one key and puts it in another. */
+export type MemoryNeed = 'adds data' | 'moves data' | 'none';
+
+/** Reasons to wait. */
 export interface Concerns {
   readonly lag?: string;
-  readonly memory?: string;
+  readonly memory?: Partial<Record<MemoryNeed, string>>;
 }
 
 /** Watches the primaries for a reason to stop adding load. */
@@ -25,6 +33,8 @@ export class Health {
   private windowStart: { at: number; othersBytes: number } | undefined;
   /** By replication id: the offsets that a primary had reached, and when, that some replica has yet to acknowledge. */
   private readonly offsetHistory = new Map<string, { at: number; offset: number }[]>();
+  /** By a node's address: its used memory at the first reading. */
+  private readonly firstUsed = new Map<string, number>();
 
   constructor(
     private readonly connection: Connection,
@@ -35,7 +45,10 @@ export class Health {
     const nodes = await this.readAll(await primaries(this.connection));
     return {
       lag: nodes.map((node) => this.replicaLag(node)).find(Boolean),
-      memory: nodes.map((node) => this.memoryPressure(node)).find(Boolean),
+      memory: {
+        'adds data': nodes.map((node) => this.memoryPressure(node)).find(Boolean),
+        'moves data': nodes.map((node) => this.memoryGrowth(node)).find(Boolean),
+      },
     };
   }
 
@@ -67,6 +80,15 @@ export class Health {
     const isOverCeiling = limit > 0 && Number(info?.used_memory) > limit * MEMORY_CEILING;
     if (this.options.ignoreMemory || !isOverCeiling) return undefined;
     return `memory on ${address} is over ${MEMORY_CEILING * 100}% of its maxmemory of ${formatBytes(limit)}`;
+  }
+
+  private memoryGrowth({ address, info }: PrimaryInfo): string | undefined {
+    const limit = Number(info?.maxmemory);
+    const used = Number(info?.used_memory);
+    if (!this.firstUsed.has(address)) this.firstUsed.set(address, used);
+    const ceiling = Math.max(limit * CEILING_IN_PLACE, this.firstUsed.get(address)! + limit * DRIFT_IN_PLACE);
+    if (!(limit > 0 && used > ceiling)) return undefined;
+    return `memory on ${address} has grown to over ${CEILING_IN_PLACE * 100}% of its maxmemory of ${formatBytes(limit)}`;
   }
 
   private replicaLag({ address, info }: PrimaryInfo): string | undefined {

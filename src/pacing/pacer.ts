@@ -6,7 +6,7 @@ import type { Connection } from '../redis/connection';
 import { isReplyError, unlessBlocked } from '../redis/failures';
 import { primaries } from '../redis/nodes';
 import type { BatchQueue, BatchSizer } from './batch-sizer';
-import { type Concerns, Health } from './health';
+import { type Concerns, Health, type MemoryNeed } from './health';
 import { type Load, Room } from './room';
 
 export interface PaceOptions {
@@ -91,9 +91,9 @@ export class Pacer {
     return Math.min(sizer.size, Math.ceil(this.rate / BATCHES_PER_SECOND_AT_LEAST));
   }
 
-  /** Waits until a batch may go. `elements` is what it counts against the rate. A batch that adds no data does not wait for memory. */
-  async untilDue(elements: number, checkpoint: Checkpoint, { addsData = true } = {}): Promise<void> {
-    await this.untilHealthy(checkpoint, { addsData });
+  /** Waits until a batch may go. `elements` is what it counts against the rate. */
+  async untilDue(elements: number, checkpoint: Checkpoint, need: MemoryNeed = 'adds data'): Promise<void> {
+    await this.untilHealthy(checkpoint, need);
     const now = performance.now();
     // Time lost to a pause or a slow batch is not made up in a burst.
     const earliest = this.isSlow ? now + this.latencyMs * REST_PER_SLOW_MS : now - NAP_MS;
@@ -188,14 +188,14 @@ export class Pacer {
     return result;
   }
 
-  private async untilHealthy(checkpoint: Checkpoint, { addsData }: { addsData: boolean }): Promise<void> {
+  private async untilHealthy(checkpoint: Checkpoint, need: MemoryNeed): Promise<void> {
     const since = performance.now();
     for (;;) {
       if (performance.now() - this.healthCheckedAt >= HEALTH_EVERY_MS) {
         this.healthCheckedAt = performance.now();
         this.concerns = (await this.health?.concerns()) ?? {};
       }
-      const concern = this.concerns.lag ?? (addsData ? this.concerns.memory : undefined);
+      const concern = this.concerns.lag ?? this.concerns.memory?.[need];
       if (!concern) return;
       await this.backOff(concern, since, checkpoint);
     }

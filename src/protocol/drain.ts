@@ -63,20 +63,16 @@ export async function beginDrain(
   if (home) {
     const transfer = transferBetween(layout, home, layout, source);
     const phase = { phase: 'switching', outgoing: [], transfer, then: draining } as const;
-    return key.swap(layout, revise(manifest, phase, { ...changes, cleaned: lastFew(...manifest.cleaned, home) }));
+    return key.swap(
+      layout,
+      revise(manifest, phase, { ...changes, cleaned: lastFew(...manifest.cleaned, home) }),
+    );
   }
   await listShardedKey(key, layout.ttl?.deadline ?? null);
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number };
   const next = revise(manifest, draining, { ...changes, horizon });
   const keys = [key.names.shard(source, 0).data];
   return key.swap(layout, next, scripts.publishFromPlain, keys, [type.name as Bytes]);
-}
-
-/** Aborts a drain. */
-export function turnBack(layout: Layout, manifest: DrainingManifest): Promise<boolean> {
-  const { source, target } = manifest;
-  const back: Draining = { phase: 'reverting', drains: true, source: target, target: source };
-  return layout.key.swap(layout, revise(manifest, back));
 }
 
 /** The prefix and the shard count of the source, and then of the target. */

@@ -49,6 +49,8 @@ end`;
 export interface LuaCommand {
   /** Defines own(key, ...). It may use all that `typedScript` defines. */
   readonly lua: string;
+  /** The command of the library that does the same on a whole key, if that is ever needed during a drain. */
+  readonly inLibrary?: Keyword;
 }
 
 export type ShardCommand = Keyword | LuaCommand;

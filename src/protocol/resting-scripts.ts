@@ -36,23 +36,6 @@ return { reply, before, redis.call('PTTL', key), redis.call('PEXPIRETIME', key) 
 export const onFence = relayScript(EXPECT_FENCE, TTL_COMMAND);
 
 /**
- * As `onFence`, but only if the key is empty, or only if it is not.
- * KEYS: 1 the key, 2… its shards.
- * ARGV: 1 how its fence must start, 2 the command, 3… what follows its key; last, '1' to run only if the shards are
- * all empty, or '0' to run only if they are not.
- * Reply: as `onFence`, or an empty list if the command did not run.
- */
-export const onFenceByEmptiness = relayScript(
-  EXPECT_FENCE,
-  `local mustBeEmpty = table.remove(ARGV) == '1'
-local at = 2
-while KEYS[at] and redis.call('EXISTS', KEYS[at]) == 0 do at = at + 1 end
-local isEmpty = at > #KEYS
-if isEmpty ~= mustBeEmpty then return {} end`,
-  TTL_COMMAND,
-);
-
-/**
  * Runs a command that Redis would accept on a key of any type, such as TTL. It refuses a fence.
  * KEYS: 1 the key.
  * ARGV: 1 the command, 2… what follows its key.

@@ -26,7 +26,14 @@ import { collectorOf } from './collector/collector';
 import { beginRename, beginReplacement, endSwitch } from './lifecycle-scripts';
 import { leftoversOf, listShardedKey } from './listing';
 import { DELETED_FENCE_MS, FENCE_MS } from './lua';
-import { endShards, fatesOf, mayBeLostAlone, repeatLostTransfers, transferShards, unconfirmedInto } from './shard-transfer';
+import {
+  endShards,
+  fatesOf,
+  mayBeLostAlone,
+  repeatLostTransfers,
+  transferShards,
+  unconfirmedInto,
+} from './shard-transfer';
 import { freeGenerations } from './transitions';
 
 // Deleting, replacing and renaming a sharded key. Each is a *switch*: it starts with one swap of the manifest to

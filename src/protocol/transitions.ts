@@ -1,6 +1,7 @@
 import {
   amend,
   type Copying,
+  type Draining,
   freshGeneration,
   type Generation,
   generationsInUse,
@@ -30,7 +31,7 @@ export interface Publication {
   readonly cache: boolean;
 }
 
-/** Starts a move from `home`, which is null for a plain key. */
+/** Starts a copy from `home`, which is null for a plain key. */
 export async function publish(
   layout: Layout,
   home: Generation | null,
@@ -58,10 +59,17 @@ export function revertId(abortedId: string): string {
 }
 
 /**
- * Aborts a copy. The new generation's id follows from the aborted one's. If a failover loses this swap after shards have
- * adopted their origin, repeating it finds the same shards again.
+ * Aborts a move. The new generation's id follows from the aborted one's. If a failover loses this swap after shards have
+ * adopted their origin, repeating it finds the same shards again. A drain only turns round: its source has that id already.
  */
-export function beginRevert(layout: Layout, { source, target }: Copying): Promise<boolean> {
+export function beginRevert(
+  layout: Layout,
+  { source, target, drains }: Copying | Draining,
+): Promise<boolean> {
+  if (drains) {
+    const turned: Draining = { phase: 'reverting', drains, source: target, target: source };
+    return layout.key.swap(layout, revise(layout.manifest, turned));
+  }
   const back = { ...source, id: revertId(target.id) };
   const next = revise(layout.manifest, { phase: 'reverting', origin: source, source: target, target: back });
   return layout.key.swap(layout, next);

@@ -5,7 +5,7 @@ import { allKeysOf } from '../commands/traits';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { isReplyError } from '../redis/failures';
-import { survivingSpelling } from '../redis/spelling';
+import { type Survival, survivingSpelling } from '../redis/spelling';
 import type { Request } from '../redis/transport';
 import type { Outbox, ReplyPlace } from './outbox';
 import type { Frame } from './request-framer';
@@ -50,8 +50,8 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
   }
 
   /** The first word is a slice of the frame, so this changes what is sent. */
-  markSurviving(): void {
-    this.frame.words[0]!.write(survivingSpelling(this.name), 'latin1');
+  markSurviving(survival: Survival): void {
+    this.frame.words[0]!.write(survivingSpelling(this.name, survival), 'latin1');
   }
 
   answer(reply: Buffer | Error): void {

@@ -145,7 +145,7 @@ export class Connection {
 }
 
 /** Repeats a command for as long as a migrating slot turns it away, up to a limit. */
-function outlastingSlotMigration<Reply>(attempt: () => Promise<Reply>): Promise<Reply> {
+export function outlastingSlotMigration<Reply>(attempt: () => Promise<Reply>): Promise<Reply> {
   let giveUpAt: number | undefined;
   const retry = async (error: unknown): Promise<Reply> => {
     if (!isSlotMigrating(error)) throw error;

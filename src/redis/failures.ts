@@ -8,6 +8,9 @@ export class CommandError extends Error {
   override readonly name = 'ReplyError';
 }
 
+/** An error that Redis gave one of the commands in a script. */
+export class ErrorInScript extends CommandError {}
+
 /** Redis answered with an error. With `prefixes`, one that starts with any of them. */
 export function isReplyError(error: unknown, ...prefixes: string[]): error is Error {
   if (!(error instanceof Error) || error.name !== 'ReplyError') return false;

@@ -2,6 +2,7 @@ import { randomUUID } from 'node:crypto';
 import type { Bytes } from './bytes';
 import type { Delivery, Socket } from './command';
 import type { Connection } from './connection';
+import { slotOf } from './slots';
 
 const identities = new WeakMap<Socket, Promise<string>>();
 
@@ -28,4 +29,11 @@ export function serverBehind(connection: Connection, { socket }: Delivery): Prom
     identities.set(socket!, identity);
   }
   return identity;
+}
+
+/** Names the server process that has `key` at this moment. */
+export async function serverAt(connection: Connection, key: Bytes): Promise<string> {
+  const delivery: Delivery = {};
+  await connection.send(slotOf(key), 'EXISTS', [key], delivery);
+  return serverBehind(connection, delivery);
 }

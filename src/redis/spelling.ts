@@ -6,15 +6,26 @@ import { memoized } from '../memoized';
 /** For keyshard's own commands: `hGET`. */
 export const ownSpelling = memoized((name: string) => name[0]!.toLowerCase() + name.slice(1).toUpperCase());
 
-/** For a command of the application's that goes to a plain key, and that a sharded key would take too: `HgET`. */
-export const survivingSpelling = memoized(
-  (name: string) => name[0]!.toUpperCase() + ownSpelling(name.slice(1)),
-);
+/** Which shards would take a command of the application's that goes to a plain key. */
+export type Survival = 'any shards' | 'shards that are together';
 
-/** Who sent a command, by the case of its name. */
-export function spellerOf(name: string): 'keyshard' | 'survivor' | 'other' {
+const SURVIVING_SPELLINGS = {
+  'any shards': memoized((name: string) => name[0]!.toUpperCase() + ownSpelling(name.slice(1))),
+  'shards that are together': memoized(
+    (name: string) => name.slice(0, 2).toUpperCase() + ownSpelling(name.slice(2)),
+  ),
+};
+
+/** `HgET` for a command that any shards would take, and `HGeT` for one that needs them together. */
+export function survivingSpelling(name: string, survival: Survival = 'any shards'): string {
+  return SURVIVING_SPELLINGS[survival](name);
+}
+
+/** Whether keyshard sent a command, or else what it would survive, by the case of its name. */
+export function spellerOf(name: string): 'keyshard' | Survival | 'other' {
   if (/^[a-z][A-Z_]+$/.test(name)) return 'keyshard';
-  return /^[A-Z][a-z][A-Z_]+$/.test(name) ? 'survivor' : 'other';
+  if (/^[A-Z][a-z][A-Z_]+$/.test(name)) return 'any shards';
+  return /^[A-Z]{2}[a-z][A-Z_]*$/.test(name) ? 'shards that are together' : 'other';
 }
 
 /** A command's name in upper case, as keyshard's tables have it. */

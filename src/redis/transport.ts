@@ -3,6 +3,7 @@ import type { Bytes } from './bytes';
 import type { Arg, Delivery, Keyword, Socket } from './command';
 import type { Words } from './command-options';
 import type { Reply, Shape } from './replies';
+import type { Survival } from './spelling';
 import type { Traffic } from './traffic';
 
 // All that keyshard needs of a Redis client. Each folder of src/adapters/ implements it.
@@ -127,7 +128,7 @@ export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
   /** Sends it and answers it. It gives a promise if later commands must wait for that, as they may for a SELECT. */
   passThrough(): Promise<void> | undefined;
   /** Spells its name so that a rehearsal knows that it will still work after a split. See `survivingSpelling`. */
-  markSurviving(): void;
+  markSurviving(survival: Survival): void;
   /** Only the first answer counts. */
   answer(reply: Raw | Error): void;
 }

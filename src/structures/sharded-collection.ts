@@ -30,6 +30,7 @@ export type KeysAndOptions = (Name | readonly Name[])[];
 const OPTIONS = [
   'codec',
   'shards',
+  'together',
   'cache',
   'assumeNoEviction',
   'maxReadElements',

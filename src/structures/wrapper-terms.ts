@@ -1,4 +1,4 @@
-import { invalidArgument, wholeNumber } from '../arguments';
+import { invalidArgument, optionalBoolean, wholeNumber } from '../arguments';
 import type { Creation } from '../collections/creation';
 import type { ReadLimit } from '../collections/read-all';
 import type { Caller } from '../commands/command';
@@ -12,12 +12,14 @@ import { formatBytes, formatCount } from '../quantities';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
-import { CommandError, explain, isReplyError } from '../redis/failures';
+import { CommandError, ErrorInScript, explain, isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 
 export interface ShardedOptions extends EvictionOptions {
   /** The shard count for a key that does not exist yet, up to 65,536. Default 1, a plain key. */
   shards?: number;
+  /** With `shards`: keep them in one slot, so that every call is atomic. Default true on one server, and false on a cluster. */
+  together?: boolean;
   /** The most elements that one call may return. Default 100,000. */
   maxReadElements?: number;
   /** The most bytes that one call may return. Default 64,000,000. */
@@ -46,7 +48,8 @@ export class WrapperTerms implements Caller {
   ) {
     const { cache, assumeNoEviction } = options;
     const shards = wholeNumber('shards', options.shards ?? 1, 1, MAX_SHARDS);
-    this.creation = shards > 1 ? { shards, cache, assumeNoEviction } : undefined;
+    const together = optionalBoolean('together', options.together);
+    this.creation = shards > 1 ? { shards, together, cache, assumeNoEviction } : undefined;
     this.maxElements = limitOption('maxReadElements', options.maxReadElements, 100_000);
     this.maxBytes = limitOption('maxReadBytes', options.maxReadBytes, 64_000_000);
     this.moveWaitMs = limitOption('moveWaitMs', options.moveWaitMs, 5000);
@@ -66,7 +69,8 @@ export class WrapperTerms implements Caller {
 
   explain(name: Keyword, error: unknown): unknown {
     const call = `${name.toLowerCase()} on ${quoted(this.key)}`;
-    if (error instanceof CommandError) return error.cause ?? invalidArgument(`${error.message} (${call})`);
+    const isRefusedHere = error instanceof CommandError && !(error instanceof ErrorInScript);
+    if (isRefusedHere) return error.cause ?? invalidArgument(`${error.message} (${call})`);
     if (isReplyError(error, 'WRONGTYPE')) {
       return new KeyshardError('WRONG_TYPE', `${WRONG_TYPE} (${call}). Check the names of the keys.`, {
         cause: error,

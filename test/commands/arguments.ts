@@ -217,7 +217,7 @@ const emptying = one(['HDEL', 'h1'], ['SREM', 's1'], ['ZREM', 'z1']).map(
   (start) => [...(start as string[]), ...FIELDS] as CommandLine,
 );
 
-/** Mostly of commands that a sharded key takes, and often on one key and field, as a cluster needs. */
+/** Mostly of commands that spread shards take, and often on one key and field, as a cluster needs. */
 export const transaction = fc
   .tuple(
     fc.array(fc.oneof({ weight: 20, arbitrary: atomicLine }, { weight: 3, arbitrary: emptying }, anyLine), {
@@ -229,6 +229,11 @@ export const transaction = fc
   .map(([lines, isOnOneKey]) =>
     lines.filter((line) => !line[0].endsWith('SCAN') && (!isOnOneKey || line[1] === lines[0]![1])),
   );
+
+/** Any commands at all, as shards that are together take. */
+export const anyTransaction = fc
+  .array(fc.oneof({ weight: 12, arbitrary: commandLine }, emptying), { minLength: 1, maxLength: 12 })
+  .map((lines) => lines.filter((line) => !line[0].endsWith('SCAN')));
 
 const onFieldOf = (key: string, name: string) => {
   const lines = {

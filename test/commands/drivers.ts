@@ -14,8 +14,8 @@ export type BatchDriver = (lines: CommandLine[]) => Promise<PromiseSettledResult
 
 export const WRAPPERS: Record<string, any> = { H: ShardedHash, S: ShardedSet, Z: ShardedSortedSet };
 
-function callerFor(redis: Redis, shards: number): Caller {
-  const creation = shards > 1 ? { shards, cache: false, assumeNoEviction: false } : undefined;
+function callerFor(redis: Redis, shards: number, together?: boolean): Caller {
+  const creation = shards > 1 ? { shards, together, cache: false, assumeNoEviction: false } : undefined;
   return {
     connection: connectionOf(redis),
     limit: () => undefined,
@@ -24,16 +24,16 @@ function callerFor(redis: Redis, shards: number): Caller {
   };
 }
 
-export function tableDriver(redis: Redis, shards = 1): Driver {
+export function tableDriver(redis: Redis, shards = 1, together?: boolean): Driver {
   const asText = (reply: any): any =>
     Array.isArray(reply) ? reply.map(asText) : typeof reply === 'string' ? toText(reply as Bytes) : reply;
   return ([name, ...args]) =>
-    execute(callerFor(redis, shards), name as Uppercase<string>, args.map(toBytes)).then(asText);
+    execute(callerFor(redis, shards, together), name as Uppercase<string>, args.map(toBytes)).then(asText);
 }
 
 /** The client needs `stringNumbers`. What a method's signature cannot say goes to the table. */
-export function wrapperDriver(redis: Redis, shards = 1): Driver {
-  const viaTable = tableDriver(redis, shards);
+export function wrapperDriver(redis: Redis, shards = 1, together?: boolean): Driver {
+  const viaTable = tableDriver(redis, shards, together);
   return async (line) => {
     const [name, ...args] = line;
     const Wrapper = WRAPPERS[name[0]!];
@@ -44,7 +44,7 @@ export function wrapperDriver(redis: Redis, shards = 1): Driver {
     }
     if (!Wrapper) return viaTable(line);
     const ownKey = /^(SINTERCARD|ZINTER|ZINTERCARD|ZUNION|ZDIFF|ZMPOP)$/.test(name) ? 1 : 0;
-    const reply = await new Wrapper(redis, args[ownKey], { shards })[name.toLowerCase()](
+    const reply = await new Wrapper(redis, args[ownKey], { shards, together })[name.toLowerCase()](
       ...args.toSpliced(ownKey, 1),
     );
     return name === 'HGETALL' ? Object.entries(reply).flat() : reply;

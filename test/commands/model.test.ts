@@ -18,6 +18,7 @@ import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 import {
   addition,
+  anyTransaction,
   ARGUMENTS,
   COLLECTIONS,
   commandLine,
@@ -41,7 +42,14 @@ const EXPECTED_OF_OPERATORS = [
 const FEWEST_DUE_TRANSACTIONS = { standalone: 140, cluster: 40 };
 
 const key = fc.constantFrom(...COLLECTIONS);
-const newSplit = fc.record({ start: fc.constant('split'), key, shards: fc.constantFrom(1, 2, 3, 5) });
+const newSplit = fc.record({
+  start: fc.constant('split'),
+  key,
+  shards: fc.constantFrom(1, 2, 3, 5),
+  isTogether: fc.boolean(),
+});
+/** Where the shards of a run go. The runs take these in turn. */
+const PLACEMENTS = ['spread', 'together', 'spread', 'together', 'either'];
 const steps = { steps: fc.integer({ min: 1, max: 30 }), who: fc.nat(20), pick: fc.nat(5) };
 const action = fc.oneof(
   // Calls that are not awaited, while an operator takes steps.
@@ -58,6 +66,7 @@ const action = fc.oneof(
     weight: 4,
     arbitrary: fc.record({
       lines: transaction,
+      ifTogether: anyTransaction,
       client: fc.constantFrom(4, 5, 6),
       batch: fc.constant('multi'),
       ...steps,
@@ -117,15 +126,19 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
     fc.array(action, { minLength: 105, maxLength: 146 }),
     async (shards, additions, splits, actions) => {
       // A rename needs one slot. The test of big keys has operands in several.
+      const placement = PLACEMENTS[run % PLACEMENTS.length]!;
+      const together = placement !== 'spread';
       const prefix = `{${run++}}:`;
       const named = (word: string) =>
         [...COLLECTIONS, STRING_KEY, 'none', 'junk'].includes(word) ? prefix + word : word;
       const dropIns = raws.map((raw, at) =>
-        withSharding(raw, { keys: ['*'], shards: at ? 1 : shards, moveWaitMs: 0 }),
+        withSharding(raw, { keys: ['*'], shards: at ? 1 : shards, together, moveWaitMs: 0 }),
       );
       dropIns.push(viaProxy);
       const drivers = [
-        ...clients.map((client, at) => (at < 2 ? tableDriver : wrapperDriver)(client, at % 2 ? 1 : shards)),
+        ...clients.map((client, at) =>
+          (at < 2 ? tableDriver : wrapperDriver)(client, at % 2 ? 1 : shards, together),
+        ),
         ...dropIns.map(clientDriver),
       ];
       const operators: { key: string; stepper: Stepper<unknown> }[] = [];
@@ -160,6 +173,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
               client: dropIn,
               keys: keys.filter((key) => batch.flat().includes(key)),
               createsSharded: dropIn === dropIns[0] && shards > 1,
+              createsTogether: together,
               isViaProxy: dropIn === viaProxy,
             });
             met.add(`multi ${fate}`);
@@ -172,10 +186,11 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
           for (const [at, line] of batch.entries()) await judge(oracle, line, outcomes[at]!);
         }
       };
-      const startOperator = ({ start, key, shards, who }: any) => {
+      const startOperator = ({ start, key, shards, isTogether, who }: any) => {
         const name = key ? named(key) : operators[who % operators.length]!.key;
         const work = {
-          split: (client: Redis) => split(client, name, shards),
+          split: (client: Redis) =>
+            split(client, name, shards, { together: placement === 'either' ? isTogether : together }),
           abort: abortMove,
           cleanup: cleanupKey,
         }[start as string]!;
@@ -197,17 +212,20 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
         const distinct = COLLECTIONS.filter((key) => firstKeys.includes(key));
         const manifests = await Promise.all(distinct.map((key) => manifestOf(redis, named(key))));
         for (const [at, [name]] of lines.entries()) {
-          const { phase, home } = manifests[distinct.indexOf(firstKeys[at]!)] ?? {};
-          met.add(`${phase}`).add(`${name} ${phase === 'rest' ? (home ? 'sharded' : 'plain') : 'moving'}`);
+          const { phase, home, drains } = manifests[distinct.indexOf(firstKeys[at]!)] ?? {};
+          const atRest = home ? (home.together ? 'together' : 'spread') : 'plain';
+          met.add(drains ? `${phase} in place` : `${phase}`);
+          met.add(`${name} ${phase === 'rest' ? atRest : drains ? 'draining' : 'moving'}`);
         }
       };
 
       try {
         await perform(0, additions);
         for (const next of [...splits, ...actions] as any[]) {
-          await noteWhereKeysAre(next.lines ?? []);
+          const lines = (placement === 'together' && next.ifTogether) || next.lines;
+          await noteWhereKeysAre(lines ?? []);
           if (next.start) startOperator(next);
-          else await Promise.all([next.lines && perform(next.client, next.lines, next.batch), advance(next)]);
+          else await Promise.all([lines && perform(next.client, lines, next.batch), advance(next)]);
         }
       } finally {
         for (const outcome of await Promise.allSettled(operators.map(({ stepper }) => stepper.finish())))
@@ -222,9 +240,10 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
   );
   const due = [
     ...[...COMMANDS.keys()].flatMap((name) =>
-      ['plain', 'sharded', 'moving'].map((place) => `${name} ${place}`),
+      ['plain', 'spread', 'together', 'moving', 'draining'].map((place) => `${name} ${place}`),
     ),
-    ...['copying', 'reverting', 'closing', 'pipeline applied', 'multi applied', 'multi refused'],
+    ...['copying', 'reverting', 'closing', 'copying in place', 'reverting in place'],
+    ...['pipeline applied', 'multi applied', 'multi refused'],
   ];
   const unmet = () => due.filter((one) => !met.has(one));
   try {

@@ -6,12 +6,18 @@ import { batchDriver, tableDriver } from './drivers';
 import { judge, linesThatReadAll } from './judge';
 import { mustBeAccepted, type ShardedKeys, typeFor } from './transaction-rules';
 
+interface State {
+  type: string;
+  isTogether: boolean;
+}
+
 interface Circumstances {
   client: Redis;
   /** The keys that the transaction names. */
   keys: string[];
   /** The client has the option `shards`. */
   createsSharded: boolean;
+  createsTogether: boolean;
   isViaProxy: boolean;
 }
 
@@ -26,16 +32,20 @@ export class TransactionJudge {
     private readonly oracle: Redis,
   ) {}
 
-  async run(lines: CommandLine[], { client, keys, createsSharded, isViaProxy }: Circumstances) {
+  async run(lines: CommandLine[], circumstances: Circumstances) {
+    const { client, keys, createsSharded, createsTogether, isViaProxy } = circumstances;
     const before = await this.shardedAmong(keys);
-    const created = createsSharded ? await this.mayCreate(lines) : [];
+    const created = createsSharded ? await this.mayCreate(lines, createsTogether) : [];
     const [result] = await Promise.allSettled([batchDriver(client, 'multi')(lines)]);
     const after = await this.shardedAmong(keys);
 
     const sharded: ShardedKeys = new Map();
-    for (const [key, type] of [...before, ...created, ...after])
+    const spread = new Set<string>();
+    for (const [key, { type, isTogether }] of [...before, ...created, ...after]) {
       sharded.set(key, new Set(sharded.get(key)).add(type));
-    const isDue = mustBeAccepted(lines, sharded, this.inspector.isCluster);
+      if (!isTogether) spread.add(key);
+    }
+    const isDue = mustBeAccepted(lines, sharded, spread, this.inspector.isCluster);
 
     if (result.status === 'fulfilled') {
       for (const [at, line] of lines.entries()) await judge(this.oracle, line, result.value[at]!);
@@ -46,8 +56,14 @@ export class TransactionJudge {
     const { name, code, message, stack } = result.reason;
     const context = `${JSON.stringify(lines)}, of which ${[...sharded.keys()].join()} may be sharded, gave ${stack}`;
     assert.equal(name, 'ReplyError', context);
+    // A command with the wrong number of arguments aborts a transaction on any key.
+    if (message.startsWith('EXECABORT')) {
+      await assert.rejects(batchDriver(this.oracle, 'multi')(lines), { message }, context);
+      await this.assertUnchanged(keys);
+      return 'refused';
+    }
     const isForArguments =
-      this.inspector.isCluster && (await this.errorsInArguments(lines)).includes(message);
+      this.inspector.isCluster && spread.size > 0 && (await this.errorsInArguments(lines)).includes(message);
     if (!isForArguments) {
       assert.ok(!isDue, `The manual allows this transaction. ${context}`);
       assert.match(message, /^ERR ".+" is sharded, and .+, so nothing was applied\./, context);
@@ -58,21 +74,25 @@ export class TransactionJudge {
     return 'refused';
   }
 
-  /** Those of `keys` that are sharded or moving, with their types. */
+  /** Those of `keys` that are sharded or moving, with their types and placements. */
   private async shardedAmong(keys: string[]) {
     const manifests = await Promise.all(keys.map((key) => manifestOf(this.inspector, key)));
-    const types = new Map<string, string>();
-    for (const [at, { phase, home, type }] of manifests.entries())
-      if (phase !== 'rest' || home) types.set(keys[at]!, type);
-    return types;
+    const states = new Map<string, State>();
+    for (const [at, { phase, home, type, drains }] of manifests.entries()) {
+      const isTogether = drains || (phase === 'rest' && (home?.together || !this.inspector.isCluster));
+      if (phase !== 'rest' || home) states.set(keys[at]!, { type, isTogether });
+    }
+    return states;
   }
 
   /** The missing keys that the transaction may create, each with a type that it may give them. */
-  private async mayCreate(lines: CommandLine[]) {
-    const created: [key: string, type: string][] = [];
+  private async mayCreate(lines: CommandLine[], together: boolean) {
+    const isTogether = together || !this.inspector.isCluster;
+    const created: [key: string, State][] = [];
     for (const line of lines) {
       const type = typeFor(line);
-      if (type && Number(await this.oracle.exists(line[1]!)) === 0) created.push([line[1]!, type]);
+      if (type && Number(await this.oracle.exists(line[1]!)) === 0)
+        created.push([line[1]!, { type, isTogether }]);
     }
     return created;
   }

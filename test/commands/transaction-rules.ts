@@ -68,13 +68,18 @@ function fitsACluster(lines: CommandLine[]) {
   return keys.size === 1 && fields.size <= 1 && fromFirstToLast.every(isOnFields);
 }
 
-/** Whether the manual leaves keyshard no right to refuse this transaction. No field or value is named like a key. */
-export function mustBeAccepted(lines: CommandLine[], sharded: ShardedKeys, isCluster: boolean) {
-  const onSharded = lines.filter((line) => line.some((word) => sharded.has(word)));
-  if (onSharded.length === 0) return true;
+/**
+ * Whether the manual leaves keyshard no right to refuse this transaction. `spread` are those of the sharded keys whose
+ * shards may not be together. No field or value is named like a key.
+ */
+export function mustBeAccepted(
+  lines: CommandLine[],
+  sharded: ShardedKeys,
+  spread: Set<string>,
+  isCluster: boolean,
+) {
+  const onSpread = lines.filter((line) => line.some((word) => spread.has(word)));
+  if (onSpread.length === 0) return true;
   if (isCluster && !fitsACluster(lines)) return false;
-  return onSharded.every((line) => {
-    const types = sharded.get(line[1]!);
-    return types !== undefined && isAllowedOn(types, line);
-  });
+  return onSpread.every((line) => spread.has(line[1]!) && isAllowedOn(sharded.get(line[1]!)!, line));
 }

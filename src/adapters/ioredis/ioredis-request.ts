@@ -1,7 +1,7 @@
 import type { Keyword } from '../../redis/command';
 import type { Words } from '../../redis/command-options';
 import { isReplyError } from '../../redis/failures';
-import { keywordOf, survivingSpelling } from '../../redis/spelling';
+import { keywordOf, type Survival, survivingSpelling } from '../../redis/spelling';
 import type { Request } from '../../redis/transport';
 import type { Command } from './internals';
 import type { IoredisOutgoing, IoredisTransport } from './ioredis-transport';
@@ -13,7 +13,7 @@ export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
   readonly name: Keyword;
   readonly args: Words;
   readonly isForwarded = true;
-  private isSurviving = false;
+  private survival: Survival | undefined = undefined;
   private isAnswered = false;
   private lastSent: Command | undefined = undefined;
 
@@ -28,13 +28,13 @@ export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
     if (tracing.isOn) tracing.show(command);
   }
 
-  markSurviving(): void {
-    this.isSurviving = true;
+  markSurviving(survival: Survival): void {
+    this.survival = survival;
   }
 
   makeCommand(): Command {
     const { transport, command } = this;
-    const spelling = this.isSurviving ? survivingSpelling(command.name) : command.name;
+    const spelling = this.survival ? survivingSpelling(command.name, this.survival) : command.name;
     this.lastSent = new transport.classes.Forwarded(transport, command, spelling);
     return this.lastSent;
   }

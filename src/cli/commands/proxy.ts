@@ -12,9 +12,9 @@ import { Servers } from '../../adapters/sockets/servers';
 import { toBytes } from '../../redis/bytes';
 import { describeAddress } from '../address';
 import { defineAction } from '../context';
-import { parseCount, repeated } from '../flags';
+import { addPlacementFlags, parseCount, type PlacementFlags, repeated, togetherIn } from '../flags';
 
-interface Flags {
+interface Flags extends PlacementFlags {
   keys: string[];
   shards?: number;
   cache?: boolean;
@@ -72,11 +72,12 @@ export function addProxy(program: Command): void {
     .option('--tls-cert <file>', 'serve TLS with this certificate')
     .option('--tls-key <file>', "the certificate's private key")
     .option('--tls-ca <file>', 'take only clients with a certificate from this authority');
+  addPlacementFlags(command);
 
   defineAction<Flags>(command, {}, async (context) => {
     const { keys, shards, cache, assumeNoEviction, host, port } = context.flags;
     const scope = new Scope(
-      { keys, shards, cache, assumeNoEviction },
+      { keys, shards, together: togetherIn(context.flags), cache, assumeNoEviction },
       toBytes(context.flags.keyPrefix ?? ''),
     );
     const tls = tlsOptions(context.flags);

@@ -2,11 +2,18 @@ import type { Command } from 'commander';
 import { isShardRule, type ShardRule } from '../../move/plan/shard-count';
 import { planSplit, splitKey } from '../../move/split';
 import { defineAction } from '../context';
-import { addRehearsalFlags, parseCount, parseShards } from '../flags';
+import {
+  addPlacementFlags,
+  addRehearsalFlags,
+  parseCount,
+  parseShards,
+  type PlacementFlags,
+  togetherIn,
+} from '../flags';
 import { show, suggest } from '../output';
 import { describeSplitPlan, inLayout } from '../plan-text';
 
-interface Flags {
+interface Flags extends PlacementFlags {
   shards: number | ShardRule;
   rate?: number;
   cache?: boolean;
@@ -24,16 +31,24 @@ export function addSplit(program: Command): void {
       'the new shard count: 1 is a plain key, auto the fewest under the limits, compact the fewest listpacks',
       (text) => (isShardRule(text) ? text : parseShards(text)),
     )
-    .option('--rate <elements/s>', 'copy and verify no faster than this', parseCount)
-    .option('--cache', 'the data may be lost: allow a server that evicts keys, if the second copy fits')
+    .option('--rate <elements/s>', 'move no faster than this', parseCount)
+    .option('--cache', 'the data may be lost: allow a server that evicts keys, if the move fits')
     .option('--dry-run', 'rehearse, print the plan and change nothing');
+  addPlacementFlags(command);
   addRehearsalFlags(command);
 
   defineAction<Flags>(command, { changesData: true }, async (context, name) => {
     const { shards, rate, cache, allowDirectCalls, rehearse, dryRun } = context.flags;
     const client = await context.connect();
     const key = context.key(name);
-    const plan = await planSplit(client, key, { shards, cache, allowDirectCalls, rehearseMs: rehearse });
+    const together = togetherIn(context.flags);
+    const plan = await planSplit(client, key, {
+      shards,
+      together,
+      cache,
+      allowDirectCalls,
+      rehearseMs: rehearse,
+    });
     const planText = [...describeSplitPlan(plan), ...plan.notices];
     if (dryRun || plan.action === 'none') {
       context.result({ ...plan, moved: false }, planText);
@@ -48,6 +63,7 @@ export function addSplit(program: Command): void {
         if (!plan.notices.includes(notice)) onNotice(notice);
       },
       shards: plan.shards,
+      together,
       rate,
       cache,
       allowDirectCalls,

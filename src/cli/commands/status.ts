@@ -41,6 +41,11 @@ function hasOddlyEmptyShard({ size, shards, missingShards }: KeyStatus): boolean
   return size !== undefined && size.emptiestShard === 0 && size.elements / shards >= WELL_FILLED;
 }
 
+function placementFacts({ together }: KeyStatus): Fact[] {
+  if (together === undefined) return [];
+  return [['placement', together ? 'together' : 'spread']];
+}
+
 function sizeFacts(status: KeyStatus): Fact[] {
   const { bytes, size, shards } = status;
   const rows: Fact[] = [];
@@ -70,6 +75,7 @@ function describeKey(status: KeyStatus): string[] {
   const rows: Fact[] = [
     ['phase', move?.paused ? `${phase}, paused until ${suggest('resume', key)}` : phase],
     ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : piecesOf(status)],
+    ...placementFacts(status),
     ...sizeFacts(status),
     ...moveFacts(status),
   ];

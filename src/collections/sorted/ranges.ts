@@ -2,10 +2,12 @@ import type { Bytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Collection } from '../collection';
 import { valuesOf } from '../fields';
-import { type Element, flatElements, type Placement } from '../placement';
-import { bytesOf, type ReadLimit, SMALL_KEY } from '../read-all';
+import { type Element, fieldOf, flatElements, type Placement } from '../placement';
+import { bytesOf, FIRST_PAGE, readInPages, type ReadLimit, SMALL_KEY } from '../read-all';
 import { Ordered, wholeSet, type Window } from './ordered';
-import { flatPairs } from './scores';
+import { compareScored, flatPairs, scored } from './scores';
+import { spellAsServer } from './spelling';
+import { windowTest } from './window-test';
 
 export interface Range {
   readonly window: Window;
@@ -28,6 +30,13 @@ function fromStart(rank: number, size: number): number {
   return rank < 0 ? size + rank : rank;
 }
 
+/** An extent as an offset and a count, in a window of `size` elements. */
+function positionsOf(extent: Range['extent'], size: number): { offset: number; count: number } {
+  if ('offset' in extent) return extent;
+  const offset = Math.max(0, fromStart(extent.start, size));
+  return { offset, count: Math.max(0, fromStart(extent.stop, size) - offset + 1) };
+}
+
 /** The range's pages in order. During a change of layout, or of a member's score, a member may come twice. */
 export async function* pagesOf(placement: Placement, { window, extent }: Range): AsyncGenerator<Element[]> {
   const ordered = new Ordered(placement, window);
@@ -38,8 +47,7 @@ export async function* pagesOf(placement: Placement, { window, extent }: Range):
   const { start, stop } = extent;
   // A range that runs to the end needs no count.
   const size = start < 0 || stop < -1 ? await placement.length() : Infinity;
-  const offset = Math.max(0, fromStart(start, size));
-  const count = Math.max(0, fromStart(stop, size) - offset + 1);
+  const { offset, count } = positionsOf(extent, size);
   yield* ordered.slice(offset, count);
 }
 
@@ -86,6 +94,51 @@ function flippedIfAtEnd({ window, extent }: Range): Range | undefined {
   };
 }
 
+/** A range that has at least this share of a big set is read by a scan. */
+const SHARE_WORTH_A_SCAN = 1 / 4;
+
+/** How many elements a range has, if that makes it worth a scan. */
+async function sizeIfWorthAScan(placement: Placement, range: Range): Promise<number | undefined> {
+  if (boundOf(range) <= SMALL_KEY) return undefined;
+  const { window, extent } = range;
+  const [size, inWindow] = await Promise.all([
+    placement.length(),
+    window.by === 'rank' ? undefined : new Ordered(placement, window).count(),
+  ]);
+  const { offset, count } = positionsOf(extent, size);
+  const elements = Math.min(count, (inWindow ?? size) - offset);
+  return elements > SMALL_KEY && elements >= size * SHARE_WORTH_A_SCAN ? elements : undefined;
+}
+
+/**
+ * Reads a range by a scan and a sort. Pages in order of score would miss a member whose score falls from an unread page
+ * into one that has been read, and a scan misses none.
+ */
+async function readByScan(placement: Placement, { window, extent }: Range): Promise<Element[]> {
+  const noLimit = (): void => undefined;
+  const all = await readInPages(placement, { limit: noLimit, withValues: true, firstCount: FIRST_PAGE });
+  const inWindow = Array.from(all, scored).filter(windowTest(window)).sort(compareScored);
+  if (window.isReversed) inWindow.reverse();
+  const { offset, count } = positionsOf(extent, inWindow.length);
+  return inWindow.slice(offset, offset + count).map(({ element }) => element);
+}
+
+/** Reads a range a page at a time, in order. */
+export async function readInOrder(placement: Placement, range: Range, limit: ReadLimit): Promise<Element[]> {
+  const flipped = flippedIfAtEnd(range);
+  const found = new Map<Bytes, Bytes>();
+  let bytes = 0;
+  for await (const page of pagesOf(placement, flipped ?? range)) {
+    for (const [member, score] of page) {
+      if (found.has(member)) continue;
+      found.set(member, score);
+      bytes += member.length;
+    }
+    limit(found.size, bytes);
+  }
+  return flipped ? [...found].reverse() : [...found];
+}
+
 /** Members, each followed by its score if that is asked for. */
 export function readRange(
   collection: Collection,
@@ -94,24 +147,28 @@ export function readRange(
   limit: ReadLimit,
 ): Promise<Bytes[]> {
   return collection.runWhole('read', async (placement) => {
-    const small = placement.isPlain ? await readIfSmall(placement, range, withScores) : undefined;
-    if (small) {
-      limit(small.length / (withScores ? 2 : 1), bytesOf(small));
-      return small;
-    }
-    const flipped = flippedIfAtEnd(range);
-    const found = new Map<Bytes, Bytes>();
-    let bytes = 0;
-    for await (const page of pagesOf(placement, flipped ?? range)) {
-      for (const [member, score] of page) {
-        if (found.has(member)) continue;
-        found.set(member, score);
-        bytes += member.length;
-      }
-      limit(found.size, bytes);
-    }
-    return flatElements(flipped ? [...found].reverse() : found, withScores);
+    const size = await sizeIfWorthAScan(placement, range);
+    if (size === undefined) return flatElements(await readInOrder(placement, range, limit), withScores);
+    limit(size, 0);
+    const elements = await readByScan(placement, range);
+    limit(elements.length, bytesOf(elements.map(fieldOf)));
+    // A scan may spell a score differently.
+    if (withScores) await spellAsServer(collection, elements);
+    return flatElements(elements, withScores);
   });
+}
+
+/** As `readRange`, by one command if the set is small. It rejects with a refusal if the set is not plain. */
+export async function readRangeOfPlain(
+  collection: Collection,
+  range: Range,
+  withScores: boolean,
+  limit: ReadLimit,
+): Promise<Bytes[]> {
+  const small = await readIfSmall(collection.placementIn(null), range, withScores);
+  if (!small) return readRange(collection, range, withScores, limit);
+  limit(small.length / (withScores ? 2 : 1), bytesOf(small));
+  return small;
 }
 
 /** As ZCOUNT or ZLEXCOUNT. */

@@ -2,11 +2,11 @@ import { BATCH_ELEMENTS } from '../../redis/batches';
 import type { Bytes } from '../../redis/bytes';
 import type { Collection } from '../collection';
 import { onFields } from '../fields';
-import { type Element, elementsOf, type FieldCommand, fieldOf, type Placement } from '../placement';
+import { type Element, type FieldCommand, fieldOf, type Placement } from '../placement';
 import { popUpTo } from '../pop';
 import { shuffled } from '../random';
 import { Ordered, wholeSet, type Window } from './ordered';
-import { boundOf, type Range, readRange } from './ranges';
+import { boundOf, type Range, readInOrder } from './ranges';
 import { compareScored, scored } from './scores';
 import { REMOVE_IF_FEW, REMOVE_IF_UNCHANGED } from './scripts';
 
@@ -41,12 +41,24 @@ function removeIfUnchanged(
 }
 
 /**
- * Removes a range, and resolves to how many elements went. A few on a plain key go at once. Otherwise `pagesIn` lists
- * them, and is asked again after a change of layout, with the number removed so far.
+ * Removes a range of a plain key by one command, unless it is too long: it then resolves to undefined. It rejects with a
+ * refusal if the key is not plain.
+ */
+export async function removeFewOfPlain(
+  collection: Collection,
+  { by, min, max }: Window,
+): Promise<number | undefined> {
+  const plain = collection.placementIn(null).shards!;
+  const removed = await plain.send(0, REMOVE_IF_FEW, [FEW, by as Bytes, min, max]);
+  return removed === null ? undefined : Number(removed);
+}
+
+/**
+ * Removes a range, and resolves to how many elements went. `pagesIn` lists them, and is asked again after a change of
+ * layout, with the number removed so far.
  */
 async function removePages(
   collection: Collection,
-  { by, min, max }: Window,
   pagesIn: (placement: Placement, removed: number) => AsyncIterable<Element[]>,
 ): Promise<number> {
   let removed = 0;
@@ -54,10 +66,8 @@ async function removePages(
     removed++;
   };
   return collection.runWhole('shrink', async (placement) => {
-    if (placement.isPlain && removed === 0) {
-      const atOnce = await placement.shards!.send(0, REMOVE_IF_FEW, [FEW, by as Bytes, min, max]);
-      if (atOnce !== null) return Number(atOnce);
-    }
+    // A range that reads nothing must still fail on a plain key of another type.
+    if (placement.isPlain) await placement.length();
     for await (const page of pagesIn(placement, removed)) {
       await removeIfUnchanged(collection, page, countRemoval);
     }
@@ -67,7 +77,7 @@ async function removePages(
 
 /** As ZREMRANGEBYSCORE or ZREMRANGEBYLEX. */
 export function removeWindow(collection: Collection, window: Window): Promise<number> {
-  return removePages(collection, window, (placement) => new Ordered(placement, window).pages(Infinity));
+  return removePages(collection, (placement) => new Ordered(placement, window).pages(Infinity));
 }
 
 /** A negative rank counts from the end. */
@@ -118,13 +128,13 @@ export function removeRanks(collection: Collection, [min, max]: [Bytes, Bytes]):
     }
   }
 
-  return removePages(collection, { ...ascending, min, max }, pagesIn);
+  return removePages(collection, pagesIn);
 }
 
 async function firstElements(collection: Collection, count: number, isReversed: boolean): Promise<Element[]> {
   const range: Range = { window: wholeSet(isReversed), extent: { start: 0, stop: count - 1 } };
   const noLimit = (): void => undefined;
-  return elementsOf(await readRange(collection, range, true, noLimit), 2);
+  return collection.runWhole('read', (placement) => readInOrder(placement, range, noLimit));
 }
 
 /**

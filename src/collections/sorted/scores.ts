@@ -19,6 +19,15 @@ export function parseFloatAsRedis(text: string, mustFit = false): number {
   return mustFit && (value === 0 || !Number.isFinite(value)) ? NaN : value;
 }
 
+/**
+ * The number in a bound of a range of scores, which comes after a ( if it is exclusive. NaN if there is none. Redis reads
+ * it with C's strtod, which stops at a zero byte, skips leading white space, and takes an empty text for 0.
+ */
+export function scoreOfBound(bound: string): number {
+  const score = bound.replace(/^\(|\0.*/gs, '');
+  return score === '' ? 0 : parseFloatAsRedis(score.replace(/^[ \t-\r]+/, ''));
+}
+
 /** The value of a score that Redis gave. */
 export function scoreValue(text: string): number {
   const value = Number(text);

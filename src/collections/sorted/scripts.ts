@@ -1,4 +1,5 @@
 import type { LuaCommand } from '../../protocol/lua';
+import { BYTE_ORDER, COUNTING_AHEAD } from '../../protocol/together/order';
 import { defineScript } from '../../redis/script';
 
 // Lua commands on one sorted set. Each runs inside a script of the protocol, which gives it its key.
@@ -15,37 +16,22 @@ local function spanOf(key, by, min, max)
 end`;
 
 /**
- * Reads a page of a window, after an element that need not be in this key. It finds the place by a binary search among
- * the members with that score. They are compared byte by byte, since Lua's own comparison follows the server's locale.
+ * Reads a page of a window, after an element that need not be in this key.
  * Arguments: 1 '1' for reverse, 2 the window's kind, 3 its min, 4 its max, 5 how many to skip, 6 how many to take, and
  * perhaps 7 a member and 8 its score, to start after.
  * Reply: how many elements of the window come up to that one, how many come after it, and the page's members and scores.
  */
 export const ORDERED_PAGE: LuaCommand = {
+  inLibrary: 'ORDEREDPAGE',
   lua: `${SPAN}
-local function isBefore(a, b)
-  for i = 1, math.min(#a, #b) do
-    local x, y = string.byte(a, i), string.byte(b, i)
-    if x ~= y then return x < y end
-  end
-  return #a < #b
-end
-local function countBelow(key, member, score, orEqual)
-  local low = redis.call('ZCOUNT', key, '-inf', '(' .. score)
-  local high = low + redis.call('ZCOUNT', key, score, score)
-  while low < high do
-    local middle = math.floor((low + high) / 2)
-    local other = redis.call('ZRANGE', key, middle, middle)[1]
-    if isBefore(other, member) or (orEqual and other == member) then low = middle + 1 else high = middle end
-  end
-  return low
-end
+${BYTE_ORDER.lua}
+${COUNTING_AHEAD.lua}
 local function own(key, reverse, by, min, max, skip, count, member, score)
   local first, last, size = spanOf(key, by, min, max)
   local inWindow = last - first
   local isReversed = reverse == '1'
-  if member and isReversed then last = math.min(last, countBelow(key, member, score, false)) end
-  if member and not isReversed then first = math.max(first, countBelow(key, member, score, true)) end
+  if member and isReversed then last = math.min(last, countAhead(key, member, score, false, false)) end
+  if member and not isReversed then first = math.max(first, countAhead(key, member, score, false, true)) end
   local remaining = math.max(0, last - first)
   local taken = math.min(tonumber(count), remaining - skip)
   local start = (isReversed and size - last or first) + skip
@@ -60,6 +46,7 @@ end`,
  * Reply: for each member, 1 if it was removed, otherwise 0.
  */
 export const REMOVE_IF_UNCHANGED: LuaCommand = {
+  inLibrary: 'REMOVEIFUNCHANGED',
   lua: `
 local function own(key, ...)
   local args, members, wasRemoved = { ... }, {}, {}

@@ -1,116 +1,134 @@
 import { deleteIfEmpty } from '../../collections/emptiness';
 import { reloadLayout } from '../../collections/layout-cache';
-import { LOSES_LAYOUTS } from '../../commands/command-lists';
+import { FEW_NAMES } from '../../commands/atomic';
+import type { Call } from '../../commands/command';
+import { LOSES_LAYOUTS, RENAMES } from '../../commands/command-lists';
 import { prepare } from '../../commands/table';
-import { traitsOf } from '../../commands/traits';
+import { allKeysOf, traitsOf } from '../../commands/traits';
 import type { Layout } from '../../layout/stored-key';
 import { staleLayout } from '../../protocol/move';
-import { type Bytes, toBytes } from '../../redis/bytes';
+import { isTogether, namesToPass } from '../../protocol/together/request';
+import type { Bytes } from '../../redis/bytes';
+import { CommandError } from '../../redis/failures';
 import type { CommandWords, Request } from '../../redis/transport';
 import type { Places } from '../job-task';
+import { leavesScope, leavingScope } from '../on-sharded-keys';
 import { argumentsOf, type Session } from '../session';
 import { isOnOneField } from './on-cluster';
-import { stageable } from './staged-calls';
-import { isMalformed, refused, type Step } from './steps';
+import { isMalformed, NOTHING_APPLIED, refused, refusedAsSpread, type Step } from './steps';
 
 // Decides what the commands of a transaction can do on a sharded key.
 
-/** What each command becomes. It rejects if one cannot be part of a transaction on its key. */
-export async function stepsOf<Raw>(
-  session: Session<Raw>,
-  body: readonly Request<Raw>[],
-  places: Places,
-): Promise<Step<Raw>[]> {
-  const { caller, scope } = session;
-  const steps: Step<Raw>[] = [];
-  let losesLayouts: Request<Raw> | undefined;
-  for (const request of body) {
-    const { name } = request;
-    const traits = traitsOf(name);
-    if (LOSES_LAYOUTS.has(name)) losesLayouts ??= request;
-    const layout = scope
-      .keysOf(request, traits)
-      .map((key) => places.get(key))
-      .find(Boolean);
-    if (!layout) {
-      steps.push({ request });
-      continue;
-    }
-    if (losesLayouts) {
-      throw refused(name, layout.key.name, `cannot follow ${losesLayouts.name} in a transaction`);
-    }
-    const call = traits.command && stageable(caller, name, argumentsOf(request), layout);
-    if (!call) throw await whyNot(request, layout);
-    if (!(call instanceof Error)) steps.push({ request, call });
-    else steps.push(isMalformed(request) ? { request } : { request, failure: call });
+const NOT_IN_A_TRANSACTION = 'cannot be part of a transaction on it';
+
+/** A command, with its keys that are in scope. If it is of the table and names one, `call` is it or the error in its arguments. */
+interface Examined<Raw> {
+  readonly request: Request<Raw>;
+  readonly keys: Bytes[];
+  readonly args: Bytes[];
+  readonly call: Call | CommandError | undefined;
+}
+
+function examine<Raw>({ caller, scope }: Session<Raw>, request: Request<Raw>): Examined<Raw> {
+  const traits = traitsOf(request.name);
+  const keys = scope.keysOf(request, traits);
+  if (!traits.command || keys.length === 0) return { request, keys, args: [], call: undefined };
+  const args = argumentsOf(request);
+  try {
+    return { request, keys, args, call: prepare(caller, request.name, args, traits.command) };
+  } catch (error) {
+    if (error instanceof CommandError) return { request, keys, args, call: error };
+    throw error;
   }
-  return steps;
+}
+
+function isStageable({ call }: Examined<unknown>, layout: Layout): boolean {
+  return call instanceof Error || (call?.staging !== undefined && !call.direct?.key.isOtherType(layout));
+}
+
+/** Spread shards on one server are within a script's reach too. But many names are passed only if there is no other way. */
+function needsLibrary(layout: Layout, body: readonly Examined<unknown>[]): boolean {
+  if (!isTogether(layout)) return false;
+  if (namesToPass(layout) <= FEW_NAMES) return true;
+  return body.some((command) => command.keys.includes(layout.key.name) && !isStageable(command, layout));
 }
 
 /** The error for a command that a sharded key does not take in a transaction, unless the key turns out not to be one. */
 async function whyNot({ name }: CommandWords, layout: Layout): Promise<Error> {
   const { key, manifest, stored } = layout;
-  const { type, takesEmptyName } = traitsOf(name);
+  const { command, type, takesEmptyName } = traitsOf(name);
   const isOfOtherType = type !== undefined && type.name !== manifest.type;
   const now = await (isOfOtherType || takesEmptyName
     ? deleteIfEmpty(key)
     : reloadLayout(key.connection, key.name));
-  return now.stored === stored
-    ? refused(name, key.name, 'cannot be part of a transaction on it')
-    : staleLayout();
+  if (now.stored !== stored) return staleLayout();
+  if (!command) return refused(name, key.name, NOT_IN_A_TRANSACTION);
+  return refusedAsSpread(name, layout, 'cannot be part of a transaction while its shards are spread');
 }
 
-/** The fields that a command names, if it could be part of a transaction on a sharded key. */
-function stageableFields(
-  { caller, scope }: Session<unknown>,
-  command: CommandWords,
-): readonly Bytes[] | undefined {
-  const traits = traitsOf(command.name);
-  if (!traits.command || scope.keysOf(command, traits).length === 0) return undefined;
-  try {
-    return prepare(caller, command.name, argumentsOf(command)).staging?.fields;
-  } catch {
-    // It fails on any key.
-    return [];
+/** As `whyNot`, for a rename to a name that is not in scope. */
+async function whyNotRenamed(rename: CommandWords, layout: Layout | null | undefined): Promise<Error> {
+  const hasChanged = layout && (await deleteIfEmpty(layout.key)).stored !== layout.stored;
+  return hasChanged ? staleLayout() : leavingScope(rename, NOTHING_APPLIED);
+}
+
+/** What each command becomes. It rejects if one cannot be part of a transaction on its key. */
+export async function stepsOf<Raw>(
+  session: Session<Raw>,
+  requests: readonly Request<Raw>[],
+  places: Places,
+): Promise<Step<Raw>[]> {
+  const body = requests.map((request) => examine(session, request));
+  // The keys on which the library runs every command. A rename adds its new name.
+  const inLibrary = new Set<Bytes>();
+  for (const [key, layout] of places) if (layout && needsLibrary(layout, body)) inLibrary.add(key);
+
+  const steps: Step<Raw>[] = [];
+  let losesLayouts: Request<Raw> | undefined;
+  for (const command of body) {
+    const { request, keys, args, call } = command;
+    const { name } = request;
+    if (LOSES_LAYOUTS.has(name)) losesLayouts ??= request;
+    const sharded = keys.find((key) => inLibrary.has(key) || places.get(key));
+    const spread = keys.map((key) => (inLibrary.has(key) ? null : places.get(key))).find(Boolean);
+    if (sharded === undefined || isMalformed(request)) {
+      steps.push({ kind: 'as it is', request });
+    } else if (losesLayouts) {
+      throw refused(name, sharded, `cannot follow ${losesLayouts.name} in a transaction`);
+    } else if (call instanceof Error) {
+      steps.push({ kind: 'failing', request, failure: call });
+    } else if (!call) {
+      const layout = places.get(sharded);
+      throw layout ? await whyNot(request, layout) : refused(name, sharded, NOT_IN_A_TRANSACTION);
+    } else if (leavesScope(request, session.scope)) {
+      throw await whyNotRenamed(request, places.get(sharded));
+    } else if (spread) {
+      if (!isStageable(command, spread)) throw await whyNot(request, spread);
+      steps.push({ kind: 'staged', request, call, layout: spread });
+    } else {
+      if (RENAMES.has(name)) inLibrary.add(args[1]!);
+      steps.push({ kind: 'in a script', request, call, args, keys: allKeysOf(request) });
+    }
   }
+  return steps;
+}
+
+/** The fields that a command names, if it could be part of a transaction on spread shards. One that fails on any key has none. */
+function stageableFields({ call }: Examined<unknown>): readonly Bytes[] | undefined {
+  return call instanceof Error ? [] : call?.staging?.fields;
 }
 
 /** Marks the commands that will still work after a split. The rehearsal reports every unmarked one. */
 export function markSurvivors<Raw>(
   session: Session<Raw>,
-  body: readonly Request<Raw>[],
+  requests: readonly Request<Raw>[],
   mayUseOneShard: boolean,
 ): void {
-  const fieldLists = body.map((request) => stageableFields(session, request));
-  if (session.caller.connection.obeysSlots && !(mayUseOneShard && isOnOneField(fieldLists))) return;
-  body.forEach((request, at) => {
-    if (fieldLists[at]) request.markSurviving();
+  const body = requests.map((request) => examine(session, request));
+  const fieldLists = body.map(stageableFields);
+  const maySpread = !session.caller.connection.obeysSlots || (mayUseOneShard && isOnOneField(fieldLists));
+  body.forEach(({ request, call }, at) => {
+    if (maySpread && fieldLists[at]) request.markSurviving('any shards');
+    else if (call && !leavesScope(request, session.scope)) request.markSurviving('shards that are together');
   });
-}
-
-/** Whether every command is on `key` alone, and none can empty it. Such a transaction needs nothing after its EXEC. */
-export function onlyKeepsOrAdds(body: readonly CommandWords[], key: Bytes): boolean {
-  return body.every(({ name, args }) => {
-    const { command, type } = traitsOf(name);
-    if (!command || command.keys || toBytes(args[0] ?? '') !== key) return false;
-    const removesElements = command.effect === 'shrink' && type !== undefined;
-    return !removesElements;
-  });
-}
-
-/** Whether it is TTL commands and at most one command on one field, all on the key of `layout`. */
-export function isOneCallAndTtls(
-  session: Session<unknown>,
-  body: readonly CommandWords[],
-  layout: Layout,
-): boolean {
-  let fields = 0;
-  for (const command of body) {
-    const args = argumentsOf(command);
-    const isOnKey = traitsOf(command.name).command !== undefined && args[0] === layout.key.name;
-    const call = isOnKey ? stageable(session.caller, command.name, args, layout) : undefined;
-    if (!call || call instanceof Error) return false;
-    fields += call.fields.length;
-  }
-  return fields <= 1;
 }

@@ -5,12 +5,12 @@ import { isRefusal } from '../../protocol/move';
 import type { Bytes } from '../../redis/bytes';
 import { CommandError } from '../../redis/failures';
 import { allEnded } from '../../redis/fan-out';
-import type { Piece } from '../../redis/script';
+import { ABORTED } from '../guards';
 import type { Session } from '../session';
-import { type StageableCall, stageAll } from './staged-calls';
-import { ABORTED, isMalformed, refused, resultOf, runByItself, sharedOut, type Step } from './steps';
+import { fieldsOfStep, runByItself, stageAll, type StagedStep } from './staged-calls';
+import { isMalformed, refusedAsSpread, sharedOut, type Step } from './steps';
 
-// A transaction on a sharded key where a MULTI must stay in one slot.
+// A transaction on spread shards where a MULTI must stay in one slot.
 
 /**
  * Whether a cluster takes such commands: those on one field, next to each other, and TTL commands around them. Each
@@ -23,19 +23,21 @@ export function isOnOneField(fieldLists: (readonly Bytes[] | undefined)[]): bool
   return fromFirstToLast.every(Boolean) && new Set(fieldLists.flat()).size <= 1;
 }
 
-/** The error for a transaction that cannot run on a cluster. `calls` are those of its steps that have one. */
-function refusalOf(steps: Step<unknown>[], calls: StageableCall[], isUnderWatch: boolean): Error | undefined {
+/** The error for a transaction that cannot run on a cluster. `staged` are those of its steps that are. */
+function refusalOf<Raw>(
+  steps: Step<Raw>[],
+  staged: StagedStep<Raw>[],
+  isUnderWatch: boolean,
+): Error | undefined {
   if (steps.some(({ request }) => isMalformed(request))) return new CommandError(ABORTED);
-  const failure = steps.find((step) => step.failure)?.failure;
-  if (failure) return failure;
-  const { layout } = calls[0]!;
-  const isOnOneKey = calls.length === steps.length && calls.every((call) => call.layout === layout);
-  if (isOnOneKey && isOnOneField(calls.map(({ fields }) => fields)) && !isUnderWatch) return undefined;
-  return refused(
-    steps.find(({ call }) => call)!.request.name,
-    layout.key.name,
-    'can share a transaction on a cluster only with commands on the same field, and TTL commands on that key',
-  );
+  const failing = steps.find((step) => step.kind === 'failing');
+  if (failing) return failing.failure;
+  const { layout, request } = staged[0]!;
+  const isOnOneKey = staged.length === steps.length && staged.every((step) => step.layout === layout);
+  if (isOnOneKey && isOnOneField(staged.map(fieldsOfStep)) && !isUnderWatch) return undefined;
+  const why =
+    'can share a transaction on spread shards only with commands on the same field, and TTL commands on that key';
+  return refusedAsSpread(request.name, layout, why);
 }
 
 /** Resolves to the results. A key's TTL and its shards are on different nodes, so the TTL commands are steps of their own. */
@@ -45,53 +47,46 @@ export async function runOnCluster<Raw>(
   layouts: readonly Layout[],
   isUnderWatch: boolean,
 ): Promise<(Raw | Error)[]> {
-  const calls = steps.flatMap(({ call }) => call ?? []);
-  const refusal = refusalOf(steps, calls, isUnderWatch);
+  const staged = steps.filter((step) => step.kind === 'staged');
+  const refusal = refusalOf(steps, staged, isUnderWatch);
   if (refusal) {
     // A plain key would have taken it, and the layouts may be out of date.
     await Promise.all(layouts.map(assertCurrent));
     throw refusal;
   }
 
-  const onField = calls.filter(({ fields }) => fields.length > 0);
+  const onField = staged.filter((step) => fieldsOfStep(step).length > 0);
   const results: (Raw | Error)[] = [];
-  for (const call of calls) {
-    if (onField.length === 1 || call.fields.length === 0) {
-      results.push(await runByItself(session.relay.replies, call));
-    } else if (call === onField[0]) {
+  for (const step of staged) {
+    if (onField.length === 1 || !onField.includes(step)) {
+      results.push(await runByItself(session.relay.replies, step));
+    } else if (step === onField[0]) {
       for (const result of await runOnOneShard(session, onField)) results.push(result);
     }
   }
   return results;
 }
 
-/** Any key of a piece, by which it finds its node. */
-function keyOf({ name, args }: Piece): Bytes {
-  return args[name === 'EVAL' ? 2 : 0] as Bytes;
-}
-
-/** Runs calls on one field as one MULTI on its shard. */
+/** Runs steps on one field as one MULTI on its shard. */
 function runOnOneShard<Raw>(
   { relay, caller }: Session<Raw>,
-  calls: StageableCall[],
+  steps: StagedStep<Raw>[],
 ): Promise<(Raw | Error)[]> {
-  const key = new LiveKey(caller.connection, calls[0]!.layout.key.name);
+  const key = new LiveKey(caller.connection, steps[0]!.layout.key.name);
   return key.follow('grow', async (layout) => {
     // Staging may drop the key's TTL, which an attempt that has been given up must not go on to do.
-    const [staged] = await allEnded([stageAll(calls, () => layout), layout && assertCurrent(layout)]);
-    const pieceLists = calls.map((call) => [...staged.get(call)!.pieces]);
-    const pieces = pieceLists.flat();
-    const commands = pieces.map(({ name, args }) => relay.prepare(name, [...args]));
+    const [staged] = await allEnded([stageAll(relay, steps, () => layout), layout && assertCurrent(layout)]);
+    const portions = steps.map((step) => staged.get(step)!);
+    const commands = portions.flatMap((portion) => portion.commands);
     const transaction = [relay.prepare('MULTI', []), ...commands, relay.prepare('EXEC', [])];
-    const ofExec = (await relay.sendTogether(transaction, keyOf(pieces[0]!))).at(-1)!;
+    const ofExec = (await relay.sendTogether(transaction, portions[0]!.key)).at(-1)!;
     if (ofExec instanceof Error) throw ofExec;
-    const ofPieces = relay.replies.itemsOf(ofExec)!;
+    const ofCommands = relay.replies.itemsOf(ofExec)!;
     // A shard that refuses one refuses all.
-    if (isRefusal(ofPieces[0])) throw ofPieces[0] as Error;
+    if (isRefusal(ofCommands[0])) throw ofCommands[0] as Error;
     const results: (Raw | Error)[] = [];
-    for (const [at, own] of sharedOut(ofPieces, pieceLists).entries()) {
-      const call = calls[at]!;
-      results.push(await resultOf(relay.replies, call, staged.get(call)!, own));
+    for (const [at, own] of sharedOut(ofCommands, portions).entries()) {
+      results.push(...(await portions[at]!.resultsFrom(own)));
     }
     return results;
   });

@@ -1,63 +1,46 @@
 import { Collection } from '../../collections/collection';
-import type { Whereabouts } from '../../collections/layout-cache';
+import { reloadLayout, type Whereabouts } from '../../collections/layout-cache';
 import { changeTtl, isEmptyKey } from '../../collections/life';
 import { LiveKey } from '../../collections/live-key';
 import { scanPage } from '../../collections/scan';
-import type { Call, Caller, Staged, Staging } from '../../commands/command';
+import type { Staged } from '../../commands/command';
 import { isWord } from '../../commands/parsing';
 import { ttlStaging } from '../../commands/staging';
-import { COMMANDS, prepare } from '../../commands/table';
+import { traitsOf } from '../../commands/traits';
+import { generationsInUse } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
-import { groupBy } from '../../protocol/routes';
 import { collectionType } from '../../protocol/collection-types';
+import { RELOAD } from '../../protocol/lua';
 import { isRefusal, staleLayout } from '../../protocol/move';
+import { groupBy } from '../../protocol/routes';
 import type { Bytes } from '../../redis/bytes';
-import type { Keyword } from '../../redis/command';
 import { START } from '../../redis/cursor-walk';
-import { CommandError } from '../../redis/failures';
-import type { Reply, Shape } from '../../redis/replies';
+import { isReplyError } from '../../redis/failures';
+import { fanOutOver } from '../../redis/fan-out';
+import type { RawReplies, Relay } from '../../redis/transport';
+import { asRedisWould } from '../refusals';
+import { argumentsOf } from '../session';
+import type { Portion, StepOf } from './steps';
+
+// A transaction on spread shards. Its commands on fields, and its TTL commands, are *staged*: each becomes commands on
+// single shards, or on the fence. None of those can see whether the key is empty, so a look goes ahead of them.
+
+export type StagedStep<Raw> = StepOf<Raw, 'staged'>;
 
 const PERSIST = { name: 'PERSIST', args: [] } as const;
-const CHANGES = { grow: 'adds', shrink: 'removes', read: undefined } as const;
-/** A script is given no more shards than this to look at. */
-const MOST_SHARDS_SEEN = 1024;
 
-/** A transaction's call on a sharded key. */
-export interface StageableCall {
-  readonly layout: Layout;
-  readonly shape: Shape;
-  /** A TTL command has none. */
-  readonly fields: readonly Bytes[];
-  /** What it does to each of its fields. */
-  readonly change: 'adds' | 'removes' | undefined;
-  readonly staging: Staging;
-  /** By itself, outside any transaction. */
-  run(): Promise<Reply>;
+/** A TTL command has none. */
+export function fieldsOfStep({ call }: StagedStep<unknown>): readonly Bytes[] {
+  return call.staging!.fields;
 }
 
-/**
- * Undefined for a call that takes steps, and so cannot be atomic with others. An error is the call's result: Redis
- * runs the rest of a transaction in which one command has a bad argument.
- */
-export function stageable(
-  caller: Caller,
-  name: Keyword,
-  args: Bytes[],
-  layout: Layout,
-): StageableCall | CommandError | undefined {
-  let call: Call;
-  try {
-    call = prepare(caller, name, args);
-  } catch (error) {
-    if (error instanceof CommandError) return error;
-    throw error;
-  }
-  const { staging, shape } = call;
-  if (!staging || call.direct?.key.isOtherType(layout)) return undefined;
-  const { fields } = staging;
-  const onlyUpdates = name === 'ZADD' && args.slice(1, -2 * fields.length).some((flag) => isWord(flag, 'XX'));
-  const change = CHANGES[COMMANDS.get(name)!.effect];
-  return { layout, shape, fields, staging, change: onlyUpdates ? undefined : change, run: () => call.run() };
+/** What a step does to each of its fields. */
+function changeBy(step: StagedStep<unknown>): 'adds' | 'removes' | undefined {
+  const { request } = step;
+  const { effect } = traitsOf(request.name).command!;
+  if (effect !== 'grow') return effect === 'shrink' ? 'removes' : undefined;
+  const flags = request.name === 'ZADD' ? argumentsOf(request).slice(1, -2 * fieldsOfStep(step).length) : [];
+  return flags.some((flag) => isWord(flag, 'XX')) ? undefined : 'adds';
 }
 
 /** Whether a key has no field but these. It stops at the first other one, which in a big key is on the first page. */
@@ -74,29 +57,19 @@ async function hasOnly(layout: Layout, fields: Set<Bytes>): Promise<boolean> {
   return true;
 }
 
-/**
- * Whether a script inside the transaction can tell if the key is empty. Otherwise a look goes ahead of the
- * transaction, and another client's write can come between them.
- */
-function scriptSeesEmptiness({ key, manifest }: Layout): boolean {
-  return !key.connection.obeysSlots && manifest.phase === 'rest' && manifest.home!.shards <= MOST_SHARDS_SEEN;
-}
-
-/** Redis deletes a key the moment it is empty, and its TTL with it. These are the calls on one key that may notice. */
-async function findingEmpty(layout: Layout, calls: StageableCall[]): Promise<Set<StageableCall>> {
-  const found = new Set<StageableCall>();
+/** Redis deletes a key the moment it is empty, and its TTL with it. These are the steps on one key that would notice. */
+async function findingEmpty<Raw>(layout: Layout, steps: StagedStep<Raw>[]): Promise<Set<StagedStep<Raw>>> {
+  const found = new Set<StagedStep<Raw>>();
   const added = new Set<Bytes>();
   const removed = new Set<Bytes>();
-  for (const call of calls) {
-    const isOnTtl = call.fields.length === 0;
-    const wouldNotice = isOnTtl || (call.change === 'adds' && removed.size > 0);
-    const mayBeEmpty = added.size === 0;
-    if (wouldNotice && mayBeEmpty && (scriptSeesEmptiness(layout) || (await hasOnly(layout, removed)))) {
-      found.add(call);
-    }
-    for (const field of call.fields) {
-      if (call.change === 'adds') added.add(field);
-      else if (call.change === 'removes') {
+  for (const step of steps) {
+    const fields = fieldsOfStep(step);
+    const change = changeBy(step);
+    const wouldNotice = fields.length === 0 || (change === 'adds' && removed.size > 0);
+    if (wouldNotice && added.size === 0 && (await hasOnly(layout, removed))) found.add(step);
+    for (const field of fields) {
+      if (change === 'adds') added.add(field);
+      else if (change === 'removes') {
         removed.add(field);
         added.delete(field);
       }
@@ -105,43 +78,90 @@ async function findingEmpty(layout: Layout, calls: StageableCall[]): Promise<Set
   return found;
 }
 
-/** For a call that adds to a key which the transaction may have emptied. The key then starts again with no TTL. */
-async function stageAfterLosingTtl(call: StageableCall, layout: Layout): Promise<Staged> {
+/** For a step on a key that the transaction has emptied. A TTL command does nothing, and a write starts the key again with no TTL. */
+async function stageOnEmptyKey({ call }: StagedStep<unknown>, layout: Layout): Promise<Staged> {
+  const staging = call.staging!;
+  const { replyIfAbsent } = staging;
+  if (replyIfAbsent !== undefined) return { pieces: [], finish: () => Promise.resolve(replyIfAbsent) };
   const key = new LiveKey(layout.key.connection, layout.key.name);
   // On a cluster the fence is not on the shard's node.
-  if (key.connection.obeysSlots) {
-    return changeTtl(key, PERSIST).then(() => call.staging.stage(layout, 'always'));
-  }
-  const [first, own] = await Promise.all([
-    ttlStaging(key, PERSIST, 0).stage(layout, scriptSeesEmptiness(layout) ? 'if empty' : 'always'),
-    call.staging.stage(layout, 'always'),
-  ]);
+  if (key.connection.obeysSlots) return changeTtl(key, PERSIST).then(() => staging.stage(layout));
+  const [first, own] = await Promise.all([ttlStaging(key, PERSIST, 0).stage(layout), staging.stage(layout)]);
   return {
     pieces: [...first.pieces, ...own.pieces],
     finish: (replies) => first.finish(replies).then(() => own.finish(replies.slice(1))),
   };
 }
 
-/** Turns each call into commands for a MULTI. `placeOf` says where each call's key is now. */
-export async function stageAll(
-  calls: readonly StageableCall[],
-  placeOf = (call: StageableCall): Whereabouts => call.layout,
-): Promise<Map<StageableCall, Staged>> {
-  const plans = new Map<StageableCall, Staged>();
-  const stageOnOneKey = async (own: StageableCall[]): Promise<void> => {
+function portionOf<Raw>(relay: Relay<Raw>, step: StagedStep<Raw>, staged: Staged): Portion<Raw> {
+  const { replies } = relay;
+  const resultsFrom = async (own: (Raw | Error)[]): Promise<(Raw | Error)[]> => {
+    const failure = own.find((result) => result instanceof Error);
+    if (failure) return [failure];
+    const reply = await staged.finish(own.map((result) => replies.decode(result as Raw)));
+    return [replies.encode(reply, step.call.shape)];
+  };
+  const commands = staged.pieces.map(({ name, args }) => relay.prepare(name, [...args]));
+  return { steps: [step], commands, resultsFrom };
+}
+
+/** A portion of staged commands, and a key of theirs by which they find their node. */
+export type StagedPortion<Raw> = Portion<Raw> & { readonly key: Bytes | undefined };
+
+/** Turns each step into commands for a MULTI. `placeOf` says where each one's key is now. */
+export async function stageAll<Raw>(
+  relay: Relay<Raw>,
+  steps: readonly StagedStep<Raw>[],
+  placeOf = (step: StagedStep<Raw>): Whereabouts => step.layout,
+): Promise<Map<StagedStep<Raw>, StagedPortion<Raw>>> {
+  const portions = new Map<StagedStep<Raw>, StagedPortion<Raw>>();
+  const stageOnOneKey = async (own: StagedStep<Raw>[]): Promise<void> => {
     const place = placeOf(own[0]!);
-    const found = place && (await findingEmpty(place, own));
-    const stage = (call: StageableCall): Promise<Staged> => {
-      if (!found?.has(call)) return call.staging.stage(place, 'always');
-      if (call.change === 'adds') return stageAfterLosingTtl(call, place!);
-      return call.staging.stage(place, scriptSeesEmptiness(place!) ? 'unless empty' : 'never');
+    const onEmptyKey = place && (await findingEmpty(place, own));
+    const stage = async (step: StagedStep<Raw>): Promise<void> => {
+      const staged = await (onEmptyKey?.has(step)
+        ? stageOnEmptyKey(step, place!)
+        : step.call.staging!.stage(place));
+      const [first] = staged.pieces;
+      const key = first?.args[first.name === 'EVAL' ? 2 : 0] as Bytes | undefined;
+      portions.set(step, { ...portionOf(relay, step, staged), key });
     };
-    await Promise.all(own.map(async (call) => plans.set(call, await stage(call))));
+    await Promise.all(own.map(stage));
   };
   try {
-    await Promise.all(groupBy(calls, placeOf).map(stageOnOneKey));
+    await Promise.all(groupBy(steps, placeOf).map(stageOnOneKey));
   } catch (error) {
     throw isRefusal(error) ? staleLayout() : error;
   }
-  return plans;
+  return portions;
+}
+
+/** Runs a step outside the transaction. An error of Redis's is its result. Any other fails the whole transaction. */
+export function runByItself<Raw>(replies: RawReplies<Raw>, { call }: StagedStep<Raw>): Promise<Raw | Error> {
+  const asResult = (error: unknown): Error => {
+    const failure = asRedisWould(error);
+    if (isReplyError(failure)) return failure;
+    throw failure;
+  };
+  return call.run().then((reply) => replies.encode(reply, call.shape), asResult);
+}
+
+/**
+ * The staged steps whose work counts for nothing, because their key expired or was deleted by a raw command after the
+ * guard had run. Only a TTL command notices that. A key cannot expire during a transaction, so all its steps are lost.
+ */
+export async function lostWithTheirKey<Raw>(
+  portions: readonly Portion<Raw>[],
+  resultLists: readonly (Raw | Error)[][],
+): Promise<Set<StagedStep<Raw>>> {
+  const staged = portions.map(({ steps: [step] }) => (step!.kind === 'staged' ? step! : undefined));
+  const refused = staged.filter((_, at) => resultLists[at]!.some((result) => isReplyError(result, RELOAD)));
+  const ended = new Set(refused.flatMap((step) => step?.layout ?? []));
+  // A key that has only moved on to another layout still has what was written.
+  await fanOutOver([...ended], async (layout) => {
+    const now = await reloadLayout(layout.key.connection, layout.key.name);
+    const ids = generationsInUse(layout.manifest).map(({ id }) => id);
+    if (generationsInUse(now.manifest).some(({ id }) => ids.includes(id))) ended.delete(layout);
+  });
+  return new Set(staged.flatMap((step) => (step && ended.has(step.layout) ? [step] : [])));
 }

@@ -1,28 +1,41 @@
 import type { Collection } from '../../collections/collection';
 import { reloadLayout } from '../../collections/layout-cache';
-import { collectionAt, type Staged } from '../../commands/command';
+import { collectionAt } from '../../commands/command';
 import { traitsOf } from '../../commands/traits';
 import { hasCode, messageOf } from '../../errors';
+import { RELOAD } from '../../protocol/lua';
 import { isRefusal, staleLayout } from '../../protocol/move';
+import { DENIED } from '../../protocol/together/core';
+import { isTogether } from '../../protocol/together/request';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import type { Keyword } from '../../redis/command';
-import { CommandError } from '../../redis/failures';
+import { outlastingSlotMigration } from '../../redis/connection';
+import { CommandError, isReplyError, isSlotMigrating } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
-import type { Outgoing } from '../../redis/transport';
+import type { Outgoing, Request } from '../../redis/transport';
 import { mayRepeatWithRoom } from '../full-server';
-import { resultsIn, sendIfExpected } from '../guards';
+import { ABORTED, type Expectation, resultsIn, sendIfExpected } from '../guards';
 import { AGAIN, type Attempt, type Job, type Places, planOnPlain } from '../job-task';
 import { assertSortMayRun } from '../pattern-sorts';
 import { ALONE, type TurnControl } from '../scheduler/task';
+import { planForScript } from '../script-choice';
 import type { Session } from '../session';
-import { markSurvivors, onlyKeepsOrAdds, stepsOf } from './classify';
+import { markSurvivors, stepsOf } from './classify';
 import { runOnCluster } from './on-cluster';
-import { type StageableCall, stageAll } from './staged-calls';
-import { ABORTED, endedMeanwhile, resultOf, runByItself, sharedOut, type Step } from './steps';
+import { scriptOnPlainKey } from './on-one-plain-key';
+import { contentsOf, resultsOf } from './portions';
+import { type Portion, sharedOut } from './steps';
 import type { Transaction } from './transaction';
 
 function ignoreWrongType(error: unknown): void {
   if (!hasCode(error, 'WRONG_TYPE')) throw error;
+}
+
+/** The command that Redis would have refused to queue, in place of a portion's. That is one that needs memory, or else one that writes. */
+function blamedIn<Raw>({ steps }: Portion<Raw>): Request<Raw> {
+  const requests = steps.map(({ request }) => request);
+  const growing = requests.find(({ name }) => traitsOf(name).command?.effect === 'grow');
+  return growing ?? requests.find(({ name }) => traitsOf(name).writes) ?? requests[0]!;
 }
 
 /** Runs a transaction of which some keys may be sharded. */
@@ -52,28 +65,25 @@ export class TransactionJob<Raw> implements Job {
   }
 
   onPlain(): Attempt {
-    const toCreate = this.hasCreatedKeys ? [] : this.keysToCreate();
-    if (toCreate.length > 0) return { plan: ALONE, run: () => this.create(toCreate) };
-    return {
-      plan: planOnPlain(this.keys, this.allKeys.length),
-      run: (turn) => {
-        const answering = this.sendAsItIs();
-        turn.sent();
-        return answering;
-      },
-    };
+    return (
+      this.creatingKeys() ?? {
+        plan: planOnPlain(this.keys, this.allKeys.length),
+        run: (turn) => {
+          const answering = this.runOnPlain();
+          turn.sent();
+          return answering;
+        },
+      }
+    );
   }
 
   onSharded(places: Places): Attempt {
     const layout = places.get(this.keys[0]!);
-    const mayOverlap =
-      layout?.manifest.phase === 'rest' &&
-      !this.isUnderWatch &&
-      !this.session.caller.connection.obeysSlots &&
-      onlyKeepsOrAdds(this.transaction.body, layout.key.name);
-    // A fence that refuses one such transaction refuses the later ones too.
-    const group = mayOverlap ? layout.manifest : undefined;
-    return { plan: { follows: group }, run: (turn) => this.runOnShards(turn, places, group) };
+    const mayOverlap = layout && this.allKeys.length === 1 && !this.isUnderWatch && isTogether(layout);
+    // A fence that refuses one script refuses the later ones too.
+    const group = mayOverlap ? planForScript(layout).leads : undefined;
+    const run = (turn: TurnControl): Promise<unknown> => this.runOnShards(turn, places, group);
+    return this.creatingKeys(places) ?? { plan: { follows: group }, run };
   }
 
   mayBeFence(error: unknown): boolean {
@@ -117,17 +127,19 @@ export class TransactionJob<Raw> implements Job {
     for (const sort of transaction.sorts) await assertSortMayRun(session, sort);
   }
 
-  /** The keys that it would create, and that should be created sharded. Doing that to a watched key would abort it. */
-  private keysToCreate(): Collection[] {
+  /** Makes the keys that it would create, and that should be created sharded. Doing that to a watched key would abort it. */
+  private creatingKeys(places?: Places): Attempt | undefined {
+    if (this.hasCreatedKeys) return undefined;
     const { caller, scope } = this.session;
-    const watched = new Set(this.watched);
-    return this.transaction.body.flatMap(({ name, args }) => {
+    const toCreate = this.transaction.body.flatMap(({ name, args }) => {
       const { command, type } = traitsOf(name);
       if (command?.effect !== 'grow' || command.keys || !type || args.length === 0) return [];
-      const collection = collectionAt(caller, toBytes(args[0]!), type);
-      const isDue = collection.creation !== undefined && scope.includes(collection.name);
-      return isDue && !watched.has(collection.name) ? [collection] : [];
+      const key = toBytes(args[0]!);
+      if (places?.get(key) || !scope.includes(key) || this.watched!.includes(key)) return [];
+      const collection = collectionAt(caller, key, type);
+      return collection.creation ? [collection] : [];
     });
+    return toCreate.length > 0 ? { plan: ALONE, run: () => this.create(toCreate) } : undefined;
   }
 
   /** It is done only once: a command of another type in the transaction would delete the empty key again. */
@@ -139,104 +151,107 @@ export class TransactionJob<Raw> implements Job {
     return AGAIN;
   }
 
+  private async runOnPlain(): Promise<void> {
+    const { session, transaction, keys } = this;
+    const isOnOneKey = keys.length === 1 && this.allKeys.length === 1;
+    const script = isOnOneKey ? scriptOnPlainKey(session, transaction.body, keys[0]!) : undefined;
+    if (!script) return this.sendAsItIs();
+    const replies = await this.send([script.command], undefined);
+    if (!replies) return;
+    const [reply] = resultsIn(session.relay, replies) ?? [];
+    const hasRun = reply !== undefined && !(reply instanceof Error);
+    // Where the script was turned down, Redis says best which command it objects to. A WATCH is used up by now.
+    const wasTurnedDown = replies[1] instanceof Error || reply instanceof Error;
+    if (hasRun) transaction.finishWith(script.resultsFrom(reply));
+    else if (wasTurnedDown && !this.isUnderWatch) await this.sendAsItIs();
+    else transaction.finish(reply instanceof Error ? new CommandError(ABORTED) : replies.at(-1)!);
+  }
+
   private async sendAsItIs(): Promise<void> {
     const { session, transaction, keys } = this;
-    const { multi, body, exec } = transaction;
-    const commands = [multi, ...body.map((request) => transaction.outgoingFor(request)), exec];
-    if (keys.length === 0) {
-      transaction.answerEach(await session.relay.sendTogether(commands, this.allKeys[0]));
-      return;
-    }
-    markSurvivors(session, body, keys.length === 1 && !this.isUnderWatch);
-    const replies = await this.send(new Map(keys.map((key) => [key, null])), commands);
+    const commands = transaction.body.map((request) => transaction.outgoingFor(request));
+    if (keys.length > 0) markSurvivors(session, transaction.body, keys.length === 1 && !this.isUnderWatch);
+    const expectation = keys.length > 0 ? { places: new Map(keys.map((key) => [key, null])) } : undefined;
+    const replies = expectation
+      ? await this.send(commands, expectation)
+      : await session.relay.sendTogether([transaction.multi, ...commands, transaction.exec], this.allKeys[0]);
     if (replies) transaction.answerEach(replies);
   }
 
-  /** Later transactions of `group` may follow this one as soon as it has been sent. */
+  /** If it is one script, later scripts of `group` may follow it as soon as it has been sent. */
   private async runOnShards(turn: TurnControl, places: Places, group: unknown): Promise<typeof AGAIN | void> {
     const { session, transaction } = this;
     const { relay, caller } = session;
     const steps = await stepsOf(session, transaction.body, places);
-    if (caller.connection.obeysSlots) {
+    if (caller.connection.obeysSlots && steps.some(({ kind }) => kind === 'staged')) {
       const layouts = [...places.values()].filter((place) => place !== null);
       transaction.finishWith(await runOnCluster(session, steps, layouts, this.isUnderWatch));
       return;
     }
 
-    const staged = await stageAll(steps.flatMap(({ call }) => call ?? []));
-    const commandLists = steps.map((step) => this.commandsFor(step, staged));
-    const sending = this.send(places, [transaction.multi, ...commandLists.flat(), transaction.exec]);
-    if (group !== undefined) {
+    const contents = await contentsOf(session, transaction, steps, places);
+    const { portions, expectation } = contents;
+    const commands = portions.flatMap((portion) => portion.commands);
+    const sending = relay.isCluster
+      ? outlastingSlotMigration(() => this.send(commands, expectation))
+      : this.send(commands, expectation);
+    if (group !== undefined && !expectation) {
       turn.lead(group);
-      turn.sent();
+      if (places.get(this.keys[0]!)!.manifest.phase === 'rest') turn.sent();
     }
     const replies = await sending;
     if (!replies) return;
     const results = resultsIn(relay, replies);
-    if (!results) return this.afterAbort(turn, replies, commandLists);
-    transaction.finishWith(await this.resultsOf(steps, staged, sharedOut(results, commandLists)));
-  }
-
-  private commandsFor(
-    { request, call, failure }: Step<Raw>,
-    staged: Map<StageableCall, Staged>,
-  ): Outgoing<Raw>[] {
-    if (failure) return [];
-    if (!call) return [this.transaction.outgoingFor(request)];
-    return staged.get(call)!.pieces.map(({ name, args }) => this.session.relay.prepare(name, [...args]));
+    if (!results) return this.afterAbort(turn, replies, portions);
+    if (!expectation && isReplyError(results[0], DENIED)) throw new CommandError(ABORTED);
+    transaction.finishWith(await resultsOf(session, contents, results));
   }
 
   /** For a transaction on sharded keys that the server did not run, for a reason other than their layout. */
   private async afterAbort(
     turn: TurnControl,
     replies: (Raw | Error)[],
-    commandLists: Outgoing<Raw>[][],
+    portions: readonly Portion<Raw>[],
   ): Promise<typeof AGAIN | void> {
     const { transaction } = this;
     const { connection } = this.session.caller;
     const errors = replies.filter((reply) => reply instanceof Error);
     // The next attempt keeps to one slot.
-    if (!this.isUnderWatch && errors.some((error) => connection.learnsOfSlots(error))) throw staleLayout();
+    const hasJustLearnt = !connection.obeysSlots && errors.some((error) => connection.learnsOfSlots(error));
+    if (hasJustLearnt && !this.isUnderWatch) throw staleLayout();
     this.timesAborted++;
     const mayRepeat = await mayRepeatWithRoom(connection, turn, errors[0], this.timesAborted);
     if (mayRepeat && !this.isUnderWatch) return AGAIN;
-    sharedOut(replies.slice(1), commandLists).forEach((own, at) => {
+    sharedOut(replies.slice(1), portions).forEach((own, at) => {
       const failure = own.find((reply) => reply instanceof Error);
-      if (failure) transaction.body[at]!.answer(failure);
+      if (failure) blamedIn(portions[at]!).answer(failure);
     });
     transaction.finish(replies.at(-1)!);
   }
 
-  private async resultsOf(
-    steps: Step<Raw>[],
-    staged: Map<StageableCall, Staged>,
-    resultLists: (Raw | Error)[][],
-  ): Promise<(Raw | Error)[]> {
-    const { replies } = this.session.relay;
-    const ended = await endedMeanwhile(steps, resultLists);
-    const results: (Raw | Error)[] = [];
-    for (const [at, { call, failure }] of steps.entries()) {
-      const own = resultLists[at]!;
-      if (!call) results.push(failure ?? (own[0] as Raw | Error));
-      else if (at >= (ended.get(call.layout) ?? Infinity)) results.push(await runByItself(replies, call));
-      else results.push(await resultOf(replies, call, staged.get(call)!, own));
-    }
-    return results;
-  }
-
-  /** Resolves to the server's replies, or to undefined if the application has had its answer. */
+  /**
+   * Sends `commands` between the MULTI and the EXEC, behind a guard, or else as the one script that they are. Resolves to
+   * the server's replies, or to undefined if the application has had its answer.
+   */
   private async send(
-    places: Places,
     commands: readonly Outgoing<Raw>[],
+    expectation: Expectation | undefined,
   ): Promise<(Raw | Error)[] | undefined> {
-    const { session } = this;
+    const { session, transaction, isUnderWatch } = this;
+    const whole = [transaction.multi, ...commands, transaction.exec];
     try {
-      return await sendIfExpected(session, places, commands, this.isUnderWatch);
+      if (expectation) return await sendIfExpected(session, expectation, whole, isUnderWatch);
+      const replies = await session.relay.sendTogether(whole, this.keys[0]);
+      const [result] = resultsIn(session.relay, replies) ?? [];
+      if (isReplyError(result, RELOAD)) throw result;
+      const migrating = replies.find((reply) => reply instanceof Error && isSlotMigrating(reply));
+      if (migrating instanceof Error) throw isUnderWatch ? staleLayout() : migrating;
+      return replies;
     } catch (error) {
-      if (!this.isUnderWatch || !isRefusal(error)) throw error;
+      if (!isUnderWatch || !isRefusal(error)) throw error;
       // That EXEC has used up the WATCH, so the application must start again, as if a watched key had changed.
       await fanOutOver(this.keys, (key) => reloadLayout(session.caller.connection, key));
-      this.transaction.finish(session.relay.replies.list(null));
+      transaction.finish(session.relay.replies.list(null));
       return undefined;
     }
   }

@@ -1,16 +1,11 @@
-import { NOT_LOADED, peekLayout } from '../../collections/layout-cache';
 import { allKeysOf, traitsOf } from '../../commands/traits';
-import type { Bytes } from '../../redis/bytes';
 import { CommandError } from '../../redis/failures';
 import type { Request } from '../../redis/transport';
 import type { CallOrder } from '../call-order';
-import { tableCallFor } from '../command-job';
 import { JobTask } from '../job-task';
 import type { Sequence } from '../scheduler/sequence';
 import { argumentsOf, type Session, statusReply } from '../session';
 import { sending } from '../simple-tasks';
-import { isOneCallAndTtls } from './classify';
-import { asResult } from './steps';
 import { acceptAll, Transaction } from './transaction';
 import { TransactionJob } from './transaction-job';
 
@@ -172,10 +167,6 @@ export class Transactions<Raw> {
     const keys = [
       ...new Set(body.flatMap((request) => session.scope.possibleKeysOf(request, traitsOf(request.name)))),
     ];
-    if (verdicts.length === 0 && this.isSeparateCalls(body, keys)) {
-      this.runAsCalls(transaction, keys, sequence);
-      return;
-    }
     const concernsAllKeys =
       transaction.sorts.size > 0 || body.some(({ name }) => traitsOf(name).reach === 'connection');
     const job = new TransactionJob(session, transaction, keys, verdicts);
@@ -185,33 +176,5 @@ export class Transactions<Raw> {
       watches: this.isUnderWatch ? 'ends' : 'uses',
       sequence,
     });
-  }
-
-  /** On a cluster, one command on a field and TTL commands are separate steps anyway. As calls, they overlap with others. */
-  private isSeparateCalls(body: readonly Request<Raw>[], keys: readonly Bytes[]): boolean {
-    const { session } = this;
-    const { connection } = session.caller;
-    if (!connection.obeysSlots || keys.length !== 1 || !session.scope.includes(keys[0]!)) return false;
-    if (this.isUnderWatch || this.order.isChangingSettings) return false;
-    const layout = peekLayout(connection, keys[0]!);
-    return layout !== null && layout !== NOT_LOADED && isOneCallAndTtls(session, body, layout);
-  }
-
-  private runAsCalls(
-    transaction: Transaction<Raw>,
-    keys: readonly Bytes[],
-    sequence: Sequence | undefined,
-  ): void {
-    const runCall = async (request: Request<Raw>): Promise<Raw | Error> => {
-      const result = await new Promise<Raw | Error>((resolve) => {
-        const task = tableCallFor(this.session, request, traitsOf(request.name), keys, resolve);
-        this.order.run(task, { keys, reach: 'keys', sequence });
-      });
-      return result instanceof Error ? asResult(result) : result;
-    };
-    Promise.all(transaction.body.map(runCall)).then(
-      (results) => transaction.finishWith(results),
-      (error: Error) => transaction.finish(error),
-    );
   }
 }

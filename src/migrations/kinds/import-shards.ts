@@ -1,4 +1,4 @@
-import { invalidArgument, onlyKnownOptions, wholeNumber } from '../../arguments';
+import { invalidArgument, onlyKnownOptions, optionalBoolean, wholeNumber } from '../../arguments';
 import { Collection } from '../../collections/collection';
 import { isAbsent } from '../../collections/creation';
 import { addElements } from '../../collections/fields';
@@ -8,12 +8,13 @@ import { Plain } from '../../collections/plain';
 import { KeyshardError } from '../../errors';
 import { evictingNode, mayEvict } from '../../layout/eviction';
 import { MAX_SHARDS } from '../../layout/routing';
+import type { ShardSet } from '../../layout/names';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
 import { type Layout, StoredKey } from '../../layout/stored-key';
 import { deleteStoredKey } from '../../move/delete';
 import { mayHaveFieldTtls, refuseFieldTtls } from '../../move/plan/field-ttls';
 import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
-import { checkShardCount, typeOfLayout } from '../../move/plan/plan';
+import { checkShardCount, generationFor, placementFor, typeOfLayout } from '../../move/plan/plan';
 import { refusal, shardsOn, worstShortage } from '../../move/plan/preflight';
 import { isShardRule, recommendShards, type ShardRule } from '../../move/plan/shard-count';
 import { packingLimits, type SurveyedShape, surveyKeys } from '../../move/plan/survey';
@@ -37,6 +38,8 @@ export interface ImportShardsOptions {
   from?: string | Buffer | readonly (string | Buffer)[];
   count?: number;
   shards: number | ShardRule;
+  /** Keep the shards in one slot. Default true on one server, and false on a cluster. */
+  together?: boolean;
   /** The data may be lost: run even on a server that evicts keys. */
   cache?: boolean;
 }
@@ -45,6 +48,7 @@ export interface ImportShardsOptions {
 interface Survey {
   readonly type: CollectionType;
   readonly shards: number;
+  readonly together: boolean;
   readonly effects: EffectsWith<'others'>;
 }
 
@@ -105,9 +109,10 @@ class ImportShards implements Migration {
   private readonly target: Bytes;
 
   constructor(readonly options: ImportShardsOptions) {
-    onlyKnownOptions(this.kind, options, ['key', 'from', 'count', 'shards', 'cache']);
+    onlyKnownOptions(this.kind, options, ['key', 'from', 'count', 'shards', 'together', 'cache']);
     this.target = checkName('key', options.key);
     checkShardCount(options.shards);
+    optionalBoolean('together', options.together);
     this.sources = sourcesOf(options);
     const allNames = [...this.sources, this.target];
     if (this.sources.length === 0 || new Set(allNames).size < allNames.length) {
@@ -123,14 +128,16 @@ class ImportShards implements Migration {
   async up(context: MigrationContext): Promise<Effects> {
     const survey = await this.survey(context);
     if (!survey) return this.nothingToImport(context);
-    const { type, shards } = survey;
+    const { type, shards, together } = survey;
     const key = this.targetKey(context);
     await this.removeTarget(context);
     // This client may still have the layout of an attempt that another process has purged.
     await reloadLayout(context.connection, key.name);
     await context.journal.set(key.name, UNDER_WAY);
     const creation =
-      shards > 1 ? { shards, cache: this.options.cache ?? false, assumeNoEviction: true } : undefined;
+      shards > 1
+        ? { shards, together, cache: this.options.cache ?? false, assumeNoEviction: true }
+        : undefined;
     try {
       await this.copyAndVerify(context, type, new Collection(context.connection, key.name, type, creation));
     } catch (error) {
@@ -268,21 +275,25 @@ class ImportShards implements Migration {
       ? recommendShards(shape, limits, this.options.shards).shards
       : this.options.shards;
     const bytes = forecastBytes(shape, shards, limits);
-    for (const notice of await refuseUnfitSharding(key, type.name, shards)) context.notice(notice);
-    await this.checkServers(key, shards, bytes, largestPage(shape, bytes));
+    const { together } = await placementFor(key, null, this.options);
+    const example = generationFor({ shards, together });
+    for (const notice of await refuseUnfitSharding(key, type.name, example)) context.notice(notice);
+    await this.checkServers(key, example, bytes, largestPage(shape, bytes));
     const summary =
       `${plural(shape.elements, type.elementNoun)} from ${plural(present.length, 'key')} into ${plural(shards, 'shard')}, the fullest with about ` +
       `${formatCount(fullestShard(shape.elements, shards))}; about ${formatBytes(bytes)} more until cleanup. Their writers must be stopped.`;
     return {
       type,
       shards,
+      together,
       effects: { ...noEffects(), changed: 1, others: [{ key: toName(key.name), summary }] },
     };
   }
 
-  private async checkServers(key: StoredKey, shards: number, bytes: number, largest: Load): Promise<void> {
+  private async checkServers(key: StoredKey, example: ShardSet, bytes: number, largest: Load): Promise<void> {
+    const { shards } = example;
     const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
-    const bytesOn = (node: PrimaryInfo): number => (bytes * shardsOn(node, key, shards).length) / shards;
+    const bytesOn = (node: PrimaryInfo): number => (bytes * shardsOn(node, key, example).length) / shards;
     const evicting = evictingNode(nodes, false);
     const shortage = worstShortage(nodes, bytesOn, largest);
     if (evicting && shards > 1 && !this.options.cache) {

@@ -1,4 +1,4 @@
-import { onlyKnownOptions, wholeNumber } from '../../arguments';
+import { onlyKnownOptions, optionalBoolean, wholeNumber } from '../../arguments';
 import { isAbsent } from '../../collections/creation';
 import { wrongType } from '../../layout/kinds';
 import { restsOnPlain } from '../../layout/manifest';
@@ -6,7 +6,13 @@ import { refuseUnfitSharding } from '../../layout/server-fitness';
 import { type Layout, StoredKey } from '../../layout/stored-key';
 import { abortStoredKey } from '../../move/abort';
 import { cleanupStoredKey } from '../../move/cleanup';
-import { checkShardCount, type Goal, type SplitPlan } from '../../move/plan/plan';
+import {
+  checkShardCount,
+  generationFor,
+  type Goal,
+  placementFor,
+  type SplitPlan,
+} from '../../move/plan/plan';
 import { isShardRule } from '../../move/plan/shard-count';
 import type { Watched } from '../../move/rehearsal/direct-calls';
 import { planStoredKey, raisesFence, Split } from '../../move/split';
@@ -51,17 +57,19 @@ class ShardCollection implements Migration {
     private readonly type: CollectionType,
     readonly options: ShardOptions,
   ) {
-    onlyKnownOptions(kind, options, [...SELECTION_OPTIONS, 'shards', 'minSize', 'cache']);
+    onlyKnownOptions(kind, options, [...SELECTION_OPTIONS, 'shards', 'together', 'minSize', 'cache']);
     const { shards, cache, minSize = 0 } = options;
     const subject = checkSelection(options);
     checkShardCount(shards);
     wholeNumber('minSize', minSize, 0);
-    this.sharding = { type, selection: options, goal: { shards, cache }, minSize };
+    const together = optionalBoolean('together', options.together);
+    this.sharding = { type, selection: options, goal: { shards, together, cache }, minSize };
     this.summary = `${subject} into ${isShardRule(shards) ? 'a fitting number of shards' : plural(shards, 'shard')}`;
   }
 
   watched(connection: Connection): Watched {
-    return { ...matcherOf(connection, this.options), types: [this.type.name], staysNative: true };
+    const { together } = this.options;
+    return { ...matcherOf(connection, this.options), types: [this.type.name], staysNative: true, together };
   }
 
   plan(context: MigrationContext): Promise<Effects> {
@@ -115,7 +123,9 @@ class ShardCollection implements Migration {
     // Unless this migration made keys plain, a plain key has been made again since, and is not its to shard.
     const wasMadeAgain = restsOnPlain(manifest) && this.options.shards !== 1;
     if (isAbsent(layout) || wasMadeAgain) return;
-    await new Split(key, { ...options, shards, onlyType: this.type }).run().catch(unlessDeleted);
+    // A migration that spreads shards goes back by a copy too, and so keeps an old copy both ways.
+    const together = this.options.together === false ? false : undefined;
+    await new Split(key, { ...options, shards, together, onlyType: this.type }).run().catch(unlessDeleted);
   }
 
   /** Plans each selected key, and calls `change` for those that need a move. */
@@ -156,15 +166,18 @@ class ShardCollection implements Migration {
     if (this.options.match !== undefined || !isAbsent(layout)) return undefined;
     // An empty key needs only one shard by either rule, and one shard is a plain key.
     if (isShardRule(shards) || shards === 1) return undefined;
+    const { together } = await placementFor(layout.key, null, goal);
     return {
       key: toName(layout.key.name),
       type: this.type.name,
       action: 'create',
       fromShards: 1,
       shards,
+      together,
+      inPlace: false,
       expiring: false,
       cache,
-      notices: await refuseUnfitSharding(layout.key, this.type.name, shards),
+      notices: await refuseUnfitSharding(layout.key, this.type.name, generationFor({ shards, together })),
     };
   }
 

@@ -79,9 +79,9 @@ export async function moveKey(
   plan: SplitPlan,
 ): Promise<void> {
   const { key, layout } = candidate;
-  const { shards, cache } = plan;
+  const { shards, together, cache } = plan;
   await noteShards(context, layout);
-  if (isAbsent(layout)) await createSharded(key, type, { shards, cache, assumeNoEviction: true });
+  if (isAbsent(layout)) await createSharded(key, type, { shards, together, cache, assumeNoEviction: true });
 
   const options: SplitOptions = { ...context.runnerOptions(key.name), ...goal, shards, onlyType: type };
   const isOneOfMany = selection.match !== undefined && isSmall(candidate);

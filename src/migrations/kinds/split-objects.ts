@@ -215,7 +215,7 @@ class SplitObjects implements Migration {
     const evicting = evictingNode(nodes, true);
     if (!evicting) return;
     const shortageOf = ({ extraBytes, largest }: MemoryNeed): string | undefined =>
-      worstShortage(nodes, () => extraBytes / nodes.length, largest, 'keeping them in parts');
+      worstShortage(nodes, () => extraBytes / nodes.length, largest, { what: 'keeping them in parts' });
     const shortage =
       shortageOf(await this.needBySizes(context)) ?? shortageOf(await this.needByDryRun(context));
     if (!this.options.cache) throw mayEvict(evicting, this.label, '`cache: true`', shortage);
@@ -229,7 +229,7 @@ class SplitObjects implements Migration {
     const largest = { elements: 1, bytes: 0 };
     let extraBytes = 0;
     const measure = async (name: Bytes): Promise<void> => {
-      await context.pacer.untilDue(1, context.checkpoint, { addsData: false });
+      await context.pacer.untilDue(1, context.checkpoint, 'none');
       const object = new StoredObject(family, name);
       const bytes = await storedBytes(object);
       largest.bytes = Math.max(largest.bytes, bytes);

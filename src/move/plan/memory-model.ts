@@ -125,6 +125,25 @@ export function forecastBytes(shape: Shape, shards: number, limits: PackingLimit
   return large.bytes + forecastFromSample({ ...shape, elements, sample }, shards, limits);
 }
 
+/** Redis shrinks a hash table only once it is down to about this share of its size. */
+const SHRINKS_AT = 0.1;
+
+/**
+ * The most that a collection takes while it is moved in place. Its source's shards are emptied one by one, and each
+ * keeps its whole table until it is nearly empty.
+ */
+export function peakInPlace(
+  { elements }: Shape,
+  fromShards: number,
+  bytesNow: number,
+  bytesAfter: number,
+): number {
+  const table = BUCKET_POINTER * 2 ** Math.ceil(Math.log2(Math.max(elements / fromShards, 4)));
+  const left = SHRINKS_AT / fromShards;
+  const nearTheEnd = left * bytesNow + (1 - left) * bytesAfter + (1 - SHRINKS_AT) * table;
+  return Math.round(Math.max(bytesNow, bytesAfter, nearTheEnd));
+}
+
 function forecastFromSample(shape: Shape, shards: number, limits: PackingLimits): number {
   const perTableElement = tableBytesPerElement(shape);
   const perPackedElement = mean(

@@ -2,10 +2,13 @@ import { wholeNumber } from '../../arguments';
 import { ObservedCollection } from '../../collections/observed';
 import { KeyshardError } from '../../errors';
 import { evictingNode, mayEvict, reportsEviction } from '../../layout/eviction';
+import { isOneServer } from '../../layout/hidden-shards';
 import {
   destination,
   freshGeneration,
   type Generation,
+  isDraining,
+  isInOneSlot,
   type Manifest,
   restsOnPlain,
 } from '../../layout/manifest';
@@ -18,8 +21,16 @@ import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
-import { forecastBytes, fullestShard, type PackingLimits, type Shape } from './memory-model';
-import { checkMemory, checkNotRebalancing, checkRights, refusal, shardsOn, worstShortage } from './preflight';
+import { forecastBytes, fullestShard, type PackingLimits, peakInPlace, type Shape } from './memory-model';
+import {
+  checkNotRebalancing,
+  checkRights,
+  IN_PLACE,
+  memoryNotice,
+  refusal,
+  shardsOn,
+  worstShortage,
+} from './preflight';
 import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
@@ -27,7 +38,12 @@ import { packingLimits, surveyShape } from './survey';
 export interface Goal {
   /** 1 to 65,536, where 1 is a plain key; or the fewest under the limits, or the fewest that stay listpacks. */
   shards: number | ShardRule;
-  /** The data may be lost: allow a server that evicts keys, giving up every guarantee. The second copy must still fit. */
+  /**
+   * True keeps the shards in one slot, and false spreads them over all. By default they are together on one server. On a
+   * cluster they are spread, unless they are together already.
+   */
+  together?: boolean;
+  /** The data may be lost: allow a server that evicts keys, giving up every guarantee. The move must still fit. */
   cache?: boolean;
 }
 
@@ -35,7 +51,7 @@ export interface Forecast {
   elements: number;
   fullestShard: number;
   bytesNow: number;
-  /** The old copy and the new, until cleanup. */
+  /** The most that it takes during the move. For a move by a copy that is both copies, until cleanup. */
   bytesDuring: number;
   bytesAfter: number;
   nodes: { address: string; shards: number; bytes: number }[];
@@ -48,6 +64,10 @@ export interface SplitPlan {
   action: 'move' | 'resume' | 'create' | 'none';
   fromShards: number;
   shards: number;
+  /** One script will reach all its shards. True for a plain key too, unless it gets there by a copy. */
+  together: boolean;
+  /** The move takes the data out of the old layout as it goes, and so keeps no old copy. */
+  inPlace: boolean;
   /** The key has a TTL. */
   expiring: boolean;
   cache: boolean;
@@ -107,7 +127,9 @@ function satisfies(manifest: Manifest, place: Generation | null, goal: Goal): bo
   // Only a move can make a sharded key a cache.
   const isSharded = place !== null && !place.plain;
   const mustBecomeCache = isSharded && goal.cache && !manifest.cache;
-  return !mustBecomeCache;
+  const isPlacedOtherwise =
+    isSharded && goal.together !== undefined && goal.together !== (place.together ?? false);
+  return !mustBecomeCache && !isPlacedOtherwise;
 }
 
 function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
@@ -127,6 +149,17 @@ function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
   }
 }
 
+/** Where the shards of a new move from `home` go, and whether that move can be in place. */
+export async function placementFor(
+  key: StoredKey,
+  home: Generation | null,
+  { together: wanted }: Goal,
+): Promise<Pick<SplitPlan, 'together' | 'inPlace'>> {
+  const isOne = await isOneServer(key.connection, key.names);
+  const together = wanted ?? (isOne || home?.together === true);
+  return { together, inPlace: together && (isOne || !home || isInOneSlot(home)) };
+}
+
 /** Writes nothing. Throws if the move would be refused. */
 export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   const { key, manifest } = layout;
@@ -138,12 +171,14 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
     action: 'none',
     fromShards: (manifest.phase === 'copying' ? manifest.source : home)?.shards ?? 1,
     shards: isShardRule(goal.shards) ? (home?.shards ?? 1) : goal.shards,
+    together: isDraining(manifest) || home?.together === true,
+    inPlace: isDraining(manifest),
     expiring: layout.ttl !== null,
     cache: Boolean(goal.cache) || (manifest.cache && !restsOnPlain(manifest)),
     notices: [],
   };
   refuseOtherMove(layout, goal);
-  if (manifest.phase === 'copying') await checkRoomToResume(key, manifest, type);
+  if (manifest.phase === 'copying' && !manifest.drains) await checkRoomToResume(key, manifest, type);
   if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };
   if (!isShardRule(goal.shards) && satisfies(manifest, home, goal)) return plan;
   if (layout.keyType === 'none') throw missingKey(key);
@@ -163,11 +198,17 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   plan.choices = { auto: choice('auto'), compact: choice('compact') };
   if (satisfies(manifest, home, { ...goal, shards: plan.shards })) return plan;
 
-  plan.notices.push(...(await refuseUnfitSharding(key, type.name, plan.shards)));
+  Object.assign(plan, await placementFor(key, home, goal));
+  plan.notices.push(...(await refuseUnfitSharding(key, type.name, generationFor(plan))));
   const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
   const forecast = forecastOf(key, plan, shape, limits, nodes);
   plan.notices.push(...(await checkServers(key, type, plan, forecast, shape.largest, nodes)));
   return { ...plan, action: 'move', forecast };
+}
+
+/** A new generation of the size and the placement that the plan asks for. */
+export function generationFor(plan: Pick<SplitPlan, 'shards' | 'together'>): Generation {
+  return freshGeneration(plan.shards, plan);
 }
 
 function forecastOf(
@@ -179,23 +220,26 @@ function forecastOf(
 ): Forecast {
   const bytesNow = forecastBytes(shape, plan.fromShards, limits);
   const bytesAfter = forecastBytes(shape, plan.shards, limits);
+  const bytesOfData = plan.inPlace
+    ? peakInPlace(shape, plan.fromShards, bytesNow, bytesAfter)
+    : bytesNow + bytesAfter;
   return {
     elements: shape.elements,
     fullestShard: fullestShard(shape.elements, plan.shards),
     bytesNow,
-    bytesDuring: bytesNow + bytesAfter + plan.fromShards * BYTES_PER_FROZEN_SHARD,
+    bytesDuring: bytesOfData + plan.fromShards * BYTES_PER_FROZEN_SHARD,
     bytesAfter,
     nodes: nodes.map((node) => {
-      const shards = shardsOn(node, key, plan.shards).length;
+      const shards = shardsOn(node, key, plan).length;
       return { address: node.address, shards, bytes: Math.round((bytesAfter * shards) / plan.shards) };
     }),
   };
 }
 
-/** Names like those that a move to `shards` shards uses on a node, for asking about the rights to them. */
-function sampleNames(key: StoredKey, node: PrimaryInfo, shards: number): Bytes[] {
-  const example = freshGeneration(shards);
-  const onNode = shardsOn(node, key, shards);
+/** Names like those that the move uses on a node, for asking about the rights to them. */
+function sampleNames(key: StoredKey, node: PrimaryInfo, plan: SplitPlan): Bytes[] {
+  const example = generationFor(plan);
+  const onNode = shardsOn(node, key, plan);
   const sampled = [...onNode.slice(0, 2), ...onNode.slice(-1)];
   const shardNames = sampled.flatMap((shard) => {
     const { data, gate } = key.names.shardKeys(example, shard);
@@ -214,19 +258,21 @@ async function checkServers(
   nodes: PrimaryInfo[],
 ): Promise<string[]> {
   const evicting = evictingNode(nodes, false);
-  const shortage = worstShortage(nodes, (node) => forecast.nodes[nodes.indexOf(node)]!.bytes, largest);
+  const bytesOn = (node: PrimaryInfo): number => {
+    const { shards, bytes } = forecast.nodes[nodes.indexOf(node)]!;
+    if (!plan.inPlace) return bytes;
+    return shards > 0 ? forecast.bytesDuring - forecast.bytesNow : 0;
+  };
+  const shortage = worstShortage(nodes, bytesOn, largest, plan.inPlace ? IN_PLACE : undefined);
   if (evicting && !plan.cache) throw mayEvict(evicting, key.label, '--cache', shortage);
   if (shortage) throw refusal(key, shortage);
 
   const notices = nodes.every(reportsEviction)
     ? []
     : ['The eviction policy could not be checked: INFO does not show it.'];
-  for (const [index, node] of nodes.entries()) {
-    await checkRights(key, type, node, sampleNames(key, node, plan.shards));
-    const found = [
-      await checkNotRebalancing(key, node),
-      checkMemory(key, node, forecast.nodes[index]!.bytes, largest),
-    ];
+  for (const node of nodes) {
+    await checkRights(key, type, node, sampleNames(key, node, plan));
+    const found = [await checkNotRebalancing(key, node), memoryNotice(node)];
     notices.push(...found.filter((notice) => notice !== undefined));
   }
   return [...new Set(notices)];

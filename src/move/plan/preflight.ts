@@ -2,7 +2,7 @@ import { KeyshardError } from '../../errors';
 import { evicts } from '../../layout/eviction';
 import { shardSlot } from '../../layout/routing';
 import type { StoredKey } from '../../layout/stored-key';
-import { MEMORY_CEILING } from '../../pacing/health';
+import { CEILING_IN_PLACE, DRIFT_IN_PLACE, MEMORY_CEILING } from '../../pacing/health';
 import { enoughMaxmemory, type Load, withMargin, workingBytes } from '../../pacing/room';
 import type { CollectionType } from '../../protocol/collection-types';
 import { formatBytes } from '../../quantities';
@@ -19,19 +19,38 @@ export function refusal(key: StoredKey, reason: string): KeyshardError {
 }
 
 /** The bytes that a move may take on a node: by its maxmemory, or else by its machine. Undefined if INFO does not say. */
-export function freeMemory(info: Info | undefined): number | undefined {
+export function freeMemory(info: Info | undefined, ceiling = MEMORY_CEILING): number | undefined {
   const hasMaxmemory = Number(info?.maxmemory) > 0;
   const limit = Number(hasMaxmemory ? info?.maxmemory : info?.total_system_memory);
   const used = Number(hasMaxmemory ? info?.used_memory : info?.used_memory_rss);
-  return limit > 0 && !Number.isNaN(used) ? limit * MEMORY_CEILING - used : undefined;
+  return limit > 0 && !Number.isNaN(used) ? limit * ceiling - used : undefined;
 }
 
-/** The numbers of the shards that a node would get, if the key had `shards` of them. */
-export function shardsOn(node: PrimaryInfo, key: StoredKey, shards: number): number[] {
+/** The numbers of the shards that a node would get, if the key had so many, placed so. */
+export function shardsOn(
+  node: PrimaryInfo,
+  { names }: StoredKey,
+  { shards, together }: { shards: number; together?: boolean },
+): number[] {
   return Array.from({ length: shards }, (_, shard) => shard).filter((shard) =>
-    owns(node, shardSlot(key.names.slot, shards, shard)),
+    owns(node, together ? names.slot : shardSlot(names.slot, shards, shard)),
   );
 }
+
+/** What needs the memory, and what it may take. */
+export interface MemoryTerms {
+  readonly what: string;
+  /** The share of maxmemory that it may fill. */
+  readonly ceiling?: number;
+  /** The share of maxmemory that it may take however full the node is, unless that would evict keys. */
+  readonly alwaysAllowed?: number;
+}
+
+export const IN_PLACE: MemoryTerms = {
+  what: 'the move',
+  ceiling: CEILING_IN_PLACE,
+  alwaysAllowed: DRIFT_IN_PLACE,
+};
 
 /**
  * Why `bytesKept` more do not fit on a node, and what would be enough. Undefined if they fit, or INFO does not say.
@@ -41,17 +60,18 @@ export function memoryShortage(
   node: PrimaryInfo,
   bytesKept: number,
   largest?: Load,
-  what = 'the second copy',
+  { what, ceiling = MEMORY_CEILING, alwaysAllowed = 0 }: MemoryTerms = { what: 'the second copy' },
 ): string | undefined {
   const isEvicting = evicts(node, true);
   const bytesNeeded = bytesKept + (isEvicting ? workingBytes(largest) : 0);
-  const free = freeMemory(node.info);
-  if (free === undefined || bytesNeeded === 0 || bytesNeeded <= free) return undefined;
+  const free = freeMemory(node.info, ceiling);
+  const allowed = isEvicting ? 0 : alwaysAllowed * Number(node.info?.maxmemory ?? 0);
+  if (free === undefined || bytesNeeded <= Math.max(free, allowed)) return undefined;
 
   const need = `${what} needs about ${formatBytes(bytesNeeded)} on ${node.address}, which has ${formatBytes(Math.max(0, free))} of memory to spare`;
   const freeing = `${formatBytes(withMargin(bytesNeeded) - free)} there (\`keyshard status\` lists copies that await cleanup)`;
   if (!(Number(node.info?.maxmemory) > 0)) return `${need}. Add memory to its machine, or free ${freeing}.`;
-  const shortage = `${need} below ${MEMORY_CEILING * 100}% of its maxmemory. Raise maxmemory to ${enoughMaxmemory(node, bytesNeeded)}, or free ${freeing}.`;
+  const shortage = `${need} below ${ceiling * 100}% of its maxmemory. Raise maxmemory to ${enoughMaxmemory(node, bytesNeeded)}, or free ${freeing}.`;
   return isEvicting
     ? `${shortage} Redis would otherwise evict keys to make room. A cache that is always full soon fills up again, so do it just before the move.`
     : shortage;
@@ -62,11 +82,16 @@ export function worstShortage(
   nodes: readonly PrimaryInfo[],
   bytesOn: (node: PrimaryInfo) => number,
   largest: Load,
-  what?: string,
+  terms?: MemoryTerms,
 ): string | undefined {
   const usedAfter = (node: PrimaryInfo): number => Number(node.info?.used_memory ?? 0) + bytesOn(node);
   const fullestFirst = [...nodes].sort((a, b) => usedAfter(b) - usedAfter(a));
-  return fullestFirst.map((node) => memoryShortage(node, bytesOn(node), largest, what)).find(Boolean);
+  return fullestFirst.map((node) => memoryShortage(node, bytesOn(node), largest, terms)).find(Boolean);
+}
+
+export function memoryNotice({ address, info }: PrimaryInfo): string | undefined {
+  const isKnown = freeMemory(info) !== undefined;
+  return isKnown ? undefined : `Free memory on ${address} could not be checked: INFO does not show it.`;
 }
 
 export function checkMemory(
@@ -75,12 +100,9 @@ export function checkMemory(
   bytesKept: number,
   largest?: Load,
 ): string | undefined {
-  if (freeMemory(node.info) === undefined) {
-    return `Free memory on ${node.address} could not be checked: INFO does not show it.`;
-  }
   const shortage = memoryShortage(node, bytesKept, largest);
   if (shortage) throw refusal(key, shortage);
-  return undefined;
+  return memoryNotice(node);
 }
 
 export async function checkNotRebalancing(key: StoredKey, node: Primary): Promise<string | undefined> {

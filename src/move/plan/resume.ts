@@ -31,7 +31,7 @@ export async function checkRoomToResume(key: StoredKey, move: Copying, type: Col
   const limits = await packingLimits(connection, type.name);
   const bytesLeft = (forecastBytes(shape, target.shards, limits) * left) / shape.elements;
   const bytesOn = (node: PrimaryInfo): number =>
-    (bytesLeft * shardsOn(node, key, target.shards).length) / target.shards;
+    (bytesLeft * shardsOn(node, key, target).length) / target.shards;
   const shortage = worstShortage(evicting, bytesOn, shape.largest);
   if (shortage) throw refusal(key, `the rest of ${shortage} Or go back, with ${key.command('abort')}.`);
 }

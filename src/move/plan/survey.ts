@@ -1,6 +1,6 @@
 import type { Collection } from '../../collections/collection';
 import type { Element } from '../../collections/placement';
-import type { CollectionName } from '../../layout/manifest';
+import { type CollectionName, generationsInUse, isDraining } from '../../layout/manifest';
 import { isEvicting, type Load } from '../../pacing/room';
 import type { CollectionType } from '../../protocol/collection-types';
 import { type LuaCommand, typedScript, wordFor } from '../../protocol/lua';
@@ -138,6 +138,11 @@ async function measure(
 export async function surveyShape(collection: Collection): Promise<SurveyedShape> {
   const { connection, type, name } = collection;
   const elements = await collection.length();
+  const { key, manifest } = await collection.reload();
+  if (isDraining(manifest)) {
+    const parts = generationsInUse(manifest).flatMap((generation) => key.names.dataKeys(generation));
+    return { ...(await surveyKeys(connection, type, parts)), elements, keyBytes: name.length };
+  }
   const measured = await collection.runWhole('read', (placement) => {
     const readerOfPart = (part: number): OutlineReader => {
       // Shards at rest are read directly, by a read-only script, which a replica will run too.

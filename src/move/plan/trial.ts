@@ -1,10 +1,12 @@
 import { randomBytes } from 'node:crypto';
 import { Collection } from '../../collections/collection';
+import { addElements, removeFields } from '../../collections/fields';
 import { hasCode, messageOf } from '../../errors';
 import { freshGeneration } from '../../layout/manifest';
 import { StoredKey } from '../../layout/stored-key';
 import { Barrier } from '../../protocol/barrier';
 import type { CollectionType } from '../../protocol/collection-types';
+import { beginDrain } from '../../protocol/drain';
 import { readRecord } from '../../protocol/progress-record';
 import { beginRevert, publish } from '../../protocol/transitions';
 import { tended } from '../../protocol/upkeep';
@@ -13,30 +15,41 @@ import { perClient } from '../../redis/client-state';
 import type { Connection } from '../../redis/connection';
 import { isTransient } from '../../redis/failures';
 import { neutralize } from '../../redis/quoting';
+import { defineScript } from '../../redis/script';
 import { cleanupStoredKey } from '../cleanup';
 import { deleteStoredKey } from '../delete';
 import { Runner } from '../runner/runner';
+import type { SplitPlan } from './plan';
 import { refusal } from './preflight';
 
 const SCRATCH_TTL_MS = 600_000;
 /** For how long a trial that went well spares a client's later moves another. */
 const GOOD_FOR_MS = 600_000;
 
-const ADD = { hash: 'HSET', set: 'SADD', zset: 'ZADD' } as const;
-
 interface Trial {
   readonly outcome: Promise<void>;
   readonly until: number;
 }
 
-/** A client's last trial of each type. */
-const trialsOf = perClient(() => new Map<string, Trial>());
+/** The kinds of move that a trial can be of. */
+type Kind = 'in place' | 'by a copy';
+
+/** Whether a client's moves have been tried, and how that went, by type and kind. */
+const trialsOf = perClient(() => ({ isAssumed: false, byKind: new Map<string, Trial>() }));
+
+/**
+ * Adds one element, even when memory is full, and gives the key a TTL.
+ * KEYS: 1 the key.  ARGV: 1 the command, 2… what follows its key.  Reply: 1.
+ */
+const seed = defineScript(
+  'frees',
+  `redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))
+return redis.call('PEXPIRE', KEYS[1], ${SCRATCH_TTL_MS})`,
+);
 
 /** For tests that step through a move, and must not meet the trial's steps first. */
 export function assumeTried(connection: Connection): void {
-  for (const type of Object.keys(ADD)) {
-    trialsOf(connection).set(type, { outcome: Promise.resolve(), until: Infinity });
-  }
+  trialsOf(connection).isAssumed = true;
 }
 
 async function driveToRest(key: StoredKey): Promise<void> {
@@ -47,22 +60,20 @@ async function driveToRest(key: StoredKey): Promise<void> {
   );
 }
 
-/** Makes a key of one element, and takes every kind of step of a move on it, with a client's write in between. */
-async function moveAndAbort(key: StoredKey, type: CollectionType, cache: boolean): Promise<void> {
-  const { connection, name } = key;
+/** Makes a key of one element, and takes every kind of step of a move on it, with a client's call in between. */
+async function moveAndAbort(key: StoredKey, type: CollectionType, kind: Kind, cache: boolean): Promise<void> {
+  const { connection, name, names } = key;
   const collection = new Collection(connection, name, type);
-  const write = (field: Bytes): Promise<unknown> => {
-    const args = type.name === 'set' ? [field] : [field, field];
-    return collection.run('grow', (placement) =>
-      placement.apply({ name: ADD[type.name], effect: 'grow' }, [field], args),
-    );
-  };
-  await write('1' as Bytes);
-  await connection.call('PEXPIRE', name, SCRATCH_TTL_MS);
+  const [first, second] = ['1', '2'] as [Bytes, Bytes];
+  // A move in place may begin on a full server, which takes a removal.
+  const call = (): Promise<unknown> =>
+    kind === 'in place' ? removeFields(collection, [second]) : addElements(collection, [[second, second]]);
+  await connection.run(seed, names.slot, [name], [type.add, ...type.addArgs(first, first)]);
   for (const ending of ['abort', 'commit']) {
-    const target = freshGeneration(2);
-    await publish(await tended(key), null, { type, target, cache });
-    await write('2' as Bytes);
+    const target = freshGeneration(2, { together: kind === 'in place' });
+    const begin = kind === 'in place' ? beginDrain : publish;
+    await begin(await tended(key), null, { type, target, cache });
+    await call();
     await readRecord(key, target.id);
     const layout = await tended(key);
     if (ending === 'abort' && layout.manifest.phase === 'copying') await beginRevert(layout, layout.manifest);
@@ -73,32 +84,44 @@ async function moveAndAbort(key: StoredKey, type: CollectionType, cache: boolean
   await barrier.after(() => collection.length()).finally(() => barrier.close());
 }
 
-function startTrial(beside: StoredKey, type: CollectionType, cache: boolean): Trial {
+function startTrial(beside: StoredKey, type: CollectionType, kind: Kind, cache: boolean): Trial {
   const name = beside.names.companion(`trial.${randomBytes(4).toString('hex')}`);
   const scratch = new StoredKey(beside.connection, name);
   // The scratch key has a TTL, so the collector frees what a failed purge leaves.
   const purge = (): Promise<unknown> => deleteStoredKey(scratch, { purge: true }).catch(() => undefined);
   return {
-    outcome: moveAndAbort(scratch, type, cache).finally(purge),
+    outcome: moveAndAbort(scratch, type, kind, cache).finally(purge),
     until: performance.now() + GOOD_FOR_MS,
   };
 }
 
 /**
  * Takes a scratch key beside `key` through a move that is aborted and one that ends, since a server may refuse a step
- * that no question reveals. One trial serves a client's moves for a while.
+ * that no question reveals. Shards that will be together need all that a move in place does.
  */
-export async function tryOnScratchKey(key: StoredKey, type: CollectionType, cache: boolean): Promise<void> {
-  const trials = trialsOf(key.connection);
-  let trial = trials.get(type.name);
+export async function tryOnScratchKey(
+  key: StoredKey,
+  type: CollectionType,
+  { together, inPlace, cache }: Pick<SplitPlan, 'together' | 'inPlace' | 'cache'>,
+): Promise<void> {
+  if (together) await tryKind(key, type, 'in place', cache);
+  if (!inPlace) await tryKind(key, type, 'by a copy', cache);
+}
+
+/** One trial serves a client's moves for a while. */
+async function tryKind(key: StoredKey, type: CollectionType, kind: Kind, cache: boolean): Promise<void> {
+  const { isAssumed, byKind } = trialsOf(key.connection);
+  if (isAssumed) return;
+  const id = `${type.name} ${kind}`;
+  let trial = byKind.get(id);
   if (!trial || performance.now() >= trial.until) {
-    trial = startTrial(key, type, cache);
-    trials.set(type.name, trial);
+    trial = startTrial(key, type, kind, cache);
+    byKind.set(id, trial);
   }
   try {
     await trial.outcome;
   } catch (error) {
-    trials.delete(type.name);
+    byKind.delete(id);
     if (isTransient(error) || hasCode(error, 'UNSUPPORTED_SERVER')) throw error;
     const cause = neutralize(messageOf((error as Error).cause ?? error)).replace(/ script: .*/s, '');
     throw refusal(

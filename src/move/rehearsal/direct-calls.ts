@@ -1,5 +1,4 @@
 import {
-  BLOCKING_SORTED_SET_POPS,
   DELETIONS,
   EXPIRIES,
   KNOWN,
@@ -8,6 +7,7 @@ import {
   ON_SORTED_SETS,
   ON_STRINGS,
   READS_LIFE,
+  RENAMES,
   SCRIPTS,
   SORTS,
 } from '../../commands/command-lists';
@@ -15,7 +15,7 @@ import { GUARD_MARK } from '../../execute/guards';
 import { REFUSAL_MARK } from '../../execute/refusals';
 import { kindOf } from '../../layout/kinds';
 import type { StoredKey } from '../../layout/stored-key';
-import { plural, sum } from '../../quantities';
+import { sum } from '../../quantities';
 import { type Bytes, NO_BYTES, toBytes, toName, toText } from '../../redis/bytes';
 import { effectOf, keysOf } from '../../redis/command-keys';
 import type { Connection } from '../../redis/connection';
@@ -23,7 +23,7 @@ import { unlessBlocked } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { type SeenCommand, unescapeWord } from '../../redis/monitor';
 import type { Primary } from '../../redis/nodes';
-import { neutralize, printable, quoted } from '../../redis/quoting';
+import { neutralize, printable } from '../../redis/quoting';
 import { joiningRuns } from '../../redis/shared-runs';
 import { spellerOf } from '../../redis/spelling';
 import { SeenSorts } from './seen-sorts';
@@ -37,6 +37,8 @@ export interface Watched {
   readonly types: readonly string[];
   /** True for collections, which `withSharding` and the proxy go on serving. */
   readonly staysNative: boolean;
+  /** For those: whether their shards will be together. By default they will on one server. */
+  readonly together?: boolean;
 }
 
 export interface DirectCaller {
@@ -47,6 +49,8 @@ export interface DirectCaller {
   calls: number;
   /** One of the keys that it named. */
   key: string | Buffer;
+  /** For a rename: a name that it gave to such a key. */
+  renamedTo?: string | Buffer;
 }
 
 /** They mean the same before and after, or only look at a key from outside. */
@@ -67,10 +71,9 @@ const COMMANDS_OF: Partial<Record<string, ReadonlySet<string>>> = {
   string: ON_STRINGS,
 };
 /** Follows the name of a command that was sent inside a transaction. */
-const IN_MULTI = ' in MULTI';
+export const IN_MULTI = ' in MULTI';
 const MAX_CALLERS = 1000;
 const MAX_KEYS_OF_A_CALLER = 50;
-const CALLERS_NAMED = 10;
 
 /** One command as MONITOR showed it, or a script with the commands that it ran. */
 interface SeenCall {
@@ -91,7 +94,7 @@ function isChangedKind(kind: string): boolean {
   return kind === 'sharded key' || kind === 'split object' || kind === 'chunked string';
 }
 
-function nameIn(command: string): string {
+export function nameIn(command: string): string {
   return command.replace(IN_MULTI, '');
 }
 
@@ -102,8 +105,8 @@ function keysNamedBy(words: string[]): Bytes[] {
   return (isUnknown ? words.slice(1, 2) : keys).map(unescapeWord);
 }
 
-export function watchedKey({ name }: StoredKey, type: string): Watched {
-  return { key: name, matches: (key) => key === name, types: [type], staysNative: true };
+export function watchedKey({ name }: StoredKey, type: string, { together }: { together: boolean }): Watched {
+  return { key: name, matches: (key) => key === name, types: [type], staysNative: true, together };
 }
 
 const clientLists = joiningRuns<Map<string, string>>();
@@ -130,6 +133,8 @@ export class DirectCalls {
   private readonly admitted = new Map<string, number>();
   private readonly names = new Map<string, string>();
   private readonly tallies = new Map<string, Tally>();
+  /** By the id of a tally of renames: the last new name that it gave to a key that matches. */
+  private readonly newNames = new Map<string, Bytes>();
   private readonly inTransaction = new Set<string>();
   private readonly sorts: SeenSorts;
   /** A script's own commands follow its line, and do not say whose they are. */
@@ -168,21 +173,22 @@ export class DirectCalls {
 
   /** The name to report a command under. Undefined if the change would do it no harm. */
   private directCommandIn(client: string, name: string, words: string[]): string | undefined {
-    const { staysNative } = this.watched;
+    const { staysNative, together = !this.connection.obeysSlots } = this.watched;
     const speller = spellerOf(words[0]!);
     if (speller === 'keyshard') {
       const tellsOfRefusal = name === 'HEXISTS' && words[2]?.startsWith(REFUSAL_MARK);
       return tellsOfRefusal ? words[2]!.slice(REFUSAL_MARK.length) : undefined;
     }
-    if (speller === 'survivor' && staysNative) return undefined;
+    const survives = speller === 'any shards' || (speller === 'shards that are together' && together);
+    if (survives && staysNative) return undefined;
     // A replica's writes come from its primary, which spells some in its own way, and is watched itself.
     if (this.isOnReplica && effectOf(name) === 'writes') return undefined;
 
     const isScript = SCRIPTS.has(name);
     const meant = (isScript ? commandInGuard(words) : undefined) ?? name;
     const isInTransaction = this.inTransaction.has(client);
-    // Inside a transaction, an upgraded client's DEL would be refused. Its TTL commands are spelt as survivors.
-    if (HARMLESS.has(meant) && !(isInTransaction && staysNative)) return undefined;
+    // Spread shards would refuse an upgraded client's DEL inside a transaction.
+    if (HARMLESS.has(meant) && speller !== 'shards that are together') return undefined;
     return isInTransaction && !isScript ? meant + IN_MULTI : meant;
   }
 
@@ -220,7 +226,15 @@ export class DirectCalls {
     const names = node && found.length > 0 ? await clientNames(connection, node) : undefined;
     return found.map(({ address, command, calls, key }) => {
       const name = names?.get(address) ?? this.names.get(address) ?? '';
-      return { address, name, command, calls, key: toName(key) };
+      const newName = this.newNames.get(`${address} ${command}`);
+      return {
+        address,
+        name,
+        command,
+        calls,
+        key: toName(key),
+        ...(newName && { renamedTo: toName(newName) }),
+      };
     });
   }
 
@@ -252,50 +266,12 @@ export class DirectCalls {
         calls.set(key, (calls.get(key) ?? 0) + 1);
       }
     }
+    this.noteRename(`${client} ${command}`, words);
   }
-}
 
-/** Whether a sharded key refuses it even through keyshard. */
-function isInherent({ command }: DirectCaller): boolean {
-  return (
-    SCRIPTS.has(command) ||
-    BLOCKING_SORTED_SET_POPS.has(command) ||
-    command === 'WATCH' ||
-    command.endsWith(IN_MULTI)
-  );
-}
-
-function isSort({ command }: DirectCaller): boolean {
-  return SORTS.has(nameIn(command));
-}
-
-function remedyFor(callers: readonly DirectCaller[]): string {
-  const others = callers.filter((caller) => !isSort(caller));
-  const remedies: string[] = [];
-  if (!others.every(isInherent)) {
-    remedies.push('A direct call has to go through withSharding, a wrapper or the proxy.');
+  private noteRename(id: string, words: string[]): void {
+    if (!RENAMES.has(words[0]!.toUpperCase()) || !this.tallies.has(id)) return;
+    const [from, to] = keysNamedBy(words);
+    if (to !== undefined && this.watched.matches(from!)) this.newNames.set(id, to);
   }
-  if (others.some(isInherent)) {
-    remedies.push(
-      'Even through keyshard, a sharded key takes no Lua, WATCH or blocking pop, and in a transaction only TTL commands and those that name their fields: on a cluster, one field.',
-    );
-  }
-  if (callers.some(isSort)) {
-    remedies.push(
-      'Even through keyshard, SORT cannot read the key afterwards, by name or through BY or GET. Sort in the application.',
-    );
-  }
-  return remedies.join(' ');
-}
-
-/** Who they are, and what to do. It ends with a full stop. */
-export function describeCallers(callers: readonly DirectCaller[]): string {
-  const named = callers
-    .slice(0, CALLERS_NAMED)
-    .map(
-      ({ address, name, command, calls, key }) =>
-        `${address} (${name ? `name ${name}` : 'no name'}) sent ${command} on ${quoted(toBytes(key))}, ${plural(calls, 'time')}`,
-    );
-  if (callers.length > named.length) named.push(`and ${callers.length - named.length} more`);
-  return `${named.join('; ')}. ${remedyFor(callers)}`;
 }

@@ -7,7 +7,8 @@ import { fanOutOver } from '../../redis/fan-out';
 import { monitor, type MonitorTarget, type SeenCommand } from '../../redis/monitor';
 import { owns, primaries, type Primary, readInfo, replicasIn } from '../../redis/nodes';
 import { slotOf } from '../../redis/slots';
-import { describeCallers, type DirectCaller, DirectCalls, type Watched } from './direct-calls';
+import { describeCallers } from './advice';
+import { type DirectCaller, DirectCalls, type Watched } from './direct-calls';
 
 export const DEFAULT_REHEARSAL_MS = 3000;
 

@@ -1,5 +1,6 @@
 import { KeyshardError } from '../../errors';
 import { type BatchQueue, BatchSizer } from '../../pacing/batch-sizer';
+import type { MemoryNeed } from '../../pacing/health';
 import { type Checkpoint, type Pacer, TINY_KEY_ELEMENTS } from '../../pacing/pacer';
 import { isEvicting } from '../../pacing/room';
 import type { CopyResult, Move } from '../../protocol/move';
@@ -51,7 +52,7 @@ export class CopyPass {
   private readonly buffers: [CopyBuffer, CopyBuffer];
   private probesLeft = 0;
   /** Verifying adds next to nothing, so it goes on when the copy has left the server nearly full. */
-  private addsData = true;
+  private memoryNeed: MemoryNeed = 'adds data';
   private readonly readSizer: BatchSizer;
   /** Two, so that one wave is made ready while Redis works on the other. */
   private readonly writeSizers: [BatchSizer, BatchSizer];
@@ -74,7 +75,7 @@ export class CopyPass {
   /** Goes over the sources once, starting at `from`. Resolves to the number of elements that the targets lacked. */
   async run(stage: Bookmark['stage'], from?: WalkPosition): Promise<number> {
     const walk = await this.startWalk(from);
-    this.addsData = stage === 'copy';
+    this.memoryNeed = stage === 'copy' ? 'adds data' : 'none';
     this.probesLeft = sum(this.frozenLengths) > WORTH_PROBING ? PROBES : 0;
 
     let missing = 0;
@@ -122,7 +123,7 @@ export class CopyPass {
   private async nextPages(walk: Walk): Promise<Page[]> {
     const { move, pacer, readSizer } = this;
     const { checkpoint } = this.events;
-    await pacer.untilDue(0, checkpoint, { addsData: this.addsData });
+    await pacer.untilDue(0, checkpoint, this.memoryNeed);
     const count = pacer.sizeFrom(readSizer);
     const read = async (): Promise<Page[]> => {
       const pages = await walk.next(count);
@@ -214,7 +215,7 @@ export class CopyPass {
   private async send(wave: Wave, sizer: BatchSizer, { isProbe = false } = {}): Promise<number> {
     const { move, pacer, events } = this;
     const elements = sum(wave.map((batch) => batch.fields.length));
-    await pacer.untilDue(elements, events.checkpoint, { addsData: this.addsData });
+    await pacer.untilDue(elements, events.checkpoint, this.memoryNeed);
     const sendAll = (): Promise<CopyResult[]> =>
       fanOutOver(wave, ({ shard, fields, values }) => move.copy(shard, fields, values));
     const cost = elements + wave.length * CALL_COST;

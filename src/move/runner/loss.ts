@@ -1,7 +1,10 @@
 import { KeyshardError } from '../../errors';
+import type { Layout, StoredKey } from '../../layout/stored-key';
+import type { CollectionType } from '../../protocol/collection-types';
 import type { Sums } from '../../protocol/finish';
 import type { Move } from '../../protocol/move';
 import { formatCount, plural, sum } from '../../quantities';
+import { infoOfPrimaries, owns } from '../../redis/nodes';
 
 // A move makes no room by evicting, but the writes of others may, and Redis can then pick the move's own keys.
 // These functions tell from a finished move's counts whether it did. `atStart` is the size of the key at first.
@@ -37,12 +40,36 @@ export function lossOfAbort(
   return length < atStart - expected ? shrunk(move, atStart, length) : undefined;
 }
 
-function shrunk(move: Move, atStart: number, length: number): KeyshardError {
+/** Given how many elements a drain began with, and a way to count them at its end, it says what was lost. */
+type LossWatch = (
+  type: CollectionType,
+  atStart: number,
+  count: () => Promise<number>,
+) => Promise<KeyshardError | undefined>;
+
+async function evictedKeys({ connection, names }: StoredKey): Promise<string | undefined> {
+  const nodes = await infoOfPrimaries(connection, 'STATS');
+  return nodes.find((node) => owns(node, names.slot))?.info?.evicted_keys;
+}
+
+/** A drain keeps no counts of its own. So a cache is taken to have lost data if it has shrunk while its node evicted keys. */
+export async function watchForLoss({ key, manifest }: Layout): Promise<LossWatch> {
+  if (!manifest.cache) return () => Promise.resolve(undefined);
+  const before = await evictedKeys(key);
+  return async (type, atStart, count) => {
+    const length = (await evictedKeys(key)) === before ? atStart : await count();
+    return length < atStart ? shrunk({ key, type }, atStart, length) : undefined;
+  };
+}
+
+type Moved = Pick<Move, 'key' | 'type'>;
+
+function shrunk(move: Moved, atStart: number, length: number): KeyshardError {
   const had = plural(atStart, move.type.elementNoun);
   return lost(move, `it had ${had} when the move began, and has ${formatCount(length)} now`);
 }
 
-function lost({ key }: Move, numbers: string): KeyshardError {
+function lost({ key }: Moved, numbers: string): KeyshardError {
   return new KeyshardError(
     'DATA_LOST',
     `${key.label} lost data during its move: ${numbers}. Redis evicted a part of it, or something deleted one. ` +

@@ -1,11 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError, messageOf } from '../../errors';
-import { type Copying, destination, type Manifest } from '../../layout/manifest';
+import { type Common, type Copying, destination, type Draining, type Manifest } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { DEFAULT_MAX_WAIT_MS, type Checkpoint, type PaceOptions, Pacer } from '../../pacing/pacer';
 import { isEvicting } from '../../pacing/room';
 import { Barrier } from '../../protocol/barrier';
+import { endDrain } from '../../protocol/drain';
 import { finishClosing, finishRevert, repeatLostSwap } from '../../protocol/finish';
+import { confirmLeftovers } from '../../protocol/leftovers';
 import { isRefusal, Move } from '../../protocol/move';
 import { dropFinishedRecord, readRecord } from '../../protocol/progress-record';
 import { recoverLostSwitch } from '../../protocol/switching';
@@ -17,9 +19,10 @@ import { neutralize } from '../../redis/quoting';
 import { typeOfLayout } from '../plan/plan';
 import { watchedKey } from '../rehearsal/direct-calls';
 import { carryingWithRoom } from './carry-back';
+import { DrainPass } from './drain-pass';
 import { copyForward } from './forward';
 import { Lease } from './lease';
-import { lossOfAbort } from './loss';
+import { lossOfAbort, watchForLoss } from './loss';
 import { Meter } from './meter';
 import { DirectCallsSeen, MoveChanged, type Observers, Supervisor, throwIfInterrupted } from './supervisor';
 
@@ -40,6 +43,10 @@ export interface RunnerOptions extends Observers, PaceOptions {
 export type Decision<Result> = { result: Result } | 'look again' | 'advance';
 
 const RETRY_MS = 200;
+
+function unlessRefusal(error: unknown): void {
+  if (!isRefusal(error)) throw error;
+}
 
 /** Drives one key through its phases. It keeps no state that matters, so any number may run or die. */
 export class Runner {
@@ -105,6 +112,10 @@ export class Runner {
     if (manifest.phase === 'closing') {
       return this.reporting(manifest, (meter) => finishClosing(layout, manifest, this.barrier, meter));
     }
+    if (manifest.drains) {
+      // The key's fence is all that refuses a step of a drain, and it does so only if the manifest has moved on.
+      return this.drain(layout, manifest).catch(unlessRefusal);
+    }
     const move = new Move(layout, manifest, typeOfLayout(layout));
     try {
       if (manifest.phase === 'copying') await this.copy(move, manifest);
@@ -124,30 +135,24 @@ export class Runner {
     throw this.key.damaged('its shards refuse its manifest');
   }
 
-  private async copy(move: Move, manifest: Manifest & Copying): Promise<void> {
+  /** Runs the forward steps of a move under its lease, and aborts the move if direct calls on the key keep failing. */
+  private async supervising(
+    manifest: Common & (Copying | Draining),
+    steps: (supervisor: Supervisor) => Promise<void>,
+  ): Promise<void> {
     const { key, options } = this;
+    const { source, target, type } = manifest;
     // Only the move of a plain key can break direct calls. On a key that was sharded before, they are failing already.
-    const watchesFence = manifest.source.plain && !options.allowDirectCalls && !options.isWatched;
-    const supervisor = new Supervisor(
-      key,
-      manifest.target.id,
-      options,
-      watchesFence ? watchedKey(key, manifest.type!) : undefined,
-    );
-    const pacer = options.pacer ?? new Pacer(key.connection, { ...options, onlyReads: options.ignoreHealth });
-    const sizeAtStart = (frozen: number): number => {
-      // A plain key is never empty, so if nothing is frozen then all of it has been lost.
-      const isGone = frozen === 0 && manifest.source.plain;
-      const size = this.noteSize(manifest.target.id, frozen);
-      return isGone && size === 0 ? Math.max(1, this.plannedElements) : size;
-    };
+    const watchesFence = source.plain && !options.allowDirectCalls && !options.isWatched;
+    const watched = watchesFence ? watchedKey(key, type!, { together: target.together === true }) : undefined;
+    const supervisor = new Supervisor(key, target.id, options, watched);
     try {
-      this.loss = await copyForward(move, this.barrier, pacer, supervisor, sizeAtStart);
+      await steps(supervisor);
     } catch (error) {
       if (!(error instanceof DirectCallsSeen)) throw error;
       this.directCallers = error.message;
       const now = await tended(key);
-      if (now.manifest.phase === 'copying' && now.manifest.target.id === manifest.target.id) {
+      if (now.manifest.phase === 'copying' && now.manifest.target.id === target.id) {
         await beginRevert(now, now.manifest);
       }
     } finally {
@@ -156,18 +161,71 @@ export class Runner {
     }
   }
 
-  /** An abort may use all the memory there is, and waits only where it would make Redis evict keys. */
-  private async revert(layout: Layout, move: Move, meter: Meter): Promise<void> {
+  private pacerFor({ ignoreMemory }: { ignoreMemory: boolean }): Pacer {
     const { key, options } = this;
-    const pacer = new Pacer(key.connection, { maxWaitMs: options.maxWaitMs, ignoreMemory: true });
+    return (
+      options.pacer ??
+      new Pacer(key.connection, { ...options, ignoreMemory, onlyReads: options.ignoreHealth })
+    );
+  }
+
+  /** An abort may use all the memory there is, and waits only where it would make Redis evict keys. */
+  private pacingOfAbort(): { pacer: Pacer; checkpoint: Checkpoint } {
+    const { key, options } = this;
+    const onlyReads = options.ignoreHealth || options.ignoreReplicas;
+    const pacer = new Pacer(key.connection, { maxWaitMs: options.maxWaitMs, ignoreMemory: true, onlyReads });
     const checkpoint: Checkpoint = (waitingFor) => {
       throwIfInterrupted(key, options.signal);
-      this.noticeOnce(`Backing off: ${waitingFor}.`);
+      if (waitingFor !== null) this.noticeOnce(`Backing off: ${waitingFor}.`);
       return Promise.resolve();
     };
-    const carry = (await isEvicting(key.connection)) ? carryingWithRoom(move, pacer, checkpoint) : undefined;
+    return { pacer, checkpoint };
+  }
+
+  private copy(move: Move, manifest: Manifest & Copying): Promise<void> {
+    const sizeAtStart = (frozen: number): number => {
+      // A plain key is never empty, so if nothing is frozen then all of it has been lost.
+      const isGone = frozen === 0 && manifest.source.plain;
+      const size = this.noteSize(manifest.target.id, frozen);
+      return isGone && size === 0 ? Math.max(1, this.plannedElements) : size;
+    };
+    return this.supervising(manifest, async (supervisor) => {
+      const pacer = this.pacerFor({ ignoreMemory: false });
+      this.loss = await copyForward(move, this.barrier, pacer, supervisor, sizeAtStart);
+    });
+  }
+
+  private async revert(layout: Layout, move: Move, meter: Meter): Promise<void> {
+    const { pacer, checkpoint } = this.pacingOfAbort();
+    const isCareful = await isEvicting(this.key.connection);
+    const carry = isCareful ? carryingWithRoom(move, pacer, checkpoint) : undefined;
     const sums = await finishRevert(layout, move, this.barrier, meter, carry);
     this.loss = lossOfAbort(move, this.sizesAtStart.get(move.source.id) ?? 0, sums);
+  }
+
+  /** Takes a move in place, or its abort, to its end. */
+  private async drain(layout: Layout, manifest: Common & Draining): Promise<void> {
+    const type = typeOfLayout(layout);
+    const watch = await watchForLoss(layout);
+    const finish = async (pass: DrainPass, atStart: number): Promise<void> => {
+      const loss = await watch(type, atStart, async () => (await pass.count()).moved);
+      if (!(await endDrain(layout, manifest))) return;
+      this.loss = loss;
+      // All that is left of the source is its gates.
+      await confirmLeftovers(await this.barrier.after(() => tended(this.key)));
+    };
+    if (manifest.phase === 'reverting') {
+      const { pacer, checkpoint } = this.pacingOfAbort();
+      const pass = new DrainPass(layout, manifest, type, pacer);
+      return this.reporting(manifest, async (meter) => finish(pass, await pass.run(meter, checkpoint)));
+    }
+    return this.supervising(manifest, async (supervisor) => {
+      const pass = new DrainPass(layout, manifest, type, this.pacerFor({ ignoreMemory: true }));
+      await supervisor.takeOver();
+      const atStart = await pass.run(supervisor.meter, supervisor.checkpoint);
+      await supervisor.untilSafeToCommit();
+      await finish(pass, atStart);
+    });
   }
 
   /** Redis may have evicted a part of a cache since an earlier runner counted it. */

@@ -6,8 +6,9 @@ import type { Checkpoint } from '../../pacing/pacer';
 import type { Bookmark, Progress } from '../../protocol/progress-record';
 import { tended } from '../../protocol/upkeep';
 import { neutralize } from '../../redis/quoting';
+import { describeCallers } from '../rehearsal/advice';
 import { Backstop } from '../rehearsal/backstop';
-import { describeCallers, type Watched } from '../rehearsal/direct-calls';
+import type { Watched } from '../rehearsal/direct-calls';
 import { Lease } from './lease';
 import { Meter } from './meter';
 

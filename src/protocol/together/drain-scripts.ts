@@ -29,7 +29,8 @@ function defineStep({ scan, scanWidth, remove, lua }: CollectionType): Script {
     'frees',
     FENCE_START.lua,
     MURMUR3.lua,
-    lua.replace(/^same = .*/m, ''),
+    'local same',
+    lua,
     `if fenceStart(KEYS[1]) ~= ARGV[1] then return redis.error_reply('${RELOAD} the layout has changed') end
 local sourceCount, targetCount, wanted = tonumber(ARGV[3]), tonumber(ARGV[5]), tonumber(ARGV[8])
 local firstShard = tonumber(redis.call('GET', KEYS[2]) or 0)

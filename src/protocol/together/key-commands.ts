@@ -33,8 +33,13 @@ export const TTL_CHANGES = defineModule(
     if not exists(key) then return 0 end
     noteChange(key)
     local reply = call(unpack(words))
-    -- A time that has passed deletes the fence. The caller then frees the shards.
-    if call('EXISTS', key.name) == 0 then key.layout = nil end
+    -- A time that has passed deletes the fence, and so the key is plain from here on.
+    if call('EXISTS', key.name) == 0 then
+      for _, shards in pairs({ layout.home, layout.source }) do
+        for index = 0, shards.count - 1 do call('UNLINK', shardName(shards, index)) end
+      end
+      key.layout = nil
+    end
     return reply
   end
   commands.PEXPIRE = commands.EXPIRE
@@ -75,7 +80,7 @@ export const RENAMES = defineModule(
       call('SET', part, '${FENCE}', 'PX', ${DELETED_FENCE_MS})
     end
     for _, layout in ipairs(to.layouts) do
-      if layout.from == from.layout.fence then to.layout = layout end
+      if layout.from == (from.layout.from or from.layout.fence) then to.layout = layout end
     end
     noteChange(to)
     call('SET', KEYS[to.manifestAt], to.layout.manifest)

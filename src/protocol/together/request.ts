@@ -11,7 +11,7 @@ import type { Layout } from '../../layout/stored-key';
 import type { Bytes } from '../../redis/bytes';
 import type { Arg, Delivery } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
-import { CommandError } from '../../redis/failures';
+import { ErrorInScript } from '../../redis/failures';
 import type { Reply } from '../../redis/replies';
 import type { MemoryUse, Script } from '../../redis/script';
 import { slotOf } from '../../redis/slots';
@@ -27,7 +27,7 @@ import { scriptFor } from './library';
  */
 export type Mode = 'CALL' | 'STEP' | 'TRANSACTION' | 'GUARDED';
 
-/** The layout that a key gets if the sharded key whose fence starts with `from` is renamed to it. */
+/** The layout that a key gets if a sharded key is renamed to it. `from` is how that one's fence started before any rename. */
 export interface Arrival {
   readonly from: Bytes;
   readonly manifest: Manifest;
@@ -63,7 +63,7 @@ export interface LifeChange {
 }
 
 export interface Outcome {
-  readonly results: (Reply | CommandError)[];
+  readonly results: (Reply | ErrorInScript)[];
   readonly changes: LifeChange[];
 }
 
@@ -118,7 +118,12 @@ function describeKey({ name, layout, isUnchecked, renames }: ScriptKey, declared
     layouts.push({ ...describeLayout(names, manifest, stored, declared), from, manifest: stored });
   }
   declared.push(names.manifest);
-  return JSON.stringify({ layouts, isSharded, manifest: renames.stored, manifestAt: declared.length }) as Bytes;
+  return JSON.stringify({
+    layouts,
+    isSharded,
+    manifest: renames.stored,
+    manifestAt: declared.length,
+  }) as Bytes;
 }
 
 /** Commands as `commandsFrom` in core.ts reads them. */
@@ -149,7 +154,7 @@ export function requestFor(
 export function outcomeIn(reply: unknown): Outcome {
   const [results, changes] = reply as [([Reply] | Bytes)[], [Bytes, Bytes, ...unknown[]][]];
   return {
-    results: results.map((result) => (typeof result === 'string' ? new CommandError(result) : result[0])),
+    results: results.map((result) => (typeof result === 'string' ? new ErrorInScript(result) : result[0])),
     changes: changes.map(([name, fence, isEmpty, ttlBefore, ttl, deadline]) => ({
       name,
       fence,

@@ -37,13 +37,16 @@ export const WHOLE_READS = defineModule(
   commands.SMEMBERS = readAll('set')`,
 );
 
-/** A cursor here is a part's own, times the number of parts, plus that part's index. The last word is the COUNT. */
+/** A cursor here is a part's own, times the number of parts, plus that part's index. */
 export const SCANS = defineModule(
   [PARTS],
   `local function scan(type)
     return function(words)
       local parts, items = partsOf(open(words[2], type)), {}
-      local index = words[3] % #parts
+      local index, wanted = words[3] % #parts, 10
+      for at = 4, #words, 2 do
+        if string.upper(words[at]) == 'COUNT' then wanted = tonumber(words[at + 1] or '') or wanted end
+      end
       local cursor = string.format('%.0f', (words[3] - index) / #parts)
       for _ = 1, ${PARTS_IN_A_STEP} do
         local page = call(words[1], parts[index + 1], cursor, unpack(words, 4))
@@ -51,7 +54,7 @@ export const SCANS = defineModule(
         append(items, page[2])
         if cursor == '0' then index = index + 1 end
         if index == #parts then return { '0', items } end
-        if cursor ~= '0' or #items >= (tonumber(words[#words]) or 1) then break end
+        if cursor ~= '0' or #items >= wanted then break end
       end
       return { string.format('%.0f', cursor * #parts + index), items }
     end

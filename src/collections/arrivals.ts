@@ -1,0 +1,87 @@
+import { fenceStartFor } from '../layout/kinds';
+import {
+  type Draining,
+  freshGeneration,
+  generationsWithData,
+  isDraining,
+  type Manifest,
+  onDeletion,
+  type Phase,
+  revise,
+} from '../layout/manifest';
+import { type Layout, StoredKey } from '../layout/stored-key';
+import { listShardedKey } from '../protocol/listing';
+import { DELETED_FENCE_MS } from '../protocol/lua';
+import { staleLayout } from '../protocol/move';
+import { dropping, toBeApplied } from '../protocol/switching';
+import type { ScriptKey } from '../protocol/together/request';
+import { revertId } from '../protocol/transitions';
+import { tended } from '../protocol/upkeep';
+import type { Bytes } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+import { fanOutOver } from '../redis/fan-out';
+import { whereaboutsIn } from './layout-cache';
+
+// A script that renames a sharded key cannot write a manifest. So the client makes one ready for each new name.
+
+export type Rename = readonly [from: Bytes, to: Bytes];
+
+/** A drain like this one, in new generations. Their ids follow from each other as those of any drain do. */
+function drainLike({ phase, source, target }: Draining): Draining {
+  const { id } = freshGeneration(1);
+  const sourceId = phase === 'copying' ? revertId(id) : id;
+  const targetId = phase === 'copying' ? id : revertId(id);
+  return { phase, drains: true, source: { ...source, id: sourceId }, target: { ...target, id: targetId } };
+}
+
+function phaseLike(manifest: Manifest): Phase {
+  if (isDraining(manifest)) return drainLike(manifest);
+  const { home } = manifest as Extract<Manifest, { phase: 'rest' }>;
+  return { phase: 'rest', home: freshGeneration(home!.shards, home!) };
+}
+
+/** The manifest of a new name, whose own is `replaced`, once the key of `arriving` is there. */
+function manifestOnArrival(arriving: Manifest, replaced: Manifest): Manifest {
+  return revise(replaced, phaseLike(arriving), {
+    ...onDeletion(replaced),
+    type: arriving.type,
+    cache: arriving.cache,
+    horizon: toBeApplied(arriving.horizon, replaced.horizon),
+    lastShards: null,
+    dropped: dropping(replaced, generationsWithData(replaced), DELETED_FENCE_MS),
+  });
+}
+
+/** For each name, the sharded keys that may end up there if `renames` are made in order. */
+function originsByName(keys: readonly ScriptKey[], renames: readonly Rename[]): Map<Bytes, Set<Layout>> {
+  const layouts = new Map(keys.map(({ name, layout }) => [name, layout]));
+  const origins = new Map<Bytes, Set<Layout>>();
+  for (const [from, to] of renames) {
+    const own = layouts.get(from);
+    const arriving = [...(own ? [own] : []), ...(origins.get(from) ?? [])];
+    if (arriving.length > 0 && from !== to)
+      origins.set(to, new Set([...(origins.get(to) ?? []), ...arriving]));
+  }
+  return origins;
+}
+
+/** Gives `keys` again, with the layouts that `renames` may bring them. It rejects with a refusal if one has changed. */
+export function withArrivals(
+  connection: Connection,
+  keys: readonly ScriptKey[],
+  renames: readonly Rename[],
+): Promise<ScriptKey[]> {
+  const origins = originsByName(keys, renames);
+  return fanOutOver(keys, async (key): Promise<ScriptKey> => {
+    const arriving = [...(origins.get(key.name) ?? [])];
+    if (arriving.length === 0) return key;
+    const current = await tended(new StoredKey(connection, key.name));
+    if (whereaboutsIn(current)?.stored !== key.layout?.stored) throw staleLayout();
+    await listShardedKey(current.key, arriving[0]!.ttl?.deadline ?? null);
+    const arrivals = arriving.map(({ stored, manifest }) => ({
+      from: fenceStartFor(stored),
+      manifest: manifestOnArrival(manifest, current.manifest),
+    }));
+    return { ...key, renames: { stored: current.stored, arrivals } };
+  });
+}

@@ -1,0 +1,110 @@
+import { type Rename, withArrivals } from '../../collections/arrivals';
+import { followChanges } from '../../collections/life-changes';
+import { type Effect, MEMORY_USE } from '../../collections/placement';
+import type { Translation } from '../../commands/command';
+import { RENAMES } from '../../commands/command-lists';
+import { normalized } from '../../commands/replies';
+import { traitsOf } from '../../commands/traits';
+import {
+  type Mode,
+  type Outcome,
+  outcomeIn,
+  requestFor,
+  type ScriptKey,
+} from '../../protocol/together/request';
+import type { Bytes } from '../../redis/bytes';
+import type { Arg } from '../../redis/command';
+import type { Shape } from '../../redis/replies';
+import { type MemoryUse, scriptPiece } from '../../redis/script';
+import type { CommandWords, RawReplies } from '../../redis/transport';
+import type { Places } from '../job-task';
+import type { Session } from '../session';
+import type { Portion, StepOf } from './steps';
+
+// The commands of a transaction that the library runs. Those that follow each other share a script.
+
+type ScriptStep<Raw> = StepOf<Raw, 'in a script'>;
+
+/** Redis refuses a whole transaction for one command that needs memory, or that writes on a replica. */
+export function memoryUseOf(commands: readonly CommandWords[]): MemoryUse {
+  const effects = commands.map(({ name }): Effect => traitsOf(name).command!.effect);
+  if (effects.includes('grow')) return MEMORY_USE.grow;
+  return effects.includes('shrink') ? MEMORY_USE.shrink : MEMORY_USE.read;
+}
+
+/** The results of a script's commands, in the application's form. */
+export function encodedResults<Raw>(
+  replies: RawReplies<Raw>,
+  { results }: Outcome,
+  commands: readonly { shape: Shape; finish?: Translation['finish'] }[],
+): (Raw | Error)[] {
+  return results.map((result, at) => {
+    if (result instanceof Error) return result;
+    const { shape, finish } = commands[at]!;
+    return replies.encode(normalized(shape, finish ? finish(result) : result), shape);
+  });
+}
+
+export class Scripts<Raw> {
+  private keys = new Map<Bytes, ScriptKey>();
+  private readonly translations = new Map<ScriptStep<Raw>, Translation>();
+
+  constructor(
+    private readonly session: Session<Raw>,
+    private readonly steps: readonly ScriptStep<Raw>[],
+    places: Places,
+  ) {
+    for (const step of steps) {
+      for (const name of step.keys) {
+        this.keys.set(name, { name, layout: places.get(name) ?? null, isUnchecked: !places.has(name) });
+      }
+    }
+  }
+
+  /** The stored manifests that its renames would replace, by key. */
+  get manifests(): Map<Bytes, Bytes> {
+    const renamedTo = [...this.keys.values()].filter(({ renames }) => renames);
+    return new Map(renamedTo.map(({ name, renames }) => [name, renames!.stored]));
+  }
+
+  /** The commands as the application gave them. */
+  get commands(): Arg[][] {
+    return this.steps.map(({ request, args }) => [request.name, ...args]);
+  }
+
+  /** Asks Redis whatever its renames and scans need to know. It must come before `portionFor`. */
+  async prepare(): Promise<void> {
+    const renames: Rename[] = [];
+    for (const step of this.steps) {
+      const { request, call, args, keys } = step;
+      if (RENAMES.has(request.name)) renames.push([args[0]!, args[1]!]);
+      if (call.translate) this.translations.set(step, await call.translate(this.keys.get(keys[0]!)!.layout));
+    }
+    if (renames.length === 0) return;
+    const keys = await withArrivals(this.session.caller.connection, [...this.keys.values()], renames);
+    this.keys = new Map(keys.map((key) => [key.name, key]));
+  }
+
+  portionFor(steps: readonly ScriptStep<Raw>[], mode: Mode): Portion<Raw> {
+    const { relay, caller } = this.session;
+    const keys = [...new Set(steps.flatMap((step) => step.keys))].map((name) => this.keys.get(name)!);
+    const words = steps.map(
+      (step) => this.translations.get(step)?.words ?? [step.request.name, ...step.args],
+    );
+    const use = memoryUseOf(steps.map(({ request }) => request));
+    const request = requestFor(caller.connection, { mode, use }, keys, words);
+    const { name, args } = scriptPiece(request.script, request.keys, request.args);
+
+    const resultsFrom = async ([reply]: (Raw | Error)[]): Promise<(Raw | Error)[]> => {
+      if (reply instanceof Error) return steps.map(() => reply);
+      const outcome = outcomeIn(relay.replies.decode(reply!));
+      if (outcome.changes.length > 0) await followChanges(caller.connection, keys, outcome.changes);
+      const forms = steps.map((step) => ({
+        shape: step.call.shape,
+        finish: this.translations.get(step)?.finish,
+      }));
+      return encodedResults(relay.replies, outcome, forms);
+    };
+    return { steps, commands: [relay.prepare(name, args as Arg[])], resultsFrom };
+  }
+}

@@ -1,0 +1,73 @@
+import { KeyshardError } from '../../errors';
+import type { Common, Draining, Generation } from '../../layout/manifest';
+import type { Layout } from '../../layout/stored-key';
+import { BatchSizer } from '../../pacing/batch-sizer';
+import { type Checkpoint, type Pacer, TINY_KEY_ELEMENTS } from '../../pacing/pacer';
+import type { CollectionType } from '../../protocol/collection-types';
+import { type DrainStep, START_OF_DRAIN, takeStep } from '../../protocol/drain';
+import { FIELD_TTL } from '../../protocol/together/drain-scripts';
+import { STEPS_IN_FLIGHT } from '../../protocol/transitions';
+import { sum } from '../../quantities';
+import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
+import type { Bytes } from '../../redis/bytes';
+import { isReplyError } from '../../redis/failures';
+import { fanOutOver } from '../../redis/fan-out';
+import { FIELD_TTL_REMEDY, mayHaveFieldTtls } from '../plan/field-ttls';
+import type { Meter } from './meter';
+
+/** The runner's work in a move in place, either way round: it takes steps until the source is empty. */
+export class DrainPass {
+  constructor(
+    private readonly layout: Layout,
+    private readonly manifest: Common & Draining,
+    private readonly type: CollectionType,
+    private readonly pacer: Pacer,
+  ) {}
+
+  /** How many elements each end has. It is exact only while no step is being taken. */
+  async count(): Promise<{ left: number; moved: number }> {
+    const { source, target } = this.manifest;
+    return { left: await this.lengthOf(source), moved: await this.lengthOf(target) };
+  }
+
+  /** Resolves to how many elements the key had when it began. */
+  async run(meter: Meter, checkpoint: Checkpoint): Promise<number> {
+    const { layout, manifest, type, pacer } = this;
+    const isAbort = manifest.phase === 'reverting';
+    const { left, moved } = await this.count();
+    if (isAbort) meter.begin('revert', left);
+    else meter.begin('move', left + moved, moved);
+
+    // Only the source of the move itself can have per-field TTLs, and an abort leaves those where they are.
+    const checksFieldTtls = !isAbort && (await mayHaveFieldTtls(layout.key, type));
+    const sizer = new BatchSizer(BATCH_ELEMENTS, left < TINY_KEY_ELEMENTS ? 'tiny key' : 'write');
+    let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
+    while (last.position.shard < manifest.source.shards) {
+      await pacer.untilDue(last.moved, checkpoint, isAbort ? 'none' : 'moves data');
+      const step = { from: last.position, count: pacer.sizeFrom(sizer), checksFieldTtls };
+      const send = (): Promise<DrainStep> =>
+        takeStep(layout, manifest, type, step).catch((error: unknown) => this.explain(error));
+      last = await pacer.sendWhenItFits({ elements: step.count, bytes: last.bytes }, checkpoint, () =>
+        pacer.timed(sizer, send, (taken) => taken.moved, checkpoint),
+      );
+      meter.add(last.moved);
+    }
+    return left + moved;
+  }
+
+  private async lengthOf(generation: Generation): Promise<number> {
+    const { connection, names } = this.layout.key;
+    const lengthOfShard = (name: Bytes): Promise<number> =>
+      connection.call(this.type.length, name).then(Number);
+    return sum(await fanOutOver(names.dataKeys(generation), lengthOfShard, STEPS_IN_FLIGHT));
+  }
+
+  private explain(error: unknown): never {
+    if (!isReplyError(error) || !error.message.includes(FIELD_TTL)) throw error;
+    const { key } = this.layout;
+    throw new KeyshardError(
+      'MOVE_STOPPED',
+      `The move of ${key.label} stopped: ${FIELD_TTL_REMEDY} Run ${key.command('abort')} to go back.`,
+    );
+  }
+}
