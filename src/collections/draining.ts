@@ -1,3 +1,4 @@
+import { generationsInUse } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import type { ShardCommand } from '../protocol/lua';
@@ -40,6 +41,12 @@ export class Draining implements Placement {
   ) {
     this.connection = layout.key.connection;
     this.tag = `d${targetId}`;
+  }
+
+  /** The Redis keys of both ends. */
+  get shardNames(): Bytes[] {
+    const { key, manifest } = this.layout;
+    return generationsInUse(manifest).flatMap((generation) => key.names.dataKeys(generation));
   }
 
   routeOf(): number {

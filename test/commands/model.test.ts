@@ -161,6 +161,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
               ),
           )
           .filter((line) => !(dropIn?.isCluster && line.length === 1))
+          .filter((line) => !(kind === 'multi' && redis.isCluster && !line.some((word) => word.startsWith(prefix))))
           .filter(([name, ...args]) => !(isBefore72 && /^Z(REV)?RANK$/.test(name) && args.length > 2));
         // A scan is several calls, so it goes after the others.
         const [scans, others] = [true, false].map((isScan) =>
@@ -204,7 +205,9 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
         const operator = running[who % running.length];
         // Without their lease, rival runners work at the same time.
         if (operator) await redis.hdel(StoredKey.of(redis, operator.key).names.progress, 'runner');
-        await operator?.stepper.stepWhileBusy(steps, pick);
+        // A move in place takes so few commands that it has to be slowed down, or few calls would meet it.
+        const isInPlace = operator && (await manifestOf(redis, operator.key)).drains;
+        await operator?.stepper.stepWhileBusy(isInPlace ? steps % 3 : steps, pick);
       };
       /** Records which command is about to meet its first key in which state. */
       const noteWhereKeysAre = async (lines: CommandLine[]) => {

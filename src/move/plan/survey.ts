@@ -1,6 +1,7 @@
 import type { Collection } from '../../collections/collection';
+import { Draining } from '../../collections/draining';
 import type { Element } from '../../collections/placement';
-import { type CollectionName, generationsInUse, isDraining } from '../../layout/manifest';
+import type { CollectionName } from '../../layout/manifest';
 import { isEvicting, type Load } from '../../pacing/room';
 import type { CollectionType } from '../../protocol/collection-types';
 import { type LuaCommand, typedScript, wordFor } from '../../protocol/lua';
@@ -138,18 +139,16 @@ async function measure(
 export async function surveyShape(collection: Collection): Promise<SurveyedShape> {
   const { connection, type, name } = collection;
   const elements = await collection.length();
-  const { key, manifest } = await collection.reload();
-  if (isDraining(manifest)) {
-    const parts = generationsInUse(manifest).flatMap((generation) => key.names.dataKeys(generation));
-    return { ...(await surveyKeys(connection, type, parts)), elements, keyBytes: name.length };
-  }
   const measured = await collection.runWhole('read', (placement) => {
     const readerOfPart = (part: number): OutlineReader => {
       // Shards at rest are read directly, by a read-only script, which a replica will run too.
       if (placement.shards) return readerOf(connection, type, placement.shards.address(part).data);
       return (cursor) => placement.query(part, outlineCommand(type), [cursor]);
     };
-    const readers = Array.from({ length: placement.parts }, (_, part) => readerOfPart(part));
+    const readers =
+      placement instanceof Draining
+        ? placement.shardNames.map((shard) => readerOf(connection, type, shard))
+        : Array.from({ length: placement.parts }, (_, part) => readerOfPart(part));
     return measure(connection, type, readers);
   });
   return { ...measured, elements, keyBytes: name.length };

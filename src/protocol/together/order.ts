@@ -124,7 +124,8 @@ export const MERGING = defineModule(
         local at = span.at
         local size = math.min(math.max(firstPage, #items), span.stop - at, ${BATCH_ELEMENTS})
         items = size > 0 and call(range, span.part, at, at + size - 1, 'WITHSCORES') or {}
-        span.at = #items < 2 * size and span.stop or at + size
+        span.at = at + size
+        if #items < 2 * size then span.stop = span.at end
         span.items = items
         index = 1
         if not items[1] then return false end
