@@ -26,6 +26,17 @@ export function onField(type: CollectionType, arity: number, shape: Shape, use: 
   };
 }
 
+/** Has a command check its increment, at `index`, first. Redis does that before it looks at the key's type. */
+export function withIncrement(command: Command, index: number, check: (text: Bytes) => unknown): Command {
+  return {
+    ...command,
+    prepare(args, caller, name) {
+      check(args[index]!);
+      return command.prepare(args, caller, name);
+    },
+  };
+}
+
 /** A command whose every argument after the key is a field. */
 export function onEachField(
   type: CollectionType,

@@ -2,8 +2,8 @@ import { readAll, readAllOfPlain, readFields, readFieldsOfPlain } from '../colle
 import { HASH } from '../protocol/collection-types';
 import type { Shape } from '../redis/replies';
 import { collectionAt, type Command, type Commands } from './command';
-import { onEachField, onField, onPairs, type PairPositions } from './field-calls';
-import { wrongArity } from './parsing';
+import { onEachField, onField, onPairs, type PairPositions, withIncrement } from './field-calls';
+import { checkLongFloat, integerIn, wrongArity } from './parsing';
 import { lengthCommand, randomCommand, scanCommand, type WholeRead, wholeRead } from './whole-calls';
 
 const FIELDS_AND_VALUES: PairPositions = { firstPairAt: 1, fieldInPair: 0 };
@@ -32,8 +32,8 @@ export const HASH_COMMANDS: Commands = {
   HEXISTS: onField(HASH, 3, 'integer', ([value]) => Number(value !== null)),
   HGET: onField(HASH, 3, 'text', ([value]) => value),
   HGETALL: wholeRead(HASH, 'map', readAll, readAllOfPlain),
-  HINCRBY: onField(HASH, 4, 'integer', 'grow'),
-  HINCRBYFLOAT: onField(HASH, 4, 'text', 'grow'),
+  HINCRBY: withIncrement(onField(HASH, 4, 'integer', 'grow'), 2, integerIn),
+  HINCRBYFLOAT: withIncrement(onField(HASH, 4, 'text', 'grow'), 2, checkLongFloat),
   HKEYS: wholeRead(HASH, 'texts', readFields, readFieldsOfPlain),
   HLEN: lengthCommand(HASH),
   HMGET: onEachField(HASH, 'texts', (values) => values),

@@ -52,6 +52,11 @@ export function floatIn(text: Bytes, reason = 'value is not a valid float'): num
   return Number.isNaN(value) ? refuse(reason) : value;
 }
 
+/** HINCRBYFLOAT takes numbers that a double cannot hold, so their size is left to Redis. */
+export function checkLongFloat(text: Bytes): void {
+  if (Number.isNaN(parseFloatAsRedis(text))) refuse('value is not a valid float');
+}
+
 /** A bound of a range of members is - or +, or a member after ( or [. Redis reads - and + only up to a zero byte. */
 function checkLexBound(bound: Bytes): void {
   if (!/^([+-](\0|$)|[([])/.test(bound)) refuse('min or max not valid string range item');

@@ -8,7 +8,7 @@ import type { Bytes } from '../redis/bytes';
 import type { Reply } from '../redis/replies';
 import { type Algebra, countCall, failingAfterTypeCheck, readCall, storeCall } from './algebra-calls';
 import { type Caller, collectionAt, type Command, type Commands, indexesFrom } from './command';
-import { onEachField, onField, onPairs } from './field-calls';
+import { onEachField, onField, onPairs, withIncrement } from './field-calls';
 import { type NativeForm, nativeOr } from './native-if-small';
 import { atLeast, countedKeys, floatIn, integerIn, isWord, popCount, refuse, syntaxError } from './parsing';
 import { RANGE_COMMANDS } from './sorted-ranges';
@@ -184,7 +184,7 @@ export const SORTED_SET_COMMANDS: Commands = {
   ZCARD: lengthCommand(SORTED_SET),
   ZDIFF: algebraCommand('diff', 'read'),
   ZDIFFSTORE: algebraCommand('diff', 'store'),
-  ZINCRBY: onField(SORTED_SET, 4, 'score', 'grow', 2),
+  ZINCRBY: withIncrement(onField(SORTED_SET, 4, 'score', 'grow', 2), 1, floatIn),
   ZINTER: algebraCommand('inter', 'read'),
   ZINTERCARD: algebraCommand('inter', 'count'),
   ZINTERSTORE: algebraCommand('inter', 'store'),

@@ -182,7 +182,7 @@ export const ARGUMENTS: Record<string, fc.Arbitrary<string[]>> = {
 
 export type CommandLine = [name: string, ...args: string[]];
 
-const lineOf = (name: string) => ARGUMENTS[name]!.map((list): CommandLine => [name, ...list]);
+export const lineOf = (name: string) => ARGUMENTS[name]!.map((list): CommandLine => [name, ...list]);
 const anyLine = fc.constantFrom(...Object.keys(ARGUMENTS)).chain(lineOf);
 export const addition = fc.constantFrom('HSET', 'SADD', 'ZADD', 'ZADD').chain(lineOf);
 

@@ -23,6 +23,7 @@ import {
   COLLECTIONS,
   commandLine,
   type CommandLine,
+  lineOf,
   STRING_KEY,
   transaction,
   transactionOnOneField,
@@ -118,6 +119,13 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
   const met = new Set<string>();
   const transactions = new TransactionJudge(deployment.connect({ stringNumbers: true }), oracle);
   let run = 0;
+  let draws = 0;
+  /** In an extra run: calls of some commands that have yet to meet a key in every state. */
+  const rareLines = () => {
+    const names = run > runs ? unmet().map((pair) => pair.split(' ')[0]!) : [];
+    const rare = [...new Set(names)].filter((name) => COMMANDS.has(name)).slice(0, 4);
+    return rare.flatMap((name) => fc.sample(lineOf(name), { numRuns: 1, seed: SEED + draws++ }));
+  };
 
   const property = fc.asyncProperty(
     fc.constantFrom(1, 1, 3),
@@ -225,7 +233,8 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
       try {
         await perform(0, additions);
         for (const next of [...splits, ...actions] as any[]) {
-          const lines = (placement === 'together' && next.ifTogether) || next.lines;
+          const given = (placement === 'together' && next.ifTogether) || next.lines;
+          const lines = given && next.batch !== 'multi' ? [...given, ...rareLines()] : given;
           await noteWhereKeysAre(lines ?? []);
           if (next.start) startOperator(next);
           else await Promise.all([lines && perform(next.client, lines, next.batch), advance(next)]);
@@ -248,7 +257,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
     ...['copying', 'reverting', 'closing', 'copying in place', 'reverting in place'],
     ...['pipeline applied', 'multi applied', 'multi refused'],
   ];
-  const unmet = () => due.filter((one) => !met.has(one));
+  const unmet = (): string[] => due.filter((one) => !met.has(one));
   try {
     await check(property, runs, { endOnFailure: true });
     // Where a key is at each call depends on timing, so a rare pair may need more runs.
