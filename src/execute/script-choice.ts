@@ -1,8 +1,10 @@
-import { fitsOneScript, type Invocation } from '../commands/atomic';
+import { fitsOneScript, type Invocation, sendAsScript } from '../commands/atomic';
 import type { Direct } from '../commands/command';
 import { isDraining } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import { LIBRARY } from '../protocol/together/library';
+import { LENGTHS } from '../protocol/together/whole-commands';
+import type { Reply } from '../redis/replies';
 import type { Plan } from './scheduler/task';
 
 // Whether a call on one sharded key goes straight to a shard, or as a script of the library.
@@ -13,7 +15,22 @@ import type { Plan } from './scheduler/task';
 
 const CALLS_THAT_FOLLOW_A_SCRIPT = 8;
 
-const lastScripts = new WeakMap<Layout, { tick: number; followers: number }>();
+/** The last call on a layout that needed a script. */
+interface LastScript {
+  readonly tick: number;
+  readonly invocation: Invocation;
+  readonly reply: Promise<Reply>;
+  /** How many calls have gone as scripts only to follow it. */
+  followers: number;
+}
+
+const lastScripts = new WeakMap<Layout, LastScript>();
+
+/** The last script of this tick, which has not left yet. */
+function unsentScript(layout: Layout): LastScript | undefined {
+  const last = lastScripts.get(layout);
+  return last?.tick === layout.key.connection.ticks ? last : undefined;
+}
 
 /** Scripts on one layout may follow each other, and its native commands. */
 export function planForScript({ stored, manifest }: Layout): Plan {
@@ -27,8 +44,7 @@ function needsScript(direct: Direct, layout: Layout): boolean {
 }
 
 function wouldWaitForScript(layout: Layout): boolean {
-  const last = lastScripts.get(layout);
-  return last?.tick === layout.key.connection.ticks && last.followers < CALLS_THAT_FOLLOW_A_SCRIPT;
+  return (unsentScript(layout)?.followers ?? Infinity) < CALLS_THAT_FOLLOW_A_SCRIPT;
 }
 
 /** Whether the call is to be sent at once as a script. */
@@ -37,8 +53,22 @@ export function goesAsScript(invocation: Invocation, direct: Direct, layout: Lay
   return LIBRARY.get(invocation.name)!.isBounded && fitsOneScript(invocation, [layout]);
 }
 
-export function noteScriptSent(direct: Direct, layout: Layout): void {
-  const last = lastScripts.get(layout);
+/** A length visits every shard, so callers that ask for it one after the other share a script. */
+function repeatsLength({ invocation, followers }: LastScript, { name }: Invocation): boolean {
+  return followers === 0 && invocation.name === name && LIBRARY.get(name)!.module === LENGTHS;
+}
+
+/** For a call that `goesAsScript`. It sends before it returns. */
+export function sendScriptOn(invocation: Invocation, direct: Direct, layout: Layout): Promise<Reply> {
+  const last = unsentScript(layout);
+  if (last && repeatsLength(last, invocation)) return last.reply;
+  const reply = sendAsScript(invocation, layout);
   if (last && !needsScript(direct, layout)) last.followers++;
-  else lastScripts.set(layout, { tick: layout.key.connection.ticks, followers: 0 });
+  else lastScripts.set(layout, { tick: layout.key.connection.ticks, invocation, reply, followers: 0 });
+  return reply;
+}
+
+/** For a transaction that has been sent on this layout. No later call may share the reply to an earlier one. */
+export function noteTransactionOn(layout: Layout): void {
+  lastScripts.delete(layout);
 }

@@ -1,7 +1,7 @@
 import { NOT_LOADED, type Whereabouts } from '../collections/layout-cache';
 import type { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
-import { type Invocation, runAlone, sendAsScript } from '../commands/atomic';
+import { type Invocation, runAlone } from '../commands/atomic';
 import type { Caller, Command, Direct } from '../commands/command';
 import { normalized } from '../commands/replies';
 import { prepare } from '../commands/table';
@@ -23,7 +23,7 @@ import {
   TO_LOAD_LAYOUTS,
   type TurnControl,
 } from './scheduler/task';
-import { goesAsScript, noteScriptSent, planForScript } from './script-choice';
+import { goesAsScript, planForScript, sendScriptOn } from './script-choice';
 
 const CREATING = Symbol('creating');
 /** A write to a plain key that is refused if the key is absent, where a later call of another kind would go through. */
@@ -121,8 +121,7 @@ export class TableCall implements Task {
   private sendDirect(turn: TurnControl, invocation: Invocation, direct: Direct): void {
     const { whereabouts, isScript } = this;
     const { shape } = invocation.call;
-    if (isScript) noteScriptSent(direct, whereabouts!);
-    const request = isScript ? sendAsScript(invocation, whereabouts!) : direct.send(whereabouts);
+    const request = isScript ? sendScriptOn(invocation, direct, whereabouts!) : direct.send(whereabouts);
     request.then(
       (reply) => {
         turn.end(whereabouts === null);

@@ -169,7 +169,9 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
               ),
           )
           .filter((line) => !(dropIn?.isCluster && line.length === 1))
-          .filter((line) => !(kind === 'multi' && redis.isCluster && !line.some((word) => word.startsWith(prefix))))
+          .filter(
+            (line) => !(kind === 'multi' && redis.isCluster && !line.some((word) => word.startsWith(prefix))),
+          )
           .filter(([name, ...args]) => !(isBefore72 && /^Z(REV)?RANK$/.test(name) && args.length > 2));
         // A scan is several calls, so it goes after the others.
         const [scans, others] = [true, false].map((isScan) =>

@@ -54,12 +54,13 @@ export async function heldSplit(
   return runner;
 }
 
-/** A split that is held once some elements have been copied. */
+/** A split that is held once some elements have reached its target. */
 export async function halfSplit(deployment: Deployment, key: string, shards: number, options: any = {}) {
   let copied = 0;
   const runner = await heldSplit(deployment, key, shards, options);
-  const { target } = await manifestOf(deployment.redis, key);
-  await runner.stepUntil(async () => (copied ||= (await deployment.keys(`*:${target.id}:*:count`)).length));
+  const { target, drains } = await manifestOf(deployment.redis, key);
+  const signs = drains ? `*:${target.id}:[0-9]*` : `*:${target.id}:*:count`;
+  await runner.stepUntil(async () => (copied ||= (await deployment.keys(signs)).length));
   return runner;
 }
 

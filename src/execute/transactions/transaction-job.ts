@@ -18,7 +18,7 @@ import { ABORTED, type Expectation, resultsIn, sendIfExpected } from '../guards'
 import { AGAIN, type Attempt, type Job, type Places, planOnPlain } from '../job-task';
 import { assertSortMayRun } from '../pattern-sorts';
 import { ALONE, type TurnControl } from '../scheduler/task';
-import { planForScript } from '../script-choice';
+import { noteTransactionOn, planForScript } from '../script-choice';
 import type { Session } from '../session';
 import { markSurvivors, stepsOf } from './classify';
 import { runOnCluster } from './on-cluster';
@@ -196,8 +196,10 @@ export class TransactionJob<Raw> implements Job {
       ? outlastingSlotMigration(() => this.send(commands, expectation))
       : this.send(commands, expectation);
     if (group !== undefined && !expectation) {
+      const layout = places.get(this.keys[0]!)!;
+      noteTransactionOn(layout);
       turn.lead(group);
-      if (places.get(this.keys[0]!)!.manifest.phase === 'rest') turn.sent();
+      if (layout.manifest.phase === 'rest') turn.sent();
     }
     const replies = await sending;
     if (!replies) return;
