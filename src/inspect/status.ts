@@ -15,7 +15,6 @@ import { allEntries, countDue } from '../protocol/collector/whole-index';
 import { COLLECTION } from '../protocol/listing';
 import { assertNoShardMissing, countEvictedShards } from '../protocol/missing-shards';
 import { type Progress, readRecord } from '../protocol/progress-record';
-import { isTogether } from '../protocol/together/request';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
@@ -40,7 +39,7 @@ export interface KeyStatus {
   phase: Manifest['phase'];
   /** Now, or at the end of the move under way. 1 is a plain key. Of other structures: chunks, parts or buckets. */
   shards: number;
-  /** Only for a sharded hash, set or sorted set: one script can reach all its shards, so any transaction works. */
+  /** Only for a sharded hash, set or sorted set: its shards are in one slot, or will be at the end of the move under way. */
   together?: boolean;
   /** Only for a chunked string. */
   bytes?: number;
@@ -79,13 +78,14 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
   await assertNoShardMissing(layout);
   const missingShards = await countEvictedShards(layout);
   const deadline = deadlineOf(layout);
+  const home = destination(manifest);
   const type = structure?.type ?? typeOf(layout);
   return {
     key: toName(key.name),
     type,
     phase: manifest.phase,
-    shards: structure?.pieces ?? destination(manifest)?.shards ?? 1,
-    ...(!restsOnPlain(manifest) && { together: isTogether(layout) }),
+    shards: structure?.pieces ?? home?.shards ?? 1,
+    ...(home && !home.plain && { together: home.together === true }),
     bytes: structure?.bytes,
     expiring: deadline !== null,
     cache: manifest.cache,
