@@ -3,7 +3,7 @@ import { suite } from '../support/suite';
 import { FAULTS } from './faults';
 import { describeScenario, Harness, scenarioOf } from './harness';
 import { type Call, checkLinearizable, checkPlausible, Violation } from './history';
-import { LIFE_MUTATIONS, MUTATIONS } from './mutations';
+import { LIBRARY_MUTATIONS, LIFE_MUTATIONS, MUTATIONS } from './mutations';
 
 const call = (
   verb: Call['verb'],
@@ -59,6 +59,13 @@ suite('the checker', (test) => {
     });
   }
 
+  for (const mutation of Object.keys(LIBRARY_MUTATIONS)) {
+    test(`catches it when ${mutation}`, async () => {
+      const scenario = { ...scenarioOf(1), subject: 'hash', job: 'split', step: 'step', passing: 0 } as const;
+      await assert.rejects(runUntilItFails(mutation, scenario), Violation);
+    });
+  }
+
   for (const [mutation, [, , name]] of Object.entries(LIFE_MUTATIONS)) {
     test(`catches it when ${mutation}`, async () => {
       const scenario = {
@@ -81,8 +88,8 @@ suite('the checker', (test) => {
 suite('faults', (test) => {
   let harness: Harness | undefined;
   const count = Object.keys(FAULTS).length;
-  // Each fault once, each at another step. `npm run test:faults` tries every pair.
-  for (let seed = count * 2; seed < count * 3; seed++) {
+  // Each fault once on either placement, each at another step. `npm run test:faults` tries every pair.
+  for (let seed = count * 4; seed < count * 6; seed++) {
     test(describeScenario(scenarioOf(seed)), async () => {
       const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
       assert.ok(calls > 400);

@@ -48,7 +48,7 @@ function ending(end: (scene: Scene) => Promise<void>, more: Partial<Fault> = {})
       await scene.release('KEY_NOT_FOUND', 'MOVE_ABORTED', ...(more.isFlush ? ['MOVE_STOPPED'] : []));
       for (let round = 0; round < 2; round++) {
         await scene.dropLease();
-        await split(scene.deployment.redis, scene.task.key, 3);
+        await split(scene.deployment.redis, scene.task.key, 3, { together: scene.task.together });
         await scene.traffic();
         await scene.act(scene.random.pick(Object.keys(KEY_ACTIONS) as KeyAction[]));
       }

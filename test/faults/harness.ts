@@ -6,6 +6,7 @@ import { split } from '../support/data';
 import { type Deployment, startCluster, startSentinel, startStandalone } from '../support/deployment';
 import { seeded } from '../support/random';
 import { until } from '../support/wait';
+import { closeAccounts } from './bank';
 import { FAULTS, type Topology } from './faults';
 import {
   type Call,
@@ -34,7 +35,7 @@ const STARTERS: Record<Topology, () => Promise<Deployment>> = {
   sentinel: startSentinel,
 };
 
-const STEPS: [RunnerTask['job'], Step][] = [
+const STEPS_OF_COPY: [RunnerTask['job'], Step][] = [
   ...(['publish', 'freeze', 'copy', 'verify', 'sums', 'commit', 'close', 'rest'] as const).map(
     (step): [RunnerTask['job'], Step] => ['split', step],
   ),
@@ -45,12 +46,27 @@ const STEPS: [RunnerTask['job'], Step][] = [
   ['cleanup', 'cleanup'],
 ];
 
-/** Consecutive seeds go through every pair of a fault and a step, since the two counts share no factor. */
+const STEPS_IN_PLACE: [RunnerTask['job'], Step][] = [
+  ['split', 'publish'],
+  ['split', 'open'],
+  ['split', 'step'],
+  ['split', 'end'],
+  ['abort', 'turn'],
+  ['abort', 'step'],
+  ['abort', 'end'],
+];
+
+/**
+ * Shards are together for odd seeds, and spread for even ones. Those of either kind go through every pair of a fault and a
+ * step, since the two counts share no factor.
+ */
 export function scenarioOf(seed: number) {
   const random = seeded(seed);
   const names = Object.keys(FAULTS);
-  const name = names[seed % names.length]!;
-  const [job, step] = STEPS[seed % STEPS.length]!;
+  const [together, turn] = [seed % 2 === 1, Math.floor(seed / 2)];
+  const name = names[turn % names.length]!;
+  const steps = together ? STEPS_IN_PLACE : STEPS_OF_COPY;
+  const [job, step] = steps[turn % steps.length]!;
   const fault = FAULTS[name]!;
   // Only a sharded destination is closed.
   const mustEndSharded = step === 'close' || step === 'rest';
@@ -63,7 +79,7 @@ export function scenarioOf(seed: number) {
     ] as const
   ).filter(([from, to]) => !(mustEndSharded && (job === 'abort' ? from : to) === 1));
   const [from, to] = random.pick(layouts);
-  const isPerShard = ['close', 'copy', 'verify', 'carry back'].includes(step);
+  const isRepeated = ['close', 'copy', 'verify', 'carry back', 'open'].includes(step) || (step === 'step' && job === 'split');
   const subject = random.pick(Object.keys(SUBJECTS) as SubjectName[]);
   return {
     seed,
@@ -72,7 +88,8 @@ export function scenarioOf(seed: number) {
     step,
     from: from as number,
     to: to as number,
-    passing: isPerShard ? random.below(3) : 0,
+    together,
+    passing: isRepeated ? random.below(3) : 0,
     subject,
     topology: random.pick(fault.on),
     hasTtl: random.below(3) === 0,
@@ -81,8 +98,9 @@ export function scenarioOf(seed: number) {
 
 export type Scenario = ReturnType<typeof scenarioOf>;
 
-export function describeScenario({ seed, name, job, step, from, to, subject, topology }: Scenario) {
-  return `seed ${seed}: ${name}, at ${job}/${step}, ${subject} ${from} to ${to}, ${topology}`;
+export function describeScenario({ seed, name, job, step, from, to, together, subject, topology }: Scenario) {
+  const placement = together ? 'together' : 'spread';
+  return `seed ${seed}: ${name}, at ${job}/${step}, ${subject} ${from} to ${to} ${placement}, ${topology}`;
 }
 
 function initialContents(subject: Subject) {
@@ -117,6 +135,11 @@ function checkHistory(
   }
 }
 
+function checkSums(sums: number[]) {
+  const wrong = sums.find((sum) => sum !== 0);
+  if (wrong !== undefined) throw new Violation(`The bank's sum was ${wrong}, which shows part of a transaction`);
+}
+
 /** Servers, writers and runners, kept from one run to the next. */
 export class Harness {
   private readonly deployments = new Map<Topology, Deployment>();
@@ -130,7 +153,7 @@ export class Harness {
 
   /** Resolves to the number of calls that were checked. */
   async run(scenario: Scenario) {
-    const { seed, job, step, passing, from, to, topology, hasTtl } = scenario;
+    const { seed, job, step, passing, from, to, together, topology, hasTtl } = scenario;
     const fault = FAULTS[scenario.name]!;
     const deployment = this.deployments.get(topology) ?? (await STARTERS[topology]());
     this.deployments.set(topology, deployment);
@@ -141,7 +164,7 @@ export class Harness {
     const initial = initialContents(subject);
     await subject.fill(redis, key, [...initial]);
     if (hasTtl) await redis.expire(key, 3600);
-    await split(redis, key, from);
+    await split(redis, key, from, { together });
     await deployment.replicated();
     // The writers work flat out, and learn nothing while a runner is only starting.
     await this.runners.prepare(job === 'abort' ? 2 : 1);
@@ -149,7 +172,7 @@ export class Harness {
     const scene = new Scene(
       deployment,
       this.writers,
-      { site, key, subject: scenario.subject, job, shards: to, trap: { step, passing } },
+      { site, key, subject: scenario.subject, job, shards: to, together, trap: { step, passing } },
       seeded(seed + 1),
       this.runners,
     );
@@ -161,6 +184,8 @@ export class Harness {
       fields: WRITTEN_FIELDS,
       without: fault.isFailover || fault.endsKey ? ['add' as const] : [],
       renews: hasTtl && !fault.endsKey,
+      // Spread shards take such transactions on one server, where the end of a key or a failover may take them one by one.
+      banks: together || (site.kind === 'standalone' && !fault.endsKey),
     };
     this.writers.forEach((writer, index) => writer.begin({ ...task, seed: seed * 10 + index }));
     const failure = await this.play(scene, scenario).then(
@@ -173,13 +198,16 @@ export class Harness {
     const calls = reports.flatMap((report) => report.calls);
     const reader = SUBJECTS[scenario.subject](deployment.connect(), key);
     const final = failure ? undefined : await reader.contents();
+    const length = final?.size;
+    const sums = reports.flatMap(({ bank }) => bank.sums);
+    checkSums(final ? [...sums, closeAccounts(final, scenario.subject)] : sums);
     checkHistory(calls, initial, final, scene.events, fault.isFailover);
     if (failure) {
       this.deployments.delete(topology);
       await deployment.stop();
       throw failure;
     }
-    if ((await reader.length()) !== final!.size) throw new Violation('The length differs from the contents');
+    if ((await reader.length()) !== length) throw new Violation('The length differs from the contents');
     assert.deepEqual(
       reports
         .flatMap((report) => report.errors)
@@ -187,10 +215,12 @@ export class Harness {
         .slice(0, 3),
       [],
     );
+    if (!fault.errors) assert.deepEqual(reports.flatMap(({ bank }) => bank.errors).slice(0, 3), []);
+    assert.equal(sums.length > 0, task.banks);
     const expiring = await expiringPieces(deployment);
     if (expiring.length > 0) throw new Violation(`These have a TTL: ${expiring.join(' ')}`);
     if (!fault.isFailover && !fault.isFlush) await assertCollectionLeavesNothing(scene, reader);
-    return { calls: calls.length, unknown: calls.filter((call) => call.end === null).length };
+    return { calls: calls.length, unknown: calls.filter((call) => call.end === null).length, audits: sums.length };
   }
 
   async stop() {
@@ -201,12 +231,12 @@ export class Harness {
     ]);
   }
 
-  private async play(scene: Scene, { name, job }: Scenario) {
+  private async play(scene: Scene, { name, job, together }: Scenario) {
     const { deployment, task } = scene;
     await scene.traffic();
     if (job === 'cleanup') await scene.expect(scene.startRunner({ job: 'split' }));
     if (job === 'abort') {
-      const aborted = scene.startRunner({ job: 'split', trap: { step: 'copy', passing: 2 } });
+      const aborted = scene.startRunner({ job: 'split', trap: { step: together ? 'step' : 'copy', passing: 2 } });
       await aborted.halted;
       await scene.traffic();
       await aborted.kill();

@@ -8,15 +8,16 @@ async function main() {
     options: { runs: { type: 'string', default: '200' }, from: { type: 'string', default: '0' } },
   });
   const harness = new Harness();
-  const total = { passed: 0, failed: 0, calls: 0, unknown: 0 };
+  const total = { passed: 0, failed: 0, calls: 0, unknown: 0, audits: 0 };
   for (let seed = Number(values.from); seed < Number(values.from) + Number(values.runs); seed++) {
     const [scenario, startedAt] = [scenarioOf(seed), performance.now()];
     try {
-      const { calls, unknown } = await harness.run(scenario);
+      const { calls, unknown, audits } = await harness.run(scenario);
       Object.assign(total, {
         passed: total.passed + 1,
         calls: total.calls + calls,
         unknown: total.unknown + unknown,
+        audits: total.audits + audits,
       });
       console.log(
         `ok   ${describeScenario(scenario)} (${calls} calls, ${((performance.now() - startedAt) / 1000).toFixed(1)} s)`,
@@ -30,6 +31,7 @@ async function main() {
   console.log(
     `${formatCount(total.calls)} calls checked, ${formatCount(total.unknown)} of them with an unknown outcome`,
   );
+  console.log(`${formatCount(total.audits)} sums read by transactions`);
   console.log(`${total.passed} passed, ${total.failed} failed`);
   process.exit(total.passed > 0 && total.failed === 0 ? 0 : 1);
 }

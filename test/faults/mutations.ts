@@ -11,6 +11,12 @@ export const MUTATIONS: Record<string, [rule: string, broken: string]> = {
   ],
 };
 
+/** Rules of shards that are together. */
+export const LIBRARY_MUTATIONS: Record<string, [rule: string, broken: string]> = {
+  'a call does not look for its field in the source': ['if not answer or answer == 0 then', 'if true then'],
+  'a transaction leaves out a command': ['pcall(commands[words[1]], words)', "pcall(#list == 2 and at == 2 and type or commands[words[1]], words)"],
+};
+
 /** Each with the fault that shows it, at rest on a cluster. */
 export const LIFE_MUTATIONS: Record<string, [rule: string, broken: string, fault: string]> = {
   'a deletion leaves the shards open': [
@@ -36,7 +42,7 @@ if (process.env.MUTATION === 'a write trusts its cached layout') {
   require('../../src/collections/checks').TickChecks.prototype.ofShard = () => ({ verdict: 'current' });
 }
 
-const mutation = { ...MUTATIONS, ...(process.argv[1]!.includes('writer') && LIFE_MUTATIONS) }[
+const mutation = { ...MUTATIONS, ...LIBRARY_MUTATIONS, ...(process.argv[1]!.includes('writer') && LIFE_MUTATIONS) }[
   process.env.MUTATION ?? ''
 ];
 if (mutation) {

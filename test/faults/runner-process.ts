@@ -8,6 +8,7 @@ import { type CollectionType, collectionType } from '../../src/protocol/collecti
 import * as lifecycle from '../../src/protocol/lifecycle-scripts';
 import * as sources from '../../src/protocol/source-scripts';
 import * as targets from '../../src/protocol/target-scripts';
+import * as drain from '../../src/protocol/together/drain-scripts';
 import { leavingNoGarbage } from '../../src/redis/lua-garbage';
 import { split } from '../support/data';
 import { connectTo, type Site } from '../support/deployment';
@@ -24,7 +25,12 @@ export type Step =
   | 'rest'
   | 'seal'
   | 'carry back'
-  | 'cleanup';
+  | 'cleanup'
+  // Those of a move in place, with 'publish'. 'open' is all that comes between that and the first step.
+  | 'open'
+  | 'step'
+  | 'turn'
+  | 'end';
 
 export interface RunnerTask {
   site: Site;
@@ -32,11 +38,12 @@ export interface RunnerTask {
   subject: SubjectName;
   job: 'split' | 'abort' | 'cleanup';
   shards: number;
+  together: boolean;
   /** Halts before the step's first command, or before a later one if that many may pass. */
   trap?: { step: Step; passing: number };
 }
 
-function stepOf(args: unknown[], type: CollectionType, stage: string): Step | undefined {
+function stepOfCopy(args: unknown[], type: CollectionType, stage: string): Step | undefined {
   const next = String(args.findLast((arg) => String(arg).startsWith('{"format"')));
   const isSwap = args.filter((arg) => String(arg).startsWith('{"format"')).length > 0;
   if (args[0] === lifecycle.restOnPlain.source) return 'commit';
@@ -59,16 +66,29 @@ function stepOf(args: unknown[], type: CollectionType, stage: string): Step | un
   return steps.find(([source]) => source === args[0])?.[1];
 }
 
-async function run({ site, key, subject, job, shards, trap }: RunnerTask) {
+function stepInPlace(args: unknown[], type: CollectionType, last: Step | undefined): Step | undefined {
+  if (args[0] === drain.stepFor(type).source) return 'step';
+  if (args[0] === drain.endDrain.source) return 'end';
+  if (last === 'publish' || last === 'open') return 'open';
+  const manifests = args.map(String).filter((arg) => arg.startsWith('{"format"'));
+  const phases = manifests.map((manifest) => JSON.parse(manifest).phase);
+  const [from, to] = [phases.at(-2) ?? 'rest', phases.at(-1)];
+  if (from === 'rest' && (to === 'copying' || to === 'switching')) return 'publish';
+  return from === 'copying' && to === 'reverting' ? 'turn' : undefined;
+}
+
+async function run({ site, key, subject, job, shards, together, trap }: RunnerTask) {
   const type = collectionType(subject)!;
   const redis = connectTo(site, { commandTimeout: 3000, retryStrategy: () => 20 });
   const send = redis.sendCommand.bind(redis);
   let stage = 'copy';
+  let last: Step | undefined;
   let passed = 0;
   let go: Promise<unknown> | undefined;
   redis.sendCommand = (command) => {
-    const step = stepOf(command.args, type, stage);
+    const step = together ? stepInPlace(command.args, type, last) : stepOfCopy(command.args, type, stage);
     if (!step) return send(command);
+    last = step;
     const isHalted = step === trap?.step && passed++ >= trap.passing;
     if (isHalted && !go) {
       go = once(process, 'message');
@@ -82,6 +102,7 @@ async function run({ site, key, subject, job, shards, trap }: RunnerTask) {
   const jobs = {
     split: () =>
       split(redis, key, shards, {
+        together,
         maxWaitMs: 20_000,
         onProgress: (progress) => (stage = progress.stage),
       }),

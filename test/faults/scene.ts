@@ -110,12 +110,13 @@ export class Scene {
     return this.expect(this.startRunner(), ...allowed);
   }
 
-  /** Two more moves and their cleanup, for something frozen to sleep through. */
+  /** Two more moves and their cleanup, for something frozen to sleep through. On one server they are of either kind. */
   async laterMoves() {
-    const { redis } = this.deployment;
+    const { redis, site } = this.deployment;
     for (const shards of [this.random.pick([2, 5]), this.random.pick([1, 3, 4])]) {
       await this.dropLease();
-      await split(redis, this.task.key, shards);
+      const together = site.kind === 'cluster' ? this.task.together : this.random.below(2) === 1;
+      await split(redis, this.task.key, shards, { together });
       if (this.random.below(2)) await cleanupKey(redis, this.task.key);
     }
   }

@@ -1,8 +1,10 @@
 // An application: random calls on shared fields, each recorded with its reply. It serves one run after another.
 import './mutations';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { withSharding } from '../../src';
 import { connectTo, type Site } from '../support/deployment';
 import { seeded } from '../support/random';
+import { audit, transfer } from './bank';
 import { type Call, type KeyEvent, now, type Verb } from './history';
 import { KEY_ACTIONS, type KeyAction } from './key-actions';
 import { type SubjectName, SUBJECTS } from './subjects';
@@ -17,15 +19,20 @@ export interface WriterTask {
   without: Verb[];
   /** It gives the key a long TTL again and again. */
   renews: boolean;
+  /** It runs transactions on the key's bank. */
+  banks: boolean;
 }
 
 export interface WriterReport {
   calls: Call[];
   errors: string[];
+  /** The sum that each audit of the bank read, and the errors of the bank's transactions. */
+  bank: { sums: number[]; errors: string[] };
 }
 
 const LANES = 2;
 const CONTESTED_FIELDS = 6;
+const BANK_REST_MS = 3;
 const AT_MOST_ONCE = {
   autoResendUnfulfilledCommands: false,
   commandTimeout: 2000,
@@ -33,13 +40,15 @@ const AT_MOST_ONCE = {
   retryStrategy: () => 20,
 };
 
-let report: WriterReport = { calls: [], errors: [] };
+const emptyReport = (): WriterReport => ({ calls: [], errors: [], bank: { sums: [], errors: [] } });
+
+let report = emptyReport();
 let isStopping = false;
 /** How long each lane rests after a call. At 0 it works almost flat out. */
 let restMs = 0;
 let actOnKey: (action: KeyAction) => Promise<KeyEvent | null>;
 
-async function write({ site, key, subject: name, seed, fields, without, renews }: WriterTask) {
+async function write({ site, key, subject: name, seed, fields, without, renews, banks }: WriterTask) {
   const redis = connectTo(site, AT_MOST_ONCE);
   actOnKey = (action) => KEY_ACTIONS[action]((other) => SUBJECTS[name](redis, other), redis, key);
   const subject = SUBJECTS[name](redis, key);
@@ -81,7 +90,20 @@ async function write({ site, key, subject: name, seed, fields, without, renews }
       if (restMs > 0) await sleep(restMs);
     }
   };
-  await Promise.all(Array.from({ length: LANES }, runLane));
+  const runBank = async () => {
+    const client = withSharding(redis, { keys: [key] });
+    const choices = seeded(seed + 5);
+    while (!isStopping) {
+      try {
+        await transfer(client, key, name, choices);
+        report.bank.sums.push(await audit(client, key, name));
+      } catch (error: any) {
+        report.bank.errors.push(`${error.code} ${error.message}`);
+      }
+      await sleep(BANK_REST_MS + restMs);
+    }
+  };
+  await Promise.all([...Array.from({ length: LANES }, runLane), banks && runBank()]);
   redis.disconnect();
 }
 
@@ -104,7 +126,7 @@ process.on(
       return void process.send!({ calls: report.calls.length, errors: report.errors.length });
     isStopping = message === 'stop';
     if (message === 'stop') return void running.then(() => process.send!(report));
-    report = { calls: [], errors: [] };
+    report = emptyReport();
     running = write(message);
   },
 );
