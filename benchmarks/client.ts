@@ -11,6 +11,7 @@ const SMALL_KEYS = 30_000;
 const VALUE = firstValueAt(0);
 /** The target for a write and then a renewal of the TTL, on a sharded key. */
 const WRITE_AND_RENEWAL = 0.5;
+const TRANSACTION_TARGETS = { plain: 0.7, sharded: 0.6, withLength: 0.5 };
 
 /** The keys that a case works on, by the index of the call. */
 interface Keys {
@@ -37,38 +38,56 @@ const hsetSmall: Work = (redis, key) => redis.hset(key, 'f1', VALUE);
 const renew: Work = (redis, key) => redis.expire(key, 600);
 const hsetThenRenew: Work = (redis, key, index) =>
   hsetBig(redis, key, index).then(() => renew(redis, key, index));
-const transaction: Work = (redis, key) => redis.multi().hset(key, 'f1', VALUE).expire(key, 600).exec();
+const hsetWithTtl: Work = (redis, key) => redis.multi().hset(key, 'f1', VALUE).expire(key, 600).exec();
+const hsetWithLength: Work = (redis, key) => redis.multi().hset(key, 'f1', VALUE).hlen(key).exec();
 
-/** withSharding against the raw client, one call at a time. */
-export async function dropInCases({ redis }: Deployment, connect: Connect): Promise<Case[]> {
+type CaseMaker = (name: string, work: Work, keys: Keys, floor: number) => Case;
+
+/** Fills the keys. Its cases set withSharding against the raw client, one call at a time. */
+async function setUp({ redis }: Deployment, connect: Connect, shards: number): Promise<CaseMaker> {
   for (const keys of [OUTSIDE, PLAIN])
     await fanOut(SMALL_KEYS, (index) => redis.hset(keys.raw(index), fields(10)));
   for (const key of ['raw', 'user:online']) await fill(redis, key, SIZE);
-  await split(redis, 'user:online', 256);
+  await split(redis, 'user:online', shards);
 
   const raw = connect();
   const ours = withSharding(connect(), { keys: ['user:online', 'cart:*'] });
-  const caseOf = (name: string, work: Work, keys: Keys, floor?: number): Case => ({
+  return (name, work, keys, floor) => ({
     work: `${name} on ${keys.label}`,
     floor,
     inFlight: 1,
     ours: (index) => work(ours, keys.ours(index), index),
     raw: (index) => work(raw, keys.raw(index), index),
   });
+}
+
+export async function dropInCases(deployment: Deployment, connect: Connect): Promise<Case[]> {
+  const caseOf = await setUp(deployment, connect, 256);
   return [
     caseOf('hget', hgetSmall, OUTSIDE, FLOORS.outsideKeys),
     caseOf('hset', hsetSmall, OUTSIDE, FLOORS.outsideKeys),
     caseOf('hget', hgetSmall, PLAIN, FLOORS.plainKey),
     caseOf('hset', hsetSmall, PLAIN, FLOORS.plainKey),
     caseOf('expire', renew, PLAIN, FLOORS.ttlOfPlainKey),
-    caseOf('multi, hset, expire', transaction, PLAIN),
     caseOf('hget', hgetBig, SHARDED, FLOORS.shardedThroughWithSharding),
     caseOf('hset', hsetBig, SHARDED, FLOORS.shardedThroughWithSharding),
     caseOf('hset, then expire', hsetThenRenew, SHARDED, WRITE_AND_RENEWAL),
-    caseOf('multi, hset, expire', transaction, SHARDED),
   ];
 }
 
 export async function* dropIn(deployment: Deployment): AsyncGenerator<Row> {
   yield* overLoopback(await dropInCases(deployment, (options) => deployment.connect(options)));
+}
+
+export async function transactionCases(deployment: Deployment, connect: Connect): Promise<Case[]> {
+  const caseOf = await setUp(deployment, connect, 64);
+  return [
+    caseOf('multi, hset, expire', hsetWithTtl, PLAIN, TRANSACTION_TARGETS.plain),
+    caseOf('multi, hset, expire', hsetWithTtl, SHARDED, TRANSACTION_TARGETS.sharded),
+    caseOf('multi, hset, hlen', hsetWithLength, SHARDED, TRANSACTION_TARGETS.withLength),
+  ];
+}
+
+export async function* transactions(deployment: Deployment): AsyncGenerator<Row> {
+  yield* overLoopback(await transactionCases(deployment, (options) => deployment.connect(options)));
 }

@@ -4,7 +4,7 @@ import { formatDuration } from '../src/quantities';
 import { kill } from '../test/support/children';
 import type { Deployment } from '../test/support/deployment';
 import { hashCases } from './calls';
-import { dropInCases } from './client';
+import { dropInCases, transactionCases } from './client';
 import { type Pace, type Row, throughput, versus } from './compare';
 import { type Connect, FLOOR_WITH_DELAY, MANY_IN_FLIGHT } from './floors';
 import { plainCases } from './plain';
@@ -15,12 +15,13 @@ import { ttlCases } from './ttl';
 
 const DELAY_MS = 0.5;
 const PINGS = 1000;
-/** Fewer and shorter rounds than over loopback, since this one section has the cases of five. */
+/** Fewer and shorter rounds than over loopback, since this one section has the cases of six. */
 const PACE: Pace = { rounds: 5, roundMs: 100 };
 const WARM_UP_MS = 150;
 
 const GROUPS = [
   { through: 'withSharding', setUp: dropInCases },
+  { through: 'withSharding', setUp: transactionCases },
   { through: 'Wrapper', setUp: hashCases },
   { through: 'Wrapper', setUp: ttlCases },
   { through: 'Wrapper', setUp: setCases },

@@ -34,8 +34,7 @@ export type Connect = (options?: RedisOptions) => Redis;
 /** The same work through keyshard and through raw ioredis. */
 export interface Case {
   readonly work: string;
-  /** A transaction has none. */
-  readonly floor?: number;
+  readonly floor: number;
   readonly inFlight: number;
   readonly ours: Call;
   readonly raw: Call;

@@ -4,16 +4,17 @@ import { cpus } from 'node:os';
 import { type Deployment, startCluster, startStandalone } from '../test/support/deployment';
 import { againstPeers, spread } from './cache';
 import { calls } from './calls';
-import { dropIn } from './client';
+import { dropIn, transactions } from './client';
 import { MISSED, type Row } from './compare';
 import { contention } from './contention';
 import { withDelay } from './delay';
+import { inPlace } from './in-place';
 import { pagedReads } from './latency';
 import { manyKeys } from './many-keys';
 import { plainKeys } from './plain';
 import { proxy } from './proxy';
 import { scanSpeed } from './scan';
-import { setCalls, setMoves, SORTED_QUERY_COLUMNS, sortedQueries } from './sets';
+import { setCalls, SORTED_QUERY_COLUMNS, sortedQueries } from './sets';
 import { cliSplitSpeed, splitLatency, splitMemory, splitSpeed } from './split';
 import { slidingTtl } from './ttl';
 
@@ -30,12 +31,14 @@ const USUAL_COLUMNS = ['Work', 'Result', 'Target'];
 const SECTIONS: Record<string, Section> = {
   calls: { rows: calls },
   client: { rows: dropIn },
+  transactions: { rows: transactions },
   proxy: { rows: proxy },
   ttl: { rows: slidingTtl },
   plain: { rows: plainKeys },
   delay: { rows: withDelay },
   contention: { rows: contention },
   'paged-reads': { rows: pagedReads },
+  'in-place': { rows: inPlace },
   'split-cli': { rows: cliSplitSpeed },
   'many-keys': { rows: manyKeys },
   'split-speed': { rows: splitSpeed },
@@ -43,7 +46,6 @@ const SECTIONS: Record<string, Section> = {
   'split-memory': { rows: splitMemory },
   sets: { rows: setCalls },
   'sorted-queries': { rows: sortedQueries, columns: SORTED_QUERY_COLUMNS },
-  'set-moves': { rows: setMoves },
   scan: { rows: scanSpeed },
   cache: { rows: againstPeers },
   'cache-spread': { rows: spread, start: startCluster },

@@ -2,6 +2,7 @@ import { type ChildProcess, fork } from 'node:child_process';
 import { adopt } from '../test/support/children';
 import type { Deployment } from '../test/support/deployment';
 import { compiled } from '../test/support/paths';
+import { until } from '../test/support/wait';
 import type { SplitTask } from './split-process';
 
 export function start(file: string, task: object): ChildProcess {
@@ -17,10 +18,14 @@ export function answerOf<Answer>(child: ChildProcess): Promise<Answer> {
 
 export function splitInProcess(
   { site }: Deployment,
-  key: string,
-  shards: SplitTask['shards'],
+  task: SplitTask,
 ): Promise<{ ms: number; peakBytes: number }> {
-  return answerOf(start('split-process', { site, key, shards }));
+  return answerOf(start('split-process', { site, ...task }));
+}
+
+export async function usedMemory({ servers: [server] }: Deployment): Promise<number> {
+  await until('freeing is over', async () => (await server!.info('lazyfree_pending_objects')) === '0');
+  return Number(await server!.info('used_memory'));
 }
 
 /** The server's own timing of the commands that ran during `work`. A script counts as one command. */

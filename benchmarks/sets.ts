@@ -4,11 +4,10 @@ import { ShardedSet, ShardedSortedSet } from '../src';
 import { formatDuration } from '../src/quantities';
 import { split } from '../test/support/data';
 import type { Deployment } from '../test/support/deployment';
-import { atMost, type Call, interleave, MISSED, type Row, throughput } from './compare';
+import { type Call, interleave, MISSED, type Row, throughput } from './compare';
 import { type Case, type Connect, overLoopback, scattered, SIZE, wrapperCases } from './floors';
-import { serverTimes, splitInProcess } from './processes';
 
-async function fillWith(redis: Redis, type: 'set' | 'zset', key: string, size: number): Promise<void> {
+export async function fillWith(redis: Redis, type: 'set' | 'zset', key: string, size: number): Promise<void> {
   for (let start = 0; start < size; start += 2000) {
     const indexes = Array.from({ length: 2000 }, (_, offset) => start + offset);
     if (type === 'set') {
@@ -62,8 +61,8 @@ export async function* setCalls(deployment: Deployment): AsyncGenerator<Row> {
 
 export const SORTED_QUERY_COLUMNS = ['Shards', 'Top 100', 'Rank', '100 from the middle'];
 
-/** The top 100 over this many shards may take at most this many times as long as on one raw key. */
-const TOP_100_TARGET = { shards: 64, ratio: 12 };
+/** Over this many shards, the top 100 and a rank may take at most so many times as long as on one raw key. */
+const TARGETS = { shards: 64, top100: 6, rank: 10 };
 
 /** A cell of the table: the query's time, and how many times longer that is than the raw query's. */
 async function queryCell(ours: Call, raw: Call, highestRatio = Infinity): Promise<string> {
@@ -72,7 +71,7 @@ async function queryCell(ours: Call, raw: Call, highestRatio = Infinity): Promis
     raw: () => throughput(raw, 1, 100),
   });
   const ratio = rounds.ratio('raw', 'ours');
-  const cell = `${formatDuration(1000 / rounds.median('ours'))} (${ratio.toFixed(0)}x)`;
+  const cell = `${formatDuration(1000 / rounds.median('ours'))} (${ratio.toFixed(ratio < 20 ? 1 : 0)}x)`;
   return ratio <= highestRatio ? cell : cell + MISSED;
 }
 
@@ -86,32 +85,17 @@ export async function* sortedQueries(deployment: Deployment): AsyncGenerator<str
     const top = await queryCell(
       () => board.zrevrange(0, 99, 'WITHSCORES'),
       () => redis.zrevrange('raw', 0, 99, 'WITHSCORES'),
-      shards === TOP_100_TARGET.shards ? TOP_100_TARGET.ratio : Infinity,
+      shards === TARGETS.shards ? TARGETS.top100 : Infinity,
     );
     const rank = await queryCell(
       (index) => board.zrevrank(scattered(index)),
       (index) => redis.zrevrank('raw', scattered(index)),
+      shards === TARGETS.shards ? TARGETS.rank : Infinity,
     );
     const middle = await queryCell(
       () => board.zrevrange(SIZE / 2, SIZE / 2 + 99),
       () => redis.zrevrange('raw', SIZE / 2, SIZE / 2 + 99),
     );
     yield [String(shards), top, rank, middle];
-  }
-}
-
-export async function* setMoves(deployment: Deployment): AsyncGenerator<Row> {
-  for (const type of ['set', 'zset'] as const) {
-    await fillWith(deployment.redis, type, type, 1_000_000);
-    const { result, p99Ms, slowestMs } = await serverTimes(deployment, () =>
-      splitInProcess(deployment, type, 'auto'),
-    );
-    yield atMost(
-      `Slowest command in a split of a ${type} of a million members`,
-      slowestMs,
-      10,
-      ' ms',
-      `p99 ${p99Ms.toFixed(2)} ms; ${formatDuration(result.ms)} in all`,
-    );
   }
 }

@@ -1,16 +1,13 @@
 // One split in a process of its own, so that its time and its memory are its own.
-import { splitKey } from '../src';
+import { splitKey, type SplitOptions } from '../src';
 import { timeOf } from '../src/bench/load';
-import type { ShardRule } from '../src/move/plan/shard-count';
 import { connectTo, type Site } from '../test/support/deployment';
 
-export interface SplitTask {
-  site: Site;
+export interface SplitTask extends Pick<SplitOptions, 'shards' | 'together' | 'rehearseMs'> {
   key: string;
-  shards: number | ShardRule;
 }
 
-const { site, key, shards } = JSON.parse(process.argv[2]!) as SplitTask;
-void timeOf(() => splitKey(connectTo(site), key, { shards })).then((ms) =>
+const { site, key, ...options } = JSON.parse(process.argv[2]!) as SplitTask & { site: Site };
+void timeOf(() => splitKey(connectTo(site), key, options)).then((ms) =>
   process.send!({ ms, peakBytes: process.resourceUsage().maxRSS * 1024 }, () => process.exit()),
 );

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fill, FULL_SIZE } from '../demo/online-users';
-import { cleanupKey, planSplit } from '../src';
+import { planSplit } from '../src';
 import { timeOf } from '../src/bench/load';
 import { shardOf } from '../src/layout/routing';
 import { formatBytes, formatCount, formatDuration } from '../src/quantities';
@@ -8,24 +8,18 @@ import { toBytes } from '../src/redis/bytes';
 import { kill } from '../test/support/children';
 import { cli } from '../test/support/cli';
 import type { Deployment } from '../test/support/deployment';
-import { until } from '../test/support/wait';
 import { atMost, interleave, type Row } from './compare';
-import { answerOf, serverTimes, splitInProcess, start } from './processes';
+import { answerOf, serverTimes, splitInProcess, start, usedMemory } from './processes';
 
 const KEY = 'big';
 const SHARDS = 512;
-
-async function usedMemory({ servers: [server] }: Deployment): Promise<number> {
-  await until('freeing is over', async () => (await server!.info('lazyfree_pending_objects')) === '0');
-  return Number(await server!.info('used_memory'));
-}
 
 async function refill(deployment: Deployment, size: number): Promise<void> {
   await deployment.redis.flushall();
   await fill(deployment.redis, KEY, size);
 }
 
-/** What a team would write by hand: unverified, unpaced, and unsafe under writes. */
+/** What a team would write by hand: unpaced, and unsafe under writes. */
 async function textbookCopy({ redis }: Deployment): Promise<void> {
   let cursor = '0';
   do {
@@ -60,7 +54,7 @@ export async function* cliSplitSpeed(deployment: Deployment): AsyncGenerator<Row
     { ours: timed(split), textbook: timed(() => textbookCopy(deployment)) },
     0,
   );
-  const work = `Verified split of ${formatCount(size)} fields through the CLI, against the same loop`;
+  const work = `Split of ${formatCount(size)} fields through the CLI, against the same loop`;
   yield atMost(work, rounds.ratio('ours', 'textbook'), 1.2, 'x', formatDuration(rounds.median('ours')));
 }
 
@@ -68,7 +62,7 @@ export async function* splitSpeed(deployment: Deployment): AsyncGenerator<Row> {
   const afterRefill = (work: () => Promise<number>) => () => refill(deployment, FULL_SIZE).then(work);
   const times: Awaited<ReturnType<typeof serverTimes>>[] = [];
   const ours = afterRefill(async () => {
-    const measured = await serverTimes(deployment, () => splitInProcess(deployment, KEY, SHARDS));
+    const measured = await serverTimes(deployment, () => splitInProcess(deployment, { key: KEY, shards: SHARDS }));
     times.push(measured);
     return measured.result.ms;
   });
@@ -77,7 +71,7 @@ export async function* splitSpeed(deployment: Deployment): AsyncGenerator<Row> {
     { ours, textbook: afterRefill(() => timeOf(() => textbookCopy(deployment))) },
     0,
   );
-  const work = `Verified split of ${formatCount(FULL_SIZE)} fields into ${SHARDS} shards, against an unverified HSCAN and HSET loop`;
+  const work = `Split of ${formatCount(FULL_SIZE)} fields into ${SHARDS} shards, against an HSCAN and HSET loop`;
   yield atMost(work, rounds.ratio('ours', 'textbook'), 1.2, 'x', formatDuration(rounds.median('ours')));
   yield atMost(
     'Server time per command of those splits, p99',
@@ -102,7 +96,7 @@ export async function* splitMemory(deployment: Deployment): AsyncGenerator<Row> 
     await refill(deployment, size);
     const plain = (await usedMemory(deployment)) - empty;
     const { shards, forecast } = await planSplit(deployment.redis, KEY, { shards: 'compact' });
-    const { ms, peakBytes } = await splitInProcess(deployment, KEY, 'compact');
+    const { ms, peakBytes } = await splitInProcess(deployment, { key: KEY, shards: 'compact' });
     const pace = `${formatDuration(ms)}, ${((ms * 1000) / size).toFixed(1)} µs a field`;
     yield atMost(
       `Runner's peak memory, ${formatCount(size)} fields into ${formatCount(shards)} shards`,
@@ -112,10 +106,9 @@ export async function* splitMemory(deployment: Deployment): AsyncGenerator<Row> 
       pace,
     );
     if (size !== FULL_SIZE) continue;
-    await cleanupKey(deployment.redis, KEY);
     const after = (await usedMemory(deployment)) - empty;
     yield atMost(
-      'Memory after that split and cleanup, against the plain hash',
+      'Memory after that split, against the plain hash',
       after / plain,
       0.65,
       'x',
@@ -135,7 +128,7 @@ export async function* splitLatency(deployment: Deployment): AsyncGenerator<Row>
   };
   await p99Over(sleep(2000));
   const before = await p99Over(sleep(5000));
-  const during = await p99Over(splitInProcess(deployment, KEY, SHARDS));
+  const during = await p99Over(splitInProcess(deployment, { key: KEY, shards: SHARDS }));
   await kill(probe);
   const rise = (work: string, of: 'onKey' | 'other', target: number): Row =>
     atMost(

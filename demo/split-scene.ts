@@ -91,7 +91,8 @@ export async function splitScene(deployment: Deployment, size: number): Promise<
   }));
   const stops = await Promise.all(tasks.map(startWriter));
   await keyshard(deployment, 'split', KEY, '--shards', 'auto', '--yes');
-  await keyshard(deployment, 'cleanup', KEY, '--yes');
+  // Only spread shards are made by a copy, which stays until it is freed.
+  if (deployment.site.kind === 'cluster') await keyshard(deployment, 'cleanup', KEY, '--yes');
   const reports = await Promise.all(stops.map((stop) => stop()));
 
   const changed = new Map(reports.flatMap((report) => report.changed));
