@@ -53,7 +53,11 @@ async function* costsOf(deployment: Deployment, label: string, fillKey: Fill): A
     peak = Math.max(peak, Number(await deployment.servers[0]!.info('used_memory')));
   };
   const { slowestMs, p99Ms } = await serverTimes(deployment, () =>
-    alongside(splitInProcess(deployment, { key: KEY, shards: SHARDS, rehearseMs: 0 }), SAMPLE_EVERY_MS, sample),
+    alongside(
+      splitInProcess(deployment, { key: KEY, shards: SHARDS, rehearseMs: 0 }),
+      SAMPLE_EVERY_MS,
+      sample,
+    ),
   );
   const planned = formatBytes(forecast!.bytesDuring - forecast!.bytesNow);
   const detail = `${formatBytes(peak - before)} beside ${formatBytes(before - empty)}; the plan said ${planned}`;

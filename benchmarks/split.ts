@@ -62,7 +62,9 @@ export async function* splitSpeed(deployment: Deployment): AsyncGenerator<Row> {
   const afterRefill = (work: () => Promise<number>) => () => refill(deployment, FULL_SIZE).then(work);
   const times: Awaited<ReturnType<typeof serverTimes>>[] = [];
   const ours = afterRefill(async () => {
-    const measured = await serverTimes(deployment, () => splitInProcess(deployment, { key: KEY, shards: SHARDS }));
+    const measured = await serverTimes(deployment, () =>
+      splitInProcess(deployment, { key: KEY, shards: SHARDS }),
+    );
     times.push(measured);
     return measured.result.ms;
   });

@@ -18,7 +18,9 @@ interface Ledger {
   worth(held: number, index: number): number;
 }
 
-function moving(add: (transaction: ChainableCommander, key: string, account: string, amount: number) => unknown) {
+function moving(
+  add: (transaction: ChainableCommander, key: string, account: string, amount: number) => unknown,
+) {
   return (transaction: ChainableCommander, key: string, random: Random) => {
     const amount = 1 + random.below(100);
     add(transaction, key, random.pick(ACCOUNTS), -amount);
@@ -73,7 +75,9 @@ export async function audit(client: Redis, key: string, subject: SubjectName) {
 
 /** Takes the accounts out of a key's contents, and gives their sum. */
 export function closeAccounts(contents: Map<string, State>, subject: SubjectName) {
-  const held = ACCOUNTS.map((account) => (subject === 'set' ? contents.has(account) : (contents.get(account) ?? 0)));
+  const held = ACCOUNTS.map((account) =>
+    subject === 'set' ? contents.has(account) : (contents.get(account) ?? 0),
+  );
   for (const account of ACCOUNTS) contents.delete(account);
   return sumOf(subject, held);
 }

@@ -79,7 +79,8 @@ export function scenarioOf(seed: number) {
     ] as const
   ).filter(([from, to]) => !(mustEndSharded && (job === 'abort' ? from : to) === 1));
   const [from, to] = random.pick(layouts);
-  const isRepeated = ['close', 'copy', 'verify', 'carry back', 'open'].includes(step) || (step === 'step' && job === 'split');
+  const isRepeated =
+    ['close', 'copy', 'verify', 'carry back', 'open'].includes(step) || (step === 'step' && job === 'split');
   const subject = random.pick(Object.keys(SUBJECTS) as SubjectName[]);
   return {
     seed,
@@ -137,7 +138,8 @@ function checkHistory(
 
 function checkSums(sums: number[]) {
   const wrong = sums.find((sum) => sum !== 0);
-  if (wrong !== undefined) throw new Violation(`The bank's sum was ${wrong}, which shows part of a transaction`);
+  if (wrong !== undefined)
+    throw new Violation(`The bank's sum was ${wrong}, which shows part of a transaction`);
 }
 
 /** Servers, writers and runners, kept from one run to the next. */
@@ -220,7 +222,11 @@ export class Harness {
     const expiring = await expiringPieces(deployment);
     if (expiring.length > 0) throw new Violation(`These have a TTL: ${expiring.join(' ')}`);
     if (!fault.isFailover && !fault.isFlush) await assertCollectionLeavesNothing(scene, reader);
-    return { calls: calls.length, unknown: calls.filter((call) => call.end === null).length, audits: sums.length };
+    return {
+      calls: calls.length,
+      unknown: calls.filter((call) => call.end === null).length,
+      audits: sums.length,
+    };
   }
 
   async stop() {
@@ -236,7 +242,10 @@ export class Harness {
     await scene.traffic();
     if (job === 'cleanup') await scene.expect(scene.startRunner({ job: 'split' }));
     if (job === 'abort') {
-      const aborted = scene.startRunner({ job: 'split', trap: { step: together ? 'step' : 'copy', passing: 2 } });
+      const aborted = scene.startRunner({
+        job: 'split',
+        trap: { step: together ? 'step' : 'copy', passing: 2 },
+      });
       await aborted.halted;
       await scene.traffic();
       await aborted.kill();

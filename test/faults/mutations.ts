@@ -14,7 +14,10 @@ export const MUTATIONS: Record<string, [rule: string, broken: string]> = {
 /** Rules of shards that are together. */
 export const LIBRARY_MUTATIONS: Record<string, [rule: string, broken: string]> = {
   'a call does not look for its field in the source': ['if not answer or answer == 0 then', 'if true then'],
-  'a transaction leaves out a command': ['pcall(commands[words[1]], words)', "pcall(#list == 2 and at == 2 and type or commands[words[1]], words)"],
+  'a transaction leaves out a command': [
+    'pcall(commands[words[1]], words)',
+    'pcall(#list == 2 and at == 2 and type or commands[words[1]], words)',
+  ],
 };
 
 /** Each with the fault that shows it, at rest on a cluster. */
@@ -42,9 +45,11 @@ if (process.env.MUTATION === 'a write trusts its cached layout') {
   require('../../src/collections/checks').TickChecks.prototype.ofShard = () => ({ verdict: 'current' });
 }
 
-const mutation = { ...MUTATIONS, ...LIBRARY_MUTATIONS, ...(process.argv[1]!.includes('writer') && LIFE_MUTATIONS) }[
-  process.env.MUTATION ?? ''
-];
+const mutation = {
+  ...MUTATIONS,
+  ...LIBRARY_MUTATIONS,
+  ...(process.argv[1]!.includes('writer') && LIFE_MUTATIONS),
+}[process.env.MUTATION ?? ''];
 if (mutation) {
   const { defineScript } = scriptModule;
   Object.assign(scriptModule, {

@@ -1,4 +1,5 @@
 // Records what this version stores, as test/formats/<version>.json. Run it once for each release.
+// Given a name, such as format-3, it records only the collections whose shards are together, under that name.
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { abortMove, BoundedList, ChunkedString, cleanupKey, ShardedCounter, SplitObject } from '../../src';
@@ -12,41 +13,55 @@ import { dump } from './dump';
 
 type Stage = (deployment: Deployment, key: string, write: () => Promise<unknown>) => Promise<unknown>;
 
-const copying: Stage = (deployment, key, write) => halfSplit(deployment, key, 3).then(write);
-const reverting: Stage = async (deployment, key, write) => {
-  await copying(deployment, key, write);
-  const abort = new Stepper(deployment.connect(), (client) => abortMove(client, key));
-  await abort.stepUntil(async () => (await manifestOf(deployment.redis, key)).phase === 'reverting');
-  const { target } = await manifestOf(deployment.redis, key);
-  await abort.stepUntil(async () => (await deployment.keys(`*:${target.id}:*:count`)).length);
-};
-const fromShards =
-  (stage: Stage): Stage =>
-  (deployment, key, write) =>
-    split(deployment.redis, key, 2).then(() => stage(deployment, key, write));
+/** A move takes a few elements at a time, so that it can be held halfway. */
+const RATE = 40;
+const NOTHING_PACKED = ['hash-max-listpack-entries 0', 'zset-max-listpack-entries 0'];
 
-const STAGES: Record<string, Stage> = {
-  created: (_, __, write) => write(),
-  split: ({ redis }, key, write) => split(redis, key, 3).then(write),
-  cleaned: ({ redis }, key, write) => split(redis, key, 3).then(() => cleanupKey(redis, key).then(write)),
-  merged: fromShards(({ redis }, key, write) => write().then(() => split(redis, key, 1))),
-  cache: ({ redis }, key, write) => split(redis, key, 3, { cache: true }).then(write),
-  published: (deployment, key, write) => heldSplit(deployment, key, 3).then(write),
-  copying,
-  resharding: fromShards(copying),
-  merging: fromShards((deployment, key, write) => halfSplit(deployment, key, 1).then(write)),
-  reverting,
-  'reverting-to-shards': fromShards(reverting),
-  closing: (deployment, key, write) => heldSplit(deployment, key, 3, { phase: 'closing' }).then(write),
-};
+function stagesFor(together: boolean): Record<string, Stage> {
+  const halfway =
+    (shards: number): Stage =>
+    (deployment, key, write) =>
+      halfSplit(deployment, key, shards, { together, rate: RATE }).then(write);
+  const reverting: Stage = async (deployment, key, write) => {
+    await halfway(3)(deployment, key, write);
+    const abort = new Stepper(deployment.connect(), (client) => abortMove(client, key));
+    await abort.stepUntil(async () => (await manifestOf(deployment.redis, key)).phase === 'reverting');
+    const { target } = await manifestOf(deployment.redis, key);
+    if (!together)
+      await abort.stepUntil(async () => (await deployment.keys(`*:${target.id}:*:count`)).length);
+  };
+  const fromShards =
+    (stage: Stage): Stage =>
+    (deployment, key, write) =>
+      split(deployment.redis, key, 2, { together }).then(() => stage(deployment, key, write));
+  const ofCopy: Record<string, Stage> = {
+    cleaned: ({ redis }, key, write) =>
+      split(redis, key, 3, { together }).then(() => cleanupKey(redis, key).then(write)),
+    closing: (deployment, key, write) =>
+      heldSplit(deployment, key, 3, { together, phase: 'closing' }).then(write),
+  };
+  return {
+    created: (_, __, write) => write(),
+    split: ({ redis }, key, write) => split(redis, key, 3, { together }).then(write),
+    merged: fromShards(({ redis }, key, write) => write().then(() => split(redis, key, 1, { together }))),
+    cache: ({ redis }, key, write) => split(redis, key, 3, { together, cache: true }).then(write),
+    published: (deployment, key, write) => heldSplit(deployment, key, 3, { together }).then(write),
+    copying: halfway(3),
+    resharding: fromShards(halfway(3)),
+    merging: fromShards(halfway(1)),
+    reverting,
+    'reverting-to-shards': fromShards(reverting),
+    ...(together ? {} : ofCopy),
+  };
+}
 
-async function storeCollections(deployment: Deployment) {
+async function storeCollections(deployment: Deployment, together: boolean) {
   const collections = [];
   for (const [type, wrap] of Object.entries(TYPES)) {
-    for (const [stage, reach] of Object.entries(STAGES)) {
+    for (const [stage, reach] of Object.entries(stagesFor(together))) {
       for (const expiring of [false, true]) {
-        const key = `${type}:${stage}${expiring ? ':{ttl}' : ''}`;
-        const collection = wrap(deployment.redis, key, stage === 'created' ? { shards: 3, expiring } : {});
+        const key = `${type}:${stage}${together ? ':together' : ''}${expiring ? ':{ttl}' : ''}`;
+        const collection = wrap(deployment.redis, key, stage === 'created' ? { shards: 3, together } : {});
         await collection.add(numbered(12));
         if (expiring) await collection.pexpire(FAR_MS);
         const expiresAt = expiring ? Date.now() + FAR_MS : null;
@@ -76,22 +91,25 @@ async function storeTheRest({ redis }: Deployment) {
   await migrator(redis, migrationFolder(...MIGRATIONS)).up();
 }
 
-async function main() {
-  const deployment = await startStandalone();
-  const collections = await storeCollections(deployment);
-  await storeTheRest(deployment);
+async function main(name: string | undefined) {
+  const deployment = await startStandalone(NOTHING_PACKED);
+  const collections = await storeCollections(deployment, true);
   const files = {};
-  await new ChunkedString(deployment.redis, 'outside', { store: storeOver(files) }).set('外');
+  if (name === undefined) {
+    collections.push(...(await storeCollections(deployment, false)));
+    await storeTheRest(deployment);
+    await new ChunkedString(deployment.redis, 'outside', { store: storeOver(files) }).set('外');
+  }
   const { version } = JSON.parse(readFileSync(join(ROOT, 'package.json'), 'utf8'));
   // A runner's lease names the machine that it ran on.
   for (const key of await deployment.keys('*:progress')) await deployment.redis.hdel(key, 'runner');
   const lines = (rows: unknown[]) => rows.map((row) => JSON.stringify(row)).join(',\n');
   writeFileSync(
-    join(ROOT, `test/formats/${version}.json`),
+    join(ROOT, `test/formats/${name ?? version}.json`),
     `{"files":${JSON.stringify(files)},"collections":[\n${lines(collections)}\n],"keys":[\n${lines(await dump(deployment))}\n]}\n`,
     { flag: 'wx' },
   );
   process.exit();
 }
 
-void main();
+void main(process.argv[2]);

@@ -75,6 +75,8 @@ async function assertOthersOpen({ redis }: Deployment, files?: Record<string, st
 
 for (const file of readdirSync(FOLDER).filter((name) => name.endsWith('.json'))) {
   const { collections, keys, files } = JSON.parse(readFileSync(join(FOLDER, file), 'utf8'));
+  // The fixture of a release has every structure, and that of a format only collections that move in place.
+  const isOfRelease = !file.startsWith('format-');
 
   suite(`what ${file.replace('.json', '')} stored`, (test) => {
     for (const ending of ['resumed', 'aborted']) {
@@ -98,10 +100,17 @@ for (const file of readdirSync(FOLDER).filter((name) => name.endsWith('.json')))
             assert.equal((await keyStatus(redis, key)).phase, 'rest');
             await assertWhole(deployment, stored, elements);
           });
-          assert.deepEqual([...phases].sort(), ['closing', 'copying', 'rest', 'reverting']);
+          assert.deepEqual([...phases].sort(), [
+            ...(isOfRelease ? ['closing'] : []),
+            'copying',
+            'rest',
+            'reverting',
+          ]);
         },
       );
     }
+
+    if (!isOfRelease) return;
 
     test.both('lists, objects, strings, counters and the ledger open', async (deployment) => {
       await restore(deployment.redis, keys);

@@ -22,7 +22,10 @@ async function fillServer(deployment: Deployment, share: number, policy = 'noevi
     await filler.hset('h', batch.flat());
   }
   await filler.quit();
-  await until('nothing is being freed', async () => (await statOf(deployment, 'lazyfree_pending_objects')) === 0);
+  await until(
+    'nothing is being freed',
+    async () => (await statOf(deployment, 'lazyfree_pending_objects')) === 0,
+  );
   const used = await statOf(deployment, 'used_memory');
   await deployment.configure('maxmemory', Math.round(used / share), 'maxmemory-policy', policy);
   return used;
@@ -42,35 +45,41 @@ suite('a move in place', (test) => {
     ['allkeys-lru', 0.8],
     ['noeviction', 0.92],
   ] as const) {
-    test.standalone(`splits the hash that fills ${share * 100}% of a server, under writes and ${policy}`, async (deployment) => {
-      const { redis } = deployment;
-      const before = await fillServer(deployment, share, policy);
-      const evicted = await statOf(deployment, 'evicted_keys');
-      const hash = new ShardedHash(deployment.connect(), 'h');
-      let [writes, peak] = [0, 0];
-      await alongside(split(redis, 'h', 16, { cache: policy !== 'noeviction' }), 2, async () => {
-        assert.equal(await hash.hset(`f${writes}`, value(-++writes)), 0);
-        peak = Math.max(peak, await statOf(deployment, 'used_memory'));
-      });
-      assert.ok(peak < before * 1.15, `${peak} from ${before}`);
-      assert.equal(await statOf(deployment, 'evicted_keys'), evicted);
-      const written = Object.keys(fields(writes + 1));
-      assert.deepEqual(
-        [await hash.hlen(), await hash.hmget(...written)],
-        [FIELDS, written.map((_, at) => value(at < writes ? -at - 1 : at))],
-      );
-    });
+    test.standalone(
+      `splits the hash that fills ${share * 100}% of a server, under writes and ${policy}`,
+      async (deployment) => {
+        const { redis } = deployment;
+        const before = await fillServer(deployment, share, policy);
+        const evicted = await statOf(deployment, 'evicted_keys');
+        const hash = new ShardedHash(deployment.connect(), 'h');
+        let [writes, peak] = [0, 0];
+        await alongside(split(redis, 'h', 16, { cache: policy !== 'noeviction' }), 2, async () => {
+          assert.equal(await hash.hset(`f${writes}`, value(-++writes)), 0);
+          peak = Math.max(peak, await statOf(deployment, 'used_memory'));
+        });
+        assert.ok(peak < before * 1.15, `${peak} from ${before}`);
+        assert.equal(await statOf(deployment, 'evicted_keys'), evicted);
+        const written = Object.keys(fields(writes + 1));
+        assert.deepEqual(
+          [await hash.hlen(), await hash.hmget(...written)],
+          [FIELDS, written.map((_, at) => value(at < writes ? -at - 1 : at))],
+        );
+      },
+    );
   }
 
-  test.standalone('is refused, with what would be enough, if even its small need does not fit', async (deployment) => {
-    const { redis } = deployment;
-    await redis.sadd('s', Object.keys(fields(70_000)));
-    await deployment.configure('maxmemory', await statOf(deployment, 'used_memory'));
-    const refusal = await split(redis, 's', 4).catch((error) => error);
-    assert.equal(refusal.code, 'MOVE_REFUSED');
-    await deployment.configure('maxmemory', /Raise maxmemory to (\d+mb)/.exec(refusal.message)![1]!);
-    await split(redis, 's', 4);
-  });
+  test.standalone(
+    'is refused, with what would be enough, if even its small need does not fit',
+    async (deployment) => {
+      const { redis } = deployment;
+      await redis.sadd('s', Object.keys(fields(70_000)));
+      await deployment.configure('maxmemory', await statOf(deployment, 'used_memory'));
+      const refusal = await split(redis, 's', 4).catch((error) => error);
+      assert.equal(refusal.code, 'MOVE_REFUSED');
+      await deployment.configure('maxmemory', /Raise maxmemory to (\d+mb)/.exec(refusal.message)![1]!);
+      await split(redis, 's', 4);
+    },
+  );
 
   test.both('leaves nothing to clean up, whether it ends or is aborted', async (deployment) => {
     const { redis } = deployment;
@@ -100,7 +109,10 @@ suite('a move in place', (test) => {
 
   test.standalone('takes values of a megabyte one at a time', async (deployment) => {
     const { redis } = deployment;
-    await redis.hset('h', fields(24, () => 'x'.repeat(1_000_000)));
+    await redis.hset(
+      'h',
+      fields(24, () => 'x'.repeat(1_000_000)),
+    );
     await split(redis, 'h', 4);
     await deployment.configure('slowlog-log-slower-than', 0, 'slowlog-max-len', 10_000);
     try {
@@ -116,19 +128,22 @@ suite('a move in place', (test) => {
     }
   });
 
-  test.standalone('brings together the shards that were spread, and spreads them again by a copy', async (deployment) => {
-    const { redis } = deployment;
-    const contents = await fillHash(redis, 'h', 1000);
-    await split(redis, 'h', 4, { together: false });
-    assert.equal((await planSplit(redis, 'h', { shards: 4 })).action, 'none');
-    for (const together of [true, false]) {
-      const plan = await planSplit(redis, 'h', { shards: 4, together });
-      assert.deepEqual([plan.action, plan.inPlace], ['move', together]);
-      await split(redis, 'h', 4, { together });
-      assert.equal((await keyStatus(redis, 'h')).together, together);
-      assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents);
-    }
-  });
+  test.standalone(
+    'brings together the shards that were spread, and spreads them again by a copy',
+    async (deployment) => {
+      const { redis } = deployment;
+      const contents = await fillHash(redis, 'h', 1000);
+      await split(redis, 'h', 4, { together: false });
+      assert.equal((await planSplit(redis, 'h', { shards: 4 })).action, 'none');
+      for (const together of [true, false]) {
+        const plan = await planSplit(redis, 'h', { shards: 4, together });
+        assert.deepEqual([plan.action, plan.inPlace], ['move', together]);
+        await split(redis, 'h', 4, { together });
+        assert.equal((await keyStatus(redis, 'h')).together, together);
+        assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents);
+      }
+    },
+  );
 
   test.both('the plan says where the shards go, and the flags choose', async (deployment) => {
     await fillHash(deployment.redis, 'h', 100);
@@ -137,7 +152,10 @@ suite('a move in place', (test) => {
     const isCluster = deployment.site.kind === 'cluster';
     const [usual, other] = await Promise.all([plan(), plan(isCluster ? '--together' : '--spread')]);
     const [together, spread] = isCluster ? [other, usual] : [usual, other];
-    assert.match(together.stdout, /placement +together on one \w+, so any transaction works.*stalls.*compact/);
+    assert.match(
+      together.stdout,
+      /placement +together on one \w+, so any transaction works.*stalls.*compact/,
+    );
     assert.match(spread.stdout, /placement +spread/);
     if (!isCluster) assert.match((await plan('--together', '--spread')).stderr, /cannot be used with/);
   });

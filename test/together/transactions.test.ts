@@ -22,7 +22,11 @@ async function runUsualTransactions(deployment: Deployment, layout: Layout) {
   const twins = new Twins(deployment);
   await twins.make('cart', layout, fillCart);
   await twins.make('tags', layout, fillSet(400));
-  await twins.make('board', layout, fillBoard(400, (at) => at % 50));
+  await twins.make(
+    'board',
+    layout,
+    fillBoard(400, (at) => at % 50),
+  );
   await twins.make('window', layout, fillBoard(400));
 
   await twins.agree((client, at) => client.multi().hset(`${at}cart`, 'new', 1).hlen(`${at}cart`).exec());
@@ -52,7 +56,13 @@ async function runUsualTransactions(deployment: Deployment, layout: Layout) {
     withFirstSorted,
   );
   await twins.agree((client, at) =>
-    client.multi().expire(`${at}cart`, 100).del(`${at}cart`).hset(`${at}cart`, fields(30)).ttl(`${at}cart`).exec(),
+    client
+      .multi()
+      .expire(`${at}cart`, 100)
+      .del(`${at}cart`)
+      .hset(`${at}cart`, fields(30))
+      .ttl(`${at}cart`)
+      .exec(),
   );
   await twins.agree(async (client, at) => [
     await client.hgetall(`${at}cart`),
@@ -74,8 +84,10 @@ suite('transactions on shards that are together', (test) => {
     test.both(`give Redis's replies ${when}`, (deployment) => runUsualTransactions(deployment, layout));
   }
 
-  test.standalone("give Redis's replies on one server if the shards are spread, as 0.2.0 left them", (deployment) =>
-    runUsualTransactions(deployment, ({ redis }, key) => split(redis, key, 8, { together: false })),
+  test.standalone(
+    "give Redis's replies on one server if the shards are spread, as 0.2.0 left them",
+    (deployment) =>
+      runUsualTransactions(deployment, ({ redis }, key) => split(redis, key, 8, { together: false })),
   );
 
   test.cluster('are refused on spread shards, with the way out and nothing applied', async (deployment) => {
@@ -83,7 +95,9 @@ suite('transactions on shards that are together', (test) => {
     await twins.make('cart', ({ redis }, key) => split(redis, key, 8), fillCart);
     const key = `${SHARDED}cart`;
     await assert.rejects(twins.client.multi().hset(key, 'new', 1).hlen(key).exec(), {
- code: 'UNSUPPORTED', message: /--together/ });
+      code: 'UNSUPPORTED',
+      message: /--together/,
+    });
     assert.equal(await twins.client.hlen(key), 400);
   });
 
@@ -95,7 +109,11 @@ suite('transactions on shards that are together', (test) => {
         const seen = new Set<string>();
         let cursor = '0';
         do {
-          const results: any = await client.multi().sscan(`${at}tags`, cursor, 'COUNT', 50).scard(`${at}tags`).exec();
+          const results: any = await client
+            .multi()
+            .sscan(`${at}tags`, cursor, 'COUNT', 50)
+            .scard(`${at}tags`)
+            .exec();
           cursor = results[0][1][0];
           for (const member of results[0][1][1]) seen.add(member);
         } while (cursor !== '0');
@@ -163,7 +181,9 @@ suite('transactions on shards that are together', (test) => {
     const twins = new Twins(deployment);
     await twins.make('cart', atRest, fillCart);
     await deployment.replicated();
-    const replica = withSharding(deployment.connect({ port: deployment.servers[1]!.port }), { keys: ['{t}*'] });
+    const replica = withSharding(deployment.connect({ port: deployment.servers[1]!.port }), {
+      keys: ['{t}*'],
+    });
     for (const key of [`${PLAIN}cart`, `${SHARDED}cart`]) {
       assert.deepEqual(withMessages((await replica.multi().hlen(key).hget(key, 'f7').exec())!), [400, 'v7']);
       await assert.rejects(replica.multi().hlen(key).hset(key, 'new', 1).exec(), /EXECABORT/);
