@@ -55,11 +55,9 @@ export class Sharded extends HomeShards {
     args: readonly Arg[],
   ): Promise<Reply> {
     const check = this.checks.ofShard(this.home, shard);
-    const request = sendToShard<Reply>(this, shard, name, args).then((reply) => {
-      // A read that finds something is right in any case: a flush leaves nothing to find.
-      const counts = check.verdict === 'current' || (effect === 'read' && !isMiss(reply));
-      return counts ? reply : this.confirm(shard, check, effect, reply);
-    });
+    const request = sendToShard<Reply>(this, shard, name, args).then((reply) =>
+      check.verdict === 'current' ? reply : this.confirm(shard, check, effect, reply),
+    );
     return effect === 'shrink' ? this.afterRemoval(shard, request) : request;
   }
 

@@ -158,6 +158,16 @@ suite('calls on shards that are together', (test) => {
     },
   );
 
+  test.both('a read finds nothing in the shards of a key whose fence has just gone', async (deployment) => {
+    const twins = new Twins(deployment);
+    await twins.make('s', atRest, fillSet(50));
+    await twins.agree(async (client, at) => {
+      const before = await client.sismember(`${at}s`, 'm1');
+      await twins.raw.del(`${at}s`);
+      return [before, await client.sismember(`${at}s`, 'm1')];
+    });
+  });
+
   for (const together of [true, false]) {
     test.both(
       `ZRANGE 0 -1 misses no member whose score changes, ${together ? 'together' : 'spread'}`,
