@@ -1,3 +1,4 @@
+import { isOneServer } from '../layout/hidden-shards';
 import { fenceStartFor } from '../layout/kinds';
 import {
   type Draining,
@@ -65,6 +66,13 @@ function originsByName(keys: readonly ScriptKey[], renames: readonly Rename[]): 
   return origins;
 }
 
+/** Rejects with a refusal if the service turns out to hold scripts to one slot, so that the rename is planned again. */
+async function learnOfSlots({ connection, names }: StoredKey): Promise<void> {
+  if (connection.obeysSlots) return;
+  await isOneServer(connection, names);
+  if (connection.obeysSlots) throw staleLayout();
+}
+
 /** Gives `keys` again, with the layouts that `renames` may bring them. It rejects with a refusal if one has changed. */
 export function withArrivals(
   connection: Connection,
@@ -77,6 +85,7 @@ export function withArrivals(
     if (arriving.length === 0) return key;
     const current = await tended(new StoredKey(connection, key.name));
     if (whereaboutsIn(current)?.stored !== key.layout?.stored) throw staleLayout();
+    await learnOfSlots(current.key);
     await listShardedKey(current.key, arriving[0]!.ttl?.deadline ?? null);
     const arrivals = arriving.map(({ stored, manifest }) => ({
       from: fenceStartFor(stored),

@@ -1,3 +1,4 @@
+import type { Bytes } from '../redis/bytes';
 import { perClient } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
@@ -21,10 +22,14 @@ interface ClientState {
 
 const stateOf = perClient((): ClientState => ({ warningsGiven: new Set() }));
 
-/** Runs a script on keys in two slots. They are named after the user's key, so that its ACL covers them. */
+/** A name in another slot than the key's. It is named after the key, so that an ACL for the key covers it. */
+export function farProbe(names: KeyNames): Bytes {
+  return names.companion('probe', (names.slot + 1) % SLOT_COUNT);
+}
+
+/** Runs a script on keys in two slots. */
 async function tryReach(connection: Connection, names: KeyNames): Promise<Reach> {
-  const nextSlot = (names.slot + 1) % SLOT_COUNT;
-  const keys = [names.companion('probe'), names.companion('probe', nextSlot)];
+  const keys = [names.companion('probe'), farProbe(names)];
   try {
     await connection.run(reachFar, names.slot, keys, [names.absent]);
     return 'any key';

@@ -154,21 +154,28 @@ async function examineShards(key: StoredKey): Promise<Finding> {
   return evicted > 0 ? { ...sound, missingShards: evicted } : sound;
 }
 
+async function hasSignOfShard(key: StoredKey, generation: Generation): Promise<boolean> {
+  const keysFound = await fanOut(generation.shards, (shard) => {
+    const { slot, data, gate } = key.names.shardKeys(generation, shard);
+    return key.connection.send<number>(slot, 'EXISTS', [data, gate]);
+  });
+  return keysFound.some((count) => Number(count) > 0);
+}
+
 /** Describes the shards that `manifest` names and that are missing, if any are. */
 async function lossBesideFence(
   key: StoredKey,
   manifest: StoredManifest,
   { hasManifest }: { hasManifest: boolean },
 ): Promise<string | undefined> {
-  const home = manifest.phase === 'switching' ? null : (generationsInUse(manifest)[0] ?? null);
+  const generations = manifest.phase === 'switching' ? [] : generationsInUse(manifest);
+  const [home] = generations;
   if (!home) return undefined;
-  const keysFound = await fanOut(home.shards, (shard) => {
-    const { slot, data, gate } = key.names.shardKeys(home, shard);
-    return key.connection.send<number>(slot, 'EXISTS', [data, gate]);
-  });
+  // A move in place may have emptied its source already.
+  const isAnyHere = await fanOutOver(generations, (generation) => hasSignOfShard(key, generation));
   // A fence with no manifest and no sign of a shard was copied here by itself, as by DUMP or MIGRATE.
-  const isAlone = !hasManifest && keysFound.every((count) => Number(count) === 0);
-  const missing = isAlone ? [...keysFound.keys()] : await missingShards(key, manifest);
+  const isAlone = !hasManifest && !isAnyHere.includes(true);
+  const missing = isAlone ? [...Array(home.shards).keys()] : await missingShards(key, manifest);
   return missing.length > 0 ? describeMissing(key, home, missing) : undefined;
 }
 

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError } from '../errors';
-import { restsOnPlain } from '../layout/manifest';
+import { isDraining, restsOnPlain } from '../layout/manifest';
 import type { Layout, LoadOptions, StoredKey } from '../layout/stored-key';
 import { unlessLocked } from '../pacing/lock';
 import { bury } from './burial';
@@ -83,12 +83,17 @@ export async function loadForCalls(key: StoredKey, options: LoadOptions): Promis
   return layout;
 }
 
+/** Whether a switch is under way that a read cannot see through. It can through the one that starts a drain. */
+function hidesShards({ unfinished, manifest }: Layout): boolean {
+  return unfinished?.phase === 'switching' && !isDraining(manifest);
+}
+
 /** A replica does no chores. It can be read without them, unless the key is halfway through a switch or may be missing shards. */
 async function readableOnReplica(found: Layout): Promise<Layout> {
   const { key } = found;
   const giveUpAt = performance.now() + REPLICA_WAIT_MS;
   let layout = found;
-  while (layout.unfinished?.phase === 'switching' || (await mayHaveLostShards(layout))) {
+  while (hidesShards(layout) || (await mayHaveLostShards(layout))) {
     if (performance.now() > giveUpAt) {
       throw new KeyshardError(
         'UNAVAILABLE',

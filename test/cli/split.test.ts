@@ -39,15 +39,18 @@ suite('keyshard split', (test) => {
       key: 'user:online',
       shards: 8,
       moved: true,
-      copiesAwaitingCleanup: 1,
+      copiesAwaitingCleanup: redis.isCluster ? 1 : 0,
     });
-    assert.match(done.stderr, /^copy .*^verify /ms);
+    assert.match(done.stderr, redis.isCluster ? /^copy .*^verify /ms : /^move /m);
     assert.deepEqual([done.code, (await cli(url, 'split', 'user:online', '--shards', 8)).code], [0, 0]);
 
-    assert.match(
-      (await cli(url, 'status', 'user:online')).stdout,
-      /8 shards[^]*5,000 elements[^]*keyshard cleanup user:online/,
-    );
+    const status = (await cli(url, 'status', 'user:online')).stdout;
+    if (redis.isCluster) {
+      assert.match(status, /8 shards[^]*spread[^]*5,000 elements[^]*keyshard cleanup user:online/);
+    } else {
+      assert.match(status, /8 shards[^]*together[^]*5,000 elements/);
+      assert.doesNotMatch(status, /cleanup/);
+    }
     assert.equal((await cli(url, 'cleanup', 'user:online', '--yes')).code, 0);
     const { keys } = JSON.parse((await cli(url, 'status', '--json')).stdout);
     assert.deepEqual(
@@ -120,7 +123,16 @@ suite('keyshard split', (test) => {
 
   test.standalone('key names stay text', async ({ url, redis }) => {
     await redis.hset(Buffer.from("a'\x1b[2J\xff", 'latin1'), 'f', 'v');
-    const { stdout } = await cli(url, 'split', "a'\\x1b[2J\\xff", '--escaped', '--shards', 2, ...QUICK);
+    const { stdout } = await cli(
+      url,
+      'split',
+      "a'\\x1b[2J\\xff",
+      '--escaped',
+      '--shards',
+      2,
+      '--spread',
+      ...QUICK,
+    );
     assert.ok(
       stdout.includes("keyshard cleanup 'a'\\''\\x1b[2J\\xff' --escaped") && !stdout.includes('\x1b'),
       stdout,

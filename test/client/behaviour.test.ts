@@ -1,4 +1,5 @@
 import assert from 'node:assert/strict';
+import type { Redis } from 'ioredis';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Queue, QueueEvents, Worker } from 'bullmq';
@@ -17,6 +18,7 @@ import {
   heldSplit,
   rejects,
   split,
+  SPREAD,
 } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { startProxy } from '../support/proxy';
@@ -402,16 +404,40 @@ suite('withSharding', (test) => {
     assert.equal(values(await transaction.exec()).at(-1), 40_000);
   });
 
+  const onWholeKey = (redis: Redis) => [
+    redis.multi().set(OTHER, 'x').hset(BIG, 'a', 1).hlen(BIG),
+    redis.multi().del(BIG).hset(BIG, 'a', 1),
+  ];
+
+  test.standalone(
+    'a transaction on the whole key works on one server, except during a copy',
+    async (deployment) => {
+      const redis = await withBigKey(deployment);
+      const [counting, refilling] = onWholeKey(redis);
+      assert.deepEqual(values(await counting!.exec()), ['OK', 1, 101]);
+      assert.deepEqual(values(await refilling!.exec()), [1, 1]);
+      assert.deepEqual(await redis.hgetall(BIG), { a: '1' });
+
+      await halfSplit(deployment, BIG, 4, SPREAD);
+      const before = await digest(deployment);
+      for (const transaction of onWholeKey(withSharding(deployment.connect(), KEYS)))
+        await assert.rejects(transaction.exec(), { code: 'UNSUPPORTED', message: /nothing was applied/ });
+      assert.deepEqual(await digest(deployment), before);
+    },
+  );
+
   test.both('a transaction that cannot be atomic is refused whole', async (deployment) => {
     await withBigKey(deployment);
     const redis = withSharding(deployment.connect(), KEYS);
     const before = await digest(deployment);
     const refused = [
-      redis.multi().set(OTHER, 'x').hset(BIG, 'a', 1).hlen(BIG),
-      redis.multi().del(BIG).hset(BIG, 'a', 1),
       redis.multi().flushdb().hset(BIG, 'a', 1),
       ...(redis.isCluster
-        ? [redis.multi().hset(BIG, 'a', 1).hset(BIG, 'b', 1), redis.multi().hset(BIG, 'a', 1).incr(OTHER)]
+        ? [
+            ...onWholeKey(redis),
+            redis.multi().hset(BIG, 'a', 1).hset(BIG, 'b', 1),
+            redis.multi().hset(BIG, 'a', 1).incr(OTHER),
+          ]
         : []),
     ];
     for (const transaction of refused)

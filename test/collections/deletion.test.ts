@@ -13,6 +13,7 @@ import {
   manifestOf,
   rejects,
   split,
+  SPREAD,
 } from '../support/data';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
@@ -169,10 +170,10 @@ suite('renaming', (test) => {
   });
 
   test.standalone(
-    'on one server the names may have any slots, and a key on the move is waited for',
+    'on one server the names may have any slots, and a key that is being copied is waited for',
     async (deployment) => {
       const contents = await fillHash(deployment.redis, 'a', 100);
-      const runner = await heldSplit(deployment, 'a', 4);
+      const runner = await heldSplit(deployment, 'a', 4, SPREAD);
       await rejects(
         new ShardedHash(deployment.redis, 'a', { moveWaitMs: 0 }).rename('b'),
         'MOVE_IN_PROGRESS',
@@ -183,6 +184,20 @@ suite('renaming', (test) => {
         runner.finish().catch((error) => assert.equal(error.code, 'KEY_NOT_FOUND')),
       ]);
       assert.deepEqual(await new ShardedHash(deployment.redis, 'b').hgetall(), contents);
+    },
+  );
+
+  test.standalone(
+    'a key that is moving in place is renamed at once, and takes its move along',
+    async (deployment) => {
+      const { redis } = deployment;
+      const contents = await fillHash(redis, 'a', 2000);
+      const runner = await halfSplit(deployment, 'a', 4);
+      assert.equal(await new ShardedHash(redis, 'a', { moveWaitMs: 0 }).rename('b'), 'OK');
+      await rejects(runner.finish(), 'KEY_NOT_FOUND');
+      assert.deepEqual([await redis.exists('a'), await new ShardedHash(redis, 'b').hgetall()], [0, contents]);
+      assert.equal((await split(redis, 'b', 4)).moved, true);
+      assert.deepEqual(await new ShardedHash(redis, 'b').hgetall(), contents);
     },
   );
 

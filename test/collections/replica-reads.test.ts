@@ -3,12 +3,13 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import type { Redis } from 'ioredis';
 import { abortMove, cleanupKey, ShardedHash, ShardedSet, ShardedSortedSet, withSharding } from '../../src';
+import { FEW_NAMES } from '../../src/commands/atomic';
 import { freshGeneration } from '../../src/layout/manifest';
 import { StoredKey } from '../../src/layout/stored-key';
 import { collectionType } from '../../src/protocol/collection-types';
 import { publish } from '../../src/protocol/transitions';
 import { restore } from '../formats/dump';
-import { fields, fillHash, halfSplit, heldSplit, manifestOf, rejects, split } from '../support/data';
+import { fields, fillHash, halfSplit, heldSplit, manifestOf, rejects, split, SPREAD } from '../support/data';
 import { Deployment, replicaInSync } from '../support/deployment';
 import { release020 } from '../support/old-release';
 import { ROOT } from '../support/paths';
@@ -216,24 +217,34 @@ suite('reads on a replica', (test) => {
     { name: 'sorted set with a TTL', kind: SORTED_SET, hasTtl: true },
   ];
 
-  for (const { name, kind, hasTtl } of kinds) {
-    test.on(startWithReplica, `a ${name} is read rightly at every step of every move`, async (deployment) => {
-      const scene = new Scene(deployment, kind);
-      const abortedSplit = async (shards: number) => {
-        // Its runner is never let go on, as if it had died.
-        await halfSplit(deployment, KEY, shards);
-        await scene.write(5);
-        await scene.stepThrough((client) => abortMove(client, KEY));
-      };
-      await scene.fill({ hasTtl });
-      await scene.compareReads();
-      await abortedSplit(2);
-      await scene.stepThrough((client) => split(client, KEY, 2));
-      await abortedSplit(3);
-      await scene.stepThrough((client) => split(client, KEY, 3));
-      await scene.stepThrough((client) => split(client, KEY, 1));
-      assert.deepEqual([...scene.phasesRead].sort(), ['closing', 'copying', 'rest', 'reverting']);
-    });
+  const moves = [
+    { move: 'move in place', together: true, phases: ['copying', 'rest', 'reverting'] },
+    { move: 'copy', together: false, phases: ['closing', 'copying', 'rest', 'reverting'] },
+  ];
+  const cases = kinds.flatMap((kind) => moves.map((move) => ({ ...kind, ...move })));
+
+  for (const { name, kind, hasTtl, move, together, phases } of cases) {
+    test.on(
+      startWithReplica,
+      `a ${name} is read rightly at every step of every ${move}`,
+      async (deployment) => {
+        const scene = new Scene(deployment, kind);
+        const abortedSplit = async (shards: number) => {
+          // Its runner is never let go on, as if it had died.
+          await halfSplit(deployment, KEY, shards, { together });
+          await scene.write(5);
+          await scene.stepThrough((client) => abortMove(client, KEY));
+        };
+        await scene.fill({ hasTtl });
+        await scene.compareReads();
+        await abortedSplit(2);
+        await scene.stepThrough((client) => split(client, KEY, 2, { together }));
+        await abortedSplit(3);
+        await scene.stepThrough((client) => split(client, KEY, 3, { together }));
+        await scene.stepThrough((client) => split(client, KEY, 1, { together }));
+        assert.deepEqual([...scene.phasesRead].sort(), phases);
+      },
+    );
   }
 
   test.on(
@@ -242,9 +253,9 @@ suite('reads on a replica', (test) => {
     async (deployment) => {
       const scene = new Scene(deployment, HASH);
       await scene.fill({ hasTtl: false });
-      await split(deployment.redis, KEY, 4);
+      await split(deployment.redis, KEY, 4, SPREAD);
       await cleanupKey(deployment.redis, KEY);
-      await heldSplit(deployment, KEY, 2);
+      await heldSplit(deployment, KEY, 2, SPREAD);
       await scene.write();
       await scene.stepThrough((client) => abortMove(client, KEY));
       assert.ok(scene.phasesRead.has('reverting'));
@@ -257,7 +268,8 @@ suite('reads on a replica', (test) => {
     async (deployment) => {
       const { redis } = deployment;
       await fillHash(redis, KEY, SIZE);
-      await split(redis, KEY, 2);
+      await split(redis, KEY, FEW_NAMES + 1, SPREAD);
+      // A key with so many spread shards is renamed in steps, and not by one script.
       const renamer = new Stepper(deployment.connect(), (client) =>
         new ShardedHash(client, KEY).rename('new'),
       );
@@ -271,6 +283,19 @@ suite('reads on a replica', (test) => {
       assert.equal(await reading, 'v1');
     },
   );
+
+  test.on(startWithReplica, 'a rename of shards that are together has no halfway', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, KEY, SIZE);
+    await split(redis, KEY, 2);
+    const renamer = new Stepper(deployment.connect(), (client) => new ShardedHash(client, KEY).rename('new'));
+    await renamer.stepUntil(async () => (await redis.exists('new')) === 1);
+    await redis.wait(1, 0);
+    const replica = connectToReplica(deployment);
+    const read = (key: string) => new ShardedHash(replica, key).hget('f1');
+    assert.deepEqual([await read('new'), await read(KEY)], ['v1', null]);
+    await renamer.finish();
+  });
 
   test.on(
     startWithReplica,

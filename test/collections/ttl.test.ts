@@ -13,7 +13,16 @@ import {
 } from '../../src';
 import { sum } from '../../src/quantities';
 import { collectForDays, DAY_MS, expiringPieces, leftovers, neverCollecting } from '../support/collecting';
-import { commandsDuring, fields, fillHash, halfSplit, heldSplit, rejects, split } from '../support/data';
+import {
+  commandsDuring,
+  fields,
+  fillHash,
+  halfSplit,
+  heldSplit,
+  rejects,
+  split,
+  SPREAD,
+} from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
@@ -23,7 +32,7 @@ async function assertOnlyKeyExpires(deployment: Deployment) {
 }
 
 suite('TTLs', (test) => {
-  test.both('a write sends the same commands with a TTL as without', async (deployment) => {
+  test.cluster('a write sends the same commands with a TTL as without', async (deployment) => {
     const sent = [];
     for (const key of ['lasting', 'expiring']) {
       const hash = new ShardedHash(neverCollecting(deployment.connect()), key, { shards: 4 });
@@ -43,6 +52,25 @@ suite('TTLs', (test) => {
     }
     assert.deepEqual(sent, Array(2).fill([50, 50, 50]));
   });
+
+  test.eachPlacement(
+    'a TTL costs a write nothing on one server, and makes a removal one script',
+    async (deployment, placement) => {
+      for (const key of ['lasting', 'expiring']) {
+        const hash = new ShardedHash(neverCollecting(deployment.connect()), key, { ...placement, shards: 4 });
+        await hash.hset(fields(400));
+        if (key === 'expiring') await hash.expire(1000);
+        const calls = await commandsDuring(deployment, async () => {
+          for (let field = 0; field < 50; field++)
+            await hash.hset(`new${field}`, 1).then(() => hash.hdel(`f${field}`));
+        });
+        const scripts = (calls.eval ?? 0) + (calls.evalsha ?? 0);
+        const refreshes = scripts - (key === 'expiring' ? 50 : 0);
+        assert.ok(refreshes >= 0 && refreshes < 5, JSON.stringify(calls));
+        assert.deepEqual([calls.hset, calls.hdel, calls.exists], [50, 50, 50]);
+      }
+    },
+  );
 
   test.both(
     'a TTL survives split, reshard, abort and merge, and may change at any point',
@@ -136,7 +164,9 @@ suite('TTLs', (test) => {
     for (const phase of ['rest', 'copying', 'closing']) {
       const contents = await fillHash(redis, phase, 20);
       await redis.expire(phase, 1000);
-      const runner = await heldSplit(deployment, phase, 4, { phase: phase === 'rest' ? 'copying' : phase });
+      // Only a copy has a closing phase.
+      const options = phase === 'closing' ? { phase, ...SPREAD } : {};
+      const runner = await heldSplit(deployment, phase, 4, options);
       if (phase === 'rest') await runner.finish();
       const hash = new ShardedHash(redis, phase);
       await hash.hdel(Object.keys(contents));

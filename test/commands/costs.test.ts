@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { abortMove, ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
 import { sum } from '../../src/quantities';
-import { commandsDuring, fields, fillHash, halfSplit, manifestOf, rejects } from '../support/data';
+import { commandsDuring, fields, fillHash, halfSplit, manifestOf, rejects, SPREAD } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { compiled } from '../support/paths';
 import { Stepper } from '../support/stepper';
@@ -110,7 +110,7 @@ suite('what calls cost', (test) => {
     const { redis } = deployment;
     const scansFor = async (key: string, readers: number) => {
       await fillHash(redis, key, 2000);
-      const runner = await halfSplit(deployment, key, 4);
+      const runner = await halfSplit(deployment, key, 4, SPREAD);
       await new ShardedHash(redis, key).hset(fields(1500, () => 'new'));
       const abort = new Stepper(deployment.connect(), (client) => abortMove(client, key));
       await abort.stepUntil(async () => (await manifestOf(redis, key)).phase === 'reverting');
@@ -132,7 +132,8 @@ suite('what calls cost', (test) => {
     const calls = await commandsDuring(deployment, async () =>
       assert.deepEqual((await big.sinter('small')).sort(), ['5', '7']),
     );
-    assert.equal(calls.sscan, 1);
+    // On one server a script reads that operand whole.
+    assert.deepEqual([calls.sscan, calls.smembers], redis.isCluster ? [1, undefined] : [undefined, 1]);
     await rejects(big.sunion('small'), 'TOO_LARGE');
   });
 

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import assert from 'node:assert/strict';
 import { BoundedList, ShardedHash, SplitObject } from '../../src';
-import { fields, fillHash, halfSplit, split } from '../support/data';
+import { fields, fillHash, halfSplit, split, SPREAD } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { suite } from '../support/suite';
 import { tableDriver } from './drivers';
@@ -18,14 +18,20 @@ async function eachPlacement(
   check: (hash: ShardedHash, options: object, redis: any, key: string) => Promise<void>,
 ) {
   const { redis } = deployment;
-  for (const key of ['plain', 'sharded', 'moving']) await fillHash(redis, key, 700);
+  // On a cluster every move is a copy by default, so only one server needs a key for each kind.
+  const moves = redis.isCluster ? { copying: {} } : { moving: {}, copying: SPREAD };
+  const existing = ['plain', 'sharded', ...Object.keys(moves)];
+  for (const key of existing) await fillHash(redis, key, 700);
   await split(redis, 'sharded', 8);
-  const runner = await halfSplit(deployment, 'moving', 8);
-  for (const key of ['absent', 'created', 'plain', 'sharded', 'moving']) {
+  const runners = [];
+  for (const [key, options] of Object.entries(moves))
+    runners.push(await halfSplit(deployment, key, 8, options));
+  for (const key of ['absent', 'created', ...existing]) {
     const [client, options] = [deployment.connect(), key === 'created' ? { shards: 8 } : {}];
     await check(new ShardedHash(client, key, options), options, client, key);
   }
-  await runner.finish().catch((error) => assert.equal(error.code, 'KEY_NOT_FOUND'));
+  for (const runner of runners)
+    await runner.finish().catch((error) => assert.equal(error.code, 'KEY_NOT_FOUND'));
 }
 
 /** `forget` makes the server drop keyshard's scripts, of which the next call then loads only the one for a write. */

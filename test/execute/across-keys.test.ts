@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { createHash } from 'node:crypto';
 import type { Redis } from 'ioredis';
 import { keyStatus, withSharding } from '../../src';
-import { commandsDuring, fields, fillHash, halfSplit, split } from '../support/data';
+import { commandsDuring, fields, fillHash, halfSplit, split, SPREAD } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { BareClient, withProxy } from '../support/keyshard-proxy';
 import { startProxy } from '../support/proxy';
@@ -44,19 +44,24 @@ async function assertInOrder(deployment: Deployment, client: Redis, keys: string
   assert.deepEqual(applied, marks);
 }
 
-/** A sharded key, a plain one, one that is moving, and one that does not exist. */
+/** A sharded key, a plain one, one that is moving in place, one that is being copied, and one that does not exist. */
 async function keysOfEveryKind(deployment: Deployment) {
   const { redis } = deployment;
-  await Promise.all(['in:sharded', 'in:plain', 'in:moving'].map((key) => fillHash(redis, key, 600)));
+  const existing = ['in:sharded', 'in:plain', 'in:moving', 'in:copying'];
+  await Promise.all(existing.map((key) => fillHash(redis, key, 600)));
   await split(redis, 'in:sharded', 4);
-  const runner = await halfSplit(deployment, 'in:moving', 4);
-  return { runner, keys: ['in:sharded', 'in:plain', 'in:moving', 'in:absent'] };
+  const runners = [
+    await halfSplit(deployment, 'in:moving', 4),
+    await halfSplit(deployment, 'in:copying', 4, SPREAD),
+  ];
+  const finishMoves = () => Promise.all(runners.map((runner) => runner.finish()));
+  return { finishMoves, keys: [...existing, 'in:absent'] };
 }
 
 suite('order across keys on one server', (test) => {
   for (const shards of [1, 4]) {
     test.standalone(`a pipeline takes effect in order, with shards: ${shards}`, async (deployment) => {
-      const { runner, keys } = await keysOfEveryKind(deployment);
+      const { finishMoves, keys } = await keysOfEveryKind(deployment);
       for (const some of [keys, ...keys.map((key) => [key])]) {
         // The first pipeline knows nothing of its keys, and the second does.
         const client = withSharding(deployment.connect(), { ...KEYS, shards });
@@ -64,7 +69,7 @@ suite('order across keys on one server', (test) => {
         await assertInOrder(deployment, client, some);
         await assertInOrder(deployment, client, some);
       }
-      await runner.finish();
+      await finishMoves();
     });
   }
 
@@ -81,7 +86,7 @@ suite('order across keys on one server', (test) => {
   );
 
   test.standalone('so do the commands of a new connection to the proxy', async (deployment) => {
-    const { runner, keys } = await keysOfEveryKind(deployment);
+    const { finishMoves, keys } = await keysOfEveryKind(deployment);
     await withProxy(deployment.url, ['--keys', 'in:*'], async (proxy) => {
       for (const some of [keys, ['in:sharded']]) await assertInOrder(deployment, proxy.connect(), some);
 
@@ -93,7 +98,7 @@ suite('order across keys on one server', (test) => {
       });
       assert.deepEqual(applied, ['mark0', 'mark1']);
     });
-    await runner.finish();
+    await finishMoves();
   });
 
   test.standalone('a pop that blocks does not keep an earlier write from its shard', async (deployment) => {
@@ -155,13 +160,13 @@ suite('order across keys on one server', (test) => {
         await redis.hset('in:other', fields(10));
         await split(redis, 'in:other', 2);
         await fillHash(redis, 'in:moving', 600);
-        const runner = await halfSplit(deployment, 'in:moving', 2);
+        const runner = await halfSplit(deployment, 'in:moving', 2, SPREAD);
         const client = withSharding(deployment.connect({ enableAutoPipelining }), {
           ...KEYS,
           moveWaitMs: 60_000,
         });
 
-        // A rename waits for the move to end, and the rest of its pipeline with it.
+        // A rename waits for the copy to end, and the rest of its pipeline with it.
         const stuck = client.pipeline().rename('in:moving', 'in:moved').set('after', 1).exec();
         const others = await Promise.all([
           client.set('outside', 1),

@@ -68,13 +68,18 @@ suite('keyshard scan', (test) => {
     assert.equal((await up()).code, 0);
 
     const moved = await scanKeys(redis);
-    assert.deepEqual(moved.awaitingCleanup.map(({ key }) => key).sort(), [
-      'board',
-      'feed',
-      'hand:2',
-      'tags',
-      'user:online',
-    ]);
+    // On one server the collections have moved in place, so only the list has anything left over.
+    assert.deepEqual(
+      moved.awaitingCleanup.map(({ key }) => key).sort(),
+      redis.isCluster ? ['board', 'feed', 'hand:2', 'tags', 'user:online'] : ['feed'],
+    );
+    assert.deepEqual(
+      moved.shardedKeys
+        .map(({ key }) => key)
+        .filter((key) => key !== 'blob')
+        .sort(),
+      ['board', 'hand:2', 'tags', 'user:online'],
+    );
     const row = moved.shardedKeys.find(({ key }) => key === 'user:online')!;
     assert.ok(row.elements === 12_000 && row.shards! > 1 && row.balance! < 1.3 && row.over.length === 0);
     await cli(url, 'migrate', 'cleanup', '--dir', dir, '--yes');

@@ -13,6 +13,7 @@ import {
 import { StoredKey } from '../../src/layout/stored-key';
 import {
   digest,
+  evict,
   fields,
   fillHash,
   halfSplit,
@@ -20,6 +21,7 @@ import {
   manifestOf,
   rejects,
   split,
+  SPREAD,
 } from '../support/data';
 import { startProxy } from '../support/proxy';
 import { suite } from '../support/suite';
@@ -90,12 +92,14 @@ suite('eviction', (test) => {
   );
 
   test.standalone(
-    'a cache works, and its move ends, whichever key is evicted during it',
+    'a cache works, and its copy ends, whichever key is evicted during it',
     async (deployment) => {
       const { redis } = deployment;
       for (const role of ['gate', 'frozen', 'touched', 'count', 'manifest', 'progress', '[0-9]']) {
-        await new ShardedHash(deployment.connect(), 'h', { shards: 2, cache: true }).hset(fields(600));
-        const runner = await halfSplit(deployment, 'h', 3);
+        await new ShardedHash(deployment.connect(), 'h', { ...SPREAD, shards: 2, cache: true }).hset(
+          fields(600),
+        );
+        const runner = await halfSplit(deployment, 'h', 3, SPREAD);
         const hash = new ShardedHash(deployment.connect(), 'h');
         await hash.hset('f1', 'new');
         await redis.del(await deployment.keys(`*:${role}`));
@@ -109,6 +113,25 @@ suite('eviction', (test) => {
       }
     },
   );
+
+  test.standalone('so does one that is moving in place', async (deployment) => {
+    const { redis } = deployment;
+    for (const role of ['gate', 'count', 'manifest', 'progress', '[0-9]']) {
+      await new ShardedHash(deployment.connect(), 'h', { shards: 2, cache: true }).hset(fields(2000));
+      const runner = await halfSplit(deployment, 'h', 3);
+      await runner.stepUntil(async () => (await deployment.keys('*:count')).length);
+      const hash = new ShardedHash(deployment.connect(), 'h');
+      await hash.hset('f1', 'new');
+      await evict(deployment, await deployment.keys(`*:${role}`));
+      await hash.hset('f2', 'new');
+      assert.equal(await hash.hget('f2'), 'new');
+      if (role === '[0-9]') await rejects(runner.finish(), 'DATA_LOST');
+      else await runner.finish();
+      const { phase, home } = await manifestOf(redis, 'h');
+      assert.deepEqual([phase, home.shards, await hash.hlen()], ['rest', 3, role === '[0-9]' ? 1 : 2000]);
+      await redis.flushall();
+    }
+  });
 
   test.standalone('a key stays a cache until it is plain again', async (deployment) => {
     const { redis } = deployment;

@@ -8,12 +8,23 @@ import { sum } from '../../src/quantities';
 import { dataLeft, neverCollecting } from '../support/collecting';
 import { scratchFolder } from '../support/children';
 import { cli, startCli } from '../support/cli';
-import { commandsDuring, fields, fillHash, heldSplit, phaseOf, rejects, split } from '../support/data';
+import {
+  commandsDuring,
+  fields,
+  fillHash,
+  heldSplit,
+  phaseOf,
+  rejects,
+  split,
+  SPREAD,
+} from '../support/data';
 import { migrationFolder, migrator, sourceOf } from '../support/migrations';
 import { suite } from '../support/suite';
 import { alongside, until } from '../support/wait';
 
 const CARTS = "shardHash({ match: 'cart:*', minSize: 50, shards: 4 })";
+/** Only a move to spread shards leaves an old copy to free. */
+const SPREAD_CARTS = "shardHash({ match: 'cart:*', minSize: 50, shards: 4, together: false })";
 
 function actionsOf({ actions }: any) {
   return actions.map(({ key, action }: any) => `${key} ${action}`).sort();
@@ -25,7 +36,7 @@ async function shardsOf(redis: any, ...keys: string[]) {
 
 suite('maintain', (test) => {
   test.both('it moves keys that have grown, frees them in time, and down reverts them', async ({ redis }) => {
-    const dir = migrationFolder(CARTS, "boundList({ key: 'feed', max: 1, keep: 'head' })");
+    const dir = migrationFolder(SPREAD_CARTS, "boundList({ key: 'feed', max: 1, keep: 'head' })");
     const options = { dir, allowDirectCalls: true };
     await Promise.all([
       fillHash(redis, 'cart:1', 60),
@@ -50,6 +61,17 @@ suite('maintain', (test) => {
     await migrator(redis, dir).down({ to: 0 });
     assert.deepEqual([await redis.hgetall('cart:2'), await redis.llen('feed')], [fields(60), 3]);
     assert.deepEqual(actionsOf(await maintain(redis, options)), []);
+  });
+
+  test.standalone('on one server it moves them in place, with nothing to free', async ({ redis }) => {
+    const dir = migrationFolder(CARTS);
+    const options = { dir, allowDirectCalls: true, retentionMs: 0 };
+    await migrator(redis, dir).up();
+    await fillHash(redis, 'cart:1', 60);
+    assert.deepEqual(actionsOf(await maintain(redis, options)), ['cart:1 moved']);
+    assert.deepEqual([actionsOf(await maintain(redis, options)), await shardsOf(redis, 'cart:1')], [[], [4]]);
+    await migrator(redis, dir).down({ to: 0 });
+    assert.deepEqual(await redis.hgetall('cart:1'), fields(60));
   });
 
   test.standalone(
@@ -221,7 +243,7 @@ suite('maintain', (test) => {
   test.standalone('--key-prefix makes the command line agree with a client', async (deployment) => {
     const app = deployment.connect({ keyPrefix: 'shop:' });
     await fillHash(app, 'online', 100);
-    await split(app, 'online', 2);
+    await split(app, 'online', 2, SPREAD);
     const { stdout } = await cli(deployment.url, 'cleanup', 'online', '--key-prefix', 'shop:', '--yes');
     assert.match(stdout, /Freed 1 old copy of shop:online, about \d/);
   });

@@ -1,6 +1,15 @@
 import assert from 'node:assert/strict';
 import { abortMove, cleanupKey, keyStatus, ShardedHash } from '../../src';
-import { commandsDuring, fillHash, halfSplit, heldSplit, manifestOf, rejects, split } from '../support/data';
+import {
+  commandsDuring,
+  fillHash,
+  halfSplit,
+  heldSplit,
+  manifestOf,
+  rejects,
+  split,
+  SPREAD,
+} from '../support/data';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 
@@ -16,8 +25,8 @@ suite('abort', (test) => {
       ] as const) {
         const key = `h${from}${to}`;
         const { f1, ...contents } = await fillHash(redis, key, 5000);
-        await split(redis, key, from);
-        const runner = await halfSplit(deployment, key, to);
+        await split(redis, key, from, SPREAD);
+        const runner = await halfSplit(deployment, key, to, SPREAD);
         const hash = new ShardedHash(redis, key);
         assert.equal(await hash.hget('f1'), f1);
         await Promise.all([hash.hdel('f1'), hash.hset({ f2: 'changed', added: 'new' })]);
@@ -38,10 +47,53 @@ suite('abort', (test) => {
     },
   );
 
-  test.standalone('is finished by a call that needs the whole key', async (deployment) => {
+  test.standalone(
+    'of a move in place goes back to any layout with every write, and leaves no copy',
+    async (deployment) => {
+      const { redis } = deployment;
+      for (const [from, to] of [
+        [1, 4],
+        [3, 5],
+        [3, 1],
+      ] as const) {
+        const key = `h${from}${to}`;
+        const contents = await fillHash(redis, key, 2000);
+        await split(redis, key, from);
+        const runner = await halfSplit(deployment, key, to);
+        const hash = new ShardedHash(redis, key);
+        await Promise.all([hash.hdel('f1'), hash.hset({ f2: 'changed', added: 'new' })]);
+        delete contents.f1;
+
+        assert.deepEqual(await abortMove(redis, key), { aborted: true, shards: from });
+        await rejects(runner.finish(), 'MOVE_ABORTED', /every write\.$/);
+        assert.equal((await keyStatus(redis, key)).copiesAwaitingCleanup, 0);
+        assert.deepEqual(await (from === 1 ? redis.hgetall(key) : hash.hgetall()), {
+          ...contents,
+          f2: 'changed',
+          added: 'new',
+        });
+        assert.deepEqual(await abortMove(redis, key), { aborted: false, shards: from });
+      }
+    },
+  );
+
+  test.standalone('of a move in place holds up no call on the whole key', async (deployment) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 100);
-    const runner = await heldSplit(deployment, 'h', 4);
+    const runner = await halfSplit(deployment, 'h', 4);
+    const abort = new Stepper(deployment.connect(), (client) => abortMove(client, 'h'));
+    await abort.stepUntil(async () => (await manifestOf(redis, 'h')).phase === 'reverting');
+    const hash = new ShardedHash(redis, 'h');
+    await hash.hset('added', 'new');
+    assert.deepEqual([await hash.hlen(), (await manifestOf(redis, 'h')).phase], [101, 'reverting']);
+    await Promise.all([abort.finish(), rejects(runner.finish(), 'MOVE_ABORTED')]);
+    assert.equal(await redis.hlen('h'), 101);
+  });
+
+  test.standalone('of a copy is finished by a call that needs the whole key', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 100);
+    const runner = await heldSplit(deployment, 'h', 4, SPREAD);
     const abort = new Stepper(deployment.connect(), (client) => abortMove(client, 'h'));
     await abort.stepUntil(async () => (await manifestOf(redis, 'h')).phase === 'reverting');
     const hash = new ShardedHash(redis, 'h');
@@ -52,7 +104,7 @@ suite('abort', (test) => {
 
   test.standalone('is refused once the move is closing', async (deployment) => {
     await fillHash(deployment.redis, 'h', 100);
-    const runner = await heldSplit(deployment, 'h', 4, { phase: 'closing' });
+    const runner = await heldSplit(deployment, 'h', 4, { ...SPREAD, phase: 'closing' });
     await rejects(abortMove(deployment.redis, 'h'), 'MOVE_REFUSED', /too late/);
     await runner.finish();
     assert.equal((await keyStatus(deployment.redis, 'h')).shards, 4);

@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
-import { digest, fillHash, heldSplit, rejects, split } from '../support/data';
+import { abortMove, cleanupKey } from '../../src';
+import { digest, fillHash, heldSplit, rejects, sourceKeys, split } from '../support/data';
 import { suite } from '../support/suite';
 
 suite('per-field TTLs', (test) => {
@@ -13,10 +14,21 @@ suite('per-field TTLs', (test) => {
       assert.deepEqual(await digest(deployment), before);
 
       await redis.call('HPERSIST', 'h', 'FIELDS', 1, 'f2999');
-      const runner = await heldSplit(deployment, 'h', 4);
-      await redis.call('HEXPIRE', (await deployment.keys('*:frozen'))[0]!, 1000, 'FIELDS', 1, 'f5');
-      await rejects(runner.finish(), 'MOVE_STOPPED', /per-field TTLs/);
-      assert.equal((await split(redis, 'other', 4)).shards, 4);
+      for (const together of [true, false]) {
+        const runner = await heldSplit(deployment, 'h', 4, { together });
+        const [source] = await sourceKeys(deployment, 'h');
+        assert.deepEqual(await redis.call('HEXPIRE', source!, 1000, 'FIELDS', 1, 'f5'), [1]);
+        await rejects(runner.finish(), 'MOVE_STOPPED', /per-field TTLs/);
+        assert.equal((await split(redis, 'other', 4, { together })).shards, 4);
+
+        // An abort gives the key back whole, with that TTL.
+        await abortMove(redis, 'h');
+        assert.deepEqual(
+          [await redis.hlen('h'), await redis.call('HPERSIST', 'h', 'FIELDS', 1, 'f5')],
+          [3000, [1]],
+        );
+        await cleanupKey(redis, 'h');
+      }
     });
   }
 });

@@ -4,13 +4,16 @@ import { startCli } from '../support/cli';
 import {
   digest,
   elementsMoved,
+  evict,
   fields,
   fillHash,
   halfSplit,
   heldSplit,
   phaseOf,
   rejects,
+  sourceKeys,
   split,
+  SPREAD,
 } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
@@ -37,12 +40,18 @@ async function fillTo(deployment: Deployment, share: number, policy = 'allkeys-l
 }
 
 /** Leaves a move as a runner that was stopped does. */
-async function abandonedSplit(deployment: Deployment, shards: number) {
+async function abandonedSplit(deployment: Deployment, shards: number, placement = SPREAD) {
   const stop = new AbortController();
-  const runner = await halfSplit(deployment, 'h', shards, { cache: true, signal: stop.signal });
+  const runner = await halfSplit(deployment, 'h', shards, { ...placement, cache: true, signal: stop.signal });
   stop.abort();
   await rejects(runner.finish(), 'INTERRUPTED');
 }
+
+/** The ways to end an abandoned move to four shards. */
+const ENDINGS = {
+  resume: (deployment: Deployment) => split(deployment.redis, 'h', 4),
+  abort: (deployment: Deployment) => abortMove(deployment.redis, 'h'),
+};
 
 suite('a move causes no eviction', (test) => {
   test.both(
@@ -51,6 +60,38 @@ suite('a move causes no eviction', (test) => {
       const { redis } = deployment;
       await fillHash(redis, 'h', 8000, kilobyte);
       const assertNoEviction = await fillTo(deployment, 0.82);
+      const before = await digest(deployment);
+      await rejects(
+        split(redis, 'h', 6, SPREAD),
+        'MAY_EVICT',
+        /--cache.*Neither is enough.*Raise maxmemory to \d+mb/,
+      );
+      const refusal = await split(redis, 'h', 6, { ...SPREAD, cache: true }).catch((error) => error);
+      assert.equal(refusal.code, 'MOVE_REFUSED');
+      assert.deepEqual(await digest(deployment), before);
+
+      await deployment.configure('maxmemory', /Raise maxmemory to (\d+mb).*evict/.exec(refusal.message)![1]!);
+      await split(redis, 'h', 6, { ...SPREAD, cache: true });
+      assert.equal(await new ShardedHash(redis, 'h').hlen(), 8000);
+      await assertNoEviction();
+    },
+  );
+
+  test.standalone('a cache that has no room for a copy is moved in place', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 8000, kilobyte);
+    const assertNoEviction = await fillTo(deployment, 0.82);
+    await split(redis, 'h', 6, { cache: true, maxWaitMs: 5000 });
+    assert.equal(await new ShardedHash(redis, 'h').hlen(), 8000);
+    await assertNoEviction();
+  });
+
+  test.standalone(
+    'one with no room even for that is refused, and its advice is enough',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'h', 8000, kilobyte);
+      const assertNoEviction = await fillTo(deployment, 0.93);
       const before = await digest(deployment);
       await rejects(
         split(redis, 'h', 6),
@@ -62,7 +103,7 @@ suite('a move causes no eviction', (test) => {
       assert.deepEqual(await digest(deployment), before);
 
       await deployment.configure('maxmemory', /Raise maxmemory to (\d+mb).*evict/.exec(refusal.message)![1]!);
-      await split(redis, 'h', 6, { cache: true });
+      await split(redis, 'h', 6, { cache: true, maxWaitMs: 5000 });
       assert.equal(await new ShardedHash(redis, 'h').hlen(), 8000);
       await assertNoEviction();
     },
@@ -89,9 +130,21 @@ suite('a move causes no eviction', (test) => {
         fillHash(redis, 'h', 1000, () => 'x'.repeat(20_000)),
         redis.set('other', 'v', 'EX', 1000),
       ]);
-      const runner = await heldSplit(deployment, 'h', 4, { cache, maxWaitMs: 200 });
+      const runner = await heldSplit(deployment, 'h', 4, { ...SPREAD, cache, maxWaitMs: 200 });
       const assertNoEviction = await fillTo(deployment, 0.88, policy);
       await rejects(runner.finish(), 'MOVE_STOPPED', /memory/);
+      await assertNoEviction();
+    });
+
+    test.standalone(`a move in place stops short of it too under ${policy}`, async (deployment) => {
+      const { redis } = deployment;
+      await Promise.all([
+        fillHash(redis, 'h', 1000, () => 'x'.repeat(20_000)),
+        redis.set('other', 'v', 'EX', 1000),
+      ]);
+      const runner = await heldSplit(deployment, 'h', 4, { cache, maxWaitMs: 200 });
+      const assertNoEviction = await fillTo(deployment, 0.96, policy);
+      await rejects(runner.finish(), 'MOVE_STOPPED', /could make Redis evict/);
       await assertNoEviction();
     });
   }
@@ -176,12 +229,28 @@ suite('a move of large values causes no eviction', (test) => {
   onBothVersions('a copy reads none that does not fit', async (deployment) => {
     await deployment.redis.hset('h', 'big', megabytes(8));
     await deployment.configure('maxmemory', '1gb', 'maxmemory-policy', 'allkeys-lru');
-    const runner = await heldSplit(deployment, 'h', 4, { cache: true, maxWaitMs: 200 });
+    const runner = await heldSplit(deployment, 'h', 4, { ...SPREAD, cache: true, maxWaitMs: 200 });
     const assertNoEviction = await fillTo(deployment, 0.8);
     const copy = () => rejects(runner.finish(), 'MOVE_STOPPED', /could make Redis evict/);
     assert.ok((await bytesSentDuring(deployment, copy)) < 500_000);
     await assertNoEviction();
   });
+
+  for (const [ending, end] of Object.entries(ENDINGS)) {
+    onBothVersions(`the ${ending} of a move in place reads none of them`, async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'h', 2000);
+      // A new field goes to the target, and one that is there before the move starts in the source.
+      await redis.hset('h', 'early', megabytes(4));
+      await abandonedSplit(deployment, 4, { together: true });
+      const hash = new ShardedHash(redis, 'h');
+      await hash.hset('late', megabytes(4));
+      const assertNoEviction = await fillTo(deployment, 0.8);
+      assert.ok((await bytesSentDuring(deployment, () => end(deployment))) < 500_000);
+      await assertNoEviction();
+      assert.deepEqual([await hash.hstrlen('early'), await hash.hstrlen('late')], [4_000_000, 4_000_000]);
+    });
+  }
 
   onBothVersions('an abort reads none that does not fit', async (deployment) => {
     const { redis } = deployment;
@@ -245,6 +314,7 @@ suite('a move of large values causes no eviction', (test) => {
     await redis.setrange('ballast', 60_000_000, 'x');
     const stop = new AbortController();
     const stopped = split(redis, 'h', 4, {
+      ...SPREAD,
       cache: true,
       rate: 4000,
       signal: stop.signal,
@@ -260,8 +330,12 @@ suite('a move of large values causes no eviction', (test) => {
 });
 
 suite('a move that lost data says so', (test) => {
-  const evict = async (deployment: Deployment, pattern: string) =>
-    deployment.redis.del((await deployment.keys(pattern))[0]!);
+  /** A copy's counts show any loss. A move in place has none, and needs Redis to say that it has evicted a key. */
+  async function loseSource(deployment: Deployment) {
+    const [source] = await sourceKeys(deployment, 'h');
+    if (source!.endsWith(':frozen')) await deployment.redis.del(source!);
+    else await evict(deployment, [source!]);
+  }
 
   test.both('the command exits 1, and leaves the key working', async (deployment) => {
     const { redis, url } = deployment;
@@ -269,7 +343,7 @@ suite('a move that lost data says so', (test) => {
     const flags = ['--shards', 4, '--cache', '--rate', 2000, '--yes', '--allow-direct-calls'];
     const runner = startCli(url, ['split', 'h', ...flags]);
     await until('it is copying', async () => (await elementsMoved(redis, 'h')) > 0);
-    await evict(deployment, '*:frozen');
+    await loseSource(deployment);
     const { code, stdout, stderr } = await runner.result;
     const hash = new ShardedHash(redis, 'h');
     const left = (await hash.hlen()).toLocaleString('en-US');
@@ -278,21 +352,18 @@ suite('a move that lost data says so', (test) => {
     assert.equal(await hash.hset('new', 'v'), 1);
   });
 
-  test.standalone('when the old copy goes before it has been counted', async (deployment) => {
+  test.eachPlacement('when the source goes before it has been counted', async (deployment, placement) => {
     await fillHash(deployment.redis, 'h', 600);
-    const runner = await heldSplit(deployment, 'h', 4, { cache: true });
-    await evict(deployment, '*:frozen');
+    const runner = await heldSplit(deployment, 'h', 4, { ...placement, cache: true });
+    await loseSource(deployment);
     await rejects(runner.finish(), 'DATA_LOST', /had 600 fields.*has 0 now/);
   });
 
-  for (const [ending, end] of Object.entries({
-    resume: (deployment: Deployment) => split(deployment.redis, 'h', 4),
-    abort: (deployment: Deployment) => abortMove(deployment.redis, 'h'),
-  })) {
-    test.standalone(`when it goes before a later ${ending}`, async (deployment) => {
+  for (const [ending, end] of Object.entries(ENDINGS)) {
+    test.eachPlacement(`when it goes before a later ${ending}`, async (deployment, placement) => {
       await fillHash(deployment.redis, 'h', 3000);
-      await abandonedSplit(deployment, 4);
-      await evict(deployment, '*:frozen');
+      await abandonedSplit(deployment, 4, placement);
+      await loseSource(deployment);
       await rejects(end(deployment), 'DATA_LOST', /had 3,000 fields/);
       assert.equal(await phaseOf(deployment.redis, 'h'), 'rest');
     });
@@ -302,7 +373,7 @@ suite('a move that lost data says so', (test) => {
     'but a new shard that is copied again, with no write undone, is no loss',
     async (deployment) => {
       const contents = await fillHash(deployment.redis, 'h', 600);
-      const runner = await halfSplit(deployment, 'h', 4, { cache: true });
+      const runner = await halfSplit(deployment, 'h', 4, { ...SPREAD, cache: true });
       const [count] = await deployment.keys('*:count');
       assert.equal(await deployment.redis.del(count!.replace(/:count$/, '')), 1);
       await runner.finish();
@@ -310,9 +381,9 @@ suite('a move that lost data says so', (test) => {
     },
   );
 
-  test.standalone("but a client's own deletions are no loss", async (deployment) => {
+  test.eachPlacement("but a client's own deletions are no loss", async (deployment, placement) => {
     const contents = await fillHash(deployment.redis, 'h', 600);
-    const runner = await halfSplit(deployment, 'h', 4, { cache: true });
+    const runner = await halfSplit(deployment, 'h', 4, { ...placement, cache: true });
     await new ShardedHash(deployment.redis, 'h').hdel(...Object.keys(contents).slice(1));
     assert.equal((await runner.finish()).shards, 4);
   });

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { abortMove, diagnoseKey, keyStatus, repairKey, ShardedHash, splitKey } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
-import { fillHash, halfSplit, manifestOf, rejects, split } from '../support/data';
+import { fillHash, halfSplit, manifestOf, rejects, split, SPREAD } from '../support/data';
 import { imitate, type Rule } from '../support/imitation';
 import { suite } from '../support/suite';
 import { alongside } from '../support/wait';
@@ -41,11 +41,13 @@ suite('old code', (test) => {
     });
   });
 
-  test.standalone('upgraded clients, status and other keys do not', async (deployment) => {
+  test.eachPlacement('upgraded clients, status and other keys do not', async (deployment, placement) => {
     const { redis } = deployment;
     await Promise.all([fillHash(redis, 'h', 3000), redis.set('text', 'x')]);
     const sleepers = Array.from({ length: 12 }, () => new ShardedHash(deployment.connect(), 'h'));
     await Promise.all(sleepers.map((hash) => hash.hget('f1')));
+    // Either move lasts until every client has woken: a copy reads each field twice.
+    const rate = placement.together ? 550 : 1100;
     let turn = 0;
     const others = () =>
       Promise.all([
@@ -57,7 +59,7 @@ suite('old code', (test) => {
     assert.equal(
       (
         await alongside(
-          splitKey(deployment.connect(), 'h', { shards: 4, rehearseMs: 0, rate: 1100 }),
+          splitKey(deployment.connect(), 'h', { ...placement, shards: 4, rehearseMs: 0, rate }),
           400,
           others,
         )
@@ -139,9 +141,9 @@ suite('a swap that a failover lost', (test) => {
   test.standalone('a publish is made up for by repair', async (deployment) => {
     const { redis } = deployment;
     const contents = await fillHash(redis, 'h', 1000);
-    await split(redis, 'h', 3);
+    await split(redis, 'h', 3, SPREAD);
     const resting = await manifestOf(redis, 'h');
-    const runner = await halfSplit(deployment, 'h', 5);
+    const runner = await halfSplit(deployment, 'h', 5, SPREAD);
     await rewind(redis, resting);
     await rejects(runner.finish(), 'MOVE_STOPPED', /lost the move.*repair/);
     await rejects(new ShardedHash(deployment.connect(), 'h').hget('f1'), 'LAYOUT_DAMAGED');
@@ -153,15 +155,15 @@ suite('a swap that a failover lost', (test) => {
   test.standalone('a commit, or the start of an abort, is repeated', async (deployment) => {
     const { redis } = deployment;
     const contents = await fillHash(redis, 'h', 1000);
-    await split(redis, 'h', 3);
+    await split(redis, 'h', 3, SPREAD);
     for (const lost of ['abort', 'commit']) {
-      const runner = await halfSplit(deployment, 'h', 5);
+      const runner = await halfSplit(deployment, 'h', 5, SPREAD);
       const copying = await manifestOf(redis, 'h');
       await new ShardedHash(redis, 'h').hset('f1', lost);
       if (lost === 'abort') await abortMove(redis, 'h');
       await runner.finish().catch(() => undefined);
       await rewind(redis, copying);
-      await split(redis, 'h', 5).catch((error) =>
+      await split(redis, 'h', 5, SPREAD).catch((error) =>
         assert.deepEqual([lost, error.code], ['abort', 'MOVE_ABORTED']),
       );
       assert.deepEqual(await new ShardedHash(deployment.connect(), 'h').hgetall(), { ...contents, f1: lost });

@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { abortMove, cleanupKey, planSplit, ShardedHash, splitKey } from '../../src';
-import { digest, fillHash, rejects, split } from '../support/data';
+import { digest, fillHash, rejects, split, SPREAD } from '../support/data';
 import { ROOT } from '../support/paths';
 import { beginSlotMigration } from '../support/slots';
 import { suite } from '../support/suite';
@@ -18,11 +18,13 @@ suite('checks before a move', (test) => {
     );
     const before = await digest(deployment);
     await rejects(
-      split(deployment.redis, 'h', 3),
+      split(deployment.redis, 'h', 3, SPREAD),
       'MOVE_REFUSED',
       /second copy needs about .* MB.*Raise maxmemory/,
     );
     assert.deepEqual(await digest(deployment), before);
+    // That is room enough for a move in place.
+    if (!deployment.redis.isCluster) assert.equal((await split(deployment.redis, 'h', 3)).shards, 3);
   });
 
   test.cluster(

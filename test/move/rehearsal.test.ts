@@ -23,8 +23,8 @@ import { alongside } from '../support/wait';
 const BRIEF = { shards: 4, rehearseMs: 400 };
 
 /** The commands that a rehearsal of "h" lists while `traffic` goes on. */
-async function listed({ redis }: Deployment, traffic: () => Promise<unknown>) {
-  const callers = await alongside(planSplit(redis, 'h', BRIEF), 10, traffic).then(
+async function listed({ redis }: Deployment, traffic: () => Promise<unknown>, placement = {}) {
+  const callers = await alongside(planSplit(redis, 'h', { ...BRIEF, ...placement }), 10, traffic).then(
     () => [],
     (error) => error.callers ?? Promise.reject(error as Error),
   );
@@ -121,7 +121,14 @@ suite('rehearsal', (test) => {
           .watch('h')
           .then((): unknown => (redis.isCluster ? redis.multi().ttl('{h}x').exec() : redis.unwatch()));
       };
-      assert.deepEqual(await listed(deployment, traffic), [
+      // Shards that are together take any transaction.
+      assert.deepEqual(await listed(deployment, traffic, { together: true }), [
+        'DUMP',
+        'EVAL',
+        'HSTRLEN',
+        'WATCH',
+      ]);
+      assert.deepEqual(await listed(deployment, traffic, { together: false }), [
         'DUMP',
         'EVAL',
         ...(redis.isCluster ? ['HEXISTS in MULTI'] : []),

@@ -2,7 +2,18 @@ import assert from 'node:assert/strict';
 import { buffer, cleanupKey, keyStatus, planSplit, ShardedHash } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
 import { keysBesideIndex } from '../support/collecting';
-import { collect, digest, fillHash, halfSplit, heldSplit, manifestOf, rejects, split } from '../support/data';
+import {
+  collect,
+  digest,
+  fillHash,
+  halfSplit,
+  heldSplit,
+  manifestOf,
+  rejects,
+  split,
+  SPREAD,
+} from '../support/data';
+import { imitate, type Rule } from '../support/imitation';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 
@@ -12,6 +23,7 @@ suite('split', (test) => {
     const contents = await fillHash(redis, '{a}:h', 12_000);
     const stages = new Set<string>();
     const result = await split(redis, '{a}:h', 12, {
+      ...SPREAD,
       onProgress: ({ stage, done, total }) => done === total && stages.add(stage),
     });
     assert.deepEqual(result, { key: '{a}:h', shards: 12, moved: true, copiesAwaitingCleanup: 1 });
@@ -34,6 +46,28 @@ suite('split', (test) => {
       (await keysBesideIndex(deployment)).length,
       12 * 2 + 3,
       'shards and gates, two fences and the manifest',
+    );
+    assert.deepEqual(await new ShardedHash(redis, '{a}:h').hgetall(), contents);
+    assert.equal((await split(redis, '{a}:h', 12)).moved, false);
+  });
+
+  test.standalone('makes even shards in place, and leaves no old copy', async (deployment) => {
+    const { redis } = deployment;
+    const contents = await fillHash(redis, '{a}:h', 12_000);
+    const stages = new Set<string>();
+    const result = await split(redis, '{a}:h', 12, {
+      onProgress: ({ stage, done, total }) => done === total && stages.add(stage),
+    });
+    assert.deepEqual(result, { key: '{a}:h', shards: 12, moved: true, copiesAwaitingCleanup: 0 });
+    assert.deepEqual([...stages], ['move']);
+
+    const { size } = await keyStatus(redis, '{a}:h');
+    assert.ok(size!.elements === 12_000 && size!.emptiestShard > 880 && size!.fullestShard < 1120);
+    await assert.rejects(redis.hget('{a}:h', 'f1'), /WRONGTYPE/);
+    assert.equal(
+      (await keysBesideIndex(deployment)).length,
+      12 * 2 + 2,
+      'shards and gates, the fence and the manifest',
     );
     assert.deepEqual(await new ShardedHash(redis, '{a}:h').hgetall(), contents);
     assert.equal((await split(redis, '{a}:h', 12)).moved, false);
@@ -78,7 +112,7 @@ suite('split', (test) => {
       command.promise.then((reply) => sizes.push(sizeOf(reply), sizeOf(command.args))).catch(() => undefined);
       return send(command);
     };
-    await split(redis, 'h', 2);
+    await split(redis, 'h', 2, SPREAD);
     assert.ok(Math.max(...sizes) < 1_500_000, `the largest was ${Math.max(...sizes)} bytes of 30 MB`);
     assert.equal(await new ShardedHash(redis, 'h').hget('f7'), '7'.repeat(100_000));
   });
@@ -109,7 +143,7 @@ suite('split', (test) => {
   test.standalone('stops if a copied field has another value', async (deployment) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 2000);
-    const runner = await halfSplit(deployment, 'h', 2);
+    const runner = await halfSplit(deployment, 'h', 2, SPREAD);
     const shard = (await deployment.keys('*:count'))[0]!.replace(':count', '');
     await redis.hset(shard, (await redis.hrandfield(shard)) as string, 'changed');
     await rejects(runner.finish(), 'MOVE_STOPPED', /another value.*keyshard abort h/);
@@ -127,9 +161,23 @@ suite('split', (test) => {
         command.args[1] = '18446744073709551615';
       return send(command);
     };
-    await split(redis, 'h', 4);
+    await split(redis, 'h', 4, SPREAD);
     assert.ok(scansToCutShort < 0);
     assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents);
+  });
+
+  test.standalone('does not trust the end of a scan in place either', async (deployment) => {
+    const contents = await fillHash(deployment.redis, 'h', 3000);
+    let scansToCutShort = 3;
+    const cutShort: Rule = (words) => {
+      const isStep = words[0] === 'EVAL' && words[2] === '2' && words[4]!.endsWith(':count');
+      // A step's last arguments are its cursor, its count and a flag.
+      const isCut = isStep && words.at(-3) !== '0' && scansToCutShort-- > 0;
+      return isCut && { words: words.with(-3, '18446744073709551615') };
+    };
+    await imitate(deployment.site.ports[0]!, cutShort, (port) => split(deployment.connect({ port }), 'h', 4));
+    assert.ok(scansToCutShort < 0);
+    assert.deepEqual(await new ShardedHash(deployment.redis, 'h').hgetall(), contents);
   });
 
   test.standalone('a runner that was overtaken publishes nothing later', async (deployment) => {
@@ -147,9 +195,9 @@ suite('split', (test) => {
     await new ShardedHash(redis, 'h', { shards: 2 }).hset('f', 'v');
     await redis.set(
       StoredKey.of(redis, 'h').names.manifest,
-      JSON.stringify({ ...(await manifestOf(redis, 'h')), format: 3 }),
+      JSON.stringify({ ...(await manifestOf(redis, 'h')), format: 4 }),
     );
-    await rejects(new ShardedHash(deployment.connect(), 'h').hget('f'), 'NEWER_FORMAT', /format 3.*Upgrade/);
+    await rejects(new ShardedHash(deployment.connect(), 'h').hget('f'), 'NEWER_FORMAT', /format 4.*Upgrade/);
     await rejects(split(redis, 'h', 4), 'NEWER_FORMAT');
   });
 

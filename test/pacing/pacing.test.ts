@@ -10,6 +10,7 @@ import {
   manifestOf,
   rejects,
   split,
+  SPREAD,
 } from '../support/data';
 import { startSentinel } from '../support/deployment';
 import { suite } from '../support/suite';
@@ -89,6 +90,7 @@ suite('pacing', (test) => {
     await fillHash(redis, 'h', 20_000);
     const log = noticeLog();
     const runner = await halfSplit(deployment, 'h', 2, {
+      ...SPREAD,
       onNotice: log.onNotice,
       maxWaitMs: 300,
       rate: 20_000,
@@ -102,6 +104,28 @@ suite('pacing', (test) => {
     await deployment.configure('maxmemory', 0);
     assert.equal((await split(redis, 'h', 2)).shards, 2);
   });
+
+  test.standalone(
+    'a move in place backs off only while memory is nearly full and has grown',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'h', 20_000);
+      const log = noticeLog();
+      const runner = await halfSplit(deployment, 'h', 2, {
+        onNotice: log.onNotice,
+        maxWaitMs: 300,
+        rate: 20_000,
+      });
+      await redis.setrange('ballast', 60_000_000, 'x');
+      await deployment.configure(
+        'maxmemory',
+        Math.ceil(Number(await deployment.servers[0]!.info('used_memory')) / 0.985),
+      );
+      await rejects(runner.finish(), 'MOVE_STOPPED', /memory.*same command again/);
+      await log.saw(/Backing off: memory/);
+      assert.equal((await split(redis, 'h', 2, { maxWaitMs: 300 })).shards, 2);
+    },
+  );
 
   test.standalone(
     "stops when a step keeps failing, or the caller's own callback throws",
@@ -133,7 +157,7 @@ suite('pacing', (test) => {
 
   test.on(
     startSentinel,
-    'waits for a replica, in the copy and at a barrier, through Sentinel addresses',
+    "waits for a replica, in a move and at a copy's barrier, through Sentinel addresses",
     async (deployment) => {
       const { redis, url } = deployment;
       const replica = deployment.servers[1]!.process;
@@ -144,7 +168,7 @@ suite('pacing', (test) => {
         '--shards',
         4,
         '--rate',
-        1500,
+        800,
         '--yes',
         '--allow-direct-calls',
       ]);
@@ -155,7 +179,7 @@ suite('pacing', (test) => {
       assert.equal((await runner.result).code, 0);
 
       const log = noticeLog();
-      const merge = await halfSplit(deployment, 'h', 1, { onNotice: log.onNotice });
+      const merge = await halfSplit(deployment, 'h', 1, { ...SPREAD, onNotice: log.onNotice });
       replica.kill('SIGSTOP');
       const merged = merge.finish();
       await log.saw(/only 0 of 1 replicas|lags/);

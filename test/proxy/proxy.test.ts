@@ -490,7 +490,8 @@ suite('keyshard proxy', (test) => {
       await split(redis, 'big', 2);
       for (const [line, counted] of [
         ['GET text', /cmdstat_get:calls=(\d+)/],
-        ['HVALS big', /cmdstat_hscan:calls=(\d+)/],
+        // A read of so few fields is one script, which runs HVALS on each shard.
+        ['HVALS big', /cmdstat_hvals:calls=(\d+)/],
       ] as const) {
         const client = proxy.bare();
         await client.ask(line);

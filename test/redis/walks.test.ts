@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { deleteKey, listKeys, scanKeys, ShardedHash } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
 import { slotOf } from '../../src/redis/slots';
-import { fillHash, halfSplit, manifestOf, rejects, split } from '../support/data';
+import { fillHash, halfSplit, manifestOf, rejects, split, SPREAD } from '../support/data';
 import { type Deployment, startCluster, startStandalone } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
 import { beginSlotMigration } from '../support/slots';
@@ -48,10 +48,11 @@ async function struckAfter<T>(
 suite('walks over elements', (test) => {
   test.on(startStandalone, 'miss none across a restart, whatever the layout', async (deployment) => {
     const redis = deployment.connect(RECONNECTS_AT_ONCE);
-    for (const key of ['plain', 'sharded', 'moving']) await fillHash(redis, key, SIZE);
+    for (const key of ['plain', 'sharded', 'moving', 'copying']) await fillHash(redis, key, SIZE);
     await split(redis, 'sharded', 2);
     await halfSplit(deployment, 'moving', 2);
-    for (const key of ['plain', 'sharded', 'moving'])
+    await halfSplit(deployment, 'copying', 2, SPREAD);
+    for (const key of ['plain', 'sharded', 'moving', 'copying'])
       assert.equal(await fieldsSeen(new ShardedHash(redis, key), () => restart(deployment)), SIZE, key);
 
     let [cursor, seen] = ['0', new Set<string>()];

@@ -153,9 +153,16 @@ suite('imitations of managed services', (test) => {
       }),
   );
 
-  for (const step of ['RENAME', 'SADD', 'INCRBY']) {
+  for (const [step, together] of [
+    ['RENAME', true],
+    ['PERSIST', true],
+    ['HDEL', true],
+    ['RENAME', false],
+    ['SADD', false],
+    ['INCRBY', false],
+  ] as const) {
     test.standalone(
-      `a server whose scripts may not run ${step} refuses a move before it changes the key`,
+      `a server whose scripts may not run ${step} refuses a ${together ? 'move in place' : 'copy'} before it changes the key`,
       async (deployment) => {
         const contents = await fillHash(deployment.redis, 'h', 100);
         const rule: Rule = (words) =>
@@ -164,7 +171,7 @@ suite('imitations of managed services', (test) => {
           };
         await imitate(deployment.site.ports[0]!, rule, (port) =>
           rejects(
-            splitKey(deployment.connect({ port }), 'h', { shards: 4, rehearseMs: 0 }),
+            splitKey(deployment.connect({ port }), 'h', { shards: 4, together, rehearseMs: 0 }),
             'MOVE_REFUSED',
             /trial move on a scratch key \(ERR /,
           ),
@@ -180,16 +187,29 @@ suite('imitations of managed services', (test) => {
     assert.deepEqual(await deployment.keys('*trial*'), []);
   });
 
-  test.standalone('MemoryDB: writes that wait for a log do not shrink the batches', async (deployment) => {
-    await fillHash(deployment.redis, 'h', 20_000);
-    let copies = 0;
-    const rule: Rule = ([name, , keys]) => name === 'EVAL' && keys === '4' && { delayMs: (copies++, 12) };
-    const notices: string[] = [];
-    await imitate(deployment.site.ports[0]!, rule, (port) =>
-      split(deployment.connect({ port }), 'h', 4, { onNotice: (notice) => notices.push(notice) }),
-    );
-    assert.ok(copies < 1250, `${copies} batches; the smallest size would make it 2,500`);
-  });
+  test.eachPlacement(
+    'MemoryDB: writes that wait for a log do not shrink the batches',
+    async (deployment, placement) => {
+      await fillHash(deployment.redis, 'h', 20_000);
+      let copies = 0;
+      const isBatch = ([, , keys, , second]: string[]) =>
+        placement.together ? keys === '2' && second!.endsWith(':count') : keys === '4';
+      const rule: Rule = (words) => words[0] === 'EVAL' && isBatch(words) && { delayMs: (copies++, 12) };
+      const notices: string[] = [];
+      await imitate(deployment.site.ports[0]!, rule, (port) =>
+        split(deployment.connect({ port }), 'h', 4, {
+          ...placement,
+          onNotice: (notice) => notices.push(notice),
+        }),
+      );
+      // A copy writes each batch to four shards, and a move in place takes it in one step.
+      const ofSmallestSize = placement.together ? 1250 : 2500;
+      assert.ok(
+        copies > 0 && copies < ofSmallestSize / 2,
+        `${copies} batches; the smallest size would make it ${ofSmallestSize}`,
+      );
+    },
+  );
 
   test.standalone('Redis 6: one line says what is needed', async (deployment) => {
     const rule: Rule = ([name]) =>

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import { BoundedList, json, ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
-import { digest, halfSplit, rejects, split } from '../support/data';
+import { digest, halfSplit, rejects, split, SPREAD } from '../support/data';
 import { check } from '../support/properties';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
@@ -9,21 +9,24 @@ import { until } from '../support/wait';
 const numbers = (count: number) => Array.from({ length: count }, (_, at) => at);
 
 suite('ShardedSet', (test) => {
-  test.standalone('random members are uniform, at rest and during a move', async (deployment) => {
-    const set = new ShardedSet(deployment.redis, 's', { shards: 7 });
-    await set.sadd(numbers(20));
-    const assertUniform = async (members: number[]) => {
-      const drawn = await set.srandmember(-1000 * members.length);
-      for (const one of members)
-        assert.ok(Math.abs(drawn.filter((other) => other === String(one)).length - 1000) < 190);
-    };
-    await assertUniform(numbers(20));
-    const runner = await halfSplit(deployment, 's', 3);
-    await Promise.all([set.sadd(0, 1, 2, 20, 21), set.srem(18, 19)]);
-    await assertUniform([...numbers(18), 20, 21]);
-    await runner.finish();
-    await rejects(new ShardedHash(deployment.redis, 's').hget('f'), 'WRONG_TYPE', /sharded set/);
-  });
+  test.eachPlacement(
+    'random members are uniform, at rest and during a move',
+    async (deployment, placement) => {
+      const set = new ShardedSet(deployment.redis, 's', { ...placement, shards: 7 });
+      await set.sadd(numbers(20));
+      const assertUniform = async (members: number[]) => {
+        const drawn = await set.srandmember(-1000 * members.length);
+        for (const one of members)
+          assert.ok(Math.abs(drawn.filter((other) => other === String(one)).length - 1000) < 190);
+      };
+      await assertUniform(numbers(20));
+      const runner = await halfSplit(deployment, 's', 3, placement);
+      await Promise.all([set.sadd(0, 1, 2, 20, 21), set.srem(18, 19)]);
+      await assertUniform([...numbers(18), 20, 21]);
+      await runner.finish();
+      await rejects(new ShardedHash(deployment.redis, 's').hget('f'), 'WRONG_TYPE', /sharded set/);
+    },
+  );
 
   test.standalone(
     'a pop that cannot be decoded keeps the TTL of a key that it empties',
@@ -143,9 +146,12 @@ suite('ShardedSortedSet', (test) => {
     await board.zrevrange(0, 99);
     assert.ok(fetched.length <= 16 && Math.max(...fetched) <= 50);
 
-    const runner = await halfSplit(deployment, 'board', 3);
+    const drain = await halfSplit(deployment, 'board', 3);
     await check(compare(Infinity), 2);
-    await runner.finish();
+    await drain.finish();
+    const copy = await halfSplit(deployment, 'board', 2, SPREAD);
+    await check(compare(Infinity), 2);
+    await copy.finish();
     await rejects(new ShardedSortedSet(redis, 'board', { maxReadElements: 1000 }).zrange(0, -1), 'TOO_LARGE');
     assert.deepEqual(
       [await board.zremrangebyscore(0.1, 0.4), await board.zcard()],

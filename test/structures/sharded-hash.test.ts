@@ -236,13 +236,13 @@ suite('ShardedHash', (test) => {
     await rejects(hash.hget('f'), 'UNAVAILABLE');
   });
 
-  test.standalone(
+  test.eachPlacement(
     'integers past 2^53 keep their digits for a client with stringNumbers',
-    async (deployment) => {
+    async (deployment, placement) => {
       await deployment.redis.hset('h', 'n', '9007199254740992');
       const hash = new ShardedHash(deployment.connect({ stringNumbers: true }), 'h');
       assert.equal(await hash.hincrby('n', 1), '9007199254740993');
-      const runner = await halfSplit(deployment, 'h', 2);
+      const runner = await halfSplit(deployment, 'h', 2, placement);
       assert.equal(await hash.hincrby('n', 2n), '9007199254740995');
       await runner.finish();
     },

@@ -7,6 +7,10 @@ import { assumeTried } from '../../src/move/plan/trial';
 import { keysBesideIndex } from './collecting';
 import type { Deployment } from './deployment';
 import { Stepper } from './stepper';
+import { until } from './wait';
+
+/** Makes a move on one server a copy, as it is by default on a cluster. */
+export const SPREAD = { together: false };
 
 export function fields(count: number, valueOf = (index: number) => `v${index}`) {
   const contents: Record<string, string> = {};
@@ -62,6 +66,30 @@ export async function halfSplit(deployment: Deployment, key: string, shards: num
   const signs = drains ? `*:${target.id}:[0-9]*` : `*:${target.id}:*:count`;
   await runner.stepUntil(async () => (copied ||= (await deployment.keys(signs)).length));
   return runner;
+}
+
+/** The Redis keys that hold the source of a move: its frozen copy, or what a move in place has yet to take. */
+export async function sourceKeys(deployment: Deployment, key: string) {
+  const { source, drains } = await manifestOf(deployment.redis, key);
+  return deployment.keys(drains ? `*:${source.id}:*[0-9]` : '*:frozen');
+}
+
+/** Removes keys as an eviction does. Redis cannot be told which keys to evict, so it is made to evict a decoy too. */
+export async function evict(deployment: Deployment, keys: string[]) {
+  const server = deployment.servers[0]!;
+  const { admin } = server;
+  const evictedBefore = await server.info('evicted_keys');
+  const used = Number(await server.info('used_memory'));
+  // Under this policy the key with the nearest deadline goes first.
+  await admin
+    .multi()
+    .setrange('decoy', 8_000_000, 'x')
+    .pexpire('decoy', 2000)
+    .config('SET', 'maxmemory-policy', 'volatile-ttl', 'maxmemory', used + 4_000_000)
+    .exec();
+  await until('the decoy is evicted', async () => (await server.info('evicted_keys')) !== evictedBefore);
+  await deployment.configure('maxmemory', 0, 'maxmemory-policy', 'noeviction');
+  await admin.del(keys);
 }
 
 export async function phaseOf(redis: Redis, key: string) {

@@ -11,6 +11,11 @@ const TIME_LIMIT_MS = Number(process.env.TIME_LIMIT_MS ?? 240_000);
 
 type Body<Argument = void> = (argument: Argument) => unknown;
 
+/** An option of a split or a wrapper. */
+export interface Placement {
+  together: boolean;
+}
+
 const started: Partial<Record<'standalone' | 'cluster', Promise<Deployment>>> = {};
 
 /** uvu hides `cause`, takes a rejection with a non-Error for a pass, and has no time limit. */
@@ -38,6 +43,8 @@ export interface Test {
   /** On the shared, emptied cluster of three primaries. */
   cluster(name: string, body: Body<Deployment>): void;
   both(name: string, body: Body<Deployment>): void;
+  /** On the shared standalone server twice: for together shards, which move in place, and for spread ones, which are copied. */
+  eachPlacement(name: string, body: (deployment: Deployment, placement: Placement) => unknown): void;
   /** On servers of its own. */
   on(start: () => Promise<Deployment>, name: string, body: Body<Deployment>): void;
   /** On servers of its own, of a newer version. It is skipped where there are none. */
@@ -79,6 +86,10 @@ export function suite(title: string, define: (test: Test) => void) {
     });
   const [standalone, cluster] = [shared('standalone'), shared('cluster')];
   const both: Test['both'] = (name, body) => [standalone, cluster].forEach((on) => on(name, body));
+  const eachPlacement: Test['eachPlacement'] = (name, body) => {
+    standalone(`${name}, together`, (deployment) => body(deployment, { together: true }));
+    standalone(`${name}, spread`, (deployment) => body(deployment, { together: false }));
+  };
   const on: Test['on'] = (start, name, body) =>
     test(name, async () => {
       const deployment = await start();
@@ -94,6 +105,6 @@ export function suite(title: string, define: (test: Test) => void) {
     skip(name, `${server} (\`npm run newer-servers\`)`);
   };
   const after: Test['after'] = (body) => uvuTest.after(async () => void (await body()));
-  define(Object.assign(test, { standalone, cluster, both, on, newer, after }));
+  define(Object.assign(test, { standalone, cluster, both, eachPlacement, on, newer, after }));
   uvuTest.run();
 }

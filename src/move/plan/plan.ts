@@ -2,7 +2,7 @@ import { wholeNumber } from '../../arguments';
 import { ObservedCollection } from '../../collections/observed';
 import { KeyshardError } from '../../errors';
 import { evictingNode, mayEvict, reportsEviction } from '../../layout/eviction';
-import { isOneServer } from '../../layout/hidden-shards';
+import { farProbe, isOneServer } from '../../layout/hidden-shards';
 import {
   destination,
   freshGeneration,
@@ -20,6 +20,7 @@ import { type CollectionType, collectionType } from '../../protocol/collection-t
 import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
+import { isReplyError } from '../../redis/failures';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { forecastBytes, fullestShard, type PackingLimits, peakInPlace, type Shape } from './memory-model';
 import {
@@ -27,6 +28,7 @@ import {
   checkRights,
   IN_PLACE,
   memoryNotice,
+  missingRight,
   refusal,
   shardsOn,
   worstShortage,
@@ -155,7 +157,9 @@ export async function placementFor(
   home: Generation | null,
   { together: wanted }: Goal,
 ): Promise<Pick<SplitPlan, 'together' | 'inPlace'>> {
-  const isOne = await isOneServer(key.connection, key.names);
+  const isOne = await isOneServer(key.connection, key.names).catch((error: unknown) => {
+    throw isReplyError(error, 'NOPERM') ? missingRight(key, 'EVAL', farProbe(key.names)) : error;
+  });
   const together = wanted ?? (isOne || home?.together === true);
   return { together, inPlace: together && (isOne || !home || isInOneSlot(home)) };
 }

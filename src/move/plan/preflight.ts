@@ -181,9 +181,18 @@ export async function checkRights(
     });
   if (!denied) return;
   const [command, name] = denied;
-  throw refusal(
+  throw missingRight(key, command, name, node.address);
+}
+
+export function missingRight(
+  key: StoredKey,
+  command: string,
+  name: Bytes,
+  address = 'the server',
+): KeyshardError {
+  return refusal(
     key,
-    `this Redis user may not run ${command} on ${printable(name)} at ${node.address}. Grant it by ACL: see docs/runbook.md.`,
+    `this Redis user may not run ${command} on ${printable(name)} at ${address}. Grant it by ACL: see docs/runbook.md.`,
   );
 }
 

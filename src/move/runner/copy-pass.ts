@@ -1,5 +1,5 @@
 import { KeyshardError } from '../../errors';
-import { type BatchQueue, BatchSizer } from '../../pacing/batch-sizer';
+import { type BatchQueue, BatchSizer, MAX_FLOOR_MS, PROBES, WORTH_PROBING } from '../../pacing/batch-sizer';
 import type { MemoryNeed } from '../../pacing/health';
 import { type Checkpoint, type Pacer, TINY_KEY_ELEMENTS } from '../../pacing/pacer';
 import { isEvicting } from '../../pacing/room';
@@ -28,12 +28,6 @@ const ELEMENTS_PER_SHARD = 200;
 const MAX_BUFFERED_BYTES = 32_000_000;
 /** A script call costs about as much as this many elements. */
 const CALL_COST = 8;
-/** How many single elements are sent first, to learn how long the server takes over the smallest write. */
-const PROBES = 5;
-/** A key with no more elements than this is copied without probes. */
-const WORTH_PROBING = 2000;
-/** A probe that takes longer than this has met a stall, and says nothing about the server. */
-const MAX_FLOOR_MS = 30;
 
 /** The batches that are sent together: about a millisecond of work, in one script or many. */
 type Wave = Batch[];

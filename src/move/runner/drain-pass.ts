@@ -1,7 +1,7 @@
 import { KeyshardError } from '../../errors';
 import type { Common, Draining, Generation } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
-import { BatchSizer } from '../../pacing/batch-sizer';
+import { BatchSizer, MAX_FLOOR_MS, PROBES, WORTH_PROBING } from '../../pacing/batch-sizer';
 import { type Checkpoint, type Pacer, TINY_KEY_ELEMENTS } from '../../pacing/pacer';
 import type { CollectionType } from '../../protocol/collection-types';
 import { type DrainStep, START_OF_DRAIN, takeStep } from '../../protocol/drain';
@@ -41,16 +41,25 @@ export class DrainPass {
     // Only the source of the move itself can have per-field TTLs, and an abort leaves those where they are.
     const checksFieldTtls = !isAbort && (await mayHaveFieldTtls(layout.key, type));
     const sizer = new BatchSizer(BATCH_ELEMENTS, left < TINY_KEY_ELEMENTS ? 'tiny key' : 'write');
+    // Some services answer a write only once it is in their log. That wait must not pass for load and shrink the
+    // steps, so the first ones, of one element each, measure it.
+    let probesLeft = left > WORTH_PROBING ? PROBES : 0;
+    if (probesLeft > 0) sizer.floorMs = MAX_FLOOR_MS;
     let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
     while (last.position.shard < manifest.source.shards) {
       await pacer.untilDue(last.moved, checkpoint, isAbort ? 'none' : 'moves data');
-      const step = { from: last.position, count: pacer.sizeFrom(sizer), checksFieldTtls };
+      const count = probesLeft > 0 ? 1 : pacer.sizeFrom(sizer);
+      const step = { from: last.position, count, checksFieldTtls };
       const send = (): Promise<DrainStep> =>
         takeStep(layout, manifest, type, step).catch((error: unknown) => this.explain(error));
       last = await pacer.sendWhenItFits({ elements: step.count, bytes: last.bytes }, checkpoint, () =>
         pacer.timed(sizer, send, (taken) => taken.moved, checkpoint),
       );
       meter.add(last.moved);
+      if (probesLeft > 0) {
+        sizer.floorMs = Math.min(sizer.floorMs, sizer.lastMs);
+        probesLeft--;
+      }
     }
     return left + moved;
   }

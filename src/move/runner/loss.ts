@@ -40,10 +40,16 @@ export function lossOfAbort(
   return length < atStart - expected ? shrunk(move, atStart, length) : undefined;
 }
 
-/** Given how many elements a drain began with, and a way to count them at its end, it says what was lost. */
+/** The sizes of a draining key: the most that it is known to have had, and what it had as this runner's pass began. */
+interface Sizes {
+  readonly atStart: number;
+  readonly atPass: number;
+}
+
+/** Given a drain's sizes, and a way to count its elements at its end, it says what was lost. */
 type LossWatch = (
   type: CollectionType,
-  atStart: number,
+  sizes: Sizes,
   count: () => Promise<number>,
 ) => Promise<KeyshardError | undefined>;
 
@@ -56,8 +62,12 @@ async function evictedKeys({ connection, names }: StoredKey): Promise<string | u
 export async function watchForLoss({ key, manifest }: Layout): Promise<LossWatch> {
   if (!manifest.cache) return () => Promise.resolve(undefined);
   const before = await evictedKeys(key);
-  return async (type, atStart, count) => {
-    const length = (await evictedKeys(key)) === before ? atStart : await count();
+  return async (type, { atStart, atPass }, count) => {
+    const evicted = await evictedKeys(key);
+    // If it shrank before this watch began, then any eviction may have been the cause.
+    const harmless = atPass < atStart ? '0' : before;
+    if (evicted === undefined || evicted === harmless) return undefined;
+    const length = await count();
     return length < atStart ? shrunk({ key, type }, atStart, length) : undefined;
   };
 }

@@ -183,12 +183,7 @@ export class Runner {
   }
 
   private copy(move: Move, manifest: Manifest & Copying): Promise<void> {
-    const sizeAtStart = (frozen: number): number => {
-      // A plain key is never empty, so if nothing is frozen then all of it has been lost.
-      const isGone = frozen === 0 && manifest.source.plain;
-      const size = this.noteSize(manifest.target.id, frozen);
-      return isGone && size === 0 ? Math.max(1, this.plannedElements) : size;
-    };
+    const sizeAtStart = (frozen: number): number => this.sizeAtStart(manifest, frozen);
     return this.supervising(manifest, async (supervisor) => {
       const pacer = this.pacerFor({ ignoreMemory: false });
       this.loss = await copyForward(move, this.barrier, pacer, supervisor, sizeAtStart);
@@ -207,8 +202,12 @@ export class Runner {
   private async drain(layout: Layout, manifest: Common & Draining): Promise<void> {
     const type = typeOfLayout(layout);
     const watch = await watchForLoss(layout);
-    const finish = async (pass: DrainPass, atStart: number): Promise<void> => {
-      const loss = await watch(type, atStart, async () => (await pass.count()).moved);
+    const finish = async (pass: DrainPass, atPass: number): Promise<void> => {
+      const atStart =
+        manifest.phase === 'copying'
+          ? this.sizeAtStart(manifest, atPass)
+          : this.noteSize(manifest.source.id, atPass);
+      const loss = await watch(type, { atStart, atPass }, async () => (await pass.count()).moved);
       if (!(await endDrain(layout, manifest))) return;
       this.loss = loss;
       // All that is left of the source is its gates.
@@ -222,9 +221,9 @@ export class Runner {
     return this.supervising(manifest, async (supervisor) => {
       const pass = new DrainPass(layout, manifest, type, this.pacerFor({ ignoreMemory: true }));
       await supervisor.takeOver();
-      const atStart = await pass.run(supervisor.meter, supervisor.checkpoint);
+      const atPass = await pass.run(supervisor.meter, supervisor.checkpoint);
       await supervisor.untilSafeToCommit();
-      await finish(pass, atStart);
+      await finish(pass, atPass);
     });
   }
 
@@ -235,7 +234,14 @@ export class Runner {
     this.noteSize(manifest.target.id, record?.report.progress?.total ?? 0);
   }
 
-  /** Frozen shards never grow, so the highest count is the true one. */
+  /** The size of the key when its move began, given what has just been counted. */
+  private sizeAtStart({ source, target }: Copying | Draining, counted: number): number {
+    const size = this.noteSize(target.id, counted);
+    // A plain key is never empty, so if nothing was counted then all of it has been lost.
+    return source.plain && size === 0 ? Math.max(1, this.plannedElements) : size;
+  }
+
+  /** Keeps the highest count, since a lower one may have been taken after a loss. */
   private noteSize(moveId: string, elements: number): number {
     const size = Math.max(elements, this.sizesAtStart.get(moveId) ?? 0);
     this.sizesAtStart.set(moveId, size);

@@ -88,7 +88,10 @@ export const CORE = defineModule(
   end
   local function fail(message) error({ err = message }) end
   local function shardName(shards, index)
-    return shards.prefix and shards.prefix .. index or KEYS[shards.first + index]
+    local name = shards.prefix and shards.prefix .. index or KEYS[shards.first + index]
+    -- A shard gets its gate in the same step as its new name.
+    if shards.formerly and call('EXISTS', name .. ':gate') == 0 then return shardName(shards.formerly, index) end
+    return name
   end
   local function hasAny(shards)
     for index = 0, shards.count - 1 do
@@ -185,6 +188,20 @@ export const BUDGET = defineModule(
     if not isLimited then return end
     for _, item in ipairs(items) do bytesLeft = bytesLeft - #item end
     if bytesLeft < 0 then fail('${TOO_BIG} for one script') end
+  end`,
+);
+
+/**
+ * Defines callAll(list), which runs a pop's removals and gives their replies. It runs none if the ACL forbids one: a
+ * script is not rolled back, so a pop that failed halfway would lose what it had removed.
+ */
+export const ALL_OR_NONE = defineModule(
+  [CORE],
+  `local function callAll(list)
+    if #list > 1 and isDenied(list) then fail('${DENIED}') end
+    local replies = {}
+    for at, words in ipairs(list) do replies[at] = call(unpack(words)) end
+    return replies
   end`,
 );
 

@@ -105,8 +105,8 @@ export const publishFromPlain = defineScript(
   SWAP,
   `if typeOf(key) ~= ARGV[5] then return 0 end
 local deadline = deadlineOf(key)
+redis.call('PERSIST', key)
 redis.call('RENAME', key, KEYS[3])
-redis.call('PERSIST', KEYS[3])
 store(true)
 setDeadline(key, deadline)
 return 1`,

@@ -98,17 +98,38 @@ function describeShards(names: KeyNames, generation: Generation, declared: Bytes
   return { count, first };
 }
 
-function describeLayout(names: KeyNames, manifest: Manifest, stored: Bytes, declared: Bytes[]): object {
+/** The shards that a drain's source is still being renamed from. Only a replica gives a layout that has any. */
+function formerShards({ unfinished }: Layout): Generation | undefined {
+  return unfinished?.phase === 'switching' ? unfinished.transfer?.from.generation : undefined;
+}
+
+function describeLayout(
+  names: KeyNames,
+  manifest: Manifest,
+  stored: Bytes,
+  declared: Bytes[],
+  former?: Generation,
+): object {
   const { type } = manifest;
   const fence = fenceStartFor(stored);
   if (!('target' in manifest)) return { type, fence, home: describeShards(names, manifest.home!, declared) };
-  const source = describeShards(names, manifest.source, declared);
+  const formerly = former && describeShards(names, former, declared);
+  const source = { ...describeShards(names, manifest.source, declared), formerly };
   return { type, fence, source, home: describeShards(names, manifest.target, declared) };
 }
 
 /** JSON keeps a byte of 128 or more as it is, so Lua reads the same bytes. */
-function describeKey({ name, layout, isUnchecked, renames }: ScriptKey, declared: Bytes[]): Bytes {
-  const layouts = layout ? [describeLayout(layout.key.names, layout.manifest, layout.stored, declared)] : [];
+function describeKey(
+  { name, layout, isUnchecked, renames }: ScriptKey,
+  use: MemoryUse,
+  declared: Bytes[],
+): Bytes {
+  const former = layout ? formerShards(layout) : undefined;
+  // If that replica has since become a primary, a write is refused, and its caller finishes the renaming first.
+  const isUsable = layout && (!former || use === 'reads');
+  const layouts = isUsable
+    ? [describeLayout(layout.key.names, layout.manifest, layout.stored, declared, former)]
+    : [];
   const isSharded = layout !== null;
   if (!renames) return JSON.stringify({ layouts, isSharded, isUnchecked }) as Bytes;
 
@@ -144,7 +165,7 @@ export function requestFor(
   commands: readonly (readonly Arg[])[],
 ): ScriptRequest {
   const declared = keys.map(({ name }) => name);
-  const head: Arg[] = [mode, keys.length, ...keys.map((key) => describeKey(key, declared))];
+  const head: Arg[] = [mode, keys.length, ...keys.map((key) => describeKey(key, use, declared))];
   const { name, layout } = keys[0]!;
   declared.push(...keysThatWaitForTheSlot(connection, layout?.key.names ?? new KeyNames(name)));
   const names = commands.map(([commandName]) => commandName as string);

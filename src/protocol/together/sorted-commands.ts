@@ -1,4 +1,4 @@
-import { BUDGET, ENDING, PARTS } from './core';
+import { ALL_OR_NONE, BUDGET, ENDING, PARTS } from './core';
 import { defineModule } from './module';
 import { COUNTING_AHEAD, FIRST_RANKS, MERGING, SPANS } from './order';
 import { ROUTING } from './routing';
@@ -123,14 +123,16 @@ export const PAGES = defineModule(
 );
 
 export const POPS = defineModule(
-  [MERGING, BUDGET, ENDING],
+  [MERGING, BUDGET, ENDING, ALL_OR_NONE],
   `local function pop(name, count, isReversed)
     local key = open(name, 'zset')
     -- A count of 0 must still fail on a plain key of another type, as measuring does.
     if count == 0 or count > ${FIRST_RANKS} then count = math.min(count, lengthOf(key, 'zset')) end
     spend(count)
     local members, scores, parts = take(openSpans(key), 0, count, isReversed)
-    for at, member in ipairs(members) do call('ZREM', parts[at], member) end
+    local removals = {}
+    for at, member in ipairs(members) do removals[at] = { 'ZREM', parts[at], member } end
+    callAll(removals)
     if members[1] then afterRemoval(key) end
     return members, scores
   end

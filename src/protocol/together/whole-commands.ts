@@ -1,4 +1,4 @@
-import { BUDGET, ENDING, PARTS } from './core';
+import { ALL_OR_NONE, BUDGET, ENDING, PARTS } from './core';
 import { defineModule } from './module';
 
 // Commands on a key as a whole that hashes, sets and sorted sets have in common.
@@ -66,7 +66,7 @@ export const SCANS = defineModule(
 
 /** Each part gives its share of the draws, in proportion to its length, so every element is as likely as any other. */
 export const DRAWS = defineModule(
-  [PARTS, BUDGET, ENDING],
+  [PARTS, BUDGET, ENDING, ALL_OR_NONE],
   `-- Sorted positions among all elements. Those of a negative count may repeat.
   local function ticketsFor(count, total)
     local tickets, isTaken = {}, {}
@@ -100,14 +100,15 @@ export const DRAWS = defineModule(
     if total == 0 then return items end
     spend(math.abs(count))
     if count < -${MAX_REPEATS} then fail('ERR value is out of range') end
-    local tickets, nextTicket, passed = ticketsFor(count, total), 1, 0
+    local tickets, nextTicket, passed, draws = ticketsFor(count, total), 1, 0, {}
     for at, part in ipairs(parts) do
       local first = nextTicket
       passed = passed + lengths[at]
       while tickets[nextTicket] and tickets[nextTicket] <= passed do nextTicket = nextTicket + 1 end
       local share = count < 0 and first - nextTicket or nextTicket - first
-      if share ~= 0 then append(items, call(words[1], part, share, unpack(words, 4))) end
+      if share ~= 0 then draws[#draws + 1] = { words[1], part, share, unpack(words, 4) } end
     end
+    for _, drawn in ipairs(callAll(draws)) do append(items, drawn) end
     shuffle(items, words[4] and 2 or 1)
     return items
   end
