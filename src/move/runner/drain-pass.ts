@@ -52,7 +52,9 @@ export class DrainPass {
       const step = { from: last.position, count, checksFieldTtls };
       const send = (): Promise<DrainStep> =>
         takeStep(layout, manifest, type, step).catch((error: unknown) => this.explain(error));
-      last = await pacer.sendWhenItFits({ elements: step.count, bytes: last.bytes }, checkpoint, () =>
+      // A value larger than a batch says nothing of the next step, and needs no room: it never leaves the script.
+      const load = { elements: count, bytes: Math.min(last.bytes, BATCH_BYTES) };
+      last = await pacer.sendWhenItFits(load, checkpoint, () =>
         pacer.timed(sizer, send, (taken) => taken.moved, checkpoint),
       );
       meter.add(last.moved);
