@@ -299,6 +299,28 @@ suite('reads on a replica', (test) => {
 
   test.on(
     startWithReplica,
+    'a replica that is promoted as a move in place begins finishes that before a write',
+    async (deployment) => {
+      const { redis, servers } = deployment;
+      const contents = await fillHash(redis, KEY, SIZE);
+      await split(redis, KEY, 2);
+      const key = StoredKey.of(redis, KEY);
+      const runner = new Stepper(deployment.connect(), (client) => split(client, KEY, 3));
+      await runner.stepUntil(async () => (await key.load()).unfinished);
+      await redis.wait(1, 0);
+      const promoted = connectToReplica(deployment);
+      const hash = new ShardedHash(promoted, KEY);
+      assert.deepEqual(await hash.hgetall(), contents);
+
+      await servers[1]!.admin.call('REPLICAOF', 'NO', 'ONE');
+      assert.equal(await hash.hset('new', 'v'), 1);
+      assert.equal((await StoredKey.of(promoted, KEY).load()).unfinished, undefined);
+      assert.deepEqual(await hash.hgetall(), { ...contents, new: 'v' });
+    },
+  );
+
+  test.on(
+    startWithReplica,
     'a key that a raw command deleted is gone, and a write is refused',
     async (deployment) => {
       const { redis } = deployment;

@@ -101,7 +101,7 @@ suite('split', (test) => {
     );
   });
 
-  test.standalone('bounds batches by bytes', async (deployment) => {
+  test.eachPlacement('bounds batches by bytes', async (deployment, placement) => {
     const redis = deployment.connect();
     await fillHash(deployment.redis, 'h', 300, (index) => String(index).repeat(100_000).slice(0, 100_000));
     const sizes: number[] = [];
@@ -112,7 +112,7 @@ suite('split', (test) => {
       command.promise.then((reply) => sizes.push(sizeOf(reply), sizeOf(command.args))).catch(() => undefined);
       return send(command);
     };
-    await split(redis, 'h', 2, SPREAD);
+    await split(redis, 'h', 2, placement);
     assert.ok(Math.max(...sizes) < 1_500_000, `the largest was ${Math.max(...sizes)} bytes of 30 MB`);
     assert.equal(await new ShardedHash(redis, 'h').hget('f7'), '7'.repeat(100_000));
   });
@@ -133,9 +133,9 @@ suite('split', (test) => {
     },
   );
 
-  test.standalone('refuses another shard count during a move', async (deployment) => {
+  test.eachPlacement('refuses another shard count during a move', async (deployment, placement) => {
     await fillHash(deployment.redis, 'h', 10);
-    const runner = await heldSplit(deployment, 'h', 4);
+    const runner = await heldSplit(deployment, 'h', 4, placement);
     await rejects(split(deployment.redis, 'h', 5), 'MOVE_IN_PROGRESS', /keyshard split h --shards 4/);
     await runner.finish();
   });
@@ -180,12 +180,12 @@ suite('split', (test) => {
     assert.deepEqual(await new ShardedHash(deployment.redis, 'h').hgetall(), contents);
   });
 
-  test.standalone('a runner that was overtaken publishes nothing later', async (deployment) => {
+  test.eachPlacement('a runner that was overtaken publishes nothing later', async (deployment, placement) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 100);
-    const zombie = await heldSplit(deployment, 'h', 4);
-    await split(redis, 'h', 4);
-    await split(redis, 'h', 2);
+    const zombie = await heldSplit(deployment, 'h', 4, placement);
+    await split(redis, 'h', 4, placement);
+    await split(redis, 'h', 2, placement);
     await zombie.finish();
     assert.equal((await keyStatus(redis, 'h')).shards, 2);
   });

@@ -9,7 +9,7 @@ import { Connection } from '../../src/redis/connection';
 import { slotOf } from '../../src/redis/slots';
 import { certificate } from '../support/certificates';
 import { cli } from '../support/cli';
-import { collect, fields, fillHash, split } from '../support/data';
+import { collect, fields, fillHash, heldSplit, split, SPREAD } from '../support/data';
 import { type Deployment, startCluster, startSentinel, startStandalone } from '../support/deployment';
 import { BareClient, type Line, request, withProxy } from '../support/keyshard-proxy';
 import { startProxy } from '../support/proxy';
@@ -483,15 +483,19 @@ suite('keyshard proxy', (test) => {
   );
 
   test.standalone('a slow reader gets back-pressure', (deployment) =>
-    withProxy(deployment.url, BIG, async (proxy) => {
+    withProxy(deployment.url, ['--keys', 'big*'], async (proxy) => {
       const { redis } = deployment;
       await redis.set('text', 'x'.repeat(100_000));
       await fillHash(redis, 'big', 100, () => 'x'.repeat(1000));
       await split(redis, 'big', 2);
+      await fillHash(redis, 'big:copying', 100, () => 'x'.repeat(1000));
+      await heldSplit(deployment, 'big:copying', 2, SPREAD);
       for (const [line, counted] of [
         ['GET text', /cmdstat_get:calls=(\d+)/],
         // A read of so few fields is one script, which runs HVALS on each shard.
         ['HVALS big', /cmdstat_hvals:calls=(\d+)/],
+        // During a copy it goes in pages.
+        ['HVALS big:copying', /cmdstat_hscan:calls=(\d+)/],
       ] as const) {
         const client = proxy.bare();
         await client.ask(line);
