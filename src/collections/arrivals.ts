@@ -60,8 +60,9 @@ function originsByName(keys: readonly ScriptKey[], renames: readonly Rename[]): 
   for (const [from, to] of renames) {
     const own = layouts.get(from);
     const arriving = [...(own ? [own] : []), ...(origins.get(from) ?? [])];
-    if (arriving.length > 0 && from !== to)
+    if (arriving.length > 0 && from !== to) {
       origins.set(to, new Set([...(origins.get(to) ?? []), ...arriving]));
+    }
   }
   return origins;
 }
