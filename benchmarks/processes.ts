@@ -5,6 +5,9 @@ import { compiled } from '../test/support/paths';
 import { until } from '../test/support/wait';
 import type { SplitTask } from './split-process';
 
+/** A log of every quicker command would itself take megabytes. */
+const LOGGED_FROM_MICROS = 3000;
+
 export function start(file: string, task: object): ChildProcess {
   return adopt(fork(compiled(`benchmarks/${file}`), [JSON.stringify(task)]));
 }
@@ -33,7 +36,7 @@ export async function serverTimes<Result>(
   { redis }: Deployment,
   work: () => Promise<Result>,
 ): Promise<{ result: Result; p99Ms: number; slowestMs: number; over10Ms: number }> {
-  await redis.config('SET', 'slowlog-log-slower-than', 1000, 'slowlog-max-len', 100_000);
+  await redis.config('SET', 'slowlog-log-slower-than', LOGGED_FROM_MICROS, 'slowlog-max-len', 100_000);
   await Promise.all([redis.config('RESETSTAT'), redis.slowlog('RESET')]);
   const result = await work();
   const percentiles = (await redis.info('latencystats')).matchAll(/_(?:eval|[hsz]scan):.*p99=([\d.]+)/g);

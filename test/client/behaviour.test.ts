@@ -445,6 +445,22 @@ suite('withSharding', (test) => {
     assert.deepEqual(await digest(deployment), before);
   });
 
+  test.both(
+    'a transaction on a key that has since become another type gets WRONGTYPE',
+    async (deployment) => {
+      const redis = await withBigKey(deployment);
+      await redis.hget(BIG, 'f1');
+      const other = withSharding(deployment.connect(), KEYS);
+      await other.del(BIG);
+      await other.zadd(BIG, 1, 'a');
+      const results = values(await redis.multi().hset(BIG, 'a', 1).hset(BIG, 'a', 2).exec());
+      assert.deepEqual(
+        results.map((result: string) => result.split(' ')[0]),
+        ['WRONGTYPE', 'WRONGTYPE'],
+      );
+    },
+  );
+
   test.both('a key that a transaction empties loses its TTL', async (deployment) => {
     const redis = withSharding(deployment.connect(), { ...KEYS, shards: 4 });
     await redis.multi().hset(CART, 'a', 1).expire(CART, 100).exec();
@@ -637,7 +653,7 @@ suite('withSharding', (test) => {
 
   test("the manual's table names each command of the command table once", () => {
     const page = readFileSync(join(__dirname, '../../docs/commands.md'), 'utf8');
-    const [table] = /(^\|.*\n)+/m.exec(page)!;
+    const [table] = /^\| Commands .*\n(\|.*\n)+/m.exec(page)!;
     const named = table.split('\n').flatMap((row) => row.split('|')[1]?.match(/(?<=`)[A-Z]+(?=`)/g) ?? []);
     assert.deepEqual(named.sort(), [...COMMANDS.keys()].sort());
   });

@@ -35,7 +35,7 @@ async function fillServer(deployment: Deployment, share: number, policy = 'noevi
 async function generationsWithData(deployment: Deployment) {
   const keys = await keysBesideIndex(deployment);
   const types = await Promise.all(keys.map((key) => deployment.redis.type(key)));
-  const shards = keys.filter((_, at) => types[at] === 'hash');
+  const shards = keys.filter((key, at) => types[at] === 'hash' && !key.endsWith(':gate'));
   return [...new Set(shards.map((key) => /:(\w+):\d+$/.exec(key)?.[1] ?? key))];
 }
 
@@ -121,8 +121,10 @@ suite('a move in place', (test) => {
       const entries = (await redis.slowlog('GET', -1)) as any[];
       const removals = entries.map(([, , , words]) => words).filter(([name]) => name === 'HDEL');
       const ofFields = removals.filter((words) => words[2].startsWith('f'));
-      // A scan gives a whole bucket of the table, which may hold a few.
-      assert.ok(ofFields.length >= 10 && ofFields.every((words) => words.length <= 2 + 6), String(ofFields));
+      assert.deepEqual(
+        ofFields.map((words) => words.length - 2),
+        Array(24).fill(1),
+      );
     } finally {
       await deployment.configure('slowlog-log-slower-than', 10_000, 'slowlog-max-len', 128);
     }

@@ -152,6 +152,22 @@ suite('transactions on shards that are together', (test) => {
     assert.deepEqual(await dataLeft(deployment), []);
   });
 
+  test.both(
+    'keep their place before a later call when the server has forgotten their script',
+    async (deployment) => {
+      const twins = new Twins(deployment);
+      await twins.make('cart', atRest, fillCart);
+      await twins.agree(async (client, at) => {
+        const key = `${at}cart`;
+        await client.hlen(key);
+        await deployment.onPrimaries((admin) => admin.script('FLUSH'));
+        const first = client.multi().hset(key, 'f1', 'first').hlen(key).exec();
+        await new Promise(setImmediate);
+        return Promise.all([first, client.hset(key, 'f1', 'second', 'f2', 'second'), client.hget(key, 'f1')]);
+      });
+    },
+  );
+
   test.standalone('are refused whole if memory is full, unless they only remove', async (deployment) => {
     const twins = new Twins(deployment);
     await twins.make('cart', atRest, fillCart);

@@ -1,5 +1,6 @@
 import { assertCurrent } from '../../collections/checks';
 import { LiveKey } from '../../collections/live-key';
+import { restsOnPlain } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
 import { isRefusal } from '../../protocol/move';
 import type { Bytes } from '../../redis/bytes';
@@ -67,6 +68,12 @@ export async function runOnCluster<Raw>(
   return results;
 }
 
+/** Whether a key that `was` sharded is now a plain key of another type. Its WRONGTYPE is then the reply, and no refusal. */
+async function isPlainOfOtherType(key: LiveKey, was: Layout): Promise<boolean> {
+  const { manifest, keyType } = await key.reload();
+  return restsOnPlain(manifest) && keyType !== 'none' && keyType !== was.manifest.type;
+}
+
 /** Runs steps on one field as one MULTI on its shard. */
 function runOnOneShard<Raw>(
   { relay, caller }: Session<Raw>,
@@ -83,7 +90,9 @@ function runOnOneShard<Raw>(
     if (ofExec instanceof Error) throw ofExec;
     const ofCommands = relay.replies.itemsOf(ofExec)!;
     // A shard that refuses one refuses all.
-    if (isRefusal(ofCommands[0])) throw ofCommands[0] as Error;
+    if (isRefusal(ofCommands[0]) && (layout || !(await isPlainOfOtherType(key, steps[0]!.layout)))) {
+      throw ofCommands[0] as Error;
+    }
     const results: (Raw | Error)[] = [];
     for (const [at, own] of sharedOut(ofCommands, portions).entries()) {
       results.push(...(await portions[at]!.resultsFrom(own)));

@@ -128,19 +128,22 @@ export function forecastBytes(shape: Shape, shards: number, limits: PackingLimit
 /** Redis shrinks a hash table only once it is down to about this share of its size. */
 const SHRINKS_AT = 0.1;
 
+function tableOf(elements: number): number {
+  return BUCKET_POINTER * 2 ** Math.ceil(Math.log2(Math.max(elements, 4)));
+}
+
 /**
  * The most that a collection takes while it is moved in place. Its source's shards are emptied one by one, and each
- * keeps its whole table until it is nearly empty.
+ * keeps its whole table until it is nearly empty. A target's table that doubles keeps its old half for a while.
  */
-export function peakInPlace(
-  { elements }: Shape,
-  fromShards: number,
-  bytesNow: number,
-  bytesAfter: number,
-): number {
-  const table = BUCKET_POINTER * 2 ** Math.ceil(Math.log2(Math.max(elements / fromShards, 4)));
+export function peakInPlace(shape: Shape, fromShards: number, shards: number, limits: PackingLimits): number {
+  const { elements } = shape;
+  const bytesNow = forecastBytes(shape, fromShards, limits);
+  const bytesAfter = forecastBytes(shape, shards, limits);
   const left = SHRINKS_AT / fromShards;
-  const nearTheEnd = left * bytesNow + (1 - left) * bytesAfter + (1 - SHRINKS_AT) * table;
+  const sourceTable = (1 - SHRINKS_AT) * tableOf(elements / fromShards);
+  const oldHalves = elements / shards > limits.entries ? (shards * tableOf(elements / shards)) / 2 : 0;
+  const nearTheEnd = left * bytesNow + (1 - left) * bytesAfter + sourceTable + oldHalves;
   return Math.round(Math.max(bytesNow, bytesAfter, nearTheEnd));
 }
 
@@ -154,8 +157,7 @@ function forecastFromSample(shape: Shape, shards: number, limits: PackingLimits)
   const keyOverhead = DICT_ENTRY + 16 + 12 + stringBytes(shape.keyBytes + 32);
 
   const shardBytes = (size: number): number => {
-    const buckets = 2 ** Math.ceil(Math.log2(Math.max(size, 4)));
-    const asTable = DICT + size * perTableElement + BUCKET_POINTER * buckets;
+    const asTable = DICT + size * perTableElement + tableOf(size);
     const asListpack = allocated(LISTPACK_FRAME + size * perPackedElement);
     // One element that is too big turns its whole shard into a table.
     const chancePacked = size <= limits.entries ? packable ** size : 0;

@@ -225,7 +225,7 @@ function forecastOf(
   const bytesNow = forecastBytes(shape, plan.fromShards, limits);
   const bytesAfter = forecastBytes(shape, plan.shards, limits);
   const bytesOfData = plan.inPlace
-    ? peakInPlace(shape, plan.fromShards, bytesNow, bytesAfter)
+    ? peakInPlace(shape, plan.fromShards, plan.shards, limits)
     : bytesNow + bytesAfter;
   return {
     elements: shape.elements,

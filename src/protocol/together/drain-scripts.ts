@@ -43,10 +43,12 @@ local function hasFieldTtl(source, fields)
   end
 end
 
--- The elements are stored before they are removed, since a script that fails halfway is not rolled back.
-local function move(source, items, first, last)
+-- Moves the first elements of a page, as many as one step may, and answers whether that was all. They are stored before
+-- they are removed, since a script that fails halfway is not rolled back.
+local function move(source, items)
   local fields, byTarget = {}, {}
-  for at = first, last, ${scanWidth} do
+  for at = 1, math.min(#items, ${MOST_ITEMS}), ${scanWidth} do
+    if bytes >= ${2 * BATCH_BYTES} then break end
     local field, value = items[at], ${scanWidth === 2 ? 'items[at + 1]' : "''"}
     local target = targetCount > 1 and murmur3(field) % targetCount or 0
     local own = byTarget[target]
@@ -62,6 +64,7 @@ local function move(source, items, first, last)
   if ARGV[9] == '1' and hasFieldTtl(source, fields) then error({ err = '${FIELD_TTL} a field has a TTL' }) end
   for target, own in pairs(byTarget) do store(ARGV[4] .. target, own) end
   moved = moved + redis.call('${remove}', source, unpack(fields))
+  return #fields * ${scanWidth} == #items
 end
 
 -- The first page is of one element, since nothing is known yet of how long the values are.
@@ -72,8 +75,7 @@ while shard < sourceCount and asked < wanted and bytes < ${BATCH_BYTES} do
   local count = math.max(1, math.min(wanted - asked, fitting, 16 * moved))
   local page = redis.call('${scan}', source, cursor, 'COUNT', count)
   local items = page[2]
-  for first = 1, #items, ${MOST_ITEMS} do move(source, items, first, math.min(#items, first + ${MOST_ITEMS - 1})) end
-  cursor = page[1]
+  if #items == 0 or move(source, items) then cursor = page[1] end
   asked = asked + math.max(count, #items / ${scanWidth})
   -- A scan that ends proves nothing, since its cursor may be another server's. Only an empty shard does.
   if redis.call('EXISTS', source) == 0 then

@@ -1,3 +1,4 @@
+import { memoized } from '../../memoized';
 import type { MemoryUse, Script } from '../../redis/script';
 import { ALGEBRA, RANGE_STORES } from './algebra-commands';
 import { RUN } from './core';
@@ -69,17 +70,24 @@ const MODULES = FAMILIES.map(([{ module }]) => module);
 /** A script with more modules than this gets them all. That bounds how many different scripts a server has to cache. */
 const MOST_MODULES_CHOSEN = 4;
 
-const scripts = new Map<string, Script>();
+const scripts: Record<MemoryUse, Map<number, Script>> = {
+  reads: new Map(),
+  grows: new Map(),
+  frees: new Map(),
+};
+
+const wholeLibrary = memoized((use: MemoryUse) => scriptOf(use, [...MODULES, RUN]));
 
 /** The script that runs the commands with these names. */
 export function scriptFor(use: MemoryUse, names: readonly string[]): Script {
-  const used = new Set(names.map((name) => MODULES.indexOf(LIBRARY.get(name)!.module)));
-  const chosen = used.size > MOST_MODULES_CHOSEN ? [...MODULES.keys()] : [...used].sort((a, b) => a - b);
-  const id = `${use} ${chosen.join()}`;
-  let script = scripts.get(id);
+  // Each module has one bit.
+  let used = 0;
+  for (const name of names) used |= 1 << MODULES.indexOf(LIBRARY.get(name)!.module);
+  let script = scripts[use].get(used);
   if (!script) {
-    script = scriptOf(use, [...chosen.map((index) => MODULES[index]!), RUN]);
-    scripts.set(id, script);
+    const chosen = MODULES.filter((_, index) => used & (1 << index));
+    script = chosen.length > MOST_MODULES_CHOSEN ? wholeLibrary(use) : scriptOf(use, [...chosen, RUN]);
+    if (chosen.length <= MOST_MODULES_CHOSEN) scripts[use].set(used, script);
   }
   return script;
 }

@@ -26,12 +26,12 @@ export const BYTE_ORDER = defineModule(
 export const COUNTING_AHEAD = defineModule(
   [BYTE_ORDER],
   `local function countAhead(part, member, score, isReversed, countsItself)
-    local beyond = '(' .. score
-    local low = isReversed and redis.call('ZCOUNT', part, beyond, '+inf') or redis.call('ZCOUNT', part, '-inf', beyond)
-    local high = low + redis.call('ZCOUNT', part, score, score)
+    local call, beyond = redis.call, '(' .. score
+    local low = isReversed and call('ZCOUNT', part, beyond, '+inf') or call('ZCOUNT', part, '-inf', beyond)
+    local high = low + call('ZCOUNT', part, score, score)
     while low < high do
       local middle = math.floor((low + high) / 2)
-      local other = redis.call(isReversed and 'ZREVRANGE' or 'ZRANGE', part, middle, middle)[1]
+      local other = call(isReversed and 'ZREVRANGE' or 'ZRANGE', part, middle, middle)[1]
       if other == member then return countsItself and middle + 1 or middle end
       if isBefore(other, member) ~= isReversed then low = middle + 1 else high = middle end
     end

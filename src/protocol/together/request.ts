@@ -147,6 +147,17 @@ function describeKey(
   }) as Bytes;
 }
 
+const descriptions = new WeakMap<Layout, Bytes>();
+
+/** As `describeKey`. Most keys have the same description in every call, and that is worked out once. */
+function descriptionOf(key: ScriptKey, use: MemoryUse, declared: Bytes[]): Bytes {
+  const { layout, renames } = key;
+  if (!layout || renames || layout.unfinished || namesToPass(layout) > 0)
+    return describeKey(key, use, declared);
+  if (!descriptions.has(layout)) descriptions.set(layout, describeKey(key, use, declared));
+  return descriptions.get(layout)!;
+}
+
 /** Commands as `commandsFrom` in core.ts reads them. */
 export function commandList(commands: readonly (readonly Arg[])[]): Arg[] {
   const list: Arg[] = [];
@@ -165,7 +176,7 @@ export function requestFor(
   commands: readonly (readonly Arg[])[],
 ): ScriptRequest {
   const declared = keys.map(({ name }) => name);
-  const head: Arg[] = [mode, keys.length, ...keys.map((key) => describeKey(key, use, declared))];
+  const head: Arg[] = [mode, keys.length, ...keys.map((key) => descriptionOf(key, use, declared))];
   const { name, layout } = keys[0]!;
   declared.push(...keysThatWaitForTheSlot(connection, layout?.key.names ?? new KeyNames(name)));
   const names = commands.map(([commandName]) => commandName as string);
