@@ -57,8 +57,9 @@ export function fitsOneScript({ name, call }: Invocation, places: readonly Where
   let shards = 0;
   for (const layout of places) {
     if (!layout) continue;
-    if (!isTogether(layout) || namesToPass(layout) > FEW_NAMES || shardsToCount(layout) > mostShards)
+    if (!isTogether(layout) || namesToPass(layout) > FEW_NAMES || shardsToCount(layout) > mostShards) {
       return false;
+    }
     shards += shardsToCount(layout);
   }
   // Two keys of the largest size, as in a rename, are still one call.
@@ -117,8 +118,9 @@ async function tryScript(
   const result = await sendScript(invocation, keys);
   if (result instanceof Error) return undefined;
   const reply = normalized(call.shape, result);
-  if (COMMANDS.get(name)!.effect === 'read' && !LIBRARY.get(name)!.isBounded)
+  if (COMMANDS.get(name)!.effect === 'read' && !LIBRARY.get(name)!.isBounded) {
     checkSize(caller, call.shape, reply);
+  }
   return [reply];
 }
 

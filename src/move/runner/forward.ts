@@ -68,8 +68,9 @@ export async function copyForward(
   // The collector may have revised the manifest meanwhile. The sums stay true as long as it names the same move.
   const layout = await tended(move.key);
   const { manifest } = layout;
-  if (manifest.phase !== 'copying' || manifest.drains || manifest.target.id !== move.target.id)
+  if (manifest.phase !== 'copying' || manifest.drains || manifest.target.id !== move.target.id) {
     return undefined;
+  }
   const isCommitted = await commit(layout, manifest);
   return isCommitted ? lossOfMove(move, atStart, sums) : undefined;
 }

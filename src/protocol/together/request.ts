@@ -152,8 +152,9 @@ const descriptions = new WeakMap<Layout, Bytes>();
 /** As `describeKey`. Most keys have the same description in every call, and that is worked out once. */
 function descriptionOf(key: ScriptKey, use: MemoryUse, declared: Bytes[]): Bytes {
   const { layout, renames } = key;
-  if (!layout || renames || layout.unfinished || namesToPass(layout) > 0)
+  if (!layout || renames || layout.unfinished || namesToPass(layout) > 0) {
     return describeKey(key, use, declared);
+  }
   if (!descriptions.has(layout)) descriptions.set(layout, describeKey(key, use, declared));
   return descriptions.get(layout)!;
 }
