@@ -37,7 +37,7 @@ type Forecast = NonNullable<SplitPlan['forecast']>;
 function describePlacement({ together }: SplitPlan, { nodes }: Forecast): string {
   const onOneNode = 'this cures stalls, and saves memory only with --shards compact';
   if (together) {
-    return `together on one ${nodes.length > 1 ? 'node' : 'server'}, so any transaction works; ${onOneNode}`;
+    return `together on one ${nodes.length > 1 ? 'node' : 'server'}, so transactions work; ${onOneNode}`;
   }
   if (nodes.length <= 1) return `spread over the slots of one server; ${onOneNode}`;
   return 'spread over the nodes, which share its memory and load; a transaction takes one field, unless you pass --together';

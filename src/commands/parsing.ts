@@ -55,6 +55,7 @@ export function floatIn(text: Bytes, reason = 'value is not a valid float'): num
 /** HINCRBYFLOAT takes numbers that a double cannot hold, so their size is left to Redis. */
 export function checkLongFloat(text: Bytes): void {
   if (Number.isNaN(parseFloatAsRedis(text))) refuse('value is not a valid float');
+  if (/^[+-]?inf/i.test(text)) refuse('value is NaN or Infinity');
 }
 
 /** A bound of a range of members is - or +, or a member after ( or [. Redis reads - and + only up to a zero byte. */

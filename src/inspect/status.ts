@@ -51,6 +51,8 @@ export interface KeyStatus {
   /** Epoch milliseconds. */
   deadline: number | null;
   copiesAwaitingCleanup: number;
+  /** Only if one of those copies is what a raw DEL or SET left, which `repairKey` can restore. */
+  restorable?: true;
   /** Only at rest. */
   size?: { elements: number; emptiestShard: number; fullestShard: number };
   /** Only during a move. `runner` names the live runner, if there is one. */
@@ -73,7 +75,8 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
   await found?.assertWhole();
   const structure = found?.hasEnded ? undefined : found;
   const { manifest } = layout;
-  const copiesAwaitingCleanup = await countOldCopies(layout);
+  const restorable = await isRestorable(layout);
+  const copiesAwaitingCleanup = manifest.retired.length + Number(restorable);
   if (!structure && isAbsent(layout) && copiesAwaitingCleanup === 0) throw missingKey(key);
   await assertNoShardMissing(layout);
   const missingShards = await countEvictedShards(layout);
@@ -92,15 +95,15 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
     ...(missingShards > 0 && { missingShards }),
     deadline,
     copiesAwaitingCleanup,
+    ...(restorable && { restorable }),
     ...(manifest.phase === 'rest' ? { size: await sizeOf(key, type) } : { move: await moveOf(layout) }),
   };
 }
 
 /** Whatever a key that has ended left behind counts as one copy. */
-async function countOldCopies({ key, manifest, unfinished }: Layout): Promise<number> {
+async function isRestorable({ key, manifest, unfinished }: Layout): Promise<boolean> {
   const hasShardsOfEndedKey = unfinished !== undefined && unfinished.phase !== 'switching';
-  const hasLeftovers = hasShardsOfEndedKey || (await hasRemains(key, manifest));
-  return manifest.retired.length + (hasLeftovers ? 1 : 0);
+  return hasShardsOfEndedKey || hasRemains(key, manifest);
 }
 
 /** In format 1 the manifest has the key's deadline. Later formats keep it as the TTL of the key itself. */

@@ -34,6 +34,8 @@ export interface Effects {
   skippedCount: number;
   /** About how much memory a cleanup freed. */
   bytesFreed: number;
+  /** Given where it depends on the keys whether anything is left for cleanup. */
+  keepsNoCopy?: boolean;
 }
 
 /** What each kind of migration adds to its effects. */

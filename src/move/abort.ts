@@ -18,6 +18,8 @@ export interface AbortResult {
   /** False if no move was under way. */
   aborted: boolean;
   shards: number;
+  /** Old copies that `cleanupKey` would free, such as the aborted move's partial one. */
+  copiesAwaitingCleanup: number;
 }
 
 /** Takes a moving key back to its old layout, with every write. It needs no help from the runner. */
@@ -40,16 +42,17 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     assertExists(layout);
     const place = destination(manifest);
     const shards = place?.shards ?? 1;
+    const ending = { shards, copiesAwaitingCleanup: manifest.retired.length };
     moveId ??= currentMoveId(manifest);
-    if (moveId === undefined) return { result: { aborted: false, shards } };
+    if (moveId === undefined) return { result: { aborted: false, ...ending } };
 
     if (manifest.phase !== 'rest' && place!.id === revertId(moveId)) return 'advance';
     // The source of a drain has the id that an abort leads to from the start.
     const isCopying = manifest.phase === 'copying' && manifest.target.id === moveId;
-    if (!isCopying && mentions(manifest, revertId(moveId))) return { result: { aborted: true, shards } };
+    if (!isCopying && mentions(manifest, revertId(moveId))) return { result: { aborted: true, ...ending } };
     const wasFlushed = !mentions(manifest, moveId);
     const wasDeleted = hasEnded(manifest, moveId) || hasEnded(manifest, revertId(moveId));
-    if (wasFlushed || wasDeleted) return { result: { aborted: false, shards } };
+    if (wasFlushed || wasDeleted) return { result: { aborted: false, ...ending } };
 
     if (!isCopying || (!manifest.drains && (await hasClosedShard(layout, manifest.target)))) {
       const finish = key.command('split', `--shards ${shards}`);

@@ -232,7 +232,8 @@ export class Split {
     if (moveAndItsAbort.some((id) => hasEnded(manifest, id))) {
       throw new KeyshardError(
         'KEY_NOT_FOUND',
-        `${key.label} was deleted, renamed, expired or evicted during its move. There is nothing left to move.`,
+        `${key.label} was deleted, renamed, expired or evicted during its move, so this run has nothing left to move. ` +
+          `A key that was renamed works, half moved, and \`keyshard status\` lists it. A raw DEL can be undone by ${key.command('repair', '--restore')}.`,
       );
     }
     if (mentions(manifest, moveId)) return this.done(manifest, { moved: true });

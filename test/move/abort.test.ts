@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { abortMove, cleanupKey, keyStatus, ShardedHash } from '../../src';
+import { abortMove, type AbortResult, cleanupKey, keyStatus, ShardedHash } from '../../src';
 import {
   commandsDuring,
   fillHash,
@@ -12,6 +12,8 @@ import {
 } from '../support/data';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
+
+const outcomeOf = ({ aborted, shards }: AbortResult) => [aborted, shards];
 
 suite('abort', (test) => {
   test.both(
@@ -32,7 +34,7 @@ suite('abort', (test) => {
         await Promise.all([hash.hdel('f1'), hash.hset({ f2: 'changed', added: 'new' })]);
 
         const calls = await commandsDuring(deployment, async () =>
-          assert.deepEqual(await abortMove(redis, key), { aborted: true, shards: from }),
+          assert.deepEqual(outcomeOf(await abortMove(redis, key)), [true, from]),
         );
         assert.ok(calls.hscan === undefined && calls.hmget! < 10);
         await rejects(runner.finish(), 'MOVE_ABORTED', /cleanup/);
@@ -42,7 +44,7 @@ suite('abort', (test) => {
           f2: 'changed',
           added: 'new',
         });
-        assert.deepEqual(await abortMove(redis, key), { aborted: false, shards: from });
+        assert.deepEqual(outcomeOf(await abortMove(redis, key)), [false, from]);
       }
     },
   );
@@ -64,7 +66,7 @@ suite('abort', (test) => {
         await Promise.all([hash.hdel('f1'), hash.hset({ f2: 'changed', added: 'new' })]);
         delete contents.f1;
 
-        assert.deepEqual(await abortMove(redis, key), { aborted: true, shards: from });
+        assert.deepEqual(outcomeOf(await abortMove(redis, key)), [true, from]);
         await rejects(runner.finish(), 'MOVE_ABORTED', /every write\.$/);
         assert.equal((await keyStatus(redis, key)).copiesAwaitingCleanup, 0);
         assert.deepEqual(await (from === 1 ? redis.hgetall(key) : hash.hgetall()), {
@@ -72,7 +74,7 @@ suite('abort', (test) => {
           f2: 'changed',
           added: 'new',
         });
-        assert.deepEqual(await abortMove(redis, key), { aborted: false, shards: from });
+        assert.deepEqual(outcomeOf(await abortMove(redis, key)), [false, from]);
       }
     },
   );

@@ -100,7 +100,7 @@ suite('a move in place', (test) => {
       [7, 1],
     ] as const) {
       await halfSplit(deployment, 'h', to, { together: true });
-      await abortMove(redis, 'h');
+      assert.equal((await abortMove(redis, 'h')).copiesAwaitingCleanup, 0);
       await assertOnlyHome(from);
       await split(redis, 'h', to, { together: true });
       await assertOnlyHome(to);
@@ -154,10 +154,7 @@ suite('a move in place', (test) => {
     const isCluster = deployment.site.kind === 'cluster';
     const [usual, other] = await Promise.all([plan(), plan(isCluster ? '--together' : '--spread')]);
     const [together, spread] = isCluster ? [other, usual] : [usual, other];
-    assert.match(
-      together.stdout,
-      /placement +together on one \w+, so any transaction works.*stalls.*compact/,
-    );
+    assert.match(together.stdout, /placement +together on one \w+, so transactions work.*stalls.*compact/);
     assert.match(spread.stdout, /placement +spread/);
     if (!isCluster) assert.match((await plan('--together', '--spread')).stderr, /cannot be used with/);
   });

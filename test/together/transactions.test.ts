@@ -122,6 +122,41 @@ suite('transactions on shards that are together', (test) => {
     });
   }
 
+  test.standalone('see a key to their end if its deadline falls while they run', async (deployment) => {
+    const twins = new Twins(deployment);
+    const outlastDeadline = `local function now() local time = redis.call('TIME') return time[1] * 1000 + time[2] / 1000 end
+      local deadline = now() + 30
+      while now() <= deadline do end`;
+    // The second has a plain key among its operands, so that its commands cannot share a script.
+    for (const operand of ['joined', 'other']) {
+      await twins.make(operand, atRest, fillSet(50));
+      await twins.agree(async (client, at) => {
+        const key = at + operand;
+        const results = await client
+          .multi()
+          .sadd(key, 'first')
+          .pexpire(key, 20)
+          .eval(outlastDeadline, 0)
+          .sintercard(2, key, operand === 'other' ? '{t}:absent' : key)
+          .sadd(key, 'first', 'second')
+          .scard(key)
+          .exec();
+        await until('the key has expired', async () => (await client.exists(key)) === 0, 2000);
+        return withMessages(results!);
+      });
+    }
+  });
+
+  test.standalone('fail a scan with a bad count, whichever shards are empty', async (deployment) => {
+    const twins = new Twins(deployment);
+    await twins.make('one', atRest, (raw, key) => raw.hset(key, 'hello', 1));
+    await twins.agree(
+      (client, at) =>
+        client.multi().hscan(`${at}one`, 0, 'COUNT', 0).hincrbyfloat(`${at}one`, 'n', 'inf').exec(),
+      withMessages,
+    );
+  });
+
   test.both('rename keys in a chain, and a failed command leaves the rest to run', async (deployment) => {
     const twins = new Twins(deployment);
     await twins.make('a', atRest, fillCart);

@@ -13,9 +13,11 @@ export function addAbort(program: Command): void {
   defineAction<{ ignoreReplicas?: boolean }>(command, { changesData: true }, async (context, name) => {
     const client = await context.connect();
     const key = context.key(name);
-    const { move, shards } = await keyStatus(client, key);
+    const { move, shards, copiesAwaitingCleanup } = await keyStatus(client, key);
     if (!move) {
-      context.result({ key, aborted: false, shards }, [`${show(key)} is not moving. Nothing to do.`]);
+      context.result({ key, aborted: false, shards, copiesAwaitingCleanup }, [
+        `${show(key)} is not moving. Nothing to do.`,
+      ]);
       return;
     }
 
@@ -24,9 +26,11 @@ export function addAbort(program: Command): void {
       ...context.observers,
       ignoreReplicas: context.flags.ignoreReplicas,
     });
+    const cleanup =
+      result.copiesAwaitingCleanup > 0 ? ` ${suggest('cleanup', key)} frees the partial copy.` : '';
     context.result({ key, ...result }, [
       result.aborted
-        ? `Aborted: ${show(key)} is back to ${layoutName(result.shards)}. ${suggest('cleanup', key)} frees the partial copy.`
+        ? `Aborted: ${show(key)} is back to ${layoutName(result.shards)}.${cleanup}`
         : `The move of ${show(key)} had already ended, on ${layoutName(result.shards)}.`,
     ]);
   });

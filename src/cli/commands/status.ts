@@ -84,6 +84,12 @@ function describeKey(status: KeyStatus): string[] {
   if (missingShards !== undefined) {
     rows.push(['missing', `${formatCount(missingShards)} of its ${plural(shards, 'shard')}`]);
   }
+  if (status.restorable) {
+    rows.push([
+      'ended',
+      `its shards are still here; after a raw DEL or SET, ${suggest('repair', key, '--restore')} brings it back`,
+    ]);
+  }
   if (copies > 0) {
     rows.push([
       'cleanup',

@@ -21,7 +21,7 @@ import type { Places } from '../job-task';
 import type { Session } from '../session';
 import type { Portion, StepOf } from './steps';
 
-// The commands of a transaction that the library runs. Those that follow each other share a script.
+// The commands of a transaction that the library runs. Most share one script.
 
 type ScriptStep<Raw> = StepOf<Raw, 'in a script'>;
 
@@ -47,6 +47,8 @@ export function encodedResults<Raw>(
 
 export class Scripts<Raw> {
   private keys = new Map<Bytes, ScriptKey>();
+  /** The keys that a script has been made for. */
+  private readonly used = new Set<Bytes>();
   private readonly translations = new Map<ScriptStep<Raw>, Translation>();
 
   constructor(
@@ -85,9 +87,12 @@ export class Scripts<Raw> {
     this.keys = new Map(keys.map((key) => [key.name, key]));
   }
 
+  /** It must be called for each of the transaction's scripts in order. */
   portionFor(steps: readonly ScriptStep<Raw>[], mode: Mode): Portion<Raw> {
     const { relay, caller } = this.session;
-    const keys = [...new Set(steps.flatMap((step) => step.keys))].map((name) => this.keys.get(name)!);
+    const names = [...new Set(steps.flatMap((step) => step.keys))];
+    const keys = names.map((name) => ({ ...this.keys.get(name)!, wasUsed: this.used.has(name) }));
+    for (const name of names) this.used.add(name);
     const words = steps.map(
       (step) => this.translations.get(step)?.words ?? [step.request.name, ...step.args],
     );

@@ -1,3 +1,4 @@
+import { traitsOf } from '../../commands/traits';
 import type { Expectation } from '../guards';
 import type { Places } from '../job-task';
 import type { Session } from '../session';
@@ -8,18 +9,29 @@ import type { Transaction } from './transaction';
 
 /** All that goes between the MULTI and the EXEC of a transaction on sharded keys. */
 export interface Contents<Raw> {
+  readonly steps: readonly Step<Raw>[];
   readonly portions: readonly Portion<Raw>[];
   /** What a guard has to make sure of. Undefined if all is one script, which does that itself. */
   readonly expectation: Expectation | undefined;
 }
 
-/** The steps in runs: those in a script that follow each other, and each other step by itself. */
-function inRuns<Raw>(steps: readonly Step<Raw>[]): Step<Raw>[][] {
+/**
+ * The steps in runs, each of which is one portion. Commands on sharded keys alone join the script before them, since no
+ * command in between can name those keys. So Redis 7.0, which lets a key expire between two scripts, seldom gets two.
+ */
+function inRuns<Raw>(steps: readonly Step<Raw>[], places: Places): Step<Raw>[][] {
   const runs: Step<Raw>[][] = [];
+  let lastScript: Step<Raw>[] | undefined;
   for (const step of steps) {
-    const last = runs.at(-1);
-    if (step.kind === 'in a script' && last?.[0]!.kind === 'in a script') last.push(step);
-    else runs.push([step]);
+    if (step.kind !== 'in a script') {
+      runs.push([step]);
+      if (traitsOf(step.request.name).reach !== 'keys') lastScript = undefined;
+    } else if (lastScript && (lastScript === runs.at(-1) || step.keys.every((key) => places.get(key)))) {
+      lastScript.push(step);
+    } else {
+      lastScript = [step];
+      runs.push(lastScript);
+    }
   }
   return runs;
 }
@@ -34,14 +46,14 @@ export async function contentsOf<Raw>(
   const scripts = new Scripts(session, inScripts, places);
   await scripts.prepare();
   if (inScripts.length === steps.length) {
-    return { portions: [scripts.portionFor(inScripts, 'TRANSACTION')], expectation: undefined };
+    return { steps, portions: [scripts.portionFor(inScripts, 'TRANSACTION')], expectation: undefined };
   }
 
   const staged = await stageAll(
     session.relay,
     steps.filter((step) => step.kind === 'staged'),
   );
-  const portions = inRuns(steps).map((run): Portion<Raw> => {
+  const portions = inRuns(steps, places).map((run): Portion<Raw> => {
     const step = run[0]!;
     switch (step.kind) {
       case 'in a script':
@@ -54,25 +66,30 @@ export async function contentsOf<Raw>(
         return { steps: run, commands: [transaction.outgoingFor(step.request)], resultsFrom: (own) => own };
     }
   });
-  return { portions, expectation: { places, manifests: scripts.manifests, inScripts: scripts.commands } };
+  return {
+    steps,
+    portions,
+    expectation: { places, manifests: scripts.manifests, inScripts: scripts.commands },
+  };
 }
 
 /** One result for each of the application's commands, from those of the commands that were sent. */
 export async function resultsOf<Raw>(
   { relay }: Session<Raw>,
-  { portions, expectation }: Contents<Raw>,
+  { steps, portions, expectation }: Contents<Raw>,
   ofCommands: (Raw | Error)[],
 ): Promise<(Raw | Error)[]> {
   if (!expectation) return portions[0]!.resultsFrom(ofCommands);
   const resultLists = sharedOut(ofCommands, portions);
   const lost = await lostWithTheirKey(portions, resultLists);
-  const results: (Raw | Error)[][] = [];
+  const results = new Map<Step<Raw>, Raw | Error>();
   for (const [at, portion] of portions.entries()) {
-    const step = portion.steps[0]!;
-    const isLost = step.kind === 'staged' && lost.has(step);
-    results.push(
-      isLost ? [await runByItself(relay.replies, step)] : await portion.resultsFrom(resultLists[at]!),
-    );
+    const first = portion.steps[0]!;
+    const isLost = first.kind === 'staged' && lost.has(first);
+    const own = isLost
+      ? [await runByItself(relay.replies, first)]
+      : await portion.resultsFrom(resultLists[at]!);
+    portion.steps.forEach((step, place) => results.set(step, own[place] as Raw | Error));
   }
-  return ([] as (Raw | Error)[]).concat(...results);
+  return steps.map((step) => results.get(step) as Raw | Error);
 }

@@ -23,7 +23,7 @@ export type Step<Raw> = { readonly request: Request<Raw> } & (
 
 export type StepOf<Raw, Kind extends Step<Raw>['kind']> = Extract<Step<Raw>, { kind: Kind }>;
 
-/** What is sent inside the MULTI for some steps that follow each other. */
+/** What is sent inside the MULTI for some steps. */
 export interface Portion<Raw> {
   readonly steps: readonly Step<Raw>[];
   readonly commands: readonly Outgoing<Raw>[];

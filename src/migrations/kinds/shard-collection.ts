@@ -15,7 +15,7 @@ import {
 } from '../../move/plan/plan';
 import { isShardRule } from '../../move/plan/shard-count';
 import type { Watched } from '../../move/rehearsal/direct-calls';
-import { planStoredKey, raisesFence, Split } from '../../move/split';
+import { planStoredKey, raisesFence, Split, type SplitResult } from '../../move/split';
 import { type CollectionType, HASH, SET, SORTED_SET } from '../../protocol/collection-types';
 import { tended } from '../../protocol/upkeep';
 import { plural } from '../../quantities';
@@ -76,8 +76,13 @@ class ShardCollection implements Migration {
     return this.forEachChange(context, () => Promise.resolve());
   }
 
-  up(context: MigrationContext): Promise<Effects> {
-    return this.forEachChange(context, (candidate, plan) => moveKey(context, this.sharding, candidate, plan));
+  async up(context: MigrationContext): Promise<Effects> {
+    let keepsNoCopy = true;
+    const effects = await this.forEachChange(context, async (candidate, plan) => {
+      const result = await moveKey(context, this.sharding, candidate, plan);
+      if (result?.copiesAwaitingCleanup) keepsNoCopy = false;
+    });
+    return { ...effects, keepsNoCopy };
   }
 
   maintain(context: MigrationContext, maintenance: Maintenance): Promise<void> {
@@ -85,13 +90,14 @@ class ShardCollection implements Migration {
   }
 
   async down(context: MigrationContext): Promise<Effects> {
-    const effects = noEffects();
+    const effects = { ...noEffects(), keepsNoCopy: true };
     for await (const notes of context.journal.pages()) {
       const notesToUndo = new Map(notes.filter(([, note]) => note !== ''));
       const candidates = await this.candidates(context, [...notesToUndo.keys()]);
       await visitAll(candidates, async ({ key, layout }) => {
         // A note starts with the number of shards that the key had.
-        await this.moveBack(context, layout, parseInt(notesToUndo.get(key.name)!, 10));
+        const result = await this.moveBack(context, layout, parseInt(notesToUndo.get(key.name)!, 10));
+        if (result?.copiesAwaitingCleanup) effects.keepsNoCopy = false;
         await context.journal.markUndone(key.name);
         effects.changed++;
       });
@@ -116,16 +122,20 @@ class ShardCollection implements Migration {
     return effects;
   }
 
-  private async moveBack(context: MigrationContext, layout: Layout, shards: number): Promise<void> {
+  private async moveBack(
+    context: MigrationContext,
+    layout: Layout,
+    shards: number,
+  ): Promise<SplitResult | undefined> {
     const { key, manifest } = layout;
     const options = context.runnerOptions(key.name);
     if (manifest.phase === 'copying' && manifest.target.shards !== shards) await abortStoredKey(key, options);
     // Unless this migration made keys plain, a plain key has been made again since, and is not its to shard.
     const wasMadeAgain = restsOnPlain(manifest) && this.options.shards !== 1;
-    if (isAbsent(layout) || wasMadeAgain) return;
+    if (isAbsent(layout) || wasMadeAgain) return undefined;
     // A migration that spreads shards goes back by a copy too, and so keeps an old copy both ways.
     const together = this.options.together === false ? false : undefined;
-    await new Split(key, { ...options, shards, together, onlyType: this.type }).run().catch(unlessDeleted);
+    return new Split(key, { ...options, shards, together, onlyType: this.type }).run().catch(unlessDeleted);
   }
 
   /** Plans each selected key, and calls `change` for those that need a move. */

@@ -4,7 +4,7 @@ import { hasCode } from '../../errors';
 import { destination, restsOnPlain } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import type { Goal, SplitPlan } from '../../move/plan/plan';
-import { Split, type SplitOptions } from '../../move/split';
+import { Split, type SplitOptions, type SplitResult } from '../../move/split';
 import type { CollectionType } from '../../protocol/collection-types';
 import { fanOutOver } from '../../redis/fan-out';
 import type { MigrationContext } from '../migration';
@@ -71,13 +71,13 @@ export function noteShards({ journal }: MigrationContext, { key, manifest }: Lay
   return journal.note(key.name, String(before?.shards ?? 1));
 }
 
-/** Carries out the plan for one key. */
+/** Carries out the plan for one key, unless it is deleted meanwhile. */
 export async function moveKey(
   context: MigrationContext,
   { type, selection, goal }: Sharding,
   candidate: Candidate,
   plan: SplitPlan,
-): Promise<void> {
+): Promise<SplitResult | undefined> {
   const { key, layout } = candidate;
   const { shards, together, cache } = plan;
   await noteShards(context, layout);
@@ -91,5 +91,5 @@ export async function moveKey(
     options.onProgress = undefined;
   }
   const known = plan.action === 'move' ? { plan, layout } : undefined;
-  await new Split(key, options, known).run().catch(unlessDeleted);
+  return new Split(key, options, known).run().catch(unlessDeleted);
 }

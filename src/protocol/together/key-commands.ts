@@ -5,6 +5,22 @@ import { defineModule } from './module';
 
 // Commands on a key of any type. A sharded key's TTL is that of its fence, and one that is empty does not exist.
 
+/**
+ * Redis 7.0 lets a key expire between two scripts of one transaction. A key that has lost its fence that way still has
+ * its elements, and gets the fence back for as long as this script runs. `revived` is the manifest for that.
+ */
+export const REVIVALS = defineModule(
+  [CORE],
+  `for name, key in pairs(keys) do
+    local layout = key.revived and not key.layout and call('EXISTS', name) == 0 and key.layouts[1]
+    if layout and (hasAny(layout.home) or layout.source and hasAny(layout.source)) then
+      key.layout = layout
+      -- A script that may not write goes on without.
+      redis.pcall('SET', name, '${FENCE} ' .. key.revived, 'PX', 1)
+    end
+  end`,
+);
+
 export const PRESENCE = defineModule(
   [CORE],
   `function commands.EXISTS(words)

@@ -3,7 +3,7 @@ import type { MemoryUse, Script } from '../../redis/script';
 import { ALGEBRA, RANGE_STORES } from './algebra-commands';
 import { RUN } from './core';
 import { FIELD_READS, FIELD_REMOVALS, FIELD_WRITES, MEMBER_MOVES, MEMBER_WRITES } from './field-commands';
-import { DELETIONS, PRESENCE, RENAMES, TTL_CHANGES } from './key-commands';
+import { DELETIONS, PRESENCE, RENAMES, REVIVALS, TTL_CHANGES } from './key-commands';
 import { type Module, scriptOf } from './module';
 import { COUNTS, PAGES, POPS, RANGE_REMOVALS, RANGES, RANKS } from './sorted-commands';
 import { DRAWS, LENGTHS, SCANS, WHOLE_READS } from './whole-commands';
@@ -29,7 +29,11 @@ function unbounded(module: Module, mostShards: number): Family {
   return { module, mostShards, isBounded: false };
 }
 
+/** It is no command, and only stands for its module. */
+export const REVIVE = 'REVIVE';
+
 const FAMILIES: readonly [Family, names: string][] = [
+  [bounded(REVIVALS), REVIVE],
   [bounded(FIELD_WRITES), 'HINCRBY HINCRBYFLOAT HMSET HSET HSETNX ZINCRBY'],
   [bounded(MEMBER_WRITES), 'SADD ZADD'],
   [bounded(FIELD_READS), 'HEXISTS HGET HMGET HSTRLEN SISMEMBER SMISMEMBER ZMSCORE ZSCORE'],

@@ -15,7 +15,7 @@ import { ErrorInScript } from '../../redis/failures';
 import type { Reply } from '../../redis/replies';
 import type { MemoryUse, Script } from '../../redis/script';
 import { slotOf } from '../../redis/slots';
-import { scriptFor } from './library';
+import { REVIVE, scriptFor } from './library';
 
 // Writes the keys and arguments of a script of the library, and reads its reply. core.ts gives their layout.
 
@@ -40,6 +40,8 @@ export interface ScriptKey {
   readonly layout: Layout | null;
   /** It is outside `keys`, so it counts as plain whatever it holds. */
   readonly isUnchecked?: boolean;
+  /** An earlier script of the same transaction has used it. */
+  readonly wasUsed?: boolean;
   /** For the new name in a rename: what may arrive, and the manifest that those replace. */
   readonly renames?: { readonly stored: Bytes; readonly arrivals: readonly Arrival[] };
 }
@@ -120,7 +122,7 @@ function describeLayout(
 
 /** JSON keeps a byte of 128 or more as it is, so Lua reads the same bytes. */
 function describeKey(
-  { name, layout, isUnchecked, renames }: ScriptKey,
+  { name, layout, isUnchecked, wasUsed, renames }: ScriptKey,
   use: MemoryUse,
   declared: Bytes[],
 ): Bytes {
@@ -131,7 +133,8 @@ function describeKey(
     ? [describeLayout(layout.key.names, layout.manifest, layout.stored, declared, former)]
     : [];
   const isSharded = layout !== null;
-  if (!renames) return JSON.stringify({ layouts, isSharded, isUnchecked }) as Bytes;
+  const revived = wasUsed ? layout?.stored : undefined;
+  if (!renames) return JSON.stringify({ layouts, isSharded, isUnchecked, revived }) as Bytes;
 
   const names = new KeyNames(name);
   for (const { from, manifest } of renames.arrivals) {
@@ -142,6 +145,7 @@ function describeKey(
   return JSON.stringify({
     layouts,
     isSharded,
+    revived,
     manifest: renames.stored,
     manifestAt: declared.length,
   }) as Bytes;
@@ -151,8 +155,8 @@ const descriptions = new WeakMap<Layout, Bytes>();
 
 /** As `describeKey`. Most keys have the same description in every call, and that is worked out once. */
 function descriptionOf(key: ScriptKey, use: MemoryUse, declared: Bytes[]): Bytes {
-  const { layout, renames } = key;
-  if (!layout || renames || layout.unfinished || namesToPass(layout) > 0) {
+  const { layout, renames, wasUsed } = key;
+  if (!layout || renames || wasUsed || layout.unfinished || namesToPass(layout) > 0) {
     return describeKey(key, use, declared);
   }
   if (!descriptions.has(layout)) descriptions.set(layout, describeKey(key, use, declared));
@@ -181,6 +185,7 @@ export function requestFor(
   const { name, layout } = keys[0]!;
   declared.push(...keysThatWaitForTheSlot(connection, layout?.key.names ?? new KeyNames(name)));
   const names = commands.map(([commandName]) => commandName as string);
+  if (keys.some((key) => key.wasUsed && key.layout)) names.push(REVIVE);
   return { script: scriptFor(use, names), keys: declared, args: head.concat(commandList(commands)) };
 }
 

@@ -54,7 +54,7 @@ export const SCANS = defineModule(
         append(items, page[2])
         if cursor == '0' then index = index + 1 end
         if index == #parts then return { '0', items } end
-        if cursor ~= '0' or #items >= wanted then break end
+        if cursor ~= '0' or #items >= math.max(wanted, 1) then break end
       end
       return { string.format('%.0f', cursor * #parts + index), items }
     end
