@@ -36,6 +36,10 @@ export class KeyshardError extends Error {
   override readonly name: string = 'KeyshardError';
   /** Only from a pop that failed halfway: what it had removed, as it would have returned it. */
   declare popped?: unknown[];
+  /** Only from a split or a scan that is refused while a cluster slot is half moved: shell commands that put the slot back. */
+  declare commands?: string[];
+  /** Only from a split that is refused once its plan has been made: that plan, a `SplitPlan`. */
+  declare plan?: object;
 
   constructor(
     readonly code: ErrorCode,

@@ -26,7 +26,8 @@ export type { CacheProblem, ReadEvent, Tier } from './cache/events';
 export type { HotCacheOptions } from './cache/options';
 export type { CacheStats } from './cache/stats';
 
-export type { Forecast, SplitPlan } from './move/plan/plan';
+export type { Forecast, NodeForecast, OldCopy } from './move/plan/forecast';
+export type { SplitPlan } from './move/plan/plan';
 export type { DirectCaller } from './move/rehearsal/direct-calls';
 export type { Rehearsal } from './move/rehearsal/rehearse';
 export type { Progress } from './protocol/progress-record';

@@ -70,6 +70,7 @@ function report(error: unknown): void {
   const isExpected = error instanceof KeyshardError || isReplyError(error) || isConnectionFailure(error);
   if (isExpected) complain(messageOf(error));
   else console.error(hideCredentials((error as Error).stack ?? messageOf(error)));
+  if (error instanceof KeyshardError) printLines(process.stderr, error.commands ?? []);
 }
 
 function exitCodeFor(error: unknown): number {

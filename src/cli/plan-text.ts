@@ -1,8 +1,10 @@
 import type { ListPlan } from '../migrations/effects';
 import type { MigrationOutcome } from '../migrations/migrator';
+import { DEFAULT_LIMITS } from '../inspect/scan-report';
+import type { Forecast, NodeForecast } from '../move/plan/forecast';
 import type { SplitPlan } from '../move/plan/plan';
 import { collectionType } from '../protocol/collection-types';
-import { formatBytes, formatCount, formatDuration, plural } from '../quantities';
+import { formatBytes, formatCount, formatDuration, plural, sum } from '../quantities';
 import { type Fact, facts, show, table } from './output';
 
 export function layoutName(shards: number): string {
@@ -31,8 +33,6 @@ function nobodySeen(ms: number): string {
   return `no caller that would break, in ${formatDuration(ms)}`;
 }
 
-type Forecast = NonNullable<SplitPlan['forecast']>;
-
 /** Where the shards go, and what that means. */
 function describePlacement({ together }: SplitPlan, { nodes }: Forecast): string {
   const onOneNode = 'this cures stalls, and saves memory only with --shards compact';
@@ -43,28 +43,66 @@ function describePlacement({ together }: SplitPlan, { nodes }: Forecast): string
   return 'spread over the nodes, which share its memory and load; a transaction takes one field, unless you pass --together';
 }
 
+const COST_OF_FREEING = 'so there is no backup, and an abort takes as long as the move has run';
+
+function describeOldCopy({ inPlace, oldCopy, whyNotKept }: SplitPlan): string {
+  if (inPlace) return 'none is kept, and an abort takes as long as the move has run';
+  if (oldCopy === 'keep') return 'kept until cleanup, so an abort is quick';
+  return `freed as the move goes${whyNotKept === undefined ? '' : ' (no room to keep it)'}, ${COST_OF_FREEING}`;
+}
+
+/** A kept copy is as big a key as before, so MIGRATE can still time out on it. */
+export function rebalanceWarning({ oldCopy, fromShards, forecast }: SplitPlan): string[] {
+  if (oldCopy === 'free' || !forecast || forecast.nodes.length <= 1) return [];
+  const isBig =
+    forecast.bytesNow / fromShards > DEFAULT_LIMITS.maxBytes ||
+    forecast.elements / fromShards > DEFAULT_LIMITS.maxElements;
+  return isBig ? ['Until cleanup, the old copy can block a rebalance just as the key did.'] : [];
+}
+
+function describeCache({ nodes }: Forecast): string {
+  const evicted = sum(nodes.map(({ bytesEvicted = 0 }) => bytesEvicted));
+  const now = evicted > 0 ? `, and will evict about ${formatBytes(evicted)} to make room for the move` : '';
+  return `Redis may evict any part of this key${now}`;
+}
+
 function factsOfMove(plan: SplitPlan, forecast: Forecast): Fact[] {
   const { elements, fullestShard, bytesNow, bytesDuring, bytesAfter } = forecast;
-  const afterwards = plan.inPlace ? 'afterwards' : 'after cleanup';
+  const afterwards = plan.oldCopy === 'free' ? 'afterwards' : 'after cleanup';
   const rows: Fact[] = [
     ['size', `${plural(elements, 'element')}, about ${formatBytes(bytesNow)}`],
     ['fullest shard', `about ${plural(fullestShard, 'element')}`],
     ['memory', `about ${formatBytes(bytesDuring)} during the move, ${formatBytes(bytesAfter)} ${afterwards}`],
   ];
   if (plan.shards > 1) rows.push(['placement', describePlacement(plan, forecast)]);
-  if (plan.inPlace) rows.push(['old copy', 'none is kept, and an abort takes as long as the move has run']);
+  rows.push(['old copy', describeOldCopy(plan)]);
   if (plan.reason !== undefined) rows.push(['why', plan.reason]);
   if (plan.expiring) rows.push(['TTL', 'kept']);
-  if (plan.cache) rows.push(['cache', 'Redis may evict any part of this key']);
+  if (plan.cache) rows.push(['cache', describeCache(forecast)]);
   if (plan.fromShards === 1) rows.push(['old code', 'calls that use the key directly will get WRONGTYPE']);
   if (plan.rehearsedMs) rows.push(['rehearsal', nobodySeen(plan.rehearsedMs)]);
   return rows;
 }
 
+/** How full a node is, and will be once the old copy is gone. */
+function describeFullness({ usedBytes, maxmemory, bytes, bytesNow, bytesEvicted }: NodeForecast): string {
+  if (usedBytes === null || maxmemory === null) return '';
+  const percent = (used: number): string => `${Math.round((100 * used) / maxmemory)}%`;
+  const after = Math.max(0, usedBytes + bytes - bytesNow - (bytesEvicted ?? 0));
+  const evicted = bytesEvicted === undefined ? '' : `, evicting ${formatBytes(bytesEvicted)}`;
+  return `${percent(usedBytes)} to ${percent(after)}${evicted}`;
+}
+
 function describeSpread({ nodes }: Forecast): string[] {
   if (nodes.length <= 1) return [];
-  const rows = nodes.map((node) => [node.address, formatCount(node.shards), formatBytes(node.bytes)]);
-  return table([['node', 'shards', 'memory'], ...rows], '  ');
+  const rows = nodes.map((node) => [
+    node.address,
+    formatCount(node.shards),
+    formatBytes(node.bytes),
+    describeFullness(node),
+  ]);
+  const hasLimits = nodes.some(({ maxmemory }) => maxmemory !== null);
+  return table([['node', 'shards', 'memory', hasLimits ? 'of maxmemory' : ''], ...rows], '  ');
 }
 
 export function describeSplitPlan(plan: SplitPlan): string[] {
@@ -76,13 +114,19 @@ export function describeSplitPlan(plan: SplitPlan): string[] {
   if (action === 'create') {
     return [`The ${subject} does not exist. Create it empty, in ${layoutName(shards)}.`];
   }
-  if (!forecast) return [`Resume the move of the ${subject}, to ${layoutName(shards)}.`];
+  if (!forecast) {
+    return [
+      `Resume the move of the ${subject}, to ${layoutName(shards)}.`,
+      ...facts([['old copy', describeOldCopy(plan)]]),
+    ];
+  }
 
   return [
     `Move the ${subject} from ${layoutName(fromShards)} to ${layoutName(shards)}.`,
     ...facts(factsOfMove(plan, forecast)),
     ...describeChoices(plan),
     ...describeSpread(forecast),
+    ...rebalanceWarning(plan),
   ];
 }
 

@@ -13,6 +13,7 @@ import { Barrier } from '../protocol/barrier';
 import { collectionType } from '../protocol/collection-types';
 import { beginDeletionIfEmpty } from '../protocol/drain';
 import { finishClosing, finishRevert } from '../protocol/finish';
+import { finishFreeingRevert } from '../protocol/freeing';
 import { isRefusal, Move } from '../protocol/move';
 import { MoveReader } from '../protocol/move-reader';
 import { isReplicaRefusal } from '../protocol/replicas';
@@ -52,7 +53,8 @@ async function stepToRest(layout: Layout, manifest: MovingManifest | (Common & C
   if (manifest.phase === 'copying') {
     await beginRevert(layout, manifest);
   } else if (manifest.phase === 'reverting') {
-    await finishRevert(layout, new Move(layout, manifest, collectionType(manifest.type)!), barrier);
+    const finish = manifest.frees ? finishFreeingRevert : finishRevert;
+    await finish(layout, new Move(layout, manifest, collectionType(manifest.type)!), barrier);
   } else {
     await finishClosing(layout, manifest, barrier);
   }

@@ -87,7 +87,7 @@ async function fenceOldShards(layout: Layout, manifest: MovingManifest): Promise
   const move = new Move(layout, manifest, collectionType(manifest.type)!);
   try {
     if (move.isReverting) await move.tallies();
-    else await move.frozenLengths();
+    else await move.sourceSizes();
     return true;
   } catch (error) {
     if (isRefusal(error)) return false;

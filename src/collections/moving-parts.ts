@@ -1,4 +1,4 @@
-import type { CollectionType } from '../protocol/collection-types';
+import { type CollectionType, SET } from '../protocol/collection-types';
 import type { ShardCommand } from '../protocol/lua';
 import type { MoveReader, ShardRole } from '../protocol/move-reader';
 import { routedBatches } from '../protocol/routes';
@@ -20,6 +20,8 @@ const DRAWN = 4;
  * key had before the move: the sources of a copy, and the targets of a revert. The other side is the *overlay*, whose
  * touched fields are those that clients wrote during the copy. So each element is in the base, or is a touched field of
  * the overlay. What is found in either is then looked up as a single field would be.
+ *
+ * If the move frees its source, then the source is the base, and all of the target is the overlay.
  */
 export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
   readonly isPlain = false;
@@ -27,26 +29,32 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
   readonly connection: Connection;
   readonly type: CollectionType;
   readonly parts: number;
+  readonly shrinkingParts: number;
   readonly tag: string;
 
   constructor(protected readonly reader: MoveReader) {
     this.connection = reader.key.connection;
     this.type = reader.type;
     this.parts = reader.source.shards + reader.target.shards;
-    this.tag = `m${reader.target.id}`;
+    this.shrinkingParts = reader.frees ? reader.source.shards : 0;
+    this.tag = `${reader.frees ? 'f' : 'm'}${reader.target.id}`;
   }
 
   routeOf(field: Bytes): number {
     return this.reader.routeOf(field);
   }
 
-  /** A few random fields nearly always show that it is not. During a revert, true means only that they did not. */
+  /** A few random fields nearly always show that it is not. While the base is the target, true means only that they did not. */
   async isEmpty(): Promise<boolean> {
-    const { source, target, isReverting } = this.reader;
-    const basePart = isReverting ? source.shards + randomBelow(target.shards) : randomBelow(source.shards);
-    const drawn = await this.query<Bytes[]>(basePart, this.type.random, [DRAWN]);
-    if ((await this.lookUp(drawn)).length > 0) return false;
-    return isReverting || (await this.length()) === 0;
+    const { source, target, frees } = this.reader;
+    const ofSource = randomBelow(source.shards);
+    const ofTarget = source.shards + randomBelow(target.shards);
+    const basePart = this.isBase(ofSource) ? ofSource : ofTarget;
+    for (const part of frees ? [ofSource, ofTarget] : [basePart]) {
+      const drawn = await this.query<Bytes[]>(part, this.type.random, [DRAWN]);
+      if ((await this.lookUp(drawn)).length > 0) return false;
+    }
+    return this.isBaseTheTarget || (await this.length()) === 0;
   }
 
   length(): Promise<number> {
@@ -64,7 +72,9 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
 
   async scan(part: number, args: Arg[], delivery?: Delivery): Promise<ScanReply> {
     const { type } = this;
-    if (this.isBase(part)) return this.queryPart(part, 'DATA', type.scan, args, delivery);
+    if (this.isBase(part) || this.reader.frees) {
+      return this.queryPart(part, 'DATA', type.scan, args, delivery);
+    }
     const [cursor, fields] = await this.queryPart<ScanReply>(part, 'TOUCHED', 'SSCAN', args, delivery);
     // The values are left empty, since `current` fetches them anyway.
     return [cursor, type.scanWidth === 1 ? fields : fields.flatMap((field) => [field, NO_BYTES])];
@@ -74,7 +84,7 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
     return this.lookUp(fieldsOf(items, this.type.scanWidth));
   }
 
-  /** A field that the base has is drawn from there, and any other from the overlay's touched fields. */
+  /** A field that the base has is drawn from there, and any other from the overlay. */
   urns(): Promise<Urn[]> {
     return fanOut(this.parts, (part) => (this.isBase(part) ? this.baseUrn(part) : this.overlayUrn(part)));
   }
@@ -89,9 +99,11 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
   }
 
   private async overlayUrn(part: number): Promise<Urn> {
-    const size = Number(await this.queryPart(part, 'TOUCHED', 'SCARD', []));
+    const role = this.reader.frees ? 'DATA' : 'TOUCHED';
+    const { length, random } = this.reader.frees ? this.type : SET;
+    const size = Number(await this.queryPart(part, role, length, []));
     const draw = async (count: number): Promise<Bytes[]> => {
-      const drawn = await this.queryPart<Bytes[]>(part, 'TOUCHED', 'SRANDMEMBER', [-count]);
+      const drawn = await this.queryPart<Bytes[]>(part, role, random, [-count]);
       const added = await this.inRoutedBatches(drawn, (batch) => this.notInBase(batch));
       return (await this.lookUp(added)).map(fieldOf);
     };
@@ -100,12 +112,12 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
 
   /** `fields` share a route. */
   private async notInBase(fields: Bytes[]): Promise<Bytes[]> {
-    if (this.reader.isReverting) {
+    if (this.isBaseTheTarget) {
       const values = await this.reader.readTarget(fields);
       return fields.filter((_, at) => values[at] === null);
     }
     const { answers } = await this.reader.answer(fields);
-    return fields.filter((_, at) => answers[at] === '');
+    return fields.filter((_, at) => !answers[at]!.startsWith('='));
   }
 
   /** Those of `fields` that exist, with their values. */
@@ -141,6 +153,10 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
   }
 
   private isBase(part: number): boolean {
-    return this.reader.isReverting ? !this.isSource(part) : this.isSource(part);
+    return this.isBaseTheTarget ? !this.isSource(part) : this.isSource(part);
+  }
+
+  private get isBaseTheTarget(): boolean {
+    return this.reader.isReverting && !this.reader.frees;
   }
 }

@@ -43,6 +43,11 @@ export interface Placement {
   readonly shards: RestingPlacement | undefined;
   /** How many parts there are. */
   readonly parts: number;
+  /**
+   * Elements may pass from the first so many parts to the later ones, at any time. So whatever is read of those must
+   * have been read of these before.
+   */
+  readonly shrinkingParts?: number;
   /** Differs between placements whose parts differ. A position in a scan is good only under the tag that it was taken under. */
   readonly tag: string;
   /** Fields with the same route can go in one command. */

@@ -69,7 +69,8 @@ export async function readInPages(
 ): Promise<Map<Bytes, Bytes>> {
   const size = await placement.length();
   limit(size, 0);
-  const walks = Math.min(placement.parts, MAX_WALKS);
+  // Parts that are read side by side could pass an element from one that is yet to be read to one that has been.
+  const walks = placement.shrinkingParts ? 1 : Math.min(placement.parts, MAX_WALKS);
   const largestPage = Math.min(MAX_PAGE, (2 * MAX_PAGE) / walks);
   const pageSize = Math.ceil(Math.min(Math.max(size / PAGES_PER_READ, BATCH_ELEMENTS), largestPage));
   const firstPartOf = (share: number): number => Math.floor((share * placement.parts) / walks);

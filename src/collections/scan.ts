@@ -52,7 +52,9 @@ export function startWalk(placement: Placement, options: PartWalkOptions = {}): 
   const matching: Arg[] = match === undefined ? [] : ['MATCH', match];
   const read: ReadPage = (part, cursor, count, delivery) =>
     placement.scan(first + part, [cursor, ...matching, 'COUNT', count], delivery);
-  return new CursorWalk(placement.connection, end - first, placement.type.scanWidth, read, walkOptions);
+  const breakAt = Math.min(placement.shrinkingParts ?? 0, end) - first;
+  const { connection, type } = placement;
+  return new CursorWalk(connection, end - first, type.scanWidth, read, { ...walkOptions, breakAt });
 }
 
 /** About `wanted` elements from a walk. As with SCAN, an empty page is not the end. */

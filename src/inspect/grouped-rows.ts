@@ -34,10 +34,10 @@ export interface GroupedRows {
   damaged: ScanReport['damagedKeys'];
 }
 
-/** The generations whose shards give the key's size. During a copy that is the old one, which has everything. */
+/** The generations whose shards give the key's size. During a copy that keeps the old one, that has everything. */
 function measuredGenerations(manifest: Manifest): Generation[] {
   if (manifest.phase === 'closing') return [manifest.home];
-  if (!isMoving(manifest) || manifest.drains) return generationsInUse(manifest);
+  if (!isMoving(manifest) || manifest.drains || manifest.frees) return generationsInUse(manifest);
   return [manifest.phase === 'reverting' ? manifest.origin : manifest.source];
 }
 

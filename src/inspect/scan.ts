@@ -2,6 +2,7 @@ import { connectionOf } from '../adapters/connection-of';
 import { invalidArgument, list, onlyKnownOptions, wholeNumber } from '../arguments';
 import { KeyshardError } from '../errors';
 import { globToRegExp } from '../layout/key-pattern';
+import { adviceOn, openSlots } from '../move/plan/open-slots';
 import { checkPaceOptions } from '../pacing/pacer';
 import { sum } from '../quantities';
 import { type Bytes, nameToBytes } from '../redis/bytes';
@@ -66,10 +67,20 @@ export async function scanKeys(client: RedisClient, options: ScanOptions = {}): 
   return scanServers(toReplicas, settings).finally(() => toReplicas.close());
 }
 
+/** Keys pass between nodes while a slot is open, and no layout can be loaded in it. */
+async function assertNoSlotOpen(connection: Connection): Promise<void> {
+  const [open] = (await openSlots(connection)) ?? [];
+  if (!open) return;
+  const { problem, commands } = await adviceOn(connection, open);
+  const message = `There is no report, because the cluster is rebalancing. ${problem}`;
+  throw Object.assign(new KeyshardError('SLOT_MIGRATING', message), { commands });
+}
+
 async function scanServers(connection: Connection, settings: Settings): Promise<ScanReport> {
   // Read first, so that the traffic figures are not the scan's own.
   const nodes = await readNodes(connection);
   assertInSync(nodes);
+  if (!connection.usesReplicas) await orNoReport(assertNoSlotOpen(connection));
   const databases = settings.allDatabases ? allDatabases(connection, nodes) : [connection.database];
   const reports: ScanReport[] = [];
   for (const database of databases) {

@@ -7,7 +7,8 @@ import { type CollectionName, destination, type Manifest, restsOnPlain } from '.
 import { parseCompanion } from '../layout/names';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { onKey } from '../move/on-key';
-import { missingKey } from '../move/plan/plan';
+import type { OldCopy } from '../move/plan/forecast';
+import { missingKey, oldCopyOf } from '../move/plan/plan';
 import { hasRemains } from '../move/remains';
 import { collectionType } from '../protocol/collection-types';
 import { NoIndex } from '../protocol/collector/key-index';
@@ -56,7 +57,13 @@ export interface KeyStatus {
   /** Only at rest. */
   size?: { elements: number; emptiestShard: number; fullestShard: number };
   /** Only during a move. `runner` names the live runner, if there is one. */
-  move?: { fromShards: number; paused: boolean; runner: string | null; progress: Progress | null };
+  move?: {
+    fromShards: number;
+    oldCopy: OldCopy;
+    paused: boolean;
+    runner: string | null;
+    progress: Progress | null;
+  };
 }
 
 export interface UnreadableKey {
@@ -138,7 +145,13 @@ async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
   // A dead runner's last report still says how far it came, but nothing is moving.
   if (progress && !runner) progress = { ...progress, rate: 0, timeLeftMs: null, waitingFor: null };
   const source = manifest.phase === 'closing' ? manifest.outgoing.at(-1)! : manifest.source;
-  return { fromShards: source.shards, paused: record?.paused ?? false, runner, progress };
+  return {
+    fromShards: source.shards,
+    oldCopy: oldCopyOf(manifest),
+    paused: record?.paused ?? false,
+    runner,
+    progress,
+  };
 }
 
 export interface ListOptions {

@@ -89,8 +89,14 @@ export interface Resting {
   readonly home: Generation | null;
 }
 
+/** The phases of a move by a copy. */
+interface ByCopy {
+  /** It frees its source as it goes, and so keeps no old copy. Once set, this stays until the key is at rest. */
+  readonly frees?: true;
+}
+
 /** A move is copying the data from `source` to `target`. */
-export interface Copying {
+export interface Copying extends ByCopy {
   readonly phase: 'copying';
   readonly drains?: undefined;
   readonly source: Generation;
@@ -98,7 +104,7 @@ export interface Copying {
 }
 
 /** An aborted copy is being undone. `source` is that move's target, and `origin` was its source. */
-export interface Reverting {
+export interface Reverting extends ByCopy {
   readonly phase: 'reverting';
   readonly drains?: undefined;
   readonly origin: Generation;
@@ -115,7 +121,7 @@ export interface Draining {
 }
 
 /** A move has brought all the data from `outgoing` to `home`, whose shards are being closed to the move's scripts. */
-export interface Closing {
+export interface Closing extends ByCopy {
   readonly phase: 'closing';
   readonly home: Generation;
   readonly outgoing: readonly Generation[];
@@ -179,9 +185,13 @@ export function isDraining(manifest: Manifest): manifest is Common & Draining {
   return 'drains' in manifest;
 }
 
-/** Whether an aborted copy is being undone. Until that is over, the key's elements cannot be counted cheaply. */
+export function isFreeing(phase: Phase | Switching): boolean {
+  return 'frees' in phase && phase.frees === true;
+}
+
+/** Whether a copy that kept its source is being undone. Until that is over, the key's elements cannot be counted cheaply. */
 export function isUndoingACopy(manifest: Manifest): manifest is Common & Reverting {
-  return manifest.phase === 'reverting' && !manifest.drains;
+  return manifest.phase === 'reverting' && !manifest.drains && !manifest.frees;
 }
 
 /** Whether all of a generation's shards are in the key's own slot. */
@@ -310,9 +320,14 @@ export function allGenerations(manifest: StoredManifest): Generation[] {
   return [...inUse, ...manifest.retired, ...manifest.dropped, ...remains];
 }
 
-/** A key with no shards that are together is stored in the format before, which clients of 0.2.0 can still use. */
+/** A key that needs nothing new is stored in the format before, which clients of 0.2.0 can still use. */
 function formatFor(manifest: StoredManifest): number {
-  return allGenerations(manifest).some(({ together }) => together) ? FORMATS.collection : SPREAD_FORMAT;
+  const phases = [
+    manifest.phase === 'switching' ? manifest.then : manifest,
+    manifest.remains?.phase ?? PLAIN,
+  ];
+  const isNew = phases.some(isFreeing) || allGenerations(manifest).some(({ together }) => together);
+  return isNew ? FORMATS.collection : SPREAD_FORMAT;
 }
 
 export function encodeManifest(manifest: StoredManifest): Bytes {

@@ -6,6 +6,8 @@ import { hasClosedShard } from '../protocol/finish';
 import { beginRevert, revertId } from '../protocol/transitions';
 import type { RedisClient } from '../redis/client';
 import { assertExists, onKey } from './on-key';
+import { typeOfLayout } from './plan/plan';
+import { shortageOfAbort } from './plan/resume';
 import { type Decision, Runner } from './runner/runner';
 import type { Observers } from './runner/supervisor';
 
@@ -59,6 +61,15 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
       throw new KeyshardError(
         'MOVE_REFUSED',
         `It is too late to abort: the move of ${key.label} is verified. Finish it with ${finish}, then split it back.`,
+      );
+    }
+    const mustCarryAll = !manifest.drains && manifest.frees;
+    const shortage = mustCarryAll && (await shortageOfAbort(key, manifest, typeOfLayout(layout)));
+    if (shortage) {
+      const finish = key.command('split', `--shards ${shards}`);
+      throw new KeyshardError(
+        'MOVE_REFUSED',
+        `The move of ${key.label} was not aborted: ${shortage} Or finish it, with ${finish}.`,
       );
     }
     await beginRevert(layout, manifest);

@@ -1,13 +1,14 @@
 import { onlyKnownOptions, optionalBoolean } from '../arguments';
 import { Plain } from '../collections/plain';
 import { Sharded } from '../collections/sharded';
-import { KeyshardError } from '../errors';
+import { hasCode, KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
 import { destination, type Generation, hasEnded, type Manifest, mentions } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { checkPaceOptions, Pacer } from '../pacing/pacer';
 import type { CollectionType } from '../protocol/collection-types';
 import { beginDrain } from '../protocol/drain';
+import { beginFreeing } from '../protocol/freeing';
 import { confirmLeftovers } from '../protocol/leftovers';
 import { isRefusal } from '../protocol/move';
 import { publish, revertId } from '../protocol/transitions';
@@ -16,6 +17,7 @@ import type { RedisClient } from '../redis/client';
 import { explain, isReplyError } from '../redis/failures';
 import { refuseFieldTtls } from './plan/field-ttls';
 import {
+  checkOldCopy,
   checkShardCount,
   generationFor,
   type Goal,
@@ -23,7 +25,7 @@ import {
   type SplitPlan,
   typeOfLayout,
 } from './plan/plan';
-import { explainDenial, refusal } from './plan/preflight';
+import { checkNotRebalancing, explainDenial, refusal } from './plan/preflight';
 import { tryOnScratchKey } from './plan/trial';
 import { watchedKey } from './rehearsal/direct-calls';
 import { refuseCallers, rehearsalMs, type RehearsalOptions, rehearse } from './rehearsal/rehearse';
@@ -47,6 +49,7 @@ export interface SplitResult {
 const OPTIONS = [
   'shards',
   'together',
+  'oldCopy',
   'cache',
   'rate',
   'maxWaitMs',
@@ -61,6 +64,7 @@ function checkOptions(options: SplitOptions): void {
   onlyKnownOptions('A split', options, OPTIONS);
   checkShardCount(options.shards);
   optionalBoolean('together', options.together);
+  checkOldCopy(options.oldCopy);
   checkPaceOptions(options);
   rehearsalMs(options);
 }
@@ -96,10 +100,16 @@ async function rehearsed(key: StoredKey, plan: SplitPlan, options: RehearsalOpti
 
 export async function planStoredKey(key: StoredKey, goal: Goal): Promise<SplitPlan> {
   try {
+    // In an open slot, even loading the layout would wait.
+    await checkNotRebalancing(key, { onlyOwn: true });
     return await planMove(await key.load(), goal);
   } catch (error) {
     throw explain(explainDenial(key, error), key.name, 'read');
   }
+}
+
+function onlyRefusal(error: unknown): void {
+  if (hasCode(error, 'MOVE_REFUSED')) throw error;
 }
 
 /** Moves a live hash, set or sorted set to `shards` shards, or resumes that move. */
@@ -109,7 +119,10 @@ export async function splitKey(
   options: SplitOptions,
 ): Promise<SplitResult> {
   checkOptions(options);
-  return new Split(StoredKey.of(client, key), options).run();
+  const stored = StoredKey.of(client, key);
+  // The runner meets any other failure again, and waits it out or explains it.
+  await checkNotRebalancing(stored, { onlyOwn: true }).catch(onlyRefusal);
+  return new Split(stored, options).run();
 }
 
 /** One run of a split. It publishes at most one move, or joins one, and follows only that. */
@@ -150,7 +163,9 @@ export class Split {
     // This throws if a move is under way with other settings.
     const plan = await this.planFor(layout);
     if (manifest.phase === 'copying') {
-      this.moveId = manifest.target.id;
+      const mustBeginFreeing = plan.oldCopy === 'free' && !manifest.drains && !manifest.frees;
+      if (mustBeginFreeing) await beginFreeing(layout, manifest);
+      else this.moveId = manifest.target.id;
     } else if (plan.action === 'none') {
       return this.done(manifest, { moved: false });
     } else if (manifest.unconfirmed.length > 0) {
@@ -185,8 +200,9 @@ export class Split {
     this.attemptedIds.push(target.id);
     this.runner.plannedElements = plan.forecast?.elements ?? 0;
     try {
+      const frees = plan.oldCopy === 'free' ? true : undefined;
       const begin = plan.inPlace ? beginDrain : publish;
-      const isPublished = await begin(layout, home, { type, target, cache: plan.cache });
+      const isPublished = await begin(layout, home, { type, target, cache: plan.cache, frees });
       if (isPublished) this.moveId = target.id;
     } catch (error) {
       if (!isReplyError(error, 'OOM')) throw error;

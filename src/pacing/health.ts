@@ -1,3 +1,4 @@
+import { evicts } from '../layout/eviction';
 import { formatBytes, sum } from '../quantities';
 import type { Connection } from '../redis/connection';
 import { primaries, type Primary, type PrimaryInfo, readInfo, replicaOffsets } from '../redis/nodes';
@@ -5,10 +6,18 @@ import { primaries, type Primary, type PrimaryInfo, readInfo, replicaOffsets } f
 /** Bulk work fills no more than this share of maxmemory. The rest is left for the application's own writes. */
 export const MEMORY_CEILING = 0.9;
 
-/** A move in place takes only a little more, and gives it back at its end, so it may go this far. */
-export const CEILING_IN_PLACE = 0.97;
+/** A move that frees its source takes only a little more, and gives it back at its end, so it may be planned to go this far. */
+export const CEILING_IF_FREEING = 0.97;
+/** Waiting frees nothing, so it waits only once its forecast has been wrong by this much. */
+const WAITS_AT = 0.99;
 /** Above that it still goes on, while memory is within this share of maxmemory of where it was at first. */
-export const DRIFT_IN_PLACE = 0.01;
+export const DRIFT_IF_FREEING = 0.01;
+
+/** On a node with no room at all, what a move has copied and not yet freed may still take this share of maxmemory. */
+export const LEAST_SHARE_FOR_A_ROUND = 0.005;
+
+/** Redis evicts to stay within maxmemory. A node that is this far over it has nothing left to evict. */
+const CEILING_OF_A_CACHE = 1.02;
 
 /** Replicas acknowledge once a second, so a smaller lag cannot be seen. */
 const MAX_LAG_MS = 2000;
@@ -16,13 +25,17 @@ const TRAFFIC_WINDOW_MS = 500;
 /** A server that gets less than this from other clients counts as idle. It is a few hundred commands. */
 const IDLE_BYTES_PER_SECOND = 20_000;
 
-/** What a batch does to memory. One that `moves data` takes it out of one key and puts it in another. */
-export type MemoryNeed = 'adds data' | 'moves data' | 'none';
+/** What a batch does to memory. One that `moves data` takes it out of one key and puts it in another. One that `may evict` does so in a cache. */
+export type MemoryNeed = 'adds data' | 'moves data' | 'may evict' | 'none';
 
 /** Reasons to wait. */
 export interface Concerns {
   readonly lag?: string;
   readonly memory?: Partial<Record<MemoryNeed, string>>;
+}
+
+function ceilingOfCache(node: PrimaryInfo): number {
+  return evicts(node, true) ? CEILING_OF_A_CACHE : WAITS_AT;
 }
 
 /** Watches the primaries for a reason to stop adding load. */
@@ -47,7 +60,8 @@ export class Health {
       lag: nodes.map((node) => this.replicaLag(node)).find(Boolean),
       memory: {
         'adds data': nodes.map((node) => this.memoryPressure(node)).find(Boolean),
-        'moves data': nodes.map((node) => this.memoryGrowth(node)).find(Boolean),
+        'moves data': nodes.map((node) => this.memoryGrowth(node, WAITS_AT)).find(Boolean),
+        'may evict': nodes.map((node) => this.memoryGrowth(node, ceilingOfCache(node))).find(Boolean),
       },
     };
   }
@@ -82,13 +96,13 @@ export class Health {
     return `memory on ${address} is over ${MEMORY_CEILING * 100}% of its maxmemory of ${formatBytes(limit)}`;
   }
 
-  private memoryGrowth({ address, info }: PrimaryInfo): string | undefined {
+  private memoryGrowth({ address, info }: PrimaryInfo, share: number): string | undefined {
     const limit = Number(info?.maxmemory);
     const used = Number(info?.used_memory);
     if (!this.firstUsed.has(address)) this.firstUsed.set(address, used);
-    const ceiling = Math.max(limit * CEILING_IN_PLACE, this.firstUsed.get(address)! + limit * DRIFT_IN_PLACE);
+    const ceiling = Math.max(limit * share, this.firstUsed.get(address)! + limit * DRIFT_IF_FREEING);
     if (!(limit > 0 && used > ceiling)) return undefined;
-    return `memory on ${address} has grown to over ${CEILING_IN_PLACE * 100}% of its maxmemory of ${formatBytes(limit)}`;
+    return `memory on ${address} has grown to over ${share * 100}% of its maxmemory of ${formatBytes(limit)}`;
   }
 
   private replicaLag({ address, info }: PrimaryInfo): string | undefined {

@@ -90,10 +90,10 @@ export async function takeStep(
   layout: Layout,
   manifest: DrainingManifest,
   type: CollectionType,
-  step: { from: DrainPosition; count: number; checksFieldTtls: boolean },
+  step: { from: DrainPosition; count: number; checksFieldTtls: boolean; mayBeLarge: boolean },
 ): Promise<DrainStep> {
   const { connection, name, names } = layout.key;
-  const { from, count, checksFieldTtls } = step;
+  const { from, count, checksFieldTtls, mayBeLarge } = step;
   const keys = [name, emptyShardsOf(layout, manifest.source), ...keysThatWaitForTheSlot(connection, names)];
   const args = [
     fenceStartFor(layout.stored),
@@ -102,6 +102,7 @@ export async function takeStep(
     from.cursor,
     count,
     Number(checksFieldTtls),
+    Number(mayBeLarge),
   ];
   const [shard, cursor, moved, bytes] = await connection.run<[number, Bytes, number, number]>(
     scripts.stepFor(type),

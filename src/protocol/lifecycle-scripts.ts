@@ -7,17 +7,7 @@ import { BASICS, FENCE_MS } from './lua';
 // Most are a *swap*: they replace the manifest only if it is as the caller last saw it. A swap takes four arguments:
 // the manifest as seen, '1' if the key was fenced then, the next manifest, and when that expires. See `swapArgs`.
 
-/**
- * Publishes a move from a plain key, and freezes the key. The fence takes over its TTL.
- * KEYS: 1 the key, 2 its manifest, the source's 3 data, 4 gate, 5 frozen.
- * ARGV: 1-4 the swap's, 5 the key's type.
- * Reply: 1 if swapped, otherwise 0.
- */
-export const publishFromPlain = defineScript(
-  'grows',
-  BASICS,
-  SWAP,
-  `if typeOf(key) ~= ARGV[5] then return 0 end
+const PUBLISH_FROM_PLAIN = `if typeOf(key) ~= ARGV[5] then return 0 end
 local deadline = deadlineOf(key)
 redis.call('RENAME', key, KEYS[5])
 redis.call('PERSIST', KEYS[5])
@@ -25,8 +15,17 @@ redis.call('HSET', KEYS[4], 'state', 'frozen')
 redis.call('SET', KEYS[3], FENCE)
 store(true)
 setDeadline(key, deadline)
-return 1`,
-);
+return 1`;
+
+/**
+ * Publishes a move from a plain key, and freezes the key. The fence takes over its TTL. The second runs when memory is
+ * full, for a move that will free its source.
+ * KEYS: 1 the key, 2 its manifest, the source's 3 data, 4 gate, 5 frozen.
+ * ARGV: 1-4 the swap's, 5 the key's type.
+ * Reply: 1 if swapped, otherwise 0.
+ */
+export const publishFromPlain = defineScript('grows', BASICS, SWAP, PUBLISH_FROM_PLAIN);
+export const publishFreeingFromPlain = defineScript('frees', BASICS, SWAP, PUBLISH_FROM_PLAIN);
 
 /**
  * Ends a move to a plain key: the target's one shard takes the fence's place, and its TTL.

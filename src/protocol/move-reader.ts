@@ -5,6 +5,7 @@ import type { Arg, Delivery } from '../redis/command';
 import { CursorWalk } from '../redis/cursor-walk';
 import { fanOut, fanOutOver } from '../redis/fan-out';
 import type { Piece } from '../redis/script';
+import * as freeing from './freeing-scripts';
 import { type ShardCommand, wordFor } from './lua';
 import { type Answers, MoveShards } from './move-shards';
 import { routedBatches } from './routes';
@@ -32,7 +33,8 @@ export class MoveReader extends MoveShards {
    * past it to the target, so its answers are the truth at this instant.
    */
   async answer(fields: readonly Bytes[]): Promise<Answers> {
-    const script = this.isReverting ? sources.peekAbortedAnswers : sources.peekAnswers;
+    const ofAborted = this.frees ? freeing.peekAbortedAnswers : sources.peekAbortedAnswers;
+    const script = this.isReverting ? ofAborted : sources.peekAnswers;
     const answers = await this.onSource<Bytes[]>(script(this.type), this.sourceOf(fields[0]!), fields);
     return { fields, answers };
   }
@@ -61,9 +63,10 @@ export class MoveReader extends MoveShards {
     delivery?: Delivery,
   ): Promise<Reply> {
     const words = [wordFor(command), ...args];
+    const ofCopy = this.frees ? freeing.peekQuery : sources.peekQuery;
     return this.isReverting
       ? this.onSource(sources.peekAbortedQuery(this.type, command), shard, [role, ...words], delivery)
-      : this.onSource(sources.peekQuery(this.type, command), shard, words, delivery);
+      : this.onSource(ofCopy(this.type, command), shard, words, delivery);
   }
 
   /** Runs a read-only command on a target shard. */
@@ -80,24 +83,23 @@ export class MoveReader extends MoveShards {
 
   /** How many elements the key has. */
   length(): Promise<number> {
-    return this.isReverting ? this.lengthDuringRevert() : this.lengthDuringCopy();
+    return this.isReverting && !this.frees ? this.lengthDuringRevert() : this.sumOfBalances();
   }
 
   /**
-   * The targets are counted first. Every change that they then show was made after its source was frozen, so the
-   * source's length, read later, is the one that the change started from.
+   * The targets are counted first. Every change that they then show was made after its source was frozen or sealed, so the
+   * source's balance, read later, is the one that the change started from.
    */
-  private async lengthDuringCopy(): Promise<number> {
+  private async sumOfBalances(): Promise<number> {
     const tallies = await this.talliesBy(targets.peekTally(this.type));
     const change = sum(tallies.map(({ length, settled }) => length - settled));
-    const sourceLengths = await fanOut(this.source.shards, (shard) =>
-      this.querySource(shard, 'DATA', this.type.length, []).then(Number),
-    );
-    return Math.max(0, sum(sourceLengths) + change);
+    const script = this.isReverting ? freeing.peekAbortedSize : freeing.peekSize;
+    const sizes = await this.sizesBy(script(this.type));
+    return Math.max(0, sum(sizes.map(({ balance }) => balance)) + change);
   }
 
   /**
-   * No counter says what a revert has yet to carry back, so this visits every field that was written during the copy.
+   * Where the source was kept, no counter says what a revert has yet to carry back, so this visits every field that was written during the copy.
    * Each target shard then allows for its share in one script, so that none is counted twice as the revert goes on.
    */
   private async lengthDuringRevert(): Promise<number> {

@@ -23,6 +23,20 @@ export interface Tally {
   readonly touched: number;
 }
 
+/** What one source shard has. freeing-scripts.ts says what its balance is. */
+export interface SourceSize {
+  readonly length: number;
+  /** Only the source of a revert has touched fields. */
+  readonly touched: number;
+  readonly balance: number;
+}
+
+/** One Redis key, and its slot. */
+export interface Located {
+  readonly slot: number;
+  readonly name: Bytes;
+}
+
 /** The keys and the first arguments that every script on one target shard takes. */
 interface TargetCall {
   readonly slot: number;
@@ -50,6 +64,10 @@ export abstract class MoveShards {
     return this.manifest.phase === 'reverting';
   }
 
+  get frees(): boolean {
+    return this.manifest.frees === true;
+  }
+
   sourceOf(field: Bytes): number {
     return shardOf(field, this.source.shards);
   }
@@ -67,6 +85,12 @@ export abstract class MoveShards {
     return this.key.names.shardKeys(this.source, shard);
   }
 
+  /** Where a source shard has its elements, once it is frozen or sealed. */
+  sourceData(shard: number): Located {
+    const { slot, data, frozen } = this.sourceKeys(shard);
+    return { slot, name: this.isReverting ? data : frozen };
+  }
+
   /** Runs a script on a source shard, with the keys and first arguments that source scripts take in this phase. */
   protected onSource<Reply>(
     script: Script,
@@ -75,8 +99,10 @@ export abstract class MoveShards {
     delivery?: Delivery,
   ): Promise<Reply> {
     const { connection } = this.key;
-    const { slot, data, gate, frozen, touched } = this.sourceKeys(shard);
-    if (this.isReverting) return connection.run(script, slot, [data, gate, touched], [...args], delivery);
+    const { slot, data, gate, frozen, touched, count } = this.sourceKeys(shard);
+    if (this.isReverting) {
+      return connection.run(script, slot, [data, gate, touched, count], [...args], delivery);
+    }
     const firstArgs: Arg[] = [Number(this.source.plain), Number(this.manifest.cache)];
     return connection.run(script, slot, [data, gate, frozen], firstArgs.concat(args), delivery);
   }
@@ -105,14 +131,23 @@ export abstract class MoveShards {
     return fanOut(this.target.shards, tallyOf, inFlight);
   }
 
+  protected sizesBy(script: Script, inFlight?: number): Promise<SourceSize[]> {
+    const sizeOf = async (shard: number): Promise<SourceSize> => {
+      const [length, touched, balance] = await this.onSource<number[]>(script, shard, []);
+      return { length: Number(length), touched: Number(touched), balance: Number(balance) };
+    };
+    return fanOut(this.source.shards, sizeOf, inFlight);
+  }
+
   private targetCall(shard: number): TargetCall {
     const { manifest, key } = this;
     const { slot, data, gate, touched, count } = key.names.shardKeys(this.target, shard);
     const keys = [data, gate, touched, count];
-    if (manifest.phase === 'copying') return { slot, keys, firstArgs: [0] };
+    const flags = this.frees ? 'frees' : '';
+    if (manifest.phase === 'copying') return { slot, keys, firstArgs: [flags as Bytes] };
     const origin = key.names.shardKeys(manifest.origin, shard);
     keys.push(origin.data, origin.gate, origin.frozen);
-    return { slot, keys, firstArgs: [Number(manifest.origin.plain)] };
+    return { slot, keys, firstArgs: [(manifest.origin.plain ? `${flags} plain` : flags) as Bytes] };
   }
 }
 

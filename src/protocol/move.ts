@@ -4,8 +4,9 @@ import { isReplyError } from '../redis/failures';
 import { fanOut } from '../redis/fan-out';
 import { leavingNoGarbage } from '../redis/lua-garbage';
 import type { Piece, Script } from '../redis/script';
+import * as freeing from './freeing-scripts';
 import { RELOAD, type ShardCommand, wordFor } from './lua';
-import { type Answers, MoveShards, type Tally } from './move-shards';
+import { type Answers, MoveShards, type SourceSize, type Tally } from './move-shards';
 import * as sources from './source-scripts';
 import * as targets from './target-scripts';
 
@@ -35,9 +36,10 @@ export function staleLayout(): Error {
  * visits, and rejects with a refusal once the move is over. Reads go through `MoveReader`.
  */
 export class Move extends MoveShards {
-  /** Asks the source about `fields`, which share a route. The answers never change afterwards. */
+  /** Asks the source about `fields`, which share a route. An answer holds until the target's field is touched. */
   async answer(fields: readonly Bytes[]): Promise<Answers> {
-    const script = this.isReverting ? sources.answerSealed : sources.answerFrozen;
+    const ofSealed = this.frees ? freeing.answerSealed : sources.answerSealed;
+    const script = this.isReverting ? ofSealed : sources.answerFrozen;
     const answers = await this.onSource<Bytes[]>(script(this.type), this.sourceOf(fields[0]!), fields);
     return { fields, answers };
   }
@@ -65,12 +67,32 @@ export class Move extends MoveShards {
   /** Inserts the untouched fields that are missing, and compares the others. */
   async copy(shard: number, fields: Bytes[], values: Bytes[]): Promise<CopyResult> {
     const args = ([fields.length] as Arg[]).concat(fields, values);
-    const copy = leavingNoGarbage(targets.copy(this.type));
+    const script = this.frees ? targets.carry : targets.copy;
+    const copy = leavingNoGarbage(script(this.type));
     const [missing, different] = await this.onTarget<[number, number]>(copy, shard, args);
     return { missing: Number(missing), different: Number(different) };
   }
 
-  /** During a copy: freezes every source shard, even an empty one, and gives their lengths. */
+  /** Removes fields from a source shard. Call it only after their targets have taken them, and a barrier has been passed. Resolves to how many it had. */
+  free(shard: number, fields: readonly Bytes[]): Promise<number> {
+    const script = this.isReverting ? freeing.freeSealed : freeing.freeFrozen;
+    return this.onSource(leavingNoGarbage(script(this.type)), shard, fields).then(Number);
+  }
+
+  /** During a copy: from now on no source shard is freed any further. */
+  async stopFreeing(inFlight: number): Promise<void> {
+    const stop = (shard: number): Promise<unknown> =>
+      this.onSource(freeing.stopFreeing(this.type), shard, []);
+    await fanOut(this.source.shards, stop, inFlight);
+  }
+
+  /** Freezes or seals every source shard, and gives their sizes. */
+  sourceSizes(inFlight?: number): Promise<SourceSize[]> {
+    const script = this.isReverting ? freeing.sizeOfSealed : freeing.sizeOfFrozen;
+    return this.sizesBy(script(this.type), inFlight);
+  }
+
+  /** During a copy that keeps its source: freezes every source shard, even an empty one, and gives their lengths. */
   frozenLengths(inFlight?: number): Promise<number[]> {
     const lengthOf = (shard: number): Promise<number> =>
       this.queryFrozen(shard, this.type.length, []).then(Number);

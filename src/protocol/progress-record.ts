@@ -8,7 +8,7 @@ import { defineScript, NOW_MS, type Script } from '../redis/script';
 // A move's *progress record* says which runner has the lease, whether the move is paused, and how far it has come.
 // All of it is a hint: losing it costs only repeated work.
 
-/** `move` is all of a move in place. The others are those of a move by a copy, and `revert` that of any abort. */
+/** `move` is all of a move that frees its source. The others are those of one that keeps it, and `revert` that of any abort. */
 export type Stage = 'move' | 'copy' | 'verify' | 'revert' | 'close';
 
 export interface Progress {

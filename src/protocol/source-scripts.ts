@@ -12,12 +12,12 @@ import { FREEZE, typedScript } from './lua';
  * A frozen key that is missing does not show that the shard was empty, since a cleanup or an abort removes it too. So
  * the gate decides, except in a cache, where the gate may have been evicted.
  */
-const FREEZE_SOURCE = `${FREEZE}
+export const FREEZE_SOURCE = `${FREEZE}
 local source = KEYS[3]
 if not freeze(KEYS[1], KEYS[2], source, ARGV[1] == '1') and ARGV[2] ~= '1' then return reload() end`;
 
 /** Defines `source` without freezing it. It refuses exactly when FREEZE_SOURCE would. */
-const FIND_SOURCE = `
+export const FIND_SOURCE = `
 local source = KEYS[1]
 if ARGV[1] == '1' or isFence(source) then
   if redis.call('HGET', KEYS[2], 'state') ~= 'frozen' and ARGV[2] ~= '1' then return reload() end
@@ -37,23 +37,26 @@ return answers`;
 export const answerFrozen = typedScript('frees', FREEZE_SOURCE, ANSWER_FROM_SOURCE);
 export const peekAnswers = typedScript('reads', FIND_SOURCE, ANSWER_FROM_SOURCE);
 
+/** Turns away a caller who takes the source to be whole, once the move has begun to free it. */
+const UNLESS_SHRUNK = `if redis.call('HEXISTS', KEYS[2], 'freed') == 1 then return reload() end`;
+
 /**
  * During a copy: runs a read-only command on the source. The first freezes the shard, and the second does not.
  * KEYS: 1 data, 2 gate, 3 frozen.
  * ARGV: 1 '1' if the source is plain, 2 '1' for a cache, 3 the command, 4… what follows its key.
  * Reply: the command's.
  */
-export const queryFrozen = typedScript('frees', FREEZE_SOURCE, `return command(source, 3)`);
-export const peekQuery = typedScript('reads', FIND_SOURCE, `return command(source, 3)`);
+export const queryFrozen = typedScript('frees', FREEZE_SOURCE, UNLESS_SHRUNK, `return command(source, 3)`);
+export const peekQuery = typedScript('reads', FIND_SOURCE, UNLESS_SHRUNK, `return command(source, 3)`);
 
 /** Refuses unless the shard is the target of a copy, sealed or not. Defines data, gate, touched and state. */
-const FIND_ABORTED = `
+export const FIND_ABORTED = `
 local data, gate, touched = KEYS[1], KEYS[2], KEYS[3]
 local state = redis.call('HGET', gate, 'state')
 if isFence(data) or (state and state ~= 'sealed') then return reload() end`;
 
 /** Seals the target of an aborted copy, so that it takes no more writes. */
-const SEAL = `${FIND_ABORTED}
+export const SEAL = `${FIND_ABORTED}
 if not state then redis.call('HSET', gate, 'state', 'sealed') end`;
 
 /** Only the fields that clients wrote during the copy count. The revert's target has all the others already. */
@@ -68,7 +71,7 @@ return answers`;
 
 /**
  * During a revert: the source's answers. The first seals the shard, and the second does not.
- * KEYS: 1 data, 2 gate, 3 touched.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.
  * ARGV: 1… the fields.
  * Reply: an answer for each field.
  */
@@ -77,7 +80,7 @@ export const peekAbortedAnswers = typedScript('reads', FIND_ABORTED, ANSWER_FROM
 
 /**
  * During a revert: seals the source, and measures some values.
- * KEYS: 1 data, 2 gate, 3 touched.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.
  * ARGV: 1… the fields.
  * Reply: the length of each field's value, or 0.
  */
@@ -94,7 +97,7 @@ return lengths`,
 
 /**
  * During a revert: seals the source, and runs a read-only command on its set of touched fields.
- * KEYS: 1 data, 2 gate, 3 touched.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.
  * ARGV: 1 the command, 2… what follows its key.
  * Reply: the command's.
  */
@@ -102,7 +105,7 @@ export const querySealed = typedScript('frees', SEAL, `return command(touched, 1
 
 /**
  * During a revert: runs a read-only command on the source, without sealing it.
- * KEYS: 1 data, 2 gate, 3 touched.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.
  * ARGV: 1 'DATA' or 'TOUCHED', for the key to run it on, 2 the command, 3… what follows its key.
  * Reply: the command's.
  */

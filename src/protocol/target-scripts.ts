@@ -5,24 +5,29 @@ import { FREEZE, typedScript } from './lua';
 //
 // A revert's target has an *origin*: the shard that the aborted copy came from. Before its first write, the target
 // *adopts* the origin's data by a rename. Readers do not adopt: they read that data where it is.
+//
+// Each script's first argument is its *flags*: `plain` if the origin is plain, and `frees` if the move frees its source.
 
-/** Refuses if the shard has been closed, sealed or fenced. Defines data, gate, touched, count and isReverting. */
+/** Refuses if the shard has been closed, sealed or fenced. Defines data, gate, touched, count, isReverting and hasFlag(word). */
 const OPEN_TARGET = `
 local data, gate, touched, count = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 if redis.call('HEXISTS', gate, 'state') == 1 or isFence(data) then return reload() end
-local isReverting = #KEYS > 4`;
+local isReverting = #KEYS > 4
+local function hasFlag(word) return string.find(ARGV[1], word, 1, true) ~= nil end`;
 
-/** The head of a script that may write. During a revert it adopts the origin. */
+/** The head of a script that may write. During a revert it adopts the origin, and with it the count of what that has lost. */
 const FOR_WRITING = `${FREEZE}${OPEN_TARGET}
-if isReverting and freeze(KEYS[5], KEYS[6], KEYS[7], ARGV[1] == '1') then
+if isReverting and freeze(KEYS[5], KEYS[6], KEYS[7], hasFlag('plain')) then
   if redis.call('EXISTS', KEYS[7]) == 1 then redis.call('RENAME', KEYS[7], data) end
+  local freed = redis.call('HGET', KEYS[6], 'freed')
+  if freed then redis.call('INCRBY', count, -freed) end
   redis.call('DEL', KEYS[6])
 end`;
 
 /** The head of a script that only reads. During a revert it points `data` at what FOR_WRITING would adopt. */
 const FOR_READING = `${OPEN_TARGET}
 if isReverting then
-  local isLive = ARGV[1] ~= '1' and not isFence(KEYS[5])
+  local isLive = not hasFlag('plain') and not isFence(KEYS[5])
   local origin = isLive and KEYS[5] or KEYS[7]
   local isAdopted = not isLive and redis.call('HGET', KEYS[6], 'state') ~= 'frozen'
   if not isAdopted and redis.call('EXISTS', origin) == 1 then data = origin end
@@ -38,31 +43,36 @@ local function isPending(i) return wasTouched[i] == 0 and answers[i] ~= '' end`;
 /**
  * Follows ANSWERS, and *settles* the fields: it applies each pending answer that has not been applied before. `count`
  * rises once for each, so the move is complete when the counts add up to what the sources hold.
+ *
+ * A revert that frees has every field to carry back, which is too many to mark. It applies an answer each time, and
+ * counts only the change of length.
  */
 const SETTLE = `
-local settled = 0
+local lengthBefore, settled = hasFlag('frees') and redis.call(LENGTH, data), 0
 for i, field in ipairs(fields) do
   if isPending(i) then
-    local isNew
-    if isReverting then isNew = redis.call('SADD', touched, field) == 1
-    else isNew = not fetch(data, { field })[1] end
+    local isNew = true
+    if not isReverting then isNew = not fetch(data, { field })[1]
+    elseif not lengthBefore then isNew = redis.call('SADD', touched, field) == 1 end
     if isNew then
       if answers[i] == '-' then redis.call(REMOVE, data, field) else store(data, { field, string.sub(answers[i], 2) }) end
       settled = settled + 1
     end
   end
 end
-if settled > 0 then redis.call('INCRBY', count, settled) end`;
+if lengthBefore then settled = redis.call(LENGTH, data) - lengthBefore end
+if settled ~= 0 then redis.call('INCRBY', count, settled) end`;
 
 const USER_WRITE = `redis.call('SADD', touched, unpack(fields))
 return userCommand(data, 3 + 2 * n)`;
 
-const TALLY = `return { redis.call(LENGTH, data), redis.call('GET', count) or 0, redis.call('SCARD', touched) }`;
+const TALLY = `local freed = isReverting and redis.call('HGET', KEYS[6], 'freed') or 0
+return { redis.call(LENGTH, data), (redis.call('GET', count) or 0) - freed, redis.call('SCARD', touched) }`;
 
 /**
  * Reads some fields.
  * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
- * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields and their n answers.
+ * ARGV: 1 the flags, 2 n, 3… n fields and their n answers.
  * Reply: each field's value, or nil.
  */
 export const read = typedScript(
@@ -80,7 +90,7 @@ return values`,
  * Settles some fields, marks them as touched, and runs the user's command on them. `remove` is for a command that
  * adds nothing: as in Redis, it works when memory is full.
  * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
- * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields, their n answers, the command and what follows its key.
+ * ARGV: 1 the flags, 2 n, 3… n fields, their n answers, the command and what follows its key.
  * Reply: the command's.
  */
 export const write = typedScript('grows', FOR_WRITING, ANSWERS, SETTLE, USER_WRITE);
@@ -89,49 +99,57 @@ export const remove = typedScript('frees', FOR_WRITING, ANSWERS, SETTLE, USER_WR
 /**
  * Settles some fields. It is how a revert carries a batch back.
  * KEYS: 1 data, 2 gate, 3 touched, 4 count, the origin's 5 data, 6 gate, 7 frozen.
- * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields and their n answers.
+ * ARGV: 1 the flags, 2 n, 3… n fields and their n answers.
  * Reply: nil.
  */
 export const settle = typedScript('frees', FOR_WRITING, ANSWERS, SETTLE);
 
-/**
- * Copies a batch, or verifies it: it inserts the untouched fields that are missing, and compares the other untouched ones.
- * KEYS: 1 data, 2 gate, 3 touched, 4 count.
- * ARGV: 1 unused, 2 n, 3… n fields and their n values.
- * Reply: how many were missing, how many have another value.
- */
-export const copy = typedScript(
-  'grows',
-  FOR_WRITING,
-  `local n = tonumber(ARGV[2])
+/** Stores the untouched fields that are missing, or that a revert finds out of date. Defines `stored` and `different`. */
+const STORE_BATCH = `local n = tonumber(ARGV[2])
 local fields = slice(3, 2 + n)
 local current = fetch(data, fields)
 local wasTouched = redis.call('EXISTS', touched) == 1 and redis.call('SMISMEMBER', touched, unpack(fields))
-local missing, size, different = {}, 0, 0
+local missing, stored, different = {}, {}, 0
 for i = 1, n do
   local value = ARGV[2 + n + i]
   if current[i] ~= value and not (wasTouched and wasTouched[i] == 1) then
-    if not current[i] then
-      missing[size + 1] = fields[i]
-      missing[size + 2] = value
-      size = size + 2
+    if not current[i] or isReverting then
+      local place = #stored + 1
+      stored[place] = i
+      missing[2 * place - 1] = fields[i]
+      missing[2 * place] = value
     elseif not same(current[i], value) then
       different = different + 1
     end
   end
 end
-if size > 0 then
+if #stored > 0 then
   local before = redis.call(LENGTH, data)
   store(data, missing)
   redis.call('INCRBY', count, redis.call(LENGTH, data) - before)
-end
-return { size / 2, different }`,
-);
+end`;
+
+const READ_BACK = `local now = fetch(data, fields)
+for _, i in ipairs(stored) do
+  if not same(now[i], ARGV[2 + n + i]) then different = different + 1 end
+end`;
+
+const BATCH_REPLY = 'return { #stored, different }';
+
+/**
+ * Copies a batch, or verifies it: it inserts the untouched fields that are missing, and compares the other untouched ones.
+ * `carry` is for a batch that is about to be freed. It runs when memory is full, and reads back what it has stored.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 the flags, 2 n, 3… n fields and their n values.
+ * Reply: how many it stored, how many have another value.
+ */
+export const copy = typedScript('grows', FOR_WRITING, STORE_BATCH, BATCH_REPLY);
+export const carry = typedScript('frees', FOR_WRITING, STORE_BATCH, READ_BACK, BATCH_REPLY);
 
 /**
  * A shard's counts. During a revert the first adopts the origin, and the second does not.
  * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
- * ARGV: 1 '1' if the origin is plain.
+ * ARGV: 1 the flags.
  * Reply: the length of data, the count, the size of touched.
  */
 export const tally = typedScript('frees', FOR_WRITING, TALLY);
@@ -140,7 +158,7 @@ export const peekTally = typedScript('reads', FOR_READING, TALLY);
 /**
  * Runs a read-only command on a shard.
  * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
- * ARGV: 1 '1' if the origin is plain, 2 'DATA' or 'TOUCHED', for the key to run it on, 3 the command, 4… what follows its key.
+ * ARGV: 1 the flags, 2 'DATA' or 'TOUCHED', for the key to run it on, 3 the command, 4… what follows its key.
  * Reply: the command's.
  */
 export const query = typedScript(
@@ -152,7 +170,7 @@ export const query = typedScript(
 /**
  * During a revert: the length that a shard would have if all its fields had been carried back.
  * KEYS: 1 data, 2 gate, 3 touched, 4 count, the origin's 5 data, 6 gate, 7 frozen.
- * ARGV: 1 '1' if the origin is plain, 2 n, 3… n fields that were added during the aborted copy, then those that were deleted.
+ * ARGV: 1 the flags, 2 n, 3… n fields that were added during the aborted copy, then those that were deleted.
  * Reply: that length.
  */
 export const revertedLength = typedScript(

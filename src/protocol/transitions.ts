@@ -1,23 +1,28 @@
 import {
   amend,
+  type Common,
   type Copying,
   type Draining,
   freshGeneration,
   type Generation,
   generationsInUse,
+  isFreeing,
   lastFew,
+  type Manifest,
   type MovingManifest,
   NO_HORIZON,
   PLAIN,
+  type Reverting,
   revise,
 } from '../layout/manifest';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
 import { fanOut } from '../redis/fan-out';
-import type { CollectionType } from './collection-types';
+import { type CollectionType, collectionType } from './collection-types';
 import { listShardedKey } from './listing';
 import * as scripts from './lifecycle-scripts';
 import { FENCE_MS } from './lua';
+import { Move } from './move';
 
 // The steps that take a move from one phase to the next. Any process may take any of them, at any time after seeing its
 // phase. One that swaps the manifest resolves to false if someone else changed it first.
@@ -29,6 +34,8 @@ export interface Publication {
   readonly type: CollectionType;
   readonly target: Generation;
   readonly cache: boolean;
+  /** For a copy: it frees its source as it goes. */
+  readonly frees?: true;
 }
 
 /** Starts a copy from `home`, which is null for a plain key. */
@@ -38,19 +45,20 @@ export async function publish(
   publication: Publication,
 ): Promise<boolean> {
   const { key, manifest } = layout;
-  const { type, target, cache } = publication;
+  const { type, target, cache, frees } = publication;
   const source = home ?? freshGeneration(1);
   // A plain key's manifest may still note a TTL that its old copies have. No shard of this move has one.
   const horizon = home ? manifest.horizon : { ...NO_HORIZON, number: manifest.horizon.number };
   const next = revise(
     manifest,
-    { phase: 'copying', source, target },
+    { phase: 'copying', source, target, frees },
     { type: type.name, cache, horizon, lastShards: null },
   );
   if (home) return key.swap(layout, next);
   await listShardedKey(key, layout.ttl?.deadline ?? null);
   const { data, gate, frozen } = key.names.shardKeys(source, 0);
-  return key.swap(layout, next, scripts.publishFromPlain, [data, gate, frozen], [type.name as Bytes]);
+  const script = frees ? scripts.publishFreeingFromPlain : scripts.publishFromPlain;
+  return key.swap(layout, next, script, [data, gate, frozen], [type.name as Bytes]);
 }
 
 /** The id of the generation that an aborted move goes back to. */
@@ -62,31 +70,43 @@ export function revertId(abortedId: string): string {
  * Aborts a move. The new generation's id follows from the aborted one's. If a failover loses this swap after shards have
  * adopted their origin, repeating it finds the same shards again. A drain only turns round: its source has that id already.
  */
-export function beginRevert(
-  layout: Layout,
-  { source, target, drains }: Copying | Draining,
-): Promise<boolean> {
+export async function beginRevert(layout: Layout, manifest: Common & (Copying | Draining)): Promise<boolean> {
+  const { source, target, drains } = manifest;
   if (drains) {
     const turned: Draining = { phase: 'reverting', drains, source: target, target: source };
-    return layout.key.swap(layout, revise(layout.manifest, turned));
+    return layout.key.swap(layout, revise(manifest, turned));
   }
+  const { frees } = manifest;
+  // A revert's readers look at the new shards first, so no field may still pass from the old ones to those.
+  if (frees) await new Move(layout, manifest, collectionType(manifest.type)!).stopFreeing(STEPS_IN_FLIGHT);
   const back = { ...source, id: revertId(target.id) };
-  const next = revise(layout.manifest, { phase: 'reverting', origin: source, source: target, target: back });
-  return layout.key.swap(layout, next);
+  const reverting: Reverting = { phase: 'reverting', origin: source, source: target, target: back, frees };
+  return layout.key.swap(layout, revise(manifest, reverting));
 }
 
-/** Makes the move's target the key's home. Call it only after the sums have been found equal. */
+/** What a manifest keeps of the generations that a move has left. If they were freed, only their gates remain, for the collector. */
+function afterMove(
+  manifest: Manifest,
+  outgoing: readonly Generation[],
+): Pick<Common, 'retired' | 'dropped' | 'cleaned'> {
+  const { retired, dropped, cleaned } = manifest;
+  if (!isFreeing(manifest)) return { retired: [...retired, ...outgoing], dropped, cleaned };
+  const emptied = outgoing.map((generation) => ({ ...generation, fenceMs: FENCE_MS }));
+  return { retired, dropped: [...dropped, ...emptied], cleaned: lastFew(...cleaned, ...outgoing) };
+}
+
+/** Makes the move's target the key's home. Call it only after the sums have been found equal, or the sources empty. */
 export function commit(layout: Layout, manifest: MovingManifest): Promise<boolean> {
   const { key } = layout;
-  const { source, target } = manifest;
+  const { source, target, frees } = manifest;
   const outgoing = manifest.phase === 'reverting' ? [manifest.origin, source] : [source];
-  if (!target.plain) return key.swap(layout, revise(manifest, { phase: 'closing', home: target, outgoing }));
+  if (!target.plain) {
+    return key.swap(layout, revise(manifest, { phase: 'closing', home: target, outgoing, frees }));
+  }
 
   const { data, gate, touched, count } = key.names.shardKeys(target, 0);
-  const next = revise(manifest, PLAIN, {
-    retired: [...manifest.retired, ...outgoing],
-    cleaned: lastFew(...manifest.cleaned, target),
-  });
+  const left = afterMove(manifest, outgoing);
+  const next = revise(manifest, PLAIN, { ...left, cleaned: lastFew(...left.cleaned, target) });
   return key.swap(layout, next, scripts.restOnPlain, [data, gate, touched, count]);
 }
 
@@ -96,15 +116,14 @@ export async function closeShard(key: StoredKey, home: Generation, shard: number
   await key.connection.run(scripts.close, slot, [data, gate, touched, count]);
 }
 
-/** Ends a move, and keeps `outgoing` as old copies. Call it only after every shard is closed. */
+/** Ends a move that has left `outgoing`. Call it only after every shard is closed. */
 export function comeToRest(
   layout: Layout,
   home: Generation,
   outgoing: readonly Generation[],
 ): Promise<boolean> {
   const { key, manifest } = layout;
-  const retired = [...manifest.retired, ...outgoing];
-  return key.swap(layout, revise(manifest, { phase: 'rest', home }, { retired }));
+  return key.swap(layout, revise(manifest, { phase: 'rest', home }, afterMove(manifest, outgoing)));
 }
 
 /** Frees every shard, and leaves fences that stay for `fenceMs`. */

@@ -151,7 +151,7 @@ export function outlastingSlotMigration<Reply>(attempt: () => Promise<Reply>): P
     if (!isSlotMigrating(error)) throw error;
     giveUpAt ??= performance.now() + SLOT_WAIT_MS;
     if (performance.now() > giveUpAt) {
-      const message = `A cluster slot has been migrating for ${SLOT_WAIT_MS / 1000} s, and the command was not applied. Finish the rebalance.`;
+      const message = `A cluster slot has been migrating for ${SLOT_WAIT_MS / 1000} s, and the command was not applied. If the rebalance is stuck, \`keyshard scan\` says how to put the slot back.`;
       throw new KeyshardError('SLOT_MIGRATING', message, { cause: error });
     }
     await sleep(SLOT_RETRY_MS);

@@ -29,6 +29,8 @@ export interface WalkOptions {
   firstCount?: number;
   /** About how many bytes a reply may have. */
   pageBytes?: number;
+  /** This shard, and those after it, are read only once all before it have been. */
+  breakAt?: number;
   /** Shortens a server's identity, for a position that is handed out. */
   stampOf?: (server: string) => string;
 }
@@ -78,7 +80,8 @@ export class CursorWalk {
   async next(wanted: number): Promise<Page[]> {
     const { shard: first, cursor, stamp } = this.position;
     const count = Math.max(1, Math.min(wanted, this.countThatFits));
-    const window = Math.min(this.window, this.shards - first);
+    const { breakAt = 0 } = this.options;
+    const window = Math.min(this.window, (first < breakAt ? breakAt : this.shards) - first);
     const deliveries = Array.from({ length: window }, (): Delivery => ({}));
     const replies = await fanOut(window, (offset) =>
       this.read(first + offset, offset === 0 ? cursor : START, count, deliveries[offset]!),

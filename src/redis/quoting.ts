@@ -38,10 +38,32 @@ export function quoted(bytes: Bytes): string {
   return `"${printable(bytes)}"`;
 }
 
+/** Text as one word of a POSIX shell. */
+export function shellWord(text: string): string {
+  return /^[\w:.@/-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+}
+
+/** Bytes as redis-cli reads them from its input. */
+function inputWord(bytes: Bytes): string {
+  return `"${bytes.replace(/[^\x20-\x7e]|["\\]/g, (byte) => hexEscapes(byte as Bytes))}"`;
+}
+
+/** A Redis command as one line of redis-cli's input, in one word that is safe to paste into a POSIX shell. */
+export function redisCliLine(words: readonly Bytes[]): string {
+  return shellWord(words.map(inputWord).join(' '));
+}
+
+/** A Redis command as redis-cli's arguments, safe to paste into a POSIX shell. */
+export function redisCliArguments(words: readonly Bytes[]): string {
+  const texts = words.map(printable);
+  if (!texts.some((text) => text.includes('\\'))) return texts.map(shellWord).join(' ');
+  return ['--quoted-input', ...words.map(inputWord).map(shellWord)].join(' ');
+}
+
 /** A keyshard command line about `key` that is safe to paste into a POSIX shell. */
 export function commandLine(command: string, key: Bytes, flags = ''): string {
   const text = printable(key);
-  const word = /^[\w:.@/-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+  const word = shellWord(text);
   const options = [flags, text.includes('\\') ? '--escaped' : ''].filter(Boolean);
   const words = text.startsWith('-') ? [...options, '--', word] : [word, ...options];
   return `keyshard ${command} ${words.join(' ')}`;

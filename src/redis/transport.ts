@@ -46,6 +46,8 @@ export interface Transport {
   followSentinel?(listener: (address: string) => void): void;
   /** For HotCache. Undefined while no node is known. */
   openSubscriber?(listener: SubscriberListener): Subscriber | undefined;
+  /** A connection to one node of a cluster, known to the client or not, with the settings of the primary at `address`. */
+  openNode?(address: string, node: Endpoint): Transport;
   /** For MONITOR: a connection to the primary at `address`, or else to `replica`, that nothing else reads. */
   openBare?(address: string, replica?: Endpoint): BareConnection;
 }

@@ -26,13 +26,15 @@ import {
   type Settings,
 } from './internals';
 import { JoinedWrite } from './joined-write';
-import { addressOfNode, likelyNode, nodeAt, nodesOf, ownerOf } from './nodes';
+import { addressOfNode, likelyNode, nodeAt, nodesOf, ownerOf, reachedAt } from './nodes';
 import { IoredisReplies } from './replies';
 import { bareConnectionTo, subscriberOn } from './side-connections';
 import { outsideAnyRequest, Tracing } from './tracing';
 
 /** A second connection is for commands that wait, so it must outlast a short `commandTimeout`. */
 const LEAST_TIMEOUT_MS = 15_000;
+
+const OF_ONE_NODE = { lazyConnect: true, enableOfflineQueue: true, retryStrategy: null };
 
 /** What ioredis must be told that some of keyshard's commands are called. */
 const SPECIAL_NAMES = new Map([
@@ -240,6 +242,13 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     const nodes = nodesOf(this.client);
     const node = nodes[Math.floor(Math.random() * nodes.length)];
     return node && subscriberOn(node, listener);
+  }
+
+  openNode(address: string, node: Endpoint): IoredisTransport {
+    const where = reachedAt(this.client, node);
+    const client = nodeAt(this.client, address).duplicate({ ...where, ...OF_ONE_NODE });
+    client.on('error', () => undefined);
+    return new IoredisTransport(client, { usesReplicas: false });
   }
 
   openBare(address: string, replica?: Endpoint): BareConnection {

@@ -1,4 +1,5 @@
 import { KeyshardError } from '../../errors';
+import type { Endpoint } from '../../redis/transport';
 import type { Client, Cluster } from './internals';
 
 // Finds the clients of a cluster's nodes. A single server's client is its own only node.
@@ -28,6 +29,16 @@ export function likelyNode(client: Client, slot?: number | null): Client | undef
   return nodes.find((node) => addressOfNode(node) === owner) ?? nodes[0];
 }
 
+function mappedFrom({ options: { natMap } }: Cluster, address: string): Endpoint | undefined {
+  const mapped = typeof natMap === 'function' ? natMap(address) : natMap?.[address];
+  return mapped ? { host: mapped.host!, port: mapped.port! } : undefined;
+}
+
+/** Where the client can reach the node that announces `node`. */
+export function reachedAt(client: Client, node: Endpoint): Endpoint {
+  return (isCluster(client) ? mappedFrom(client, `${node.host}:${node.port}`) : undefined) ?? node;
+}
+
 /**
  * The client of the node that announces `address`. ioredis forgets a node that it cannot reach, and would
  * give a command for it to any other, whose answer would pass for the right one.
@@ -35,8 +46,7 @@ export function likelyNode(client: Client, slot?: number | null): Client | undef
 export function nodeAt(client: Client, address: string): Client {
   // A node that announces no host is reached through the address that the cluster was given.
   if (!isCluster(client) || address.startsWith(':')) return client;
-  const { natMap } = client.options;
-  const mapped = typeof natMap === 'function' ? natMap(address) : natMap?.[address];
+  const mapped = mappedFrom(client, address);
   const byAddress = new Map(client.nodes().map((node) => [addressOfNode(node), node]));
   const node = byAddress.get(address) ?? (mapped && byAddress.get(`${mapped.host}:${mapped.port}`));
   if (node) return node;

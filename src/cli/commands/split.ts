@@ -1,7 +1,10 @@
-import type { Command } from 'commander';
+import { type Command, Option } from 'commander';
+import { KeyshardError } from '../../errors';
+import type { OldCopy } from '../../move/plan/forecast';
+import type { SplitPlan } from '../../move/plan/plan';
 import { isShardRule, type ShardRule } from '../../move/plan/shard-count';
 import { planSplit, splitKey } from '../../move/split';
-import { defineAction } from '../context';
+import { type Context, defineAction } from '../context';
 import {
   addPlacementFlags,
   addRehearsalFlags,
@@ -11,15 +14,25 @@ import {
   togetherIn,
 } from '../flags';
 import { show, suggest } from '../output';
-import { describeSplitPlan, inLayout } from '../plan-text';
+import { describeSplitPlan, inLayout, rebalanceWarning } from '../plan-text';
 
 interface Flags extends PlacementFlags {
   shards: number | ShardRule;
+  oldCopy?: OldCopy;
   rate?: number;
   cache?: boolean;
   allowDirectCalls?: boolean;
   rehearse?: number;
   dryRun?: boolean;
+}
+
+/** A plan that is refused still shows what the move would take. */
+function showRefusedPlan(context: Context<Flags>, error: unknown): never {
+  if (error instanceof KeyshardError && error.plan) {
+    const plan = error.plan as SplitPlan;
+    context.result({ ...plan, moved: false, refusal: error.message }, describeSplitPlan(plan));
+  }
+  throw error;
 }
 
 export function addSplit(program: Command): void {
@@ -32,23 +45,30 @@ export function addSplit(program: Command): void {
       (text) => (isShardRule(text) ? text : parseShards(text)),
     )
     .option('--rate <elements/s>', 'move no faster than this', parseCount)
-    .option('--cache', 'the data may be lost: allow a server that evicts keys, if the move fits')
+    .addOption(
+      new Option(
+        '--old-copy <what>',
+        'for spread shards: keep it until cleanup, or free it as the move goes (default: keep if there is room)',
+      ).choices(['keep', 'free']),
+    )
+    .option('--cache', 'the data may be lost: allow a server that evicts keys')
     .option('--dry-run', 'rehearse, print the plan and change nothing');
   addPlacementFlags(command);
   addRehearsalFlags(command);
 
   defineAction<Flags>(command, { changesData: true }, async (context, name) => {
-    const { shards, rate, cache, allowDirectCalls, rehearse, dryRun } = context.flags;
+    const { shards, oldCopy, rate, cache, allowDirectCalls, rehearse, dryRun } = context.flags;
     const client = await context.connect();
     const key = context.key(name);
     const together = togetherIn(context.flags);
     const plan = await planSplit(client, key, {
       shards,
       together,
+      oldCopy,
       cache,
       allowDirectCalls,
       rehearseMs: rehearse,
-    });
+    }).catch((error: unknown) => showRefusedPlan(context, error));
     const planText = [...describeSplitPlan(plan), ...plan.notices];
     if (dryRun || plan.action === 'none') {
       context.result({ ...plan, moved: false }, planText);
@@ -64,6 +84,7 @@ export function addSplit(program: Command): void {
       },
       shards: plan.shards,
       together,
+      oldCopy: plan.oldCopy,
       rate,
       cache,
       allowDirectCalls,
@@ -71,7 +92,9 @@ export function addSplit(program: Command): void {
       rehearseMs: 0,
     });
     const lines = [`Done: ${show(key)} is ${inLayout(result.shards)}.`];
-    if (result.copiesAwaitingCleanup > 0) lines.push(`The old copy stays until ${suggest('cleanup', key)}.`);
+    if (result.copiesAwaitingCleanup > 0) {
+      lines.push(`The old copy stays until ${suggest('cleanup', key)}.`, ...rebalanceWarning(plan));
+    }
     context.result(result, lines);
   });
 }

@@ -65,6 +65,7 @@ function moveFacts({ key, phase, shards, move }: KeyStatus): Fact[] {
   if (!move) return [];
   const wayOn = phase === 'reverting' ? suggest('abort', key) : suggest('split', key, `--shards ${shards}`);
   return [
+    ['old copy', move.oldCopy === 'keep' ? 'kept until cleanup' : 'freed as the move goes'],
     ['progress', move.progress ? describeProgress(move.progress) : 'none reported'],
     ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],
   ];

@@ -115,14 +115,38 @@ export class Ordered {
     let left = wanted;
     while (left > 0) {
       const size = this.bufferSizeFor(left);
-      const runningLow = readers.filter(({ hasMore, buffer }) => hasMore && buffer.length < size / 2);
-      await fanOutOver(runningLow, (reader) => this.refill(reader, size - reader.buffer.length));
+      const { shrinkingParts } = this.placement;
+      await (shrinkingParts ? this.topUpInTurn(readers, shrinkingParts, size) : this.topUp(readers, size));
 
       const frontier = this.frontierOf(readers);
       const page = this.takeUpTo(frontier, readers).slice(0, left);
       if (page.length > 0) yield page;
       if (!frontier) return;
       left -= page.length;
+    }
+  }
+
+  /** Gives those of `readers` that are running low up to `size` elements. */
+  private async topUp(readers: PartReader[], size: number): Promise<void> {
+    const runningLow = readers.filter(({ hasMore, buffer }) => hasMore && buffer.length < size / 2);
+    await fanOutOver(runningLow, (reader) => this.refill(reader, size - reader.buffer.length));
+  }
+
+  /** As `topUp`, where the first parts shrink. What is read of the others counts only as far as those had been read. */
+  private async topUpInTurn(readers: PartReader[], shrinkingParts: number, size: number): Promise<void> {
+    const shrinking = readers.slice(0, shrinkingParts);
+    const growing = readers.slice(shrinkingParts);
+    await this.topUp(shrinking, size);
+    const limit = this.frontierOf(shrinking);
+    if (!limit) return this.topUp(growing, size);
+
+    const evenShare = Math.ceil((size * shrinking.length) / growing.length);
+    await this.topUp(growing, Math.min(size, evenShare + SEEK_UNTIL));
+    for (const reader of growing) {
+      if (reader.hasMore && this.order(reader.lastRead!, limit) <= 0) continue;
+      reader.buffer = reader.buffer.filter((element) => this.order(element, limit) <= 0);
+      reader.lastRead = limit;
+      reader.hasMore = true;
     }
   }
 

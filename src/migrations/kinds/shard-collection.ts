@@ -7,6 +7,7 @@ import { type Layout, StoredKey } from '../../layout/stored-key';
 import { abortStoredKey } from '../../move/abort';
 import { cleanupStoredKey } from '../../move/cleanup';
 import {
+  checkOldCopy,
   checkShardCount,
   generationFor,
   type Goal,
@@ -57,13 +58,21 @@ class ShardCollection implements Migration {
     private readonly type: CollectionType,
     readonly options: ShardOptions,
   ) {
-    onlyKnownOptions(kind, options, [...SELECTION_OPTIONS, 'shards', 'together', 'minSize', 'cache']);
-    const { shards, cache, minSize = 0 } = options;
+    onlyKnownOptions(kind, options, [
+      ...SELECTION_OPTIONS,
+      'shards',
+      'together',
+      'oldCopy',
+      'minSize',
+      'cache',
+    ]);
+    const { shards, oldCopy, cache, minSize = 0 } = options;
     const subject = checkSelection(options);
     checkShardCount(shards);
+    checkOldCopy(oldCopy);
     wholeNumber('minSize', minSize, 0);
     const together = optionalBoolean('together', options.together);
-    this.sharding = { type, selection: options, goal: { shards, together, cache }, minSize };
+    this.sharding = { type, selection: options, goal: { shards, together, oldCopy, cache }, minSize };
     this.summary = `${subject} into ${isShardRule(shards) ? 'a fitting number of shards' : plural(shards, 'shard')}`;
   }
 
@@ -185,6 +194,7 @@ class ShardCollection implements Migration {
       shards,
       together,
       inPlace: false,
+      oldCopy: 'keep',
       expiring: false,
       cache,
       notices: await refuseUnfitSharding(layout.key, this.type.name, generationFor({ shards, together })),

@@ -1,6 +1,6 @@
-import { wholeNumber } from '../../arguments';
+import { invalidArgument, wholeNumber } from '../../arguments';
 import { ObservedCollection } from '../../collections/observed';
-import { KeyshardError } from '../../errors';
+import { hasCode, KeyshardError } from '../../errors';
 import { evictingNode, mayEvict, reportsEviction } from '../../layout/eviction';
 import { farProbe, isOneServer } from '../../layout/hidden-shards';
 import {
@@ -8,6 +8,7 @@ import {
   freshGeneration,
   type Generation,
   isDraining,
+  isFreeing,
   isInOneSlot,
   type Manifest,
   restsOnPlain,
@@ -15,25 +16,16 @@ import {
 import { MAX_SHARDS } from '../../layout/routing';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
 import type { Layout, StoredKey } from '../../layout/stored-key';
-import type { Load } from '../../pacing/room';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import { isReplyError } from '../../redis/failures';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
-import { forecastBytes, fullestShard, type PackingLimits, peakInPlace, type Shape } from './memory-model';
-import {
-  checkNotRebalancing,
-  checkRights,
-  IN_PLACE,
-  memoryNotice,
-  missingRight,
-  refusal,
-  shardsOn,
-  worstShortage,
-} from './preflight';
-import { checkRoomToResume } from './resume';
+import { type Forecast, forecastOf, type OldCopy, type Outlook, shortageOf } from './forecast';
+import { forecastBytes } from './memory-model';
+import { checkNotRebalancing, checkRights, memoryNotice, missingRight, refusal, shardsOn } from './preflight';
+import { oldCopyOnResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
 
@@ -45,18 +37,10 @@ export interface Goal {
    * cluster they are spread, unless they are together already.
    */
   together?: boolean;
-  /** The data may be lost: allow a server that evicts keys, giving up every guarantee. The move must still fit. */
+  /** For a move that is not in place. By default the old copy is kept if there is room for it, and freed as the move goes if not. */
+  oldCopy?: OldCopy;
+  /** The data may be lost: allow a server that evicts keys, giving up every guarantee. A move that frees may then evict. */
   cache?: boolean;
-}
-
-export interface Forecast {
-  elements: number;
-  fullestShard: number;
-  bytesNow: number;
-  /** The most that it takes during the move. For a move by a copy that is both copies, until cleanup. */
-  bytesDuring: number;
-  bytesAfter: number;
-  nodes: { address: string; shards: number; bytes: number }[];
 }
 
 export interface SplitPlan {
@@ -68,8 +52,12 @@ export interface SplitPlan {
   shards: number;
   /** One script will reach all its shards. True for a plain key too, unless it gets there by a copy. */
   together: boolean;
-  /** The move takes the data out of the old layout as it goes, and so keeps no old copy. */
+  /** Each step of the move is atomic, since all its shards are within one script's reach. */
   inPlace: boolean;
+  /** Whether the old layout's data is kept until cleanup, or freed as the move goes. In place it is always freed. */
+  oldCopy: OldCopy;
+  /** Only if the old copy is freed for want of room: what keeping it would take. */
+  whyNotKept?: string;
   /** The key has a TTL. */
   expiring: boolean;
   cache: boolean;
@@ -85,8 +73,11 @@ export interface SplitPlan {
   notices: string[];
 }
 
-/** Each source shard leaves a gate and a fence. */
-const BYTES_PER_FROZEN_SHARD = 300;
+export function checkOldCopy(oldCopy: unknown): void {
+  if (oldCopy !== undefined && oldCopy !== 'keep' && oldCopy !== 'free') {
+    throw invalidArgument(`oldCopy must be 'keep' or 'free'.`);
+  }
+}
 
 export function checkShardCount(shards: unknown): void {
   if (!isShardRule(shards)) wholeNumber('shards', shards, 1, MAX_SHARDS);
@@ -134,6 +125,11 @@ function satisfies(manifest: Manifest, place: Generation | null, goal: Goal): bo
   return !mustBecomeCache && !isPlacedOtherwise;
 }
 
+/** Of the move that is under way. */
+export function oldCopyOf(manifest: Manifest): OldCopy {
+  return isDraining(manifest) || isFreeing(manifest) ? 'free' : 'keep';
+}
+
 function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
   if (isBeingAborted(manifest)) {
     throw new KeyshardError(
@@ -142,7 +138,8 @@ function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
     );
   }
   const home = destination(manifest);
-  if (manifest.phase !== 'rest' && !satisfies(manifest, home, goal)) {
+  const cannotKeep = goal.oldCopy === 'keep' && oldCopyOf(manifest) === 'free';
+  if (manifest.phase !== 'rest' && (cannotKeep || !satisfies(manifest, home, goal))) {
     throw new KeyshardError(
       'MOVE_IN_PROGRESS',
       `${key.label} is already moving to ${plural(home!.shards, 'shard')}, with other settings. ` +
@@ -177,15 +174,20 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
     shards: isShardRule(goal.shards) ? (home?.shards ?? 1) : goal.shards,
     together: isDraining(manifest) || home?.together === true,
     inPlace: isDraining(manifest),
+    oldCopy: oldCopyOf(manifest),
     expiring: layout.ttl !== null,
     cache: Boolean(goal.cache) || (manifest.cache && !restsOnPlain(manifest)),
     notices: [],
   };
   refuseOtherMove(layout, goal);
-  if (manifest.phase === 'copying' && !manifest.drains) await checkRoomToResume(key, manifest, type);
+  if (manifest.phase === 'copying' && !manifest.drains && !manifest.frees) {
+    plan.oldCopy = await oldCopyOnResume(key, manifest, type, goal.oldCopy);
+  }
   if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };
   if (!isShardRule(goal.shards) && satisfies(manifest, home, goal)) return plan;
   if (layout.keyType === 'none') throw missingKey(key);
+  const rebalancing = await checkNotRebalancing(key);
+  if (rebalancing !== undefined) plan.notices.push(rebalancing);
   // After a move, nothing would show any more that a shard had been lost.
   await assertNoShardMissing(layout);
 
@@ -205,39 +207,46 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   Object.assign(plan, await placementFor(key, home, goal));
   plan.notices.push(...(await refuseUnfitSharding(key, type.name, generationFor(plan))));
   const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
-  const forecast = forecastOf(key, plan, shape, limits, nodes);
-  plan.notices.push(...(await checkServers(key, type, plan, forecast, shape.largest, nodes)));
-  return { ...plan, action: 'move', forecast };
+  const outlook: Outlook = {
+    key,
+    home,
+    target: plan,
+    inPlace: plan.inPlace,
+    cache: plan.cache,
+    shape,
+    limits,
+    nodes,
+  };
+  Object.assign(plan, { action: 'move' }, chooseOldCopy(outlook, goal.oldCopy));
+  plan.forecast = forecastOf(outlook, plan.oldCopy);
+  plan.notices.push(...(await checkServers(outlook, type, plan).catch((error) => refuseWith(plan, error))));
+  return plan;
+}
+
+function chooseOldCopy(
+  outlook: Outlook,
+  wanted: OldCopy | undefined,
+): Pick<SplitPlan, 'oldCopy' | 'whyNotKept'> {
+  if (outlook.inPlace && wanted === 'keep') {
+    throw refusal(
+      outlook.key,
+      'a move of shards that are together keeps no old copy. To keep one, pass --spread too.',
+    );
+  }
+  if (outlook.inPlace || wanted) return { oldCopy: wanted ?? 'free' };
+  const whyNotKept = shortageOf(outlook, 'keep');
+  return whyNotKept === undefined ? { oldCopy: 'keep' } : { oldCopy: 'free', whyNotKept };
+}
+
+/** Throws `error` again. If it is a refusal it gets the plan, in a property that is not logged with it. */
+function refuseWith(plan: SplitPlan, error: unknown): never {
+  if (hasCode(error, 'MOVE_REFUSED', 'MAY_EVICT')) Object.defineProperty(error, 'plan', { value: plan });
+  throw error;
 }
 
 /** A new generation of the size and the placement that the plan asks for. */
 export function generationFor(plan: Pick<SplitPlan, 'shards' | 'together'>): Generation {
   return freshGeneration(plan.shards, plan);
-}
-
-function forecastOf(
-  key: StoredKey,
-  plan: SplitPlan,
-  shape: Shape,
-  limits: PackingLimits,
-  nodes: PrimaryInfo[],
-): Forecast {
-  const bytesNow = forecastBytes(shape, plan.fromShards, limits);
-  const bytesAfter = forecastBytes(shape, plan.shards, limits);
-  const bytesOfData = plan.inPlace
-    ? peakInPlace(shape, plan.fromShards, plan.shards, limits)
-    : bytesNow + bytesAfter;
-  return {
-    elements: shape.elements,
-    fullestShard: fullestShard(shape.elements, plan.shards),
-    bytesNow,
-    bytesDuring: bytesOfData + plan.fromShards * BYTES_PER_FROZEN_SHARD,
-    bytesAfter,
-    nodes: nodes.map((node) => {
-      const shards = shardsOn(node, key, plan).length;
-      return { address: node.address, shards, bytes: Math.round((bytesAfter * shards) / plan.shards) };
-    }),
-  };
 }
 
 /** Names like those that the move uses on a node, for asking about the rights to them. */
@@ -253,31 +262,26 @@ function sampleNames(key: StoredKey, node: PrimaryInfo, plan: SplitPlan): Bytes[
 }
 
 /** Throws if some node cannot take the move. Resolves to notices of what could not be checked. */
-async function checkServers(
-  key: StoredKey,
-  type: CollectionType,
-  plan: SplitPlan,
-  forecast: Forecast,
-  largest: Load,
-  nodes: PrimaryInfo[],
-): Promise<string[]> {
+async function checkServers(outlook: Outlook, type: CollectionType, plan: SplitPlan): Promise<string[]> {
+  const { key, nodes } = outlook;
   const evicting = evictingNode(nodes, false);
-  const bytesOn = (node: PrimaryInfo): number => {
-    const { shards, bytes } = forecast.nodes[nodes.indexOf(node)]!;
-    if (!plan.inPlace) return bytes;
-    return shards > 0 ? forecast.bytesDuring - forecast.bytesNow : 0;
-  };
-  const shortage = worstShortage(nodes, bytesOn, largest, plan.inPlace ? IN_PLACE : undefined);
-  if (evicting && !plan.cache) throw mayEvict(evicting, key.label, '--cache', shortage);
-  if (shortage) throw refusal(key, shortage);
+  if (evicting && !plan.cache) {
+    const evenAsCache = shortageOf({ ...outlook, cache: true }, plan.oldCopy);
+    throw mayEvict(evicting, key.label, '--cache', evenAsCache);
+  }
+  const shortage = shortageOf(outlook, plan.oldCopy);
+  const wouldFitIfFreed = plan.oldCopy === 'keep' && shortageOf(outlook, 'free') === undefined;
+  if (shortage) {
+    throw refusal(key, wouldFitIfFreed ? `${shortage} With --old-copy free it fits now.` : shortage);
+  }
 
   const notices = nodes.every(reportsEviction)
     ? []
     : ['The eviction policy could not be checked: INFO does not show it.'];
   for (const node of nodes) {
     await checkRights(key, type, node, sampleNames(key, node, plan));
-    const found = [await checkNotRebalancing(key, node), memoryNotice(node)];
-    notices.push(...found.filter((notice) => notice !== undefined));
+    const unknownMemory = memoryNotice(node);
+    if (unknownMemory !== undefined) notices.push(unknownMemory);
   }
-  return [...new Set(notices)];
+  return notices;
 }

@@ -2,15 +2,16 @@ import { KeyshardError } from '../../errors';
 import { evicts } from '../../layout/eviction';
 import { shardSlot } from '../../layout/routing';
 import type { StoredKey } from '../../layout/stored-key';
-import { CEILING_IN_PLACE, DRIFT_IN_PLACE, MEMORY_CEILING } from '../../pacing/health';
+import { CEILING_IF_FREEING, DRIFT_IF_FREEING, MEMORY_CEILING } from '../../pacing/health';
 import { enoughMaxmemory, type Load, withMargin, workingBytes } from '../../pacing/room';
 import type { CollectionType } from '../../protocol/collection-types';
 import { formatBytes } from '../../quantities';
-import { type Bytes, toText } from '../../redis/bytes';
-import { isReplyError, unlessBlocked } from '../../redis/failures';
+import { type Bytes } from '../../redis/bytes';
+import { isReplyError } from '../../redis/failures';
 import { type Info, owns, type Primary, type PrimaryInfo } from '../../redis/nodes';
 import { printable } from '../../redis/quoting';
 import { defineScript } from '../../redis/script';
+import { adviceOn, openSlots } from './open-slots';
 
 // Each check throws a refusal with its remedy, and returns a notice if it could not be made.
 
@@ -46,10 +47,11 @@ export interface MemoryTerms {
   readonly alwaysAllowed?: number;
 }
 
-export const IN_PLACE: MemoryTerms = {
+/** For a move that frees its source as it goes, in place or not. */
+export const FREEING: MemoryTerms = {
   what: 'the move',
-  ceiling: CEILING_IN_PLACE,
-  alwaysAllowed: DRIFT_IN_PLACE,
+  ceiling: CEILING_IF_FREEING,
+  alwaysAllowed: DRIFT_IF_FREEING,
 };
 
 /**
@@ -81,7 +83,7 @@ export function memoryShortage(
 export function worstShortage(
   nodes: readonly PrimaryInfo[],
   bytesOn: (node: PrimaryInfo) => number,
-  largest: Load,
+  largest: Load | undefined,
   terms?: MemoryTerms,
 ): string | undefined {
   const usedAfter = (node: PrimaryInfo): number => Number(node.info?.used_memory ?? 0) + bytesOn(node);
@@ -105,19 +107,20 @@ export function checkMemory(
   return memoryNotice(node);
 }
 
-export async function checkNotRebalancing(key: StoredKey, node: Primary): Promise<string | undefined> {
-  if (!key.connection.isCluster) return undefined;
-  const table = await unlessBlocked(key.connection.send<Bytes>(node, 'CLUSTER', ['NODES']));
-  if (table === undefined) {
-    return 'Whether the cluster is rebalancing could not be checked: CLUSTER NODES is blocked.';
-  }
-  // A slot on its way out shows as [slot->-node], and one on its way in as [slot-<-node].
-  const [, slot] = /\[(\d+)-[<>]-/.exec(toText(table)) ?? [];
-  if (slot === undefined) return undefined;
-  throw refusal(
-    key,
-    `the cluster is rebalancing (slot ${slot} is migrating on ${node.address}). Wait for it to finish.`,
-  );
+/**
+ * Refuses a move while a slot is open, or with `onlyOwn` while the key's own is. Resolves to a notice if that cannot be
+ * checked.
+ */
+export async function checkNotRebalancing(
+  key: StoredKey,
+  { onlyOwn = false } = {},
+): Promise<string | undefined> {
+  const all = await openSlots(key.connection);
+  if (!all) return 'Whether the cluster is rebalancing could not be checked: CLUSTER NODES is blocked.';
+  const open = all.find(({ slot }) => slot === key.names.slot) ?? (onlyOwn ? undefined : all[0]);
+  if (!open) return undefined;
+  const { problem, commands } = await adviceOn(key.connection, open);
+  throw Object.assign(refusal(key, `the cluster is rebalancing. ${problem}`), { commands });
 }
 
 /**

@@ -32,7 +32,7 @@ interface Trial {
 }
 
 /** The kinds of move that a trial can be of. */
-type Kind = 'in place' | 'by a copy';
+type Kind = 'in place' | 'keeping' | 'freeing';
 
 /** Whether a client's moves have been tried, and how that went, by type and kind. */
 const trialsOf = perClient(() => ({ isAssumed: false, byKind: new Map<string, Trial>() }));
@@ -65,14 +65,19 @@ async function moveAndAbort(key: StoredKey, type: CollectionType, kind: Kind, ca
   const { connection, name, names } = key;
   const collection = new Collection(connection, name, type);
   const [first, second] = ['1', '2'] as [Bytes, Bytes];
-  // A move in place may begin on a full server, which takes a removal.
+  // The other kinds may begin on a full server, which takes a removal.
   const call = (): Promise<unknown> =>
-    kind === 'in place' ? removeFields(collection, [second]) : addElements(collection, [[second, second]]);
+    kind === 'keeping' ? addElements(collection, [[second, second]]) : removeFields(collection, [second]);
   await connection.run(seed, names.slot, [name], [type.add, ...type.addArgs(first, first)]);
   for (const ending of ['abort', 'commit']) {
     const target = freshGeneration(2, { together: kind === 'in place' });
     const begin = kind === 'in place' ? beginDrain : publish;
-    await begin(await tended(key), null, { type, target, cache });
+    await begin(await tended(key), null, {
+      type,
+      target,
+      cache,
+      frees: kind === 'freeing' ? true : undefined,
+    });
     await call();
     await readRecord(key, target.id);
     const layout = await tended(key);
@@ -102,10 +107,10 @@ function startTrial(beside: StoredKey, type: CollectionType, kind: Kind, cache: 
 export async function tryOnScratchKey(
   key: StoredKey,
   type: CollectionType,
-  { together, inPlace, cache }: Pick<SplitPlan, 'together' | 'inPlace' | 'cache'>,
+  { together, inPlace, oldCopy, cache }: Pick<SplitPlan, 'together' | 'inPlace' | 'oldCopy' | 'cache'>,
 ): Promise<void> {
   if (together) await tryKind(key, type, 'in place', cache);
-  if (!inPlace) await tryKind(key, type, 'by a copy', cache);
+  if (!inPlace) await tryKind(key, type, oldCopy === 'free' ? 'freeing' : 'keeping', cache);
 }
 
 /** One trial serves a client's moves for a while. */

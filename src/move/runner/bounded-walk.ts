@@ -1,7 +1,9 @@
 import type { Load } from '../../pacing/room';
-import type { Move } from '../../protocol/move';
+import type { CollectionType } from '../../protocol/collection-types';
+import type { Located } from '../../protocol/move-shards';
 import { BATCH_BYTES } from '../../redis/batches';
 import type { Bytes } from '../../redis/bytes';
+import type { Connection } from '../../redis/connection';
 import {
   CursorWalk,
   type Page,
@@ -15,7 +17,7 @@ import { bucketScan } from '../plan/bucket-scan';
 
 /**
  * Reads a page of a scan, unless it is too big.
- * KEYS: 1 a frozen shard.  ARGV: 1 the cursor, 2 about how many elements to read, 3 the most bytes to send.
+ * KEYS: 1 a shard.  ARGV: 1 the cursor, 2 about how many elements to read, 3 the most bytes to send.
  * Reply: the next cursor and the items, as from a scan; or, if even the first bucket has too many bytes, their number.
  */
 const READ_PAGE = `local mostBytes = tonumber(ARGV[3])
@@ -36,7 +38,7 @@ class PageTooBig extends Error {
 }
 
 /**
- * Scans a move's frozen shards on a server that evicts keys. It reads one shard at a time, and knows before each read
+ * Scans a move's source shards on a server that evicts keys. It reads one shard at a time, and knows before each read
  * the most that it can bring, so that the caller can wait for room.
  */
 export class BoundedWalk {
@@ -45,15 +47,17 @@ export class BoundedWalk {
   private readonly script: Script;
 
   constructor(
-    private readonly move: Move,
+    private readonly connection: Connection,
+    private readonly type: CollectionType,
+    private readonly shards: readonly Located[],
     from: WalkPosition = { shard: 0, cursor: START },
   ) {
     this.position = from;
-    this.script = defineScript('reads', bucketScan(move.type), READ_PAGE);
+    this.script = defineScript('reads', bucketScan(type), READ_PAGE);
   }
 
   get isDone(): boolean {
-    return this.position.shard >= this.move.source.shards;
+    return this.position.shard >= this.shards.length;
   }
 
   /** The most that `next(count)` can bring. */
@@ -63,18 +67,18 @@ export class BoundedWalk {
 
   /** Reads the next page. If that is bigger than `loadOfNext` said, it gives nothing, and `loadOfNext` learns the true size. */
   async next(count: number): Promise<Page[]> {
-    const { key, type } = this.move;
+    const { connection, type } = this;
     const { shard } = this.position;
-    const { slot, frozen } = this.move.sourceKeys(shard);
+    const { slot, name } = this.shards[shard]!;
     const read: ReadPage = async (_shard, cursor: Bytes, _count, delivery) => {
       const args = [cursor, count, this.mostBytes];
-      const reply = await key.connection.run<ScanReply | number>(this.script, slot, [frozen], args, delivery);
+      const reply = await connection.run<ScanReply | number>(this.script, slot, [name], args, delivery);
       if (!Array.isArray(reply)) throw new PageTooBig(Number(reply));
       return reply;
     };
     // A CursorWalk reads several shards at once if it can, so it is shown only this one, as its shard 0.
     const from = { ...this.position, shard: 0 };
-    const walk = new CursorWalk(key.connection, 1, type.scanWidth, read, { from });
+    const walk = new CursorWalk(connection, 1, type.scanWidth, read, { from });
     try {
       const pages = await walk.next(count);
       this.position = { ...walk.position, shard: shard + walk.position.shard };

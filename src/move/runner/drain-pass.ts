@@ -1,8 +1,7 @@
-import { KeyshardError } from '../../errors';
 import type { Common, Draining, Generation } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
 import { BatchSizer, MAX_FLOOR_MS, PROBES, WORTH_PROBING } from '../../pacing/batch-sizer';
-import { type Checkpoint, type Pacer, TINY_KEY_ELEMENTS } from '../../pacing/pacer';
+import type { Checkpoint, Pacer } from '../../pacing/pacer';
 import type { CollectionType } from '../../protocol/collection-types';
 import { type DrainStep, START_OF_DRAIN, takeStep } from '../../protocol/drain';
 import { FIELD_TTL } from '../../protocol/together/drain-scripts';
@@ -14,6 +13,8 @@ import { isReplyError } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { FIELD_TTL_REMEDY, mayHaveFieldTtls } from '../plan/field-ttls';
 import type { Meter } from './meter';
+import { moveStopped, needOfMove } from './pacing';
+import { queueFor } from './wave-writer';
 
 /** The runner's work in a move in place, either way round: it takes steps until the source is empty. */
 export class DrainPass {
@@ -40,23 +41,23 @@ export class DrainPass {
 
     // Only the source of the move itself can have per-field TTLs, and an abort leaves those where they are.
     const checksFieldTtls = !isAbort && (await mayHaveFieldTtls(layout.key, type));
-    const sizer = new BatchSizer(BATCH_ELEMENTS, left < TINY_KEY_ELEMENTS ? 'tiny key' : 'write');
+    const sizer = new BatchSizer(BATCH_ELEMENTS, queueFor(left, 'write'));
     // Some services answer a write only once it is in their log. That wait must not pass for load and shrink the
     // steps, so the first ones, of one element each, measure it.
     let probesLeft = left > WORTH_PROBING ? PROBES : 0;
     if (probesLeft > 0) sizer.floorMs = MAX_FLOOR_MS;
     let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
     while (last.position.shard < manifest.source.shards) {
-      await pacer.untilDue(last.moved, checkpoint, isAbort ? 'none' : 'moves data');
+      await pacer.untilDue(last.moved, checkpoint, isAbort ? 'none' : needOfMove(manifest));
       const count = probesLeft > 0 ? 1 : pacer.sizeFrom(sizer);
-      const step = { from: last.position, count, checksFieldTtls };
+      const mayBeLarge = last.bytes >= BATCH_BYTES;
+      const step = { from: last.position, count, checksFieldTtls, mayBeLarge };
       const send = (): Promise<DrainStep> =>
         takeStep(layout, manifest, type, step).catch((error: unknown) => this.explain(error));
       // A value larger than a batch says nothing of the next step, and needs no room: it never leaves the script.
       const load = { elements: count, bytes: Math.min(last.bytes, BATCH_BYTES) };
-      last = await pacer.sendWhenItFits(load, checkpoint, () =>
-        pacer.timed(sizer, send, (taken) => taken.moved, checkpoint),
-      );
+      const timed = (): Promise<DrainStep> => pacer.timed(sizer, send, (taken) => taken.moved, checkpoint);
+      last = await (manifest.cache ? timed() : pacer.sendWhenItFits(load, checkpoint, timed));
       meter.add(last.moved);
       if (probesLeft > 0) {
         sizer.floorMs = Math.min(sizer.floorMs, sizer.lastMs);
@@ -75,10 +76,6 @@ export class DrainPass {
 
   private explain(error: unknown): never {
     if (!isReplyError(error) || !error.message.includes(FIELD_TTL)) throw error;
-    const { key } = this.layout;
-    throw new KeyshardError(
-      'MOVE_STOPPED',
-      `The move of ${key.label} stopped: ${FIELD_TTL_REMEDY} Run ${key.command('abort')} to go back.`,
-    );
+    throw moveStopped(this.layout.key, FIELD_TTL_REMEDY);
   }
 }

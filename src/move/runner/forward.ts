@@ -19,6 +19,15 @@ function startOf(stage: Bookmark['stage']): Bookmark {
   return { stage, done: 0, position: { shard: 0, cursor: START } };
 }
 
+/** The collector may have revised the manifest meanwhile. The counts stay true as long as it names the same move, of the same kind. */
+export async function commitIfCurrent(move: Move): Promise<boolean> {
+  const layout = await tended(move.key);
+  const { manifest } = layout;
+  if (manifest.phase !== 'copying' || manifest.drains) return false;
+  const isSameMove = manifest.target.id === move.target.id && manifest.frees === move.manifest.frees;
+  return isSameMove && commit(layout, manifest);
+}
+
 /**
  * Takes a move from copying to its commit: freeze, copy, verify, compare the sums. Resolves to what it lost, if anything.
  * `sizeAtStart` is given the number of elements that are frozen now, and answers how many there were at first.
@@ -65,12 +74,6 @@ export async function copyForward(
   const countFrozen = async (): Promise<number> => sum(await move.frozenLengths(STEPS_IN_FLIGHT));
   const sums = await untilSumsAgree(move, barrier, copyAndVerify, countFrozen);
 
-  // The collector may have revised the manifest meanwhile. The sums stay true as long as it names the same move.
-  const layout = await tended(move.key);
-  const { manifest } = layout;
-  if (manifest.phase !== 'copying' || manifest.drains || manifest.target.id !== move.target.id) {
-    return undefined;
-  }
-  const isCommitted = await commit(layout, manifest);
+  const isCommitted = await commitIfCurrent(move);
   return isCommitted ? lossOfMove(move, atStart, sums) : undefined;
 }

@@ -1,5 +1,6 @@
 import { KeyshardError } from '../../errors';
-import type { Layout, StoredKey } from '../../layout/stored-key';
+import { isDraining } from '../../layout/manifest';
+import type { Layout } from '../../layout/stored-key';
 import type { CollectionType } from '../../protocol/collection-types';
 import type { Sums } from '../../protocol/finish';
 import type { Move } from '../../protocol/move';
@@ -53,19 +54,23 @@ type LossWatch = (
   count: () => Promise<number>,
 ) => Promise<KeyshardError | undefined>;
 
-async function evictedKeys({ connection, names }: StoredKey): Promise<string | undefined> {
-  const nodes = await infoOfPrimaries(connection, 'STATS');
-  return nodes.find((node) => owns(node, names.slot))?.info?.evicted_keys;
+/** How many keys the nodes of a move have evicted. Undefined if INFO does not say. */
+async function evictedKeys({ key, manifest }: Layout): Promise<number | undefined> {
+  const nodes = await infoOfPrimaries(key.connection, 'STATS');
+  const involved = isDraining(manifest) ? nodes.filter((node) => owns(node, key.names.slot)) : nodes;
+  const count = sum(involved.map(({ info }) => Number(info?.evicted_keys)));
+  return Number.isNaN(count) ? undefined : count;
 }
 
-/** A drain keeps no counts of its own. So a cache is taken to have lost data if it has shrunk while its node evicted keys. */
-export async function watchForLoss({ key, manifest }: Layout): Promise<LossWatch> {
+/** For work that has no exact counts. A cache is taken to have lost data if it has shrunk while its nodes evicted keys. */
+export async function watchForLoss(layout: Layout): Promise<LossWatch> {
+  const { key, manifest } = layout;
   if (!manifest.cache) return () => Promise.resolve(undefined);
-  const before = await evictedKeys(key);
+  const before = await evictedKeys(layout);
   return async (type, { atStart, atPass }, count) => {
-    const evicted = await evictedKeys(key);
+    const evicted = await evictedKeys(layout);
     // If it shrank before this watch began, then any eviction may have been the cause.
-    const harmless = atPass < atStart ? '0' : before;
+    const harmless = atPass < atStart ? 0 : before;
     if (evicted === undefined || evicted === harmless) return undefined;
     const length = await count();
     return length < atStart ? shrunk({ key, type }, atStart, length) : undefined;

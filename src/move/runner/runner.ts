@@ -1,6 +1,15 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError, messageOf } from '../../errors';
-import { type Common, type Copying, destination, type Draining, type Manifest } from '../../layout/manifest';
+import {
+  type Common,
+  type Copying,
+  destination,
+  type Draining,
+  isDraining,
+  isFreeing,
+  type Manifest,
+  type MovingManifest,
+} from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { DEFAULT_MAX_WAIT_MS, type Checkpoint, type PaceOptions, Pacer } from '../../pacing/pacer';
 import { isEvicting } from '../../pacing/room';
@@ -21,6 +30,7 @@ import { watchedKey } from '../rehearsal/direct-calls';
 import { carryingWithRoom } from './carry-back';
 import { DrainPass } from './drain-pass';
 import { copyForward } from './forward';
+import { freeBack, freeForward } from './freeing';
 import { Lease } from './lease';
 import { lossOfAbort, watchForLoss } from './loss';
 import { Meter } from './meter';
@@ -110,12 +120,23 @@ export class Runner {
     const { manifest } = layout;
     if (manifest.phase === 'rest') return;
     if (manifest.phase === 'closing') {
-      return this.reporting(manifest, (meter) => finishClosing(layout, manifest, this.barrier, meter));
-    }
-    if (manifest.drains) {
+      await this.reporting(manifest, (meter) => finishClosing(layout, manifest, this.barrier, meter));
+    } else if (manifest.drains) {
       // The key's fence is all that refuses a step of a drain, and it does so only if the manifest has moved on.
-      return this.drain(layout, manifest).catch(unlessRefusal);
+      await this.drain(layout, manifest).catch(unlessRefusal);
+    } else {
+      await this.advanceCopy(layout, manifest);
     }
+    if (isDraining(manifest) || isFreeing(manifest)) await this.freeGates();
+  }
+
+  /** They are all that is left of a source that has been emptied. */
+  private async freeGates(): Promise<void> {
+    const layout = await this.barrier.after(() => tended(this.key));
+    if (layout.manifest.phase === 'rest') await confirmLeftovers(layout);
+  }
+
+  private async advanceCopy(layout: Layout, manifest: MovingManifest): Promise<void> {
     const move = new Move(layout, manifest, typeOfLayout(layout));
     try {
       if (manifest.phase === 'copying') await this.copy(move, manifest);
@@ -145,7 +166,7 @@ export class Runner {
     // Only the move of a plain key can break direct calls. On a key that was sharded before, they are failing already.
     const watchesFence = source.plain && !options.allowDirectCalls && !options.isWatched;
     const watched = watchesFence ? watchedKey(key, type!, { together: target.together === true }) : undefined;
-    const supervisor = new Supervisor(key, target.id, options, watched);
+    const supervisor = new Supervisor(key, manifest, options, watched);
     try {
       await steps(supervisor);
     } catch (error) {
@@ -185,17 +206,24 @@ export class Runner {
   private copy(move: Move, manifest: Manifest & Copying): Promise<void> {
     const sizeAtStart = (frozen: number): number => this.sizeAtStart(manifest, frozen);
     return this.supervising(manifest, async (supervisor) => {
-      const pacer = this.pacerFor({ ignoreMemory: false });
-      this.loss = await copyForward(move, this.barrier, pacer, supervisor, sizeAtStart);
+      const pacer = this.pacerFor({ ignoreMemory: move.frees });
+      const goForward = move.frees ? freeForward : copyForward;
+      this.loss = await goForward(move, this.barrier, pacer, supervisor, sizeAtStart);
     });
   }
 
   private async revert(layout: Layout, move: Move, meter: Meter): Promise<void> {
     const { pacer, checkpoint } = this.pacingOfAbort();
+    const atStart = this.sizesAtStart.get(move.source.id) ?? 0;
+    if (move.frees) {
+      const pacing = { pacer, checkpoint, need: 'none' } as const;
+      this.loss = await freeBack(layout, move, { barrier: this.barrier, pacing, meter }, atStart);
+      return;
+    }
     const isCareful = await isEvicting(this.key.connection);
     const carry = isCareful ? carryingWithRoom(move, pacer, checkpoint) : undefined;
     const sums = await finishRevert(layout, move, this.barrier, meter, carry);
-    this.loss = lossOfAbort(move, this.sizesAtStart.get(move.source.id) ?? 0, sums);
+    this.loss = lossOfAbort(move, atStart, sums);
   }
 
   /** Takes a move in place, or its abort, to its end. */
@@ -208,10 +236,7 @@ export class Runner {
           ? this.sizeAtStart(manifest, atPass)
           : this.noteSize(manifest.source.id, atPass);
       const loss = await watch(type, { atStart, atPass }, async () => (await pass.count()).moved);
-      if (!(await endDrain(layout, manifest))) return;
-      this.loss = loss;
-      // All that is left of the source is its gates.
-      await confirmLeftovers(await this.barrier.after(() => tended(this.key)));
+      if (await endDrain(layout, manifest)) this.loss = loss;
     };
     if (manifest.phase === 'reverting') {
       const { pacer, checkpoint } = this.pacingOfAbort();

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError } from '../../errors';
-import { destination } from '../../layout/manifest';
+import { type Copying, destination, type Draining, isFreeing } from '../../layout/manifest';
 import type { StoredKey } from '../../layout/stored-key';
 import type { Checkpoint } from '../../pacing/pacer';
 import type { Bookmark, Progress } from '../../protocol/progress-record';
@@ -50,12 +50,12 @@ export class Supervisor {
 
   constructor(
     private readonly key: StoredKey,
-    private readonly moveId: string,
+    private readonly move: Copying | Draining,
     private readonly observers: Observers,
     watched: Watched | undefined,
   ) {
     this.meter = new Meter(observers.onProgress ?? (() => undefined));
-    this.lease = new Lease(key, moveId, () => {
+    this.lease = new Lease(key, move.target.id, () => {
       const { progress } = this.meter;
       return progress && { progress, bookmark: this.bookmark };
     });
@@ -97,12 +97,13 @@ export class Supervisor {
     return this.lease.release();
   }
 
-  /** Looks now and then whether a raw command has deleted the key or changed its TTL, since there may be no client to notice. */
+  /** Looks now and then whether a raw command has deleted the key or changed its TTL, or the move has been told to free its source, since there may be no client to notice. */
   private async tendKey(): Promise<void> {
     if (performance.now() - this.tendedAt < TEND_MS) return;
     this.tendedAt = performance.now();
     const { manifest } = await tended(this.key);
-    if (destination(manifest)?.id !== this.moveId) throw new MoveChanged();
+    const isSameMove = destination(manifest)?.id === this.move.target.id;
+    if (!isSameMove || isFreeing(manifest) !== isFreeing(this.move)) throw new MoveChanged();
   }
 
   private reasonToWait(): string | undefined {
@@ -113,9 +114,17 @@ export class Supervisor {
 
   private reportWaiting(waitingFor: string | null): void {
     if (waitingFor !== null && waitingFor !== this.meter.waitingFor) {
-      this.notify(`Backing off: ${waitingFor}.`);
+      this.notify(`Backing off: ${waitingFor}.${this.remedyFor(waitingFor)}`);
     }
     this.meter.wait(waitingFor);
+  }
+
+  /** A copy that has run out of room can go on by freeing its source. */
+  private remedyFor(waitingFor: string): string {
+    const { key, move } = this;
+    if (move.drains || move.frees || !waitingFor.startsWith('memory')) return '';
+    const flags = `--shards ${move.target.shards} --old-copy free`;
+    return ` To free the old copy as the move goes, run ${key.command('split', flags)}.`;
   }
 
   private notify(notice: string): void {

@@ -21,10 +21,11 @@ const MOST_ITEMS = 2000;
  * Moves a batch of elements from the source to the target.
  * KEYS: 1 the key, 2 the count of empty shards.
  * ARGV: 1 how the key's fence must start, 2 the source's prefix, 3 its shard count, 4 the target's prefix, 5 its shard
- * count, 6 a source shard, 7 a cursor in that shard, 8 about how many elements to move, 9 '1' to look for per-field TTLs.
+ * count, 6 a source shard, 7 a cursor in that shard, 8 about how many elements to move, 9 '1' to look for per-field TTLs,
+ * 10 '1' if the elements may be large.
  * Reply: 1 the number of empty shards, 2 a cursor in the next one, 3 how many elements were moved, 4 their bytes.
  */
-function defineStep({ scan, scanWidth, remove, lua }: CollectionType): Script {
+function defineStep({ scan, scanWidth, random, remove, lua }: CollectionType): Script {
   const script = defineScript(
     'frees',
     FENCE_START.lua,
@@ -67,21 +68,32 @@ local function move(source, items)
   return #fields * ${scanWidth} == #items
 end
 
+-- A scan gives whole buckets, so one element goes first, by itself, if it may be large.
+local first = ARGV[10] == '1' and shard < sourceCount and redis.call('${random}', ARGV[2] .. shard)
+if first then move(ARGV[2] .. shard, { first${scanWidth === 2 ? ', fetch(ARGV[2] .. shard, { first })[1]' : ''} }) end
+local asked = moved
+
 -- The first page is of one element, since nothing is known yet of how long the values are.
-local asked = 0
-while shard < sourceCount and asked < wanted and bytes < ${BATCH_BYTES} do
-  local source = ARGV[2] .. shard
+local function takePage(source)
   local fitting = math.floor((${BATCH_BYTES} - bytes) * moved / (bytes + 1))
   local count = math.max(1, math.min(wanted - asked, fitting, 16 * moved))
   local page = redis.call('${scan}', source, cursor, 'COUNT', count)
   local items = page[2]
   if #items == 0 or move(source, items) then cursor = page[1] end
   asked = asked + math.max(count, #items / ${scanWidth})
+end
+while shard < sourceCount do
+  local source = ARGV[2] .. shard
   -- A scan that ends proves nothing, since its cursor may be another server's. Only an empty shard does.
   if redis.call('EXISTS', source) == 0 then
     shard = shard + 1
     cursor = '0'
+  elseif asked < wanted and bytes < ${BATCH_BYTES} then
+    takePage(source)
+  else
+    break
   end
+  if shard - firstShard >= wanted then break end
 end
 if shard > firstShard then redis.call('SET', KEYS[2], shard) end
 return { shard, cursor, moved, bytes }`,

@@ -49,7 +49,10 @@ export const COUNTING_AHEAD = defineModule(
  */
 export const SPANS = defineModule(
   [PARTS, COUNTING_AHEAD],
-  `local function spansOf(key, by, min, max, isReversed)
+  `local none = {}
+  -- A merge keeps its page of the part in items, and its place there in index and value.
+  local function spanOf(part, at, stop) return { part = part, at = at, stop = stop, items = none, index = 0, value = 0 } end
+  local function spansOf(key, by, min, max, isReversed)
     local spans, total = {}, 0
     local counter = by == 'BYLEX' and 'ZLEXCOUNT' or 'ZCOUNT'
     for _, part in ipairs(partsOf(key)) do
@@ -60,14 +63,14 @@ export const SPANS = defineModule(
       elseif size > 0 and by then
         at = call(counter, part, by == 'BYLEX' and '-' or '-inf', max) - size
       end
-      if size > 0 then spans[#spans + 1] = { part = part, at = at, stop = at + size } end
+      if size > 0 then spans[#spans + 1] = spanOf(part, at, at + size) end
       total = total + size
     end
     return spans, total
   end
   local function openSpans(key)
     local spans = {}
-    for at, part in ipairs(partsOf(key)) do spans[at] = { part = part, at = 0, stop = math.huge } end
+    for at, part in ipairs(partsOf(key)) do spans[at] = spanOf(part, 0, math.huge) end
     return spans
   end
   -- What is to be skipped lies below each span's limit. Parts are alike, so the element at the matching depth of one
@@ -134,25 +137,24 @@ export const MERGING = defineModule(
       span.value = sign * items[index + 1]
       return true
     end
-    local function comesFirst(a, b)
-      if a.value ~= b.value then return a.value < b.value end
-      return isBefore(a.items[a.index], b.items[b.index]) ~= isReversed
-    end
+    local function winsTie(a, b) return isBefore(a.items[a.index], b.items[b.index]) ~= isReversed end
     local function sink(at, size)
       local span, child = heap[at], 2 * at
       while child <= size do
-        if child < size and comesFirst(heap[child + 1], heap[child]) then child = child + 1 end
-        if not comesFirst(heap[child], span) then break end
-        heap[at] = heap[child]
+        local first, other = heap[child], child < size and heap[child + 1]
+        if other and (other.value < first.value or other.value == first.value and winsTie(other, first)) then
+          first = other
+          child = child + 1
+        end
+        if first.value > span.value or first.value == span.value and winsTie(span, first) then break end
+        heap[at] = first
         at = child
         child = 2 * at
       end
       heap[at] = span
     end
-    local size, none = 0, {}
+    local size = 0
     for _, span in ipairs(spans) do
-      span.items = none
-      span.index = 0
       if advance(span) then
         size = size + 1
         heap[size] = span

@@ -1,0 +1,136 @@
+import { memoryOf } from '../../collections/memory-usage';
+import { parseCompanion } from '../../layout/names';
+import { formatBytes } from '../../quantities';
+import { inBatchesByCount } from '../../redis/batches';
+import { type Bytes, toText } from '../../redis/bytes';
+import { Connection } from '../../redis/connection';
+import { unlessBlocked } from '../../redis/failures';
+import { fanOutOver } from '../../redis/fan-out';
+import { type Primary, primaries } from '../../redis/nodes';
+import { commandLine, quoted, redisCliArguments, redisCliLine, shellWord } from '../../redis/quoting';
+import { sharingNextRun } from '../../redis/shared-runs';
+import type { Endpoint } from '../../redis/transport';
+
+// A slot is *open* while a rebalance moves it. MIGRATE times out on a big key, and the slot then stays open for good.
+// keyshard's scripts cannot run in an open slot, so it has to be put back before that key can be split.
+
+export interface OpenSlot {
+  readonly slot: number;
+  /** The node that still owns it. */
+  readonly from: Endpoint;
+  readonly to: Endpoint;
+  /** A primary that told of it. */
+  readonly via: Primary;
+}
+
+/** What an operator needs to know of an open slot. */
+interface SlotAdvice {
+  /** Whole sentences, which lead up to the commands. */
+  problem: string;
+  /** Shell commands that put the slot back, in order. */
+  commands: string[];
+}
+
+/** The most keys of a slot that are listed on each node, and the most whose size is looked at. */
+const MOST_KEYS = 100_000;
+const MOST_MEASURED = 2000;
+const MIGRATE_TIMEOUT_MS = 60_000;
+
+function addressOf({ host, port }: Endpoint): string {
+  return `${host}:${port}`;
+}
+
+/** Reads a reply of CLUSTER NODES. A slot on its way out shows as [slot->-node], and one on its way in as [slot-<-node]. */
+function openSlotsIn(table: string, via: Primary): OpenSlot[] {
+  const lines = table.split('\n');
+  const endpointOf = (line: string | undefined): Endpoint | undefined => {
+    const [, host, port] = /^\S+ (\S*):(\d+)@/.exec(line ?? '') ?? [];
+    return host === undefined ? undefined : { host, port: Number(port) };
+  };
+  const ownLine = lines.find((line) => line.includes('myself')) ?? '';
+  const own = endpointOf(ownLine);
+  return [...ownLine.matchAll(/\[(\d+)-([<>])-(\w+)\]/g)].flatMap(([, slot, direction, id]) => {
+    const other = endpointOf(lines.find((line) => line.startsWith(id!)));
+    if (!own || !other) return [];
+    const ends = direction === '>' ? { from: own, to: other } : { from: other, to: own };
+    return [{ slot: Number(slot), ...ends, via }];
+  });
+}
+
+const lookups = sharingNextRun<OpenSlot[] | undefined>();
+
+/** Undefined where CLUSTER NODES is blocked. Keys that are planned at the same time share a look. */
+export function openSlots(connection: Connection): Promise<OpenSlot[] | undefined> {
+  if (!connection.isCluster) return Promise.resolve([]);
+  return lookups(connection, '' as Bytes, async () => {
+    const lists = await fanOutOver(await primaries(connection), async (node) => {
+      const table = await unlessBlocked(connection.send<Bytes>(node, 'CLUSTER', ['NODES']));
+      return table === undefined ? undefined : openSlotsIn(toText(table), node);
+    });
+    if (lists.includes(undefined)) return undefined;
+    return [...new Map(lists.flat().map((open) => [open!.slot, open!])).values()];
+  });
+}
+
+/** A node that is being filled may own no slot yet, so the client may not know it. */
+async function keysOn(connection: Connection, { slot, via }: OpenSlot, node: Endpoint): Promise<Bytes[]> {
+  const direct = Connection.over(connection.transport.openNode!(via.address, node));
+  try {
+    return await direct.send<Bytes[]>(0, 'CLUSTER', ['GETKEYSINSLOT', slot, MOST_KEYS]);
+  } finally {
+    direct.close();
+  }
+}
+
+/** Says which key is most likely to hold the slot up. */
+async function describeBiggest(connection: Connection, names: Bytes[]): Promise<string> {
+  const measured = await fanOutOver(names.slice(0, MOST_MEASURED), async (name) => ({
+    name,
+    bytes: (await memoryOf(connection, [name])) ?? 0,
+  }));
+  const [biggest] = measured.sort((a, b) => b.bytes - a.bytes);
+  if (!biggest || biggest.bytes === 0) return '';
+  const own = parseCompanion(biggest.name);
+  const size = formatBytes(biggest.bytes);
+  if (!own?.suffix.endsWith(':frozen')) {
+    return ` The biggest key left in it is ${quoted(biggest.name)}, of about ${size}.`;
+  }
+  return ` The biggest key left in it is an old copy of ${quoted(own.key)}, of about ${size}, which \`${commandLine('cleanup', own.key)}\` frees once the slot is back.`;
+}
+
+/** A key that both nodes have is one whose MIGRATE timed out after it had arrived. Clients use the owner's, so the other goes. */
+function commandsFor({ slot, from, to }: OpenSlot, moved: Bytes[], doubles: Bytes[]): string[] {
+  const cli = ({ host, port }: Endpoint): string => `redis-cli -h ${shellWord(host)} -p ${port}`;
+  const migrate = [
+    'MIGRATE',
+    from.host,
+    String(from.port),
+    '',
+    '0',
+    String(MIGRATE_TIMEOUT_MS),
+    'KEYS',
+  ] as Bytes[];
+  return [
+    ...doubles.map((name) => `printf '%s\\n' ASKING ${redisCliLine(['UNLINK' as Bytes, name])} | ${cli(to)}`),
+    `${cli(from)} CLUSTER SETSLOT ${slot} STABLE`,
+    ...Array.from(
+      inBatchesByCount(moved),
+      (batch) => `${cli(to)} ${redisCliArguments([...migrate, ...batch])}`,
+    ),
+    `${cli(to)} CLUSTER SETSLOT ${slot} STABLE`,
+  ];
+}
+
+export async function adviceOn(connection: Connection, open: OpenSlot): Promise<SlotAdvice> {
+  const { slot, from, to } = open;
+  const [left, arrived] = await Promise.all([keysOn(connection, open, from), keysOn(connection, open, to)]);
+  const isLeft = new Set(left);
+  const moved = arrived.filter((name) => !isLeft.has(name));
+  const doubles = arrived.filter((name) => isLeft.has(name));
+  const gap =
+    moved.length > 0 ? ' Paste them together: the keys that had moved look absent until they are back.' : '';
+  const problem =
+    `Slot ${slot} is half moved, from ${addressOf(from)} to ${addressOf(to)}.${await describeBiggest(connection, left)} ` +
+    `If the rebalance is going on, wait for it. If it is stuck, stop it and put the slot back with these commands.${gap}`;
+  return { problem, commands: commandsFor(open, moved, doubles) };
+}

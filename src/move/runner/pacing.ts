@@ -1,0 +1,24 @@
+import { KeyshardError } from '../../errors';
+import type { StoredKey } from '../../layout/stored-key';
+import type { MemoryNeed } from '../../pacing/health';
+import type { Checkpoint, Pacer } from '../../pacing/pacer';
+
+/** What decides when a pass of a move sends its next batch. */
+export interface Pacing {
+  readonly pacer: Pacer;
+  readonly checkpoint: Checkpoint;
+  readonly need: MemoryNeed;
+}
+
+/** For a move that frees its source. A cache's may make Redis evict keys, which its plan has said. */
+export function needOfMove({ cache }: { cache: boolean }): MemoryNeed {
+  return cache ? 'may evict' : 'moves data';
+}
+
+/** The error for a move that cannot go on. `reason` is a whole sentence. */
+export function moveStopped(key: StoredKey, reason: string): KeyshardError {
+  return new KeyshardError(
+    'MOVE_STOPPED',
+    `The move of ${key.label} stopped: ${reason} Run ${key.command('abort')} to go back.`,
+  );
+}

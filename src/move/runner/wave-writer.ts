@@ -1,0 +1,117 @@
+import { type BatchQueue, BatchSizer, MAX_FLOOR_MS, PROBES, WORTH_PROBING } from '../../pacing/batch-sizer';
+import { TINY_KEY_ELEMENTS } from '../../pacing/pacer';
+import { sum } from '../../quantities';
+import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
+import { fanOutOver } from '../../redis/fan-out';
+import type { Batch, CopyBuffer } from './copy-buffer';
+import type { Pacing } from './pacing';
+
+/** A script call costs about as much as this many elements. */
+const CALL_COST = 8;
+
+/** The batches that are sent together: about a millisecond of work, in one script or many. */
+type Wave = Batch[];
+
+export interface WriterTerms {
+  /** How many elements there are to write in all. */
+  readonly elements: number;
+  /** Sends one batch to its shard. It must be safe to repeat. */
+  send(batch: Batch): Promise<number>;
+  /** Hears of the elements of each wave that has been sent. If it is given, they count against the rate. */
+  readonly onElements?: (count: number) => void;
+  /** A wave waits until it cannot make Redis evict keys. */
+  readonly waitsForRoom: boolean;
+}
+
+/** The queue for a pass's batches. */
+export function queueFor(elements: number, usual: BatchQueue): BatchQueue {
+  return elements < TINY_KEY_ELEMENTS ? 'tiny key' : usual;
+}
+
+/** Sends buffers to their shards, at the pace that the servers allow. */
+export class WaveWriter {
+  /** Two, so that one wave is made ready while Redis works on the other. */
+  private readonly sizers: [BatchSizer, BatchSizer];
+  private probesLeft: number;
+
+  constructor(
+    private readonly pacing: Pacing,
+    private readonly terms: WriterTerms,
+  ) {
+    const sizerFor = (queue: BatchQueue): BatchSizer =>
+      new BatchSizer(2 * BATCH_ELEMENTS, queueFor(terms.elements, queue));
+    this.sizers = [sizerFor('write'), sizerFor('second write')];
+    this.probesLeft = terms.elements > WORTH_PROBING ? PROBES : 0;
+  }
+
+  /** Empties a buffer. Resolves to the sum of what `send` gave. */
+  async write(buffered: CopyBuffer): Promise<number> {
+    const waves = this.wavesOf(buffered);
+    let total = this.probesLeft > 0 ? await this.probe(waves) : 0;
+    await fanOutOver(this.sizers, async (sizer) => {
+      // Both loops draw on one generator. A failure in one ends the generator, and so the other loop too.
+      for (const wave of waves) {
+        const own = await this.send(wave, sizer);
+        total += own;
+      }
+    });
+    return total;
+  }
+
+  /**
+   * Some services answer a write only once it is in their log. That wait must not pass for load and shrink the batches,
+   * so the first waves, of one element each, measure it.
+   */
+  private async probe(waves: Generator<Wave>): Promise<number> {
+    const [sizer] = this.sizers;
+    let total = 0;
+    let quickestMs = MAX_FLOOR_MS;
+    sizer.floorMs = MAX_FLOOR_MS;
+    while (this.probesLeft > 0) {
+      const next = waves.next();
+      if (next.done) break;
+      total += await this.send(next.value, sizer, { isProbe: true });
+      quickestMs = Math.min(quickestMs, sizer.lastMs);
+      this.probesLeft--;
+    }
+    const hasProbed = this.probesLeft < PROBES;
+    for (const each of this.sizers) each.floorMs = hasProbed ? quickestMs : 0;
+    return total;
+  }
+
+  /** Cuts a buffer into waves. Each is sized as it is made, by what the pacer has learned from those before it. */
+  private *wavesOf(buffered: CopyBuffer): Generator<Wave> {
+    const size = (): number => (this.probesLeft > 0 ? 1 : this.pacing.pacer.sizeFrom(this.sizers[0]));
+    let wave: Wave = [];
+    let cost = 0;
+    let bytes = 0;
+    for (const batch of buffered.takeBatches(() => Math.min(size(), BATCH_ELEMENTS))) {
+      const wouldOverflow = cost + batch.fields.length > size() || bytes + batch.bytes > BATCH_BYTES;
+      if (wave.length > 0 && wouldOverflow) {
+        yield wave;
+        wave = [];
+        cost = 0;
+        bytes = 0;
+      }
+      wave.push(batch);
+      cost += batch.fields.length + CALL_COST;
+      bytes += batch.bytes;
+    }
+    if (wave.length > 0) yield wave;
+  }
+
+  private async send(wave: Wave, sizer: BatchSizer, { isProbe = false } = {}): Promise<number> {
+    const { terms } = this;
+    const { pacer, checkpoint, need } = this.pacing;
+    const elements = sum(wave.map((batch) => batch.fields.length));
+    await pacer.untilDue(terms.onElements ? elements : 0, checkpoint, need);
+    const cost = elements + wave.length * CALL_COST;
+    const sendAll = (): Promise<number[]> => fanOutOver(wave, (batch) => terms.send(batch));
+    const timed = (): Promise<number[]> =>
+      pacer.timed(sizer, sendAll, () => (isProbe ? 0 : cost), checkpoint);
+    const load = { elements: cost, bytes: sum(wave.map((batch) => batch.bytes)) };
+    const results = await (terms.waitsForRoom ? pacer.sendWhenItFits(load, checkpoint, timed) : timed());
+    terms.onElements?.(elements);
+    return sum(results);
+  }
+}

@@ -1,0 +1,79 @@
+import { FREEZE, typedScript } from './lua';
+import { FIND_ABORTED, FIND_SOURCE, FREEZE_SOURCE, SEAL } from './source-scripts';
+
+// Scripts on the sources of a move that *frees* them as it goes. All run when memory is full.
+//
+// A shard's *balance* is its length, less what it has gained through the move. No step of the move changes it, so the
+// balances of all shards add up to the key's length. A copy's source counts what it has lost in its gate, as `freed`.
+//
+// During a copy, KEYS: 1 data, 2 gate, 3 frozen.  ARGV: 1 '1' if the source is plain, 2 '1' for a cache, 3… the script's own.
+// During a revert, KEYS: 1 data, 2 gate, 3 touched, 4 count.  ARGV: the script's own.
+
+const SIZE_OF_FROZEN = `local length = redis.call(LENGTH, source)
+return { length, 0, length + (redis.call('HGET', KEYS[2], 'freed') or 0) }`;
+
+const SIZE_OF_SEALED = `local length = redis.call(LENGTH, data)
+return { length, redis.call('SCARD', touched), length - (redis.call('GET', KEYS[4]) or 0) }`;
+
+/**
+ * A source's size. Those that peek neither freeze it nor seal it.
+ * Reply: its length, how many of its fields are touched, and its balance.
+ */
+export const sizeOfFrozen = typedScript('frees', FREEZE_SOURCE, SIZE_OF_FROZEN);
+export const peekSize = typedScript('reads', FIND_SOURCE, SIZE_OF_FROZEN);
+export const sizeOfSealed = typedScript('frees', SEAL, SIZE_OF_SEALED);
+export const peekAbortedSize = typedScript('reads', FIND_ABORTED, SIZE_OF_SEALED);
+
+/**
+ * During a copy: runs a read-only command on a source, for a caller who knows that it shrinks.
+ * Arguments: the command, and what follows its key.  Reply: the command's.
+ */
+export const peekQuery = typedScript('reads', FIND_SOURCE, `return command(source, 3)`);
+
+/** The revert's target may lack any field, so the source answers for all that it holds, and for its deletions. */
+const ANSWER_FOR_ALL = `local answers = fetch(data, ARGV)
+local wasTouched = redis.call('SMISMEMBER', touched, unpack(ARGV))
+for i = 1, #answers do
+  if answers[i] then answers[i] = '=' .. answers[i]
+  elseif wasTouched[i] == 1 then answers[i] = '-'
+  else answers[i] = '' end
+end
+return answers`;
+
+/**
+ * During a revert: the source's answers. The first seals the shard, and the second does not.
+ * Arguments: the fields.  Reply: an answer for each.
+ */
+export const answerSealed = typedScript('frees', SEAL, ANSWER_FOR_ALL);
+export const peekAbortedAnswers = typedScript('reads', FIND_ABORTED, ANSWER_FOR_ALL);
+
+/**
+ * Removes fields that their targets have. The first is for a copy, and refuses once an abort has begun.
+ * Arguments: the fields.  Reply: how many it held.
+ */
+export const freeFrozen = typedScript(
+  'frees',
+  FIND_SOURCE,
+  `if source ~= KEYS[3] or redis.call('HEXISTS', KEYS[2], 'keeps') == 1 then return reload() end
+local removed = redis.call(REMOVE, source, unpack(ARGV, 3))
+if removed > 0 then redis.call('HINCRBY', KEYS[2], 'freed', removed) end
+return removed`,
+);
+export const freeSealed = typedScript(
+  'frees',
+  SEAL,
+  `local removed = redis.call(REMOVE, data, unpack(ARGV))
+redis.call('SREM', touched, unpack(ARGV))
+if removed > 0 then redis.call('INCRBY', KEYS[4], -removed) end
+return removed`,
+);
+
+/**
+ * Ahead of an abort: makes a copy's source keep what it has left, whatever a stalled runner may yet ask.
+ * Arguments: none.  Reply: nil.
+ */
+export const stopFreeing = typedScript(
+  'frees',
+  FREEZE,
+  `if freeze(KEYS[1], KEYS[2], KEYS[3], ARGV[1] == '1') then redis.call('HSET', KEYS[2], 'keeps', 1) end`,
+);
