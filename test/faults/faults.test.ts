@@ -1,9 +1,9 @@
 import assert from 'node:assert/strict';
 import { suite } from '../support/suite';
 import { FAULTS } from './faults';
-import { describeScenario, Harness, scenarioOf } from './harness';
+import { describeScenario, Harness, KINDS, scenarioOf } from './harness';
 import { type Call, checkLinearizable, checkPlausible, Violation } from './history';
-import { LIBRARY_MUTATIONS, LIFE_MUTATIONS, MUTATIONS } from './mutations';
+import { FREEING_MUTATIONS, LIBRARY_MUTATIONS, LIFE_MUTATIONS, MUTATIONS } from './mutations';
 
 const call = (
   verb: Call['verb'],
@@ -66,6 +66,21 @@ suite('the checker', (test) => {
     });
   }
 
+  for (const [mutation, [, , where]] of Object.entries(FREEING_MUTATIONS)) {
+    test(`catches it when ${mutation}`, async () => {
+      const scenario = {
+        ...scenarioOf(2),
+        subject: 'hash',
+        topology: 'cluster',
+        passing: 0,
+        from: 1,
+        to: 4,
+        ...where,
+      } as const;
+      await assert.rejects(runUntilItFails(mutation, scenario), /No order explains/);
+    });
+  }
+
   for (const [mutation, [, , name]] of Object.entries(LIFE_MUTATIONS)) {
     test(`catches it when ${mutation}`, async () => {
       const scenario = {
@@ -88,12 +103,14 @@ suite('the checker', (test) => {
 suite('faults', (test) => {
   let harness: Harness | undefined;
   const count = Object.keys(FAULTS).length;
-  // Each fault once on either placement, each at another step. `npm run test:faults` tries every pair.
-  for (let seed = count * 4; seed < count * 6; seed++) {
-    test(describeScenario(scenarioOf(seed)), async () => {
-      const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
-      assert.ok(calls > 400);
-    });
+  // Each fault on a copy that keeps its source, and on one of the other kinds. `npm run test:faults` tries every pair.
+  for (let turn = count * 2; turn < count * 3; turn++) {
+    for (const seed of [turn * KINDS.length, turn * KINDS.length + 1 + (turn % 2)]) {
+      test(describeScenario(scenarioOf(seed)), async () => {
+        const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
+        assert.ok(calls > 400);
+      });
+    }
   }
   test.after(() => harness?.stop());
 });

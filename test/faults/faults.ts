@@ -48,7 +48,10 @@ function ending(end: (scene: Scene) => Promise<void>, more: Partial<Fault> = {})
       await scene.release('KEY_NOT_FOUND', 'MOVE_ABORTED', ...(more.isFlush ? ['MOVE_STOPPED'] : []));
       for (let round = 0; round < 2; round++) {
         await scene.dropLease();
-        await split(scene.deployment.redis, scene.task.key, 3, { together: scene.task.together });
+        await split(scene.deployment.redis, scene.task.key, 3, {
+          together: scene.task.together,
+          oldCopy: scene.task.oldCopy,
+        });
         await scene.traffic();
         await scene.act(scene.random.pick(Object.keys(KEY_ACTIONS) as KeyAction[]));
       }
@@ -173,6 +176,38 @@ export const FAULTS: Record<string, Fault> = {
       );
       rival.go();
       await scene.release();
+      await scene.expect(rival);
+    },
+  },
+  'an abort that overtakes the runner': {
+    on: ANYWHERE,
+    errors: /timed out/,
+    async strike(scene) {
+      if (scene.task.job !== 'split') return scene.release();
+      // No client's call may help the abort along before the runner has woken.
+      await scene.withWritersFrozen(async () => {
+        const trap = { step: scene.task.together ? 'step' : 'sums', passing: 0 } as const;
+        const abort = scene.startRunner({ job: 'abort', trap });
+        await abort.halted.catch(() => undefined);
+        await scene.release(...OVERTAKEN);
+        abort.go();
+        await scene.expect(abort, 'MOVE_REFUSED');
+      });
+    },
+  },
+  'a rival that begins to free the old copy': {
+    on: ANYWHERE,
+    async strike(scene) {
+      const isCopying = (await manifestOf(scene.deployment.redis, scene.task.key)).phase === 'copying';
+      if (scene.task.job !== 'split' || !isCopying) return scene.release();
+      const trap = { step: scene.task.together ? 'step' : 'free', passing: 1 } as const;
+      const rival = scene.startRunner({ oldCopy: 'free', trap });
+      await until('the rival has freed some', () =>
+        Promise.race([rival.halted.catch(() => undefined).then(() => true), scene.dropLease()]),
+      );
+      await scene.traffic();
+      await scene.release();
+      rival.go();
       await scene.expect(rival);
     },
   },

@@ -56,17 +56,27 @@ const STEPS_IN_PLACE: [RunnerTask['job'], Step][] = [
   ['abort', 'end'],
 ];
 
-/**
- * Shards are together for odd seeds, and spread for even ones. Those of either kind go through every pair of a fault and a
- * step, since the two counts share no factor.
- */
+const STEPS_OF_FREEING: [RunnerTask['job'], Step][] = [
+  ...(['publish', 'freeze', 'copy', 'free', 'sums', 'commit', 'close', 'rest'] as const).map(
+    (step): [RunnerTask['job'], Step] => ['split', step],
+  ),
+  ...(['stop freeing', 'seal', 'carry back', 'free', 'commit', 'close'] as const).map(
+    (step): [RunnerTask['job'], Step] => ['abort', step],
+  ),
+];
+
+const STEPS = { keeping: STEPS_OF_COPY, 'in place': STEPS_IN_PLACE, freeing: STEPS_OF_FREEING };
+/** A step before which some of the move is done. */
+const HALFWAY = { keeping: 'copy', 'in place': 'step', freeing: 'free' } as const;
+export const KINDS = Object.keys(STEPS) as (keyof typeof STEPS)[];
+
+/** Seeds take the kinds of move in turn. Those of each kind go through every pair of a fault and a step, since the two counts share no factor. */
 export function scenarioOf(seed: number) {
   const random = seeded(seed);
   const names = Object.keys(FAULTS);
-  const [together, turn] = [seed % 2 === 1, Math.floor(seed / 2)];
+  const [kind, turn] = [KINDS[seed % KINDS.length]!, Math.floor(seed / KINDS.length)];
   const name = names[turn % names.length]!;
-  const steps = together ? STEPS_IN_PLACE : STEPS_OF_COPY;
-  const [job, step] = steps[turn % steps.length]!;
+  const [job, step] = STEPS[kind][turn % STEPS[kind].length]!;
   const fault = FAULTS[name]!;
   // Only a sharded destination is closed.
   const mustEndSharded = step === 'close' || step === 'rest';
@@ -80,7 +90,8 @@ export function scenarioOf(seed: number) {
   ).filter(([from, to]) => !(mustEndSharded && (job === 'abort' ? from : to) === 1));
   const [from, to] = random.pick(layouts);
   const isRepeated =
-    ['close', 'copy', 'verify', 'carry back', 'open'].includes(step) || (step === 'step' && job === 'split');
+    ['close', 'copy', 'verify', 'carry back', 'open'].includes(step) ||
+    (['step', 'free'].includes(step) && job === 'split');
   const subject = random.pick(Object.keys(SUBJECTS) as SubjectName[]);
   return {
     seed,
@@ -89,7 +100,7 @@ export function scenarioOf(seed: number) {
     step,
     from: from as number,
     to: to as number,
-    together,
+    kind,
     passing: isRepeated ? random.below(3) : 0,
     subject,
     topology: random.pick(fault.on),
@@ -99,9 +110,8 @@ export function scenarioOf(seed: number) {
 
 export type Scenario = ReturnType<typeof scenarioOf>;
 
-export function describeScenario({ seed, name, job, step, from, to, together, subject, topology }: Scenario) {
-  const placement = together ? 'together' : 'spread';
-  return `seed ${seed}: ${name}, at ${job}/${step}, ${subject} ${from} to ${to} ${placement}, ${topology}`;
+export function describeScenario({ seed, name, job, step, from, to, kind, subject, topology }: Scenario) {
+  return `seed ${seed}: ${name}, at ${job}/${step}, ${subject} ${from} to ${to}, ${kind}, ${topology}`;
 }
 
 function initialContents(subject: Subject) {
@@ -155,7 +165,8 @@ export class Harness {
 
   /** Resolves to the number of calls that were checked. */
   async run(scenario: Scenario) {
-    const { seed, job, step, passing, from, to, together, topology, hasTtl } = scenario;
+    const { seed, job, step, passing, from, to, kind, topology, hasTtl } = scenario;
+    const [together, oldCopy] = [kind === 'in place', kind === 'freeing' ? ('free' as const) : undefined];
     const fault = FAULTS[scenario.name]!;
     const deployment = this.deployments.get(topology) ?? (await STARTERS[topology]());
     this.deployments.set(topology, deployment);
@@ -174,7 +185,7 @@ export class Harness {
     const scene = new Scene(
       deployment,
       this.writers,
-      { site, key, subject: scenario.subject, job, shards: to, together, trap: { step, passing } },
+      { site, key, subject: scenario.subject, job, shards: to, together, oldCopy, trap: { step, passing } },
       seeded(seed + 1),
       this.runners,
     );
@@ -237,14 +248,14 @@ export class Harness {
     ]);
   }
 
-  private async play(scene: Scene, { name, job, together }: Scenario) {
+  private async play(scene: Scene, { name, job, kind }: Scenario) {
     const { deployment, task } = scene;
     await scene.traffic();
     if (job === 'cleanup') await scene.expect(scene.startRunner({ job: 'split' }));
     if (job === 'abort') {
       const aborted = scene.startRunner({
         job: 'split',
-        trap: { step: together ? 'step' : 'copy', passing: 2 },
+        trap: { step: HALFWAY[kind], passing: 2 },
       });
       await aborted.halted;
       await scene.traffic();

@@ -20,6 +20,25 @@ export const LIBRARY_MUTATIONS: Record<string, [rule: string, broken: string]> =
   ],
 };
 
+/** Rules of a move that frees its source, each with the job, the step and the fault that show it. */
+export const FREEING_MUTATIONS: Record<string, [rule: string, broken: string, where: object]> = {
+  'an abort answers only for touched fields': [
+    "if answers[i] then answers[i] = '='",
+    "if answers[i] and wasTouched[i] == 1 then answers[i] = '='",
+    { job: 'abort', step: 'carry back', name: 'two runners' },
+  ],
+  'a runner frees after a refused copy': [
+    " or redis.call('HEXISTS', KEYS[2], 'keeps') == 1",
+    '',
+    { job: 'split', step: 'copy', name: 'an abort that overtakes the runner' },
+  ],
+  'an abort is the quick one, though fields have been freed': [
+    '',
+    '',
+    { job: 'abort', step: 'seal', name: 'two runners' },
+  ],
+};
+
 /** Each with the fault that shows it, at rest on a cluster. */
 export const LIFE_MUTATIONS: Record<string, [rule: string, broken: string, fault: string]> = {
   'a deletion leaves the shards open': [
@@ -45,9 +64,30 @@ if (process.env.MUTATION === 'a write trusts its cached layout') {
   require('../../src/collections/checks').TickChecks.prototype.ofShard = () => ({ verdict: 'current' });
 }
 
+if (process.env.MUTATION === 'a runner frees after a refused copy') {
+  // The module must be loaded after its scripts have been made to break.
+  process.nextTick(() => {
+    // eslint-disable-next-line @typescript-eslint/no-require-imports
+    const { prototype } = require('../../src/protocol/move').Move;
+    const { copy } = prototype;
+    prototype.copy = function (...args: unknown[]) {
+      return copy.apply(this, args).catch(() => ({ missing: 0, different: 0 }));
+    };
+  });
+}
+
+if (process.env.MUTATION === 'an abort is the quick one, though fields have been freed') {
+  // eslint-disable-next-line @typescript-eslint/no-require-imports
+  const transitions = require('../../src/protocol/transitions');
+  const { beginRevert } = transitions;
+  transitions.beginRevert = (layout: object, manifest: object) =>
+    beginRevert(layout, { ...manifest, frees: undefined });
+}
+
 const mutation = {
   ...MUTATIONS,
   ...LIBRARY_MUTATIONS,
+  ...FREEING_MUTATIONS,
   ...(process.argv[1]!.includes('writer') && LIFE_MUTATIONS),
 }[process.env.MUTATION ?? ''];
 if (mutation) {

@@ -3,8 +3,9 @@
 import './mutations';
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { abortMove, cleanupKey } from '../../src';
+import { abortMove, cleanupKey, type OldCopy } from '../../src';
 import { type CollectionType, collectionType } from '../../src/protocol/collection-types';
+import * as freeing from '../../src/protocol/freeing-scripts';
 import * as lifecycle from '../../src/protocol/lifecycle-scripts';
 import * as sources from '../../src/protocol/source-scripts';
 import * as targets from '../../src/protocol/target-scripts';
@@ -26,6 +27,9 @@ export type Step =
   | 'seal'
   | 'carry back'
   | 'cleanup'
+  // Those that a copy which frees its source adds.
+  | 'free'
+  | 'stop freeing'
   // Those of a move in place, with 'publish'. 'open' is all that comes between that and the first step.
   | 'open'
   | 'step'
@@ -39,6 +43,7 @@ export interface RunnerTask {
   job: 'split' | 'abort' | 'cleanup';
   shards: number;
   together: boolean;
+  oldCopy?: OldCopy;
   /** Halts before the step's first command, or before a later one if that many may pass. */
   trap?: { step: Step; passing: number };
 }
@@ -62,6 +67,12 @@ function stepOfCopy(args: unknown[], type: CollectionType, stage: string): Step 
     [sources.querySealed(type).source, 'seal'],
     [leavingNoGarbage(targets.settle(type)).source, 'carry back'],
     [lifecycle.clean.source, 'cleanup'],
+    [freeing.sizeOfFrozen(type).source, 'freeze'],
+    [leavingNoGarbage(targets.carry(type)).source, stage === 'revert' ? 'carry back' : 'copy'],
+    [leavingNoGarbage(freeing.freeFrozen(type)).source, 'free'],
+    [freeing.stopFreeing(type).source, 'stop freeing'],
+    [freeing.sizeOfSealed(type).source, 'seal'],
+    [leavingNoGarbage(freeing.freeSealed(type)).source, 'free'],
   ];
   return steps.find(([source]) => source === args[0])?.[1];
 }
@@ -77,11 +88,11 @@ function stepInPlace(args: unknown[], type: CollectionType, last: Step | undefin
   return from === 'copying' && to === 'reverting' ? 'turn' : undefined;
 }
 
-async function run({ site, key, subject, job, shards, together, trap }: RunnerTask) {
+async function run({ site, key, subject, job, shards, together, oldCopy, trap }: RunnerTask) {
   const type = collectionType(subject)!;
   const redis = connectTo(site, { commandTimeout: 3000, retryStrategy: () => 20 });
   const send = redis.sendCommand.bind(redis);
-  let stage = 'copy';
+  let stage = job === 'abort' ? 'revert' : 'copy';
   let last: Step | undefined;
   let passed = 0;
   let go: Promise<unknown> | undefined;
@@ -103,6 +114,7 @@ async function run({ site, key, subject, job, shards, together, trap }: RunnerTa
     split: () =>
       split(redis, key, shards, {
         together,
+        oldCopy,
         maxWaitMs: 20_000,
         onProgress: (progress) => (stage = progress.stage),
       }),

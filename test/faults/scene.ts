@@ -116,7 +116,10 @@ export class Scene {
     for (const shards of [this.random.pick([2, 5]), this.random.pick([1, 3, 4])]) {
       await this.dropLease();
       const together = site.kind === 'cluster' ? this.task.together : this.random.below(2) === 1;
-      await split(redis, this.task.key, shards, { together });
+      await split(redis, this.task.key, shards, {
+        together,
+        oldCopy: this.random.pick([undefined, 'free'] as const),
+      });
       if (this.random.below(2)) await cleanupKey(redis, this.task.key);
     }
   }

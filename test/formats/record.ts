@@ -1,8 +1,9 @@
 // Records what this version stores, as test/formats/<version>.json. Run it once for each release.
-// Given a name, such as format-3, it records only the collections whose shards are together, under that name.
+// Given a name, such as format-3, it records only the collections that format 2 cannot hold, under that name.
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { abortMove, BoundedList, ChunkedString, cleanupKey, ShardedCounter, SplitObject } from '../../src';
+import { StoredKey } from '../../src/layout/stored-key';
 import { halfSplit, heldSplit, manifestOf, split } from '../support/data';
 import { type Deployment, startStandalone } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
@@ -15,13 +16,32 @@ type Stage = (deployment: Deployment, key: string, write: () => Promise<unknown>
 
 /** A move takes a few elements at a time, so that it can be held halfway. */
 const RATE = 40;
+const FREEING_RATE = 10;
 const NOTHING_PACKED = ['hash-max-listpack-entries 0', 'zset-max-listpack-entries 0'];
 
-function stagesFor(together: boolean): Record<string, Stage> {
+async function hasFreed({ redis }: Deployment, key: string) {
+  const [{ source }, { names }] = [await manifestOf(redis, key), StoredKey.of(redis, key)];
+  return redis.hexists(names.shardKeys(source, 0).gate, 'freed');
+}
+
+interface Kind {
+  /** It is part of each key's name. */
+  label: string;
+  together: boolean;
+  oldCopy?: 'free';
+}
+
+const KEEPING: Kind = { label: '', together: false };
+const TOGETHER: Kind = { label: ':together', together: true };
+const FREEING: Kind = { label: ':freeing', together: false, oldCopy: 'free' };
+
+function stagesFor({ together, oldCopy }: Kind): Record<string, Stage> {
   const halfway =
     (shards: number): Stage =>
     (deployment, key, write) =>
-      halfSplit(deployment, key, shards, { together, rate: RATE }).then(write);
+      halfSplit(deployment, key, shards, { together, oldCopy, rate: oldCopy ? FREEING_RATE : RATE })
+        .then((runner) => oldCopy && runner.stepUntil(() => hasFreed(deployment, key)))
+        .then(write);
   const reverting: Stage = async (deployment, key, write) => {
     await halfway(3)(deployment, key, write);
     const abort = new Stepper(deployment.connect(), (client) => abortMove(client, key));
@@ -40,27 +60,32 @@ function stagesFor(together: boolean): Record<string, Stage> {
     closing: (deployment, key, write) =>
       heldSplit(deployment, key, 3, { together, phase: 'closing' }).then(write),
   };
+  const halfDone = {
+    copying: halfway(3),
+    resharding: fromShards(halfway(3)),
+    merging: fromShards(halfway(1)),
+    reverting,
+    'reverting-to-shards': fromShards(reverting),
+  };
+  if (oldCopy) return halfDone;
   return {
     created: (_, __, write) => write(),
     split: ({ redis }, key, write) => split(redis, key, 3, { together }).then(write),
     merged: fromShards(({ redis }, key, write) => write().then(() => split(redis, key, 1, { together }))),
     cache: ({ redis }, key, write) => split(redis, key, 3, { together, cache: true }).then(write),
     published: (deployment, key, write) => heldSplit(deployment, key, 3, { together }).then(write),
-    copying: halfway(3),
-    resharding: fromShards(halfway(3)),
-    merging: fromShards(halfway(1)),
-    reverting,
-    'reverting-to-shards': fromShards(reverting),
+    ...halfDone,
     ...(together ? {} : ofCopy),
   };
 }
 
-async function storeCollections(deployment: Deployment, together: boolean) {
+async function storeCollections(deployment: Deployment, kind: Kind) {
+  const { label, together } = kind;
   const collections = [];
   for (const [type, wrap] of Object.entries(TYPES)) {
-    for (const [stage, reach] of Object.entries(stagesFor(together))) {
+    for (const [stage, reach] of Object.entries(stagesFor(kind))) {
       for (const expiring of [false, true]) {
-        const key = `${type}:${stage}${together ? ':together' : ''}${expiring ? ':{ttl}' : ''}`;
+        const key = `${type}:${stage}${label}${expiring ? ':{ttl}' : ''}`;
         const collection = wrap(deployment.redis, key, stage === 'created' ? { shards: 3, together } : {});
         await collection.add(numbered(12));
         if (expiring) await collection.pexpire(FAR_MS);
@@ -93,10 +118,11 @@ async function storeTheRest({ redis }: Deployment) {
 
 async function main(name: string | undefined) {
   const deployment = await startStandalone(NOTHING_PACKED);
-  const collections = await storeCollections(deployment, true);
+  const collections = await storeCollections(deployment, TOGETHER);
+  collections.push(...(await storeCollections(deployment, FREEING)));
   const files = {};
   if (name === undefined) {
-    collections.push(...(await storeCollections(deployment, false)));
+    collections.push(...(await storeCollections(deployment, KEEPING)));
     await storeTheRest(deployment);
     await new ChunkedString(deployment.redis, 'outside', { store: storeOver(files) }).set('外');
   }

@@ -75,7 +75,7 @@ async function assertOthersOpen({ redis }: Deployment, files?: Record<string, st
 
 for (const file of readdirSync(FOLDER).filter((name) => name.endsWith('.json'))) {
   const { collections, keys, files } = JSON.parse(readFileSync(join(FOLDER, file), 'utf8'));
-  // The fixture of a release has every structure, and that of a format only collections that move in place.
+  // The fixture of a release has every structure, and that of a format only the collections that need it.
   const isOfRelease = !file.startsWith('format-');
 
   suite(`what ${file.replace('.json', '')} stored`, (test) => {

@@ -53,25 +53,27 @@ const ENDINGS = {
   abort: (deployment: Deployment) => abortMove(deployment.redis, 'h'),
 };
 
+const KEEPING = { ...SPREAD, oldCopy: 'keep' } as const;
+
 suite('a move causes no eviction', (test) => {
   test.both(
-    'a cache with no room is refused, and the maxmemory that it is told is enough',
+    'a cache with no room for a copy that is to be kept is refused, and the maxmemory that it is told is enough',
     async (deployment) => {
       const { redis } = deployment;
       await fillHash(redis, 'h', 8000, kilobyte);
       const assertNoEviction = await fillTo(deployment, 0.82);
       const before = await digest(deployment);
       await rejects(
-        split(redis, 'h', 6, SPREAD),
+        split(redis, 'h', 6, KEEPING),
         'MAY_EVICT',
         /--cache.*Neither is enough.*Raise maxmemory to \d+mb/,
       );
-      const refusal = await split(redis, 'h', 6, { ...SPREAD, cache: true }).catch((error) => error);
+      const refusal = await split(redis, 'h', 6, { ...KEEPING, cache: true }).catch((error) => error);
       assert.equal(refusal.code, 'MOVE_REFUSED');
       assert.deepEqual(await digest(deployment), before);
 
       await deployment.configure('maxmemory', /Raise maxmemory to (\d+mb).*evict/.exec(refusal.message)![1]!);
-      await split(redis, 'h', 6, { ...SPREAD, cache: true });
+      await split(redis, 'h', 6, { ...KEEPING, cache: true });
       assert.equal(await new ShardedHash(redis, 'h').hlen(), 8000);
       await assertNoEviction();
     },
@@ -87,7 +89,7 @@ suite('a move causes no eviction', (test) => {
   });
 
   test.standalone(
-    'one with no room even for that is refused, and its advice is enough',
+    'one with no room even for that, and no other key to evict, is refused, and its advice is enough',
     async (deployment) => {
       const { redis } = deployment;
       await fillHash(redis, 'h', 8000, kilobyte);
@@ -109,16 +111,24 @@ suite('a move causes no eviction', (test) => {
     },
   );
 
-  test.standalone('a resume is refused if the rest does not fit', async (deployment) => {
-    const { redis } = deployment;
-    await fillHash(redis, 'h', 8000, kilobyte);
-    await abandonedSplit(deployment, 4);
-    const assertNoEviction = await fillTo(deployment, 0.8);
-    await rejects(planSplit(redis, 'h', { shards: 4 }), 'MOVE_REFUSED', /the rest of.*keyshard abort/);
-    await rejects(split(redis, 'h', 4), 'MOVE_REFUSED');
-    await abortMove(redis, 'h');
-    await assertNoEviction();
-  });
+  test.standalone(
+    'a resume that is to keep the copy is refused if the rest does not fit',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'h', 8000, kilobyte);
+      await abandonedSplit(deployment, 4);
+      const assertNoEviction = await fillTo(deployment, 0.8);
+      await rejects(
+        planSplit(redis, 'h', { shards: 4, ...KEEPING }),
+        'MOVE_REFUSED',
+        /the rest of.*keyshard abort/,
+      );
+      await rejects(split(redis, 'h', 4, KEEPING), 'MOVE_REFUSED');
+      assert.equal((await planSplit(redis, 'h', { shards: 4 })).oldCopy, 'free');
+      await abortMove(redis, 'h');
+      await assertNoEviction();
+    },
+  );
 
   for (const [policy, cache] of [
     ['allkeys-lru', true],
@@ -136,7 +146,7 @@ suite('a move causes no eviction', (test) => {
       await assertNoEviction();
     });
 
-    test.standalone(`a move in place stops short of it too under ${policy}`, async (deployment) => {
+    test.standalone(`a move in place evicts nothing near the limit under ${policy}`, async (deployment) => {
       const { redis } = deployment;
       await Promise.all([
         fillHash(redis, 'h', 1000, () => 'x'.repeat(20_000)),
@@ -144,7 +154,8 @@ suite('a move causes no eviction', (test) => {
       ]);
       const runner = await heldSplit(deployment, 'h', 4, { cache, maxWaitMs: 200 });
       const assertNoEviction = await fillTo(deployment, 0.96, policy);
-      await rejects(runner.finish(), 'MOVE_STOPPED', /could make Redis evict/);
+      if (cache) await runner.finish();
+      else await rejects(runner.finish(), 'MOVE_STOPPED', /could make Redis evict/);
       await assertNoEviction();
     });
   }
@@ -174,7 +185,7 @@ suite('a move causes no eviction', (test) => {
     ]);
     const assertNoEviction = await fillTo(deployment, 0.89);
     for (const call of [
-      "shardHash({ key: 'h:0', shards: 4 })",
+      "shardHash({ key: 'h:0', shards: 4, together: false, oldCopy: 'keep' })",
       "importShards({ key: 'h', count: 1, shards: 4 })",
       "chunkString({ key: 'text' })",
       "splitObjects({ prefix: 'p', hot: ['a'] })",
@@ -221,7 +232,7 @@ suite('a move of large values causes no eviction', (test) => {
     const { redis } = deployment;
     await fillHash(redis, 'h', 4, () => megabytes(2));
     const assertNoEviction = await fillTo(deployment, 0.89);
-    const plan = () => rejects(planSplit(redis, 'h', { shards: 4, cache: true }), 'MOVE_REFUSED');
+    const plan = () => rejects(planSplit(redis, 'h', { ...SPREAD, shards: 4, cache: true }), 'MOVE_REFUSED');
     assert.ok((await bytesSentDuring(deployment, plan)) < 500_000);
     await assertNoEviction();
   });
@@ -284,10 +295,12 @@ suite('a move of large values causes no eviction', (test) => {
     const contents = { ...(await fillHash(redis, 'h', 10_000)), big: megabytes(6) };
     await redis.hset('h', 'big', contents.big);
     const assertNoEviction = await fillTo(deployment, 0.83);
-    const refusal = await split(redis, 'h', 8, { cache: true, maxWaitMs: 5000 }).catch((error) => error);
+    const refusal = await split(redis, 'h', 8, { ...SPREAD, cache: true, maxWaitMs: 5000 }).catch(
+      (error) => error,
+    );
     assert.equal(refusal.code, 'MOVE_REFUSED');
     await deployment.configure('maxmemory', adviceIn(refusal.message));
-    await split(redis, 'h', 8, { cache: true, maxWaitMs: 5000 });
+    await split(redis, 'h', 8, { ...SPREAD, cache: true, maxWaitMs: 5000 });
     await assertNoEviction();
     assert.deepEqual(await new ShardedHash(redis, 'h').hgetall(), contents);
   };

@@ -18,7 +18,7 @@ suite('checks before a move', (test) => {
     );
     const before = await digest(deployment);
     await rejects(
-      split(deployment.redis, 'h', 3, SPREAD),
+      split(deployment.redis, 'h', 3, { ...SPREAD, oldCopy: 'keep' }),
       'MOVE_REFUSED',
       /second copy needs about .* MB.*Raise maxmemory/,
     );

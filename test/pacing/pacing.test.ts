@@ -150,7 +150,12 @@ suite('pacing', (test) => {
     const stall = async () => {
       while (isStalling) await deployment.servers[0]!.admin.call('DEBUG', 'SLEEP', 0.03);
     };
-    const work = [stall(), stall(), split(deployment.redis, 'h', 2, { onNotice: log.onNotice })];
+    const work: Promise<unknown>[] = [
+      split(deployment.redis, 'h', 2, { rate: 20_000, onNotice: log.onNotice }),
+    ];
+    // By then the runner has learnt how quick the server can be.
+    await until('it is under way', async () => (await elementsMoved(deployment.redis, 'h')) > 0);
+    work.push(stall(), stall());
     await log.saw(/Backing off: server latency/).finally(() => (isStalling = false));
     await Promise.all(work);
   });

@@ -140,7 +140,8 @@ export class Deployment {
   async reset() {
     for (const client of this.clients.splice(0)) client.disconnect();
     await this.configure('maxmemory', 0, 'maxmemory-policy', 'noeviction');
-    await this.onPrimaries((admin) => admin.flushall());
+    // keyshard treats a server that has evicted keys differently.
+    await this.onPrimaries((admin) => Promise.all([admin.flushall(), admin.config('RESETSTAT')]));
     this.shared = undefined;
   }
 

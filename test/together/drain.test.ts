@@ -8,7 +8,7 @@ import { suite } from '../support/suite';
 import { alongside, until } from '../support/wait';
 
 const FIELDS = 60_000;
-const value = (at: number) => String(at).padStart(200, 'x');
+const value = (at: number) => String(at).padStart(400, 'x');
 
 async function statOf({ servers }: Deployment, field: string) {
   return Number(await servers[0]!.info(field));
