@@ -8,9 +8,9 @@ import { atMost, interleave, type Row } from './compare';
 import { serverTimes, splitInProcess, usedMemory } from './processes';
 import { fillWith } from './sets';
 
-const KEY = 'big';
-const SIZE = 800_000;
-const SHARDS = 64;
+export const KEY = 'big';
+export const SIZE = 800_000;
+export const SHARDS = 64;
 const SAMPLE_EVERY_MS = 5;
 const MEGABYTE_VALUES = 200;
 
@@ -18,7 +18,7 @@ type Fill = (redis: Redis) => Promise<unknown>;
 
 const fillHash: Fill = (redis) => fill(redis, KEY, SIZE);
 
-const fillWithMegabytes: Fill = async (redis) => {
+export const fillWithMegabytes: Fill = async (redis) => {
   for (let field = 0; field < MEGABYTE_VALUES; field++) await redis.hset(KEY, field, 'x'.repeat(1_000_000));
 };
 

@@ -8,6 +8,7 @@ import { dropIn, transactions } from './client';
 import { MISSED, type Row } from './compare';
 import { contention } from './contention';
 import { withDelay } from './delay';
+import { freeing } from './freeing';
 import { inPlace } from './in-place';
 import { pagedReads } from './latency';
 import { manyKeys } from './many-keys';
@@ -39,6 +40,7 @@ const SECTIONS: Record<string, Section> = {
   contention: { rows: contention },
   'paged-reads': { rows: pagedReads },
   'in-place': { rows: inPlace },
+  freeing: { rows: freeing },
   'split-cli': { rows: cliSplitSpeed },
   'many-keys': { rows: manyKeys },
   'split-speed': { rows: splitSpeed },

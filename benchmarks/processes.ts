@@ -5,9 +5,6 @@ import { compiled } from '../test/support/paths';
 import { until } from '../test/support/wait';
 import type { SplitTask } from './split-process';
 
-/** A log of every quicker command would itself take megabytes. */
-const LOGGED_FROM_MICROS = 3000;
-
 export function start(file: string, task: object): ChildProcess {
   return adopt(fork(compiled(`benchmarks/${file}`), [JSON.stringify(task)]));
 }
@@ -36,17 +33,16 @@ export async function serverTimes<Result>(
   { redis }: Deployment,
   work: () => Promise<Result>,
 ): Promise<{ result: Result; p99Ms: number; slowestMs: number; over10Ms: number }> {
-  await redis.config('SET', 'slowlog-log-slower-than', LOGGED_FROM_MICROS, 'slowlog-max-len', 100_000);
+  await redis.config('SET', 'latency-tracking-info-percentiles', '99 100', 'slowlog-max-len', 100_000);
   await Promise.all([redis.config('RESETSTAT'), redis.slowlog('RESET')]);
   const result = await work();
-  const percentiles = (await redis.info('latencystats')).matchAll(/_(?:eval|[hsz]scan):.*p99=([\d.]+)/g);
-  const slow = ((await redis.slowlog('GET', -1)) as number[][]).map((entry) => entry[2]! / 1000);
-  await redis.config('SET', 'slowlog-log-slower-than', 10_000);
-  const p99Ms = Math.max(...Array.from(percentiles, ([, micros]) => Number(micros) / 1000));
+  const stats = await redis.info('latencystats');
+  const highestMs = (pattern: RegExp): number =>
+    Math.max(...Array.from(stats.matchAll(pattern), ([, micros]) => Number(micros) / 1000));
   return {
     result,
-    p99Ms,
-    slowestMs: slow.reduce((a, b) => Math.max(a, b), p99Ms),
-    over10Ms: slow.filter((ms) => ms > 10).length,
+    p99Ms: highestMs(/_(?:eval|[hsz]scan):.*p99=([\d.]+)/g),
+    slowestMs: highestMs(/p100=([\d.]+)/g),
+    over10Ms: Number(await redis.slowlog('LEN')),
   };
 }

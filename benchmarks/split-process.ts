@@ -3,7 +3,7 @@ import { splitKey, type SplitOptions } from '../src';
 import { timeOf } from '../src/bench/load';
 import { connectTo, type Site } from '../test/support/deployment';
 
-export interface SplitTask extends Pick<SplitOptions, 'shards' | 'together' | 'rehearseMs'> {
+export interface SplitTask extends Pick<SplitOptions, 'shards' | 'together' | 'oldCopy' | 'rehearseMs'> {
   key: string;
 }
 
