@@ -9,7 +9,7 @@ export const MEMORY_CEILING = 0.9;
 /** A move that frees its source takes only a little more, and gives it back at its end, so it may be planned to go this far. */
 export const CEILING_IF_FREEING = 0.97;
 /** Waiting frees nothing, so it waits only once its forecast has been wrong by this much. */
-const WAITS_AT = 0.99;
+export const WAITS_AT = 0.99;
 /** Above that it still goes on, while memory is within this share of maxmemory of where it was at first. */
 export const DRIFT_IF_FREEING = 0.01;
 
@@ -31,7 +31,8 @@ export type MemoryNeed = 'adds data' | 'moves data' | 'may evict' | 'none';
 /** Reasons to wait. */
 export interface Concerns {
   readonly lag?: string;
-  readonly memory?: Partial<Record<MemoryNeed, string>>;
+  /** By a node's address. */
+  readonly memory?: ReadonlyMap<string, Partial<Record<MemoryNeed, string>>>;
 }
 
 function ceilingOfCache(node: PrimaryInfo): number {
@@ -58,11 +59,7 @@ export class Health {
     const nodes = await this.readAll(await primaries(this.connection));
     return {
       lag: nodes.map((node) => this.replicaLag(node)).find(Boolean),
-      memory: {
-        'adds data': nodes.map((node) => this.memoryPressure(node)).find(Boolean),
-        'moves data': nodes.map((node) => this.memoryGrowth(node, WAITS_AT)).find(Boolean),
-        'may evict': nodes.map((node) => this.memoryGrowth(node, ceilingOfCache(node))).find(Boolean),
-      },
+      memory: new Map(nodes.map((node) => [node.address, this.memoryConcerns(node)])),
     };
   }
 
@@ -87,6 +84,14 @@ export class Health {
     const isIdle = bytesPerSecond < IDLE_BYTES_PER_SECOND;
     this.isShared = !isIdle;
     this.windowStart = { at, othersBytes };
+  }
+
+  private memoryConcerns(node: PrimaryInfo): Partial<Record<MemoryNeed, string>> {
+    return {
+      'adds data': this.memoryPressure(node),
+      'moves data': this.memoryGrowth(node, WAITS_AT),
+      'may evict': this.memoryGrowth(node, ceilingOfCache(node)),
+    };
   }
 
   private memoryPressure({ address, info }: PrimaryInfo): string | undefined {

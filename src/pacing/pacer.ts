@@ -91,9 +91,14 @@ export class Pacer {
     return Math.min(sizer.size, Math.ceil(this.rate / BATCHES_PER_SECOND_AT_LEAST));
   }
 
-  /** Waits until a batch may go. `elements` is what it counts against the rate. */
-  async untilDue(elements: number, checkpoint: Checkpoint, need: MemoryNeed = 'adds data'): Promise<void> {
-    await this.untilHealthy(checkpoint, need);
+  /** Waits until a batch may go. `elements` is what it counts against the rate. It has that `need` on the nodes at `addresses`, or on all. */
+  async untilDue(
+    elements: number,
+    checkpoint: Checkpoint,
+    need: MemoryNeed = 'adds data',
+    addresses?: readonly string[],
+  ): Promise<void> {
+    await this.untilHealthy(checkpoint, need, addresses);
     const now = performance.now();
     // Time lost to a pause or a slow batch is not made up in a burst.
     const earliest = this.isSlow ? now + this.latencyMs * REST_PER_SLOW_MS : now - NAP_MS;
@@ -188,14 +193,22 @@ export class Pacer {
     return result;
   }
 
-  private async untilHealthy(checkpoint: Checkpoint, need: MemoryNeed): Promise<void> {
+  private async untilHealthy(
+    checkpoint: Checkpoint,
+    need: MemoryNeed,
+    addresses?: readonly string[],
+  ): Promise<void> {
     const since = performance.now();
     for (;;) {
       if (performance.now() - this.healthCheckedAt >= HEALTH_EVERY_MS) {
         this.healthCheckedAt = performance.now();
         this.concerns = (await this.health?.concerns()) ?? {};
       }
-      const concern = this.concerns.lag ?? this.concerns.memory?.[need];
+      const { lag, memory } = this.concerns;
+      const ofNodes = (addresses ?? [...(memory?.keys() ?? [])]).map(
+        (address) => memory?.get(address)?.[need],
+      );
+      const concern = lag ?? ofNodes.find(Boolean);
       if (!concern) return;
       await this.backOff(concern, since, checkpoint);
     }

@@ -2,7 +2,16 @@ import assert from 'node:assert/strict';
 import { abortMove, keyStatus, planSplit, ShardedHash, ShardedSortedSet } from '../../src';
 import { cli } from '../support/cli';
 import { keysBesideIndex } from '../support/collecting';
-import { elementsMoved, fields, fillHash, halfSplit, manifestOf, rejects, split } from '../support/data';
+import {
+  elementsMoved,
+  fields,
+  fillHash,
+  halfSplit,
+  heldSplit,
+  manifestOf,
+  rejects,
+  split,
+} from '../support/data';
 import { type Deployment, startCluster } from '../support/deployment';
 import { release020 } from '../support/old-release';
 import { Stepper } from '../support/stepper';
@@ -162,7 +171,7 @@ suite('a move that frees its source', (test) => {
     await limitTo(deployment, 0.92);
     const outcome = runner.finish();
     await until('it has stalled', () => /keyshard split h --shards 12 --old-copy free/.test(notices.join()));
-    assert.equal((await planSplit(redis, 'h', { shards: 12 })).oldCopy, 'free');
+    assert.equal((await planSplit(redis, 'h', { shards: 12 })).oldCopy, 'keep');
     await underWrites(deployment, () => Promise.all([outcome, split(redis, 'h', 12, { oldCopy: 'free' })]));
     assert.equal((await outcome).copiesAwaitingCleanup, 0);
   });
@@ -216,6 +225,48 @@ suite('a move that frees its source', (test) => {
       );
       assert.ok((node.bytesEvicted ?? 0) <= node.bytes);
     }
+  });
+
+  test.cluster('is not held up by the full node, when large values land on it', async (deployment) => {
+    const { redis } = deployment;
+    for (let field = 0; field < 16; field++) await redis.hset('h', field, 'x'.repeat(1_200_000));
+    await limitTo(deployment, 1);
+    // At this rate the runner looks at the node's memory many times, in the middle of its rounds too.
+    await split(redis, 'h', 12, { rate: 12, maxWaitMs: 1000 });
+    assert.equal(await new ShardedHash(redis, 'h').hlen(), 16);
+  });
+
+  test.cluster('has its abort wait, if the old node fills up meanwhile', async (deployment) => {
+    const { redis } = deployment;
+    await fill(deployment, 'h', 20_000);
+    const runner = await heldSplit(deployment, 'h', 12, FREE);
+    const frozen = (await deployment.keys('*:frozen'))[0]!;
+    await runner.stepUntil(async () => (await redis.hlen(frozen)) < 4000);
+    const begun = new Stepper(deployment.connect(), (client) => abortMove(client, 'h'));
+    await begun.stepUntil(async () => (await manifestOf(redis, 'h')).phase === 'reverting');
+    const maxmemory = await limitTo(deployment, 0.93);
+    const notices: string[] = [];
+    const abort = abortMove(redis, 'h', { onNotice: (notice) => notices.push(notice) });
+    await until('it holds back', () => /memory on .* has grown/.test(notices.join()));
+    assert.ok(Math.max(...(await statOfEach(deployment, 'used_memory'))) < maxmemory * 1.08);
+    await deployment.configure('maxmemory', 0);
+    await abort;
+    assert.equal(await redis.hlen('h'), 20_000);
+  });
+
+  test.cluster("does not take a client's deletion for a cache's loss", async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 1500);
+    const runner = await heldSplit(deployment, 'h', 4, { ...FREE, cache: true, rate: 1000 });
+    await runner.stepUntil(() => elementsMoved(redis, 'h'));
+    await new ShardedHash(redis, 'h').hdel('f1');
+    const abort = new Stepper(deployment.connect(), (client) => abortMove(client, 'h'));
+    await abort.stepUntil(async () => (await deployment.keys('*:frozen')).length === 0);
+    await redis.set('other', 1, 'EX', 100);
+    await deployment.configure('maxmemory-policy', 'volatile-lru', 'maxmemory', 1);
+    await until('it is evicted', async () => (await redis.exists('other')) === 0);
+    await deployment.configure('maxmemory', 0);
+    assert.deepEqual([(await abort.finish()).aborted, await redis.hlen('h')], [true, 1499]);
   });
 
   for (const phase of ['copying', 'reverting']) {

@@ -111,24 +111,21 @@ suite('a move causes no eviction', (test) => {
     },
   );
 
-  test.standalone(
-    'a resume that is to keep the copy is refused if the rest does not fit',
-    async (deployment) => {
-      const { redis } = deployment;
-      await fillHash(redis, 'h', 8000, kilobyte);
-      await abandonedSplit(deployment, 4);
-      const assertNoEviction = await fillTo(deployment, 0.8);
-      await rejects(
-        planSplit(redis, 'h', { shards: 4, ...KEEPING }),
-        'MOVE_REFUSED',
-        /the rest of.*keyshard abort/,
-      );
-      await rejects(split(redis, 'h', 4, KEEPING), 'MOVE_REFUSED');
-      assert.equal((await planSplit(redis, 'h', { shards: 4 })).oldCopy, 'free');
-      await abortMove(redis, 'h');
-      await assertNoEviction();
-    },
-  );
+  test.standalone('a resume is refused if the rest does not fit', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'h', 8000, kilobyte);
+    await abandonedSplit(deployment, 4);
+    const assertNoEviction = await fillTo(deployment, 0.8);
+    await rejects(
+      planSplit(redis, 'h', { shards: 4 }),
+      'MOVE_REFUSED',
+      /the rest of.*--old-copy free.*keyshard abort/,
+    );
+    await rejects(split(redis, 'h', 4), 'MOVE_REFUSED');
+    assert.equal((await planSplit(redis, 'h', { shards: 4, oldCopy: 'free' })).oldCopy, 'free');
+    await abortMove(redis, 'h');
+    await assertNoEviction();
+  });
 
   for (const [policy, cache] of [
     ['allkeys-lru', true],

@@ -119,7 +119,7 @@ suite('pacing', (test) => {
       await redis.setrange('ballast', 60_000_000, 'x');
       await deployment.configure(
         'maxmemory',
-        Math.ceil(Number(await deployment.servers[0]!.info('used_memory')) / 0.985),
+        Math.ceil(Number(await deployment.servers[0]!.info('used_memory')) / 0.995),
       );
       await rejects(runner.finish(), 'MOVE_STOPPED', /memory.*same command again/);
       await log.saw(/Backing off: memory/);

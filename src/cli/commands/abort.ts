@@ -21,7 +21,8 @@ export function addAbort(program: Command): void {
       return;
     }
 
-    await context.confirm([`Abort the move of ${show(key)}. Writes made since it began are carried back.`]);
+    const carried = move.oldCopy === 'keep' ? 'Writes made since it began are' : 'All that has moved is';
+    await context.confirm([`Abort the move of ${show(key)}. ${carried} carried back.`]);
     const result = await abortMove(client, key, {
       ...context.observers,
       ignoreReplicas: context.flags.ignoreReplicas,

@@ -4,7 +4,7 @@ import type { StoredKey } from '../../layout/stored-key';
 import { LEAST_SHARE_FOR_A_ROUND } from '../../pacing/health';
 import { type Load, withMargin, workingBytes } from '../../pacing/room';
 import { BATCH_BYTES } from '../../redis/batches';
-import type { PrimaryInfo } from '../../redis/nodes';
+import type { Primary, PrimaryInfo } from '../../redis/nodes';
 import { forecastBytes, fullestShard, type PackingLimits, peakInPlace, type Shape } from './memory-model';
 import { FREEING, shardsOn, worstShortage } from './preflight';
 
@@ -53,7 +53,7 @@ const BYTES_PER_FROZEN_SHARD = 300;
 const BYTES_OF_EMPTY_SERVER = 2_000_000;
 
 /** The share of a layout's shards that a node has. */
-export function shareOn(node: PrimaryInfo, key: StoredKey, layout: Outlook['target']): number {
+export function shareOn(node: Primary, key: StoredKey, layout: Outlook['target']): number {
   return shardsOn(node, key, layout).length / layout.shards;
 }
 

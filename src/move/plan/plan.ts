@@ -25,7 +25,7 @@ import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { type Forecast, forecastOf, type OldCopy, type Outlook, shortageOf } from './forecast';
 import { forecastBytes } from './memory-model';
 import { checkNotRebalancing, checkRights, memoryNotice, missingRight, refusal, shardsOn } from './preflight';
-import { oldCopyOnResume } from './resume';
+import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
 
@@ -142,7 +142,7 @@ function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
   if (manifest.phase !== 'rest' && (cannotKeep || !satisfies(manifest, home, goal))) {
     throw new KeyshardError(
       'MOVE_IN_PROGRESS',
-      `${key.label} is already moving to ${plural(home!.shards, 'shard')}, with other settings. ` +
+      `${key.label} is already moving to ${plural(home!.shards, 'shard')}, ${cannotKeep ? 'and has freed a part of its old copy' : 'with other settings'}. ` +
         `Finish that with ${key.command('split', `--shards ${home!.shards}`)}, or run ${key.command('abort')}.`,
     );
   }
@@ -181,7 +181,9 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
   };
   refuseOtherMove(layout, goal);
   if (manifest.phase === 'copying' && !manifest.drains && !manifest.frees) {
-    plan.oldCopy = await oldCopyOnResume(key, manifest, type, goal.oldCopy);
+    // A copy that is being kept is given up only on request.
+    plan.oldCopy = goal.oldCopy ?? 'keep';
+    await checkRoomToResume(key, manifest, type, plan.oldCopy);
   }
   if (manifest.phase !== 'rest') return { ...plan, action: 'resume' };
   if (!isShardRule(goal.shards) && satisfies(manifest, home, goal)) return plan;

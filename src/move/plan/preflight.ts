@@ -29,7 +29,7 @@ export function freeMemory(info: Info | undefined, ceiling = MEMORY_CEILING): nu
 
 /** The numbers of the shards that a node would get, if the key had so many, placed so. */
 export function shardsOn(
-  node: PrimaryInfo,
+  node: Primary,
   { names }: StoredKey,
   { shards, together }: { shards: number; together?: boolean },
 ): number[] {

@@ -6,8 +6,9 @@ import { groupBy } from '../../protocol/routes';
 import { sum } from '../../quantities';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
 import { allEnded } from '../../redis/fan-out';
-import { infoOfPrimaries, owns, primaries } from '../../redis/nodes';
+import { infoOfPrimaries, owns, primaries, type Primary } from '../../redis/nodes';
 import { mayHaveFieldTtls } from '../plan/field-ttls';
+import { shareOn } from '../plan/forecast';
 import { CopyBuffer } from './copy-buffer';
 import { copyBatch, elementsPerRound, MAX_BUFFERED_BYTES } from './copy-pass';
 import type { Meter } from './meter';
@@ -45,6 +46,11 @@ async function roomForRound({ key }: Move): Promise<number> {
   return Math.min(...limits);
 }
 
+/** Whether a node has a larger share of the move's target than of its source. No other is worth waiting for. */
+function gainsFrom({ key, source, target }: Move, node: Primary): boolean {
+  return shareOn(node, key, target) > shareOn(node, key, source);
+}
+
 /** The node that is furthest behind. All are emptied at one rate, so that none takes in much before it has given any. */
 function nextToRead(shares: readonly NodeShare[]): NodeShare | undefined {
   const progressOf = ({ elements, elementsRead }: NodeShare): number => elementsRead / elements;
@@ -66,17 +72,19 @@ export class FreeingPass {
     const { move, barrier, pacing, meter } = this;
     const elements = sum(lengths);
     const shares = await this.sharesOf(lengths);
-    const copier = new WaveWriter(pacing, {
+    // Only reading waits for memory. A round that has begun must end, since that is what makes room.
+    const unhindered: Pacing = { ...pacing, need: 'none' };
+    const copier = new WaveWriter(unhindered, {
       elements,
       send: (batch) => copyBatch(move, batch),
       onElements: (count) => meter.add(count),
       waitsForRoom: false,
     });
-    // Freeing is what makes room, so it never waits for any.
-    const freer = new WaveWriter(
-      { ...pacing, need: 'none' },
-      { elements, send: ({ shard, fields }) => move.free(shard, fields), waitsForRoom: false },
-    );
+    const freer = new WaveWriter(unhindered, {
+      elements,
+      send: ({ shard, fields }) => move.free(shard, fields),
+      waitsForRoom: false,
+    });
     const carry = async ({ toCopy, toFree }: Round): Promise<void> => {
       await barrier.after(() => copier.write(toCopy));
       await freer.write(toFree);
@@ -110,9 +118,10 @@ export class FreeingPass {
     };
     const nodes = await primaries(key.connection);
     const nodeOf = (shard: number): unknown => nodes.find((node) => owns(node, move.sourceData(shard).slot));
+    const addresses = nodes.filter((node) => gainsFrom(move, node)).map(({ address }) => address);
     const withElements = [...lengths.keys()].filter((shard) => lengths[shard]! > 0);
     return groupBy(withElements, nodeOf).map((shards) => ({
-      reader: new PageReader(move, pacing, { ...terms, shards }),
+      reader: new PageReader(move, { ...pacing, addresses }, { ...terms, shards }),
       elements: sum(shards.map((shard) => lengths[shard]!)),
       elementsRead: 0,
     }));

@@ -4,12 +4,13 @@ import type { Pacer } from '../../pacing/pacer';
 import type { Barrier } from '../../protocol/barrier';
 import { finishFreeingRevert, untilSourcesAreEmpty } from '../../protocol/freeing';
 import type { Move } from '../../protocol/move';
+import { MoveReader } from '../../protocol/move-reader';
 import type { SourceSize } from '../../protocol/move-shards';
 import { STEPS_IN_FLIGHT } from '../../protocol/transitions';
 import { sum } from '../../quantities';
 import { commitIfCurrent } from './forward';
 import { FreeingPass } from './freeing-pass';
-import { lossOfMove, watchForLoss } from './loss';
+import { lossOfAbort, lossOfMove } from './loss';
 import type { Meter } from './meter';
 import { needOfMove, type Pacing } from './pacing';
 import type { Supervisor } from './supervisor';
@@ -54,14 +55,16 @@ export async function freeBack(
   { barrier, pacing, meter }: { barrier: Barrier; pacing: Pacing; meter: Meter },
   atStart: number,
 ): Promise<KeyshardError | undefined> {
-  const watch = await watchForLoss(layout);
+  const touchedBefore = sum((await move.sourceSizes(STEPS_IN_FLIGHT)).map(({ touched }) => touched));
+  const lengthBefore = await new MoveReader(layout, move.manifest, move.type).length();
   const pass = new FreeingPass(move, barrier, pacing, meter);
   const { isCommitted, tallies } = await finishFreeingRevert(layout, move, barrier, (left) => {
     const lengths = lengthsOf(left);
     meter.begin('revert', sum(lengths));
     return pass.run(lengths);
   });
-  if (!isCommitted) return undefined;
-  const length = sum(tallies.map((tally) => tally.length));
-  return watch(move.type, { atStart, atPass: atStart }, () => Promise.resolve(length));
+  if (!isCommitted || !move.manifest.cache) return undefined;
+  // Clients may have deleted each field that they touched.
+  const least = Math.max(atStart - touchedBefore, lengthBefore);
+  return lossOfAbort(move, least, { expected: sum(tallies.map(({ touched }) => touched)), tallies });
 }

@@ -1,5 +1,4 @@
 import { KeyshardError } from '../../errors';
-import { isDraining } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
 import type { CollectionType } from '../../protocol/collection-types';
 import type { Sums } from '../../protocol/finish';
@@ -54,15 +53,14 @@ type LossWatch = (
   count: () => Promise<number>,
 ) => Promise<KeyshardError | undefined>;
 
-/** How many keys the nodes of a move have evicted. Undefined if INFO does not say. */
-async function evictedKeys({ key, manifest }: Layout): Promise<number | undefined> {
+/** How many keys the node of a drain has evicted. Undefined if INFO does not say. */
+async function evictedKeys({ key }: Layout): Promise<number | undefined> {
   const nodes = await infoOfPrimaries(key.connection, 'STATS');
-  const involved = isDraining(manifest) ? nodes.filter((node) => owns(node, key.names.slot)) : nodes;
-  const count = sum(involved.map(({ info }) => Number(info?.evicted_keys)));
+  const count = Number(nodes.find((node) => owns(node, key.names.slot))?.info?.evicted_keys);
   return Number.isNaN(count) ? undefined : count;
 }
 
-/** For work that has no exact counts. A cache is taken to have lost data if it has shrunk while its nodes evicted keys. */
+/** A drain keeps no counts of its own. So a cache may have lost data if it has shrunk while its node evicted keys. */
 export async function watchForLoss(layout: Layout): Promise<LossWatch> {
   const { key, manifest } = layout;
   if (!manifest.cache) return () => Promise.resolve(undefined);
@@ -73,21 +71,28 @@ export async function watchForLoss(layout: Layout): Promise<LossWatch> {
     const harmless = atPass < atStart ? 0 : before;
     if (evicted === undefined || evicted === harmless) return undefined;
     const length = await count();
-    return length < atStart ? shrunk({ key, type }, atStart, length) : undefined;
+    if (length >= atStart) return undefined;
+    return new KeyshardError(
+      'DATA_LOST',
+      `${key.label} may have lost data during its move: ${sizesIn(type, atStart, length)}, and Redis evicted keys meanwhile. ` +
+        'The move is over and the key works. Unless your application removed that many, fill it again from its source.',
+    );
   };
 }
 
-type Moved = Pick<Move, 'key' | 'type'>;
-
-function shrunk(move: Moved, atStart: number, length: number): KeyshardError {
-  const had = plural(atStart, move.type.elementNoun);
-  return lost(move, `it had ${had} when the move began, and has ${formatCount(length)} now`);
+function sizesIn({ elementNoun }: CollectionType, atStart: number, length: number): string {
+  return `it had ${plural(atStart, elementNoun)} when the move began, and has ${formatCount(length)} now`;
 }
 
-function lost({ key }: Moved, numbers: string): KeyshardError {
+function shrunk(move: Move, atStart: number, length: number): KeyshardError {
+  return lost(move, sizesIn(move.type, atStart, length));
+}
+
+function lost({ key, frees }: Move, numbers: string): KeyshardError {
+  const cleanup = frees ? '' : `, and run ${key.command('cleanup')}`;
   return new KeyshardError(
     'DATA_LOST',
     `${key.label} lost data during its move: ${numbers}. Redis evicted a part of it, or something deleted one. ` +
-      `The move is over and the key works. Fill it again from its source, and run ${key.command('cleanup')}.`,
+      `The move is over and the key works. Fill it again from its source${cleanup}.`,
   );
 }

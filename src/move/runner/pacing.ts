@@ -8,6 +8,8 @@ export interface Pacing {
   readonly pacer: Pacer;
   readonly checkpoint: Checkpoint;
   readonly need: MemoryNeed;
+  /** The addresses of the only nodes on which it has that need. */
+  readonly addresses?: readonly string[];
 }
 
 /** For a move that frees its source. A cache's may make Redis evict keys, which its plan has said. */

@@ -78,8 +78,8 @@ export class PageReader {
   /** Reads when the pacer allows. Where a reply could make Redis evict keys, it also waits until the reply fits. */
   private async nextPages(most: number): Promise<Page[]> {
     const { move, walk, sizer, terms } = this;
-    const { pacer, checkpoint, need } = this.pacing;
-    await pacer.untilDue(0, checkpoint, need);
+    const { pacer, checkpoint, need, addresses } = this.pacing;
+    await pacer.untilDue(0, checkpoint, need, addresses);
     const count = Math.min(most, pacer.sizeFrom(sizer));
     const read = async (): Promise<Page[]> => {
       const found = await walk.next(count);

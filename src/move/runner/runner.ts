@@ -34,6 +34,7 @@ import { freeBack, freeForward } from './freeing';
 import { Lease } from './lease';
 import { lossOfAbort, watchForLoss } from './loss';
 import { Meter } from './meter';
+import { needOfMove } from './pacing';
 import { DirectCallsSeen, MoveChanged, type Observers, Supervisor, throwIfInterrupted } from './supervisor';
 
 export interface RunnerOptions extends Observers, PaceOptions {
@@ -190,7 +191,7 @@ export class Runner {
     );
   }
 
-  /** An abort may use all the memory there is, and waits only where it would make Redis evict keys. */
+  /** An abort may go past 90% of maxmemory. It waits only where it would overfill a node, or make Redis evict keys. */
   private pacingOfAbort(): { pacer: Pacer; checkpoint: Checkpoint } {
     const { key, options } = this;
     const onlyReads = options.ignoreHealth || options.ignoreReplicas;
@@ -216,7 +217,9 @@ export class Runner {
     const { pacer, checkpoint } = this.pacingOfAbort();
     const atStart = this.sizesAtStart.get(move.source.id) ?? 0;
     if (move.frees) {
-      const pacing = { pacer, checkpoint, need: 'none' } as const;
+      const pacing = { pacer, checkpoint, need: needOfMove(move.manifest) };
+      // Once a part has been carried back, nothing shows any more how many of those elements clients had deleted.
+      this.sizesAtStart.delete(move.source.id);
       this.loss = await freeBack(layout, move, { barrier: this.barrier, pacing, meter }, atStart);
       return;
     }
