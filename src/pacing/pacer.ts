@@ -112,6 +112,11 @@ export class Pacer {
     }
   }
 
+  /** Makes the next wait go by a new reading of the servers' health. */
+  lookAgain(): void {
+    this.healthCheckedAt = -Infinity;
+  }
+
   /** Sends a batch once it cannot make Redis evict keys. */
   async sendWhenItFits<Result>(
     load: Load,

@@ -247,8 +247,10 @@ suite('a move that frees its source', (test) => {
     const maxmemory = await limitTo(deployment, 0.93);
     const notices: string[] = [];
     const abort = abortMove(redis, 'h', { onNotice: (notice) => notices.push(notice) });
+    abort.catch(() => undefined);
     await until('it holds back', () => /memory on .* has grown/.test(notices.join()));
-    assert.ok(Math.max(...(await statOfEach(deployment, 'used_memory'))) < maxmemory * 1.08);
+    const fullest = Math.max(...(await statOfEach(deployment, 'used_memory')));
+    assert.ok(fullest < maxmemory * 1.08, `${fullest} of ${maxmemory}`);
     await deployment.configure('maxmemory', 0);
     await abort;
     assert.equal(await redis.hlen('h'), 20_000);

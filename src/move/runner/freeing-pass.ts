@@ -130,6 +130,8 @@ export class FreeingPass {
   private async gather(shares: readonly NodeShare[], { toCopy, toFree }: Round): Promise<void> {
     const { move, pacing } = this;
     const room = await roomForRound(move);
+    // A round's writes run when memory is full, so only this keeps a quick series of them from overfilling a node.
+    pacing.pacer.lookAgain();
     const most = Math.ceil(Math.min(elementsPerRound(move, pacing.pacer), room / OVERHEAD_PER_ELEMENT));
     const isFull = (): boolean => {
       const { elements, bytes } = toCopy;
