@@ -16,7 +16,7 @@ import { type Deployment, startCluster } from '../support/deployment';
 import { release020 } from '../support/old-release';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
-import { alongside, until } from '../support/wait';
+import { alongside, timePasses, until } from '../support/wait';
 
 const FREE = { together: false, oldCopy: 'free' } as const;
 const FIELDS = 50_000;
@@ -169,6 +169,8 @@ suite('a move that frees its source', (test) => {
       onNotice: (notice: string) => notices.push(notice),
     });
     await limitTo(deployment, 0.92);
+    // The runner trusts its last look at the nodes for a quarter of a second.
+    await timePasses(300);
     const outcome = runner.finish();
     await until('it has stalled', () => /keyshard split h --shards 12 --old-copy free/.test(notices.join()));
     assert.equal((await planSplit(redis, 'h', { shards: 12 })).oldCopy, 'keep');
