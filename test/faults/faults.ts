@@ -298,8 +298,8 @@ export const FAULTS: Record<string, Fault> = {
       await scene.deployment.configure('maxmemory', 1);
       scene.runner.go();
       await scene.traffic('errors', 10);
-      // An abort or a cleanup has to work while memory is full.
-      if (scene.task.job !== 'split') await scene.release();
+      // An abort or a cleanup has to work while memory is full, unless it must carry freed elements back to a full node.
+      if (scene.task.job !== 'split' && !scene.task.oldCopy) await scene.release();
       await scene.deployment.configure('maxmemory', 0);
       await scene.release('MOVE_REFUSED');
       await scene.runAgain();
