@@ -44,7 +44,10 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
     return this.reader.routeOf(field);
   }
 
-  /** A few random fields nearly always show that it is not. While the base is the target, true means only that they did not. */
+  /**
+   * A few random fields nearly always show that the key is not empty. If they do not, its length decides. In the abort of
+   * a copy that kept its source, counting is too costly, so true means only that those fields did not show it.
+   */
   async isEmpty(): Promise<boolean> {
     const { source, target, frees } = this.reader;
     const ofSource = randomBelow(source.shards);

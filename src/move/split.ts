@@ -120,7 +120,7 @@ export async function splitKey(
 ): Promise<SplitResult> {
   checkOptions(options);
   const stored = StoredKey.of(client, key);
-  // The runner meets any other failure again, and waits it out or explains it.
+  // Only an open slot stops the split here. If the check itself fails, the runner meets that failure too, and deals with it.
   await checkNotRebalancing(stored, { onlyOwn: true }).catch(onlyRefusal);
   return new Split(stored, options).run();
 }

@@ -14,7 +14,7 @@ import { commit, STEPS_IN_FLIGHT } from './transitions';
 // once its target has it, and the replicas have that. The move is over when every source is empty.
 
 /** Carries the sources' elements over, and frees them. `sizes` says what each source has. */
-export type FreeingPass = (sizes: readonly SourceSize[]) => Promise<void>;
+export type PassOverSources = (sizes: readonly SourceSize[]) => Promise<void>;
 
 /** Makes a copy that is under way free its source from now on. It resolves to false if the manifest has changed. */
 export function beginFreeing(layout: Layout, manifest: Common & Copying): Promise<boolean> {
@@ -26,7 +26,7 @@ export function beginFreeing(layout: Layout, manifest: Common & Copying): Promis
 export async function untilSourcesAreEmpty(
   move: Move,
   barrier: Barrier,
-  pass: FreeingPass,
+  pass: PassOverSources,
 ): Promise<{ sizes: SourceSize[]; tallies: Tally[] }> {
   for (;;) {
     const counts = await barrier.after(async () => ({
@@ -71,7 +71,7 @@ export async function finishFreeingRevert(
   layout: Layout,
   move: Move,
   barrier: Barrier,
-  pass: FreeingPass = () => sweepElements(move, barrier),
+  pass: PassOverSources = () => sweepElements(move, barrier),
 ): Promise<{ isCommitted: boolean; tallies: Tally[] }> {
   const { tallies } = await untilSourcesAreEmpty(move, barrier, async (sizes) => {
     await pass(sizes);

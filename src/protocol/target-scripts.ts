@@ -48,19 +48,20 @@ local function isPending(i) return wasTouched[i] == 0 and answers[i] ~= '' end`;
  * counts only the change of length.
  */
 const SETTLE = `
-local lengthBefore, settled = hasFlag('frees') and redis.call(LENGTH, data), 0
+local frees, settled = hasFlag('frees'), 0
+local lengthBefore = frees and redis.call(LENGTH, data)
 for i, field in ipairs(fields) do
   if isPending(i) then
     local isNew = true
     if not isReverting then isNew = not fetch(data, { field })[1]
-    elseif not lengthBefore then isNew = redis.call('SADD', touched, field) == 1 end
+    elseif not frees then isNew = redis.call('SADD', touched, field) == 1 end
     if isNew then
       if answers[i] == '-' then redis.call(REMOVE, data, field) else store(data, { field, string.sub(answers[i], 2) }) end
       settled = settled + 1
     end
   end
 end
-if lengthBefore then settled = redis.call(LENGTH, data) - lengthBefore end
+if frees then settled = redis.call(LENGTH, data) - lengthBefore end
 if settled ~= 0 then redis.call('INCRBY', count, settled) end`;
 
 const USER_WRITE = `redis.call('SADD', touched, unpack(fields))

@@ -58,25 +58,32 @@ export function shareOn(node: Primary, key: StoredKey, layout: Outlook['target']
 }
 
 /** The memory that the key takes now, at most during the move, and after it. */
-function sizesOf(
-  { home, target, inPlace, shape, limits }: Outlook,
-  oldCopy: OldCopy,
-): [number, number, number] {
+interface Sizes {
+  readonly now: number;
+  readonly during: number;
+  readonly after: number;
+}
+
+function sizesOf({ home, target, shape, limits }: Outlook, oldCopy: OldCopy): Sizes {
   const fromShards = home?.shards ?? 1;
   const now = forecastBytes(shape, fromShards, limits);
   const after = forecastBytes(shape, target.shards, limits);
-  const keepsCopy = oldCopy === 'keep' && !inPlace;
-  const during = keepsCopy ? now + after : peakInPlace(shape, fromShards, target.shards, limits);
-  return [now, during + fromShards * BYTES_PER_FROZEN_SHARD, after];
+  const peak = oldCopy === 'keep' ? now + after : peakInPlace(shape, fromShards, target.shards, limits);
+  return { now, during: peak + fromShards * BYTES_PER_FROZEN_SHARD, after };
+}
+
+/** The share of the key that a node has before the move. A plain key counts as one shard. */
+function shareBefore({ key, home }: Outlook, node: Primary): number {
+  return shareOn(node, key, home ?? { shards: 1 });
 }
 
 /** The most that the move adds to a node's memory. Below 0 if the node only gets room back. */
 function gainOf(outlook: Outlook, oldCopy: OldCopy, node: PrimaryInfo): number {
-  const { key, home, target } = outlook;
-  const [now, during, after] = sizesOf(outlook, oldCopy);
+  const { key, target } = outlook;
+  const { now, during, after } = sizesOf(outlook, oldCopy);
   const arriving = shareOn(node, key, target);
   if (oldCopy === 'keep') return after * arriving;
-  const leaving = shareOn(node, key, home ?? { shards: 1 });
+  const leaving = shareBefore(outlook, node);
   const staysOnNode = arriving === 1 && leaving === 1;
   return staysOnNode ? during - now : after * arriving - now * leaving;
 }
@@ -102,8 +109,7 @@ function needOfCache(outlook: Outlook, node: PrimaryInfo): number {
 /** Whether a node can make room by evicting other keys than this one. */
 function canEvictEnough(outlook: Outlook, node: PrimaryInfo): boolean {
   if (!mayEvictOn(outlook, 'free', node)) return false;
-  const [now] = sizesOf(outlook, 'free');
-  const ofKey = now * shareOn(node, outlook.key, outlook.home ?? { shards: 1 });
+  const ofKey = sizesOf(outlook, 'free').now * shareBefore(outlook, node);
   return (
     withMargin(ofKey + needOfCache(outlook, node)) + BYTES_OF_EMPTY_SERVER < Number(node.info?.maxmemory)
   );
@@ -125,8 +131,8 @@ function figureOf(text: string | undefined): number | null {
 }
 
 export function forecastOf(outlook: Outlook, oldCopy: OldCopy): Forecast {
-  const { key, home, target, shape } = outlook;
-  const [bytesNow, bytesDuring, bytesAfter] = sizesOf(outlook, oldCopy);
+  const { key, target, shape } = outlook;
+  const { now: bytesNow, during: bytesDuring, after: bytesAfter } = sizesOf(outlook, oldCopy);
   const forecastOn = (node: PrimaryInfo): NodeForecast => {
     const shards = shardsOn(node, key, target).length;
     const usedBytes = figureOf(node.info?.used_memory);
@@ -137,7 +143,7 @@ export function forecastOf(outlook: Outlook, oldCopy: OldCopy): Forecast {
       address: node.address,
       shards,
       bytes: Math.round((bytesAfter * shards) / target.shards),
-      bytesNow: Math.round(bytesNow * shareOn(node, key, home ?? { shards: 1 })),
+      bytesNow: Math.round(bytesNow * shareBefore(outlook, node)),
       usedBytes,
       maxmemory,
       ...(excess > 0 && { bytesEvicted: Math.round(excess) }),

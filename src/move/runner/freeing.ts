@@ -64,7 +64,7 @@ export async function freeBack(
     return pass.run(lengths);
   });
   if (!isCommitted || !move.manifest.cache) return undefined;
-  // Clients may have deleted each field that they touched.
+  // A touched field may have been deleted by a client, so only a shortfall beyond the touched fields is a loss.
   const least = Math.max(atStart - touchedBefore, lengthBefore);
   return lossOfAbort(move, least, { expected: sum(tallies.map(({ touched }) => touched)), tallies });
 }

@@ -12,7 +12,7 @@ export interface Pacing {
   readonly addresses?: readonly string[];
 }
 
-/** For a move that frees its source. A cache's may make Redis evict keys, which its plan has said. */
+/** What a move that frees its source does to memory. The move of a cache may make Redis evict keys, as its plan has said. */
 export function needOfMove({ cache }: { cache: boolean }): MemoryNeed {
   return cache ? 'may evict' : 'moves data';
 }

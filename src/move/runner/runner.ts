@@ -131,7 +131,7 @@ export class Runner {
     if (isDraining(manifest) || isFreeing(manifest)) await this.freeGates();
   }
 
-  /** They are all that is left of a source that has been emptied. */
+  /** Once the key is at rest, frees the gates that its emptied source has left, rather than leave them to the collector. */
   private async freeGates(): Promise<void> {
     const layout = await this.barrier.after(() => tended(this.key));
     if (layout.manifest.phase === 'rest') await confirmLeftovers(layout);
@@ -218,7 +218,8 @@ export class Runner {
     const atStart = this.sizesAtStart.get(move.source.id) ?? 0;
     if (move.frees) {
       const pacing = { pacer, checkpoint, need: needOfMove(move.manifest) };
-      // Once a part has been carried back, nothing shows any more how many of those elements clients had deleted.
+      // The size is good only for the first attempt. An abort frees the record of which fields clients deleted, so a
+      // later attempt would take those deletions for a loss.
       this.sizesAtStart.delete(move.source.id);
       this.loss = await freeBack(layout, move, { barrier: this.barrier, pacing, meter }, atStart);
       return;
