@@ -140,8 +140,11 @@ export class Deployment {
   async reset() {
     for (const client of this.clients.splice(0)) client.disconnect();
     await this.configure('maxmemory', 0, 'maxmemory-policy', 'noeviction');
-    // keyshard treats a server that has evicted keys differently.
-    await this.onPrimaries((admin) => Promise.all([admin.flushall(), admin.config('RESETSTAT')]));
+    // keyshard treats a server that has evicted keys differently. Cached scripts can take megabytes, which a later test
+    // of a full server would count as keys.
+    await this.onPrimaries((admin) =>
+      Promise.all([admin.flushall(), admin.config('RESETSTAT'), admin.script('FLUSH')]),
+    );
     this.shared = undefined;
   }
 
