@@ -1,7 +1,7 @@
 import { Collection } from '../collections/collection';
 import { addElements } from '../collections/fields';
 import type { Element } from '../collections/placement';
-import type { Shards } from '../collections/shards';
+import type { RestingPlacement } from '../collections/placement';
 import type { Caller } from '../commands/command';
 import { execute } from '../execute/execute';
 import type { StoredKey } from '../layout/stored-key';
@@ -91,7 +91,7 @@ async function speedOf(
 
 /** The memory and the encodings of the shards, from an evenly spaced sample of those that are not empty. */
 async function inspectShards(
-  shards: Shards,
+  shards: RestingPlacement,
   lengths: number[],
 ): Promise<Pick<Trial, 'memoryBytes' | 'encoding'>> {
   const { connection } = shards;

@@ -45,9 +45,10 @@ function describePlacement({ together }: SplitPlan, { nodes }: Forecast): string
 
 const COST_OF_FREEING = 'so there is no backup, and an abort takes as long as the move has run';
 
-function describeOldCopy({ inPlace, oldCopy, whyNotKept }: SplitPlan): string {
+function describeOldCopy({ inPlace, oldCopy, whyNotKept, fieldTtls }: SplitPlan): string {
   if (inPlace) return 'none is kept, and an abort takes as long as the move has run';
   if (oldCopy === 'keep') return 'kept until cleanup, so an abort is quick';
+  if (fieldTtls) return `freed as the move goes (its fields expire), ${COST_OF_FREEING}`;
   return `freed as the move goes${whyNotKept === undefined ? '' : ' (no room to keep it)'}, ${COST_OF_FREEING}`;
 }
 
@@ -78,6 +79,7 @@ function factsOfMove(plan: SplitPlan, forecast: Forecast): Fact[] {
   rows.push(['old copy', describeOldCopy(plan)]);
   if (plan.reason !== undefined) rows.push(['why', plan.reason]);
   if (plan.expiring) rows.push(['TTL', 'kept']);
+  if (plan.fieldTtls) rows.push(['field TTLs', 'kept']);
   if (plan.cache) rows.push(['cache', describeCache(forecast)]);
   if (plan.fromShards === 1) rows.push(['old code', 'calls that use the key directly will get WRONGTYPE']);
   if (plan.rehearsedMs) rows.push(['rehearsal', nobodySeen(plan.rehearsedMs)]);

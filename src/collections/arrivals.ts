@@ -47,6 +47,7 @@ function manifestOnArrival(arriving: Manifest, replaced: Manifest): Manifest {
     ...onDeletion(replaced),
     type: arriving.type,
     cache: arriving.cache,
+    fieldTtls: arriving.fieldTtls,
     horizon: toBeApplied(arriving.horizon, replaced.horizon),
     lastShards: null,
     dropped: dropping(replaced, generationsWithData(replaced), DELETED_FENCE_MS),

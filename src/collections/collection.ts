@@ -77,7 +77,8 @@ export class Collection extends LiveKey {
   /** It visits every shard, so concurrent callers share the visits. */
   length(): Promise<number> {
     const typeAndName = `${this.type.name} ${this.name}` as Bytes;
-    const count = (): Promise<number> => this.runWhole('read', (placement) => placement.length());
+    const count = (): Promise<number> =>
+      this.runWhole('read', (placement) => placement.countElements?.() ?? placement.length());
     return lengthCounts(this.connection, typeAndName, count);
   }
 

@@ -44,7 +44,8 @@ export async function createSharded(key: StoredKey, type: CollectionType, creati
   await listShardedKey(key, null);
   // A horizon that is not applied has whoever loads the key next give each shard its gate.
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number, isApplied: false };
-  const changes = { type: type.name, cache: creation.cache ?? false, horizon, lastShards: null };
+  const cache = creation.cache ?? false;
+  const changes = { type: type.name, cache, fieldTtls: undefined, horizon, lastShards: null };
   const next = revise(manifest, { phase: 'rest', home }, changes);
   await collectorOf(key.connection).withRoom(() => key.swap(layout, next, create));
 }

@@ -27,10 +27,12 @@ import { Draining } from './draining';
 import { HomeShards } from './home-shards';
 import { reloadLayout } from './layout-cache';
 import { MovingParts } from './moving-parts';
+import type { Effect } from './placement';
 
 // Redis deletes a key when its last element goes. A sharded key's fence outlives its elements, so keyshard has to.
 
 const deletions = sharingNextRun<Layout>();
+const looksBeforeWrites = sharingNextRun<void>();
 
 function partsOf(layout: Layout): MovingParts | HomeShards | Draining {
   const { manifest } = layout;
@@ -104,6 +106,17 @@ export async function deleteIfEmptied(layout: Layout): Promise<void> {
   if (Number(leftMs) < 0) return;
   const mayBeEmpty = await looksEmpty(layout).catch(() => true);
   if (mayBeEmpty) await deleteIfEmpty(key, { onlyWithTtl: true }).catch(() => undefined);
+}
+
+/** Whether a write has to make sure first that the key has not lost its last field to a TTL, and with it its own TTL. */
+export function mayHaveExpiredAway({ manifest, ttl }: Layout): boolean {
+  return manifest.fieldTtls === true && ttl !== null;
+}
+
+/** What a call has to wait for, if anything, so that it does not fill such a key again. Calls go on in the order in which they asked. */
+export function deletingIfExpiredAway(layout: Layout, effect: Effect): Promise<void> | undefined {
+  if (effect !== 'grow' || !mayHaveExpiredAway(layout)) return undefined;
+  return looksBeforeWrites(layout.key.connection, layout.key.name, () => deleteIfEmptied(layout));
 }
 
 /** A key's layout, after an attempt to free its name for a call of another type. */

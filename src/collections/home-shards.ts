@@ -6,7 +6,9 @@ import type { ShardCommand } from '../protocol/lua';
 import { ignoreOnReplica } from '../protocol/replicas';
 import { repeatIfLost, unconfirmedInto } from '../protocol/shard-transfer';
 import { closeShard } from '../protocol/transitions';
+import { inBatchesByCount } from '../redis/batches';
 import type { Arg, Delivery } from '../redis/command';
+import { fanOutOver } from '../redis/fan-out';
 import type { Effect } from './placement';
 import { sendToShard, Shards } from './shards';
 
@@ -52,6 +54,17 @@ export class HomeShards extends Shards {
   ): Promise<Reply> {
     const send = (): Promise<Reply> => sendToShard(this, shard, command, args, delivery);
     return this.prepare(shard, 'read')?.then(send) ?? send();
+  }
+
+  /** Shards in one slot are looked at by one command, which matters to a pop that waits. A fence counts as a key too. */
+  protected override async hasNoElements(): Promise<boolean> {
+    const { connection, layout, home } = this;
+    if (!home.together) return super.hasNoElements();
+    const batches = inBatchesByCount(layout.key.names.dataKeys(home));
+    const counts = await fanOutOver(batches, (names) =>
+      connection.send(layout.key.names.slot, 'EXISTS', names),
+    );
+    return counts.every((count) => Number(count) === 0) || super.hasNoElements();
   }
 
   /**

@@ -9,7 +9,7 @@ import { fenceStartOf } from './checks';
 import { deleteIfEmpty } from './emptiness';
 import { freeShards } from './free-shards';
 import { reloadLayout } from './layout-cache';
-import { followTtlChange } from './life';
+import { followTtlChange, noteFieldTtls } from './life';
 import { LiveKey } from './live-key';
 
 async function followChange(
@@ -19,6 +19,7 @@ async function followChange(
 ): Promise<void> {
   const { name, fence, isEmpty, ttlBefore, ttl, deadline } = change;
   const key = layout?.key ?? new StoredKey(connection, name);
+  if (change.gotFieldTtl) await noteFieldTtls(key);
   if (fence === '') {
     await freeShards(key, layout?.manifest ?? key.neverMoved);
   } else if (isEmpty) {

@@ -1,6 +1,7 @@
 import { isDraining, isUndoingACopy, type MovingManifest, restsOnPlain } from '../layout/manifest';
 import type { Layout, StoredKey } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
+import { markFieldTtls } from '../protocol/field-ttls';
 import { noteLayout } from '../protocol/listing';
 import { isRefusal, Move, staleLayout } from '../protocol/move';
 import { replyAfterUpgrade } from '../protocol/old-expiry';
@@ -11,7 +12,7 @@ import type { Keyword } from '../redis/command';
 import { assertCurrent, fenceStartOf } from './checks';
 import { Collection } from './collection';
 import { deleteIfEmpty } from './emptiness';
-import { LEASE_MS, reloadLayout } from './layout-cache';
+import { LEASE_MS, NOT_LOADED, peekLayout, reloadLayout } from './layout-cache';
 import type { LiveKey } from './live-key';
 import { placementOf } from './placement-of';
 
@@ -64,8 +65,9 @@ export function readTtl(key: LiveKey, name: Keyword): Promise<number> {
   return key.follow('read', async (layout) => {
     if (!layout) return Number(await key.sendIfPlain(name));
     const [reply] = await runOnFence(layout, { name, args: [] });
+    const mayBeEmpty = reply === NO_TTL || layout.manifest.fieldTtls;
+    if (mayBeEmpty && (await isEmptyKey(layout))) return NO_KEY;
     if (reply !== NO_TTL) return reply!;
-    if (await isEmptyKey(layout)) return NO_KEY;
     return (await replyAfterUpgrade(layout, name)) ?? NO_TTL;
   });
 }
@@ -133,9 +135,19 @@ export async function followTtlChange(key: LiveKey, layout: Layout, outcome: num
     await turnAwayCachedLayouts(key);
     return true;
   }
-  if (!isFirstTtl) return true;
+  if (!isFirstTtl && !layout.manifest.fieldTtls) return true;
   const { manifest } = await deleteIfEmpty(layout.key, { onlyWithTtl: true });
   return !restsOnPlain(manifest);
+}
+
+/** Follows a command that has given a field a TTL. It never rejects, because that command has been applied. */
+export async function noteFieldTtls(key: StoredKey): Promise<void> {
+  const { connection, name } = key;
+  const known = peekLayout(connection, name);
+  if (known === null || (known !== NOT_LOADED && known.manifest.fieldTtls)) return;
+  await markFieldTtls(key)
+    .then(() => reloadLayout(connection, name))
+    .catch(() => undefined);
 }
 
 /** Runs a TTL command on a sharded key's fence, and resolves to its reply. */
@@ -158,8 +170,9 @@ export async function freeIfReplaced(key: StoredKey): Promise<void> {
 export function changeTtl(key: LiveKey, change: TtlChange): Promise<number> {
   return key.follow('shrink', async (layout) => {
     if (!layout) return Number(await key.sendIfPlain(change.name, change.args));
-    // Only a key without a TTL can be empty, since one with a TTL is deleted when it is emptied.
-    if (!layout.ttl && (await isEmptyKey(layout))) return 0;
+    // A key with a TTL is deleted when it is emptied, unless it was its fields' own TTLs that did that.
+    const mayBeEmpty = !layout.ttl || layout.manifest.fieldTtls;
+    if (mayBeEmpty && (await isEmptyKey(layout))) return 0;
     return changeFenceTtl(key, layout, change);
   });
 }

@@ -1,7 +1,9 @@
+import { carriesFieldTtls } from '../layout/manifest';
 import { type CollectionType, SET } from '../protocol/collection-types';
 import type { ShardCommand } from '../protocol/lua';
-import type { MoveReader, ShardRole } from '../protocol/move-reader';
+import { DELETED, type MoveReader, type ShardRole } from '../protocol/move-reader';
 import { routedBatches } from '../protocol/routes';
+import { BATCH_ELEMENTS } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import type { Arg, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
@@ -9,6 +11,7 @@ import { fieldsOf, type ScanReply } from '../redis/cursor-walk';
 import { fanOut, fanOutOver } from '../redis/fan-out';
 import { type Element, fieldOf, type Placement, type Urn } from './placement';
 import { randomBelow } from './random';
+import { startWalk, withEmptyValues } from './walk';
 
 /** How many random fields are looked up to see whether a key is empty. */
 const DRAWN = 4;
@@ -57,7 +60,13 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
       const drawn = await this.query<Bytes[]>(part, this.type.random, [DRAWN]);
       if ((await this.lookUp(drawn)).length > 0) return false;
     }
+    if (carriesFieldTtls(this.reader.manifest)) return (await this.countByScan(1)) === 0;
     return this.isBaseTheTarget || (await this.length()) === 0;
+  }
+
+  /** A field that is at both ends of the move when it expires is taken off `length` twice. */
+  countElements(): Promise<number> {
+    return carriesFieldTtls(this.reader.manifest) ? this.countByScan(Infinity) : this.length();
   }
 
   length(): Promise<number> {
@@ -78,9 +87,11 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
     if (this.isBase(part) || this.reader.frees) {
       return this.queryPart(part, 'DATA', type.scan, args, delivery);
     }
-    const [cursor, fields] = await this.queryPart<ScanReply>(part, 'TOUCHED', 'SSCAN', args, delivery);
+    const isOnlyFields = args.at(-1) === type.onlyFields;
+    const ofSet = isOnlyFields ? args.slice(0, -1) : args;
+    const [cursor, fields] = await this.queryPart<ScanReply>(part, 'TOUCHED', 'SSCAN', ofSet, delivery);
     // The values are left empty, since `current` fetches them anyway.
-    return [cursor, type.scanWidth === 1 ? fields : fields.flatMap((field) => [field, NO_BYTES])];
+    return [cursor, type.scanWidth === 1 || isOnlyFields ? fields : withEmptyValues(fields)];
   }
 
   current(items: Bytes[]): Promise<Element[]> {
@@ -90,6 +101,17 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
   /** A field that the base has is drawn from there, and any other from the overlay. */
   urns(): Promise<Urn[]> {
     return fanOut(this.parts, (part) => (this.isBase(part) ? this.baseUrn(part) : this.overlayUrn(part)));
+  }
+
+  /** It stops once it has found `enough`. */
+  private async countByScan(enough: number): Promise<number> {
+    const found = new Set<Bytes>();
+    const walk = startWalk(this);
+    while (!walk.isDone && found.size < enough) {
+      const pages = await walk.next(BATCH_ELEMENTS);
+      for (const [field] of await this.current(pages.flatMap(({ items }) => items))) found.add(field);
+    }
+    return found.size;
   }
 
   private async baseUrn(part: number): Promise<Urn> {
@@ -120,7 +142,7 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
       return fields.filter((_, at) => values[at] === null);
     }
     const { answers } = await this.reader.answer(fields);
-    return fields.filter((_, at) => !answers[at]!.startsWith('='));
+    return fields.filter((_, at) => answers[at] === NO_BYTES || answers[at] === DELETED);
   }
 
   /** Those of `fields` that exist, with their values. */

@@ -8,7 +8,7 @@ import type { Bytes } from '../redis/bytes';
 import type { Arg } from '../redis/command';
 import type { Piece } from '../redis/script';
 import { assertPassed, TickChecks } from './checks';
-import { deleteIfEmptied } from './emptiness';
+import { deleteIfEmptied, deletingIfExpiredAway } from './emptiness';
 import { MovingParts } from './moving-parts';
 import type { FieldCommand, Placement } from './placement';
 
@@ -34,15 +34,19 @@ export class Moving extends MovingParts implements Placement {
   /** Reads and writes take the same number of steps to reach the target, so that neither overtakes the other. */
   apply<Reply>(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Reply> {
     const { move, reader } = this;
-    const check = this.checks.ofKey();
-    const asking = command.effect === 'read' ? reader.answer(fields) : move.answer(fields);
-    const request = Promise.all([asking, check.request]).then(([answers]) => {
-      assertPassed(check);
-      if (command.effect === 'read') return reader.read(answers).then(command.replyFrom) as Promise<Reply>;
-      return move.write<Reply>(answers, asUserWrite(command), args);
-    });
-    if (command.effect !== 'shrink') return request;
-    return request.then(async (reply) => {
+    if (command.effect === 'read') {
+      const { name, replyFrom } = command;
+      const request = replyFrom
+        ? this.inTwoSteps(reader.answer(fields), (answers) => reader.read(answers).then(replyFrom))
+        : this.inTwoSteps(reader.askSource(fields, name, args), (asked) => reader.askTarget(asked));
+      return request as Promise<Reply>;
+    }
+    const write = (): Promise<Reply> =>
+      this.inTwoSteps(move.answer(fields), (answers) =>
+        move.write<Reply>(answers, asUserWrite(command), args),
+      );
+    if (command.effect === 'grow') return deletingIfExpiredAway(this.layout, 'grow')?.then(write) ?? write();
+    return write().then(async (reply) => {
       await deleteIfEmptied(this.layout);
       return reply;
     });
@@ -55,12 +59,26 @@ export class Moving extends MovingParts implements Placement {
   async stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece> {
     const { move, reader } = this;
     if (command.effect !== 'read') {
+      await deletingIfExpiredAway(this.layout, command.effect);
       return move.stageWrite(await move.answer(fields), asUserWrite(command), args);
     }
     const answers = await move.answer(fields).catch((error: unknown) => {
       if (!isReplicaRefusal(error)) throw error;
       return reader.answer(fields);
     });
+    if (!command.replyFrom) return reader.stageAskTarget(await reader.askSource(fields, command.name, args));
     return { ...reader.stageRead(answers), replyFrom: command.replyFrom as Piece['replyFrom'] };
+  }
+
+  /** Goes on to the target once the source has answered, and the key is known to have this layout still. */
+  private inTwoSteps<Answer, Reply>(
+    asking: Promise<Answer>,
+    onTarget: (answer: Answer) => Promise<Reply>,
+  ): Promise<Reply> {
+    const check = this.checks.ofKey();
+    return Promise.all([asking, check.request]).then(([answer]) => {
+      assertPassed(check);
+      return onTarget(answer);
+    });
   }
 }

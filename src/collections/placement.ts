@@ -20,8 +20,11 @@ export type FieldCommand =
   | {
       readonly name: Keyword;
       readonly effect: 'read';
-      /** What Redis would reply, given the fields' values. During a move no single key can run the command. */
-      readonly replyFrom: (values: (Bytes | null)[]) => unknown;
+      /**
+       * What Redis would reply, given the fields' values, for a move in which no single key can run the command. Without
+       * it the command runs at both ends of the move, and must reply with an item for each field.
+       */
+      readonly replyFrom?: (values: (Bytes | null)[]) => unknown;
     }
   | { readonly name: ShardCommand; readonly effect: 'grow' | 'shrink' };
 
@@ -57,6 +60,8 @@ export interface Placement {
   /** The command that does what `apply` would, for a transaction that makes sure of the layout itself. */
   stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece>;
   length(): Promise<number>;
+  /** Given only where `length` may be too low. It has to visit every element. */
+  countElements?(): Promise<number>;
   isEmpty(): Promise<boolean>;
   /** Runs a read-only command on a part. */
   query<Reply>(part: number, command: ShardCommand, args: Arg[]): Promise<Reply>;

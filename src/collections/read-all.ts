@@ -6,7 +6,7 @@ import { type CursorWalk, type ScanReply, START } from '../redis/cursor-walk';
 import { fanOut } from '../redis/fan-out';
 import type { Collection } from './collection';
 import { type Element, flatElements, type Placement } from './placement';
-import { startWalk } from './scan';
+import { startWalk } from './walk';
 
 /** Throws if a result of this size is more than the caller wants. */
 export type ReadLimit = (elements: number, bytes: number) => void;

@@ -1,21 +1,13 @@
 import { hashField } from '../layout/routing';
+import { type CursorStamps, OWN_CURSOR, STAMPS } from '../protocol/cursors';
 import { BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
-import type { Arg } from '../redis/command';
-import { CursorWalk, type ReadPage, START, type WalkOptions, type WalkPosition } from '../redis/cursor-walk';
+import { type CursorWalk, START, type WalkPosition } from '../redis/cursor-walk';
 import type { Collection } from './collection';
 import type { Element, Placement } from './placement';
+import { type ScanFilter, startWalk } from './walk';
 
 const ROUND_TRIPS_PER_PAGE = 8;
-
-// A cursor that is handed out packs a shard, Redis's cursor in that shard, and a *stamp*: a checksum of the layout and
-// the server process that it is good for.
-
-/** How many stamps there are. The stamp is the cursor's lowest bits. */
-const STAMPS = 2n ** 24n;
-
-/** Is added to a cursor that is handed out. Redis's own are far smaller, and a double still holds ours. */
-const OWN_CURSOR = 2n ** 52n;
 
 /** Whether a cursor came from `scanPage`, and not from Redis. */
 export function isOwnCursor(cursor: string): boolean {
@@ -36,25 +28,6 @@ function unpackCursor(packed: string, parts: number): Required<WalkPosition> {
     cursor: String(place / BigInt(parts)) as Bytes,
     stamp: String(number % STAMPS),
   };
-}
-
-interface PartWalkOptions extends WalkOptions {
-  /** Only fields that match this pattern. */
-  match?: Bytes;
-  /** Only the parts from `first` up to, but not including, `end`. */
-  first?: number;
-  end?: number;
-}
-
-/** A walk over the parts of one placement. */
-export function startWalk(placement: Placement, options: PartWalkOptions = {}): CursorWalk {
-  const { match, first = 0, end = placement.parts, ...walkOptions } = options;
-  const matching: Arg[] = match === undefined ? [] : ['MATCH', match];
-  const read: ReadPage = (part, cursor, count, delivery) =>
-    placement.scan(first + part, [cursor, ...matching, 'COUNT', count], delivery);
-  const breakAt = Math.min(placement.shrinkingParts ?? 0, end) - first;
-  const { connection, type } = placement;
-  return new CursorWalk(connection, end - first, type.scanWidth, read, { ...walkOptions, breakAt });
 }
 
 /** About `wanted` elements from a walk. As with SCAN, an empty page is not the end. */
@@ -106,6 +79,11 @@ function stampFor({ tag }: Placement, server: string): string {
   return String(1n + (checksum % (STAMPS - 1n)));
 }
 
+/** What a script needs to read and make such cursors. `server` is the process that will run it. */
+export function cursorStamps(placement: Placement, server: string): CursorStamps {
+  return { parts: placement.parts, atStart: stampFor(placement, ''), inside: stampFor(placement, server) };
+}
+
 interface CursorTranslation {
   unpack(cursor: Bytes): Bytes;
   pack(cursor: Bytes): Bytes;
@@ -116,8 +94,8 @@ interface CursorTranslation {
  * process that will run it. A cursor that is no longer good starts the scan again.
  */
 export function libraryCursors(placement: Placement, server: string): CursorTranslation {
-  const parts = BigInt(placement.parts);
-  const stampAt = (place: bigint): bigint => BigInt(stampFor(placement, place < parts ? '' : server));
+  const { parts, atStart, inside } = cursorStamps(placement, server);
+  const stampAt = (place: bigint): bigint => BigInt(place < parts ? atStart : inside);
   return {
     unpack(cursor: Bytes): Bytes {
       const number = BigInt(cursor) - OWN_CURSOR;
@@ -135,7 +113,7 @@ export function libraryCursors(placement: Placement, server: string): CursorTran
 export function scanPage(
   collection: Collection,
   cursor: string,
-  { match, count }: { match?: Bytes; count: number },
+  { count, ...filter }: ScanFilter & { count: number },
 ): Promise<[cursor: Bytes, elements: Element[]]> {
   return collection.runWhole('read', async (placement) => {
     const { parts } = placement;
@@ -145,7 +123,7 @@ export function scanPage(
     const given = unpackCursor(cursor, parts);
     const from = given.cursor !== START || given.stamp === layoutStamp ? given : undefined;
 
-    const walk = startWalk(placement, { match, from, firstCount: count, stampOf });
+    const walk = startWalk(placement, { ...filter, from, firstCount: count, stampOf });
     const elements = await nextPage(placement, walk, Math.min(count, BATCH_ELEMENTS));
     // The stamp does not say whether the server or the layout has changed, so every shard starts again.
     if (walk.restarts > 0) return [packCursor({ shard: 0, cursor: START, stamp: layoutStamp }, parts), []];

@@ -9,7 +9,7 @@ import type { Arg } from '../redis/command';
 import { outcomeUnknown } from '../redis/failures';
 import type { Piece } from '../redis/script';
 import { assertPassed, type Check, TickChecks } from './checks';
-import { deleteIfEmptied } from './emptiness';
+import { deleteIfEmptied, deletingIfExpiredAway } from './emptiness';
 import { HomeShards } from './home-shards';
 import { LEASE_MS, reloadLayout } from './layout-cache';
 import type { Effect, FieldCommand } from './placement';
@@ -31,7 +31,7 @@ export class Sharded extends HomeShards {
     args: readonly Arg[],
   ): Promise<Reply> {
     const shard = this.routeOf(fields[0]!);
-    const preparing = this.prepare(shard, command.effect);
+    const preparing = this.prepareFor(shard, command.effect);
     if (!preparing) return this.connection.inOneWrite(() => this.applyAtRest(shard, command, args));
     const check = this.checks.ofKey();
     return Promise.all([preparing, check.request]).then(() => {
@@ -45,8 +45,13 @@ export class Sharded extends HomeShards {
     fields: readonly Bytes[],
     args: readonly Arg[],
   ): Promise<Piece> {
-    await this.prepare(this.routeOf(fields[0]!), command.effect);
+    await this.prepareFor(this.routeOf(fields[0]!), command.effect);
     return super.stage(command, fields, args);
+  }
+
+  private prepareFor(shard: number, effect: Effect): Promise<unknown> | undefined {
+    const deleting = deletingIfExpiredAway(this.layout, effect);
+    return deleting ? deleting.then(() => this.prepare(shard, effect)) : this.prepare(shard, effect);
   }
 
   private applyAtRest<Reply>(

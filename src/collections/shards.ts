@@ -79,7 +79,11 @@ export abstract class Shards implements RestingPlacement {
   async isEmpty(): Promise<boolean> {
     const tried = Math.min(this.parts, SHARDS_TRIED_FIRST);
     if (sum(await lengthsOfFirst(this, tried)) > 0) return false;
-    return tried === this.parts || (await this.length()) === 0;
+    return tried === this.parts || this.hasNoElements();
+  }
+
+  protected async hasNoElements(): Promise<boolean> {
+    return (await this.length()) === 0;
   }
 
   mayBeStale(): boolean {

@@ -61,7 +61,9 @@ export const EXPIRIES: ReadonlyMap<string, { unitMs: number; isAbsolute: boolean
   ['PEXPIREAT', { unitMs: 1, isAbsolute: true }],
 ]);
 
-export const SCRIPTS = names('EVAL EVALSHA EVALSHA_RO EVAL_RO FCALL FCALL_RO');
+/** They run a script, by its text or its SHA1. */
+export const EVALS = names('EVAL EVALSHA EVALSHA_RO EVAL_RO');
+export const SCRIPTS = union(EVALS, names('FCALL FCALL_RO'));
 export const SORTS = names('SORT SORT_RO');
 export const RENAMES = names('RENAME RENAMENX');
 export const SCANS_A_KEY = names('HSCAN SSCAN ZSCAN');
@@ -107,7 +109,7 @@ export const REPLACES_BY_STRING = union(REPLACES_OUTRIGHT, names('MSETEX'));
 
 export const ON_STRINGS = union(NEEDS_A_STRING, REPLACES_BY_STRING, names('BITOP LCS MGET'));
 
-const ON_ANY_TYPE = names('COPY DELEX DUMP MEMORY MIGRATE MOVE OBJECT RESTORE RESTORE-ASKING WATCH');
+const ON_ANY_TYPE = names('DELEX DUMP MEMORY MIGRATE MOVE OBJECT RESTORE RESTORE-ASKING WATCH');
 
 /** They overwrite their destination whatever its type, and so would overwrite a fence. */
 export const STORES_A_RESULT = names(`
@@ -129,12 +131,4 @@ export const NOT_IN_SCRIPTS = union(
   names('BITFIELD BITFIELD_RO GEORADIUS GEORADIUSBYMEMBER GEOSEARCHSTORE LCS MIGRATE'),
 );
 
-export const KNOWN = union(
-  COMMANDS.keys(),
-  WITHOUT_KEYS,
-  FAILS_ON_A_FENCE,
-  ON_STRINGS,
-  ON_ANY_TYPE,
-  SCRIPTS,
-  SORTS,
-);
+export const KNOWN = union(COMMANDS.keys(), WITHOUT_KEYS, FAILS_ON_A_FENCE, ON_STRINGS, ON_ANY_TYPE, SCRIPTS);

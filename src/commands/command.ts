@@ -40,6 +40,19 @@ export interface Call {
   readonly destination?: Collection;
   /** For a call that the library cannot take as it is. Only a transaction has it translated. */
   readonly translate?: (layout: Whereabouts) => Promise<Translation>;
+  /** For a blocking pop, whose `run` only pops what is there. */
+  readonly waiting?: Waiting;
+  /** Why the library cannot run it, for the error of a transaction: "with DB". */
+  readonly beyondScripts?: string;
+}
+
+/** How a pop waits when it finds nothing. */
+export interface Waiting {
+  readonly keys: readonly Bytes[];
+  /** 0 is for ever. */
+  readonly timeoutMs: number;
+  /** The arguments of the same command on other keys, with another timeout. */
+  argsFor(keys: readonly Bytes[], seconds: Bytes): Arg[];
 }
 
 /** A call in the words that the library takes for it. */
@@ -83,6 +96,8 @@ export interface Command {
   /** As in COMMAND INFO: the name counts, and a negative number is a minimum. */
   readonly arity: number;
   readonly effect: Effect;
+  /** Some supported servers lack it. It is a command on one hash, so it can do no harm to a fence. */
+  readonly isRecent?: true;
   /** Where its keys are among `args`. By default the first is the only one. */
   readonly keys?: (args: readonly Bytes[]) => number[];
   /** Checks the arguments and sends nothing. It throws Redis's own error for those that Redis would refuse. */

@@ -40,11 +40,12 @@ export function withIncrement(command: Command, index: number, check: (text: Byt
 /** A command whose every argument after the key is a field. */
 export function onEachField(
   type: CollectionType,
-  shape: 'integer' | 'integers' | 'texts' | 'scores',
+  shape: 'integer' | 'integers' | 'texts' | 'scores' | 'positions',
   use: Use,
+  arity = -3,
 ): Command {
   return {
-    arity: -3,
+    arity,
     effect: effectOf(use),
     prepare(args, caller, name) {
       const key = collectionAt(caller, args[0]!, type);
@@ -58,9 +59,10 @@ export function onEachField(
 
 /**
  * What a command does with its fields. A write may 'grow' the key or only 'shrink' it. A read is given as the
- * function that makes its reply from the fields' values, for when they have to be looked up in several places.
+ * function that makes its reply from the fields' values, for when they have to be looked up in several places. One whose
+ * reply does not follow from those is given as 'read'.
  */
-type Use = 'grow' | 'shrink' | ((values: (Bytes | null)[]) => unknown);
+type Use = Effect | ((values: (Bytes | null)[]) => unknown);
 
 function effectOf(use: Use): Effect {
   return typeof use === 'string' ? use : 'read';
@@ -138,6 +140,7 @@ function manyFields(
   };
   const wholeReply = (): unknown => {
     if (shape === 'status') return 'OK';
+    if (shape === 'boolean') return Math.min(total, 1);
     return shape === 'integer' ? total : items;
   };
 
@@ -164,34 +167,46 @@ function manyFields(
   };
 }
 
-/** Where a command's pairs of a field and a value are among its arguments. They go on to the end. */
-export interface PairPositions {
-  /** The index at which the first pair starts. What stands between the key and that goes with every batch. */
-  readonly firstPairAt: number;
-  /** Which item of a pair is the field: the first in HSET, and the second in ZADD. */
-  readonly fieldInPair: 0 | 1;
+/** How a command lists its fields, each in a *group* with what goes with it, such as its value. */
+export interface FieldList {
+  readonly items: Bytes[];
+  /** How many items a group has, and which of them is the field: the first in HSET, and the second in ZADD. */
+  readonly width: number;
+  readonly fieldAt: number;
+  /** All that follows the key, in a command on the groups that make up `items`. */
+  argsAround(items: Bytes[]): Bytes[];
 }
 
-/** A call that writes pairs of a field and a value, as HSET and ZADD do. `args` starts with the key. */
-export function onPairs(
+/** A call on a list of fields that is not all of its arguments. */
+export function onFieldList(key: Collection, command: FieldCommand, shape: Shape, list: FieldList): Call {
+  const { items, width, fieldAt } = list;
+  const args = list.argsAround(items);
+  if (items.length === width) return new FieldCall(key, command, shape, items[fieldAt]!, args);
+
+  const column = (at: number): Bytes[] => items.filter((_, index) => index % width === at);
+  const values = width > 1 ? column(width - 1 - fieldAt) : undefined;
+  const argsFor = (groups: number[]): Bytes[] => {
+    const batch: Bytes[] = [];
+    for (const group of groups) for (let at = 0; at < width; at++) batch.push(items[group * width + at]!);
+    return list.argsAround(batch);
+  };
+  return manyFields(key, command, shape, args, { fields: column(fieldAt), values, argsFor });
+}
+
+/** A write whose groups go on to the end, as those of HSET and ZADD do. `args` starts with the key. */
+export function onGroups(
   key: Collection,
   name: Keyword,
   shape: Shape,
   args: Bytes[],
-  { firstPairAt, fieldInPair }: PairPositions,
+  { firstAt, width, fieldAt }: { firstAt: number; width: number; fieldAt: number },
 ): Call {
-  const command: FieldCommand = { name, effect: 'grow' };
-  const afterKey = args.slice(1);
-  const pairCount = (args.length - firstPairAt) / 2;
-  if (pairCount === 1) return new FieldCall(key, command, shape, args[firstPairAt + fieldInPair]!, afterKey);
-
-  const itemOf = (pair: number, inPair: number): Bytes => args[firstPairAt + 2 * pair + inPair]!;
-  const fields = Array.from({ length: pairCount }, (_, pair) => itemOf(pair, fieldInPair));
-  const values = Array.from({ length: pairCount }, (_, pair) => itemOf(pair, 1 - fieldInPair));
-  const argsFor = (pairs: number[]): Bytes[] => {
-    const batch = args.slice(1, firstPairAt);
-    for (const pair of pairs) batch.push(itemOf(pair, 0), itemOf(pair, 1));
-    return batch;
-  };
-  return manyFields(key, command, shape, afterKey, { fields, values, argsFor });
+  const argsAround = (items: Bytes[]): Bytes[] =>
+    firstAt === 1 ? items : args.slice(1, firstAt).concat(items);
+  return onFieldList(key, { name, effect: 'grow' }, shape, {
+    items: args.slice(firstAt),
+    width,
+    fieldAt,
+    argsAround,
+  });
 }

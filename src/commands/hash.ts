@@ -2,11 +2,12 @@ import { readAll, readAllOfPlain, readFields, readFieldsOfPlain } from '../colle
 import { HASH } from '../protocol/collection-types';
 import type { Shape } from '../redis/replies';
 import { collectionAt, type Command, type Commands } from './command';
-import { onEachField, onField, onPairs, type PairPositions, withIncrement } from './field-calls';
+import { onEachField, onField, onGroups, withIncrement } from './field-calls';
+import { LISTED_FIELD_COMMANDS } from './listed-fields';
 import { checkLongFloat, integerIn, wrongArity } from './parsing';
 import { lengthCommand, randomCommand, scanCommand, type WholeRead, wholeRead } from './whole-calls';
 
-const FIELDS_AND_VALUES: PairPositions = { firstPairAt: 1, fieldInPair: 0 };
+const FIELDS_AND_VALUES = { firstAt: 1, width: 2, fieldAt: 0 };
 
 /** HSET and HMSET, which differ only in their reply. */
 function setFields(shape: Shape): Command {
@@ -15,7 +16,7 @@ function setFields(shape: Shape): Command {
     effect: 'grow',
     prepare(args, caller, name) {
       if (args.length % 2 === 0) wrongArity(name);
-      return onPairs(collectionAt(caller, args[0]!, HASH), name, shape, args, FIELDS_AND_VALUES);
+      return onGroups(collectionAt(caller, args[0]!, HASH), name, shape, args, FIELDS_AND_VALUES);
     },
   };
 }
@@ -28,6 +29,7 @@ function onlyValues(read: WholeRead): WholeRead {
 }
 
 export const HASH_COMMANDS: Commands = {
+  ...LISTED_FIELD_COMMANDS,
   HDEL: onEachField(HASH, 'integer', 'shrink'),
   HEXISTS: onField(HASH, 3, 'integer', ([value]) => Number(value !== null)),
   HGET: onField(HASH, 3, 'text', ([value]) => value),

@@ -1,18 +1,14 @@
 import type { Combination, Operation } from '../collections/algebra';
-import type { Collection } from '../collections/collection';
-import { type Element, flatElements } from '../collections/placement';
-import { SMALL_KEY } from '../collections/read-all';
-import { popEnd } from '../collections/sorted/removal';
 import { SORTED_SET } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
-import type { Reply } from '../redis/replies';
 import { type Algebra, countCall, failingAfterTypeCheck, readCall, storeCall } from './algebra-calls';
-import { type Caller, collectionAt, type Command, type Commands, indexesFrom } from './command';
-import { onEachField, onField, onPairs, withIncrement } from './field-calls';
-import { type NativeForm, nativeOr } from './native-if-small';
-import { atLeast, countedKeys, floatIn, integerIn, isWord, popCount, refuse, syntaxError } from './parsing';
+import { collectionAt, type Command, type Commands, indexesFrom } from './command';
+import { onEachField, onField, onGroups, withIncrement } from './field-calls';
+import { GEO_COMMANDS } from './geo';
+import { atLeast, countedKeys, floatIn, integerIn, isWord, refuse, syntaxError } from './parsing';
+import { POP_COMMANDS } from './sorted-pops';
 import { RANGE_COMMANDS } from './sorted-ranges';
-import { checkPopSize, lengthCommand, popCall, randomCommand, scanCommand } from './whole-calls';
+import { lengthCommand, randomCommand, scanCommand } from './whole-calls';
 
 const ZADD_FLAGS: ReadonlySet<string> = new Set(['NX', 'XX', 'GT', 'LT', 'CH', 'INCR']);
 const AGGREGATES = ['SUM', 'MIN', 'MAX'] as const;
@@ -46,65 +42,11 @@ const ZADD: Command = {
     for (let at = firstPairAt; at < args.length; at += 2) floatIn(args[at]!);
 
     const key = collectionAt(caller, args[0]!, SORTED_SET);
-    return onPairs(key, name, has('INCR') ? 'score' : 'integer', args, { firstPairAt, fieldInPair: 1 });
-  },
-};
-
-/** The end of a sorted set that a pop takes from. */
-type End = 'MIN' | 'MAX';
-
-async function pop(caller: Caller, key: Collection, count: number, end: End): Promise<Element[]> {
-  // A count of 0 removes nothing, but must still fail on a key of another type, as reading the length does.
-  if (count === 0) await key.length();
-  await checkPopSize(key, count, caller);
-  return popEnd(key, count, end === 'MAX');
-}
-
-/** ZPOPMIN and ZPOPMAX. */
-function popCommand(end: End): Command {
-  return {
-    arity: -2,
-    effect: 'shrink',
-    prepare(args, caller, name) {
-      if (args.length > 2) syntaxError();
-      const key = collectionAt(caller, args[0]!, SORTED_SET);
-      const hasCount = args.length === 2;
-      const count = hasCount ? popCount(args[1]!) : 1;
-      const inSteps = async (): Promise<Reply> => flatElements(await pop(caller, key, count, end), true);
-      return popCall(caller, name, args, { key, count, shape: hasCount ? 'scored' : 'oneScored', inSteps });
-    },
-  };
-}
-
-/** Reads the words that follow ZMPOP's keys: MIN or MAX, and then perhaps COUNT and a number. */
-function popOptionsIn([endWord, countWord, countText, ...extra]: Bytes[]): { end: End; count: number } {
-  const end = endWord?.toUpperCase();
-  if (end !== 'MIN' && end !== 'MAX') syntaxError();
-  if (countWord === undefined) return { end, count: 1 };
-  if (!isWord(countWord, 'COUNT') || countText === undefined) syntaxError();
-  const count = atLeast(1, countText, 'count should be greater than 0');
-  if (extra.length > 0) syntaxError();
-  return { end, count };
-}
-
-const ZMPOP: Command = {
-  arity: -4,
-  effect: 'shrink',
-  keys: countedKeys(0),
-  prepare(args, caller, name) {
-    const keyCount = atLeast(1, args[0], 'numkeys should be greater than 0');
-    const keys = args.slice(1, 1 + keyCount);
-    const { end, count } = popOptionsIn(args.slice(1 + keyCount));
-    const inSteps = async (): Promise<Reply> => {
-      for (const key of keys) {
-        const popped = await pop(caller, collectionAt(caller, key, SORTED_SET), count, end);
-        if (popped.length > 0) return [key, popped];
-      }
-      return null;
-    };
-    const costsLike = count <= SMALL_KEY ? undefined : 'union';
-    const form: NativeForm = { name, args, keys, effect: 'shrink', costsLike };
-    return nativeOr(caller, form, 'poppedFrom', inSteps);
+    return onGroups(key, name, has('INCR') ? 'score' : 'integer', args, {
+      firstAt: firstPairAt,
+      width: 2,
+      fieldAt: 1,
+    });
   },
 };
 
@@ -180,6 +122,8 @@ function algebraCommand(operation: Operation, output: Output): Command {
 
 export const SORTED_SET_COMMANDS: Commands = {
   ...RANGE_COMMANDS,
+  ...POP_COMMANDS,
+  ...GEO_COMMANDS,
   ZADD,
   ZCARD: lengthCommand(SORTED_SET),
   ZDIFF: algebraCommand('diff', 'read'),
@@ -188,10 +132,7 @@ export const SORTED_SET_COMMANDS: Commands = {
   ZINTER: algebraCommand('inter', 'read'),
   ZINTERCARD: algebraCommand('inter', 'count'),
   ZINTERSTORE: algebraCommand('inter', 'store'),
-  ZMPOP,
   ZMSCORE: onEachField(SORTED_SET, 'scores', (scores) => scores),
-  ZPOPMAX: popCommand('MAX'),
-  ZPOPMIN: popCommand('MIN'),
   ZRANDMEMBER: randomCommand(SORTED_SET, { word: 'WITHSCORES', shape: 'scored' }),
   ZREM: onEachField(SORTED_SET, 'integer', 'shrink'),
   ZSCAN: scanCommand(SORTED_SET),

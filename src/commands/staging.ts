@@ -21,7 +21,7 @@ import { normalized } from './replies';
 
 /** Joins the replies to a call's batches into one. Each batch lists the indexes that its fields had in the call. */
 function joinReplies(shape: Shape, batches: number[][], replies: Reply[]): Reply {
-  if (replies.length === 1 || shape === 'status') return replies[0]!;
+  if (replies.length === 1 || shape === 'status' || shape === 'boolean') return replies[0]!;
   if (shape === 'integer') return sum(replies as number[]);
   const items: Reply[] = [];
   for (const [batch, indexes] of batches.entries()) {

@@ -2,15 +2,24 @@ import { type CollectionType, HASH, SET, SORTED_SET } from '../protocol/collecti
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Call, Caller, Command } from './command';
+import { COPY } from './copy';
 import { HASH_COMMANDS } from './hash';
 import { KEY_COMMANDS } from './keys';
 import { wrongArity } from './parsing';
 import { SET_COMMANDS } from './set';
+import { SORT_COMMANDS } from './sort';
 import { SORTED_SET_COMMANDS } from './sorted-set';
 
 /** Every command that works on a sharded key. */
 export const COMMANDS: ReadonlyMap<string, Command> = new Map(
-  Object.entries({ ...HASH_COMMANDS, ...SET_COMMANDS, ...SORTED_SET_COMMANDS, ...KEY_COMMANDS }),
+  Object.entries({
+    ...HASH_COMMANDS,
+    ...SET_COMMANDS,
+    ...SORTED_SET_COMMANDS,
+    ...KEY_COMMANDS,
+    ...SORT_COMMANDS,
+    COPY,
+  }),
 );
 
 const ONLY_THE_FIRST = [0];

@@ -7,10 +7,10 @@ import { optionAt, type Words } from '../redis/command-options';
 import type { CommandWords } from '../redis/transport';
 import type { Command } from './command';
 import {
-  BLOCKING_SORTED_SET_POPS,
   BLOCKS_ONLY_IF_TOLD,
   CHANGES_THE_CONNECTION,
   DELETIONS,
+  EVALS,
   EXPIRIES,
   FAILS_ON_A_FENCE,
   KNOWN,
@@ -73,7 +73,7 @@ export interface Traits {
   readonly type: CollectionType | undefined;
   /** It will still work after a split: a sharded key answers it as a plain one would. */
   readonly survives: boolean;
-  /** An empty sharded key is deleted to make way for it. A blocking pop would then miss its being made again. */
+  /** An empty sharded key is deleted to make way for it. */
   readonly takesEmptyName: boolean;
   /** What it does to the connection's WATCHes. */
   readonly watches: 'begins' | 'ends' | undefined;
@@ -81,6 +81,8 @@ export interface Traits {
   readonly isAlwaysTaken: boolean;
   /** It may read keys that it does not name, through patterns. */
   readonly isSort: boolean;
+  /** It runs a script, or is about the server's cache of those. */
+  readonly concernsScripts: boolean;
 }
 
 const FIRST = [0];
@@ -135,10 +137,11 @@ export const traitsOf = memoized((name: Keyword): Traits => {
     command,
     type: typeOfCommand(name),
     survives: survives(name),
-    takesEmptyName: !command && !BLOCKING_SORTED_SET_POPS.has(name) && name !== 'MEMORY',
+    takesEmptyName: !command && name !== 'MEMORY',
     watches,
     isAlwaysTaken: name === 'MULTI' || watches !== undefined || LISTS_KEYS.has(name),
     isSort: SORTS.has(name),
+    concernsScripts: EVALS.has(name) || name === 'SCRIPT',
   };
 });
 

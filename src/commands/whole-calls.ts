@@ -1,7 +1,7 @@
 import type { Collection } from '../collections/collection';
 import { valuesOf } from '../collections/fields';
 import type { Whereabouts } from '../collections/layout-cache';
-import { flatElements } from '../collections/placement';
+import { flatElements, type Placement } from '../collections/placement';
 import { bytesOf, type ReadLimit, SMALL_KEY } from '../collections/read-all';
 import { randomFields } from '../collections/sample';
 import { libraryCursors, scanPage } from '../collections/scan';
@@ -63,23 +63,34 @@ export function wholeRead(
 
 interface ScanOptions {
   match?: Bytes;
+  onlyFields?: boolean;
   count: number;
 }
 
-function scanOptionsIn(words: Bytes[]): ScanOptions {
+function scanOptionsIn(words: Bytes[], { onlyFields }: CollectionType): ScanOptions {
   const options: ScanOptions = { count: REDIS_SCAN_COUNT };
-  for (let at = 0; at < words.length; at += 2) {
-    const value = words[at + 1] ?? syntaxError();
-    if (isWord(words[at], 'MATCH')) {
-      options.match = value;
+  for (let at = 0; at < words.length; at++) {
+    if (onlyFields && isWord(words[at], onlyFields)) {
+      options.onlyFields = true;
+    } else if (isWord(words[at], 'MATCH')) {
+      at++;
+      options.match = words[at] ?? syntaxError();
     } else if (isWord(words[at], 'COUNT')) {
-      options.count = integerIn(value);
+      at++;
+      options.count = integerIn(words[at] ?? syntaxError());
       if (options.count < 1) syntaxError();
     } else {
       syntaxError();
     }
   }
   return options;
+}
+
+/** Rejects with the error that the first part which exists gives for these options. */
+async function rejectionOfScan(placement: Placement, options: Bytes[]): Promise<void> {
+  for (let part = 0; part < placement.parts; part++) {
+    await placement.query(part, placement.type.scan, [START, ...options]);
+  }
 }
 
 /** HSCAN, SSCAN and ZSCAN. */
@@ -93,14 +104,16 @@ export function scanCommand(type: CollectionType): Command {
       const run = async (): Promise<Reply> => {
         let options: ScanOptions;
         try {
-          options = scanOptionsIn(rest);
+          options = scanOptionsIn(rest, type);
         } catch (error) {
           // Redis reads the options only if the key exists.
           if ((await collection.length()) === 0) return [START, []];
+          // Servers differ in what they say of an option that is for another type.
+          await collection.runWhole('read', (placement) => rejectionOfScan(placement, rest));
           throw error;
         }
         const [next, elements] = await scanPage(collection, cursor!, options);
-        const withValues = type.scanWidth === 2;
+        const withValues = type.scanWidth === 2 && !options.onlyFields;
         return [next, flatElements(elements, withValues)];
       };
       const translate = async (whereabouts: Whereabouts): Promise<Translation> => {

@@ -1,11 +1,13 @@
 import { rememberedCreation } from '../collections/layout-cache';
 import { isOwnCursor } from '../collections/scan';
 import { collectionAt } from '../commands/command';
-import { SCANS_A_KEY } from '../commands/command-lists';
+import { BLOCKING_SORTED_SET_POPS, EVALS, SCANS_A_KEY } from '../commands/command-lists';
 import type { Traits } from '../commands/traits';
 import { messageOf } from '../errors';
+import type { Layout } from '../layout/stored-key';
 import { RELOAD } from '../protocol/lua';
 import { isRefusal } from '../protocol/move';
+import { isTogether } from '../protocol/together/request';
 import type { Bytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
 import type { Request } from '../redis/transport';
@@ -15,8 +17,10 @@ import { type Attempt, groupOf, type Job, type Places, planOnPlain } from './job
 import { guardFor, sendGuarded } from './on-plain-keys';
 import { leavesScope, runOnSharded } from './on-sharded-keys';
 import { ALONE, type Plan, type Task, type TurnControl } from './scheduler/task';
+import { isScriptThatSurvives, ScriptCall } from './scripts/script-call';
 import { argumentsOf, type Session } from './session';
 import { TableCall } from './table-call';
+import { watchShards } from './watching-shards';
 
 /** A task for a command of the table, which passes its outcome to `answer` in the application's form. */
 export function tableCallFor<Raw>(
@@ -75,11 +79,13 @@ export class CommandJob<Raw> implements Job {
     return undefined;
   }
 
-  /** The table creates a key sharded, and knows the cursors that it gave while the key was. */
+  /** The table creates a key sharded, knows the cursors that it gave while the key was, and hears of a key that is made sharded during a wait. */
   taskOnPlain(): Task | undefined {
     const { name, args } = this.request;
     const isOwnScan = SCANS_A_KEY.has(name) && isOwnCursor(String(args[1]));
-    return isOwnScan || this.createsSharded ? this.tableCall() : undefined;
+    return isOwnScan || BLOCKING_SORTED_SET_POPS.has(name) || this.createsSharded
+      ? this.tableCall()
+      : undefined;
   }
 
   createKeyAhead(): Promise<void> | undefined {
@@ -100,6 +106,8 @@ export class CommandJob<Raw> implements Job {
     const { session, request, traits, keys } = this;
     const { survives } = this;
     if (survives) request.markSurviving('any shards');
+    else if (traits.watches || isScriptThatSurvives(session, request))
+      request.markSurviving('shards that are together');
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
     const planAsItself = this.planAsItself(turn);
     if (planAsItself) {
@@ -115,7 +123,8 @@ export class CommandJob<Raw> implements Job {
     const { session, request, traits } = this;
     if (traits.command && !leavesScope(request, session.scope)) return this.tableCall();
     const layouts = [...places.values()].filter((place) => place !== null);
-    return { plan: ALONE, run: () => runOnSharded(session, request, traits, layouts) };
+    const attempt = layouts.every(isTogether) ? this.onTogether(places, layouts) : undefined;
+    return attempt ?? { plan: ALONE, run: () => runOnSharded(session, request, traits, layouts) };
   }
 
   mayBeFence(error: unknown): boolean {
@@ -137,6 +146,17 @@ export class CommandJob<Raw> implements Job {
     this.request.answer(error as Error);
   }
 
+  /** For what only shards that are together take. */
+  private onTogether(places: Places, layouts: readonly Layout[]): Attempt | undefined {
+    const { session, request } = this;
+    if (request.name === 'WATCH')
+      return { plan: ALONE, run: () => watchShards(session, request, places, layouts) };
+    if (!EVALS.has(request.name)) return undefined;
+    const call = ScriptCall.of(session, request);
+    if (call instanceof ScriptCall) return call.attemptOn(places);
+    return { plan: ALONE, run: () => (call ? Promise.resolve(call) : request.send()) };
+  }
+
   /** Whether a sharded key would answer it as the plain one does. */
   private get survives(): boolean {
     return this.traits.survives && !leavesScope(this.request, this.session.scope);
@@ -144,10 +164,10 @@ export class CommandJob<Raw> implements Job {
 
   private get createsSharded(): boolean {
     const { command, type } = this.traits;
-    if (command?.effect !== 'grow') return false;
+    if (command?.effect !== 'grow' || !type) return false;
     const { scope, caller } = this.session;
     if (scope.creation) return true;
-    return this.keys.some((key) => rememberedCreation(caller.connection, key, type!.name));
+    return this.keys.some((key) => rememberedCreation(caller.connection, key, type.name));
   }
 
   /**

@@ -184,7 +184,8 @@ export class JobTask implements Task {
 
   private fail(turn: TurnControl, error: unknown): void {
     if (error instanceof Unsupported) error.tellServer(this.connection);
-    this.job.fail(asRedisWould(error));
+    // On plain keys an error may be that of the application's own script.
+    this.job.fail(this.isOnPlain ? error : asRedisWould(error));
     turn.end();
   }
 }

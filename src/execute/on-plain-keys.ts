@@ -1,12 +1,10 @@
-import { BLOCKING_SORTED_SET_POPS } from '../commands/command-lists';
 import type { Guard, Traits } from '../commands/traits';
 import { FENCE_MARK } from '../layout/kinds';
-import { isRefusal, staleLayout } from '../protocol/move';
+import { staleLayout } from '../protocol/move';
 import { type Bytes, toBytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
 import type { CommandWords, Request } from '../redis/transport';
 import { assertNoFence, MAX_SCRIPT_ARGUMENTS, resultsIn, sendIfExpected, sendUnlessFenced } from './guards';
-import { Unsupported } from './refusals';
 import type { Session } from './session';
 
 // Sends a command of the application's to keys that are taken to be plain, in such a way that a fence refuses it.
@@ -21,18 +19,13 @@ const WORTH_SENDING_ALONE = [
   "READONLY You can't write",
 ];
 
-/** A pop that blocks on an absent key would not hear of it being created sharded. In a transaction it does not block. */
-function wouldWaitInVain({ scope }: Session<unknown>, { name }: CommandWords): boolean {
-  return scope.creation !== undefined && BLOCKING_SORTED_SET_POPS.has(name);
-}
-
 function usualGuard(session: Session<unknown>, command: CommandWords, { guard, isKnown }: Traits): Guard {
   if (!isKnown) {
     const { fitsTransaction } = session.scope.unknownCommands.descriptionOf(command.name);
     return fitsTransaction ? 'transaction' : guard;
   }
   const isTooLongForLua = guard === 'script' && command.args.length > MAX_SCRIPT_ARGUMENTS;
-  return isTooLongForLua || wouldWaitInVain(session, command) ? 'transaction' : guard;
+  return isTooLongForLua ? 'transaction' : guard;
 }
 
 /** The guard for a command that is sent now. A transaction of keyshard's would end the application's WATCH. */
@@ -98,16 +91,10 @@ async function sendWatch<Raw>(
   keys: readonly Bytes[],
 ): Promise<Raw> {
   const { watches, caller } = session;
-  const wasWatching = watches.isAny;
-  watches.add(keys);
-  try {
-    const [, reply] = await Promise.all([assertNoFence(caller.connection, keys), request.send()]);
-    return reply;
-  } catch (error) {
-    // Or a change to the fence would abort a later transaction.
-    if (!wasWatching && isRefusal(error)) await watches.unwatch();
-    throw error;
-  }
+  const [, reply] = await watches.begin(keys, () =>
+    Promise.all([assertNoFence(caller.connection, keys), request.send()]),
+  );
+  return reply;
 }
 
 async function sendInTransaction<Raw>(
@@ -128,13 +115,6 @@ async function sendInTransaction<Raw>(
   if (reply === undefined) throw staleLayout();
   if (isReplyError(reply, ...WORTH_SENDING_ALONE)) return sendAgainAlone(request);
   if (failure) throw failure;
-  if (
-    wouldWaitInVain(session, request) &&
-    !(reply instanceof Error) &&
-    relay.replies.decode(reply) === null
-  ) {
-    throw new Unsupported(request.name, keys[0]!, 'cannot wait for its first member');
-  }
   return reply;
 }
 

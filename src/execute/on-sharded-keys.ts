@@ -3,6 +3,7 @@ import { freeShards } from '../collections/free-shards';
 import { reloadLayout, whereaboutsIn } from '../collections/layout-cache';
 import { memoryUsage } from '../collections/memory-usage';
 import {
+  EVALS,
   NEEDS_A_STRING,
   ON_UNSHARDED_TYPES,
   RENAMES,
@@ -15,13 +16,14 @@ import { prepare } from '../commands/table';
 import { reachOf, type Traits } from '../commands/traits';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { staleLayout } from '../protocol/move';
+import { isTogether } from '../protocol/together/request';
 import { type Bytes, toBytes } from '../redis/bytes';
 import { CommandError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
 import type { CommandWords, Request } from '../redis/transport';
 import { fencesAmong } from './on-plain-keys';
-import { Unsupported } from './refusals';
+import { needsThemTogether, Unsupported } from './refusals';
 import type { Scope } from './scope';
 import { argumentsOf, type Session } from './session';
 
@@ -67,7 +69,11 @@ export async function runOnSharded<Raw>(
   }
   if (NEEDS_A_STRING.has(name)) throw new CommandError(WRONG_TYPE);
   if (REPLACES_BY_STRING.has(name)) return replaceByString(request, sharded);
-  throw new Unsupported(name, first.key.name);
+  if (!EVALS.has(name) && name !== 'WATCH') throw new Unsupported(name, first.key.name);
+  const spread = sharded.find((layout) => !isTogether(layout));
+  throw spread
+    ? needsThemTogether(name, spread, 'cannot run on it while its shards are spread')
+    : staleLayout();
 }
 
 async function wayFor(key: StoredKey, traits: Traits): Promise<Way> {

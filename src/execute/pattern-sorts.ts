@@ -1,14 +1,16 @@
 import { deleteIfEmpty } from '../collections/emptiness';
 import { whereaboutsIn } from '../collections/layout-cache';
+import { prepare } from '../commands/table';
 import { allKeysOf, traitsOf } from '../commands/traits';
 import { StoredKey } from '../layout/stored-key';
 import { FENCE_START } from '../protocol/together/core';
 import { type Bytes, toBytes } from '../redis/bytes';
 import { sortOptionsIn, type SortPattern, sortPatternsIn } from '../redis/command-options';
 import { isReplyError } from '../redis/failures';
+import { survivingSpelling } from '../redis/spelling';
 import type { CommandWords, Outgoing, Request } from '../redis/transport';
 import { GUARD_MARK } from './guards';
-import { REFUSAL_MARK, Unsupported } from './refusals';
+import { asRedisWould, REFUSAL_MARK, Unsupported } from './refusals';
 import type { Scope } from './scope';
 import { argumentsOf, type Session } from './session';
 
@@ -27,7 +29,7 @@ const SORT_UNLESS_FENCED = `${GUARD_MARK}
 ${FENCE_START.lua}
 local sortEnd = tonumber(ARGV[#ARGV - 1])
 local listingEnd = sortEnd + tonumber(ARGV[#ARGV])
-for _, key in ipairs(KEYS) do
+for _, key in ipairs(sortEnd > 0 and KEYS or {}) do
   if fenceStart(key) ~= '' then return '${REFUSAL_MARK}' .. key end
 end
 local elements = redis.pcall(unpack(ARGV, sortEnd + 1, listingEnd))
@@ -41,7 +43,8 @@ end
 if sortEnd == 0 then return 0 end
 return redis.pcall(unpack(ARGV, 1, sortEnd))` as Bytes;
 
-const CANNOT_READ = 'cannot read or write it';
+const CANNOT_READ = 'cannot read it through a pattern in a transaction';
+const REMEDY = 'Sort outside the transaction';
 const NO_SORTING = ['BY', 'nosort'] as Bytes[];
 
 function patternsInScope({ args }: CommandWords, scope: Scope): SortPattern[] {
@@ -64,17 +67,19 @@ function listingOf(args: Bytes[], patterns: SortPattern[]): Bytes[] {
 export function sortScript<Raw>(
   { relay, scope }: Session<Raw>,
   sort: CommandWords,
-  task: 'sort' | 'look',
+  task: 'sort' | 'sort in a transaction' | 'look',
 ): Outgoing<Raw> {
   const args = argumentsOf(sort);
   const keys = allKeysOf(sort);
   const patterns = patternsInScope(sort, scope);
-  const command = task === 'sort' ? [sort.name, ...args] : [];
+  const command = task === 'look' ? [] : [sort.name, ...args];
   const listing = [sort.name, ...listingOf(args, patterns)];
   const ends = patterns.flatMap(({ start, end }) => [start, end]);
   const scriptArgs = [...command, ...listing, ...ends, command.length, listing.length];
-  // A rehearsal skips what is spelt as keyshard's own, and it has to see the sort.
-  const spelling = task === 'sort' ? 'EVAL' : undefined;
+  // A rehearsal has to see a sort of a transaction, which a split would break.
+  const spelling = { look: undefined, sort: survivingSpelling('EVAL'), 'sort in a transaction': 'EVAL' }[
+    task
+  ];
   return relay.prepare('EVAL', [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
     key: keys[0],
     spelling,
@@ -86,33 +91,32 @@ function fencedKeyIn<Raw>({ relay: { replies } }: Session<Raw>, reply: Raw | Err
   return (replies.decode(reply) as Bytes).slice(REFUSAL_MARK.length) as Bytes;
 }
 
-/** Resolves to the script's reply once it meets no fence. A sharded key that is empty is deleted to make way. */
-async function runScript<Raw>(
-  session: Session<Raw>,
-  sort: CommandWords,
-  task: 'sort' | 'look',
-): Promise<Raw> {
-  for (;;) {
-    const reply = await sortScript(session, sort, task).send();
-    const key = fencedKeyIn(session, reply);
-    if (key === undefined) return reply;
-    const layout = await deleteIfEmpty(new StoredKey(session.caller.connection, key));
-    const why = task === 'sort' ? CANNOT_READ : `${CANNOT_READ}, so nothing was applied`;
-    if (whereaboutsIn(layout)) throw new Unsupported(sort.name, key, why);
-  }
+/** Resolves to Redis's reply. A sort that would meet a sharded key is left to the command table. */
+export async function runPatternSort<Raw>(session: Session<Raw>, sort: Request<Raw>): Promise<Raw> {
+  const reply = await sortScript(session, sort, 'sort').send();
+  if (fencedKeyIn(session, reply) === undefined) return reply;
+  const { caller, relay } = session;
+  const call = prepare(caller, sort.name, argumentsOf(sort));
+  const result = await call.run().catch((error: unknown) => {
+    throw asRedisWould(error);
+  });
+  return relay.replies.encode(result, call.shape);
 }
 
-/** Resolves to Redis's reply, or rejects with `Unsupported` if the sort would meet a sharded key. */
-export function runPatternSort<Raw>(session: Session<Raw>, sort: Request<Raw>): Promise<Raw> {
-  return runScript(session, sort, 'sort').catch((error: unknown) => {
-    if (error instanceof Unsupported) error.tellServer(session.caller.connection);
-    throw error;
-  });
+/** Rejects if a pattern leads to a sharded key. One that is empty is deleted to make way. */
+async function assertNoPatternMeetsFence<Raw>(session: Session<Raw>, sort: CommandWords): Promise<void> {
+  for (;;) {
+    const key = fencedKeyIn(session, await sortScript(session, sort, 'look').send());
+    if (key === undefined) return;
+    const layout = await deleteIfEmpty(new StoredKey(session.caller.connection, key));
+    if (whereaboutsIn(layout))
+      throw new Unsupported(sort.name, key, `${CANNOT_READ}, so nothing was applied`, REMEDY);
+  }
 }
 
 /** For a sort of a transaction that has not been sent: rejects if it would meet a sharded key as things stand. */
 export async function assertSortMayRun<Raw>(session: Session<Raw>, sort: CommandWords): Promise<void> {
-  await runScript(session, sort, 'look').catch((error: unknown) => {
+  await assertNoPatternMeetsFence(session, sort).catch((error: unknown) => {
     // The transaction itself gets any other error of the server's, in the usual form.
     if (error instanceof Unsupported || !isReplyError(error)) throw error;
   });
@@ -122,7 +126,7 @@ export async function assertSortMayRun<Raw>(session: Session<Raw>, sort: Command
 export function sortResult<Raw>(session: Session<Raw>, sort: CommandWords, result: Raw | Error): Raw | Error {
   const key = fencedKeyIn(session, result);
   if (key === undefined) return result;
-  const refusal = new Unsupported(sort.name, key, CANNOT_READ);
+  const refusal = new Unsupported(sort.name, key, CANNOT_READ, REMEDY);
   refusal.tellServer(session.caller.connection);
   return refusal;
 }

@@ -1,16 +1,39 @@
 import { WRONG_TYPE } from '../commands/parsing';
 import { hasCode } from '../errors';
+import { destination } from '../layout/manifest';
+import type { Layout } from '../layout/stored-key';
 import { type Bytes, toBytes } from '../redis/bytes';
+import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
-import { CommandError } from '../redis/failures';
+import { CommandError, ErrorInScript, isReplyError } from '../redis/failures';
 import { commandLine, quoted } from '../redis/quoting';
+import { slotOf } from '../redis/slots';
+import { ownSpelling } from '../redis/spelling';
 
 /** By this a rehearsal, which reads MONITOR, knows of a call that keyshard refused. The command's name follows it. */
 export const REFUSAL_MARK = 'keyshard:refused:';
 
-/** Puts keyshard's error for a key of the wrong type into Redis's words. */
+/** What Redis adds to the error of a command that a script ran. */
+const IN_A_SCRIPT = / script: [0-9a-f]{40}, on @user_script:\d+\.$/;
+
+/** Puts an error of keyshard's, or of one of its scripts, into the words that Redis has for the command itself. */
 export function asRedisWould(error: unknown): unknown {
-  return hasCode(error, 'WRONG_TYPE') ? new CommandError(WRONG_TYPE, { cause: error }) : error;
+  if (hasCode(error, 'WRONG_TYPE')) return new CommandError(WRONG_TYPE, { cause: error });
+  const isFromScript = isReplyError(error) && IN_A_SCRIPT.test(error.message);
+  return isFromScript ? new ErrorInScript(error.message.replace(IN_A_SCRIPT, '')) : error;
+}
+
+/** The server's own error for a command that it lacks, in place of one that speaks of a shard or a script. */
+export async function errorOfUnknown(
+  connection: Connection,
+  name: Keyword,
+  args: Bytes[],
+  met: unknown,
+): Promise<unknown> {
+  const error = await connection.send(slotOf(args[0]!), name, args).catch((own: unknown) => own);
+  return isReplyError(error)
+    ? new ErrorInScript(error.message.replace(ownSpelling(name), name.toLowerCase()))
+    : met;
 }
 
 /** The one error for what cannot work on a sharded key. */
@@ -22,9 +45,10 @@ export class Unsupported extends CommandError {
     private readonly key: Bytes,
     why = 'cannot run on it',
     remedy = 'Use commands that work on shards',
+    subject = commandName,
   ) {
     const wayOut = `${remedy}, or make it plain again with \`${commandLine('split', key, '--shards 1')}\`.`;
-    super(`ERR ${quoted(key)} is sharded, and ${commandName} ${why}. ${wayOut}`);
+    super(`ERR ${quoted(key)} is sharded, and ${subject} ${why}. ${wayOut}`);
   }
 
   /**
@@ -34,4 +58,11 @@ export class Unsupported extends CommandError {
   tellServer(connection: Connection): void {
     connection.call('HEXISTS', this.key, toBytes(REFUSAL_MARK + this.commandName)).catch(() => undefined);
   }
+}
+
+/** The error for a command that shards would take if they were together. */
+export function needsThemTogether(name: string, { key, manifest }: Layout, why: string): Unsupported {
+  const flags = `--shards ${destination(manifest)!.shards} --together`;
+  const remedy = `Bring its shards together with \`${commandLine('split', key.name, flags)}\``;
+  return new Unsupported(name, key.name, why, remedy);
 }

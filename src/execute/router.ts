@@ -14,6 +14,7 @@ import { isPatternSort, runPatternSort } from './pattern-sorts';
 import type { Sequence } from './scheduler/sequence';
 import type { Task } from './scheduler/task';
 import type { Scope } from './scope';
+import { askWhichExist, isScriptExists, noteScripts, scriptOf } from './scripts/user-script';
 import type { Session } from './session';
 import { answering, sending } from './simple-tasks';
 import { Transactions } from './transactions/transactions';
@@ -43,6 +44,10 @@ export class Router<Raw> implements Interceptor<Raw> {
     const { order } = this;
     const { scope } = this.session;
     const traits = traitsOf(command.name);
+    if (traits.concernsScripts) {
+      noteScripts(command);
+      if (isScriptExists(command)) return false;
+    }
     if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(reachOf(command, traits))) {
       return false;
     }
@@ -113,6 +118,10 @@ export class Router<Raw> implements Interceptor<Raw> {
   /** `isExecAhead` says that an EXEC has come together with it. */
   private route(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): void {
     const traits = traitsOf(request.name);
+    if (traits.concernsScripts) {
+      noteScripts(request);
+      scriptOf(this.session.relay, request);
+    }
     if (!this.transactions.takes(request, sequence, isExecAhead)) this.giveTurn(request, traits, sequence);
     this.noteCall(traits);
   }
@@ -146,6 +155,7 @@ export class Router<Raw> implements Interceptor<Raw> {
       return new JobTask(session.caller.connection, new CommandJob(session, request, traits, inScope, keys));
     }
     if (LISTS_KEYS.has(request.name)) return answering(request, () => listKeysAsPlain(session, request));
+    if (isScriptExists(request)) return answering(request, () => askWhichExist(session.relay, request));
     return sending(() => {
       if (traits.watches === 'begins') session.watches.add(keys);
       if (traits.watches === 'ends') session.watches.forget();

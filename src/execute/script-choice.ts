@@ -1,5 +1,7 @@
+import { mayHaveExpiredAway } from '../collections/emptiness';
 import { fitsOneScript, type Invocation, sendAsScript } from '../commands/atomic';
 import type { Direct } from '../commands/command';
+import { COMMANDS } from '../commands/table';
 import { isDraining } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import { LIBRARY } from '../protocol/together/library';
@@ -37,9 +39,10 @@ export function planForScript({ stored, manifest }: Layout): Plan {
   return { follows: stored, leads: manifest };
 }
 
-/** A removal may end a key that has a TTL, which only a script can do in the same step. */
-function needsScript(direct: Direct, layout: Layout): boolean {
+/** A removal, or the expiry of fields, may end a key that has a TTL, which only a script can do in the same step. */
+function needsScript({ name }: Invocation, direct: Direct, layout: Layout): boolean {
   if (direct.isCompound || isDraining(layout.manifest)) return true;
+  if (mayHaveExpiredAway(layout) && COMMANDS.get(name)!.effect !== 'read') return true;
   return (direct.mayEmpty && layout.ttl !== null) || !direct.worksAt(layout);
 }
 
@@ -49,7 +52,7 @@ function wouldWaitForScript(layout: Layout): boolean {
 
 /** Whether the call is to be sent at once as a script. */
 export function goesAsScript(invocation: Invocation, direct: Direct, layout: Layout): boolean {
-  if (!needsScript(direct, layout) && !wouldWaitForScript(layout)) return false;
+  if (!needsScript(invocation, direct, layout) && !wouldWaitForScript(layout)) return false;
   return LIBRARY.get(invocation.name)!.isBounded && fitsOneScript(invocation, [layout]);
 }
 
@@ -63,7 +66,7 @@ export function sendScriptOn(invocation: Invocation, direct: Direct, layout: Lay
   const last = unsentScript(layout);
   if (last && repeatsLength(last, invocation)) return last.reply;
   const reply = sendAsScript(invocation, layout);
-  if (last && !needsScript(direct, layout)) last.followers++;
+  if (last && !needsScript(invocation, direct, layout)) last.followers++;
   else lastScripts.set(layout, { tick: layout.key.connection.ticks, invocation, reply, followers: 0 });
   return reply;
 }

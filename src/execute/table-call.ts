@@ -1,20 +1,23 @@
+import { mayHaveExpiredAway } from '../collections/emptiness';
 import { NOT_LOADED, type Whereabouts } from '../collections/layout-cache';
 import type { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
 import { type Invocation, runAlone } from '../commands/atomic';
+import { popOrWait } from '../commands/blocking';
 import type { Caller, Command, Direct } from '../commands/command';
 import { normalized } from '../commands/replies';
-import { prepare } from '../commands/table';
+import { COMMANDS, prepare } from '../commands/table';
 import { KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
+import type { Layout } from '../layout/stored-key';
 import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import { isReplyError } from '../redis/failures';
+import { isReplyError, isUnknownCommand } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import type { Reply, Shape } from '../redis/replies';
 import { mayRepeatWithRoom } from './full-server';
-import { asRedisWould } from './refusals';
+import { asRedisWould, errorOfUnknown } from './refusals';
 import {
   ALONE,
   ON_A_PLAIN_KEY,
@@ -98,13 +101,24 @@ export class TableCall implements Task {
     if (this.isScript) return planForScript(whereabouts!);
     if (!direct.worksAt(whereabouts)) return ALONE;
     if (!whereabouts) return this.effect === 'grow' && key.creation ? IF_KEY_EXISTS : ON_A_PLAIN_KEY;
-    // A removal may end a key that has a TTL, and that must come before a later write. So removals are a group apart.
-    const group = direct.mayEmpty && whereabouts.ttl ? whereabouts : whereabouts.stored;
+    const group = this.groupOn(whereabouts, direct);
     return { follows: group, leads: group };
   }
 
+  /**
+   * A removal may end a key that has a TTL, and that must come before a later write. So removals are a group apart. So are
+   * the writes that first look whether the key has expired away.
+   */
+  private groupOn(layout: Layout, { mayEmpty }: Direct): unknown {
+    if (!layout.ttl) return layout.stored;
+    if (this.effect === 'grow' && mayHaveExpiredAway(layout)) return mayEmpty ? undefined : layout.ttl;
+    return mayEmpty ? layout : layout.stored;
+  }
+
   private runByItself(turn: TurnControl, invocation: Invocation): void {
-    runAlone(invocation).then(
+    const { waiting } = invocation.call;
+    const running = waiting ? popOrWait(invocation, waiting) : runAlone(invocation);
+    running.then(
       (reply) => {
         turn.end();
         this.resolve(reply, invocation.call.shape);
@@ -141,7 +155,8 @@ export class TableCall implements Task {
   private get takesOneRoundTrip(): boolean {
     const manifest = this.whereabouts?.manifest;
     if (!manifest) return this.planned !== IF_KEY_EXISTS || this.expectsKey;
-    return manifest.phase === 'rest' && manifest.unconfirmed.length === 0;
+    const looksFirst = !this.isScript && this.effect === 'grow' && mayHaveExpiredAway(this.whereabouts!);
+    return manifest.phase === 'rest' && manifest.unconfirmed.length === 0 && !looksFirst;
   }
 
   private async recover(turn: TurnControl, key: LiveKey): Promise<void> {
@@ -173,6 +188,13 @@ export class TableCall implements Task {
 
   private fail(turn: TurnControl, error: unknown): void {
     turn.end();
-    this.reject(asRedisWould(error));
+    const { invocation } = this;
+    if (!invocation || !COMMANDS.get(invocation.name)!.isRecent || !isUnknownCommand(error)) {
+      this.reject(asRedisWould(error));
+      return;
+    }
+    void errorOfUnknown(invocation.caller.connection, invocation.name, invocation.args, error).then(
+      this.reject,
+    );
   }
 }

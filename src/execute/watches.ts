@@ -1,3 +1,4 @@
+import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Relay } from '../redis/transport';
 
@@ -16,6 +17,19 @@ export class Watches {
       const node = this.relay.nodeOf(key);
       const watched = this.keysByNode.get(node) ?? new Set<Bytes>();
       this.keysByNode.set(node, watched.add(key));
+    }
+  }
+
+  /** Sends a WATCH together with a check of its keys. If that finds one changed, a first WATCH is taken back. */
+  async begin<Result>(keys: readonly Bytes[], send: () => Promise<Result>): Promise<Result> {
+    const wasWatching = this.isAny;
+    this.add(keys);
+    try {
+      return await send();
+    } catch (error) {
+      // Or a change to the fence would abort a later transaction.
+      if (!wasWatching && isRefusal(error)) await this.unwatch();
+      throw error;
     }
   }
 

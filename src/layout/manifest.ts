@@ -66,6 +66,8 @@ export interface Common {
   readonly keyHash: number;
   /** The user allows eviction, giving up every guarantee. */
   readonly cache: boolean;
+  /** Some field of this hash has had a TTL of its own, so elements may go without any client's doing. */
+  readonly fieldTtls?: true;
   readonly horizon: Horizon;
   /** Old copies that await cleanup. */
   readonly retired: readonly Generation[];
@@ -194,6 +196,11 @@ export function isUndoingACopy(manifest: Manifest): manifest is Common & Reverti
   return manifest.phase === 'reverting' && !manifest.drains && !manifest.frees;
 }
 
+/** Whether fields may expire in a move's source and in its target at once. No count of such a move can be trusted. */
+export function carriesFieldTtls(manifest: Manifest): boolean {
+  return manifest.fieldTtls === true && isFreeing(manifest);
+}
+
 /** Whether all of a generation's shards are in the key's own slot. */
 export function isInOneSlot({ together, shards }: ShardSet): boolean {
   return together === true || shards === 1;
@@ -242,6 +249,7 @@ const COMMON_FIELDS = [
   'revision',
   'keyHash',
   'cache',
+  'fieldTtls',
   'horizon',
   'retired',
   'dropped',
@@ -326,7 +334,10 @@ function formatFor(manifest: StoredManifest): number {
     manifest.phase === 'switching' ? manifest.then : manifest,
     manifest.remains?.phase ?? PLAIN,
   ];
-  const isNew = phases.some(isFreeing) || allGenerations(manifest).some(({ together }) => together);
+  const isNew =
+    phases.some(isFreeing) ||
+    allGenerations(manifest).some(({ together }) => together) ||
+    (manifest.fieldTtls && !restsOnPlain(manifest));
   return isNew ? FORMATS.collection : SPREAD_FORMAT;
 }
 

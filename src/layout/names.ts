@@ -49,6 +49,11 @@ export class KeyNames {
     return this.companion('absent');
   }
 
+  /** A key that exists only while a script runs. */
+  get scratch(): Bytes {
+    return this.companion('scratch');
+  }
+
   get progress(): Bytes {
     return this.companion('progress');
   }

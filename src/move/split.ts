@@ -1,21 +1,17 @@
 import { onlyKnownOptions, optionalBoolean } from '../arguments';
-import { Plain } from '../collections/plain';
-import { Sharded } from '../collections/sharded';
 import { hasCode, KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
 import { destination, type Generation, hasEnded, type Manifest, mentions } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
-import { checkPaceOptions, Pacer } from '../pacing/pacer';
+import { checkPaceOptions, Pacer, stopOn } from '../pacing/pacer';
 import type { CollectionType } from '../protocol/collection-types';
 import { beginDrain } from '../protocol/drain';
 import { beginFreeing } from '../protocol/freeing';
 import { confirmLeftovers } from '../protocol/leftovers';
-import { isRefusal } from '../protocol/move';
 import { publish, revertId } from '../protocol/transitions';
 import { toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { explain, isReplyError } from '../redis/failures';
-import { refuseFieldTtls } from './plan/field-ttls';
 import {
   checkOldCopy,
   checkShardCount,
@@ -30,7 +26,6 @@ import { tryOnScratchKey } from './plan/trial';
 import { watchedKey } from './rehearsal/direct-calls';
 import { refuseCallers, rehearsalMs, type RehearsalOptions, rehearse } from './rehearsal/rehearse';
 import { type Decision, Runner, type RunnerOptions } from './runner/runner';
-import { throwIfInterrupted } from './runner/supervisor';
 
 export interface SplitOptions extends Goal, RunnerOptions, RehearsalOptions {
   /** @internal A migration's type. The key may have been replaced since it was chosen. */
@@ -98,11 +93,18 @@ async function rehearsed(key: StoredKey, plan: SplitPlan, options: RehearsalOpti
   return { ...plan, rehearsedMs: rehearsal.ms, notices: [...plan.notices, ...rehearsal.notices] };
 }
 
+/** As `planMove`. What it has to read of the key, it reads at a pace that leaves the server room. */
+function planAtAPace(layout: Layout, options: Goal & RunnerOptions): Promise<SplitPlan> {
+  const pacer = new Pacer(layout.key.connection, { onlyReads: true });
+  const checkpoint = stopOn(options.signal, 'Nothing was changed.');
+  return planMove(layout, options, () => pacer.untilDue(0, checkpoint));
+}
+
 export async function planStoredKey(key: StoredKey, goal: Goal): Promise<SplitPlan> {
   try {
     // In an open slot, even loading the layout would wait.
     await checkNotRebalancing(key, { onlyOwn: true });
-    return await planMove(await key.load(), goal);
+    return await planAtAPace(await key.load(), goal);
   } catch (error) {
     throw explain(explainDenial(key, error), key.name, 'read');
   }
@@ -183,7 +185,7 @@ export class Split {
   private async planFor(layout: Layout): Promise<SplitPlan> {
     const { known } = this;
     this.known = undefined;
-    return known?.layout.stored === layout.stored ? known.plan : planMove(layout, this.options);
+    return known?.layout.stored === layout.stored ? known.plan : planAtAPace(layout, this.options);
   }
 
   /** Makes the last checks, and publishes the move. */
@@ -193,7 +195,6 @@ export class Split {
     for (const notice of plan.notices) this.runner.noticeOnce(notice);
     const type = typeOfLayout(layout);
     if (onlyType && type !== onlyType) throw wrongType(key.name, type.name, onlyType.noun);
-    await this.checkFieldTtls(layout, home, type);
     await tryOnScratchKey(key, type, plan);
 
     const target = generationFor(plan);
@@ -202,28 +203,12 @@ export class Split {
     try {
       const frees = plan.oldCopy === 'free' ? true : undefined;
       const begin = plan.inPlace ? beginDrain : publish;
-      const isPublished = await begin(layout, home, { type, target, cache: plan.cache, frees });
+      const { cache, fieldTtls } = plan;
+      const isPublished = await begin(layout, home, { type, target, cache, fieldTtls, frees });
       if (isPublished) this.moveId = target.id;
     } catch (error) {
       if (!isReplyError(error, 'OOM')) throw error;
       throw refusal(key, "the server's memory is full. Free some, or raise maxmemory.");
-    }
-  }
-
-  private async checkFieldTtls(layout: Layout, home: Generation | null, type: CollectionType): Promise<void> {
-    const { key, options } = this;
-    const pacer =
-      options.pacer ?? new Pacer(key.connection, { maxWaitMs: options.maxWaitMs, ignoreMemory: true });
-    const checkpoint = (): Promise<void> => {
-      throwIfInterrupted(key, options.signal);
-      return Promise.resolve();
-    };
-    const shards = home ? new Sharded(layout, home, type) : new Plain(key.connection, type, key.name);
-    try {
-      await refuseFieldTtls(key, shards, () => pacer.untilDue(0, checkpoint));
-    } catch (error) {
-      // The layout has changed meanwhile, which publishing will find out too.
-      if (!isRefusal(error)) throw error;
     }
   }
 

@@ -12,6 +12,8 @@ export interface CollectionType {
   readonly scan: Keyword;
   /** Items per element in a scan reply: the field, then perhaps its value. */
   readonly scanWidth: 1 | 2;
+  /** The option by which a scan leaves the values out. */
+  readonly onlyFields?: Keyword;
   /** Looks up several fields. */
   readonly fetch: Keyword;
   readonly random: Keyword;
@@ -35,6 +37,7 @@ export const HASH: CollectionType = {
   elementNoun: 'field',
   length: 'HLEN',
   scan: 'HSCAN',
+  onlyFields: 'NOVALUES',
   scanWidth: 2,
   fetch: 'HMGET',
   random: 'HRANDFIELD',
@@ -79,6 +82,7 @@ export const SORTED_SET: CollectionType = {
   elementNoun: 'member',
   length: 'ZCARD',
   scan: 'ZSCAN',
+  onlyFields: 'NOSCORES',
   scanWidth: 2,
   fetch: 'ZMSCORE',
   random: 'ZRANDMEMBER',

@@ -54,12 +54,12 @@ function sourceFor(home: Generation | null, target: Generation): Generation {
 export async function beginDrain(
   layout: Layout,
   home: Generation | null,
-  { type, target, cache }: Publication,
+  { type, target, cache, fieldTtls }: Publication,
 ): Promise<boolean> {
   const { key, manifest } = layout;
   const source = sourceFor(home, target);
   const draining: Draining = { phase: 'copying', drains: true, source, target };
-  const changes = { type: type.name, cache, lastShards: null };
+  const changes = { type: type.name, cache, fieldTtls, lastShards: null };
   if (home) {
     const transfer = transferBetween(layout, home, layout, source);
     const phase = { phase: 'switching', outgoing: [], transfer, then: draining } as const;
@@ -90,10 +90,10 @@ export async function takeStep(
   layout: Layout,
   manifest: DrainingManifest,
   type: CollectionType,
-  step: { from: DrainPosition; count: number; checksFieldTtls: boolean; mayBeLarge: boolean },
+  step: { from: DrainPosition; count: number; mayBeLarge: boolean },
 ): Promise<DrainStep> {
   const { connection, name, names } = layout.key;
-  const { from, count, checksFieldTtls, mayBeLarge } = step;
+  const { from, count, mayBeLarge } = step;
   const keys = [name, emptyShardsOf(layout, manifest.source), ...keysThatWaitForTheSlot(connection, names)];
   const args = [
     fenceStartFor(layout.stored),
@@ -101,7 +101,6 @@ export async function takeStep(
     from.shard,
     from.cursor,
     count,
-    Number(checksFieldTtls),
     Number(mayBeLarge),
   ];
   const [shard, cursor, moved, bytes] = await connection.run<[number, Bytes, number, number]>(

@@ -1,3 +1,4 @@
+import { READING_ENTRIES } from './entries';
 import { FREEZE, typedScript } from './lua';
 import { FIND_ABORTED, FIND_SOURCE, FREEZE_SOURCE, SEAL } from './source-scripts';
 
@@ -31,13 +32,10 @@ export const peekAbortedSize = typedScript('reads', FIND_ABORTED, SIZE_OF_SEALED
 export const peekQuery = typedScript('reads', FIND_SOURCE, `return command(source, 3)`);
 
 /** The revert's target may lack any field, so the source answers for all that it holds, and for its deletions. */
-const ANSWER_FOR_ALL = `local answers = fetch(data, ARGV)
+const ANSWER_FOR_ALL = `${READING_ENTRIES}
+local answers = entries(data, ARGV)
 local wasTouched = redis.call('SMISMEMBER', touched, unpack(ARGV))
-for i = 1, #answers do
-  if answers[i] then answers[i] = '=' .. answers[i]
-  elseif wasTouched[i] == 1 then answers[i] = '-'
-  else answers[i] = '' end
-end
+for i = 1, #answers do answers[i] = answers[i] or wasTouched[i] == 1 and '-' or '' end
 return answers`;
 
 /**

@@ -1,7 +1,7 @@
 import { sum } from '../quantities';
 import { BATCH_ELEMENTS } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
-import type { Arg, Delivery } from '../redis/command';
+import type { Arg, Delivery, Keyword } from '../redis/command';
 import { CursorWalk } from '../redis/cursor-walk';
 import { fanOut, fanOutOver } from '../redis/fan-out';
 import type { Piece } from '../redis/script';
@@ -21,7 +21,23 @@ interface LengthChanges {
   readonly deleted: Set<Bytes>;
 }
 
-const DELETED = '-';
+/** One shard's reply to a read, with an item for each field. `marks` says of each whether that shard decides it. */
+type MarkedReply = [marks: number[], items: unknown[]];
+
+/** What a source has said to a read of some fields. `words` are what its script was given. */
+export interface SourceReply {
+  readonly fields: readonly Bytes[];
+  readonly words: Arg[];
+  readonly reply: MarkedReply;
+}
+
+export const DELETED = '-';
+
+/** The source's item for each field that it answers for and that is untouched, and otherwise the target's. */
+function merged([isKnown, ofSource]: MarkedReply, [isTouched, ofTarget]: MarkedReply): unknown[] {
+  const isPending = (at: number): boolean => Number(isKnown[at]) === 1 && Number(isTouched[at]) === 0;
+  return ofTarget.map((item, at) => (isPending(at) ? ofSource[at] : item));
+}
 
 /**
  * Reads the shards of a move as they stand. It never writes, so it works on a replica. Each method rejects with a
@@ -47,6 +63,28 @@ export class MoveReader extends MoveShards {
   /** What `read` would send, as one command of a transaction. */
   stageRead(answers: Answers): Piece {
     return this.pieceWithAnswers(targets.read(this.type), answers);
+  }
+
+  /** Starts a read whose reply does not follow from the fields' values, such as HTTL. `fields` share a route. */
+  async askSource(fields: readonly Bytes[], command: Keyword, args: readonly Arg[]): Promise<SourceReply> {
+    const words = [fields.length, ...fields, command, ...args];
+    const shard = this.sourceOf(fields[0]!);
+    const reply = await (this.isReverting
+      ? this.onSource<MarkedReply>(sources.peekAbortedReply(this.type), shard, [Number(this.frees), ...words])
+      : this.onSource<MarkedReply>(sources.peekReply(this.type), shard, words));
+    return { fields, words, reply };
+  }
+
+  /** Finishes that read, and resolves to the command's reply. */
+  askTarget({ fields, words, reply }: SourceReply): Promise<unknown[]> {
+    const asking = this.onTarget<MarkedReply>(targets.reply(this.type), this.targetOf(fields[0]!), words);
+    return asking.then((ofTarget) => merged(reply, ofTarget));
+  }
+
+  /** What `askTarget` would send, as one command of a transaction. */
+  stageAskTarget({ fields, words, reply }: SourceReply): Piece {
+    const piece = this.pieceOnTarget(targets.reply(this.type), this.targetOf(fields[0]!), words);
+    return { ...piece, replyFrom: (ofTarget) => merged(reply, ofTarget as MarkedReply) };
   }
 
   /** What the target alone has of `fields`, which share a route. */

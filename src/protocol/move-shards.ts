@@ -119,8 +119,13 @@ export abstract class MoveShards {
 
   /** What `withAnswers` would send, as one command of a transaction. */
   protected pieceWithAnswers(script: Script, answers: Answers, moreArgs: Arg[] = []): Piece {
-    const { keys, firstArgs } = this.targetCall(this.targetOf(answers.fields[0]!));
-    return scriptPiece(script, keys, firstArgs.concat(argsWith(answers, moreArgs)));
+    return this.pieceOnTarget(script, this.targetOf(answers.fields[0]!), argsWith(answers, moreArgs));
+  }
+
+  /** What `onTarget` would send, as one command of a transaction. */
+  protected pieceOnTarget(script: Script, shard: number, args: Arg[]): Piece {
+    const { keys, firstArgs } = this.targetCall(shard);
+    return scriptPiece(script, keys, firstArgs.concat(args));
   }
 
   protected talliesBy(script: Script, inFlight?: number): Promise<Tally[]> {

@@ -1,3 +1,4 @@
+import { carriesFieldTtls } from '../layout/manifest';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword, Delivery } from '../redis/command';
 import { isReplyError } from '../redis/failures';
@@ -64,10 +65,11 @@ export class Move extends MoveShards {
     await this.withAnswers(leavingNoGarbage(targets.settle(this.type)), answers);
   }
 
-  /** Inserts the untouched fields that are missing, and compares the others. */
+  /** Inserts the untouched fields that are missing, and compares the others. A move that carries TTLs gives entries as `values`. */
   async copy(shard: number, fields: Bytes[], values: Bytes[]): Promise<CopyResult> {
     const args = ([fields.length] as Arg[]).concat(fields, values);
-    const script = this.frees ? targets.carry : targets.copy;
+    const carry = carriesFieldTtls(this.manifest) ? targets.carryEntries : targets.carry;
+    const script = this.frees ? carry : targets.copy;
     const copy = leavingNoGarbage(script(this.type));
     const [missing, different] = await this.onTarget<[number, number]>(copy, shard, args);
     return { missing: Number(missing), different: Number(different) };

@@ -1,7 +1,8 @@
+import { READING_ENTRIES } from './entries';
 import { FREEZE, typedScript } from './lua';
 
 // Scripts on the shards that a move goes from. A source's *answer* for a field is '' if it knows nothing of the field,
-// '-' if the field was deleted, or else '=' and the value.
+// '-' if the field was deleted, or else its entry.
 //
 // Writers and the runner first make the shard unchangeable: they *freeze* it during a copy, and *seal* it during a
 // revert. Readers only *peek*: they read it as it stands, so their scripts also run on a replica.
@@ -24,8 +25,9 @@ if ARGV[1] == '1' or isFence(source) then
   source = KEYS[3]
 end`;
 
-const ANSWER_FROM_SOURCE = `local answers = fetch(source, slice(3))
-for i = 1, #answers do answers[i] = answers[i] and '=' .. answers[i] or '' end
+const ANSWER_FROM_SOURCE = `${READING_ENTRIES}
+local answers = entries(source, slice(3))
+for i = 1, #answers do answers[i] = answers[i] or '' end
 return answers`;
 
 /**
@@ -36,6 +38,20 @@ return answers`;
  */
 export const answerFrozen = typedScript('frees', FREEZE_SOURCE, ANSWER_FROM_SOURCE);
 export const peekAnswers = typedScript('reads', FIND_SOURCE, ANSWER_FROM_SOURCE);
+
+/**
+ * During a copy: runs a read-only command on some fields of the source, without freezing it.
+ * KEYS: 1 data, 2 gate, 3 frozen.
+ * ARGV: 1 '1' if the source is plain, 2 '1' for a cache, 3 n, 4… n fields, the command and what follows its key.
+ * Reply: for each field 1 if the source answers for it, and otherwise 0; then the command's reply.
+ */
+export const peekReply = typedScript(
+  'reads',
+  FIND_SOURCE,
+  `local known = fetch(source, slice(4, 3 + ARGV[3]))
+for i = 1, #known do known[i] = known[i] and 1 or 0 end
+return { known, command(source, 4 + ARGV[3]) }`,
+);
 
 /** Turns away a caller who takes the source to be whole, once the move has begun to free it. */
 const UNLESS_SHRUNK = `if redis.call('HEXISTS', KEYS[2], 'freed') == 1 then return reload() end`;
@@ -60,13 +76,10 @@ export const SEAL = `${FIND_ABORTED}
 if not state then redis.call('HSET', gate, 'state', 'sealed') end`;
 
 /** Only the fields that clients wrote during the copy count. The revert's target has all the others already. */
-const ANSWER_FROM_ABORTED = `local answers = fetch(data, ARGV)
+const ANSWER_FROM_ABORTED = `${READING_ENTRIES}
+local answers = entries(data, ARGV)
 local wasTouched = redis.call('SMISMEMBER', touched, unpack(ARGV))
-for i = 1, #answers do
-  if wasTouched[i] == 0 then answers[i] = ''
-  elseif answers[i] then answers[i] = '=' .. answers[i]
-  else answers[i] = '-' end
-end
+for i = 1, #answers do answers[i] = wasTouched[i] == 1 and (answers[i] or '-') or '' end
 return answers`;
 
 /**
@@ -77,6 +90,22 @@ return answers`;
  */
 export const answerSealed = typedScript('frees', SEAL, ANSWER_FROM_ABORTED);
 export const peekAbortedAnswers = typedScript('reads', FIND_ABORTED, ANSWER_FROM_ABORTED);
+
+/**
+ * During a revert: as `peekReply`.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.
+ * ARGV: 1 '1' if the move frees its source, 2 n, 3… n fields, the command and what follows its key.
+ */
+export const peekAbortedReply = typedScript(
+  'reads',
+  FIND_ABORTED,
+  `local fields = slice(3, 2 + ARGV[2])
+local known = redis.call('SMISMEMBER', touched, unpack(fields))
+for i, value in ipairs(ARGV[1] == '1' and fetch(data, fields) or {}) do
+  if value then known[i] = 1 end
+end
+return { known, command(data, 3 + ARGV[2]) }`,
+);
 
 /**
  * During a revert: seals the source, and measures some values.

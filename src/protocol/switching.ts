@@ -149,7 +149,7 @@ export async function beginRenaming(
   to: Layout,
   { ifAbsent, comeback }: { ifAbsent: boolean; comeback?: Remains },
 ): Promise<boolean> {
-  const { type, cache, horizon, retired } = from.manifest;
+  const { type, cache, fieldTtls, horizon, retired } = from.manifest;
   const next = successorOf(home);
   const transfer = transferBetween(from, home, to, next);
   const earlier = unconfirmedInto(from.manifest, home);
@@ -170,6 +170,7 @@ export async function beginRenaming(
       ...onDeletion(to.manifest),
       type,
       cache,
+      fieldTtls,
       horizon: toBeApplied(horizon, to.manifest.horizon),
       lastShards: null,
       unconfirmed: [...to.manifest.unconfirmed, ...(earlier ? [earlier] : [])],

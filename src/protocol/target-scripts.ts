@@ -1,3 +1,4 @@
+import { READING_ENTRIES, STORING_ENTRIES } from './entries';
 import { FREEZE, typedScript } from './lua';
 
 // Scripts on the shards that a move goes to. Beside its data, such a shard has `touched`, the set of fields for which
@@ -34,7 +35,7 @@ if isReverting then
 end`;
 
 /** Defines n, fields and answers from ARGV, and isPending(i): whether the source's answer for a field still holds. */
-const ANSWERS = `
+const ANSWERS = `${STORING_ENTRIES}
 local n = tonumber(ARGV[2])
 local fields, answers = slice(3, 2 + n), slice(3 + n, 2 + 2 * n)
 local wasTouched = redis.call('SMISMEMBER', touched, unpack(fields))
@@ -56,7 +57,7 @@ for i, field in ipairs(fields) do
     if not isReverting then isNew = not fetch(data, { field })[1]
     elseif not frees then isNew = redis.call('SADD', touched, field) == 1 end
     if isNew then
-      if answers[i] == '-' then redis.call(REMOVE, data, field) else store(data, { field, string.sub(answers[i], 2) }) end
+      if answers[i] == '-' then redis.call(REMOVE, data, field) else storeEntry(data, field, answers[i]) end
       settled = settled + 1
     end
   end
@@ -82,9 +83,21 @@ export const read = typedScript(
   ANSWERS,
   `local values = fetch(data, fields)
 for i = 1, n do
-  if isPending(i) then values[i] = answers[i] ~= '-' and string.sub(answers[i], 2) end
+  if isPending(i) then values[i] = answers[i] ~= '-' and valueIn(answers[i]) end
 end
 return values`,
+);
+
+/**
+ * Runs a read-only command on some fields.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 the flags, 2 n, 3… n fields, the command and what follows its key.
+ * Reply: for each field 1 if it is touched, and otherwise 0; then the command's reply.
+ */
+export const reply = typedScript(
+  'reads',
+  FOR_READING,
+  `return { redis.call('SMISMEMBER', touched, unpack(ARGV, 3, 2 + ARGV[2])), command(data, 3 + ARGV[2]) }`,
 );
 
 /**
@@ -146,6 +159,23 @@ const BATCH_REPLY = 'return { #stored, different }';
  */
 export const copy = typedScript('grows', FOR_WRITING, STORE_BATCH, BATCH_REPLY);
 export const carry = typedScript('frees', FOR_WRITING, STORE_BATCH, READ_BACK, BATCH_REPLY);
+
+/** As `carry`, with entries in place of values. */
+export const carryEntries = typedScript(
+  'frees',
+  FOR_WRITING,
+  READING_ENTRIES,
+  STORING_ENTRIES,
+  `local fetch = entries
+local function store(key, pairs)
+  for i = 1, #pairs, 2 do storeEntry(key, pairs[i], pairs[i + 1]) end
+end
+-- A field with a deadline may have expired as it was stored.
+same = function(found, entry) return found == entry or (not found and string.sub(entry, 1, 1) == '@') end`,
+  STORE_BATCH,
+  READ_BACK,
+  BATCH_REPLY,
+);
 
 /**
  * A shard's counts. During a revert the first adopts the origin, and the second does not.

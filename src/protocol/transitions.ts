@@ -34,6 +34,7 @@ export interface Publication {
   readonly type: CollectionType;
   readonly target: Generation;
   readonly cache: boolean;
+  readonly fieldTtls?: true;
   /** For a copy: it frees its source as it goes. */
   readonly frees?: true;
 }
@@ -45,14 +46,14 @@ export async function publish(
   publication: Publication,
 ): Promise<boolean> {
   const { key, manifest } = layout;
-  const { type, target, cache, frees } = publication;
+  const { type, target, cache, fieldTtls, frees } = publication;
   const source = home ?? freshGeneration(1);
   // A plain key's manifest may still note a TTL that its old copies have. No shard of this move has one.
   const horizon = home ? manifest.horizon : { ...NO_HORIZON, number: manifest.horizon.number };
   const next = revise(
     manifest,
     { phase: 'copying', source, target, frees },
-    { type: type.name, cache, horizon, lastShards: null },
+    { type: type.name, cache, fieldTtls, horizon, lastShards: null },
   );
   if (home) return key.swap(layout, next);
   await listShardedKey(key, layout.ttl?.deadline ?? null);

@@ -50,21 +50,27 @@ export interface SortPattern {
   readonly end: Bytes;
   /** It reads a hash if it names a field, as `cart:*->total` does. */
   readonly reads: 'hash' | 'string';
+  readonly field: Bytes | undefined;
 }
 
-/** A pattern with no star, such as `nosort` or `#`, reads no key and is left out. */
+/** Undefined for a pattern with no star, such as `nosort` or `#`, which reads no key. */
+export function sortPatternOf(option: SortPattern['option'], pattern: Bytes): SortPattern | undefined {
+  const searched = beforeZeroByte(pattern);
+  const starAt = searched.indexOf('*');
+  if (starAt < 0) return undefined;
+  const arrowAt = searched.indexOf('->', starAt);
+  const hasField = arrowAt >= 0 && arrowAt + 2 < searched.length;
+  const start = pattern.slice(0, starAt) as Bytes;
+  const end = pattern.slice(starAt + 1, hasField ? arrowAt : undefined) as Bytes;
+  const field = hasField ? (pattern.slice(arrowAt + 2) as Bytes) : undefined;
+  return { option, start, end, reads: hasField ? 'hash' : 'string', field };
+}
+
+/** Those of a SORT's patterns that read keys. */
 export function sortPatternsIn(args: readonly Bytes[]): SortPattern[] {
-  return sortOptionsIn(args).flatMap(({ name, at }): SortPattern[] => {
-    const pattern = args[at + 1]!;
-    const searched = beforeZeroByte(pattern);
-    const starAt = searched.indexOf('*');
-    if (name === 'STORE' || starAt < 0) return [];
-    const arrowAt = searched.indexOf('->', starAt);
-    const hasField = arrowAt >= 0 && arrowAt + 2 < searched.length;
-    const start = pattern.slice(0, starAt) as Bytes;
-    const end = pattern.slice(starAt + 1, hasField ? arrowAt : undefined) as Bytes;
-    return [{ option: name, start, end, reads: hasField ? 'hash' : 'string' }];
-  });
+  return sortOptionsIn(args).flatMap(({ name, at }) =>
+    name === 'STORE' ? [] : (sortPatternOf(name, args[at + 1]!) ?? []),
+  );
 }
 
 /** Whether some element would lead the pattern to `key`. */

@@ -17,6 +17,11 @@ export function isReplyError(error: unknown, ...prefixes: string[]): error is Er
   return prefixes.length === 0 || prefixes.some((prefix) => error.message.startsWith(prefix));
 }
 
+/** The server lacks a command that it was sent, or that a script called. */
+export function isUnknownCommand(error: unknown): boolean {
+  return isReplyError(error) && /^ERR unknown (Redis |Valkey )?command/i.test(error.message);
+}
+
 /** The transport gave up on a slot that is migrating. The command was not applied. */
 export function isSlotMigrating(error: unknown): boolean {
   return /^(Too many Cluster redirections\. Last error: \w+: )?(TRYAGAIN|ASK|MOVED) /.test(messageOf(error));

@@ -8,6 +8,7 @@ export type Shape =
   | 'status'
   | 'integer'
   | 'integers'
+  | 'boolean' // an integer that is 1 or 0 however many batches a call takes, as from HSETEX
   | 'text'
   | 'texts'
   | 'members' // texts that RESP3 gives as a set, as from SMEMBERS
@@ -19,6 +20,9 @@ export type Shape =
   | 'oneScored' // one member and its score, or nothing, as from ZPOPMIN without a count
   | 'rankAndScore' // as from ZRANK WITHSCORE
   | 'poppedFrom' // a key and a list of [member, score], as from ZMPOP
+  | 'onePopped' // a key, a member and its score, as from BZPOPMIN
+  | 'positions' // for each member its longitude and latitude, or nothing, as from GEOPOS
+  | 'hits' // members, or for each a list that may end in its position, as from GEOSEARCH
   | 'page'; // a cursor and a list of elements, as from HSCAN
 
 /** Makes each of RESP's kinds of value. */
@@ -43,12 +47,31 @@ export function buildReply<Built>(
   make: ReplyBuilder<Built>,
 ): Built {
   if (reply === null) {
-    const isList = shape === 'poppedFrom' || shape === 'rankAndScore';
+    const isList = shape === 'poppedFrom' || shape === 'onePopped' || shape === 'rankAndScore';
     return make.nil(isList);
   }
   if (shape === 'status') return make.status(reply as Bytes);
+  if (shape === 'positions' || shape === 'hits') return buildPlaces(reply as Reply[], shape, protocol, make);
   const hasOneForm = protocol < 3 || shape === 'text';
   return hasOneForm ? buildResp2(reply, make) : buildResp3(reply, shape, make);
+}
+
+/** The two numbers of a position are doubles in RESP3, and a position that is missing is the nil of a list. */
+function buildPlaces<Built>(
+  items: Reply[],
+  shape: Shape,
+  protocol: number,
+  make: ReplyBuilder<Built>,
+): Built {
+  const number = (text: Reply): Built =>
+    protocol < 3 ? make.text(text as Bytes) : make.double(text as Bytes);
+  const positionOrScalar = (item: Reply): Built => {
+    if (item === null) return make.nil(true);
+    return Array.isArray(item) ? make.list(item.map(number)) : buildResp2(item, make);
+  };
+  const hit = (item: Reply): Built =>
+    Array.isArray(item) ? make.list(item.map(positionOrScalar)) : buildResp2(item, make);
+  return make.list(items.map(shape === 'hits' ? hit : positionOrScalar));
 }
 
 /** RESP2 needs no shape: each JavaScript type has one form. */
@@ -87,6 +110,8 @@ function buildResp3<Built>(reply: Reply, shape: Shape, make: ReplyBuilder<Built>
     case 'oneScored':
     case 'rankAndScore':
       return items.length === 0 ? make.list([]) : pair(items[0]!, score(items[1]!));
+    case 'onePopped':
+      return make.list([asInResp2(items[0]!), asInResp2(items[1]!), score(items[2]!)]);
     case 'poppedFrom': {
       const [key, popped] = reply as [Bytes, [Bytes, Bytes][]];
       const elements = popped.map(([member, value]) => pair(member, score(value)));

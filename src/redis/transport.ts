@@ -92,6 +92,8 @@ export interface Relay<Raw> extends Transport {
   sendTogether(commands: readonly Outgoing<Raw>[], key: Bytes | undefined): Promise<(Raw | Error)[]>;
   /** The same for keys whose commands share a socket, and so share a WATCH. */
   nodeOf(key: Bytes): unknown;
+  /** The text of a script that the application has given to its client, which sends it by its SHA1. */
+  definedScript?(sha: string): Bytes | undefined;
 }
 
 export interface OutgoingOptions {

@@ -105,6 +105,11 @@ export abstract class ShardedCollection {
     return this.callAcross('RENAMENX', [newKey]);
   }
 
+  /** Copies the key with its TTLs, in batches. A plain destination is replaced in one step. */
+  copy(destination: string | Buffer, ...options: Name[]): Promise<number> {
+    return this.callAcross('COPY', [destination, ...options]);
+  }
+
   expire(seconds: number | string, ...conditions: ExpiryCondition[]): Promise<number> {
     return this.call('EXPIRE', () => [seconds, ...conditions].map(toArgument));
   }

@@ -1,13 +1,16 @@
 import { describe, invalidArgument, listFrom } from '../arguments';
 import { type Element, elementsOf } from '../collections/placement';
+import { isWord } from '../commands/parsing';
+import { withPopped } from '../errors';
 import { HASH } from '../protocol/collection-types';
 import { type Bytes, type Name, nameToBytes, toBuffer, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { type Codec, string } from './codecs';
-import { toArguments } from './command-arguments';
+import { scansOnlyFields, toArguments } from './command-arguments';
+import { ExpiringFields, type FieldArguments } from './expiring-fields';
 import { andThen } from './maybe-promise';
 import { columnsOf, interleaved } from './pairs';
-import { type ScanArgument, ShardedCollection } from './sharded-collection';
+import type { ScanArgument } from './sharded-collection';
 import { type Input, Values } from './values';
 import type { ShardedOptions } from './wrapper-terms';
 
@@ -59,7 +62,7 @@ function recordOf<Value>(flat: unknown[]): Record<string, Value> {
 }
 
 /** A Redis hash that may be plain, sharded or on the move. Methods are ioredis's, minus the key. */
-export class ShardedHash<T = string> extends ShardedCollection {
+export class ShardedHash<T = string> extends ExpiringFields {
   private readonly codec: Values<T>;
 
   constructor(client: RedisClient, key: string | Buffer, options: ShardedHashOptions<T> = {}) {
@@ -117,6 +120,35 @@ export class ShardedHash<T = string> extends ShardedCollection {
     return names.length === 0 ? 0 : await this.call('HDEL', names);
   }
 
+  /** Any options, then 'FIELDS', their number, and each field with its value. */
+  async hsetex(...args: (Name | Input<T>)[]): Promise<number> {
+    const firstAt = args.findIndex((arg) => typeof arg === 'string' && arg.toUpperCase() === 'FIELDS') + 2;
+    const end = firstAt + 2 * Number(args[firstAt - 1]);
+    if (firstAt < 2 || !(end <= args.length)) {
+      throw invalidArgument(
+        `hsetex takes options, 'FIELDS', a number, and that many fields with their values.`,
+      );
+    }
+    const [names, given] = columnsOf(args.slice(firstAt, end));
+    const fields = names.map(toField);
+    const before = toArguments(...args.slice(0, firstAt));
+    const after = toArguments(...args.slice(end));
+    const encoding = this.codec.encodeAll(given, fields);
+    return await this.call(
+      'HSETEX',
+      andThen(encoding, (values) => before.concat(interleaved(fields, values), after)),
+    );
+  }
+
+  hgetex(...args: FieldArguments): Promise<(T | null)[]> {
+    return this.getListed('HGETEX', args);
+  }
+
+  /** If the codec cannot read a value, the error's `popped` has all that was removed, as Buffers. */
+  hgetdel(...args: FieldArguments): Promise<(T | null)[]> {
+    return this.getListed('HGETDEL', args);
+  }
+
   /** As in ioredis, a reply past 2^53 is rounded unless the client has `stringNumbers`. What is stored is exact. */
   async hincrby(field: Name, increment: number | string | bigint): Promise<number> {
     const reply = await this.call<number | bigint>('HINCRBY', [
@@ -153,7 +185,7 @@ export class ShardedHash<T = string> extends ShardedCollection {
     ...args: ScanArgument[]
   ): Promise<[cursor: string, elements: (string | T)[]]> {
     const [next, items] = await this.call<[Bytes, Bytes[]]>('HSCAN', toArguments(cursor, ...args));
-    return [next, await this.decodeFlat(items)];
+    return [next, scansOnlyFields(args, HASH) ? items.map(toText) : await this.decodeFlat(items)];
   }
 
   /** Reads in pages, with no size limit. As with `hscan`, a field may come more than once. */
@@ -194,6 +226,19 @@ export class ShardedHash<T = string> extends ShardedCollection {
     // HVALS would leave out the fields, and a codec's error names the field.
     const [fields, stored] = columnsOf(await this.call<Bytes[]>('HGETALL', []));
     return this.codec.decodeAll(stored, fields);
+  }
+
+  private async getListed(name: 'HGETDEL' | 'HGETEX', given: FieldArguments): Promise<(T | null)[]> {
+    const args = toArguments(...given);
+    const stored = await this.call<(Bytes | null)[]>(name, args);
+    const fields = args.slice(args.findIndex((arg) => isWord(arg, 'FIELDS')) + 2);
+    try {
+      return await this.codec.decodeAllOrNull(stored, fields);
+    } catch (error) {
+      if (name === 'HGETEX') throw error;
+      const removed = stored.map((value) => (value === null ? null : toBuffer(value)));
+      throw withPopped(error, removed, removed.filter(Boolean).length);
+    }
   }
 
   private async setMany(args: unknown[]): Promise<number> {

@@ -4,10 +4,11 @@ import { SET } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
-import { type Codec, string } from './codecs';
+import type { Codec } from './codecs';
 import { toArguments } from './command-arguments';
-import { type KeysAndOptions, type ScanArgument, ShardedCollection } from './sharded-collection';
-import { type Input, observed, Values } from './values';
+import { MemberCollection } from './member-collection';
+import type { KeysAndOptions, ScanArgument } from './sharded-collection';
+import { type Input, observed } from './values';
 import type { ShardedOptions } from './wrapper-terms';
 
 export interface ShardedSetOptions<T> extends ShardedOptions {
@@ -18,12 +19,9 @@ export interface ShardedSetOptions<T> extends ShardedOptions {
 type Members<T> = Input<T>[] | [readonly Input<T>[]];
 
 /** A Redis set that may be plain, sharded or on the move. Methods are ioredis's, minus the key. */
-export class ShardedSet<T = string> extends ShardedCollection {
-  private readonly codec: Values<T>;
-
+export class ShardedSet<T = string> extends MemberCollection<T> {
   constructor(client: RedisClient, key: string | Buffer, options: ShardedSetOptions<T> = {}) {
     super(SET, client, key, options, 'ShardedSet');
-    this.codec = new Values(options.codec ?? (string() as Codec<T>), this.key);
   }
 
   /** As in ioredis, a single array is a list of members. Wrap a member that is itself an array in another. */

@@ -1,15 +1,18 @@
 import { invalidArgument, listFrom } from '../arguments';
 import { type Element, elementsOf, fieldOf, flatElements } from '../collections/placement';
+import { COMMANDS, keyIndexes } from '../commands/table';
 import { SORTED_SET } from '../protocol/collection-types';
 import { type Bytes, toText } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Keyword } from '../redis/command';
-import { type Codec, string } from './codecs';
-import { toArgument, toArguments } from './command-arguments';
+import type { Codec } from './codecs';
+import { scansOnlyFields, toArgument, toArguments } from './command-arguments';
+import { GeoCollection } from './geo-collection';
 import { andThen } from './maybe-promise';
+import type { Literals } from './member-collection';
 import { columnsOf, interleaved } from './pairs';
-import { type KeysAndOptions, type ScanArgument, ShardedCollection } from './sharded-collection';
-import { type Input, Values } from './values';
+import type { KeysAndOptions, ScanArgument } from './sharded-collection';
+import type { Input } from './values';
 import type { ShardedOptions } from './wrapper-terms';
 
 export interface ShardedSortedSetOptions<T> extends ShardedOptions {
@@ -24,15 +27,10 @@ export type RangeArgument = 'WITHSCORES' | 'BYSCORE' | 'BYLEX' | 'REV' | 'LIMIT'
 type Bound = Score | Buffer;
 type Word<Text extends string> = Text | Lowercase<Text>;
 type Flag = Word<'NX' | 'XX' | 'GT' | 'LT' | 'CH'>;
-/** The arguments whose exact text the compiler knows, such as 'WITHSCORES' written in the call. */
-type Literals<Args extends unknown[]> = {
-  [At in keyof Args]: string extends Args[At] ? never : Args[At];
-}[number];
+type PoppedFrom<T> = [key: string, popped: [member: T, score: string][]];
 type Members<T> = Input<T>[] | [readonly Input<T>[]];
 /** Members; with WITHSCORES, each is followed by its score. */
-type Ranged<T, Args extends unknown[]> = Promise<
-  'WITHSCORES' extends Uppercase<Literals<Args> & string> ? (T | string)[] : T[]
->;
+type Ranged<T, Args extends unknown[]> = Promise<'WITHSCORES' extends Literals<Args> ? (T | string)[] : T[]>;
 
 const ZADD_FLAGS = new Set(['NX', 'XX', 'GT', 'LT', 'CH', 'INCR']);
 
@@ -48,12 +46,9 @@ function asksForScores(args: unknown[]): boolean {
  * A Redis sorted set that may be plain, sharded or on the move. Methods are ioredis's, minus the key, and
  * scores come back as text. Counts, ranks, ranges and pops visit every shard.
  */
-export class ShardedSortedSet<T = string> extends ShardedCollection {
-  private readonly codec: Values<T>;
-
+export class ShardedSortedSet<T = string> extends GeoCollection<T> {
   constructor(client: RedisClient, key: string | Buffer, options: ShardedSortedSetOptions<T> = {}) {
     super(SORTED_SET, client, key, options, 'ShardedSortedSet');
-    this.codec = new Values(options.codec ?? (string() as Codec<T>), this.key);
   }
 
   /** Flags, then scores and members. For very many, pass them all as one array. */
@@ -183,24 +178,22 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
   }
 
   /** `numkeys` counts this sorted set too, here and below. It is the first to be tried. */
-  async zmpop(
-    numkeys: number | string,
-    ...args: KeysAndOptions
-  ): Promise<[key: string, popped: [member: T, score: string][]] | null> {
-    const command = this.argumentsAcross('ZMPOP', [numkeys, ...args], 1);
-    let from = this.key;
-    const popped = await this.popAndDecode({
-      keys: command.slice(1, 1 + Number(numkeys)),
-      remove: async () => {
-        const reply = (await this.callOn('ZMPOP', command)) as [key: Bytes, elements: Element[]] | null;
-        if (!reply) return { key: from, elements: [] };
-        from = reply[0];
-        return { key: from, elements: reply[1] };
-      },
-      decode: (elements) => this.entriesOf(elements),
-      putBack: (key, elements) => this.putBack(key, elements),
-    });
-    return popped.length === 0 ? null : [toText(from), popped];
+  zmpop(numkeys: number | string, ...args: KeysAndOptions): Promise<PoppedFrom<T> | null> {
+    return this.popFromAny('ZMPOP', [numkeys, ...args], 1);
+  }
+
+  /** As in ioredis, a pop that waits holds up every other command of its client. */
+  bzmpop(timeout: Score, numkeys: number | string, ...args: KeysAndOptions): Promise<PoppedFrom<T> | null> {
+    return this.popFromAny('BZMPOP', [timeout, numkeys, ...args], 2);
+  }
+
+  /** Any other keys to try after this one, and then the timeout in seconds. */
+  bzpopmin(...keysAndTimeout: KeysAndOptions): Promise<[key: string, member: T, score: string] | null> {
+    return this.popOneFromAny('BZPOPMIN', keysAndTimeout);
+  }
+
+  bzpopmax(...keysAndTimeout: KeysAndOptions): Promise<[key: string, member: T, score: string] | null> {
+    return this.popOneFromAny('BZPOPMAX', keysAndTimeout);
   }
 
   zrandmember(): Promise<T | null>;
@@ -248,7 +241,8 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
     ...args: ScanArgument[]
   ): Promise<[cursor: string, elements: (T | string)[]]> {
     const [next, items] = await this.call<[Bytes, Bytes[]]>('ZSCAN', toArguments(cursor, ...args));
-    return [next, await this.decodeWithScores(items)];
+    const hasScores = !scansOnlyFields(args, SORTED_SET);
+    return [next, await (hasScores ? this.decodeWithScores(items) : this.codec.decodeAll(items))];
   }
 
   /** In no order, with no size limit. As with `zscan`, a member may come more than once. */
@@ -288,6 +282,29 @@ export class ShardedSortedSet<T = string> extends ShardedCollection {
       decode: (elements) => this.decodeWithScores(flatElements(elements, true)),
       putBack: (key, elements) => this.putBack(key, elements),
     });
+  }
+
+  /** This wrapper's key is inserted among `given` at `keyAt`. */
+  private async popFromAny(name: Keyword, given: unknown[], keyAt: number): Promise<PoppedFrom<T> | null> {
+    const command = this.argumentsAcross(name, given, keyAt);
+    let from = this.key;
+    const popped = await this.popAndDecode({
+      keys: keyIndexes(COMMANDS.get(name)!, command).map((at) => command[at]!),
+      remove: async () => {
+        const reply = (await this.callOn(name, command)) as [Bytes, Element[]] | [Bytes, ...Element] | null;
+        if (!reply) return { key: from, elements: [] };
+        from = reply[0];
+        return { key: from, elements: reply.length === 2 ? reply[1] : [[reply[1], reply[2]]] };
+      },
+      decode: (elements) => this.entriesOf(elements),
+      putBack: (key, elements) => this.putBack(key, elements),
+    });
+    return popped.length === 0 ? null : [toText(from), popped];
+  }
+
+  private async popOneFromAny(name: Keyword, given: unknown[]): Promise<[string, T, string] | null> {
+    const found = await this.popFromAny(name, given, 0);
+    return found && [found[0], ...found[1][0]!];
   }
 
   /** A member that someone has added again since the pop keeps its newer score. */

@@ -4,7 +4,7 @@ import { ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
 import { connectionOf } from '../../src/adapters/connection-of';
 import type { Caller } from '../../src/commands/command';
 import { execute } from '../../src/execute/execute';
-import { prepare } from '../../src/commands/table';
+import { prepare, typeOfCommand } from '../../src/commands/table';
 import { type Bytes, toBytes, toText } from '../../src/redis/bytes';
 import type { CommandLine } from './arguments';
 
@@ -12,7 +12,12 @@ export type Driver = (line: CommandLine) => Promise<any>;
 /** It rejects if the batch was refused as a whole. */
 export type BatchDriver = (lines: CommandLine[]) => Promise<PromiseSettledResult<any>[]>;
 
-export const WRAPPERS: Record<string, any> = { H: ShardedHash, S: ShardedSet, Z: ShardedSortedSet };
+const WRAPPERS: Record<string, any> = { hash: ShardedHash, set: ShardedSet, zset: ShardedSortedSet };
+
+/** Undefined for a command that takes a key of several types. */
+export function wrapperFor(name: string) {
+  return WRAPPERS[typeOfCommand(name as Uppercase<string>)?.name ?? ''];
+}
 
 function callerFor(redis: Redis, shards: number, together?: boolean): Caller {
   const creation = shards > 1 ? { shards, together, cache: false, assumeNoEviction: false } : undefined;
@@ -36,14 +41,20 @@ export function wrapperDriver(redis: Redis, shards = 1, together?: boolean): Dri
   const viaTable = tableDriver(redis, shards, together);
   return async (line) => {
     const [name, ...args] = line;
-    const Wrapper = WRAPPERS[name[0]!];
+    const Wrapper = wrapperFor(name);
     try {
       prepare(callerFor(redis, shards), name as Uppercase<string>, args.map(toBytes));
     } catch {
       return viaTable(line);
     }
-    if (!Wrapper) return viaTable(line);
-    const ownKey = /^(SINTERCARD|ZINTER|ZINTERCARD|ZUNION|ZDIFF|ZMPOP)$/.test(name) ? 1 : 0;
+    const listAt = args.indexOf('FIELDS');
+    const lacksValues = name === 'HSETEX' && listAt + 2 + 2 * Number(args[listAt + 1]) > args.length;
+    if (!Wrapper || lacksValues) return viaTable(line);
+    const ownKey = /^(SINTERCARD|ZINTER|ZINTERCARD|ZUNION|ZDIFF|ZMPOP)$/.test(name)
+      ? 1
+      : name === 'BZMPOP'
+        ? 2
+        : 0;
     const reply = await new Wrapper(redis, args[ownKey], { shards, together })[name.toLowerCase()](
       ...args.toSpliced(ownKey, 1),
     );

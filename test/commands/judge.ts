@@ -1,7 +1,7 @@
 // Decides whether a reply is one that Redis could have given, by running the same call on a real Redis.
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
-import type { CommandLine } from './arguments';
+import { type CommandLine, RECENT } from './arguments';
 
 const UNORDERED = ['HKEYS', 'HVALS', 'SMEMBERS', 'SINTER', 'SUNION', 'SDIFF'];
 const LOOKUP: Record<string, string> = {
@@ -32,18 +32,25 @@ function pairsOf(flat: unknown[]) {
   return flat.flatMap((item, at) => (at % 2 === 0 ? [[item, flat[at + 1]]] : []));
 }
 
+function withNumbers(item: any): any {
+  if (Array.isArray(item)) return item.map(withNumbers);
+  return /^-?\d+\.\d{5,}$/.test(item) ? Number(item) : item;
+}
+
 /** Integers as digits, and without what Redis leaves open: some orders, and the sign of zero. */
-function comparable(name: string, reply: any): unknown {
+export function comparable([name, ...args]: readonly string[], reply: any): unknown {
   const plain = (item: any): any =>
     Array.isArray(item) ? item.map(plain) : item === null ? null : String(item).replace(/^-0$/, '0');
   const items = plain(reply);
   const distinct = (list: unknown[]) => [...new Set(list.map((item) => JSON.stringify(item)))].sort();
   if (name === 'HGETALL') return pairsOf(items).map(String).sort();
-  if (name === 'SSCAN') return distinct(items[1]);
+  if (name === 'SSCAN' || (name?.endsWith('SCAN') && /^NO/.test(args.at(-1)!))) return distinct(items[1]);
   if (name === 'HSCAN') return distinct(pairsOf(items[1]));
   if (name === 'ZSCAN')
     return distinct(pairsOf(items[1]).map(([member, score]) => [member, Number(score) || score]));
-  return UNORDERED.includes(name) ? items.sort() : items;
+  // A client that maps RESP3 gives a position as numbers.
+  if (name?.startsWith('GEO')) return withNumbers(items);
+  return UNORDERED.includes(name!) ? items.sort() : items;
 }
 
 export async function scanToTheEnd(send: (line: CommandLine) => Promise<any>, line: CommandLine) {
@@ -67,7 +74,9 @@ async function hangsOnTheClock(oracle: Redis, [name, key, time, ...flags]: Comma
 /** `oracle` speaks RESP2, with `stringNumbers`. */
 export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSettledResult<any>) {
   const [name, key] = line as [string, string];
-  const raw = ([command, ...args]: CommandLine): Promise<any> => oracle.call(command, args);
+  // A server that lacks a command quotes its name, which ioredis's methods spell in lower case.
+  const raw = ([command, ...args]: CommandLine): Promise<any> =>
+    oracle.call(command in RECENT ? command.toLowerCase() : command, args);
   const context = `${line.join(' ')} gave ${outcome.status === 'fulfilled' ? String(outcome.value) : outcome.reason.stack}`;
 
   if (name === 'SPOP' && outcome.status === 'fulfilled') {
@@ -115,18 +124,24 @@ export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSe
     for (const [field, value] of elements) {
       const stored = await raw([LOOKUP[name]!, key, field]);
       assert.ok(name === 'SRANDMEMBER' ? stored === '1' : stored !== null, context);
-      if (value !== undefined) assert.equal(comparable('', value), comparable('', stored), context);
+      if (value !== undefined) assert.equal(comparable([], value), comparable([], stored), context);
     }
     return;
   }
-  if (/TTL$|TIME$/.test(name) && Number(due.value) > 0)
-    return assert.ok(
-      Math.abs(outcome.value - due.value) < CLOCK_DOUBT_MS / (name.startsWith('P') ? 1 : 1000),
-      `${context}, not ${due.value}`,
+  if (/TTL$|TIME$/.test(name)) {
+    const doubt = CLOCK_DOUBT_MS / (/^H?P/.test(name) ? 1 : 1000);
+    const [times, dueTimes] = [outcome.value, due.value].map((reply) => [reply].flat().map(Number)) as [
+      number[],
+      number[],
+    ];
+    const settled = times.map((time, at) =>
+      time > 0 && Math.abs(time - dueTimes[at]!) < doubt ? dueTimes[at] : time,
     );
+    return assert.deepEqual(settled, dueTimes, `${context}, not ${due.value}`);
+  }
   assert.deepEqual(
-    comparable(name, outcome.value),
-    comparable(name, due.value),
+    comparable(line, outcome.value),
+    comparable(line, due.value),
     `${context}, not ${due.value}`,
   );
 }

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import type { Redis } from 'ioredis';
-import { abortMove, cleanupKey, withSharding } from '../../src';
+import { abortMove, cleanupKey, ShardedSet, withSharding } from '../../src';
 import { connectionOf } from '../../src/adapters/connection-of';
 import { Scope } from '../../src/execute/scope';
 import { COMMANDS } from '../../src/commands/table';
@@ -23,12 +23,14 @@ import {
   COLLECTIONS,
   commandLine,
   type CommandLine,
+  KEY_WORDS,
   lineOf,
+  RECENT,
   STRING_KEY,
   transaction,
   transactionOnOneField,
 } from './arguments';
-import { batchDriver, clientDriver, tableDriver, wrapperDriver, WRAPPERS } from './drivers';
+import { batchDriver, clientDriver, tableDriver, wrapperDriver, wrapperFor } from './drivers';
 import { judge, linesThatReadAll, scanToTheEnd } from './judge';
 import { TransactionJudge } from './transaction-judge';
 
@@ -96,7 +98,9 @@ const action = fc.oneof(
  */
 async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: Binary) {
   const { redis } = deployment;
-  const reference = await startStandalone([], binary);
+  // A pop's timeout is noticed only at a tick of the server's clock.
+  const reference = await startStandalone(['hz 200'], binary);
+  await deployment.configure('hz', 200);
   const oracle = reference.connect({ protocol: 2, stringNumbers: true });
   const isBefore72 = /^7\.0\./.test((await reference.servers[0]!.info('redis_version'))!);
   const operatorClient = deployment.connect();
@@ -137,8 +141,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
       const placement = PLACEMENTS[run % PLACEMENTS.length]!;
       const together = placement !== 'spread';
       const prefix = `{${run++}}:`;
-      const named = (word: string) =>
-        [...COLLECTIONS, STRING_KEY, 'none', 'junk'].includes(word) ? prefix + word : word;
+      const named = (word: string) => (KEY_WORDS.includes(word) ? prefix + word : word);
       const dropIns = raws.map((raw, at) =>
         withSharding(raw, { keys: ['*'], shards: at ? 1 : shards, together, moveWaitMs: 0 }),
       );
@@ -172,7 +175,9 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
           .filter(
             (line) => !(kind === 'multi' && redis.isCluster && !line.some((word) => word.startsWith(prefix))),
           )
-          .filter(([name, ...args]) => !(isBefore72 && /^Z(REV)?RANK$/.test(name) && args.length > 2));
+          .filter(([name, ...args]) => !(isBefore72 && /^Z(REV)?RANK$/.test(name) && args.length > 2))
+          // A command that the server lacks aborts a transaction, and so would hide the others.
+          .filter(([name]) => !(isBefore72 && kind === 'multi' && name in RECENT));
         // A scan is several calls, so it goes after the others.
         const [scans, others] = [true, false].map((isScan) =>
           lines.filter(([name]) => name.endsWith('SCAN') === isScan),
@@ -253,9 +258,11 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
     },
   );
   const due = [
-    ...[...COMMANDS.keys()].flatMap((name) =>
-      ['plain', 'spread', 'together', 'moving', 'draining'].map((place) => `${name} ${place}`),
-    ),
+    ...[...COMMANDS.keys()]
+      .filter((name) => !(isBefore72 && name in RECENT))
+      .flatMap((name) =>
+        ['plain', 'spread', 'together', 'moving', 'draining'].map((place) => `${name} ${place}`),
+      ),
     ...['copying', 'reverting', 'closing', 'copying in place', 'reverting in place'],
     ...['pipeline applied', 'multi applied', 'multi refused'],
   ];
@@ -267,7 +274,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
       await check(property, 1, { endOnFailure: true, seed: SEED + extra });
   } finally {
     viaProxy.disconnect();
-    await Promise.all([reference.stop(), proxy.close()]);
+    await Promise.all([reference.stop(), proxy.close(), deployment.configure('hz', 10)]);
   }
   assert.deepEqual(unmet(), []);
   assert.ok(
@@ -279,38 +286,34 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
 suite('the command table', (test) => {
   test('every command has random arguments, and a method in its wrapper', () => {
     assert.deepEqual(Object.keys(ARGUMENTS).sort(), [...COMMANDS.keys()].sort());
-    for (const name of COMMANDS.keys())
-      if (WRAPPERS[name[0]!])
-        assert.equal(typeof WRAPPERS[name[0]!].prototype[name.toLowerCase()], 'function', name);
+    const withoutMethod = [...COMMANDS.keys()].filter(
+      (name) => !(wrapperFor(name) ?? ShardedSet).prototype[name.toLowerCase()],
+    );
+    assert.deepEqual(withoutMethod, ['TOUCH', 'TYPE']);
   });
 
-  test.standalone(
-    "it has all of Redis's commands on these types but the blocking ones, with their arity",
-    async ({ redis }) => {
-      for (const group of ['hash', 'set', 'sortedset']) {
-        for (const name of (await redis.call('ACL', 'CAT', group)) as string[]) {
-          const [[, arity, flags]]: any = await redis.call('COMMAND', 'INFO', name);
-          // SORT is a list's as much as theirs, and per-field TTLs came after 7.2.
-          if (
-            /^sort|^h(p?(expire|ttl)|persist|[gs]etex|getdel|import)/.test(name) ||
-            flags.includes('blocking')
-          )
-            continue;
-          assert.equal(
-            COMMANDS.get(name.toUpperCase())?.arity,
-            name.endsWith('rank') && arity === 3 ? -3 : arity,
-            name,
-          );
+  for (const server of ['Redis 8', 'Valkey 9'] as const) {
+    test.newer(
+      server,
+      "it has all of the server's commands on these types, with their arity",
+      async ({ redis }) => {
+        for (const group of ['hash', 'set', 'sortedset', 'geo']) {
+          for (const name of (await redis.call('ACL', 'CAT', group)) as string[]) {
+            const [[, arity]]: any = await redis.call('COMMAND', 'INFO', name);
+            assert.equal(COMMANDS.get(name.toUpperCase())?.arity, arity, name);
+          }
         }
-      }
-    },
-  );
+      },
+    );
+  }
 
   test.both("it gives Redis's replies and errors through any move", (deployment) =>
     checkAgainstRedis(deployment, 25),
   );
 
-  test.newer('Redis 8', "it gives Redis's replies and errors through any move", (deployment) =>
-    checkAgainstRedis(deployment, 25, newerBinary('Redis 8')),
-  );
+  for (const server of ['Redis 8', 'Valkey 9'] as const) {
+    test.newer(server, "it gives Redis's replies and errors through any move", (deployment) =>
+      checkAgainstRedis(deployment, 25, newerBinary(server)),
+    );
+  }
 });

@@ -13,8 +13,16 @@ const membersOfZadd: Fields = (args) => {
   return pairs.filter((_, at) => at % 2 === 1);
 };
 
+const membersOfGeoadd: Fields = (args) => {
+  const triples = args.slice(args.findIndex((arg) => !['NX', 'XX', 'CH'].includes(arg.toUpperCase())));
+  return triples.filter((_, at) => at % 3 === 2);
+};
+
 /** The first two rows of the table in docs/commands.md: the type that each works on, and the fields that it names. */
 const ON_FIELDS: Record<string, { type: string; fields: Fields }> = {
+  GEOADD: { type: 'zset', fields: membersOfGeoadd },
+  GEOHASH: { type: 'zset', fields: all },
+  GEOPOS: { type: 'zset', fields: all },
   HDEL: { type: 'hash', fields: all },
   HEXISTS: { type: 'hash', fields: first },
   HGET: { type: 'hash', fields: first },

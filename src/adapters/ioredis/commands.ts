@@ -106,18 +106,28 @@ function extend(Base: CommandClass): CommandClasses {
     override toWritable(socket: Writable): string | Buffer {
       const { original, spelling } = this;
       const { name, reject } = original;
-      const isRespelt = spelling !== this.name;
+      const mayRenameItself = name.startsWith('eval');
+      const isRespelt = spelling !== this.name && !mayRenameItself;
       if (isRespelt) original.name = spelling;
       original.reject = this.reject;
       const request = original.toWritable(socket);
       this.reject = original.reject;
       original.reject = reject;
       if (isRespelt) original.name = name;
-      return request;
+      return mayRenameItself && spelling !== this.name ? respelt(request, spelling) : request;
     }
   }
 
   return { Own, Forwarded };
+}
+
+/** Gives a script's request the mark that `spelling` has. That is in the first four letters, which are EVAL in any case. */
+function respelt(request: string | Buffer, spelling: string): Buffer {
+  const bytes = Buffer.from(request);
+  const nameAt = bytes.indexOf('\n', bytes.indexOf('$')) + 1;
+  const name = bytes.toString('latin1', nameAt, bytes.indexOf('\r', nameAt));
+  bytes.write(spelling.slice(0, 4) + name.slice(4).toUpperCase(), nameAt, 'latin1');
+  return bytes;
 }
 
 /** It reuses the reply's lists and maps. */

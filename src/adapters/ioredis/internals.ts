@@ -72,6 +72,8 @@ export interface PipelineStream {
 /** A Redis or a Cluster. */
 export interface Client extends RedisClient {
   readonly options: Settings;
+  /** What `defineCommand` has been given, by name. */
+  readonly scriptsSet: Record<string, { readonly lua: string; readonly sha: string }>;
   sendCommand(command: Command, stream?: unknown, node?: unknown): unknown;
   duplicate(...overrides: unknown[]): Client;
   pipeline(...args: unknown[]): Pipeline;
@@ -97,7 +99,7 @@ export interface Cluster extends Client {
 /** On a client from `withSharding`: the one that it stands for. Registered, since there may be two copies of keyshard. */
 export const ORIGINAL_CLIENT: unique symbol = Symbol.for('keyshard.client');
 
-const OF_EVERY_CLIENT = ['_autoPipelines', '_runningAutoPipelines'];
+const OF_EVERY_CLIENT = ['_autoPipelines', '_runningAutoPipelines', 'scriptsSet'];
 const OF_A_REDIS = ['_buildCommandContext', 'condition', 'offlineQueue'];
 const OF_A_CLUSTER = ['slots', 'nodes', 'refreshSlotsCache'];
 const OF_A_PIPELINE = ['_queue', 'redis', 'isCluster', 'sendCommand'];

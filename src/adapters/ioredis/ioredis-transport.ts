@@ -43,6 +43,9 @@ const SPECIAL_NAMES = new Map([
   ['EXEC', 'exec'],
   // A tracer shows all the arguments of an EVAL, values among them, and masks those of a name that it does not know.
   ['EVAL', 'keyshard'],
+  ['EVAL_RO', 'keyshard'],
+  ['EVALSHA', 'keyshard'],
+  ['EVALSHA_RO', 'keyshard'],
 ]);
 
 const nameOnOneServer = memoized((name: string) => SPECIAL_NAMES.get(name) ?? name.toLowerCase());
@@ -171,6 +174,11 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   nodeOf(key: Bytes): unknown {
     if (!this.isCluster) return undefined;
     return ownerOf(this.client, slotOf(key)) ?? slotOf(key);
+  }
+
+  definedScript(sha: string): Bytes | undefined {
+    const script = Object.values(this.client.scriptsSet).find((defined) => defined.sha === sha);
+    return script && toBytes(script.lua);
   }
 
   /** Lets the application's own commands of this tick share a system call. */

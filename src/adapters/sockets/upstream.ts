@@ -67,6 +67,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
   home: Link;
   hasLeft = false;
   protected readonly links = new Map<Node, Link>();
+  private readonly endListeners: (() => void)[] = [];
 
   constructor(
     readonly servers: Servers,
@@ -163,11 +164,13 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     return copy;
   }
 
-  /** Whoever has made an Upstream closes what depends on it. */
-  onEnd(): void {}
+  onEnd(listener: () => void): void {
+    this.endListeners.push(listener);
+  }
 
   close(): void {
     this.hasLeft = true;
+    for (const listener of this.endListeners.splice(0)) listener();
     for (const { stream } of this.links.values()) stream?.destroy();
   }
 

@@ -2,7 +2,7 @@ import { deleteIfEmpty } from '../../collections/emptiness';
 import { reloadLayout } from '../../collections/layout-cache';
 import { FEW_NAMES } from '../../commands/atomic';
 import type { Call } from '../../commands/command';
-import { LOSES_LAYOUTS, RENAMES } from '../../commands/command-lists';
+import { EVALS, LOSES_LAYOUTS, RENAMES } from '../../commands/command-lists';
 import { prepare } from '../../commands/table';
 import { allKeysOf, traitsOf } from '../../commands/traits';
 import type { Layout } from '../../layout/stored-key';
@@ -13,6 +13,7 @@ import { CommandError } from '../../redis/failures';
 import type { CommandWords, Request } from '../../redis/transport';
 import type { Places } from '../job-task';
 import { leavesScope, leavingScope } from '../on-sharded-keys';
+import { isScriptThatSurvives, refuseUnlessGone, ScriptCall } from '../scripts/script-call';
 import { argumentsOf, type Session } from '../session';
 import { isOnOneField } from './on-cluster';
 import { isMalformed, NOTHING_APPLIED, refused, refusedAsSpread, type Step } from './steps';
@@ -62,7 +63,7 @@ async function whyNot({ name }: CommandWords, layout: Layout): Promise<Error> {
     ? deleteIfEmpty(key)
     : reloadLayout(key.connection, key.name));
   if (now.stored !== stored) return staleLayout();
-  if (!command) return refused(name, key.name, NOT_IN_A_TRANSACTION);
+  if (!command && !EVALS.has(name)) return refused(name, key.name, NOT_IN_A_TRANSACTION);
   return refusedAsSpread(name, layout, 'cannot be part of a transaction while its shards are spread');
 }
 
@@ -70,6 +71,29 @@ async function whyNot({ name }: CommandWords, layout: Layout): Promise<Error> {
 async function whyNotRenamed(rename: CommandWords, layout: Layout | null | undefined): Promise<Error> {
   const hasChanged = layout && (await deleteIfEmpty(layout.key)).stored !== layout.stored;
   return hasChanged ? staleLayout() : leavingScope(rename, NOTHING_APPLIED);
+}
+
+/** It rejects if the script cannot run on its keys. */
+async function stepOfScript<Raw>(
+  session: Session<Raw>,
+  request: Request<Raw>,
+  places: Places,
+  isSharded: (key: Bytes) => boolean,
+): Promise<Step<Raw>> {
+  const call = ScriptCall.of(session, request);
+  if (!call) return { kind: 'as it is', request };
+  if (call instanceof Error) return { kind: 'failing', request, failure: call };
+  try {
+    return {
+      kind: 'wrapped',
+      request,
+      call,
+      needs: call.needs(isSharded, NOTHING_APPLIED),
+      keys: call.lists.KEYS,
+    };
+  } catch (error) {
+    return refuseUnlessGone(places, error);
+  }
 }
 
 /** What each command becomes. It rejects if one cannot be part of a transaction on its key. */
@@ -97,6 +121,12 @@ export async function stepsOf<Raw>(
       throw refused(name, sharded, `cannot follow ${losesLayouts.name} in a transaction`);
     } else if (call instanceof Error) {
       steps.push({ kind: 'failing', request, failure: call });
+    } else if (EVALS.has(name) && !spread) {
+      const step = await stepOfScript(session, request, places, (key) => inLibrary.has(key));
+      if (step.kind === 'wrapped') for (const [, to] of step.needs.renames) inLibrary.add(to);
+      steps.push(step);
+    } else if (call?.beyondScripts !== undefined) {
+      throw refused(`${name} ${call.beyondScripts}`, sharded, NOT_IN_A_TRANSACTION);
     } else if (!call) {
       const layout = places.get(sharded);
       throw layout ? await whyNot(request, layout) : refused(name, sharded, NOT_IN_A_TRANSACTION);
@@ -118,6 +148,11 @@ function stageableFields({ call }: Examined<unknown>): readonly Bytes[] | undefi
   return call instanceof Error ? [] : call?.staging?.fields;
 }
 
+function survivesTogether(session: Session<unknown>, { request, call }: Examined<unknown>): boolean {
+  if (!call) return isScriptThatSurvives(session, request);
+  return call instanceof Error || (call.beyondScripts === undefined && !leavesScope(request, session.scope));
+}
+
 /** Marks the commands that will still work after a split. The rehearsal reports every unmarked one. */
 export function markSurvivors<Raw>(
   session: Session<Raw>,
@@ -127,8 +162,8 @@ export function markSurvivors<Raw>(
   const body = requests.map((request) => examine(session, request));
   const fieldLists = body.map(stageableFields);
   const maySpread = !session.caller.connection.obeysSlots || (mayUseOneShard && isOnOneField(fieldLists));
-  body.forEach(({ request, call }, at) => {
+  body.forEach(({ request }, at) => {
     if (maySpread && fieldLists[at]) request.markSurviving('any shards');
-    else if (call && !leavesScope(request, session.scope)) request.markSurviving('shards that are together');
+    else if (survivesTogether(session, body[at]!)) request.markSurviving('shards that are together');
   });
 }

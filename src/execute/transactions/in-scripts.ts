@@ -18,12 +18,14 @@ import type { Shape } from '../../redis/replies';
 import { type MemoryUse, scriptPiece } from '../../redis/script';
 import type { CommandWords, RawReplies } from '../../redis/transport';
 import type { Places } from '../job-task';
+import { withStamps } from '../scripts/script-call';
 import type { Session } from '../session';
 import type { Portion, StepOf } from './steps';
 
 // The commands of a transaction that the library runs. Most share one script.
 
 type ScriptStep<Raw> = StepOf<Raw, 'in a script'>;
+type WrappedStep<Raw> = StepOf<Raw, 'wrapped'>;
 
 /** Redis refuses a whole transaction for one command that needs memory, or that writes on a replica. */
 export function memoryUseOf(commands: readonly CommandWords[]): MemoryUse {
@@ -53,10 +55,10 @@ export class Scripts<Raw> {
 
   constructor(
     private readonly session: Session<Raw>,
-    private readonly steps: readonly ScriptStep<Raw>[],
+    private readonly allSteps: readonly (ScriptStep<Raw> | WrappedStep<Raw>)[],
     places: Places,
   ) {
-    for (const step of steps) {
+    for (const step of allSteps) {
       for (const name of step.keys) {
         this.keys.set(name, { name, layout: places.get(name) ?? null, isUnchecked: !places.has(name) });
       }
@@ -71,28 +73,46 @@ export class Scripts<Raw> {
 
   /** The commands as the application gave them. */
   get commands(): Arg[][] {
-    return this.steps.map(({ request, args }) => [request.name, ...args]);
+    return this.allSteps.flatMap((step) =>
+      step.kind === 'wrapped' ? [] : [[step.request.name, ...step.args]],
+    );
   }
 
   /** Asks Redis whatever its renames and scans need to know. It must come before `portionFor`. */
   async prepare(): Promise<void> {
+    const { connection } = this.session.caller;
     const renames: Rename[] = [];
-    for (const step of this.steps) {
+    let scans = false;
+    for (const step of this.allSteps) {
+      if (step.kind === 'wrapped') {
+        renames.push(...step.needs.renames);
+        scans ||= step.needs.scans;
+        continue;
+      }
       const { request, call, args, keys } = step;
       if (RENAMES.has(request.name)) renames.push([args[0]!, args[1]!]);
       if (call.translate) this.translations.set(step, await call.translate(this.keys.get(keys[0]!)!.layout));
     }
-    if (renames.length === 0) return;
-    const keys = await withArrivals(this.session.caller.connection, [...this.keys.values()], renames);
+    if (renames.length === 0 && !scans) return;
+    const given = [...this.keys.values()];
+    const keys = await withArrivals(connection, scans ? await withStamps(connection, given) : given, renames);
     this.keys = new Map(keys.map((key) => [key.name, key]));
+  }
+
+  /** As `portionFor`. It is sent whole, since the rest of the transaction would run even if Redis had forgotten it. */
+  portionForWrapped(step: WrappedStep<Raw>): Portion<Raw> {
+    const keys = this.take(step.keys);
+    return {
+      steps: [step],
+      commands: [step.call.outgoing('GUARDED', keys, { isWhole: true })],
+      resultsFrom: async ([reply]) => [await step.call.resultOf(reply as Raw | Error, keys)],
+    };
   }
 
   /** It must be called for each of the transaction's scripts in order. */
   portionFor(steps: readonly ScriptStep<Raw>[], mode: Mode): Portion<Raw> {
     const { relay, caller } = this.session;
-    const names = [...new Set(steps.flatMap((step) => step.keys))];
-    const keys = names.map((name) => ({ ...this.keys.get(name)!, wasUsed: this.used.has(name) }));
-    for (const name of names) this.used.add(name);
+    const keys = this.take([...new Set(steps.flatMap((step) => step.keys))]);
     const words = steps.map(
       (step) => this.translations.get(step)?.words ?? [step.request.name, ...step.args],
     );
@@ -111,5 +131,12 @@ export class Scripts<Raw> {
       return encodedResults(relay.replies, outcome, forms);
     };
     return { steps, commands: [relay.prepare(name, args as Arg[])], resultsFrom };
+  }
+
+  /** The keys for the next script. */
+  private take(names: readonly Bytes[]): ScriptKey[] {
+    const keys = names.map((name) => ({ ...this.keys.get(name)!, wasUsed: this.used.has(name) }));
+    for (const name of names) this.used.add(name);
+    return keys;
   }
 }

@@ -25,7 +25,7 @@ function inRuns<Raw>(steps: readonly Step<Raw>[], places: Places): Step<Raw>[][]
   for (const step of steps) {
     if (step.kind !== 'in a script') {
       runs.push([step]);
-      if (traitsOf(step.request.name).reach !== 'keys') lastScript = undefined;
+      if (step.kind === 'wrapped' || traitsOf(step.request.name).reach !== 'keys') lastScript = undefined;
     } else if (lastScript && (lastScript === runs.at(-1) || step.keys.every((key) => places.get(key)))) {
       lastScript.push(step);
     } else {
@@ -43,7 +43,11 @@ export async function contentsOf<Raw>(
   places: Places,
 ): Promise<Contents<Raw>> {
   const inScripts = steps.filter((step) => step.kind === 'in a script');
-  const scripts = new Scripts(session, inScripts, places);
+  const scripts = new Scripts(
+    session,
+    steps.filter((step) => step.kind === 'in a script' || step.kind === 'wrapped'),
+    places,
+  );
   await scripts.prepare();
   if (inScripts.length === steps.length) {
     return { steps, portions: [scripts.portionFor(inScripts, 'TRANSACTION')], expectation: undefined };
@@ -58,6 +62,8 @@ export async function contentsOf<Raw>(
     switch (step.kind) {
       case 'in a script':
         return scripts.portionFor(run as StepOf<Raw, 'in a script'>[], 'GUARDED');
+      case 'wrapped':
+        return scripts.portionForWrapped(step);
       case 'staged':
         return staged.get(step)!;
       case 'failing':

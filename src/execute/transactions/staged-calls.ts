@@ -27,6 +27,10 @@ import type { Portion, StepOf } from './steps';
 
 export type StagedStep<Raw> = StepOf<Raw, 'staged'>;
 
+const REMOVALS: ReadonlySet<string> = new Set(['HDEL', 'HGETDEL', 'SREM', 'ZREM']);
+/** For the writes that have flags: how many words each field takes after those. */
+const GROUP_WIDTHS: Partial<Record<string, number>> = { GEOADD: 3, HSETEX: 2, ZADD: 2 };
+
 const PERSIST = { name: 'PERSIST', args: [] } as const;
 
 /** A TTL command has none. */
@@ -38,9 +42,10 @@ export function fieldsOfStep({ call }: StagedStep<unknown>): readonly Bytes[] {
 function changeBy(step: StagedStep<unknown>): 'adds' | 'removes' | undefined {
   const { request } = step;
   const { effect } = traitsOf(request.name).command!;
-  if (effect !== 'grow') return effect === 'shrink' ? 'removes' : undefined;
-  const flags = request.name === 'ZADD' ? argumentsOf(request).slice(1, -2 * fieldsOfStep(step).length) : [];
-  return flags.some((flag) => isWord(flag, 'XX')) ? undefined : 'adds';
+  if (effect !== 'grow') return REMOVALS.has(request.name) ? 'removes' : undefined;
+  const width = GROUP_WIDTHS[request.name];
+  const flags = width ? argumentsOf(request).slice(1, -width * fieldsOfStep(step).length) : [];
+  return flags.some((flag) => isWord(flag, 'XX') || isWord(flag, 'FXX')) ? undefined : 'adds';
 }
 
 /** Whether a key has no field but these. It stops at the first other one, which in a big key is on the first page. */

@@ -1,12 +1,12 @@
 import type { Call } from '../../commands/command';
 import { hasArity } from '../../commands/table';
 import { traitsOf } from '../../commands/traits';
-import { destination } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
 import type { Bytes } from '../../redis/bytes';
-import { commandLine } from '../../redis/quoting';
 import type { CommandWords, Outgoing, Request } from '../../redis/transport';
-import { Unsupported } from '../refusals';
+import { needsThemTogether, Unsupported } from '../refusals';
+import type { Needs } from '../scripts/needs';
+import type { ScriptCall } from '../scripts/script-call';
 
 // What becomes of the commands of a transaction on sharded keys.
 
@@ -17,6 +17,13 @@ export type Step<Raw> = { readonly request: Request<Raw> } & (
   | { readonly kind: 'failing'; readonly failure: Error }
   /** The library runs it. `keys` are all that it names, in scope or not. */
   | { readonly kind: 'in a script'; readonly call: Call; readonly args: Bytes[]; readonly keys: Bytes[] }
+  /** It is a script of the user's, and is wrapped. */
+  | {
+      readonly kind: 'wrapped';
+      readonly call: ScriptCall<Raw>;
+      readonly needs: Needs;
+      readonly keys: readonly Bytes[];
+    }
   /** On spread shards it becomes commands on those. */
   | { readonly kind: 'staged'; readonly call: Call; readonly layout: Layout }
 );
@@ -44,10 +51,8 @@ export function refused(name: string, key: Bytes, why: string): Error {
 }
 
 /** The error for a command that shards would take if they were together. */
-export function refusedAsSpread(name: string, { key, manifest }: Layout, why: string): Error {
-  const flags = `--shards ${destination(manifest)!.shards} --together`;
-  const remedy = `Bring its shards together with \`${commandLine('split', key.name, flags)}\``;
-  return new Unsupported(name, key.name, why + NOTHING_APPLIED, remedy);
+export function refusedAsSpread(name: string, layout: Layout, why: string): Error {
+  return needsThemTogether(name, layout, why + NOTHING_APPLIED);
 }
 
 /** Cuts `replies` into one list for each portion's commands. */

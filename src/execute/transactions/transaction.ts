@@ -18,7 +18,7 @@ export class Transaction<Raw> {
 
   /** What is sent for one of its commands on keys that are not sharded. */
   outgoingFor(request: Request<Raw>): Outgoing<Raw> {
-    return this.sorts.has(request) ? sortScript(this.session, request, 'sort') : request;
+    return this.sorts.has(request) ? sortScript(this.session, request, 'sort in a transaction') : request;
   }
 
   /** For a transaction that was sent command for command. `replies` are the server's, from MULTI to EXEC. */

@@ -12,7 +12,7 @@ import type { ShardSet } from '../../layout/names';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
 import { type Layout, StoredKey } from '../../layout/stored-key';
 import { deleteStoredKey } from '../../move/delete';
-import { mayHaveFieldTtls, refuseFieldTtls } from '../../move/plan/field-ttls';
+import { hasFieldTtls, mayHaveFieldTtls } from '../../move/plan/field-ttls';
 import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
 import { checkShardCount, generationFor, placementFor, typeOfLayout } from '../../move/plan/plan';
 import { refusal, shardsOn, worstShortage } from '../../move/plan/preflight';
@@ -307,7 +307,14 @@ class ImportShards implements Migration {
     if (!(await mayHaveFieldTtls(this.targetKey(context), type))) return;
     const beforePage = (): Promise<void> => context.checkpoint(null);
     for (const name of this.sourceNames(context)) {
-      await refuseFieldTtls(new StoredKey(connection, name), new Plain(connection, type, name), beforePage);
+      if (
+        await hasFieldTtls(new StoredKey(connection, name), new Plain(connection, type, name), beforePage)
+      ) {
+        throw refusal(
+          this.targetKey(context),
+          `${quoted(name)} has per-field TTLs, which an import cannot keep.`,
+        );
+      }
     }
   }
 

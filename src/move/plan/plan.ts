@@ -1,5 +1,6 @@
 import { invalidArgument, wholeNumber } from '../../arguments';
 import { ObservedCollection } from '../../collections/observed';
+import { Plain } from '../../collections/plain';
 import { hasCode, KeyshardError } from '../../errors';
 import { evictingNode, mayEvict, reportsEviction } from '../../layout/eviction';
 import { farProbe, isOneServer } from '../../layout/hidden-shards';
@@ -20,8 +21,9 @@ import { type CollectionType, collectionType } from '../../protocol/collection-t
 import { assertNoShardMissing } from '../../protocol/missing-shards';
 import { plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
-import { isReplyError } from '../../redis/failures';
+import { isReplyError, unlessWrongType } from '../../redis/failures';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
+import { hasFieldTtls } from './field-ttls';
 import { type Forecast, forecastOf, type OldCopy, type Outlook, shortageOf } from './forecast';
 import { forecastBytes } from './memory-model';
 import { checkNotRebalancing, checkRights, memoryNotice, missingRight, refusal, shardsOn } from './preflight';
@@ -60,6 +62,8 @@ export interface SplitPlan {
   whyNotKept?: string;
   /** The key has a TTL. */
   expiring: boolean;
+  /** Some of its fields have, or have had, TTLs of their own. */
+  fieldTtls?: true;
   cache: boolean;
   /** Why `auto` or `compact` chose this count. */
   reason?: string;
@@ -161,8 +165,22 @@ export async function placementFor(
   return { together, inPlace: together && (isOne || !home || isInOneSlot(home)) };
 }
 
+/** A sharded key's manifest says so. A plain one has to be read. */
+async function findFieldTtls(layout: Layout, type: CollectionType, beforePage: Pause): Promise<boolean> {
+  const { key, manifest } = layout;
+  if (!restsOnPlain(manifest)) return manifest.fieldTtls === true;
+  // A key that is no longer plain is found out when the move is published.
+  const found = await unlessWrongType(
+    hasFieldTtls(key, new Plain(key.connection, type, key.name), beforePage),
+  );
+  return found ?? false;
+}
+
+/** Resolves when the next page of a key may be read. */
+type Pause = () => Promise<void>;
+
 /** Writes nothing. Throws if the move would be refused. */
-export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
+export async function planMove(layout: Layout, goal: Goal, beforePage: Pause): Promise<SplitPlan> {
   const { key, manifest } = layout;
   const type = typeOfLayout(layout);
   const home = destination(manifest);
@@ -219,7 +237,8 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
     limits,
     nodes,
   };
-  Object.assign(plan, { action: 'move' }, chooseOldCopy(outlook, goal.oldCopy));
+  if (await findFieldTtls(layout, type, beforePage)) plan.fieldTtls = true;
+  Object.assign(plan, { action: 'move' }, chooseOldCopy(outlook, plan, goal.oldCopy));
   plan.forecast = forecastOf(outlook, plan.oldCopy);
   plan.notices.push(...(await checkServers(outlook, type, plan).catch((error) => refuseWith(plan, error))));
   return plan;
@@ -227,6 +246,7 @@ export async function planMove(layout: Layout, goal: Goal): Promise<SplitPlan> {
 
 function chooseOldCopy(
   outlook: Outlook,
+  { fieldTtls }: SplitPlan,
   wanted: OldCopy | undefined,
 ): Pick<SplitPlan, 'oldCopy' | 'whyNotKept'> {
   if (outlook.inPlace && wanted === 'keep') {
@@ -235,7 +255,13 @@ function chooseOldCopy(
       'a move of shards that are together keeps no old copy. To keep one, pass --spread too.',
     );
   }
-  if (outlook.inPlace || wanted) return { oldCopy: wanted ?? 'free' };
+  if (fieldTtls && wanted === 'keep') {
+    throw refusal(
+      outlook.key,
+      'its fields have TTLs of their own, so no old copy can be kept. Leave out --old-copy.',
+    );
+  }
+  if (outlook.inPlace || fieldTtls || wanted) return { oldCopy: wanted ?? 'free' };
   const whyNotKept = shortageOf(outlook, 'keep');
   return whyNotKept === undefined ? { oldCopy: 'keep' } : { oldCopy: 'free', whyNotKept };
 }
@@ -250,6 +276,8 @@ function refuseWith(plan: SplitPlan, error: unknown): never {
 export function generationFor(plan: Pick<SplitPlan, 'shards' | 'together'>): Generation {
   return freshGeneration(plan.shards, plan);
 }
+
+const COMMANDS_OF_FIELD_TTLS = ['HPEXPIRETIME KEY FIELDS 1 0', 'HPEXPIREAT KEY 0 FIELDS 1 0'];
 
 /** Names like those that the move uses on a node, for asking about the rights to them. */
 function sampleNames(key: StoredKey, node: PrimaryInfo, plan: SplitPlan): Bytes[] {
@@ -280,8 +308,9 @@ async function checkServers(outlook: Outlook, type: CollectionType, plan: SplitP
   const notices = nodes.every(reportsEviction)
     ? []
     : ['The eviction policy could not be checked: INFO does not show it.'];
+  const commands = plan.fieldTtls ? [...type.commands, ...COMMANDS_OF_FIELD_TTLS] : type.commands;
   for (const node of nodes) {
-    await checkRights(key, type, node, sampleNames(key, node, plan));
+    await checkRights(key, commands, node, sampleNames(key, node, plan));
     const unknownMemory = memoryNotice(node);
     if (unknownMemory !== undefined) notices.push(unknownMemory);
   }

@@ -4,7 +4,6 @@ import { shardSlot } from '../../layout/routing';
 import type { StoredKey } from '../../layout/stored-key';
 import { CEILING_IF_FREEING, DRIFT_IF_FREEING, MEMORY_CEILING } from '../../pacing/health';
 import { enoughMaxmemory, type Load, withMargin, workingBytes } from '../../pacing/room';
-import type { CollectionType } from '../../protocol/collection-types';
 import { formatBytes } from '../../quantities';
 import { type Bytes } from '../../redis/bytes';
 import { isReplyError } from '../../redis/failures';
@@ -170,11 +169,11 @@ const COMMANDS_OF_ANY_MOVE = [
 /** Refuses a move for which this Redis user lacks a right. `names` are samples of the keys that it will make on this node. */
 export async function checkRights(
   key: StoredKey,
-  type: CollectionType,
+  ofItsType: readonly string[],
   node: Primary,
   names: Bytes[],
 ): Promise<void> {
-  const commands = [...COMMANDS_OF_ANY_MOVE, ...type.commands] as Bytes[];
+  const commands = [...COMMANDS_OF_ANY_MOVE, ...ofItsType] as Bytes[];
   const probe = key.names.companion('probe', node.slot);
   const denied = await key.connection
     .run<[Bytes, Bytes] | null>(firstDenied, node, [probe], [names.length, ...names, ...commands])

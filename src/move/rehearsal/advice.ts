@@ -1,44 +1,42 @@
-import { BLOCKING_SORTED_SET_POPS, SCRIPTS, SORTS } from '../../commands/command-lists';
+import { EVALS, SCRIPTS, SORTS } from '../../commands/command-lists';
 import { plural } from '../../quantities';
 import { toBytes } from '../../redis/bytes';
 import { quoted } from '../../redis/quoting';
-import { type DirectCaller, IN_MULTI, nameIn } from './direct-calls';
+import { type DirectCaller, IN_MULTI, nameIn, UNDECLARED } from './direct-calls';
 
 const CALLERS_NAMED = 10;
 
-/** Whether a sharded key refuses it even through keyshard. */
+/** Whether a sharded key refuses it however it is sent. */
 function isInherent({ command }: DirectCaller): boolean {
-  return SCRIPTS.has(command) || BLOCKING_SORTED_SET_POPS.has(command) || command === 'WATCH';
-}
-
-function isSort({ command }: DirectCaller): boolean {
-  return SORTS.has(nameIn(command));
+  return command.endsWith(UNDECLARED) || (SCRIPTS.has(command) && !EVALS.has(command));
 }
 
 function remedyFor(callers: readonly DirectCaller[]): string {
-  const others = callers.filter((caller) => !isSort(caller));
+  const isSent = (test: (command: string) => boolean): boolean =>
+    callers.some(({ command }) => test(command));
   const remedies: string[] = [];
-  if (!others.every(isInherent)) {
+  if (!callers.every(isInherent)) {
     remedies.push('A direct call has to go through withSharding, a wrapper or the proxy.');
   }
-  const renamedTo = others.find((caller) => caller.renamedTo !== undefined)?.renamedTo;
+  const renamedTo = callers.find((caller) => caller.renamedTo !== undefined)?.renamedTo;
   if (renamedTo !== undefined) {
     remedies.push(
       `A sharded key can be renamed only to a name in \`keys\`, so add ${quoted(toBytes(renamedTo))} there, or a pattern that matches it.`,
     );
   }
-  if (others.some(({ command }) => command.endsWith(IN_MULTI))) {
+  if (isSent((command) => command.endsWith(IN_MULTI) || EVALS.has(command) || command === 'WATCH')) {
     remedies.push(
-      'Through keyshard, a transaction may hold any command of the type if shards are together: on one server, or with --together.',
+      'Through keyshard, scripts, WATCH and any transaction work if shards are together: on one server, or with --together.',
     );
   }
-  if (others.some(isInherent)) {
-    remedies.push('Even through keyshard, a sharded key takes no Lua, WATCH or blocking pop.');
+  if (isSent((command) => command.endsWith(UNDECLARED))) {
+    remedies.push('A script has to name a sharded key among its KEYS.');
   }
-  if (callers.some(isSort)) {
-    remedies.push(
-      'Even through keyshard, SORT cannot read the key afterwards, by name or through BY or GET. Sort in the application.',
-    );
+  if (isSent((command) => command.startsWith('FCALL'))) {
+    remedies.push('Even through keyshard, a sharded key takes no function. Send its body as a script.');
+  }
+  if (isSent((command) => command.endsWith(IN_MULTI) && SORTS.has(nameIn(command)))) {
+    remedies.push('A SORT can read a sharded key through BY or GET only outside a transaction.');
   }
   return remedies.join(' ');
 }

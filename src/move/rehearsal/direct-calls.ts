@@ -14,6 +14,7 @@ import {
 import { GUARD_MARK } from '../../execute/guards';
 import { REFUSAL_MARK } from '../../execute/refusals';
 import { kindOf } from '../../layout/kinds';
+import { parseCompanion } from '../../layout/names';
 import type { StoredKey } from '../../layout/stored-key';
 import { sum } from '../../quantities';
 import { type Bytes, NO_BYTES, toBytes, toName, toText } from '../../redis/bytes';
@@ -72,6 +73,8 @@ const COMMANDS_OF: Partial<Record<string, ReadonlySet<string>>> = {
 };
 /** Follows the name of a command that was sent inside a transaction. */
 export const IN_MULTI = ' in MULTI';
+/** Follows the name of an upgraded client's script, for a key that is not among its KEYS. */
+export const UNDECLARED = ' with an undeclared key';
 const MAX_CALLERS = 1000;
 const MAX_KEYS_OF_A_CALLER = 50;
 
@@ -95,7 +98,7 @@ function isChangedKind(kind: string): boolean {
 }
 
 export function nameIn(command: string): string {
-  return command.replace(IN_MULTI, '');
+  return command.replace(IN_MULTI, '').replace(UNDECLARED, '');
 }
 
 /** A command that keyshard does not know is taken to have its key first, as most do. */
@@ -157,8 +160,14 @@ export class DirectCalls {
     this.followClient(client, name, words);
     const command = this.directCommandIn(client, name, words);
     const call = command === undefined ? undefined : { client, command, counted: new Set<Bytes>() };
-    this.script = SCRIPTS.has(name) ? call : undefined;
+    this.script = SCRIPTS.has(name) ? (call ?? this.undeclaredUseBy(client, name, words)) : undefined;
     if (call) this.count(call, database, words);
+  }
+
+  /** A script that survives a split does so only on the keys that it declares. */
+  private undeclaredUseBy(client: string, name: string, words: string[]): SeenCall | undefined {
+    if (spellerOf(words[0]!) !== 'shards that are together') return undefined;
+    return { client, command: name + UNDECLARED, counted: new Set(keysNamedBy(words)) };
   }
 
   /** Notes whether a client is in a transaction, and what it calls itself. */
@@ -256,7 +265,7 @@ export class DirectCalls {
       if (mayReadWatched) this.seen++;
     }
     for (const key of keysNamedBy(words)) {
-      if (counted.has(key) || !this.watched.matches(key)) continue;
+      if (counted.has(key) || !this.watched.matches(key) || parseCompanion(key)) continue;
       counted.add(key);
       this.seen++;
       const id = `${client} ${command}`;

@@ -44,7 +44,7 @@ export class CopyPass {
   constructor(
     private readonly move: Move,
     private readonly frozenLengths: readonly number[],
-    private readonly checksFieldTtls: boolean,
+    private readonly readsFieldTtls: boolean,
     private readonly pacer: Pacer,
     private readonly events: PassEvents,
   ) {
@@ -53,7 +53,7 @@ export class CopyPass {
 
   /** Goes over the sources once, starting at `from`. Resolves to the number of elements that the targets lacked. */
   async run(stage: Bookmark['stage'], from?: WalkPosition): Promise<number> {
-    const { move, pacer, events, frozenLengths: lengths, checksFieldTtls } = this;
+    const { move, pacer, events, frozenLengths: lengths, readsFieldTtls } = this;
     const elements = sum(lengths);
     // Verifying adds next to nothing, so it goes on when the copy has left the server nearly full.
     const pacing: Pacing = {
@@ -65,7 +65,7 @@ export class CopyPass {
       shards: [...lengths.keys()],
       lengths,
       isEvicting: await isEvicting(move.key.connection),
-      checksFieldTtls,
+      readsFieldTtls,
       queue: queueFor(elements, 'read'),
       from,
     });

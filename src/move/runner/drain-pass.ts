@@ -4,16 +4,13 @@ import { BatchSizer, MAX_FLOOR_MS, PROBES, WORTH_PROBING } from '../../pacing/ba
 import type { Checkpoint, Pacer } from '../../pacing/pacer';
 import type { CollectionType } from '../../protocol/collection-types';
 import { type DrainStep, START_OF_DRAIN, takeStep } from '../../protocol/drain';
-import { FIELD_TTL } from '../../protocol/together/drain-scripts';
 import { STEPS_IN_FLIGHT } from '../../protocol/transitions';
 import { sum } from '../../quantities';
 import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
 import type { Bytes } from '../../redis/bytes';
-import { isReplyError } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
-import { FIELD_TTL_REMEDY, mayHaveFieldTtls } from '../plan/field-ttls';
 import type { Meter } from './meter';
-import { moveStopped, needOfMove } from './pacing';
+import { needOfMove } from './pacing';
 import { queueFor } from './wave-writer';
 
 /** The runner's work in a move in place, either way round: it takes steps until the source is empty. */
@@ -39,8 +36,6 @@ export class DrainPass {
     if (isAbort) meter.begin('revert', left);
     else meter.begin('move', left + moved, moved);
 
-    // Only the source of the move itself can have per-field TTLs, and an abort leaves those where they are.
-    const checksFieldTtls = !isAbort && (await mayHaveFieldTtls(layout.key, type));
     const sizer = new BatchSizer(BATCH_ELEMENTS, queueFor(left, 'write'));
     // Some services answer a write only once it is in their log. That wait must not pass for load and shrink the
     // steps, so the first ones, of one element each, measure it.
@@ -51,9 +46,8 @@ export class DrainPass {
       await pacer.untilDue(last.moved, checkpoint, isAbort ? 'none' : needOfMove(manifest));
       const count = probesLeft > 0 ? 1 : pacer.sizeFrom(sizer);
       const mayBeLarge = last.bytes >= BATCH_BYTES;
-      const step = { from: last.position, count, checksFieldTtls, mayBeLarge };
-      const send = (): Promise<DrainStep> =>
-        takeStep(layout, manifest, type, step).catch((error: unknown) => this.explain(error));
+      const step = { from: last.position, count, mayBeLarge };
+      const send = (): Promise<DrainStep> => takeStep(layout, manifest, type, step);
       // A value larger than a batch says nothing of the next step, and needs no room: it never leaves the script.
       const load = { elements: count, bytes: Math.min(last.bytes, BATCH_BYTES) };
       const timed = (): Promise<DrainStep> => pacer.timed(sizer, send, (taken) => taken.moved, checkpoint);
@@ -72,10 +66,5 @@ export class DrainPass {
     const lengthOfShard = (name: Bytes): Promise<number> =>
       connection.call(this.type.length, name).then(Number);
     return sum(await fanOutOver(names.dataKeys(generation), lengthOfShard, STEPS_IN_FLIGHT));
-  }
-
-  private explain(error: unknown): never {
-    if (!isReplyError(error) || !error.message.includes(FIELD_TTL)) throw error;
-    throw moveStopped(this.layout.key, FIELD_TTL_REMEDY);
   }
 }

@@ -1,3 +1,4 @@
+import { carriesFieldTtls } from '../../layout/manifest';
 import { CEILING_IF_FREEING, LEAST_SHARE_FOR_A_ROUND } from '../../pacing/health';
 import { isEvicting } from '../../pacing/room';
 import type { Barrier } from '../../protocol/barrier';
@@ -108,12 +109,11 @@ export class FreeingPass {
 
   private async sharesOf(lengths: readonly number[]): Promise<NodeShare[]> {
     const { move, pacing } = this;
-    const { key, type, isReverting } = move;
+    const { key, type, manifest } = move;
     const terms = {
       lengths,
       isEvicting: await isEvicting(key.connection),
-      // Only the source of the move itself can have per-field TTLs.
-      checksFieldTtls: !isReverting && (await mayHaveFieldTtls(key, type)),
+      readsFieldTtls: carriesFieldTtls(manifest) || (await mayHaveFieldTtls(key, type)),
       queue: queueFor(sum(lengths), 'read'),
     };
     const nodes = await primaries(key.connection);

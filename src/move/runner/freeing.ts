@@ -1,4 +1,5 @@
 import type { KeyshardError } from '../../errors';
+import { carriesFieldTtls } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
 import type { Pacer } from '../../pacing/pacer';
 import type { Barrier } from '../../protocol/barrier';
@@ -45,7 +46,8 @@ export async function freeForward(
   });
   await supervisor.untilSafeToCommit();
   const isCommitted = await commitIfCurrent(move);
-  return isCommitted ? lossOfMove(move, atStart, { expected: balanceOf(sizes), tallies }) : undefined;
+  if (!isCommitted || carriesFieldTtls(move.manifest)) return undefined;
+  return lossOfMove(move, atStart, { expected: balanceOf(sizes), tallies });
 }
 
 /** Takes its abort to the commit. `atStart` is the most elements that the key is known to have had. */
@@ -63,7 +65,7 @@ export async function freeBack(
     meter.begin('revert', sum(lengths));
     return pass.run(lengths);
   });
-  if (!isCommitted || !move.manifest.cache) return undefined;
+  if (!isCommitted || !move.manifest.cache || carriesFieldTtls(move.manifest)) return undefined;
   // A touched field may have been deleted by a client, so only a shortfall beyond the touched fields is a loss.
   const least = Math.max(atStart - touchedBefore, lengthBefore);
   return lossOfAbort(move, least, { expected: sum(tallies.map(({ touched }) => touched)), tallies });

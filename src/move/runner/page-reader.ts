@@ -3,19 +3,11 @@ import type { Move } from '../../protocol/move';
 import { sum } from '../../quantities';
 import { BATCH_ELEMENTS } from '../../redis/batches';
 import { type Bytes, NO_BYTES } from '../../redis/bytes';
-import type { Arg } from '../../redis/command';
-import {
-  CursorWalk,
-  fieldsOf,
-  type Page,
-  type ReadPage,
-  START,
-  type WalkPosition,
-} from '../../redis/cursor-walk';
+import { CursorWalk, type Page, type ReadPage, START, type WalkPosition } from '../../redis/cursor-walk';
 import { fanOutOver } from '../../redis/fan-out';
-import { anyFieldTtl, FIELD_TTL_REMEDY } from '../plan/field-ttls';
 import { BoundedWalk } from './bounded-walk';
-import { moveStopped, type Pacing } from './pacing';
+import type { Pacing } from './pacing';
+import { withDeadlines } from './page-deadlines';
 
 export interface ReaderTerms {
   /** The source shards to read, in order. */
@@ -24,7 +16,8 @@ export interface ReaderTerms {
   readonly lengths: readonly number[];
   /** A big reply could make Redis evict keys. */
   readonly isEvicting: boolean;
-  readonly checksFieldTtls: boolean;
+  /** It must be set for a move that carries per-field TTLs, and for one that may meet any. */
+  readonly readsFieldTtls: boolean;
   readonly queue: BatchQueue;
   readonly from?: WalkPosition;
 }
@@ -84,21 +77,12 @@ export class PageReader {
     const read = async (): Promise<Page[]> => {
       const found = await walk.next(count);
       const pages = found.map(({ shard, items }) => ({ shard: terms.shards[shard]!, items }));
-      if (terms.checksFieldTtls) await fanOutOver(pages, (page) => this.refuseFieldTtls(page));
-      return pages;
+      return terms.readsFieldTtls ? fanOutOver(pages, (page) => withDeadlines(move, page)) : pages;
     };
     const sizeOf = (pages: Page[]): number =>
       sum(pages.map(({ items }) => items.length / move.type.scanWidth));
     const timedRead = (): Promise<Page[]> => pacer.timed(sizer, read, sizeOf, checkpoint);
     if (walk instanceof CursorWalk || move.frees) return timedRead();
     return pacer.sendWhenItFits(walk.loadOfNext(count), checkpoint, timedRead);
-  }
-
-  private async refuseFieldTtls({ shard, items }: Page): Promise<void> {
-    const { key, type } = this.move;
-    const { slot, name } = this.move.sourceData(shard);
-    const ask = (args: Arg[]): Promise<number[]> =>
-      key.connection.send(slot, 'HPEXPIRETIME', [name, ...args]);
-    if (await anyFieldTtl(fieldsOf(items, type.scanWidth), ask)) throw moveStopped(key, FIELD_TTL_REMEDY);
   }
 }

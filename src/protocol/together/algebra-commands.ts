@@ -7,7 +7,7 @@ import { RANGE_READING } from './sorted-commands';
 // Unions, intersections and differences, and the commands that store a result.
 
 /** Defines store(name, type, members, scores), which replaces a key of any type or layout, and gives its new length. */
-const STORING = defineModule(
+export const STORING = defineModule(
   [CLEARING, ROUTING],
   `local function store(name, type, members, scores)
     clear(keys[name])

@@ -30,7 +30,7 @@ export const FENCE_START = defineModule(
 
 /**
  * Defines commandsFrom(at), the commands that ARGV has from there on, and isDenied(commands), whether the ACL forbids
- * any. Redis refuses a whole transaction for one such command.
+ * any, or the server lacks it. Redis refuses a whole transaction for one such command.
  */
 export const COMMAND_LIST = defineModule(
   [],
@@ -46,8 +46,9 @@ export const COMMAND_LIST = defineModule(
   end
   local function isDenied(list)
     for _, words in ipairs(list) do
-      local isKnown, isAllowed = pcall(redis.acl_check_cmd, unpack(words, 1, math.min(#words, 99)))
-      if isKnown and not isAllowed then return true end
+      local isChecked, verdict = pcall(redis.acl_check_cmd, unpack(words, 1, math.min(#words, 99)))
+      if not verdict then return true end
+      if not isChecked and words[1] ~= 'BADOPTIONS' and string.find(tostring(verdict), 'Invalid command') then return true end
     end
   end`,
 );
@@ -121,24 +122,33 @@ export const CORE = defineModule(
 );
 
 /**
- * Runs the commands, and replies. Of each key whose life has changed it gives: its name, the start of its fence or '',
- * 1 if it has ended and is still empty, its PTTL before, its PTTL now, and its PEXPIRETIME.
+ * Defines lifeChanges(). Of each key whose life has changed it gives: its name, the start of its fence or '', 1 if it has
+ * ended and is still empty, its PTTL before, its PTTL now, its PEXPIRETIME, and 1 if a field has got its first TTL.
  */
-export const RUN = defineModule(
+export const LIFE_CHANGES = defineModule(
   [CORE],
-  `local list, results, changes = commandsFrom(ARGV[2] + 3), {}, {}
+  `local function lifeChanges()
+    local changes = {}
+    for name, key in pairs(keys) do
+      if key.ttlBefore then
+        local isEmpty = key.hasEnded and not exists(key) and 1 or 0
+        changes[#changes + 1] = { name, key.layout and key.layout.fence or '', isEmpty, key.ttlBefore, call('PTTL', name), call('PEXPIRETIME', name), key.gotFieldTtl }
+      end
+    end
+    return changes
+  end`,
+);
+
+/** Runs the commands, and replies. */
+export const RUN = defineModule(
+  [LIFE_CHANGES],
+  `local list, results = commandsFrom(ARGV[2] + 3), {}
   if mode == 'TRANSACTION' and isDenied(list) then return redis.error_reply('${DENIED}') end
   for at, words in ipairs(list) do
     local isDone, reply = pcall(commands[words[1]], words)
     results[at] = isDone and { reply } or type(reply) == 'table' and reply.err or reply
   end
-  for name, key in pairs(keys) do
-    if key.ttlBefore then
-      local isEmpty = key.hasEnded and not exists(key) and 1 or 0
-      changes[#changes + 1] = { name, key.layout and key.layout.fence or '', isEmpty, key.ttlBefore, call('PTTL', name), call('PEXPIRETIME', name) }
-    end
-  end
-  return { results, changes }`,
+  return { results, lifeChanges() }`,
 );
 
 /**
@@ -228,5 +238,36 @@ export const CLEARING = defineModule(
   `local function clear(key)
     for _, part in ipairs(partsOf(key)) do call('UNLINK', part) end
     if key.layout then endKey(key) end
+  end`,
+);
+
+/** Defines makePlain(key), which deletes a key of any type or layout, and leaves its name free for a plain one. */
+export const MAKING_PLAIN = defineModule(
+  [CLEARING],
+  `local function makePlain(key)
+    clear(key)
+    call('DEL', key.name)
+    key.layout = nil
+    key.lastPart = nil
+  end`,
+);
+
+/**
+ * Defines scratch(), the name of a key that exists only during a script, and tryOut(words, places). That runs a command
+ * with this name at those places, so that the server itself judges its arguments, and fails if it does.
+ */
+export const TRIALS = defineModule(
+  [CORE],
+  `local function scratch()
+    for _, key in pairs(keys) do
+      if key.layouts[1] then return shardName(key.layouts[1].home, 0) .. ':scratch' end
+    end
+  end
+  local function tryOut(words, places)
+    local name, copy = scratch(), { unpack(words) }
+    for _, at in ipairs(places) do copy[at] = words[at] and name end
+    local reply = redis.pcall(unpack(copy))
+    if call('EXISTS', name) == 1 then call('DEL', name) end
+    if type(reply) == 'table' and reply.err then fail(reply.err) end
   end`,
 );

@@ -3,6 +3,7 @@ import { BATCH_BYTES } from '../../redis/batches';
 import { leavingNoGarbage } from '../../redis/lua-garbage';
 import { defineScript, type Script } from '../../redis/script';
 import type { CollectionType } from '../collection-types';
+import { DEADLINES } from '../entries';
 import { RELOAD } from '../lua';
 import { FENCE_START } from './core';
 import { MURMUR3 } from './routing';
@@ -11,9 +12,6 @@ import { MURMUR3 } from './routing';
 // order, and a key beside them counts those that are. A step writes that count with its elements, so a failover loses
 // both or neither. A *swap* is as in lifecycle-scripts.ts.
 
-/** The error of a step that has met a field with a TTL of its own. It has left that page where it was. */
-export const FIELD_TTL = 'FIELDTTL';
-
 /** Lua's `unpack` takes only so many values, and a server may be set to return a whole shard as one page. */
 const MOST_ITEMS = 2000;
 
@@ -21,33 +19,28 @@ const MOST_ITEMS = 2000;
  * Moves a batch of elements from the source to the target.
  * KEYS: 1 the key, 2 the count of empty shards.
  * ARGV: 1 how the key's fence must start, 2 the source's prefix, 3 its shard count, 4 the target's prefix, 5 its shard
- * count, 6 a source shard, 7 a cursor in that shard, 8 about how many elements to move, 9 '1' to look for per-field TTLs,
- * 10 '1' if the elements may be large.
+ * count, 6 a source shard, 7 a cursor in that shard, 8 about how many elements to move,
+ * 9 '1' if the elements may be large.
  * Reply: 1 the number of empty shards, 2 a cursor in the next one, 3 how many elements were moved, 4 their bytes.
  */
-function defineStep({ scan, scanWidth, random, remove, lua }: CollectionType): Script {
+function defineStep({ name, scan, scanWidth, random, remove, lua }: CollectionType): Script {
   const script = defineScript(
     'frees',
     FENCE_START.lua,
     MURMUR3.lua,
     'local same',
     lua,
+    DEADLINES,
     `if fenceStart(KEYS[1]) ~= ARGV[1] then return redis.error_reply('${RELOAD} the layout has changed') end
 local sourceCount, targetCount, wanted = tonumber(ARGV[3]), tonumber(ARGV[5]), tonumber(ARGV[8])
 local firstShard = tonumber(redis.call('GET', KEYS[2]) or 0)
 local shard, moved, bytes = firstShard, 0, 0
 local cursor = shard == tonumber(ARGV[6]) and ARGV[7] or '0'
 
-local function hasFieldTtl(source, fields)
-  for _, deadline in ipairs(redis.call('HPEXPIRETIME', source, 'FIELDS', #fields, unpack(fields))) do
-    if deadline >= 0 then return true end
-  end
-end
-
 -- Moves the first elements of a page, as many as one step may, and answers whether that was all. They are stored before
 -- they are removed, since a script that fails halfway is not rolled back.
 local function move(source, items)
-  local fields, byTarget = {}, {}
+  local fields, targets, byTarget = {}, {}, {}
   for at = 1, math.min(#items, ${MOST_ITEMS}), ${scanWidth} do
     if bytes >= ${2 * BATCH_BYTES} then break end
     local field, value = items[at], ${scanWidth === 2 ? 'items[at + 1]' : "''"}
@@ -60,16 +53,22 @@ local function move(source, items)
       byTarget[target] = { field, value }
     end
     fields[#fields + 1] = field
+    targets[#fields] = target
     bytes = bytes + #field + #value
   end
-  if ARGV[9] == '1' and hasFieldTtl(source, fields) then error({ err = '${FIELD_TTL} a field has a TTL' }) end
+  local deadlines = ${name === 'hash' ? 'deadlinesOf(source, fields)' : '{}'}
   for target, own in pairs(byTarget) do store(ARGV[4] .. target, own) end
+  for at, deadline in ipairs(deadlines) do
+    if deadline >= 0 then
+      redis.call('HPEXPIREAT', ARGV[4] .. targets[at], string.format('%.0f', deadline), 'FIELDS', 1, fields[at])
+    end
+  end
   moved = moved + redis.call('${remove}', source, unpack(fields))
   return #fields * ${scanWidth} == #items
 end
 
 -- A scan gives whole buckets, so one element goes first, by itself, if it may be large.
-local first = ARGV[10] == '1' and shard < sourceCount and redis.call('${random}', ARGV[2] .. shard)
+local first = ARGV[9] == '1' and shard < sourceCount and redis.call('${random}', ARGV[2] .. shard)
 if first then move(ARGV[2] .. shard, { first${scanWidth === 2 ? ', fetch(ARGV[2] .. shard, { first })[1]' : ''} }) end
 local asked = moved
 

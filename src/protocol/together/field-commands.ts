@@ -4,12 +4,25 @@ import { ROUTING } from './routing';
 
 // Commands that name their fields. Each field gets the command itself, on its own part.
 
+/**
+ * Defines openToWrite(name, type). Redis deletes a hash whose last field has expired, and its TTL with it. Nobody has been
+ * there to do that for a sharded one, so its next writer does.
+ */
+export const OPENING_TO_WRITE = defineModule(
+  [ENDING],
+  `local function openToWrite(name, type)
+    local key = open(name, type, true)
+    if key.layout and key.layout.fieldTtls then afterRemoval(key) end
+    return key
+  end`,
+);
+
 /** Those that write one field, or pairs of a field and a value. */
 export const FIELD_WRITES = defineModule(
-  [ROUTING, EXACT_INTEGERS],
+  [ROUTING, EXACT_INTEGERS, OPENING_TO_WRITE],
   `local function writeOne(type, fieldAt)
     return function(words)
-      local part = partFor(open(words[2], type, true), words[fieldAt])
+      local part = partFor(openToWrite(words[2], type), words[fieldAt])
       return exactly(call(words[1], part, words[3], words[4]), part, words[3])
     end
   end
@@ -18,14 +31,14 @@ export const FIELD_WRITES = defineModule(
   commands.HSETNX = commands.HINCRBY
   commands.ZINCRBY = writeOne('zset', 4)
   function commands.HSET(words)
-    local key, added = open(words[2], 'hash', true), 0
+    local key, added = openToWrite(words[2], 'hash'), 0
     for at = 3, #words, 2 do added = added + call('HSET', partFor(key, words[at]), words[at], words[at + 1]) end
     return words[1] == 'HSET' and added or 'OK'
   end
   commands.HMSET = commands.HSET`,
 );
 
-/** SADD and ZADD. */
+/** SADD, ZADD and GEOADD. */
 export const MEMBER_WRITES = defineModule(
   [ROUTING],
   `function commands.SADD(words)
@@ -35,20 +48,21 @@ export const MEMBER_WRITES = defineModule(
   end
   local ZADD_FLAGS = { NX = true, XX = true, GT = true, LT = true, CH = true, INCR = true }
   function commands.ZADD(words)
-    local key, scoreAt, total = open(words[2], 'zset', true), 3, 0
-    while ZADD_FLAGS[string.upper(words[scoreAt])] do scoreAt = scoreAt + 1 end
-    local one = { unpack(words, 1, scoreAt - 1) }
-    for at = scoreAt, #words, 2 do
-      one[2] = partFor(key, words[at + 1])
-      one[scoreAt] = words[at]
-      one[scoreAt + 1] = words[at + 1]
+    local key, first, total = open(words[2], 'zset', true), 3, 0
+    local width = words[1] == 'ZADD' and 2 or 3
+    while ZADD_FLAGS[string.upper(words[first])] do first = first + 1 end
+    local one = { unpack(words, 1, first - 1) }
+    for at = first, #words, width do
+      for offset = 0, width - 1 do one[first + offset] = words[at + offset] end
+      one[2] = partFor(key, one[#one])
       local reply = call(unpack(one))
       -- With INCR there is one member, and the reply is its score.
       if type(reply) ~= 'number' then return reply end
       total = total + reply
     end
     return total
-  end`,
+  end
+  commands.GEOADD = commands.ZADD`,
 );
 
 export const FIELD_READS = defineModule(

@@ -3,8 +3,11 @@ import type { MemoryUse, Script } from '../../redis/script';
 import { ALGEBRA, RANGE_STORES } from './algebra-commands';
 import { RUN } from './core';
 import { FIELD_READS, FIELD_REMOVALS, FIELD_WRITES, MEMBER_MOVES, MEMBER_WRITES } from './field-commands';
-import { DELETIONS, PRESENCE, RENAMES, REVIVALS, TTL_CHANGES } from './key-commands';
+import { LISTED_FIELDS } from './field-ttl-commands';
+import { GEO_SEARCHES, POSITIONS } from './geo-commands';
+import { COPIES, DELETIONS, PRESENCE, RENAMES, REVIVALS, TTL_CHANGES, WATCHED_WRITES } from './key-commands';
 import { type Module, scriptOf } from './module';
+import { SORTS } from './sort-commands';
 import { COUNTS, PAGES, POPS, RANGE_REMOVALS, RANGES, RANKS } from './sorted-commands';
 import { DRAWS, LENGTHS, SCANS, WHOLE_READS } from './whole-commands';
 
@@ -29,15 +32,23 @@ function unbounded(module: Module, mostShards: number): Family {
   return { module, mostShards, isBounded: false };
 }
 
-/** It is no command, and only stands for its module. */
+/** These two are no commands, and only stand for their modules. */
 export const REVIVE = 'REVIVE';
+export const TOUCH_FENCES = 'TOUCHFENCES';
 
 const FAMILIES: readonly [Family, names: string][] = [
   [bounded(REVIVALS), REVIVE],
+  [bounded(WATCHED_WRITES), TOUCH_FENCES],
   [bounded(FIELD_WRITES), 'HINCRBY HINCRBYFLOAT HMSET HSET HSETNX ZINCRBY'],
-  [bounded(MEMBER_WRITES), 'SADD ZADD'],
+  [bounded(MEMBER_WRITES), 'GEOADD SADD ZADD'],
   [bounded(FIELD_READS), 'HEXISTS HGET HMGET HSTRLEN SISMEMBER SMISMEMBER ZMSCORE ZSCORE'],
   [bounded(FIELD_REMOVALS), 'HDEL REMOVEIFUNCHANGED SREM ZREM'],
+  [
+    bounded(LISTED_FIELDS),
+    'HEXPIRE HEXPIREAT HEXPIRETIME HGETDEL HGETEX HPERSIST HPEXPIRE HPEXPIREAT HPEXPIRETIME HPTTL HSETEX HTTL ' +
+      'STOREENTRIES',
+  ],
+  [bounded(POSITIONS), 'GEODIST GEOHASH GEOPOS'],
   [bounded(MEMBER_MOVES), 'SMOVE'],
   [bounded(TTL_CHANGES, SHARDS_LOOKED_AT), 'EXPIRE EXPIREAT PERSIST PEXPIRE PEXPIREAT'],
   [bounded(PRESENCE, SHARDS_LOOKED_AT), 'EXISTS EXPIRETIME PEXPIRETIME PTTL TOUCH TTL TYPE'],
@@ -54,9 +65,15 @@ const FAMILIES: readonly [Family, names: string][] = [
     unbounded(RANGES, SHARDS_WORKED_ON),
     'ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZREVRANGE ZREVRANGEBYLEX ZREVRANGEBYSCORE',
   ],
-  [unbounded(POPS, SHARDS_WORKED_ON), 'ZMPOP ZPOPMAX ZPOPMIN'],
+  [unbounded(POPS, SHARDS_WORKED_ON), 'BZMPOP BZPOPMAX BZPOPMIN ZMPOP ZPOPMAX ZPOPMIN'],
   [unbounded(RANGE_REMOVALS, SHARDS_WORKED_ON), 'ZREMRANGEBYLEX ZREMRANGEBYRANK ZREMRANGEBYSCORE'],
   [unbounded(RANGE_STORES, SHARDS_WORKED_ON), 'ZRANGESTORE'],
+  [
+    unbounded(GEO_SEARCHES, SHARDS_WORKED_ON),
+    'GEOHITS GEORADIUS GEORADIUSBYMEMBER GEORADIUSBYMEMBER_RO GEORADIUS_RO GEOSEARCH GEOSEARCHSTORE',
+  ],
+  [unbounded(SORTS, SHARDS_WORKED_ON), 'SORT SORT_RO'],
+  [unbounded(COPIES, SHARDS_WORKED_ON), 'COPY'],
   [
     unbounded(ALGEBRA, SHARDS_WORKED_ON),
     'BADOPTIONS SDIFF SDIFFSTORE SINTER SINTERCARD SINTERSTORE SUNION SUNIONSTORE ' +

@@ -15,14 +15,19 @@ export function defineModule(needs: readonly Module[], lua: string): Module {
   return { needs, lua: lines.filter((line) => line !== '' && !line.startsWith('--')).join('\n') };
 }
 
-/** A script of `modules` in that order, each after all that it needs. */
-export function scriptOf(use: MemoryUse, modules: readonly Module[]): Script {
-  const included = new Set<Module>();
+/** The Lua of `modules` in that order, each after all that it needs. Those in `included` are left out, and the rest join them. */
+export function luaOf(modules: readonly Module[], included = new Set<Module>()): string {
+  const pieces: string[] = [];
   const include = (module: Module): void => {
     if (included.has(module)) return;
     module.needs.forEach(include);
     included.add(module);
+    pieces.push(module.lua);
   };
   modules.forEach(include);
-  return defineScript(use, ...Array.from(included, ({ lua }) => lua));
+  return pieces.join('\n');
+}
+
+export function scriptOf(use: MemoryUse, modules: readonly Module[]): Script {
+  return defineScript(use, luaOf(modules));
 }

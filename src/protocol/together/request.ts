@@ -15,7 +15,8 @@ import { ErrorInScript } from '../../redis/failures';
 import type { Reply } from '../../redis/replies';
 import type { MemoryUse, Script } from '../../redis/script';
 import { slotOf } from '../../redis/slots';
-import { REVIVE, scriptFor } from './library';
+import type { CursorStamps } from '../cursors';
+import { REVIVE, scriptFor, TOUCH_FENCES } from './library';
 
 // Writes the keys and arguments of a script of the library, and reads its reply. core.ts gives their layout.
 
@@ -23,9 +24,10 @@ import { REVIVE, scriptFor } from './library';
  * - `CALL`: one command, which fails as too big rather than hold the server for long.
  * - `STEP`: one command, whose size the caller has bounded.
  * - `TRANSACTION`: all the commands of a transaction.
+ * - `SCRIPT`: a script of the user's.
  * - `GUARDED`: some commands of a transaction, after a guard has made sure of its keys.
  */
-export type Mode = 'CALL' | 'STEP' | 'TRANSACTION' | 'GUARDED';
+export type Mode = 'CALL' | 'STEP' | 'TRANSACTION' | 'SCRIPT' | 'GUARDED';
 
 /** The layout that a key gets if a sharded key is renamed to it. `from` is how that one's fence started before any rename. */
 export interface Arrival {
@@ -42,6 +44,8 @@ export interface ScriptKey {
   readonly isUnchecked?: boolean;
   /** An earlier script of the same transaction has used it. */
   readonly wasUsed?: boolean;
+  /** For a script of the user's that may scan it. */
+  readonly stamps?: CursorStamps | undefined;
   /** For the new name in a rename: what may arrive, and the manifest that those replace. */
   readonly renames?: { readonly stored: Bytes; readonly arrivals: readonly Arrival[] };
 }
@@ -62,6 +66,8 @@ export interface LifeChange {
   readonly ttlBefore: number;
   readonly ttl: number;
   readonly deadline: number;
+  /** One of its fields has got a TTL, which its manifest does not say. */
+  readonly gotFieldTtl: boolean;
 }
 
 export interface Outcome {
@@ -112,17 +118,16 @@ function describeLayout(
   declared: Bytes[],
   former?: Generation,
 ): object {
-  const { type } = manifest;
-  const fence = fenceStartFor(stored);
-  if (!('target' in manifest)) return { type, fence, home: describeShards(names, manifest.home!, declared) };
+  const common = { type: manifest.type, fence: fenceStartFor(stored), fieldTtls: manifest.fieldTtls };
+  if (!('target' in manifest)) return { ...common, home: describeShards(names, manifest.home!, declared) };
   const formerly = former && describeShards(names, former, declared);
   const source = { ...describeShards(names, manifest.source, declared), formerly };
-  return { type, fence, source, home: describeShards(names, manifest.target, declared) };
+  return { ...common, source, home: describeShards(names, manifest.target, declared) };
 }
 
 /** JSON keeps a byte of 128 or more as it is, so Lua reads the same bytes. */
 function describeKey(
-  { name, layout, isUnchecked, wasUsed, renames }: ScriptKey,
+  { name, layout, isUnchecked, wasUsed, stamps, renames }: ScriptKey,
   use: MemoryUse,
   declared: Bytes[],
 ): Bytes {
@@ -134,7 +139,7 @@ function describeKey(
     : [];
   const isSharded = layout !== null;
   const revived = wasUsed ? layout?.stored : undefined;
-  if (!renames) return JSON.stringify({ layouts, isSharded, isUnchecked, revived }) as Bytes;
+  if (!renames) return JSON.stringify({ layouts, isSharded, isUnchecked, revived, stamps }) as Bytes;
 
   const names = new KeyNames(name);
   for (const { from, manifest } of renames.arrivals) {
@@ -146,6 +151,7 @@ function describeKey(
     layouts,
     isSharded,
     revived,
+    stamps,
     manifest: renames.stored,
     manifestAt: declared.length,
   }) as Bytes;
@@ -155,8 +161,8 @@ const descriptions = new WeakMap<Layout, Bytes>();
 
 /** As `describeKey`. Most keys have the same description in every call, and that is worked out once. */
 function descriptionOf(key: ScriptKey, use: MemoryUse, declared: Bytes[]): Bytes {
-  const { layout, renames, wasUsed } = key;
-  if (!layout || renames || wasUsed || layout.unfinished || namesToPass(layout) > 0) {
+  const { layout, renames, wasUsed, stamps } = key;
+  if (!layout || renames || wasUsed || stamps || layout.unfinished || namesToPass(layout) > 0) {
     return describeKey(key, use, declared);
   }
   if (!descriptions.has(layout)) descriptions.set(layout, describeKey(key, use, declared));
@@ -173,34 +179,56 @@ export function commandList(commands: readonly (readonly Arg[])[]): Arg[] {
   return list;
 }
 
-/** `keys` are distinct, and each of `commands` is its name and its arguments. */
-export function requestFor(
+/** The KEYS of a script of the library, and its ARGV up to the last description. */
+export function describeKeys(
   connection: Connection,
   { mode, use }: { mode: Mode; use: MemoryUse },
   keys: readonly ScriptKey[],
+): Omit<ScriptRequest, 'script'> {
+  const declared = keys.map(({ name }) => name);
+  const args: Arg[] = [mode, keys.length, ...keys.map((key) => descriptionOf(key, use, declared))];
+  if (connection.isCluster) {
+    const { name, layout } = keys[0]!;
+    declared.push(...keysThatWaitForTheSlot(connection, layout?.key.names ?? new KeyNames(name)));
+  }
+  return { keys: declared, args };
+}
+
+/** `keys` are distinct, and each of `commands` is its name and its arguments. */
+export function requestFor(
+  connection: Connection,
+  manner: { mode: Mode; use: MemoryUse },
+  keys: readonly ScriptKey[],
   commands: readonly (readonly Arg[])[],
 ): ScriptRequest {
-  const declared = keys.map(({ name }) => name);
-  const head: Arg[] = [mode, keys.length, ...keys.map((key) => descriptionOf(key, use, declared))];
-  const { name, layout } = keys[0]!;
-  declared.push(...keysThatWaitForTheSlot(connection, layout?.key.names ?? new KeyNames(name)));
+  const { use } = manner;
+  const described = describeKeys(connection, manner, keys);
   const names = commands.map(([commandName]) => commandName as string);
   if (keys.some((key) => key.wasUsed && key.layout)) names.push(REVIVE);
-  return { script: scriptFor(use, names), keys: declared, args: head.concat(commandList(commands)) };
+  if (use !== 'reads' && keys.some(({ layout }) => layout && isDraining(layout.manifest)))
+    names.push(TOUCH_FENCES);
+  const args = described.args.concat(commandList(commands));
+  return { script: scriptFor(use, names), keys: described.keys, args };
+}
+
+export function changesIn(reply: unknown): LifeChange[] {
+  const changes = reply as [Bytes, Bytes, ...unknown[]][];
+  return changes.map(([name, fence, isEmpty, ttlBefore, ttl, deadline, gotFieldTtl]) => ({
+    name,
+    fence,
+    isEmpty: Number(isEmpty) === 1,
+    ttlBefore: Number(ttlBefore),
+    ttl: Number(ttl),
+    deadline: Number(deadline),
+    gotFieldTtl: gotFieldTtl !== undefined,
+  }));
 }
 
 export function outcomeIn(reply: unknown): Outcome {
-  const [results, changes] = reply as [([Reply] | Bytes)[], [Bytes, Bytes, ...unknown[]][]];
+  const [results, changes] = reply as [([Reply] | Bytes)[], unknown];
   return {
     results: results.map((result) => (typeof result === 'string' ? new ErrorInScript(result) : result[0])),
-    changes: changes.map(([name, fence, isEmpty, ttlBefore, ttl, deadline]) => ({
-      name,
-      fence,
-      isEmpty: Number(isEmpty) === 1,
-      ttlBefore: Number(ttlBefore),
-      ttl: Number(ttl),
-      deadline: Number(deadline),
-    })),
+    changes: changesIn(changes),
   };
 }
 

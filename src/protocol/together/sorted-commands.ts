@@ -140,6 +140,19 @@ export const POPS = defineModule(
     return interleaved(pop(words[2], tonumber(words[3] or 1), words[1] == 'ZPOPMAX'))
   end
   commands.ZPOPMAX = commands.ZPOPMIN
+  -- In a transaction or a script, a blocking pop does not wait.
+  function commands.BZPOPMIN(words)
+    for at = 2, #words - 1 do
+      local members, scores = pop(words[at], 1, words[1] == 'BZPOPMAX')
+      if members[1] then return { words[at], members[1], scores[1] } end
+    end
+    return false
+  end
+  commands.BZPOPMAX = commands.BZPOPMIN
+  function commands.BZMPOP(words)
+    table.remove(words, 2)
+    return commands.ZMPOP(words)
+  end
   function commands.ZMPOP(words)
     local lastKeyAt = 2 + words[2]
     local isReversed, count = string.upper(words[lastKeyAt + 1]) == 'MAX', tonumber(words[lastKeyAt + 3] or 1)

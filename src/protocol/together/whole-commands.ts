@@ -44,7 +44,7 @@ export const SCANS = defineModule(
     return function(words)
       local parts, items = partsOf(open(words[2], type)), {}
       local index, wanted = words[3] % #parts, 10
-      for at = 4, #words, 2 do
+      for at = 4, #words do
         if string.upper(words[at]) == 'COUNT' then wanted = tonumber(words[at + 1] or '') or wanted end
       end
       local cursor = string.format('%.0f', (words[3] - index) / #parts)

@@ -1,0 +1,117 @@
+import { peekLayout, reloadLayout, whereaboutsIn } from '../collections/layout-cache';
+import { bellOf, Lookout } from '../collections/sorted/bells';
+import type { Bytes } from '../redis/bytes';
+import type { Connection } from '../redis/connection';
+import { isReplyError } from '../redis/failures';
+import { fanOutOver } from '../redis/fan-out';
+import type { Reply } from '../redis/replies';
+import { slotOf } from '../redis/slots';
+import { type Invocation, runAlone } from './atomic';
+import type { Waiting } from './command';
+import { normalized } from './replies';
+
+// A blocking pop. Redis itself blocks it: on its plain keys, as ever, and on each key's bell. A plain key needs one too,
+// since it may be made sharded while the client waits.
+
+/** One blocking command, and who rings for it. */
+interface Block {
+  /** The user's keys that Redis pops from itself. */
+  readonly plain: Bytes[];
+  /** For each of the user's keys, the bell that stands for it. */
+  readonly bells: Map<Bytes, Bytes>;
+}
+
+function isPlain(connection: Connection, key: Bytes): boolean {
+  return peekLayout(connection, key) === null;
+}
+
+/** One command must stay in one slot. Plain keys alone are left to Redis's own rule for that. */
+function blockFor(connection: Connection, keys: readonly Bytes[]): Block {
+  const arePlain = keys.every((key) => isPlain(connection, key));
+  const isInReach = (key: Bytes): boolean =>
+    arePlain || !connection.obeysSlots || slotOf(key) === slotOf(keys[0]!);
+  return {
+    plain: keys.filter((key) => isPlain(connection, key) && isInReach(key)),
+    bells: new Map(keys.map((key) => [key, bellOf(isInReach(key) ? key : keys[0]!)])),
+  };
+}
+
+class WaitingPop {
+  private readonly connection: Connection;
+  private readonly endsAt: number;
+
+  constructor(
+    private readonly invocation: Invocation,
+    private readonly waiting: Waiting,
+  ) {
+    this.connection = invocation.caller.connection;
+    this.endsAt = performance.now() + waiting.timeoutMs;
+  }
+
+  async run(): Promise<Reply> {
+    const { connection, invocation } = this;
+    const { keys } = this.waiting;
+    /** Set once a bell has woken it. */
+    let lookout: Lookout | undefined;
+    for (;;) {
+      const hasSharded = !keys.every((key) => isPlain(connection, key));
+      const popped = hasSharded ? await runAlone(invocation) : null;
+      if (popped !== null) {
+        // There may be more, for the next in line.
+        void lookout?.look();
+        return popped;
+      }
+      const block = blockFor(connection, keys);
+      lookout = new Lookout(connection, block.bells);
+      const reply = await this.block(block, lookout);
+      // An element may have come since the last look.
+      if (reply === null) return hasSharded ? runAlone(invocation) : null;
+      if (reply !== 'look again') return reply;
+    }
+  }
+
+  /** Resolves to what Redis has popped from a plain key, or to null once the time is up. */
+  private async block({ plain, bells }: Block, lookout: Lookout): Promise<Reply | 'look again'> {
+    const { connection, invocation } = this;
+    const allBells = [...new Set(bells.values())];
+    lookout.start();
+    try {
+      const reply = await this.send([...plain, ...allBells]);
+      if (reply === null || !allBells.includes((reply as Reply[])[0] as Bytes)) return reply;
+      await this.areAnySharded(plain);
+      return 'look again';
+    } catch (error) {
+      if (isReplyError(error, 'WRONGTYPE') && (await this.areAnySharded(plain))) return 'look again';
+      const isAllPlain = plain.length >= bells.size;
+      const mayUseBells = !isReplyError(error, 'NOPERM');
+      // A user who may not touch keyshard's keys can use no sharded one either.
+      if (!mayUseBells && isAllPlain) return await this.send(plain);
+      const hasJustLearnt = !connection.obeysSlots && connection.learnsOfSlots(error);
+      if (hasJustLearnt) return 'look again';
+      // Redis refuses a fence as a key of another type, which the key may have been only a moment ago.
+      if (isReplyError(error, 'WRONGTYPE')) return (await runAlone(invocation)) ?? 'look again';
+      throw error;
+    } finally {
+      lookout.stop();
+    }
+  }
+
+  private async send(keys: readonly Bytes[]): Promise<Reply> {
+    const { name, call } = this.invocation;
+    const { waiting } = this;
+    const leftMs = waiting.timeoutMs === 0 ? 0 : Math.max(1, Math.ceil(this.endsAt - performance.now()));
+    const args = waiting.argsFor(keys, String(leftMs / 1000) as Bytes);
+    return normalized(call.shape, await this.connection.send(slotOf(keys[0]!), name, args));
+  }
+
+  /** Loads the layouts of keys that are taken to be plain. */
+  private async areAnySharded(keys: readonly Bytes[]): Promise<boolean> {
+    const layouts = await fanOutOver(keys, (key) => reloadLayout(this.connection, key));
+    return layouts.some(whereaboutsIn);
+  }
+}
+
+/** Runs a blocking pop that has its keys to itself. */
+export function popOrWait(invocation: Invocation, waiting: Waiting): Promise<Reply> {
+  return new WaitingPop(invocation, waiting).run();
+}

@@ -1,0 +1,157 @@
+import { type Expression, type Node, parse } from 'luaparse';
+import type { Bytes } from '../../redis/bytes';
+
+// Reads from a script's text which commands it may call, and on what. A script is not rolled back, so what cannot work on a
+// sharded key has to be found before it starts.
+
+/** What the text says of one argument of a call. */
+export type Operand =
+  | { readonly from: 'KEYS' | 'ARGV'; readonly index: number }
+  /** `unpack` of that list, from `index` on. */
+  | { readonly allOf: 'KEYS' | 'ARGV'; readonly index: number }
+  | { readonly text: Bytes }
+  /** It is joined from several texts, so as a key it is none of those that the script declares. */
+  | 'built'
+  | 'unknown';
+
+export interface Reading {
+  /** The arguments of each `redis.call` and `redis.pcall`, with the command's name first. */
+  readonly calls: readonly (readonly Operand[])[];
+  /** Given only if some call's command cannot be told: every string in the text, any of which may be one. */
+  readonly strings?: readonly Bytes[];
+  /** A name by which it could reach Redis other than through `redis`. */
+  readonly backDoor?: string | undefined;
+}
+
+const REDIS_NAMES = new Set(['redis', 'server']);
+const BACK_DOORS = new Set(['_G', 'getfenv', 'load', 'loadstring']);
+/** What stands for a variable that is bound more than once. */
+const AMBIGUOUS = null;
+
+type Bindings = Map<string, Expression | typeof AMBIGUOUS>;
+
+function bindingsIn(nodes: readonly Node[]): Bindings {
+  const bindings: Bindings = new Map();
+  const bind = (variable: Node, value: Expression | typeof AMBIGUOUS): void => {
+    if (variable.type === 'Identifier')
+      bindings.set(variable.name, bindings.has(variable.name) ? AMBIGUOUS : value);
+  };
+  for (const node of nodes) {
+    if (node.type === 'LocalStatement')
+      node.variables.forEach((variable, at) => bind(variable, node.init[at] ?? AMBIGUOUS));
+    if (node.type === 'AssignmentStatement' || node.type === 'ForGenericStatement') {
+      for (const variable of node.variables) bind(variable, AMBIGUOUS);
+    }
+    if (node.type === 'ForNumericStatement') bind(node.variable, AMBIGUOUS);
+    if (node.type === 'FunctionDeclaration')
+      for (const parameter of node.parameters) bind(parameter, AMBIGUOUS);
+  }
+  return bindings;
+}
+
+class Reader {
+  private readonly bindings: Bindings;
+
+  constructor(private readonly nodes: readonly Node[]) {
+    this.bindings = bindingsIn(nodes);
+  }
+
+  read(): Reading {
+    const { nodes } = this;
+    const direct = nodes
+      .filter((node) => node.type === 'CallExpression')
+      .filter(({ base }) => this.isRedisCall(base));
+    const calls = direct.map((call) => call.arguments.map((argument) => this.operandOf(argument)));
+    const isPlain =
+      calls.every(([name]) => typeof name === 'object') && !this.escapes(direct.map(({ base }) => base));
+    const strings = nodes.filter((node) => node.type === 'StringLiteral').map(({ value }) => value as Bytes);
+    const backDoor = this.variables.find(
+      ({ name }) => BACK_DOORS.has(name) && !this.bindings.has(name),
+    )?.name;
+    return { calls, strings: isPlain ? undefined : strings, backDoor };
+  }
+
+  /** The identifiers that name a variable, and not a member of a table. */
+  private get variables(): Extract<Node, { type: 'Identifier' }>[] {
+    const memberNames = new Set<Node>();
+    for (const node of this.nodes) {
+      if (node.type === 'MemberExpression') memberNames.add(node.identifier);
+      if (node.type === 'TableKeyString') memberNames.add(node.key);
+    }
+    return this.nodes.filter((node) => node.type === 'Identifier').filter((node) => !memberNames.has(node));
+  }
+
+  /** Whether `redis` or one of its two functions is used in some other way than in the calls of `callees`. */
+  private escapes(callees: readonly Node[]): boolean {
+    const understood = new Set<Node | null | undefined>(callees);
+    for (const node of this.nodes) {
+      if (node.type === 'MemberExpression') understood.add(node.base);
+      if (node.type !== 'LocalStatement') continue;
+      for (const variable of node.variables) understood.add(variable).add(this.bindings.get(variable.name));
+    }
+    const members = this.nodes.filter((node) => node.type === 'MemberExpression');
+    const isSuspect = (node: Expression): boolean => this.isRedis(node) || this.isRedisCall(node);
+    return [...this.variables, ...members].some((node) => isSuspect(node) && !understood.has(node));
+  }
+
+  /** The expression that a variable stands for, if it is bound once. The depth ends a circle such as `local redis = redis`. */
+  private resolved(expression: Expression, depth = 8): Expression {
+    const value =
+      expression.type === 'Identifier' && depth > 0 ? this.bindings.get(expression.name) : undefined;
+    return value ? this.resolved(value, depth - 1) : expression;
+  }
+
+  private nameOf(expression: Expression): string {
+    const node = this.resolved(expression);
+    return node.type === 'Identifier' ? node.name : '';
+  }
+
+  private isRedis(expression: Expression): boolean {
+    return REDIS_NAMES.has(this.nameOf(expression));
+  }
+
+  private isRedisCall(expression: Expression): boolean {
+    const node = this.resolved(expression);
+    return (
+      node.type === 'MemberExpression' && this.isRedis(node.base) && /^p?call$/.test(node.identifier.name)
+    );
+  }
+
+  private listOf(expression: Expression | undefined): 'KEYS' | 'ARGV' | undefined {
+    const name = expression && this.nameOf(expression);
+    return name === 'KEYS' || name === 'ARGV' ? name : undefined;
+  }
+
+  private operandOf(expression: Expression): Operand {
+    const node = this.resolved(expression);
+    if (node.type === 'StringLiteral') return { text: node.value as Bytes };
+    if (node.type === 'NumericLiteral') return { text: node.raw as Bytes };
+    if (node.type === 'BinaryExpression' && node.operator === '..') return 'built';
+    if (node.type === 'IndexExpression') {
+      const from = this.listOf(node.base);
+      if (from && node.index.type === 'NumericLiteral') return { from, index: node.index.value };
+    }
+    if (node.type === 'CallExpression' && this.nameOf(node.base) === 'unpack') {
+      const [list, first] = node.arguments;
+      const allOf = this.listOf(list);
+      if (allOf && (!first || first.type === 'NumericLiteral')) return { allOf, index: first?.value ?? 1 };
+    }
+    return 'unknown';
+  }
+}
+
+/** Undefined if the text is not Lua. */
+export function readScript(text: Bytes): Reading | undefined {
+  const nodes: Node[] = [];
+  try {
+    parse(text, {
+      luaVersion: '5.1',
+      encodingMode: 'pseudo-latin1',
+      comments: false,
+      onCreateNode: (node) => nodes.push(node),
+    });
+  } catch {
+    return undefined;
+  }
+  return new Reader(nodes).read();
+}

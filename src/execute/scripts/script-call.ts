@@ -1,0 +1,185 @@
+import { withArrivals } from '../../collections/arrivals';
+import { makeWay } from '../../collections/emptiness';
+import { followChanges } from '../../collections/life-changes';
+import { placementOf } from '../../collections/placement-of';
+import { cursorStamps } from '../../collections/scan';
+import { EVALS } from '../../commands/command-lists';
+import { RELOAD } from '../../protocol/lua';
+import { staleLayout } from '../../protocol/move';
+import { changesIn, describeKeys, type Mode, type ScriptKey } from '../../protocol/together/request';
+import type { Bytes } from '../../redis/bytes';
+import type { Keyword } from '../../redis/command';
+import { type Connection, outlastingSlotMigration } from '../../redis/connection';
+import { CommandError, isReplyError, isSlotMigrating } from '../../redis/failures';
+import { fanOutOver } from '../../redis/fan-out';
+import { serverAt } from '../../redis/server-identity';
+import { survivingSpelling } from '../../redis/spelling';
+import type { CommandWords, Outgoing } from '../../redis/transport';
+import { AGAIN, type Attempt, groupOf, type Places } from '../job-task';
+import { Unsupported } from '../refusals';
+import { ALONE, type Plan } from '../scheduler/task';
+import { noteTransactionOn } from '../script-choice';
+import { argumentsOf, type Session } from '../session';
+import { type Lists, type Needs, needsOf, NO_NEEDS, type Obstacle } from './needs';
+import { scriptOf, type UserScript } from './user-script';
+
+/** Redis's own words. Clients know by them to send the text. */
+export const NO_SCRIPT = 'NOSCRIPT No matching script. Please use EVAL.';
+
+const REFUSAL = `${RELOAD} the layout has changed`;
+
+/** Undefined if Redis would refuse its count of keys. */
+function listsIn(command: CommandWords): Lists | undefined {
+  const [, count = '', ...words] = argumentsOf(command);
+  const isSound = /^(0|[1-9]\d*)$/.test(count) && Number(count) <= words.length;
+  return isSound ? { KEYS: words.slice(0, Number(count)), ARGV: words.slice(Number(count)) } : undefined;
+}
+
+/** Whether a command is a script that would still run if its keys in scope had shards that are together. */
+export function isScriptThatSurvives({ relay, scope }: Session<unknown>, command: CommandWords): boolean {
+  if (!EVALS.has(command.name)) return false;
+  const lists = listsIn(command);
+  const isInScope = (key: Bytes): boolean => scope.includes(key);
+  // For a text that is not known, the client will be asked once the key is sharded.
+  const reading = scriptOf(relay, command)?.reading;
+  return !lists || !('why' in needsOf(reading, lists, { isSharded: isInScope, isInScope }));
+}
+
+/** Gives the sharded ones among `keys` the stamps of their cursors. */
+export function withStamps(connection: Connection, keys: readonly ScriptKey[]): Promise<ScriptKey[]> {
+  return fanOutOver(keys, async (key) => {
+    const stamps = key.layout
+      ? cursorStamps(placementOf(key.layout), await serverAt(connection, key.name))
+      : undefined;
+    return { ...key, stamps };
+  });
+}
+
+/** Rejects with `error`, unless one of the keys turns out to have changed, or to be empty. Deleting that one may clear the way. */
+export async function refuseUnlessGone(places: Places, error: unknown): Promise<never> {
+  const layouts = [...places.values()].filter((layout) => layout !== null);
+  const now = await fanOutOver(layouts, ({ key }) => makeWay(key, { writes: false }));
+  throw now.every(({ layout }, at) => layout.stored === layouts[at]!.stored) ? error : staleLayout();
+}
+
+/** One call of a user's script, of whose keys some have shards that are together, and none has other shards. */
+export class ScriptCall<Raw> {
+  private constructor(
+    private readonly session: Session<Raw>,
+    private readonly command: CommandWords,
+    private readonly script: UserScript,
+    readonly lists: Lists,
+  ) {}
+
+  /** Or else the error that Redis would give. Undefined if Redis refuses the command whatever its keys hold. */
+  static of<Raw>(session: Session<Raw>, command: CommandWords): ScriptCall<Raw> | CommandError | undefined {
+    const lists = listsIn(command);
+    const script = scriptOf(session.relay, command);
+    return lists && (script ? new ScriptCall(session, command, script, lists) : new CommandError(NO_SCRIPT));
+  }
+
+  /** It throws if the script cannot run. `outcome` ends the reason in that error. */
+  needs(isSharded: (key: Bytes) => boolean, outcome = ''): Needs {
+    const { scope } = this.session;
+    const needs = needsOf(this.script.reading, this.lists, {
+      isSharded,
+      isInScope: (key) => scope.includes(key),
+    });
+    if (!('why' in needs)) return needs;
+    const { why, remedy = 'Change the script' }: Obstacle = needs;
+    throw new Unsupported(
+      this.command.name,
+      this.lists.KEYS.find(isSharded)!,
+      why + outcome,
+      remedy,
+      'a script',
+    );
+  }
+
+  /** `keys` has an entry for each of the script's KEYS. */
+  outgoing(mode: Mode, keys: readonly ScriptKey[], { isWhole }: { isWhole: boolean }): Outgoing<Raw> {
+    const { session, script } = this;
+    const described = describeKeys(session.caller.connection, { mode, use: 'reads' }, keys);
+    const name =
+      `${isWhole ? 'EVAL' : 'EVALSHA'}${this.command.name.endsWith('_RO') ? '_RO' : ''}` as Keyword;
+    const source = isWhole ? script.wrappedText : script.wrappedSha;
+    const args = [source, described.keys.length, ...described.keys, ...described.args, ...this.lists.ARGV];
+    const spelling = survivingSpelling(name, 'shards that are together');
+    return session.relay.prepare(name, args, { key: keys[0]!.name, spelling });
+  }
+
+  /** The script's own reply or error, from those of the wrapped one. */
+  resultOf(reply: Raw | Error, keys: readonly ScriptKey[]): Raw | Error | Promise<Raw | Error> {
+    const { relay, caller } = this.session;
+    if (reply instanceof Error)
+      return new CommandError(reply.message.replace(this.script.wrappedSha, this.script.sha));
+    const items = relay.replies.itemsOf(reply)!;
+    const result = items.length > 1 ? (items[1] as Raw | Error) : relay.replies.encode(null, 'text');
+    const changes = changesIn(relay.replies.decode(items[0] as Raw));
+    return changes.length === 0 ? result : followChanges(caller.connection, keys, changes).then(() => result);
+  }
+
+  /**
+   * The way to run it outside a transaction. It goes by its SHA1, so Redis may refuse it as forgotten. Only calls of the
+   * same script are sure to be refused alike, and so may follow it before its reply.
+   */
+  attemptOn(places: Places): Attempt {
+    const { script, lists } = this;
+    const { connection } = this.session.caller;
+    const keys = lists.KEYS.map((name): ScriptKey => ({
+      name,
+      layout: places.get(name) ?? null,
+      isUnchecked: !places.has(name),
+    }));
+    const isSharded = (key: Bytes): boolean => Boolean(places.get(key));
+    let needs = NO_NEEDS;
+    try {
+      needs = this.needs(isSharded);
+    } catch (error) {
+      return { plan: ALONE, run: () => refuseUnlessGone(places, error) };
+    }
+    if (needs.scans || needs.renames.length > 0) {
+      const run = async (): Promise<unknown> => this.send(await this.madeReady(keys, needs), true);
+      return { plan: ALONE, run };
+    }
+    const plan: Plan = {
+      follows: keys.length === 1 ? keys[0]!.layout!.stored : undefined,
+      leads: groupOf([
+        script.sha,
+        ...Array.from(places, ([name, layout]) => name + (layout?.manifest.stamp ?? '')),
+      ]),
+    };
+    const run = (): Promise<unknown> => {
+      const isWhole = !script.sentOn.has(connection);
+      script.sentOn.add(connection);
+      return this.send(keys, isWhole);
+    };
+    return { plan, run };
+  }
+
+  private async madeReady(keys: ScriptKey[], { renames, scans }: Needs): Promise<ScriptKey[]> {
+    const { connection } = this.session.caller;
+    const distinct = [...new Map(keys.map((key) => [key.name, key])).values()];
+    const stamped = scans ? await withStamps(connection, distinct) : distinct;
+    const ready = await withArrivals(connection, stamped, renames);
+    return keys.map(({ name }) => ready.find((key) => key.name === name)!);
+  }
+
+  /** It sends before it returns. */
+  private send(keys: readonly ScriptKey[], isWhole: boolean): Promise<Raw | Error | typeof AGAIN> {
+    const { connection } = this.session.caller;
+    for (const { layout } of keys) if (layout) noteTransactionOn(layout);
+    const send = (): Promise<Raw> => this.outgoing('SCRIPT', keys, { isWhole }).send();
+    const onError = (error: unknown): Raw | Error | Promise<Raw | Error> | typeof AGAIN => {
+      // The script's own error may start like a refusal, but Redis adds the script's name to those.
+      if (!isReplyError(error) || error.message === REFUSAL || isSlotMigrating(error)) throw error;
+      if (!connection.obeysSlots && connection.learnsOfSlots(error)) throw staleLayout();
+      const isForgotten = !isWhole && isReplyError(error, 'NOSCRIPT') && !/ script: /.test(String(error));
+      if (!isForgotten) return this.resultOf(error, keys);
+      this.script.sentOn.delete(connection);
+      return AGAIN;
+    };
+    const sending = connection.isCluster ? outlastingSlotMigration(send) : send();
+    return sending.then((reply) => this.resultOf(reply, keys), onError);
+  }
+}

@@ -1,0 +1,107 @@
+import { LIFE_CHANGES } from '../../protocol/together/core';
+import { ARRIVAL_CHECKS, REVIVALS, WATCHED_WRITES } from '../../protocol/together/key-commands';
+import { LIBRARY } from '../../protocol/together/library';
+import { defineModule, luaOf, type Module } from '../../protocol/together/module';
+import { ROUTING } from '../../protocol/together/routing';
+import type { Bytes } from '../../redis/bytes';
+import { DISPATCH } from './dispatch';
+import type { Reading } from './reading';
+
+// Wraps a user's script so that it runs on sharded keys. Its text becomes a function, on the lines that it had, which is
+// given a `redis` of keyshard's. That sends the commands on sharded keys to the library.
+//
+// KEYS: the script's own, and then those that their descriptions refer to.
+// ARGV: as for any script of the library, with the script's own ARGV in place of the commands.
+// Reply: 1 the keys whose life has changed, 2 the script's reply, if it gave one.
+
+/** The error of a script that Redis can compile, and keyshard cannot read. */
+export const UNREADABLE = 'ERR keyshard cannot read this script, so it cannot run on a sharded key';
+
+/** They run before the script does, and so may refuse it. */
+const AHEAD = [ROUTING, LIFE_CHANGES, REVIVALS, ARRIVAL_CHECKS];
+
+/** Defines attempt(...), which is `redis.pcall` for the script. Most scripts call only these commands, and need no more of the library. */
+const CALLS = defineModule(
+  [],
+  `local protocol, dispatch = 2, nil
+  local WORDS = { HEXISTS = 3, HGET = 3, HINCRBY = 4, HSET = 4, HSETNX = 4, SADD = 3, SISMEMBER = 3, ZADD = 4, ZINCRBY = 4, ZSCORE = 3 }
+  local function layoutOf(word)
+    local key = rawget(keys, type(word) == 'number' and tostring(word) or word or '')
+    return key and key.layout, key
+  end
+  local function attempt(...)
+    local words, count = { ... }, select('#', ...)
+    local name = string.upper(tostring(words[1]))
+    local layout, key = layoutOf(words[2])
+    if layout and WORDS[name] == count and not layout.source and not layout.fieldTtls then
+      local field = words[layout.type == 'zset' and count or 3]
+      -- Each of these commands has the initial of its type.
+      if type(field) == 'string' and string.byte(name) + 32 == string.byte(layout.type) then
+        words[2] = partFor(key, field)
+        return redis.pcall(unpack(words, 1, count))
+      end
+    end
+    for at = 2, count do
+      if layoutOf(words[at]) then
+        dispatch = dispatch or loadLibrary()
+        return dispatch(words, count, protocol)
+      end
+    end
+    return redis.pcall(...)
+  end`,
+);
+
+/**
+ * Runs the script. Redis adds to an error the line that threw it, which has to be the script's own. A call in a `return`
+ * leaves no trace of its line, so the line is also noted where the script looks up the function.
+ */
+const RUN_SCRIPT = defineModule(
+  [CALLS],
+  `local own, lookedUpAt = { pcall = attempt }, nil
+  function own.call(...)
+    local reply = attempt(...)
+    if type(reply) ~= 'table' or not reply.err then return reply end
+    local _, calledAt = pcall(error, '', 3)
+    local line = tonumber(string.match(calledAt .. lookedUpAt, ':(%d+):'))
+    error(setmetatable(reply, { __newindex = function(_, field, value) rawset(reply, field, field == 'line' and line or value) end }))
+  end
+  function own.setresp(...)
+    redis.setresp(...)
+    protocol = tonumber((...))
+  end
+  local shadow = setmetatable({}, { __index = function(_, name)
+    if name == 'call' then lookedUpAt = select(2, pcall(error, '', 3)) end
+    return own[name] or redis[name]
+  end })
+  local ownKeys, ownArgs, keyCount = {}, {}, tonumber(ARGV[2])
+  for at = 1, keyCount do ownKeys[at] = KEYS[at] end
+  for at = keyCount + 3, #ARGV do ownArgs[at - keyCount - 2] = ARGV[at] end
+  local reply = script(ownKeys, ownArgs, shadow, shadow)
+  return { lifeChanges(), reply }`,
+);
+
+/** The modules for the commands that a script may call. */
+function modulesFor({ calls, strings }: Reading): Module[] {
+  const names = calls.map(([name]) =>
+    typeof name === 'object' && 'text' in name ? name.text.toUpperCase() : undefined,
+  );
+  const mayCallAny = strings !== undefined || names.includes(undefined);
+  return [...LIBRARY].filter(([name]) => mayCallAny || names.includes(name)).map(([, { module }]) => module);
+}
+
+/** A text that is not Lua is left to Redis's compiler, and never runs. */
+export function wrapped(text: Bytes, reading: Reading | undefined): Bytes {
+  const shebang = /^#![^\n]*\n?/.exec(text)?.[0] ?? '';
+  const body = text.slice(shebang.length);
+  if (!reading) return `${shebang}do return redis.error_reply('${UNREADABLE}') end ${body}` as Bytes;
+  const included = new Set<Module>();
+  return [
+    `${shebang}local script = function(KEYS, ARGV, redis, server, ...) ${body}`,
+    'end',
+    luaOf(AHEAD, included),
+    'local function loadLibrary()',
+    luaOf([WATCHED_WRITES, ...modulesFor(reading), DISPATCH], included),
+    'return dispatch end',
+    luaOf([RUN_SCRIPT], included),
+  ].join('\n') as Bytes;
+}

@@ -1,0 +1,50 @@
+import { assertCurrent } from '../collections/checks';
+import type { Layout } from '../layout/stored-key';
+import type { Bytes } from '../redis/bytes';
+import { outlastingSlotMigration } from '../redis/connection';
+import { allEnded, fanOutOver } from '../redis/fan-out';
+import type { Relay, Request } from '../redis/transport';
+import { assertNoFence } from './guards';
+import type { Places } from './job-task';
+import type { Session } from './session';
+
+// WATCH on a key whose shards are together covers its fence and, at rest, its shards. During a move in place it covers
+// only the fence, which every write then touches. So the steps of the move abort no transaction.
+
+/** Redis compares each new key with all that the connection watches already. This many take it about a millisecond. */
+const COMPARISONS_AT_ONCE = 200_000;
+const MOST_KEYS_AT_ONCE = 500;
+
+function shardsToWatch({ key, manifest }: Layout): Bytes[] {
+  return manifest.phase === 'rest' ? key.names.dataKeys(manifest.home!) : [];
+}
+
+async function watchInBatches(relay: Relay<unknown>, shards: Bytes[]): Promise<void> {
+  for (let watched = 0; watched < shards.length;) {
+    const count = Math.min(MOST_KEYS_AT_ONCE, Math.ceil(COMPARISONS_AT_ONCE / (watched + 1)));
+    const batch = shards.slice(watched, watched + count);
+    await outlastingSlotMigration(() => relay.prepare('WATCH', batch, { key: batch[0] }).send());
+    watched += count;
+  }
+}
+
+/** Resolves to the reply. It rejects with a refusal if a key has changed. */
+export async function watchShards<Raw>(
+  { relay, caller, watches }: Session<Raw>,
+  request: Request<Raw>,
+  places: Places,
+  layouts: readonly Layout[],
+): Promise<Raw> {
+  const shards = layouts.flatMap(shardsToWatch);
+  const plain = [...places.keys()].filter((key) => !places.get(key));
+  // A later change of layout aborts the transaction, so the check need only come after the WATCH of the fences.
+  const [reply] = await watches.begin([...places.keys()], () =>
+    allEnded([
+      request.send(),
+      watchInBatches(relay, shards),
+      fanOutOver(layouts, assertCurrent),
+      assertNoFence(caller.connection, plain),
+    ]),
+  );
+  return reply;
+}

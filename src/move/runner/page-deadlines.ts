@@ -1,0 +1,46 @@
+import { carriesFieldTtls } from '../../layout/manifest';
+import { entryOf, markFieldTtls, NO_FIELD } from '../../protocol/field-ttls';
+import { beginFreeing } from '../../protocol/freeing';
+import type { Move } from '../../protocol/move';
+import { tended } from '../../protocol/upkeep';
+import { inBatches } from '../../redis/batches';
+import type { Bytes } from '../../redis/bytes';
+import { fieldsOf, type Page } from '../../redis/cursor-walk';
+import { MoveChanged } from './supervisor';
+
+async function deadlinesIn(move: Move, { shard, items }: Page): Promise<number[]> {
+  const { slot, name } = move.sourceData(shard);
+  const replies: number[][] = [];
+  for (const fields of inBatches(fieldsOf(items, 2), (field) => field.length)) {
+    replies.push(
+      await move.key.connection.send(slot, 'HPEXPIRETIME', [name, 'FIELDS', fields.length, ...fields]),
+    );
+  }
+  return replies.flat().map(Number);
+}
+
+/** For a hash that got its first per-field TTL after the move was planned. */
+async function beginCarryingTtls({ key, target }: Move): Promise<void> {
+  await markFieldTtls(key);
+  const layout = await tended(key);
+  const { manifest } = layout;
+  const isSameCopy = manifest.phase === 'copying' && !manifest.drains && manifest.target.id === target.id;
+  if (isSameCopy && !manifest.frees) await beginFreeing(layout, manifest);
+}
+
+/**
+ * Looks up the TTLs of a page's fields, which no longer change. If the move carries TTLs, it gives the page with entries in
+ * place of values. Otherwise a TTL makes it such a move, and the runner starts its pass again.
+ */
+export async function withDeadlines(move: Move, page: Page): Promise<Page> {
+  const deadlines = await deadlinesIn(move, page);
+  if (!carriesFieldTtls(move.manifest)) {
+    if (deadlines.every((deadline) => deadline < 0)) return page;
+    await beginCarryingTtls(move);
+    throw new MoveChanged();
+  }
+  const items = deadlines.flatMap((deadline, at): Bytes[] =>
+    deadline === NO_FIELD ? [] : [page.items[2 * at]!, entryOf(page.items[2 * at + 1]!, deadline)],
+  );
+  return { shard: page.shard, items };
+}
