@@ -5,10 +5,9 @@ import type { Layout } from '../layout/stored-key';
 import { type Bytes, toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
-import { CommandError, ErrorInScript, isReplyError } from '../redis/failures';
+import { CommandError, ErrorInScript, isReplyError, isUnknownCommand } from '../redis/failures';
 import { commandLine, quoted } from '../redis/quoting';
 import { slotOf } from '../redis/slots';
-import { ownSpelling } from '../redis/spelling';
 
 /** By this a rehearsal, which reads MONITOR, knows of a call that keyshard refused. The command's name follows it. */
 export const REFUSAL_MARK = 'keyshard:refused:';
@@ -23,17 +22,15 @@ export function asRedisWould(error: unknown): unknown {
   return isFromScript ? new ErrorInScript(error.message.replace(IN_A_SCRIPT, '')) : error;
 }
 
-/** The server's own error for a command that it lacks, in place of one that speaks of a shard or a script. */
-export async function errorOfUnknown(
-  connection: Connection,
-  name: Keyword,
-  args: Bytes[],
-  met: unknown,
-): Promise<unknown> {
-  const error = await connection.send(slotOf(args[0]!), name, args).catch((own: unknown) => own);
-  return isReplyError(error)
-    ? new ErrorInScript(error.message.replace(ownSpelling(name), name.toLowerCase()))
-    : met;
+/**
+ * For a command that some servers lack, and that has failed with `met`. That error may speak of a shard or a script, or of a
+ * key's type. If this server lacks the command, it resolves to the server's own error for the call instead.
+ */
+export async function errorOfRecent(connection: Connection, name: Keyword, args: Bytes[], met: unknown): Promise<unknown> {
+  const errorFor = (words: Bytes[]): Promise<unknown> =>
+    connection.send(slotOf(args[0]!), name, words).catch((error: unknown) => error);
+  const isLacking = isReplyError(met) && isUnknownCommand(await errorFor([]));
+  return isLacking ? errorFor(args) : met;
 }
 
 /** The one error for what cannot work on a sharded key. */

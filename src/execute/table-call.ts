@@ -13,11 +13,11 @@ import type { Layout } from '../layout/stored-key';
 import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import { isReplyError, isUnknownCommand } from '../redis/failures';
+import { isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import type { Reply, Shape } from '../redis/replies';
 import { mayRepeatWithRoom } from './full-server';
-import { asRedisWould, errorOfUnknown } from './refusals';
+import { asRedisWould, errorOfRecent } from './refusals';
 import {
   ALONE,
   ON_A_PLAIN_KEY,
@@ -189,12 +189,12 @@ export class TableCall implements Task {
   private fail(turn: TurnControl, error: unknown): void {
     turn.end();
     const { invocation } = this;
-    if (!invocation || !COMMANDS.get(invocation.name)!.isRecent || !isUnknownCommand(error)) {
-      this.reject(asRedisWould(error));
-      return;
+    const failure = asRedisWould(error);
+    if (invocation && COMMANDS.get(invocation.name)!.isRecent) {
+      const { caller, name, args } = invocation;
+      void errorOfRecent(caller.connection, name, args, failure).then(this.reject);
+    } else {
+      this.reject(failure);
     }
-    void errorOfUnknown(invocation.caller.connection, invocation.name, invocation.args, error).then(
-      this.reject,
-    );
   }
 }

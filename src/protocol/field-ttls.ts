@@ -1,7 +1,7 @@
 import { amend, restsOnPlain } from '../layout/manifest';
 import type { StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
-import { isReplyError } from '../redis/failures';
+import { isReplyError, isUnknownCommand } from '../redis/failures';
 import { tended } from './upkeep';
 
 // Since Redis 7.4 and Valkey 9, a field of a hash may have a TTL of its own. A move carries the field's deadline with its
@@ -15,7 +15,7 @@ export async function knowsFieldTtls({ connection, names }: StoredKey): Promise<
   try {
     await connection.call('HPEXPIRETIME', names.absent, 'FIELDS', 1, '');
   } catch (error) {
-    if (isReplyError(error, 'ERR unknown command')) return false;
+    if (isUnknownCommand(error)) return false;
     if (!isReplyError(error, 'NOPERM')) throw error;
   }
   return true;

@@ -17,9 +17,9 @@ export function isReplyError(error: unknown, ...prefixes: string[]): error is Er
   return prefixes.length === 0 || prefixes.some((prefix) => error.message.startsWith(prefix));
 }
 
-/** The server lacks a command that it was sent, or that a script called. */
+/** The server lacks a command that it was sent. */
 export function isUnknownCommand(error: unknown): boolean {
-  return isReplyError(error) && /^ERR unknown (Redis |Valkey )?command/i.test(error.message);
+  return isReplyError(error, 'ERR unknown command');
 }
 
 /** The transport gave up on a slot that is migrating. The command was not applied. */

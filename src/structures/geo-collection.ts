@@ -23,6 +23,11 @@ function isAmong(arg: unknown, ...words: string[]): boolean {
   return typeof arg === 'string' && words.includes(arg.toUpperCase());
 }
 
+/** These two commands may be given no member at all. */
+function membersIn(method: string, given: readonly unknown[]): readonly unknown[] {
+  return given.length === 0 ? given : listFrom(method, given);
+}
+
 /** Where the member is among the options of a search, or -1. */
 function centreAmong(options: unknown[]): number {
   const at = options.findIndex((option) => isAmong(option, 'FROMMEMBER'));
@@ -49,11 +54,11 @@ export abstract class GeoCollection<T> extends MemberCollection<T> {
   }
 
   async geopos(...members: Input<T>[] | [readonly Input<T>[]]): Promise<(Position | null)[]> {
-    return await this.call('GEOPOS', this.codec.encodeAll(listFrom('geopos', members)));
+    return await this.call('GEOPOS', this.codec.encodeAll(membersIn('geopos', members)));
   }
 
   async geohash(...members: Input<T>[] | [readonly Input<T>[]]): Promise<(string | null)[]> {
-    return await this.call('GEOHASH', this.codec.encodeAll(listFrom('geohash', members)));
+    return await this.call('GEOHASH', this.codec.encodeAll(membersIn('geohash', members)));
   }
 
   async geodist(one: Input<T>, other: Input<T>, unit = 'm'): Promise<string | null> {

@@ -1,7 +1,7 @@
 // Decides whether a reply is one that Redis could have given, by running the same call on a real Redis.
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
-import { type CommandLine, RECENT } from './arguments';
+import type { CommandLine } from './arguments';
 
 const UNORDERED = ['HKEYS', 'HVALS', 'SMEMBERS', 'SINTER', 'SUNION', 'SDIFF'];
 const LOOKUP: Record<string, string> = {
@@ -74,9 +74,7 @@ async function hangsOnTheClock(oracle: Redis, [name, key, time, ...flags]: Comma
 /** `oracle` speaks RESP2, with `stringNumbers`. */
 export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSettledResult<any>) {
   const [name, key] = line as [string, string];
-  // A server that lacks a command quotes its name, which ioredis's methods spell in lower case.
-  const raw = ([command, ...args]: CommandLine): Promise<any> =>
-    oracle.call(command in RECENT ? command.toLowerCase() : command, args);
+  const raw = ([command, ...args]: CommandLine): Promise<any> => oracle.call(command, args);
   const context = `${line.join(' ')} gave ${outcome.status === 'fulfilled' ? String(outcome.value) : outcome.reason.stack}`;
 
   if (name === 'SPOP' && outcome.status === 'fulfilled') {
@@ -96,7 +94,8 @@ export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSe
   const [due] = await Promise.allSettled([scanToTheEnd(raw, line)]);
   if (due.status === 'rejected' || outcome.status === 'rejected') {
     const [expected, actual] = [due, outcome].map((one) =>
-      one.status === 'rejected' ? one.reason.message : 'no error',
+      // A server that lacks a command quotes its name as it was spelt.
+      one.status === 'rejected' ? one.reason.message.replace(/^ERR unknown command '\w+'/, 'ERR unknown command') : 'no error',
     );
     // A wrapper's error adds to Redis's words, or names the kind of key in place of them.
     const isWrapped = outcome.status === 'rejected' && outcome.reason.name === 'KeyshardError';

@@ -4,7 +4,7 @@ import type { Redis } from 'ioredis';
 import { abortMove, cleanupKey, ShardedSet, withSharding } from '../../src';
 import { connectionOf } from '../../src/adapters/connection-of';
 import { Scope } from '../../src/execute/scope';
-import { COMMANDS } from '../../src/commands/table';
+import { COMMANDS, hasArity } from '../../src/commands/table';
 import { StoredKey } from '../../src/layout/stored-key';
 import { ProxyServer } from '../../src/proxy/proxy-server';
 import { Servers } from '../../src/adapters/sockets/servers';
@@ -176,6 +176,10 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
             (line) => !(kind === 'multi' && redis.isCluster && !line.some((word) => word.startsWith(prefix))),
           )
           .filter(([name, ...args]) => !(isBefore72 && /^Z(REV)?RANK$/.test(name) && args.length > 2))
+          // keyshard counts the arguments of a command before it knows that the server lacks it.
+          .filter(([name, ...args]) => !(isBefore72 && name in RECENT && !hasArity(COMMANDS.get(name)!, args)))
+          // The oracle is no cluster, and so takes a pattern.
+          .filter((line) => !(redis.isCluster && line.includes('GET')))
           // A command that the server lacks aborts a transaction, and so would hide the others.
           .filter(([name]) => !(isBefore72 && kind === 'multi' && name in RECENT));
         // A scan is several calls, so it goes after the others.

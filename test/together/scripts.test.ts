@@ -82,7 +82,7 @@ suite("a user's script", (test) => {
           await client.evalsha_ro(shaOf(reading).toUpperCase(), 1, key),
           await settled(client.eval_ro(writing, 1, key)),
           await settled(client.evalsha('0'.repeat(40), 1, key)),
-          await settled(client.eval(reading, 2, key)),
+          await settled(client.eval(reading, 'one', key)),
           await client.compareAndSet(key, 'f1', 'v1', 'a'),
           await client.compareAndSetBuffer(key, 'f1', 'v1', 'b'),
           await client

@@ -8,7 +8,7 @@ import {
 } from '../../layout/manifest';
 import { KeyNames } from '../../layout/names';
 import type { Layout } from '../../layout/stored-key';
-import type { Bytes } from '../../redis/bytes';
+import { type Bytes, toText } from '../../redis/bytes';
 import type { Arg, Delivery } from '../../redis/command';
 import type { Connection } from '../../redis/connection';
 import { ErrorInScript } from '../../redis/failures';
@@ -227,7 +227,7 @@ export function changesIn(reply: unknown): LifeChange[] {
 export function outcomeIn(reply: unknown): Outcome {
   const [results, changes] = reply as [([Reply] | Bytes)[], unknown];
   return {
-    results: results.map((result) => (typeof result === 'string' ? new ErrorInScript(result) : result[0])),
+    results: results.map((result) => (typeof result === 'string' ? new ErrorInScript(toText(result)) : result[0])),
     changes: changesIn(changes),
   };
 }
