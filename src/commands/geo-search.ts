@@ -112,6 +112,8 @@ async function searchInSteps(
   const options = optionsIn(args, form);
   // The checks come in Redis's order. It looks at a member and its radius only if the key exists.
   const [member] = options.get('FROMMEMBER') ?? [];
+  const [firstOption] = options.keys();
+  if (member !== undefined && firstOption !== 'FROMMEMBER') await tryOut(caller, name, args, places);
   const centre = member === undefined ? options.get('FROMLONLAT') : await centreAt(set, member);
   if (member === undefined) await positionsOf(set, [NO_BYTES]);
   if (centre && form.fixed === BY_MEMBER) {

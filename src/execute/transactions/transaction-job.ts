@@ -117,7 +117,7 @@ export class TransactionJob<Raw> implements Job {
     const { session, transaction } = this;
     const { scope, caller } = session;
     this.isPrepared = true;
-    if ((await Promise.all(this.verdicts)).includes(true)) throw new CommandError(ABORTED);
+    if ((await Promise.all(this.verdicts)).includes(true)) throw await this.errorOfDoomed();
     for (const name of this.undescribed) {
       await scope.unknownCommands.ask(caller.connection, this.keys[0]!, name);
     }
@@ -125,6 +125,13 @@ export class TransactionJob<Raw> implements Job {
       ...new Set(transaction.body.flatMap((request) => scope.keysOf(request, traitsOf(request.name)))),
     ];
     for (const sort of transaction.sorts) await assertSortMayRun(session, sort);
+  }
+
+  /** Redis may have a reason of its own to refuse the EXEC, such as a script that keeps it busy. That comes first. */
+  private async errorOfDoomed(): Promise<Error> {
+    const { relay } = this.session;
+    const [, ofExec] = await relay.sendTogether([relay.prepare('MULTI', []), relay.prepare('EXEC', [])], undefined);
+    return isReplyError(ofExec, 'EXECABORT') ? ofExec : new CommandError(ABORTED);
   }
 
   /** Makes the keys that it would create, and that should be created sharded. Doing that to a watched key would abort it. */
