@@ -11,7 +11,10 @@ const SMALL_KEYS = 30_000;
 const VALUE = firstValueAt(0);
 /** The target for a write and then a renewal of the TTL, on a sharded key. */
 const WRITE_AND_RENEWAL = 0.5;
-const TRANSACTION_TARGETS = { plain: 0.7, sharded: 0.6, withLength: 0.5 };
+const TRANSACTION_TARGETS = { plain: 0.7, sharded: 0.6, withLength: 0.5, compareAndSet: 0.6 };
+const COMPARE_AND_SET = `if redis.call('HGET', KEYS[1], ARGV[1]) ~= ARGV[2] then return 0 end
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])
+return 1`;
 
 /** The keys that a case works on, by the index of the call. */
 interface Keys {
@@ -40,6 +43,8 @@ const hsetThenRenew: Work = (redis, key, index) =>
   hsetBig(redis, key, index).then(() => renew(redis, key, index));
 const hsetWithTtl: Work = (redis, key) => redis.multi().hset(key, 'f1', VALUE).expire(key, 600).exec();
 const hsetWithLength: Work = (redis, key) => redis.multi().hset(key, 'f1', VALUE).hlen(key).exec();
+/** An earlier case has given that field this value, so the script always writes. */
+const compareAndSet: Work = (redis, key) => redis.eval(COMPARE_AND_SET, 1, key, 'f1', VALUE, VALUE);
 
 type CaseMaker = (name: string, work: Work, keys: Keys, floor: number) => Case;
 
@@ -85,6 +90,7 @@ export async function transactionCases(deployment: Deployment, connect: Connect)
     caseOf('multi, hset, expire', hsetWithTtl, PLAIN, TRANSACTION_TARGETS.plain),
     caseOf('multi, hset, expire', hsetWithTtl, SHARDED, TRANSACTION_TARGETS.sharded),
     caseOf('multi, hset, hlen', hsetWithLength, SHARDED, TRANSACTION_TARGETS.withLength),
+    caseOf('a compare-and-set script', compareAndSet, SHARDED, TRANSACTION_TARGETS.compareAndSet),
   ];
 }
 

@@ -18,6 +18,7 @@ import { scanSpeed } from './scan';
 import { setCalls, SORTED_QUERY_COLUMNS, sortedQueries } from './sets';
 import { cliSplitSpeed, splitLatency, splitMemory, splitSpeed } from './split';
 import { slidingTtl } from './ttl';
+import { waitingPops } from './waiting';
 
 interface Section {
   /** Yields usual rows, or the cells of each row if the section has `columns` of its own. */
@@ -48,6 +49,7 @@ const SECTIONS: Record<string, Section> = {
   'split-memory': { rows: splitMemory },
   sets: { rows: setCalls },
   'sorted-queries': { rows: sortedQueries, columns: SORTED_QUERY_COLUMNS },
+  waiting: { rows: waitingPops, start: startCluster },
   scan: { rows: scanSpeed },
   cache: { rows: againstPeers },
   'cache-spread': { rows: spread, start: startCluster },

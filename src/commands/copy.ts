@@ -73,7 +73,7 @@ async function copyCollection(
   const hasEntries = type === HASH && (await knowsFieldTtls(new StoredKey(connection, name)));
   const fill: Parameters<typeof store>[1] = async (add) => {
     for await (const page of new Scan(source).pages())
-      await add(hasEntries ? await withEntries(source, page) : page);
+      {await add(hasEntries ? await withEntries(source, page) : page);}
   };
   const placing = { deadline: deadline >= 0 ? deadline : undefined, ifAbsent: !replaces };
   return Number((await store(destination, fill, { ...placing, hasEntries })) > 0);
@@ -95,7 +95,7 @@ async function copyOver(caller: Caller, copy: Copy, there: Connection): Promise<
     try {
       const keys = [from.name, to];
       if (database !== undefined)
-        return Number(await from.connection.call('COPY', from.name, to, ...options));
+        {return Number(await from.connection.call('COPY', from.name, to, ...options));}
       return Number(await from.connection.run(copyUnlessSharded, from.slot, keys, options));
     } catch (error) {
       if (!isRefusal(error)) throw error;

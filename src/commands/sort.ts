@@ -102,7 +102,7 @@ async function sorted(key: LiveKey, elements: Bytes[], sort: Sort): Promise<Byte
 function inOrder(key: LiveKey, type: string, elements: Bytes[], sort: Sort): Bytes[] | Promise<Bytes[]> {
   if (!sort.isUnsorted) return sorted(key, elements, sort);
   if (type === 'set' && sort.destination !== undefined)
-    return sorted(key, elements, { ...sort, by: undefined, isAlpha: true });
+    {return sorted(key, elements, { ...sort, by: undefined, isAlpha: true });}
   return sort.isReversed ? elements.reverse() : elements;
 }
 

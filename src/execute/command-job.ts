@@ -107,7 +107,7 @@ export class CommandJob<Raw> implements Job {
     const { survives } = this;
     if (survives) request.markSurviving('any shards');
     else if (traits.watches || isScriptThatSurvives(session, request))
-      request.markSurviving('shards that are together');
+      {request.markSurviving('shards that are together');}
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
     const planAsItself = this.planAsItself(turn);
     if (planAsItself) {
@@ -150,11 +150,10 @@ export class CommandJob<Raw> implements Job {
   private onTogether(places: Places, layouts: readonly Layout[]): Attempt | undefined {
     const { session, request } = this;
     if (request.name === 'WATCH')
-      return { plan: ALONE, run: () => watchShards(session, request, places, layouts) };
+      {return { plan: ALONE, run: () => watchShards(session, request, places, layouts) };}
     if (!EVALS.has(request.name)) return undefined;
     const call = ScriptCall.of(session, request);
-    if (call instanceof ScriptCall) return call.attemptOn(places);
-    return { plan: ALONE, run: () => (call ? Promise.resolve(call) : request.send()) };
+    return call instanceof ScriptCall ? call.attemptOn(places) : { plan: ALONE, run: () => call.send() };
   }
 
   /** Whether a sharded key would answer it as the plain one does. */

@@ -110,7 +110,7 @@ async function assertNoPatternMeetsFence<Raw>(session: Session<Raw>, sort: Comma
     if (key === undefined) return;
     const layout = await deleteIfEmpty(new StoredKey(session.caller.connection, key));
     if (whereaboutsIn(layout))
-      throw new Unsupported(sort.name, key, `${CANNOT_READ}, so nothing was applied`, REMEDY);
+      {throw new Unsupported(sort.name, key, `${CANNOT_READ}, so nothing was applied`, REMEDY);}
   }
 }
 

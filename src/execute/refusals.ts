@@ -26,7 +26,12 @@ export function asRedisWould(error: unknown): unknown {
  * For a command that some servers lack, and that has failed with `met`. That error may speak of a shard or a script, or of a
  * key's type. If this server lacks the command, it resolves to the server's own error for the call instead.
  */
-export async function errorOfRecent(connection: Connection, name: Keyword, args: Bytes[], met: unknown): Promise<unknown> {
+export async function errorOfRecent(
+  connection: Connection,
+  name: Keyword,
+  args: Bytes[],
+  met: unknown,
+): Promise<unknown> {
   const errorFor = (words: Bytes[]): Promise<unknown> =>
     connection.send(slotOf(args[0]!), name, words).catch((error: unknown) => error);
   const isLacking = isReplyError(met) && isUnknownCommand(await errorFor([]));

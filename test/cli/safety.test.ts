@@ -1,9 +1,9 @@
 import assert from 'node:assert/strict';
 import * as v5 from 'ioredis5';
-import { ChunkedString, findHotKeys, scanKeys, ShardedHash } from '../../src';
+import { ChunkedString, findHotKeys, planSplit, scanKeys, ShardedHash } from '../../src';
 import { StoredKey } from '../../src/layout/stored-key';
 import { cli } from '../support/cli';
-import { digest, fillHash, rejects, split } from '../support/data';
+import { digest, fillHash } from '../support/data';
 import { startCluster } from '../support/deployment';
 import { migrationFolder } from '../support/migrations';
 import { suite } from '../support/suite';
@@ -23,7 +23,7 @@ suite('the command line beside other data', (test) => {
       assert.deepEqual([await zero.exists('carts'), await three.exists('carts')], [1, 0]);
 
       await three.call('HEXPIRE', 'h', 1000, 'FIELDS', 1, 'f1');
-      await rejects(split(three, 'h', 4), 'MOVE_REFUSED', /per-field TTLs/);
+      assert.equal((await planSplit(three, 'h', { shards: 4, allowDirectCalls: true })).fieldTtls, true);
       assert.match((await scanKeys(three)).notices.join(), /^Database 0 was not scanned; it has 1 keys\.$/);
     },
     (binary) => startCluster({ config: ['cluster-databases 16'] }, binary),

@@ -104,15 +104,12 @@ suite('withSharding', (test) => {
     const runner = await heldSplit(deployment, CART, 3);
     const before = await digest(deployment);
     const lines = [
-      ['EVAL', "return redis.call('SET', KEYS[1], 'x')", 1, BIG],
-      ['WATCH', BIG],
-      ['BZPOPMIN', CART, 0],
+      ['FCALL', 'checkout', 1, BIG],
       ['DUMP', BIG],
-      ['SORT', CART, 'ALPHA'],
-      ['COPY', BIG, OTHER],
+      ['DUMP', CART],
       ['RESTORE', BIG, 0, 'x', 'REPLACE'],
       ['OBJECT', 'ENCODING', BIG],
-      ['GEOADD', CART, 1, 1, 'a'],
+      ['MOVE', CART, 1],
     ] as [string, ...string[]][];
     for (const [name, ...args] of lines) {
       // The first call knows nothing of the key, and the second does.
@@ -301,9 +298,7 @@ suite('withSharding', (test) => {
           assert.deepEqual([values(await beat()), network.cut], [[at + 2, at + 2, 1], undefined]);
         }
         network.cut = { before: 'eXEC', between: () => split(raw, BIG, 3) };
-        await assert.rejects(redis.eval("return redis.call('SET', KEYS[1], 'x')", 1, BIG), {
-          code: 'UNSUPPORTED',
-        });
+        await assert.rejects(redis.eval("return redis.call('APPEND', KEYS[1], 'x')", 1, BIG), /WRONGTYPE/);
         assert.equal(await redis.hget(BIG, 'n'), '4');
         network.cut = { before: 'exec', between: () => raw.del(BIG) };
         assert.deepEqual([values(await beat()), await redis.hgetall(BIG)], [[5, 1, 1], { n: '1' }]);
@@ -562,7 +557,6 @@ suite('withSharding', (test) => {
     await withBigKey(deployment);
     const redis = withSharding(deployment.connect(), { ...KEYS, shards: 2 });
     await assert.rejects(redis.rename(BIG, OTHER), { code: 'UNSUPPORTED', message: /not among the keys/ });
-    await assert.rejects(redis.bzpopmin(CART, 0), { code: 'UNSUPPORTED' });
     await deployment.redis.zadd(CART, 1, 'a');
     assert.deepEqual(
       [await redis.bzpopmin(CART, 0), await redis.rename(BIG, CART), await redis.hlen(CART)],

@@ -198,7 +198,10 @@ async function identity(deployment: Deployment, library: any) {
     [await redis.fieldOf('plain', 'a'), await redis.pipeline().fieldOf('plain', 'a').exec()],
     ['1', [[null, '1']]],
   );
-  await assert.rejects(redis.fieldOf('h', 'f1'), { code: 'UNSUPPORTED' });
+  const fromShards = redis.fieldOf('h', 'f1');
+  // On a cluster they are spread.
+  if (redis.isCluster) await assert.rejects(fromShards, { code: 'UNSUPPORTED' });
+  else assert.equal(await fromShards, 'v1');
 
   const copy = redis.duplicate();
   assert.equal(await copy.hlen('h'), 10);

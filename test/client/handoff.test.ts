@@ -69,7 +69,7 @@ suite('a handoff, as imitated', (test) => {
         Promise.all([
           redis.eval("return redis.call('INCR', KEYS[1])", 1, 'plain'),
           redis.multi().hincrby('big', 'n', 1).exec(),
-          assert.rejects(redis.eval("return redis.call('DEL', KEYS[1])", 1, 'big'), { code: 'UNSUPPORTED' }),
+          assert.rejects(redis.eval("return redis.call('GET', KEYS[1])", 1, 'big'), /WRONGTYPE/),
         ]);
       await count();
       const endHandoff = await beginHandoff(client, old, next);

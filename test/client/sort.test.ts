@@ -61,7 +61,7 @@ async function worksAsRaw(deployment: Deployment) {
   });
 }
 
-async function refusesShardedKeys(deployment: Deployment) {
+async function readsShardedKeys(deployment: Deployment) {
   const raw = deployment.redis;
   await fillCarts(raw);
   await raw.rpush(IDS, 9);
@@ -74,7 +74,6 @@ async function refusesShardedKeys(deployment: Deployment) {
         ['get', Buffer.from(TOTAL)],
         ['GET', '{t}cart:*'],
       ]) {
-        await assert.rejects(redis.call(name, IDS, ...options), REFUSED);
         await assert.rejects(
           redis
             .multi()
@@ -85,13 +84,11 @@ async function refusesShardedKeys(deployment: Deployment) {
         );
       }
     }
-    await assert.rejects(redis.sort(IDS, 'BY', TOTAL, 'STORE', OUT), REFUSED);
-    await assert.rejects(
-      redis.sort(IDS, 'GET', '{t}cart:*->x', 'LIMIT', '0', '1', 'STORE', '{t}cart:9'),
-      REFUSED,
-    );
     assert.deepEqual(await digest(deployment), before);
     assert.deepEqual(await redis.sort(IDS, 'LIMIT', 0, 2, 'GET', TOTAL), ['30', '10']);
+    assert.deepEqual(await redis.sort(IDS, 'BY', TOTAL), ['9', '2', '3', '1']);
+    assert.deepEqual(await redis.call('SORT_RO', IDS, 'get', Buffer.from(TOTAL)), ['30', '10', '20', '5']);
+    assert.deepEqual(await redis.sort(IDS, 'GET', '{t}cart:*'), [null, null, null, null]);
 
     // Only the transaction itself leads the sort to the key.
     const results = await redis.multi().rpush(OUT, 9).sort(OUT, 'GET', TOTAL).del(OUT).exec();
@@ -104,15 +101,15 @@ suite('SORT with patterns', (test) => {
   const onCluster = (binary: any) => startCluster({}, binary);
   test.both('it works as with ioredis while it reads no sharded key', worksAsRaw);
   test.newer('Redis 8', 'on a cluster it works while it reads no sharded key', worksAsRaw, onCluster);
-  test.standalone('it is refused if it would read a sharded key', refusesShardedKeys);
-  test.newer('Valkey 9', 'on a cluster it is refused if it would read one', refusesShardedKeys, onCluster);
+  test.standalone('it reads a sharded key, except in a transaction', readsShardedKeys);
+  test.newer('Valkey 9', 'on a cluster it does so too', readsShardedKeys, onCluster);
 
   test.standalone('it keeps its place among calls that are not awaited', async (deployment) => {
     for (const [title, library, options] of CLIENTS) {
       const redis = withSharding(deployment.connect(options, library), { ...KEYS, shards: 4 });
       await deployment.redis.flushall();
       await redis.rpush(IDS, 1);
-      const sort = () => redis.sort(IDS, 'GET', TOTAL).catch((error: any) => error.code);
+      const sort = () => redis.sort(IDS, 'GET', TOTAL);
       const [before, , during, , after] = await Promise.all([
         sort(),
         redis.hset('{t}cart:1', 'total', 1),
@@ -120,7 +117,7 @@ suite('SORT with patterns', (test) => {
         redis.hdel('{t}cart:1', 'total'),
         sort(),
       ]);
-      assert.deepEqual([before, during, after], [[null], 'UNSUPPORTED', [null]], title);
+      assert.deepEqual([before, during, after], [[null], ['1'], [null]], title);
     }
   });
 

@@ -105,7 +105,7 @@ const ttlOption = one([], ['EX', 5000], ['px', 8e7], ['EXAT', 4e9], ['PXAT', 7e1
 
 // No two members share a position, since Redis leaves the order of those open.
 const place = fc
-  .tuple(fc.nat(FIELDS.length - 1), one(0.0001, 0.03, 1.1, 6))
+  .tuple(fc.nat(FIELDS.length - 1), fc.constantFrom(0.0001, 0.03, 1.1, 6))
   .map(([at, step]) => [
     13.1 + step * ((at * 5) % 12) - step * 4,
     38.1 + step * (at % 7) - step * 3.3,

@@ -95,7 +95,9 @@ export async function judge(oracle: Redis, line: CommandLine, outcome: PromiseSe
   if (due.status === 'rejected' || outcome.status === 'rejected') {
     const [expected, actual] = [due, outcome].map((one) =>
       // A server that lacks a command quotes its name as it was spelt.
-      one.status === 'rejected' ? one.reason.message.replace(/^ERR unknown command '\w+'/, 'ERR unknown command') : 'no error',
+      one.status === 'rejected'
+        ? one.reason.message.replace(/^ERR unknown command '\w+'/, 'ERR unknown command')
+        : 'no error',
     );
     // A wrapper's error adds to Redis's words, or names the kind of key in place of them.
     const isWrapped = outcome.status === 'rejected' && outcome.reason.name === 'KeyshardError';

@@ -177,7 +177,9 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
           )
           .filter(([name, ...args]) => !(isBefore72 && /^Z(REV)?RANK$/.test(name) && args.length > 2))
           // keyshard counts the arguments of a command before it knows that the server lacks it.
-          .filter(([name, ...args]) => !(isBefore72 && name in RECENT && !hasArity(COMMANDS.get(name)!, args)))
+          .filter(
+            ([name, ...args]) => !(isBefore72 && name in RECENT && !hasArity(COMMANDS.get(name)!, args)),
+          )
           // The oracle is no cluster, and so takes a pattern.
           .filter((line) => !(redis.isCluster && line.includes('GET')))
           // A command that the server lacks aborts a transaction, and so would hide the others.

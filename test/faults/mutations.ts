@@ -23,8 +23,8 @@ export const LIBRARY_MUTATIONS: Record<string, [rule: string, broken: string]> =
 /** Rules of a move that frees its source, each with the job, the step and the fault that show it. */
 export const FREEING_MUTATIONS: Record<string, [rule: string, broken: string, where: object]> = {
   'an abort answers only for touched fields': [
-    "if answers[i] then answers[i] = '='",
-    "if answers[i] and wasTouched[i] == 1 then answers[i] = '='",
+    "answers[i] = answers[i] or wasTouched[i] == 1 and '-'",
+    "answers[i] = wasTouched[i] == 1 and (answers[i] or '-')",
     { job: 'abort', step: 'carry back', name: 'two runners' },
   ],
   'a runner frees after a refused copy': [

@@ -37,9 +37,8 @@ class Sessions {
   async fill() {
     await this.onBoth((key) => fillHash(this.client, key, FIELDS.length));
     await Promise.all(
-      FIELDS.map(
-        (field, at) =>
-          at % 3 && this.onBoth((key) => onFields(this.client, 'HPEXPIREAT', key, [field], FAR + at)),
+      FIELDS.flatMap((field, at) =>
+        at % 3 ? this.onBoth((key) => onFields(this.client, 'HPEXPIREAT', key, [field], FAR + at)) : [],
       ),
     );
   }

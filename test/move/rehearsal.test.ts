@@ -121,13 +121,8 @@ suite('rehearsal', (test) => {
           .watch('h')
           .then((): unknown => (redis.isCluster ? redis.multi().ttl('{h}x').exec() : redis.unwatch()));
       };
-      // Shards that are together take any transaction.
-      assert.deepEqual(await listed(deployment, traffic, { together: true }), [
-        'DUMP',
-        'EVAL',
-        'HSTRLEN',
-        'WATCH',
-      ]);
+      // Shards that are together take scripts, WATCH and any transaction.
+      assert.deepEqual(await listed(deployment, traffic, { together: true }), ['DUMP', 'HSTRLEN']);
       assert.deepEqual(await listed(deployment, traffic, { together: false }), [
         'DUMP',
         'EVAL',
@@ -150,6 +145,15 @@ suite('rehearsal', (test) => {
         ),
         ['EVAL'],
       );
+      const upgraded: any = withSharding(deployment.connect(), { keys: ['h', 'other'] });
+      upgraded.defineCommand('count', { numberOfKeys: 1, lua: "return redis.call('HLEN', KEYS[1])" });
+      assert.deepEqual(await listed(deployment, () => upgraded.count('h')), []);
+      assert.deepEqual(await listed(deployment, () => upgraded.eval("redis.call('HLEN', 'h')", 1, 'other')), [
+        'EVAL with an undeclared key',
+      ]);
+      assert.deepEqual(await listed(deployment, () => upgraded.eval("redis.call('DUMP', KEYS[1])", 1, 'h')), [
+        'EVAL',
+      ]);
     },
   );
 
@@ -164,7 +168,9 @@ suite('rehearsal', (test) => {
           redis.call('sort_ro', 'ids', 'get', 'h*->f1'),
         ]);
       const elsewhere = () => redis.sort('ids', 'BY', 'other:*->f1', 'GET', '*->f1', 'GET', 'h');
-      assert.deepEqual(await listed(deployment, reading), ['SORT', 'SORT_RO']);
+      const inTransaction = () => redis.multi().sort('names', 'BY', '*->f1', 'ALPHA').exec();
+      assert.deepEqual(await listed(deployment, reading), redis === raw ? ['SORT', 'SORT_RO'] : []);
+      assert.deepEqual(await listed(deployment, inTransaction), ['SORT in MULTI']);
       assert.deepEqual(await listed(deployment, elsewhere), []);
     }
   });
@@ -177,7 +183,7 @@ suite('rehearsal', (test) => {
       (await alongside(migrator.plan(), 10, () => raw.sort(key, 'BY', pattern)))[0]!.refusal;
     assert.match(
       (await refusalOf('ids', 'cart:*->total'))!,
-      /sent SORT on "cart:\*".*Sort in the application/,
+      /sent SORT on "cart:\*".*has to go through withSharding/,
     );
     assert.match((await refusalOf('names', '*->total'))!, /sent SORT on "cart:1"/);
     assert.ok(!(await refusalOf('names', 'cart:*:weight')));
@@ -188,7 +194,12 @@ suite('rehearsal', (test) => {
     await deployment.redis.rpush('names', 'h');
     const runner = await heldSplit(deployment, 'h', 4, { allowDirectCalls: false, rehearseMs: 0 });
     const late = withSharding(deployment.connect(), { keys: ['h'] });
-    const sort = () => late.sort('names', 'BY', 'nosort', 'GET', '*->f1').catch(() => undefined);
+    const sort = () =>
+      late
+        .multi()
+        .sort('names', 'BY', 'nosort', 'GET', '*->f1')
+        .exec()
+        .catch(() => undefined);
     await rejects(alongside(runner.finish(), 50, sort), 'MOVE_ABORTED', /sent SORT on "h"/);
   });
 
@@ -291,11 +302,11 @@ suite('rehearsal', (test) => {
       await fillHash(deployment.redis, 'h', 3000);
       const runner = await heldSplit(deployment, 'h', 4, { allowDirectCalls: false, rehearseMs: 0 });
       const late = withSharding(deployment.connect({ connectionName: 'checkout' }), { keys: ['h'] });
-      const lua = () => late.eval(`return redis.call('HLEN', KEYS[1])`, 1, 'h');
+      const lua = () => late.eval(`redis.call('DUMP', KEYS[1]) return redis.call('HLEN', KEYS[1])`, 1, 'h');
       await rejects(
         alongside(runner.finish(), 50, () => Promise.allSettled([lua(), late.multi().hlen('h').exec()])),
         'MOVE_ABORTED',
-        /\(name checkout\) sent EVAL on "h".*takes no Lua/,
+        /\(name checkout\) sent EVAL on "h"/,
       );
       assert.equal(await lua(), 3000);
     },

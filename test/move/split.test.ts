@@ -171,9 +171,9 @@ suite('split', (test) => {
     let scansToCutShort = 3;
     const cutShort: Rule = (words) => {
       const isStep = words[0] === 'EVAL' && words[2] === '2' && words[4]!.endsWith(':count');
-      // A step's last arguments are its cursor, its count and two flags.
-      const isCut = isStep && words.at(-4) !== '0' && scansToCutShort-- > 0;
-      return isCut && { words: words.with(-4, '18446744073709551615') };
+      // A step's last arguments are its cursor, its count and a flag.
+      const isCut = isStep && words.at(-3) !== '0' && scansToCutShort-- > 0;
+      return isCut && { words: words.with(-3, '18446744073709551615') };
     };
     await imitate(deployment.site.ports[0]!, cutShort, (port) => split(deployment.connect({ port }), 'h', 4));
     assert.ok(scansToCutShort < 0);

@@ -4,17 +4,16 @@ import { followChanges } from '../../collections/life-changes';
 import { placementOf } from '../../collections/placement-of';
 import { cursorStamps } from '../../collections/scan';
 import { EVALS } from '../../commands/command-lists';
-import { RELOAD } from '../../protocol/lua';
 import { staleLayout } from '../../protocol/move';
 import { changesIn, describeKeys, type Mode, type ScriptKey } from '../../protocol/together/request';
 import type { Bytes } from '../../redis/bytes';
 import type { Keyword } from '../../redis/command';
 import { type Connection, outlastingSlotMigration } from '../../redis/connection';
-import { CommandError, isReplyError, isSlotMigrating } from '../../redis/failures';
+import { CommandError, isReplyError } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { serverAt } from '../../redis/server-identity';
 import { survivingSpelling } from '../../redis/spelling';
-import type { CommandWords, Outgoing } from '../../redis/transport';
+import type { CommandWords, Outgoing, Request } from '../../redis/transport';
 import { AGAIN, type Attempt, groupOf, type Places } from '../job-task';
 import { Unsupported } from '../refusals';
 import { ALONE, type Plan } from '../scheduler/task';
@@ -23,10 +22,7 @@ import { argumentsOf, type Session } from '../session';
 import { type Lists, type Needs, needsOf, NO_NEEDS, type Obstacle } from './needs';
 import { scriptOf, type UserScript } from './user-script';
 
-/** Redis's own words. Clients know by them to send the text. */
-export const NO_SCRIPT = 'NOSCRIPT No matching script. Please use EVAL.';
-
-const REFUSAL = `${RELOAD} the layout has changed`;
+const NO_SUCH_SHA = '0'.repeat(40) as Bytes;
 
 /** Undefined if Redis would refuse its count of keys. */
 function listsIn(command: CommandWords): Lists | undefined {
@@ -71,11 +67,14 @@ export class ScriptCall<Raw> {
     readonly lists: Lists,
   ) {}
 
-  /** Or else the error that Redis would give. Undefined if Redis refuses the command whatever its keys hold. */
-  static of<Raw>(session: Session<Raw>, command: CommandWords): ScriptCall<Raw> | CommandError | undefined {
-    const lists = listsIn(command);
-    const script = scriptOf(session.relay, command);
-    return lists && (script ? new ScriptCall(session, command, script, lists) : new CommandError(NO_SCRIPT));
+  /** Or else a command that fails without running anything: the call itself if it is malformed, or one that gets NOSCRIPT. */
+  static of<Raw>(session: Session<Raw>, request: Request<Raw>): ScriptCall<Raw> | Outgoing<Raw> {
+    const lists = listsIn(request);
+    if (!lists) return request;
+    const script = scriptOf(session.relay, request);
+    if (script) return new ScriptCall(session, request, script, lists);
+    const key = lists.KEYS[0]!;
+    return session.relay.prepare(request.name, [NO_SUCH_SHA, 1, key], { key });
   }
 
   /** It throws if the script cannot run. `outcome` ends the reason in that error. */
@@ -112,7 +111,7 @@ export class ScriptCall<Raw> {
   resultOf(reply: Raw | Error, keys: readonly ScriptKey[]): Raw | Error | Promise<Raw | Error> {
     const { relay, caller } = this.session;
     if (reply instanceof Error)
-      return new CommandError(reply.message.replace(this.script.wrappedSha, this.script.sha));
+      {return new CommandError(reply.message.replace(this.script.wrappedSha, this.script.sha));}
     const items = relay.replies.itemsOf(reply)!;
     const result = items.length > 1 ? (items[1] as Raw | Error) : relay.replies.encode(null, 'text');
     const changes = changesIn(relay.replies.decode(items[0] as Raw));
@@ -171,11 +170,11 @@ export class ScriptCall<Raw> {
     for (const { layout } of keys) if (layout) noteTransactionOn(layout);
     const send = (): Promise<Raw> => this.outgoing('SCRIPT', keys, { isWhole }).send();
     const onError = (error: unknown): Raw | Error | Promise<Raw | Error> | typeof AGAIN => {
-      // The script's own error may start like a refusal, but Redis adds the script's name to those.
-      if (!isReplyError(error) || error.message === REFUSAL || isSlotMigrating(error)) throw error;
+      // The script's own error may read like any of those below. Redis adds the script's name to it.
+      if (isReplyError(error) && error.message.includes(this.script.wrappedSha))
+        {return this.resultOf(error, keys);}
       if (!connection.obeysSlots && connection.learnsOfSlots(error)) throw staleLayout();
-      const isForgotten = !isWhole && isReplyError(error, 'NOSCRIPT') && !/ script: /.test(String(error));
-      if (!isForgotten) return this.resultOf(error, keys);
+      if (!isReplyError(error, 'NOSCRIPT')) throw error;
       this.script.sentOn.delete(connection);
       return AGAIN;
     };

@@ -81,8 +81,7 @@ async function stepOfScript<Raw>(
   isSharded: (key: Bytes) => boolean,
 ): Promise<Step<Raw>> {
   const call = ScriptCall.of(session, request);
-  if (!call) return { kind: 'as it is', request };
-  if (call instanceof Error) return { kind: 'failing', request, failure: call };
+  if (!(call instanceof ScriptCall)) return { kind: 'as it is', request, sentAs: call };
   try {
     return {
       kind: 'wrapped',

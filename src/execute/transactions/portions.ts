@@ -69,7 +69,11 @@ export async function contentsOf<Raw>(
       case 'failing':
         return { steps: run, commands: [], resultsFrom: () => [step.failure] };
       case 'as it is':
-        return { steps: run, commands: [transaction.outgoingFor(step.request)], resultsFrom: (own) => own };
+        return {
+          steps: run,
+          commands: [step.sentAs ?? transaction.outgoingFor(step.request)],
+          resultsFrom: (own) => own,
+        };
     }
   });
   return {

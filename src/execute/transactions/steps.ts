@@ -12,7 +12,7 @@ import type { ScriptCall } from '../scripts/script-call';
 
 /** One command of the application's. */
 export type Step<Raw> = { readonly request: Request<Raw> } & (
-  | { readonly kind: 'as it is' }
+  | { readonly kind: 'as it is'; readonly sentAs?: Outgoing<Raw> }
   /** Its arguments are bad. Redis runs the rest of such a transaction. */
   | { readonly kind: 'failing'; readonly failure: Error }
   /** The library runs it. `keys` are all that it names, in scope or not. */

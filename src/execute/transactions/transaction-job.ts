@@ -130,7 +130,10 @@ export class TransactionJob<Raw> implements Job {
   /** Redis may have a reason of its own to refuse the EXEC, such as a script that keeps it busy. That comes first. */
   private async errorOfDoomed(): Promise<Error> {
     const { relay } = this.session;
-    const [, ofExec] = await relay.sendTogether([relay.prepare('MULTI', []), relay.prepare('EXEC', [])], undefined);
+    const [, ofExec] = await relay.sendTogether(
+      [relay.prepare('MULTI', []), relay.prepare('EXEC', [])],
+      undefined,
+    );
     return isReplyError(ofExec, 'EXECABORT') ? ofExec : new CommandError(ABORTED);
   }
 

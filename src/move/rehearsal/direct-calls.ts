@@ -198,7 +198,8 @@ export class DirectCalls {
     const isInTransaction = this.inTransaction.has(client);
     // Spread shards would refuse an upgraded client's DEL inside a transaction.
     if (HARMLESS.has(meant) && speller !== 'shards that are together') return undefined;
-    return isInTransaction && !isScript ? meant + IN_MULTI : meant;
+    // keyshard puts a script of the application's into a transaction of its own.
+    return isInTransaction && !SCRIPTS.has(meant) ? meant + IN_MULTI : meant;
   }
 
   /** `isChanged` says whether to count the keys that have been changed already, or those that have not. `node` knows their names. */

@@ -206,7 +206,7 @@ export function requestFor(
   const names = commands.map(([commandName]) => commandName as string);
   if (keys.some((key) => key.wasUsed && key.layout)) names.push(REVIVE);
   if (use !== 'reads' && keys.some(({ layout }) => layout && isDraining(layout.manifest)))
-    names.push(TOUCH_FENCES);
+    {names.push(TOUCH_FENCES);}
   const args = described.args.concat(commandList(commands));
   return { script: scriptFor(use, names), keys: described.keys, args };
 }
@@ -227,7 +227,9 @@ export function changesIn(reply: unknown): LifeChange[] {
 export function outcomeIn(reply: unknown): Outcome {
   const [results, changes] = reply as [([Reply] | Bytes)[], unknown];
   return {
-    results: results.map((result) => (typeof result === 'string' ? new ErrorInScript(toText(result)) : result[0])),
+    results: results.map((result) =>
+      typeof result === 'string' ? new ErrorInScript(toText(result)) : result[0],
+    ),
     changes: changesIn(changes),
   };
 }
