@@ -648,7 +648,7 @@ suite('withSharding', (test) => {
   test("the manual's table names each command of the command table once", () => {
     const page = readFileSync(join(__dirname, '../../docs/commands.md'), 'utf8');
     const [table] = /^\| Commands .*\n(\|.*\n)+/m.exec(page)!;
-    const named = table.split('\n').flatMap((row) => row.split('|')[1]?.match(/(?<=`)[A-Z]+(?=`)/g) ?? []);
+    const named = table.split('\n').flatMap((row) => row.split('|')[1]?.match(/(?<=`)[A-Z_]+(?=`)/g) ?? []);
     assert.deepEqual(named.sort(), [...COMMANDS.keys()].sort());
   });
 });
