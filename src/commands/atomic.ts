@@ -52,8 +52,9 @@ function shardsToCount(layout: Whereabouts): number {
 
 /** Whether a call on keys in these places, of which some are sharded, may go as one script. */
 export function fitsOneScript({ name, call }: Invocation, places: readonly Whereabouts[]): boolean {
-  if (call.needsBatches || call.translate || call.beyondScripts || places.length > BATCH_ELEMENTS)
-    {return false;}
+  if (call.needsBatches || call.translate || call.beyondScripts || places.length > BATCH_ELEMENTS) {
+    return false;
+  }
   const { mostShards } = LIBRARY.get(name)!;
   let shards = 0;
   for (const layout of places) {

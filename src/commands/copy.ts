@@ -72,8 +72,9 @@ async function copyCollection(
   const deadline = await readTtl(from, 'PEXPIRETIME');
   const hasEntries = type === HASH && (await knowsFieldTtls(new StoredKey(connection, name)));
   const fill: Parameters<typeof store>[1] = async (add) => {
-    for await (const page of new Scan(source).pages())
-      {await add(hasEntries ? await withEntries(source, page) : page);}
+    for await (const page of new Scan(source).pages()) {
+      await add(hasEntries ? await withEntries(source, page) : page);
+    }
   };
   const placing = { deadline: deadline >= 0 ? deadline : undefined, ifAbsent: !replaces };
   return Number((await store(destination, fill, { ...placing, hasEntries })) > 0);
@@ -94,8 +95,9 @@ async function copyOver(caller: Caller, copy: Copy, there: Connection): Promise<
     ] as Bytes[];
     try {
       const keys = [from.name, to];
-      if (database !== undefined)
-        {return Number(await from.connection.call('COPY', from.name, to, ...options));}
+      if (database !== undefined) {
+        return Number(await from.connection.call('COPY', from.name, to, ...options));
+      }
       return Number(await from.connection.run(copyUnlessSharded, from.slot, keys, options));
     } catch (error) {
       if (!isRefusal(error)) throw error;

@@ -101,8 +101,9 @@ async function sorted(key: LiveKey, elements: Bytes[], sort: Sort): Promise<Byte
 /** A set has no order to keep, and Redis sorts its members as texts if they are to be stored. */
 function inOrder(key: LiveKey, type: string, elements: Bytes[], sort: Sort): Bytes[] | Promise<Bytes[]> {
   if (!sort.isUnsorted) return sorted(key, elements, sort);
-  if (type === 'set' && sort.destination !== undefined)
-    {return sorted(key, elements, { ...sort, by: undefined, isAlpha: true });}
+  if (type === 'set' && sort.destination !== undefined) {
+    return sorted(key, elements, { ...sort, by: undefined, isAlpha: true });
+  }
   return sort.isReversed ? elements.reverse() : elements;
 }
 

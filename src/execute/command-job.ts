@@ -106,8 +106,9 @@ export class CommandJob<Raw> implements Job {
     const { session, request, traits, keys } = this;
     const { survives } = this;
     if (survives) request.markSurviving('any shards');
-    else if (traits.watches || isScriptThatSurvives(session, request))
-      {request.markSurviving('shards that are together');}
+    else if (traits.watches || isScriptThatSurvives(session, request)) {
+      request.markSurviving('shards that are together');
+    }
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
     const planAsItself = this.planAsItself(turn);
     if (planAsItself) {
@@ -149,8 +150,9 @@ export class CommandJob<Raw> implements Job {
   /** For what only shards that are together take. */
   private onTogether(places: Places, layouts: readonly Layout[]): Attempt | undefined {
     const { session, request } = this;
-    if (request.name === 'WATCH')
-      {return { plan: ALONE, run: () => watchShards(session, request, places, layouts) };}
+    if (request.name === 'WATCH') {
+      return { plan: ALONE, run: () => watchShards(session, request, places, layouts) };
+    }
     if (!EVALS.has(request.name)) return undefined;
     const call = ScriptCall.of(session, request);
     return call instanceof ScriptCall ? call.attemptOn(places) : { plan: ALONE, run: () => call.send() };

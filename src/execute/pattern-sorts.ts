@@ -109,8 +109,9 @@ async function assertNoPatternMeetsFence<Raw>(session: Session<Raw>, sort: Comma
     const key = fencedKeyIn(session, await sortScript(session, sort, 'look').send());
     if (key === undefined) return;
     const layout = await deleteIfEmpty(new StoredKey(session.caller.connection, key));
-    if (whereaboutsIn(layout))
-      {throw new Unsupported(sort.name, key, `${CANNOT_READ}, so nothing was applied`, REMEDY);}
+    if (whereaboutsIn(layout)) {
+      throw new Unsupported(sort.name, key, `${CANNOT_READ}, so nothing was applied`, REMEDY);
+    }
   }
 }
 

@@ -61,8 +61,9 @@ const scoreByDistance = defineScript(
 export async function positionsOf(set: Collection, members: Bytes[]): Promise<(Position | null)[]> {
   const positions = new Array<Position | null>(members.length);
   const onReply = (reply: (Position | null)[], indexes: number[]): void => {
-    for (const [at, index] of indexes.entries())
-      {positions[index] = (reply[at]?.map(scoreText) as Position) ?? null;}
+    for (const [at, index] of indexes.entries()) {
+      positions[index] = (reply[at]?.map(scoreText) as Position) ?? null;
+    }
   };
   await onFields(set, { name: 'GEOPOS', effect: 'read' }, { fields: members, onReply });
   return positions;

@@ -137,8 +137,9 @@ export function needsOf(reading: Reading | undefined, lists: Lists, keys: Keys):
     const name = textOf(first).toUpperCase();
     const obstacle = isOrdinary(name) ? undefined : obstacleTo(name, args, lists, keys);
     if (obstacle) return obstacle;
-    if (RENAMES.has(name))
-      {renaming.push(args.length === 1 && args[0] === 'unknown' ? [args[0], args[0]] : args);}
+    if (RENAMES.has(name)) {
+      renaming.push(args.length === 1 && args[0] === 'unknown' ? [args[0], args[0]] : args);
+    }
     scans ||= SCANS_A_KEY.has(name);
   }
   const renames = renamesAmong(renaming, lists, keys);

@@ -33,18 +33,21 @@ type Bindings = Map<string, Expression | typeof AMBIGUOUS>;
 function bindingsIn(nodes: readonly Node[]): Bindings {
   const bindings: Bindings = new Map();
   const bind = (variable: Node, value: Expression | typeof AMBIGUOUS): void => {
-    if (variable.type === 'Identifier')
-      {bindings.set(variable.name, bindings.has(variable.name) ? AMBIGUOUS : value);}
+    if (variable.type === 'Identifier') {
+      bindings.set(variable.name, bindings.has(variable.name) ? AMBIGUOUS : value);
+    }
   };
   for (const node of nodes) {
-    if (node.type === 'LocalStatement')
-      {node.variables.forEach((variable, at) => bind(variable, node.init[at] ?? AMBIGUOUS));}
+    if (node.type === 'LocalStatement') {
+      node.variables.forEach((variable, at) => bind(variable, node.init[at] ?? AMBIGUOUS));
+    }
     if (node.type === 'AssignmentStatement' || node.type === 'ForGenericStatement') {
       for (const variable of node.variables) bind(variable, AMBIGUOUS);
     }
     if (node.type === 'ForNumericStatement') bind(node.variable, AMBIGUOUS);
-    if (node.type === 'FunctionDeclaration')
-      {for (const parameter of node.parameters) bind(parameter, AMBIGUOUS);}
+    if (node.type === 'FunctionDeclaration') {
+      for (const parameter of node.parameters) bind(parameter, AMBIGUOUS);
+    }
   }
   return bindings;
 }

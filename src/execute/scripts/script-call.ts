@@ -110,8 +110,9 @@ export class ScriptCall<Raw> {
   /** The script's own reply or error, from those of the wrapped one. */
   resultOf(reply: Raw | Error, keys: readonly ScriptKey[]): Raw | Error | Promise<Raw | Error> {
     const { relay, caller } = this.session;
-    if (reply instanceof Error)
-      {return new CommandError(reply.message.replace(this.script.wrappedSha, this.script.sha));}
+    if (reply instanceof Error) {
+      return new CommandError(reply.message.replace(this.script.wrappedSha, this.script.sha));
+    }
     const items = relay.replies.itemsOf(reply)!;
     const result = items.length > 1 ? (items[1] as Raw | Error) : relay.replies.encode(null, 'text');
     const changes = changesIn(relay.replies.decode(items[0] as Raw));
@@ -171,8 +172,9 @@ export class ScriptCall<Raw> {
     const send = (): Promise<Raw> => this.outgoing('SCRIPT', keys, { isWhole }).send();
     const onError = (error: unknown): Raw | Error | Promise<Raw | Error> | typeof AGAIN => {
       // The script's own error may read like any of those below. Redis adds the script's name to it.
-      if (isReplyError(error) && error.message.includes(this.script.wrappedSha))
-        {return this.resultOf(error, keys);}
+      if (isReplyError(error) && error.message.includes(this.script.wrappedSha)) {
+        return this.resultOf(error, keys);
+      }
       if (!connection.obeysSlots && connection.learnsOfSlots(error)) throw staleLayout();
       if (!isReplyError(error, 'NOSCRIPT')) throw error;
       this.script.sentOn.delete(connection);

@@ -205,8 +205,9 @@ export function requestFor(
   const described = describeKeys(connection, manner, keys);
   const names = commands.map(([commandName]) => commandName as string);
   if (keys.some((key) => key.wasUsed && key.layout)) names.push(REVIVE);
-  if (use !== 'reads' && keys.some(({ layout }) => layout && isDraining(layout.manifest)))
-    {names.push(TOUCH_FENCES);}
+  if (use !== 'reads' && keys.some(({ layout }) => layout && isDraining(layout.manifest))) {
+    names.push(TOUCH_FENCES);
+  }
   const args = described.args.concat(commandList(commands));
   return { script: scriptFor(use, names), keys: described.keys, args };
 }
