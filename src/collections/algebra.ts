@@ -2,8 +2,9 @@ import { type Bytes, NO_BYTES } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
 import type { Collection } from './collection';
 import { valuesOf } from './fields';
+import { mapInSlices, sortInSlices } from './in-slices';
 import type { Element } from './placement';
-import type { ReadLimit } from './read-all';
+import { makeRoom, type ReadLimit } from './read-all';
 import { Scan } from './scan';
 import { compareScored, scored, scoreText, scoreValue } from './sorted/scores';
 
@@ -120,13 +121,13 @@ export async function collect(
       found.set(member, score);
       bytes += member.length;
     }
-    limit(found.size, bytes);
+    await makeRoom(limit, found.size, bytes);
     if (found.size === most) break;
   }
-  return [...found];
+  return mapInSlices(found, (element) => element);
 }
 
-export function inScoreOrder(elements: Element[]): Element[] {
-  const inOrder = elements.map(scored).sort(compareScored);
+export async function inScoreOrder(elements: Element[]): Promise<Element[]> {
+  const inOrder = await sortInSlices(await mapInSlices(elements, scored), compareScored);
   return inOrder.map(({ element }) => element);
 }

@@ -3,6 +3,7 @@ import { BATCH_ELEMENTS, inBatchesByCount } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { defineScript } from '../redis/script';
+import { ascending, sortInSlices } from './in-slices';
 
 // SORT with ALPHA orders texts by the server's locale. Only the server knows that order, and Lua's comparison follows it.
 
@@ -47,7 +48,7 @@ export async function inServerOrder(connection: Connection, key: Bytes, texts: B
     return places.map((place) => batch[Number(place) - 1]!);
   };
   const [first] = await sortBatch(PROBE);
-  if (first === PROBE[0]) return texts.toSorted();
+  if (first === PROBE[0]) return sortInSlices(texts, ascending);
 
   const lists: Bytes[][] = [];
   for (const batch of inBatchesByCount(texts)) lists.push(await sortBatch(batch));

@@ -4,12 +4,30 @@ import { BATCH_ELEMENTS } from '../redis/batches';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import { type CursorWalk, type ScanReply, START } from '../redis/cursor-walk';
 import { fanOut } from '../redis/fan-out';
+import type { ReadMemory } from '../redis/transport';
 import type { Collection } from './collection';
 import { type Element, flatElements, type Placement } from './placement';
 import { startWalk } from './walk';
 
-/** Throws if a result of this size is more than the caller wants. */
-export type ReadLimit = (elements: number, bytes: number) => void;
+export interface ReadLimit {
+  /** Throws if a result of this size is more than the caller wants. */
+  (elements: number, bytes: number): void;
+  /** Set where calls share a limited memory, as those of the proxy's clients do. */
+  readonly memory?: ReadMemory | undefined;
+}
+
+/** For elements that are gathered on the way to a result, and so count only as memory. */
+export function onlyOnMemory(memory: ReadMemory | undefined): ReadLimit {
+  const anyResult = (): void => undefined;
+  anyResult.memory = memory;
+  return anyResult;
+}
+
+/** Checks the size of a result that is being gathered, and waits until there is memory for it. */
+export async function makeRoom(limit: ReadLimit, elements: number, bytes: number): Promise<void> {
+  limit(elements, bytes);
+  await limit.memory?.reserve(elements, bytes);
+}
 
 /** A plain key of up to about this many elements is read by one command. */
 export const SMALL_KEY = 512;
@@ -68,7 +86,7 @@ export async function readInPages(
   { limit, withValues, firstCount }: PagedRead,
 ): Promise<Map<Bytes, Bytes>> {
   const size = await placement.length();
-  limit(size, 0);
+  await makeRoom(limit, size, 0);
   // Parts that are read side by side could pass an element from one that is yet to be read to one that has been.
   const walks = placement.shrinkingParts ? 1 : Math.min(placement.parts, MAX_WALKS);
   const largestPage = Math.min(MAX_PAGE, (2 * MAX_PAGE) / walks);
@@ -84,7 +102,6 @@ export async function readInPages(
       if (!elements.has(field)) bytes += field.length + value.length;
       elements.set(field, value);
     }
-    limit(elements.size, bytes);
   };
   await fanOut(walks, async (share) => {
     const first = firstPartOf(share);
@@ -93,6 +110,7 @@ export async function readInPages(
     try {
       for await (const items of readingAhead(walk, pageSize, () => hasFailed)) {
         takeIn(await placement.current(items));
+        await makeRoom(limit, elements.size, bytes);
       }
     } catch (error) {
       hasFailed = true;

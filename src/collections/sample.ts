@@ -3,14 +3,17 @@ import { BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
 import type { Collection } from './collection';
-import type { Urn } from './placement';
+import { fieldOf, type Urn } from './placement';
 import { countPerBin, randomBelow, shuffled } from './random';
 import { Scan } from './scan';
 
 const MAX_ROUNDS = 12;
 
+/** Hears of fields as they are read. It may throw to stop a read that has grown too large. */
+type OnFields = (fields: Bytes[]) => void;
+
 /** Draws from each urn in proportion to its size, so that every element is as likely as any other. */
-async function drawFrom(urns: Urn[], count: number): Promise<Bytes[]> {
+async function drawFrom(urns: Urn[], count: number, onFields?: OnFields): Promise<Bytes[]> {
   const sizes = urns.map((urn) => urn.size);
   const total = sum(sizes);
   const tickets = Float64Array.from({ length: count }, () => randomBelow(total));
@@ -19,23 +22,26 @@ async function drawFrom(urns: Urn[], count: number): Promise<Bytes[]> {
   const drawn = await fanOutOver(chosenUrns, async (at) => {
     const fields: Bytes[] = [];
     for (let left = shares[at]!; left > 0; left -= BATCH_ELEMENTS) {
-      fields.push(...(await urns[at]!.draw(Math.min(left, BATCH_ELEMENTS))));
+      const batch = await urns[at]!.draw(Math.min(left, BATCH_ELEMENTS));
+      onFields?.(batch);
+      fields.push(...batch);
     }
     return fields;
   });
   return shuffled(drawn.flat());
 }
 
-async function allFields(collection: Collection): Promise<Bytes[]> {
+async function allFields(collection: Collection, onFields?: OnFields): Promise<Bytes[]> {
   const fields = new Set<Bytes>();
   for await (const page of new Scan(collection).pages()) {
+    onFields?.(page.map(fieldOf));
     for (const [field] of page) fields.add(field);
   }
   return [...fields];
 }
 
 /** As HRANDFIELD: `count` distinct fields, or -`count` fields that may repeat. */
-export function randomFields(collection: Collection, count: number): Promise<Bytes[]> {
+export function randomFields(collection: Collection, count: number, onFields?: OnFields): Promise<Bytes[]> {
   const wanted = Math.abs(count);
   return collection.runWhole('read', async (placement) => {
     if (placement.isPlain && wanted <= BATCH_ELEMENTS) {
@@ -52,11 +58,11 @@ export function randomFields(collection: Collection, count: number): Promise<Byt
     let fields: Bytes[] = [];
     for (let round = 0; round < MAX_ROUNDS && count <= size / 2; round++) {
       const spare = 2 ** round - 1;
-      fields = fields.concat(await drawFrom(urns, wanted - fields.length + spare));
+      fields = fields.concat(await drawFrom(urns, wanted - fields.length + spare, onFields));
       if (count > 0) fields = [...new Set(fields)];
       if (fields.length >= wanted) return fields.slice(0, wanted);
     }
-    const all = await allFields(collection);
+    const all = await allFields(collection, onFields);
     if (count > 0 || all.length === 0) return shuffled(all).slice(0, wanted);
     return Array.from({ length: wanted }, () => all[randomBelow(all.length)]!);
   });

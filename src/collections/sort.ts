@@ -10,7 +10,7 @@ import { fanOutOver } from '../redis/fan-out';
 import { Collection } from './collection';
 import { valuesOf } from './fields';
 import type { LiveKey } from './live-key';
-import { readAll, type ReadLimit } from './read-all';
+import { bytesOf, readAll, type ReadLimit } from './read-all';
 import { wholeSet } from './sorted/ordered';
 import { readRange } from './sorted/ranges';
 
@@ -18,6 +18,7 @@ import { readRange } from './sorted/ranges';
 
 async function readList({ connection, name }: LiveKey, limit: ReadLimit): Promise<Bytes[]> {
   const elements: Bytes[] = [];
+  let bytes = 0;
   for (let isDone = false; !isDone;) {
     const page = await connection.call<Bytes[]>(
       'LRANGE',
@@ -26,7 +27,9 @@ async function readList({ connection, name }: LiveKey, limit: ReadLimit): Promis
       elements.length + BATCH_ELEMENTS - 1,
     );
     elements.push(...page);
+    bytes += bytesOf(page);
     limit(elements.length, 0);
+    await limit.memory?.reserve(elements.length, bytes);
     isDone = page.length < BATCH_ELEMENTS;
   }
   return elements;
@@ -59,15 +62,21 @@ async function fieldAt(connection: Connection, name: Bytes, field: Bytes): Promi
   }
 }
 
-/** For each element, the value that the pattern leads to, in a plain key or a sharded one. A key of another type has none. */
+/**
+ * For each element, the value that the pattern leads to, in a plain key or a sharded one. A key of another type has none.
+ * `onValue` may throw to stop a read that has grown too large.
+ */
 export function valuesByPattern(
   connection: Connection,
   { start, end, field }: SortPattern,
   elements: readonly Bytes[],
+  onValue: (value: Bytes | null) => void,
 ): Promise<(Bytes | null)[]> {
-  const lookUp = (element: Bytes): Promise<Bytes | null> => {
+  const lookUp = async (element: Bytes): Promise<Bytes | null> => {
     const name = (start + element + end) as Bytes;
-    return field === undefined ? stringAt(connection, name) : fieldAt(connection, name, field);
+    const value = await (field === undefined ? stringAt(connection, name) : fieldAt(connection, name, field));
+    onValue(value);
+    return value;
   };
   return fanOutOver(elements, lookUp, BATCH_ELEMENTS);
 }

@@ -3,6 +3,7 @@ import { spellAsServer } from '../collections/sorted/spelling';
 import { Collection } from '../collections/collection';
 import { reloadLayout } from '../collections/layout-cache';
 import { flatElements } from '../collections/placement';
+import { onlyOnMemory } from '../collections/read-all';
 import { store } from '../collections/store';
 import { restsOnPlain } from '../layout/manifest';
 import { type CollectionType, SET, SORTED_SET } from '../protocol/collection-types';
@@ -60,7 +61,7 @@ export function readCall(caller: Caller, name: Keyword, args: Bytes[], algebra: 
     const combination = await combinationOf(caller, algebra);
     const elements = await collect(combination, caller.limit);
     if (withScores) await spellAsServer(combination.operands[0]!.collection, elements);
-    const items = flatElements(type === SET ? elements : inScoreOrder(elements), withScores);
+    const items = flatElements(type === SET ? elements : await inScoreOrder(elements), withScores);
     checkSize(caller, shapeOfResult(algebra), items);
     return items;
   };
@@ -78,9 +79,8 @@ export function countCall(
 ): Call {
   const inSteps = async (): Promise<number> => {
     const combination = await combinationOf(caller, algebra);
-    const noReadLimit = (): void => undefined;
     // A scan may repeat a member, so the members are collected rather than only counted.
-    const members = await collect(combination, noReadLimit, most || Infinity);
+    const members = await collect(combination, onlyOnMemory(caller.limit.memory), most || Infinity);
     return members.length;
   };
   const form: NativeForm = { name, args, keys: algebra.keys, effect: 'read', costsLike: 'inter' };

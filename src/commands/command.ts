@@ -3,7 +3,7 @@ import type { Creation } from '../collections/creation';
 import type { Whereabouts } from '../collections/layout-cache';
 import type { LiveKey } from '../collections/live-key';
 import type { Effect } from '../collections/placement';
-import { bytesOf, type ReadLimit } from '../collections/read-all';
+import { bytesOf, onlyOnMemory, type ReadLimit } from '../collections/read-all';
 import { flatPairs } from '../collections/sorted/scores';
 import type { CollectionType } from '../protocol/collection-types';
 import type { Bytes } from '../redis/bytes';
@@ -11,6 +11,7 @@ import type { Arg, Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import type { Reply, Shape } from '../redis/replies';
 import type { Piece } from '../redis/script';
+import type { ReadMemory } from '../redis/transport';
 
 /** Who is calling, and on what terms. */
 export interface Caller {
@@ -105,6 +106,11 @@ export interface Command {
 }
 
 export type Commands = Record<Keyword, Command>;
+
+/** The same caller, for one call whose reads count against `memory`. */
+export function withMemory(caller: Caller, memory: ReadMemory | undefined): Caller {
+  return memory ? { ...caller, limit: onlyOnMemory(memory) } : caller;
+}
 
 export function collectionAt(caller: Caller, key: Bytes, type: CollectionType): Collection {
   return new Collection(caller.connection, key, type, caller.creationFor(key));

@@ -8,6 +8,7 @@ import { BATCH_BYTES, BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Reply, Shape } from '../redis/replies';
+import type { ReadMemory } from '../redis/transport';
 import { type Call, collectionAt, type Command, type Direct, type Staging } from './command';
 import { normalized } from './replies';
 import { fieldStaging } from './staging';
@@ -52,7 +53,7 @@ export function onEachField(
       const command = fieldCommand(name, use);
       const fields = args.slice(1);
       if (fields.length === 1) return new FieldCall(key, command, shape, fields[0]!, fields);
-      return manyFields(key, command, shape, fields, { fields });
+      return manyFields(key, command, shape, fields, { fields }, caller.limit.memory);
     },
   };
 }
@@ -124,6 +125,7 @@ function manyFields(
   shape: Shape,
   args: Bytes[],
   request: Omit<FieldRequest<unknown>, 'onReply'>,
+  memory?: ReadMemory,
 ): Call {
   const { fields } = request;
   const isOneBatch = fields.length <= BATCH_ELEMENTS && bytesOf(args) <= BATCH_BYTES;
@@ -131,9 +133,13 @@ function manyFields(
   // The batches' replies add up to a list with an item for each field, or to a count.
   const items: unknown[] = [];
   let total = 0;
+  let bytes = 0;
   const onReply = (reply: unknown, indexes: number[]): void => {
     if (Array.isArray(reply)) {
       for (let at = 0; at < indexes.length; at++) items[indexes[at]!] = reply[at];
+      if (shape !== 'texts' || !memory) return;
+      bytes += bytesOf(reply as (Bytes | null)[]);
+      memory.take(fields.length, bytes);
     } else {
       total += Number(reply);
     }

@@ -121,7 +121,7 @@ async function searchInSteps(
   }
   await tryOut(caller, name, args, places);
   const search = searchIn(options, centre);
-  const hits = member !== undefined && !centre ? [] : await findHits(set, search);
+  const hits = member !== undefined && !centre ? [] : await findHits(set, search, caller.limit.memory);
 
   const destinationAt = places.find((place) => place !== sourceAt);
   if (destinationAt === undefined) {

@@ -1,4 +1,5 @@
 import { inServerOrder } from '../collections/collation';
+import { ascending, forEachInSlices, mapInSlices, sortInSlices } from '../collections/in-slices';
 import { typeOfKey } from '../collections/life';
 import { LiveKey } from '../collections/live-key';
 import { bytesOf } from '../collections/read-all';
@@ -10,7 +11,6 @@ import { type Bytes, NO_BYTES } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { keyFinder } from '../redis/command-keys';
 import { optionAt, sortOptionsIn, sortPatternOf, sortPatternsIn } from '../redis/command-options';
-import type { Connection } from '../redis/connection';
 import type { Reply } from '../redis/replies';
 import type { Caller, Command, Commands } from './command';
 import { type NativeForm, nativeOr } from './native-if-small';
@@ -57,10 +57,24 @@ function sortIn(args: Bytes[]): Sort {
   return sort;
 }
 
-function lookUp(connection: Connection, pattern: Bytes, elements: Bytes[]): Promise<(Bytes | null)[]> {
-  const reading = sortPatternOf('GET', pattern);
-  if (reading) return valuesByPattern(connection, reading, elements);
-  return Promise.resolve(elements.map((element) => (pattern === THE_ELEMENT ? element : null)));
+/** Gives the value that a pattern leads to, for each element. */
+type LookUp = (pattern: Bytes, elements: Bytes[]) => Promise<(Bytes | null)[]>;
+
+/** All that it looks up counts as memory, on top of the key's own elements. */
+function lookingUp({ connection, limit: { memory } }: Caller, ofKey: Bytes[]): LookUp {
+  let count = ofKey.length;
+  let bytes = bytesOf(ofKey);
+  const onValue = (value: Bytes | null): void => {
+    bytes += value?.length ?? 0;
+    memory?.take(count, bytes);
+  };
+  return async (pattern, elements) => {
+    count += elements.length;
+    await memory?.reserve(count, bytes);
+    const reading = sortPatternOf('GET', pattern);
+    if (reading) return valuesByPattern(connection, reading, elements, onValue);
+    return elements.map((element) => (pattern === THE_ELEMENT ? element : null));
+  };
 }
 
 /** As C's strtod reads it. A value that is missing or empty counts as 0. */
@@ -76,33 +90,40 @@ async function ranksOf(
   values: (Bytes | null)[],
   sort: Sort,
 ): Promise<number[]> {
-  const distinct = [...new Set(values)].filter((value) => value !== null);
-  const inOrder =
-    sort.destination === undefined ? await inServerOrder(connection, name, distinct) : distinct.sort();
-  const ranks = new Map<Bytes | null, number>(inOrder.map((value, rank) => [value, rank]));
-  return values.map((value) => ranks.get(value) ?? -1);
+  const ranks = new Map<Bytes | null, number>();
+  await forEachInSlices(values, (value) => ranks.set(value, -1));
+  const distinct = [...ranks.keys()].filter((value) => value !== null);
+  const isStored = sort.destination !== undefined;
+  const inOrder = await (isStored
+    ? sortInSlices(distinct, ascending)
+    : inServerOrder(connection, name, distinct));
+  await forEachInSlices(inOrder, (value, rank) => ranks.set(value, rank));
+  return mapInSlices(values, (value) => ranks.get(value)!);
 }
 
-function compare<Value>(a: Value, b: Value): number {
-  return Number(a > b) - Number(a < b);
-}
-
-async function sorted(key: LiveKey, elements: Bytes[], sort: Sort): Promise<Bytes[]> {
-  const values = await lookUp(key.connection, sort.by ?? THE_ELEMENT, elements);
-  const weights = sort.isAlpha ? await ranksOf(key, values, sort) : values.map(numberIn);
-  const breakTie = (a: number, b: number): number => (sort.isAlpha ? 0 : compare(elements[a], elements[b]));
+async function sorted(key: LiveKey, elements: Bytes[], sort: Sort, lookUp: LookUp): Promise<Bytes[]> {
+  const values = await lookUp(sort.by ?? THE_ELEMENT, elements);
+  const weights = await (sort.isAlpha ? ranksOf(key, values, sort) : mapInSlices(values, numberIn));
+  const breakTie = (a: number, b: number): number => (sort.isAlpha ? 0 : ascending(elements[a], elements[b]));
   const sign = sort.isReversed ? -1 : 1;
-  const places = [...elements.keys()].sort(
-    (a, b) => sign * (compare(weights[a], weights[b]) || breakTie(a, b)),
+  const places = await sortInSlices(
+    [...elements.keys()],
+    (a, b) => sign * (ascending(weights[a], weights[b]) || breakTie(a, b)),
   );
   return places.map((place) => elements[place]!);
 }
 
 /** A set has no order to keep, and Redis sorts its members as texts if they are to be stored. */
-function inOrder(key: LiveKey, type: string, elements: Bytes[], sort: Sort): Bytes[] | Promise<Bytes[]> {
-  if (!sort.isUnsorted) return sorted(key, elements, sort);
+function inOrder(
+  key: LiveKey,
+  type: string,
+  elements: Bytes[],
+  sort: Sort,
+  lookUp: LookUp,
+): Bytes[] | Promise<Bytes[]> {
+  if (!sort.isUnsorted) return sorted(key, elements, sort, lookUp);
   if (type === 'set' && sort.destination !== undefined) {
-    return sorted(key, elements, { ...sort, by: undefined, isAlpha: true });
+    return sorted(key, elements, { ...sort, by: undefined, isAlpha: true }, lookUp);
   }
   return sort.isReversed ? elements.reverse() : elements;
 }
@@ -116,14 +137,19 @@ async function sortInSteps(caller: Caller, name: Keyword, args: Bytes[]): Promis
   const sort = sortIn(args);
   const key = new LiveKey(connection, args[0]!, caller.onlyType);
   const type = await typeOfKey(key);
-  const all = await inOrder(key, type, await elementsToSort(key, type, limit), sort);
+  const elements = await elementsToSort(key, type, limit);
+  const lookUp = lookingUp(caller, elements);
+  const all = await inOrder(key, type, elements, sort, lookUp);
   const chosen = all.slice(sort.offset, sort.count < 0 ? undefined : sort.offset + sort.count);
 
   const columns: (Bytes | null)[][] = [];
   for (const pattern of sort.gets.length > 0 ? sort.gets : [THE_ELEMENT]) {
-    columns.push(await lookUp(connection, pattern, chosen));
+    columns.push(await lookUp(pattern, chosen));
   }
-  const results = chosen.flatMap((_, at) => columns.map((column) => column[at] as Bytes | null));
+  const results: (Bytes | null)[] = [];
+  await forEachInSlices(chosen, (_, at) => {
+    for (const column of columns) results.push(column[at] as Bytes | null);
+  });
   if (sort.destination === undefined) {
     limit(results.length, bytesOf(results));
     return results;

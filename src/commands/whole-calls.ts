@@ -2,7 +2,7 @@ import type { Collection } from '../collections/collection';
 import { valuesOf } from '../collections/fields';
 import type { Whereabouts } from '../collections/layout-cache';
 import { flatElements, type Placement } from '../collections/placement';
-import { bytesOf, type ReadLimit, SMALL_KEY } from '../collections/read-all';
+import { bytesOf, makeRoom, type ReadLimit, SMALL_KEY } from '../collections/read-all';
 import { randomFields } from '../collections/sample';
 import { libraryCursors, scanPage } from '../collections/scan';
 import type { CollectionType } from '../protocol/collection-types';
@@ -158,15 +158,21 @@ async function randomElements(
   limit: ReadLimit,
 ): Promise<Bytes[]> {
   const mostElements = count > SMALL_KEY ? Math.min(count, await collection.length()) : Math.abs(count);
-  limit(mostElements, 0);
+  await makeRoom(limit, mostElements, 0);
   if (count < -MAX_REPEATS) refuse('value is out of range');
-  const fields = await randomFields(collection, count);
+  let bytesInMemory = 0;
+  const countInMemory = (batch: (Bytes | null)[]): void => {
+    bytesInMemory += bytesOf(batch);
+    limit.memory?.take(mostElements, bytesInMemory);
+  };
+  const fields = await randomFields(collection, count, countInMemory);
   if (!withValues) return fields;
 
   let bytes = 0;
   const values = await valuesOf(collection, fields, (batch) => {
     bytes += bytesOf(batch);
     limit(0, bytes);
+    countInMemory(batch);
   });
   // A field that was removed since it was picked has no value, and is left out.
   return fields.flatMap((field, at) => (values[at] === null ? [] : [field, values[at]!]));
@@ -224,5 +230,5 @@ export function popCall(
 export async function checkPopSize(collection: Collection, count: number, { limit }: Caller): Promise<void> {
   if (count <= 1) return;
   const elements = count > SMALL_KEY ? Math.min(count, await collection.length()) : 0;
-  limit(elements, 0);
+  await makeRoom(limit, elements, 0);
 }

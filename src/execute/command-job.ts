@@ -1,6 +1,6 @@
 import { rememberedCreation } from '../collections/layout-cache';
 import { isOwnCursor } from '../collections/scan';
-import { collectionAt } from '../commands/command';
+import { collectionAt, withMemory } from '../commands/command';
 import { BLOCKING_SORTED_SET_POPS, EVALS, SCANS_A_KEY } from '../commands/command-lists';
 import type { Traits } from '../commands/traits';
 import { messageOf } from '../errors';
@@ -22,22 +22,24 @@ import { argumentsOf, type Session } from './session';
 import { TableCall } from './table-call';
 import { watchShards } from './watching-shards';
 
-/** A task for a command of the table, which passes its outcome to `answer` in the application's form. */
+/** A task for a command of the table, which answers `request` in the application's form. */
 export function tableCallFor<Raw>(
   { caller, relay }: Session<Raw>,
   request: Request<Raw>,
   { command }: Traits,
   keysInScope: readonly Bytes[],
-  answer: (reply: Raw | Error) => void,
 ): TableCall {
   const task = new TableCall(
     command!.effect,
-    (reply, shape) => answer(relay.replies.encode(reply, shape)),
-    answer as (error: unknown) => void,
+    (reply, shape) => {
+      if (request.answerWith) request.answerWith(reply, shape);
+      else request.answer(relay.replies.encode(reply, shape));
+    },
+    (error) => request.answer(error as Error),
   );
   task.keysInDoubt = keysInScope;
   try {
-    task.prepare(caller, request.name, argumentsOf(request), command);
+    task.prepare(withMemory(caller, request.memory), request.name, argumentsOf(request), command);
   } catch (error) {
     task.failWith(error);
   }
@@ -205,7 +207,7 @@ export class CommandJob<Raw> implements Job {
 
   private tableCall(): TableCall {
     const { session, request, traits } = this;
-    const task = tableCallFor(session, request, traits, this.keys, (reply) => request.answer(reply));
+    const task = tableCallFor(session, request, traits, this.keys);
     task.expectsKey = this.expectsKey;
     return task;
   }

@@ -1,5 +1,6 @@
 import { deleteIfEmpty } from '../collections/emptiness';
 import { whereaboutsIn } from '../collections/layout-cache';
+import { withMemory } from '../commands/command';
 import { prepare } from '../commands/table';
 import { allKeysOf, traitsOf } from '../commands/traits';
 import { StoredKey } from '../layout/stored-key';
@@ -96,7 +97,7 @@ export async function runPatternSort<Raw>(session: Session<Raw>, sort: Request<R
   const reply = await sortScript(session, sort, 'sort').send();
   if (fencedKeyIn(session, reply) === undefined) return reply;
   const { caller, relay } = session;
-  const call = prepare(caller, sort.name, argumentsOf(sort));
+  const call = prepare(withMemory(caller, sort.memory), sort.name, argumentsOf(sort));
   const result = await call.run().catch((error: unknown) => {
     throw asRedisWould(error);
   });

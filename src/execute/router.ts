@@ -150,7 +150,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const { session } = this;
     if (inScope.length > 0) {
       if (this.isKnownSharded(traits, keys)) {
-        return tableCallFor(session, request, traits, inScope, (reply) => request.answer(reply));
+        return tableCallFor(session, request, traits, inScope);
       }
       return new JobTask(session.caller.connection, new CommandJob(session, request, traits, inScope, keys));
     }

@@ -1,28 +1,43 @@
+import { setImmediate as yieldToIo } from 'node:timers/promises';
 import type { Receiver } from '../adapters/sockets/link';
+import { asDropped } from '../adapters/sockets/partial-reply';
 import { encodeError, encodeRequest } from '../adapters/sockets/resp';
-import type { Framed, Upstream } from '../adapters/sockets/upstream';
-import { allKeysOf } from '../commands/traits';
+import { type Framed, settling, type Upstream } from '../adapters/sockets/upstream';
+import { allKeysOf, traitsOf } from '../commands/traits';
+import { FENCE_MARK } from '../layout/kinds';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { isReplyError } from '../redis/failures';
+import type { Reply, Shape } from '../redis/replies';
 import { type Survival, survivingSpelling } from '../redis/spelling';
 import type { Request } from '../redis/transport';
+import { encodeInSlices, isLongList, sizeOf } from './long-reply';
 import type { Outbox, ReplyPlace } from './outbox';
+import { ReadClaim } from './read-claim';
+import { withoutRedirect } from './refusals';
+import type { ClientMemory } from './reply-memory';
 import type { Frame } from './request-framer';
+
+export const NOTHING = Buffer.alloc(0);
 
 /** The session of the client that a request comes from. */
 export interface Host {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
+  readonly memory: ClientMemory;
   /** Its connection to Redis has broken. */
   readonly isLost: boolean;
   forward(request: ClientRequest): Promise<void> | undefined;
+  noteError(error: Error, command: Keyword): void;
 }
 
 /** One command of a client's. As a receiver, it lets the reply flow to the client as it comes. */
 export class ClientRequest implements Request<Buffer>, Framed, Receiver {
   next: Receiver | undefined = undefined;
   readonly args: Buffer[];
+  private claim: ReadClaim | undefined = undefined;
+  /** Set once its reply has been dropped, for want of memory. */
+  private refusal: Error | undefined = undefined;
 
   constructor(
     private readonly host: Host,
@@ -41,8 +56,15 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     return allKeysOf(this)[0];
   }
 
+  get memory(): ReadClaim {
+    this.claim ??= new ReadClaim(this.host.memory);
+    return this.claim;
+  }
+
+  /** A fence makes most commands fail, and shows at the start of the reply to a GET. So their long replies need not be held. */
   send(): Promise<Buffer> {
-    return this.host.upstream.ask(this);
+    const mayFlow = this.name === 'GET' || traitsOf(this.name).guard === 'error';
+    return mayFlow ? this.sendLettingFlow() : this.host.upstream.ask(this);
   }
 
   passThrough(): Promise<void> | undefined {
@@ -54,22 +76,48 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     this.frame.words[0]!.write(survivingSpelling(this.name, survival), 'latin1');
   }
 
-  answer(reply: Buffer | Error): void {
-    const { place } = this;
-    const { outbox, isLost } = this.host;
+  answer(given: Buffer | Error): void {
+    const { place, host } = this;
+    const { outbox } = host;
     if (place.state !== 'open') return;
+    this.claim?.release();
+    const reply = this.refusal ?? given;
     const isError = reply instanceof Error;
     // An error cannot follow half a reply. And a client whose command may have been applied must see its connection break.
-    if (isError && (place.hasBegun || (isLost && !isReplyError(reply)))) {
+    if (isError && (place.hasBegun || (host.isLost && !isReplyError(reply)))) {
       outbox.close(place, 'cut');
       return;
     }
-    outbox.add(place, isError ? encodeError(reply) : reply);
+    if (isError) host.noteError(reply, this.name);
+    const frame = isError ? encodeError(reply) : reply;
+    const mayBeRedirect = host.upstream.isCluster && !place.hasBegun;
+    outbox.add(place, mayBeRedirect ? withoutRedirect(frame) : frame);
     outbox.close(place, 'whole');
   }
 
+  answerWith(reply: Reply, shape: Shape): void {
+    const fail = (error: unknown): void => this.answer(error as Error);
+    try {
+      if (isLongList(reply, shape)) this.answerInSlices(reply, shape).catch(fail);
+      else this.answer(this.host.upstream.replies.encode(reply, shape));
+    } catch (error) {
+      fail(error);
+    }
+  }
+
+  /** A reply that has to wait for an earlier one piles up in memory, since Redis cannot be told to hold it back. */
   onPiece(piece: Buffer): void {
-    this.host.outbox.add(this.place, piece);
+    const { place } = this;
+    const { outbox, memory } = this.host;
+    if (this.refusal) return;
+    const isWaiting = place !== outbox.first;
+    const refusal = isWaiting ? memory.refusalOf(place.heldBytes + piece.length, piece.length) : undefined;
+    if (refusal) {
+      this.refusal = asDropped(refusal);
+      outbox.empty(place);
+    } else {
+      outbox.add(place, piece);
+    }
   }
 
   onReply(frame: Buffer): void {
@@ -78,5 +126,41 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
 
   onLoss(error: Error): void {
     this.answer(error);
+  }
+
+  /** Resolves to what is still to be given to the client, which after a long reply is nothing. */
+  private sendLettingFlow(): Promise<Buffer> {
+    const { upstream } = this.host;
+    return new Promise((resolve, reject) => {
+      const ofShortReply = settling(resolve, reject);
+      let start: Buffer | undefined;
+      let isFence = false;
+      const onPiece = (piece: Buffer): void => {
+        if (!start) isFence = this.name === 'GET' && upstream.replies.startsWith(piece, FENCE_MARK);
+        start ??= piece;
+        if (!isFence) this.onPiece(piece);
+      };
+      const onReply = (frame: Buffer): void => {
+        if (!start) {
+          ofShortReply.onReply(frame);
+          return;
+        }
+        onPiece(frame);
+        resolve(isFence ? start : NOTHING);
+      };
+      upstream.forward(this, { onPiece, onReply, onLoss: (error) => ofShortReply.onLoss(error) });
+    });
+  }
+
+  private async answerInSlices(items: Reply[], shape: Shape): Promise<void> {
+    const { outbox, upstream } = this.host;
+    const { protocol } = upstream;
+    // A list that repeats its items takes more once it is encoded. What a pop has removed must not be refused.
+    if (!traitsOf(this.name).writes || traitsOf(this.name).isSort) this.memory.take(0, sizeOf(items));
+    for (const slice of encodeInSlices(items, shape, protocol)) {
+      outbox.add(this.place, slice);
+      await yieldToIo();
+    }
+    this.answer(NOTHING);
   }
 }

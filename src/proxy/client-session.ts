@@ -1,8 +1,7 @@
 import type { Socket } from 'node:net';
 import { ClusterUpstream } from '../adapters/sockets/cluster-upstream';
-import { encodeError, orError } from '../adapters/sockets/resp';
+import { encodeError } from '../adapters/sockets/resp';
 import type { Servers } from '../adapters/sockets/servers';
-import { changesSubscriptions } from '../adapters/sockets/subscriptions';
 import { type Downstream, Upstream } from '../adapters/sockets/upstream';
 import { peekLayout } from '../collections/layout-cache';
 import { CHANGES_THE_CONNECTION, MAY_BLOCK, READS_MANY } from '../commands/command-lists';
@@ -15,12 +14,15 @@ import type { Keyword } from '../redis/command';
 import { Connection } from '../redis/connection';
 import { CommandError, isReplyError } from '../redis/failures';
 import { keywordOf } from '../redis/spelling';
+import type { Endpoint } from '../redis/transport';
 import { Muting, replyModeIn, withoutRedirects } from './client-commands';
-import { ClientRequest, type Host } from './client-request';
+import { ClientRequest, type Host, NOTHING } from './client-request';
 import type { Collectors } from './collectors';
 import { Outbox, ReplyPlace } from './outbox';
 import { refusalOf } from './refusals';
+import { ClientMemory, type ReplyMemory } from './reply-memory';
 import { type Frame, ProtocolError, RequestFramer } from './request-framer';
+import type { Tally } from './tally';
 
 /** How many commands of one client are under way at once. A whole read of a sharded key counts for many. */
 const WINDOW = 1024;
@@ -31,15 +33,25 @@ const MAX_BACKLOG = 64 * 1024 * 1024;
 const STALEMATE_MS = 30_000;
 /** A command that may block, and has no reply after this long, is taken to be blocked. */
 const BLOCKED_MS = 50;
-const MAX_UNSENT = 256 * 1024;
 
-const NOTHING = Buffer.alloc(0);
 const OK = Buffer.from('+OK\r\n');
+
+/** What all the clients of a proxy share. */
+export interface Shared {
+  readonly servers: Servers;
+  readonly scope: Scope;
+  readonly collectors: Collectors;
+  readonly memory: ReplyMemory;
+  readonly tally: Tally;
+  /** Where clients reach the proxy, if that is not the address that it sees them connect to. */
+  readonly announced: Endpoint | undefined;
+}
 
 /** One client of the proxy. */
 export class ClientSession implements Host, Downstream {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
+  readonly memory: ClientMemory;
   isLost = false;
   /** The client is slow to read its replies, so nothing more is read from it or from Redis. */
   isCongested = false;
@@ -58,23 +70,32 @@ export class ClientSession implements Host, Downstream {
 
   constructor(
     private readonly socket: Socket,
-    servers: Servers,
-    scope: Scope,
-    collectors: Collectors,
+    private readonly shared: Shared,
     private readonly onClosed: () => void,
   ) {
+    const { servers, scope, collectors, memory, tally } = shared;
+    this.memory = new ClientMemory(memory, () => {
+      tally.evictions++;
+      this.destroy();
+    });
     this.upstream = servers.isCluster ? new ClusterUpstream(servers, this) : new Upstream(servers, this);
-    this.outbox = new Outbox(socket, () => this.pump());
+    this.outbox = new Outbox(socket, this.memory, () => this.pump());
     this.connection = Connection.over(this.upstream);
     collectThrough(this.connection, () => collectors.of(this.upstream));
     this.router = new Router<Buffer>(this.upstream, scope);
     this.sequence = this.router.newSequence();
     socket
       .on('data', (chunk: Buffer) => this.receive(chunk))
-      .on('drain', () => this.pump())
+      .on('drain', () => this.onDrain())
       .on('error', () => undefined)
       .on('end', () => this.finish())
       .on('close', () => this.finish());
+  }
+
+  get proxyAddress(): Endpoint {
+    const { localAddress = '', localPort = 0 } = this.socket;
+    // A listener on IPv6 gives an IPv4 address this prefix.
+    return this.shared.announced ?? { host: localAddress.replace(/^::ffff:(?=\d+\.)/, ''), port: localPort };
   }
 
   /** Runs and answers what has been received, but for commands that block, and closes. */
@@ -90,7 +111,11 @@ export class ClientSession implements Host, Downstream {
   }
 
   deliver(message: Buffer): void {
-    this.outbox.write(message);
+    this.outbox.addMessage(message);
+  }
+
+  noteError(error: Error, command: Keyword = 'EXEC'): void {
+    this.shared.tally.noteError(error, command);
   }
 
   onLoss(): void {
@@ -109,30 +134,25 @@ export class ClientSession implements Host, Downstream {
 
   /** How later replies are read depends on its outcome, so it is sent once no other reply is owed. */
   private changeConnection(request: ClientRequest): Promise<void> {
-    const { upstream } = this;
     return new Promise((resolve) => {
-      const answer = (reply: Buffer | Error): void => {
-        upstream.subscriptions.stopExpecting();
-        if (!(reply instanceof Error)) upstream.noteApplied(request);
+      const answer = (reply: Buffer | Error = NOTHING): void => {
         request.answer(reply);
         resolve();
       };
-      // The confirmations have gone to the client as messages, and no other reply comes.
-      const onConfirmed = (): void => {
-        upstream.home.stopWaiting();
-        answer(NOTHING);
-      };
-      this.outbox.whenFirst(request.place, () => {
-        const { name, args } = request;
-        if (changesSubscriptions(name)) upstream.subscriptions.expect(name, args.length, onConfirmed);
-        upstream.forward(request, { onReply: (frame) => answer(orError(frame)), onLoss: answer });
-      });
+      this.outbox.whenFirst(request.place, () => this.upstream.changeConnection(request, answer));
     });
   }
 
   private receive(chunk: Buffer): void {
     if (this.input !== 'open') return;
+    this.upstream.noteActivity();
     this.framer.push(chunk);
+    this.pump();
+  }
+
+  /** A client that has read something is not stalled, even if it stays behind. */
+  private onDrain(): void {
+    this.memory.setSlow(this.isCongested);
     this.pump();
   }
 
@@ -140,6 +160,7 @@ export class ClientSession implements Host, Downstream {
   private pump(): void {
     if (this.isPumping || this.isClosed) return;
     this.isPumping = true;
+    this.outbox.advance();
     let isDry = false;
     while (!isDry && !this.checkCongestion() && this.mayTakeMore && !this.isProbing) isDry = this.routeSome();
     this.isPumping = false;
@@ -152,10 +173,10 @@ export class ClientSession implements Host, Downstream {
   }
 
   private checkCongestion(): boolean {
-    const { socket } = this;
-    const isCongested = !socket.destroyed && socket.writableLength > MAX_UNSENT;
+    const isCongested = this.outbox.isFull;
     if (isCongested !== this.isCongested) {
       this.isCongested = isCongested;
+      this.memory.setSlow(isCongested);
       this.upstream.setPaused(isCongested);
     }
     return isCongested;
@@ -214,6 +235,7 @@ export class ClientSession implements Host, Downstream {
   /** Undefined for a command that the proxy has answered itself. */
   private requestFrom(frame: Frame): ClientRequest | undefined {
     const name = keywordOf(frame.words[0]!.toString('latin1'));
+    this.shared.tally.commands++;
     const replyMode = replyModeIn(name, frame);
     if (name === 'QUIT') this.input = 'ended';
     const blocksSince = MAY_BLOCK.has(name) ? performance.now() : undefined;
@@ -251,7 +273,8 @@ export class ClientSession implements Host, Downstream {
 
   private close(): void {
     this.isClosed = true;
-    this.outbox.flush();
+    this.outbox.shut();
+    this.memory.setSlow(false);
     this.upstream.close();
     if (this.socket.destroyed) this.onClosed();
     else this.socket.once('close', this.onClosed).destroySoon();

@@ -26,6 +26,7 @@ export class Collectors {
     let upstream = this.upstreams.get(identity);
     if (!upstream || upstream.home.isLost) {
       upstream = client.duplicate();
+      upstream.logInEverywhere();
       this.upstreams.set(identity, upstream);
     }
     return collectorOf(Connection.over(upstream));

@@ -1,13 +1,20 @@
 import type { Socket } from 'node:net';
-import { Queue } from '../queue';
+import type { FrameMemory } from '../adapters/sockets/partial-reply';
 import { SocketWriter } from '../adapters/sockets/socket-writer';
+import { Queue } from '../queue';
+
+/** The socket is given about this much at a time. The rest waits here, where it is counted. */
+const MAX_UNSENT = 256 * 1024;
 
 /** One reply's place in the order. */
 export class ReplyPlace {
   next: ReplyPlace | undefined = undefined;
   onFirst: (() => void) | undefined = undefined;
-  /** What has come of it while an earlier reply is still owed. */
+  /** What has come of it and has not been written, because an earlier reply is owed or the client is slow. */
   pieces: Buffer[] | undefined = undefined;
+  heldBytes = 0;
+  /** Messages that came after it had begun, and go out behind it. */
+  messages: Buffer[] | undefined = undefined;
   hasBegun = false;
   /** `cut`: the reply will never come, so neither may any after it. */
   state: 'open' | 'whole' | 'cut' = 'open';
@@ -28,9 +35,11 @@ export class Outbox {
   load = 0;
   private readonly places = new Queue<ReplyPlace>();
   private readonly writer: SocketWriter;
+  private isShut = false;
 
   constructor(
-    socket: Socket,
+    private readonly socket: Socket,
+    private readonly memory: FrameMemory,
     private readonly onProgress: () => void,
   ) {
     this.writer = new SocketWriter(socket, onProgress);
@@ -38,6 +47,11 @@ export class Outbox {
 
   get first(): ReplyPlace | undefined {
     return this.places.first;
+  }
+
+  /** The client has yet to read much of what it has been sent. */
+  get isFull(): boolean {
+    return this.socket.writableLength > MAX_UNSENT && !this.socket.destroyed;
   }
 
   reserve(place: ReplyPlace): ReplyPlace {
@@ -54,33 +68,77 @@ export class Outbox {
 
   add(place: ReplyPlace, piece: Buffer): void {
     place.hasBegun = true;
-    if (place.isMuted) return;
-    if (place === this.places.first) {
-      this.write(piece);
+    if (place.isMuted || this.isShut) return;
+    const isNext = place === this.places.first && place.heldBytes === 0;
+    if (isNext && piece.length <= MAX_UNSENT && !this.isFull) {
+      this.writer.write(piece);
       return;
     }
     place.pieces ??= [];
-    place.pieces.push(piece);
+    for (let at = 0; at < piece.length; at += MAX_UNSENT)
+      place.pieces.push(piece.subarray(at, at + MAX_UNSENT));
+    this.count(place, piece.length);
+    if (isNext) this.writePieces(place);
+  }
+
+  /** Forgets what has come of a reply. Only one that is not first can be replaced by another. */
+  empty(place: ReplyPlace): void {
+    this.count(place, -place.heldBytes);
+    place.pieces = undefined;
+    place.hasBegun = false;
   }
 
   close(place: ReplyPlace, state: 'whole' | 'cut'): void {
     place.state = state;
-    const { places } = this;
-    if (place !== places.first) return;
-    while (places.first?.state === 'whole') {
-      this.load -= places.shift()!.weight;
-      const next = places.first as ReplyPlace | undefined;
-      for (const piece of next?.pieces?.splice(0) ?? []) this.write(piece);
-    }
-    if (state === 'whole') places.first?.onFirst?.();
+    if (place !== this.places.first) return;
+    this.advance();
     this.onProgress();
   }
 
-  write(bytes: Buffer): void {
-    this.writer.write(bytes);
+  /** For what the client has not asked for. It neither splits a reply nor overtakes one that is ready to go. */
+  addMessage(message: Buffer): void {
+    let last = this.places.first;
+    if (!last?.hasBegun) {
+      this.writer.write(message);
+      return;
+    }
+    while (last.next?.hasBegun) last = last.next;
+    last.messages ??= [];
+    last.messages.push(message);
   }
 
-  flush(): void {
+  /** Writes what is next in the order, for as long as the socket takes it. */
+  advance(): void {
+    const { places } = this;
+    for (let place = places.first; place; place = places.first) {
+      if (place.heldBytes > 0) this.writePieces(place);
+      if (place.heldBytes > 0 || place.state !== 'whole') break;
+      this.load -= places.shift()!.weight;
+      if (place.messages) for (const message of place.messages) this.writer.write(message);
+    }
+    const step = places.first?.onFirst;
+    if (!step) return;
+    places.first!.onFirst = undefined;
+    step();
+  }
+
+  /** Sends what has been written, and gives up the rest. */
+  shut(): void {
+    this.isShut = true;
     this.writer.flush();
+    for (let place = this.places.first; place; place = place.next) this.empty(place);
+  }
+
+  private writePieces(place: ReplyPlace): void {
+    while (place.heldBytes > 0 && !this.isFull) {
+      const piece = place.pieces!.shift()!;
+      this.count(place, -piece.length);
+      this.writer.write(piece);
+    }
+  }
+
+  private count(place: ReplyPlace, bytes: number): void {
+    place.heldBytes += bytes;
+    this.memory.add(bytes);
   }
 }

@@ -2,8 +2,11 @@ import { once } from 'node:events';
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
 import { createServer as createTlsServer, type TlsOptions } from 'node:tls';
 import type { Scope } from '../execute/scope';
-import { ClientSession } from './client-session';
+import type { Endpoint } from '../redis/transport';
+import { ClientSession, type Shared } from './client-session';
 import { Collectors } from './collectors';
+import { ReplyMemory } from './reply-memory';
+import { Tally } from './tally';
 import type { Servers } from '../adapters/sockets/servers';
 
 const GRACE_MS = 10_000;
@@ -13,20 +16,25 @@ export interface Listening {
   readonly host: string;
   readonly port: number;
   readonly tls?: TlsOptions;
+  /** The address that cluster clients are told to use. By default it is the one that each has connected to. */
+  readonly announced?: Endpoint;
 }
 
 /** A Redis endpoint whose keys in `scope` may be sharded. */
 export class ProxyServer {
+  readonly tally = new Tally();
   private readonly listener: Server;
   private readonly sessions = new Set<ClientSession>();
   private readonly collectors: Collectors;
+  private readonly shared: Shared;
   /** Set once the proxy is closing. */
   private onEmpty: (() => void) | undefined;
 
   constructor(
-    private readonly servers: Servers,
-    private readonly scope: Scope,
+    servers: Servers,
+    scope: Scope,
     private readonly listening: Listening,
+    readonly memory = new ReplyMemory(),
   ) {
     const options = {
       allowHalfOpen: true,
@@ -39,10 +47,18 @@ export class ProxyServer {
       ? createTlsServer({ ...options, ...listening.tls }, accept)
       : createServer(options, accept);
     this.collectors = new Collectors(servers.control, scope);
-    servers.onFailover = () => {
+    const { collectors, tally } = this;
+    this.shared = { servers, scope, collectors, memory, tally, announced: listening.announced };
+    // Under Sentinel, every connection leads to the old primary.
+    servers.onPrimariesChange(() => {
+      if (servers.isCluster) return;
       this.sessions.forEach((session) => session.destroy());
-      this.collectors.reset();
-    };
+      collectors.reset();
+    });
+  }
+
+  get clientCount(): number {
+    return this.sessions.size;
   }
 
   async listen(): Promise<AddressInfo> {
@@ -72,16 +88,10 @@ export class ProxyServer {
       socket.destroy();
       return;
     }
-    const session: ClientSession = new ClientSession(
-      socket,
-      this.servers,
-      this.scope,
-      this.collectors,
-      () => {
-        this.sessions.delete(session);
-        if (this.sessions.size === 0) this.onEmpty?.();
-      },
-    );
+    const session: ClientSession = new ClientSession(socket, this.shared, () => {
+      this.sessions.delete(session);
+      if (this.sessions.size === 0) this.onEmpty?.();
+    });
     this.sessions.add(session);
   }
 }

@@ -1,6 +1,7 @@
+import { encodeError, orError } from '../adapters/sockets/resp';
 import { OF_ONE_NODE, OF_REPLICATION, SUBCOMMANDS_FOR_ANY_NODE } from '../commands/command-lists';
 import { titleOf } from '../redis/command-options';
-import { CommandError } from '../redis/failures';
+import { CommandError, isReplyError } from '../redis/failures';
 import type { CommandWords } from '../redis/transport';
 
 /** The name under which a command concerns only the node that gets it, if it does. */
@@ -8,6 +9,14 @@ function ofOneNode({ name, args }: CommandWords): string | undefined {
   const title = titleOf(name, args);
   if (OF_ONE_NODE.has(title)) return title;
   return OF_ONE_NODE.has(name) && !SUBCOMMANDS_FOR_ANY_NODE.has(title) ? name : undefined;
+}
+
+/** For a command that was still being redirected when the proxy gave up. A redirect would lead the client past the proxy. */
+export function withoutRedirect(frame: Buffer): Buffer {
+  if (!isReplyError(orError(frame), 'MOVED ', 'ASK ')) return frame;
+  return encodeError(
+    new CommandError('TRYAGAIN The slot is moving between nodes, and the command was not applied.'),
+  );
 }
 
 /** The error for a command that the proxy does not pass on. */

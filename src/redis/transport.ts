@@ -135,6 +135,18 @@ export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
   markSurviving(survival: Survival): void;
   /** Only the first answer counts. */
   answer(reply: Raw | Error): void;
+  /** Answers with a reply that keyshard has put together. With this, a long one need not be encoded all at once. */
+  answerWith?(reply: Reply, shape: Shape): void;
+  /** Set if what is gathered for it counts against a limit. It is given back with the answer. */
+  readonly memory?: ReadMemory;
+}
+
+/** The memory for what one call gathers. Amounts are the call's totals so far. Past the limit, a method fails. */
+export interface ReadMemory {
+  /** For a call that can wait until there is room. */
+  reserve(elements: number, bytes: number): Promise<void>;
+  /** For one that cannot. */
+  take(elements: number, bytes: number): void;
 }
 
 /** Where a relay's commands go, in place of the server. */

@@ -248,7 +248,7 @@ suite('keyshard proxy', (test) => {
         await Promise.all(names.map((name) => redis.evalsha(sha, 1, name))),
         names.map(() => 2),
       );
-      assert.match(await redis.info(), /(redis|server)_mode:standalone[^]*cluster_enabled:0/);
+      assert.match(await redis.info(), /(redis|server)_mode:standalone[^]*cluster_enabled:1/);
       await assert.rejects(redis.mget('f1', 'f2'), /CROSSSLOT/);
       await assert.rejects(redis.call('WAIT', 1, 1), /does not offer WAIT in front of a cluster/);
       await redis.watch('f1');
@@ -337,7 +337,9 @@ suite('keyshard proxy', (test) => {
   test.standalone('bad usage exits 2', async ({ url, site }) => {
     const cases = [
       [url, [], /--keys/],
-      [`${url}/2`, BIG, /database/],
+      [url, [...BIG, '--port', 0, '--metrics-port', site.ports[0]!], /EADDRINUSE.*--metrics-port/],
+      [url, [...BIG, '--max-reply-memory', '1kB'], /from 10.0 MB/],
+      [url, [...BIG, '--announce', 'proxy'], /a host and a port/],
       [url, [...BIG, '--port', site.ports[0]!], /EADDRINUSE/],
       [url, [...BIG, '--tls-cert', __filename], /both/],
       [url, [...BIG, '--tls-cert', __filename, '--tls-key', __filename], /PEM/],

@@ -1,25 +1,36 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError } from '../../errors';
-import type { Bytes } from '../../redis/bytes';
+import { type Bytes, toBytes } from '../../redis/bytes';
+import { titleOf } from '../../redis/command-options';
 import { CommandError } from '../../redis/failures';
 import { slotOf } from '../../redis/slots';
-import type { CommandWords, Target } from '../../redis/transport';
+import type { CommandWords, Endpoint, Target } from '../../redis/transport';
+import { atMost } from '../../waiting';
 import { type ClusterLinks, runWithoutKey } from './keyless-on-cluster';
+import { eventSubscriptionsIn, KeyspaceEvents } from './keyspace-events';
 import type { Link, Receiver } from './link';
-import { Login } from './login';
+import { Login, nameInHello } from './login';
 import { encodeError, encodeRequest, orError } from './resp';
 import { addressOfNode, type Node } from './servers';
 import { type Framed, Upstream, type Writing } from './upstream';
 
 const MAX_REDIRECTS = 16;
 const TRY_AGAIN_MS = 50;
+/** How long the reply to a login waits for the other nodes to take it too. One that hangs must not hold it up. */
+const LOGIN_WAIT_MS = 500;
+/** A busy client's connections are each used this many times within Redis's `timeout`. */
+const PINGS_PER_TIMEOUT = 4;
+const PING = encodeRequest(['PING']);
 const ASKING = encodeRequest(['ASKING']);
 const UNWATCH = encodeRequest(['UNWATCH']);
+const IN_SEVERAL_SLOTS = "CROSSSLOT Keys in request don't hash to the same slot";
 const QUEUED = Buffer.from('+QUEUED\r\n');
 
 /** Where to send a command, and how. */
 interface Way {
   readonly node: Node;
+  /** The slot that a redirect named. */
+  readonly slot?: number;
   /** After an ASK, the command needs an ASKING before it. */
   readonly isAsking?: boolean;
   /** After a TRYAGAIN, it goes to the same node a moment later. */
@@ -32,6 +43,12 @@ function ignoring(): Receiver {
 
 function acrossSlots(): Error {
   return new CommandError("CROSSSLOT Watched keys and their transaction don't hash to the same slot");
+}
+
+/** The replies to a transaction whose commands were all queued, and whose EXEC gave `ofExec`. */
+function endingIn(replies: (Buffer | Error)[], ofExec: Buffer | Error): (Buffer | Error)[] {
+  const beforeExec = replies.slice(0, -1).map((reply) => (reply instanceof Error ? QUEUED : reply));
+  return [...beforeExec, ofExec];
 }
 
 /** Sends a transaction, and what goes ahead of it. An ASKING before the MULTI holds for all that is inside. */
@@ -49,6 +66,15 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
   override readonly isCluster = true;
   /** A WATCH holds only on the connection that its EXEC goes through. */
   private watch: { slot: number; link: Link } | undefined;
+  private events: KeyspaceEvents | undefined;
+  /** The client's name, and the link that has been given it. */
+  private naming: { name: Buffer; link: Link } | undefined;
+  private pingedAt = performance.now();
+  private isEnding = false;
+
+  get proxyAddress(): Endpoint {
+    return this.downstream!.proxyAddress;
+  }
 
   get primaryLinks(): Link[] {
     return this.servers.primaries.map((node) => this.linkTo(node));
@@ -62,7 +88,8 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     const { name, key } = command;
     if (name === 'UNWATCH') this.unwatch();
     if (key === undefined) {
-      runWithoutKey(this, command, receiver);
+      const setsName = titleOf(name, command.args) === 'CLIENT SETNAME';
+      runWithoutKey(this, command, setsName ? this.notingName(command, receiver) : receiver);
       return;
     }
     const slot = slotOf(key);
@@ -77,35 +104,91 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     this.follow({ node: this.servers.ownerOf(slot) }, writing, receiver);
   }
 
-  /** After a change of login the other nodes owe no reply, and get the new one when they are next used. */
-  override noteApplied(command: CommandWords): void {
-    super.noteApplied(command);
-    if (!Login.isChangedBy(command.name)) return;
-    if (command.name === 'RESET') this.watch = undefined;
+  /** Redis's `timeout` would close the links that a busy client happens not to use. */
+  override noteActivity(): void {
+    const { idleLimitMs } = this.servers;
+    if (idleLimitMs === Infinity || performance.now() - this.pingedAt < idleLimitMs / PINGS_PER_TIMEOUT)
+      return;
+    this.pingedAt = performance.now();
     for (const link of this.links.values()) {
-      if (link === this.home) continue;
-      this.links.delete(link.node);
-      link.stream?.destroy();
+      if (link.greeted === 'accepted' && !link.owesReplies) link.write(PING, ignoring());
     }
   }
 
-  /** The client is cut off only if the link had something of its own: its subscriptions, or its WATCH. */
+  override changeConnection(command: Framed, answer: (reply?: Buffer | Error) => void): void {
+    const end = (reply?: Buffer | Error): void => {
+      this.pruneEvents();
+      const hasLoggedIn = Login.isChangedBy(command.name) && !(reply instanceof Error);
+      if (hasLoggedIn) void this.whenAllGreeted().then(() => answer(reply));
+      else answer(reply);
+    };
+    if (eventSubscriptionsIn(command).length === 0) {
+      super.changeConnection(command, end);
+      return;
+    }
+    // The home's confirmation goes to the client, so the other nodes must be listening by then.
+    this.homeOnAPrimary();
+    this.events ??= new KeyspaceEvents(this, this.downstream!);
+    void this.events.subscribe(command).then((failure) => {
+      if (failure) end(failure);
+      else super.changeConnection(command, end);
+    });
+  }
+
+  override noteApplied(command: CommandWords): void {
+    const before = this.login;
+    super.noteApplied(command);
+    const name = command.name === 'HELLO' ? nameInHello(command.args) : undefined;
+    if (name) this.naming = { name, link: this.home };
+    if (command.name === 'RESET') {
+      this.watch = undefined;
+      this.naming = undefined;
+    }
+    if (this.login !== before) this.spreadLogin(command);
+    // Events would go on coming in the protocol of before.
+    if (this.login.protocol !== before.protocol) this.events?.onClose();
+  }
+
+  /** A link is made again when it is next needed, unless the client has to know that it was lost. */
   override onClose(link: Link): void {
     this.servers.refresh();
-    if (link.hasConnected && (link === this.home || link === this.watch?.link)) {
+    const isInUse = this.links.get(link.node) === link;
+    if (link.hasConnected && (link === this.watch?.link || (isInUse && this.endsClient(link)))) {
       this.downstream?.onLoss();
       return;
     }
-    if (this.links.get(link.node) === link) this.links.delete(link.node);
+    if (isInUse) this.links.delete(link.node);
     if (link === this.watch?.link) this.watch = undefined;
     if (link !== this.home) return;
     const { primaries } = this.servers;
     this.home = this.linkTo(primaries[(primaries.indexOf(link.node) + 1) % primaries.length]!);
+    // The other primaries' subscriptions leave out the old home, and may take in the new one.
+    this.events?.close();
+    this.events = undefined;
+  }
+
+  override setPaused(isPaused: boolean): void {
+    super.setPaused(isPaused);
+    for (const link of this.events?.links ?? []) link.setPaused(isPaused);
+  }
+
+  override end(): void {
+    this.isEnding = true;
+    super.end();
+  }
+
+  override close(): void {
+    super.close();
+    this.events?.close();
   }
 
   /** What never reached a node goes to the next. */
   writeHome(bytes: Buffer, receiver: Receiver, triesLeft = this.servers.primaries.length): void {
-    const link = this.home;
+    const { home: link, naming } = this;
+    if (naming && naming.link !== link) {
+      naming.link = link;
+      link.write(encodeRequest(['CLIENT', 'SETNAME', naming.name]), ignoring());
+    }
     link.write(bytes, {
       onReply: (frame) => receiver.onReply(frame),
       onLoss: (error) => {
@@ -147,21 +230,73 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     this.watch = undefined;
     const owner = slot === undefined ? this.home.node : this.servers.ownerOf(slot);
     let way: Way = { node: watch?.link.node ?? owner };
+    const slotsNamed = new Set(watch && [watch.slot]);
     for (let redirects = 0; ; redirects++) {
       const replies = await askTogether(this.linkTo(way.node), commands, way.isAsking);
       const wasAborted = replies.at(-1) instanceof Error;
-      const next = wasAborted ? replies.map((reply) => this.wayAfter(reply, way)).find(Boolean) : undefined;
+      const ways = wasAborted ? replies.flatMap((reply) => this.wayAfter(reply, way) ?? []) : [];
+      for (const { slot: named } of ways) if (named !== undefined) slotsNamed.add(named);
+      // Each node would send it on to the other. One that had all the keys would give this error.
+      if (slotsNamed.size > 1) return endingIn(replies, new CommandError(IN_SEVERAL_SLOTS));
+      const [next] = ways;
       if (!next || redirects === MAX_REDIRECTS) return replies;
-      // The WATCH did not move with the slot.
-      if (watch) return this.asIfWatchedKeyChanged(replies);
+      // The WATCH did not move with the slot, so it is as if a watched key had changed.
+      if (watch) return endingIn(replies, this.replies.list(null));
       way = next;
       if (way.mustWait) await sleep(TRY_AGAIN_MS);
     }
   }
 
-  private asIfWatchedKeyChanged(replies: (Buffer | Error)[]): Buffer[] {
-    const beforeExec = replies.slice(0, -1).map((reply) => (reply instanceof Error ? QUEUED : reply));
-    return [...beforeExec, this.replies.list(null)];
+  /** Whether the loss of a link that had connected has to close the client's connection too. */
+  private endsClient(link: Link): boolean {
+    const hadSubscriptions = link === this.home && this.subscriptions.isActive;
+    // Its password has changed since, and only by connecting again can the client give the new one.
+    const isLoginStale = link.greeted === 'refused' && link.wasUsed;
+    // Redis has closed all its links, as it does for a client that is idle or has been killed.
+    const isLastLink = [...this.links.values()].every((other) => other === link || !other.stream);
+    return this.isEnding || hadSubscriptions || isLoginStale || (isLastLink && !link.owesReplies);
+  }
+
+  /** Gives the other nodes a login that the home has accepted. */
+  private spreadLogin({ name, args }: CommandWords): void {
+    for (const link of this.links.values()) {
+      if (link === this.home) continue;
+      if (link.greeted === 'accepted' && name !== 'RESET') {
+        link.greet([encodeRequest([name, ...args.map(toBytes)])]);
+      } else {
+        this.links.delete(link.node);
+        link.stream?.destroy();
+      }
+    }
+    this.logInEverywhere();
+  }
+
+  private whenAllGreeted(): Promise<void> {
+    const greetings = Array.from(this.links.values(), ({ whenGreeted }) => whenGreeted);
+    return atMost(LOGIN_WAIT_MS, Promise.all(greetings));
+  }
+
+  private notingName({ args }: Framed, receiver: Receiver): Receiver {
+    const onReply = (frame: Buffer): void => {
+      if (orError(frame) === frame) this.naming = { name: Buffer.from(args[1]!), link: this.home };
+      receiver.onReply(frame);
+    };
+    return { onReply, onLoss: (error) => receiver.onLoss(error) };
+  }
+
+  /** A home that has become a replica would repeat the events of its primary. */
+  private homeOnAPrimary(): void {
+    const { primaries } = this.servers;
+    if (primaries.includes(this.home.node)) return;
+    if (this.subscriptions.isActive) this.downstream?.onLoss();
+    else this.home = this.linkTo(primaries[0]!);
+  }
+
+  private pruneEvents(): void {
+    this.events?.prune();
+    if (!this.events?.isEmpty) return;
+    this.events.close();
+    this.events = undefined;
   }
 
   private unwatch(): void {
@@ -201,6 +336,6 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     if (!kind) return undefined;
     const node = this.servers.at(address!);
     if (kind === 'MOVED') this.servers.noteMoved(Number(slot), node);
-    return { node, isAsking: kind === 'ASK' };
+    return { node, slot: Number(slot), isAsking: kind === 'ASK' };
   }
 }

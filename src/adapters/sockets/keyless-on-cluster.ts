@@ -4,7 +4,9 @@ import { titleOf } from '../../redis/command-options';
 import { CommandError } from '../../redis/failures';
 import { rotated } from '../../redis/fan-out';
 import type { Reply } from '../../redis/replies';
+import type { Endpoint } from '../../redis/transport';
 import type { Link, Receiver } from './link';
+import { type Description, DESCRIPTIONS } from './one-node-cluster';
 import { decode, encode, encodeError, encodeRequest, orError } from './resp';
 import type { Framed } from './upstream';
 
@@ -13,6 +15,8 @@ import type { Framed } from './upstream';
 /** One client's connections to a cluster. */
 export interface ClusterLinks {
   readonly protocol: number;
+  /** Where the client reaches the proxy. */
+  readonly proxyAddress: Endpoint;
   /** In slot order. */
   readonly primaryLinks: Link[];
   /** To the node that has the client's subscriptions and name. */
@@ -21,8 +25,12 @@ export interface ClusterLinks {
 
 type Run = (links: ClusterLinks, command: Framed) => Promise<Buffer>;
 
-/** A cursor's lowest digits say which primary it is for. */
+/** Where there are several primaries, a cursor's lowest digits say which one it is for. */
 const NODES_IN_CURSOR = 1000n;
+/** A node's own cursor has up to 20 digits, and those three follow. */
+const CURSOR = /^\d{1,23}$/;
+const PING = encodeRequest(['PING']);
+const OK = Buffer.from('+OK\r\n');
 
 async function ask(link: Link, bytes: Buffer): Promise<Buffer> {
   const reply = await link.ask(bytes);
@@ -44,25 +52,45 @@ function merged<Each extends Reply>(merge: (replies: Each[]) => Reply): Run {
   };
 }
 
+async function askHome(links: ClusterLinks, bytes: Buffer): Promise<Buffer> {
+  const frame = await new Promise<Buffer>((onReply, onLoss) => links.writeHome(bytes, { onReply, onLoss }));
+  const reply = orError(frame);
+  if (reply instanceof Error) throw reply;
+  return reply;
+}
+
 /** Asks one node, and changes its reply. `edit` gets the whole frame. */
 function edited(edit: (frame: string) => string): Run {
+  return async (links, { bytes }) => toBuffer(edit(toBytes(await askHome(links, bytes))) as Bytes);
+}
+
+/** A node is asked first, so that it judges the client's rights and the arguments. */
+function described(describe: Description): Run {
   return async (links, { bytes }) => {
-    const frame = await new Promise<Buffer>((onReply, onLoss) => links.writeHome(bytes, { onReply, onLoss }));
-    return orError(frame) === frame ? toBuffer(edit(toBytes(frame)) as Bytes) : frame;
+    await askHome(links, bytes);
+    return describe(links.proxyAddress, links.protocol);
   };
 }
 
+/** For what a cluster client sends to steer its commands. The proxy follows redirects itself, and uses no replica. */
+const ignored: Run = async (links) => {
+  await askHome(links, PING);
+  return OK;
+};
+
 /** Scans one primary after another. */
 const scan: Run = async ({ primaryLinks, protocol }, { args: [given = '', ...options] }) => {
-  const cursor = /^\d{1,20}$/.test(String(given)) ? BigInt(String(given)) : undefined;
-  const link = cursor === undefined ? undefined : primaryLinks[Number(cursor % NODES_IN_CURSOR)];
+  // With one primary the cursor stays as it is, and so fits a client that reads it as a 64-bit number.
+  const radix = primaryLinks.length === 1 ? 1n : NODES_IN_CURSOR;
+  const cursor = CURSOR.test(String(given)) ? BigInt(String(given)) : undefined;
+  const link = cursor === undefined ? undefined : primaryLinks[Number(cursor % radix)];
   if (cursor === undefined || !link) throw new CommandError('ERR invalid cursor');
-  const node = cursor % NODES_IN_CURSOR;
-  const onNode = String(cursor / NODES_IN_CURSOR) as Bytes;
+  const node = cursor % radix;
+  const onNode = String(cursor / radix) as Bytes;
   const page = await ask(link, encodeRequest(['SCAN', onNode, ...options.map(toBytes)]));
   const [nextOnNode, keys] = decode(page) as [Bytes, Bytes[]];
   const nextNode = (node + 1n) % BigInt(primaryLinks.length);
-  const next = nextOnNode === '0' ? nextNode : BigInt(nextOnNode) * NODES_IN_CURSOR + node;
+  const next = nextOnNode === '0' ? nextNode : BigInt(nextOnNode) * radix + node;
   return encode([toBytes(String(next)), keys], 'page', protocol);
 };
 
@@ -70,11 +98,9 @@ function helloOfOneServer(frame: string): string {
   return frame.replace('$4\r\nmode\r\n$7\r\ncluster\r\n', () => '$4\r\nmode\r\n$10\r\nstandalone\r\n');
 }
 
+/** `cluster_enabled` stays 1: redis-py's cluster client checks it before it connects. */
 function infoOfOneServer(frame: string): string {
-  const text = frame
-    .slice(frame.indexOf('\n') + 1, -2)
-    .replace('_mode:cluster', '_mode:standalone')
-    .replace('cluster_enabled:1', 'cluster_enabled:0');
+  const text = frame.slice(frame.indexOf('\n') + 1, -2).replace('_mode:cluster', '_mode:standalone');
   return `${frame[0]}${text.length}\r\n${text}\r\n`;
 }
 
@@ -85,7 +111,8 @@ function existsOnAll(lists: number[][]): number[] {
 
 /** By a command's name, or by that and its subcommand. Any other command goes to one node. */
 const OWN_WAYS = new Map<string, Run>([
-  ['CLUSTER', () => Promise.reject(new CommandError('ERR This instance has cluster support disabled'))],
+  ...Array.from(DESCRIPTIONS, ([title, describe]): [string, Run] => [title, described(describe)]),
+  ['ASKING', ignored],
   ['DBSIZE', merged<number>(sum)],
   ['FLUSHALL', onEveryPrimary],
   ['FLUSHDB', onEveryPrimary],
@@ -97,6 +124,8 @@ const OWN_WAYS = new Map<string, Run>([
   ['INFO', edited(infoOfOneServer)],
   ['KEYS', merged((lists: Bytes[][]) => lists.flat())],
   ['RANDOMKEY', merged((keys: (Bytes | null)[]) => rotated(keys).find((key) => key !== null) ?? null)],
+  ['READONLY', ignored],
+  ['READWRITE', ignored],
   ['SCAN', scan],
   ['SCRIPT EXISTS', merged(existsOnAll)],
   ['SCRIPT FLUSH', onEveryPrimary],

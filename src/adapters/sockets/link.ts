@@ -1,15 +1,18 @@
 import { connect, type Socket } from 'node:net';
 import { connect as connectTls } from 'node:tls';
 import { Queue } from '../../queue';
-import { CommandError } from '../../redis/failures';
+import { CommandError, isReplyError } from '../../redis/failures';
 import { tlsFor } from '../../redis/tls';
+import { type FrameMemory, PartialReply } from './partial-reply';
 import { ReplyFramer } from './reply-framer';
-import { orError } from './resp';
+import { encodeError, orError } from './resp';
 import { addressOfNode, type Node } from './servers';
 import { SocketWriter } from './socket-writer';
 
 const CONNECT_MS = 5000;
 const KEEP_ALIVE_MS = 60_000;
+/** A reply is passed on in pieces only once it is longer than this. */
+const STREAM_FROM_BYTES = 64 * 1024;
 /** The first bytes of an error, and of a message that was not asked for. */
 const ERROR = '-'.charCodeAt(0);
 const PUSH = '>'.charCodeAt(0);
@@ -26,6 +29,10 @@ export interface Receiver {
 export interface LinkOwner {
   /** Commands that make a new connection the client's own. */
   readonly greeting: Buffer[];
+  /** The client has not logged in, so the server may turn the greeting down for now. */
+  readonly mayLogInLater: boolean;
+  /** Where long replies are counted while they are held. */
+  readonly memory: FrameMemory | undefined;
   /** In RESP2 nothing but its words marks a message that was not asked for. */
   readonly expectsMessages: boolean;
   readonly isPaused: boolean;
@@ -33,6 +40,8 @@ export interface LinkOwner {
   readonly hasLeft: boolean;
   /** True if it has taken the frame for such a message. */
   takeMessage(frame: Buffer, isUnasked: boolean): boolean;
+  /** Told of a long reply that there was no memory for. */
+  onDropped?(refusal: Error): void;
   /** Before those who were waiting hear of it. */
   onClose(link: Link): void;
 }
@@ -42,13 +51,20 @@ export class Link {
   private socket: Socket | undefined;
   private writer: SocketWriter | undefined;
   hasConnected = false;
+  /** It has been given a command other than its greeting. */
+  wasUsed = false;
+  /** What the server has made of the latest greeting. */
+  greeted: 'not yet' | 'accepted' | 'put off' | 'refused' = 'not yet';
+  /** Resolves once the server has answered the latest greeting, or the link is lost. */
+  whenGreeted: Promise<void> = Promise.resolve();
+  /** Why the connection ended, in a few words. */
+  causeOfLoss: string | undefined;
   private loss: Error | undefined;
   private readonly waiting = new Queue<Receiver>();
   private readonly framer = new ReplyFramer();
-  /** What has come of a reply that is not whole yet. */
-  private pieces: Buffer[] = [];
-  /** Whether that reply goes to its receiver piece by piece. Undefined between replies. */
-  private isStreaming: boolean | undefined;
+  private partial: PartialReply | undefined;
+  /** The present reply goes to its receiver piece by piece. */
+  private isStreaming = false;
 
   constructor(
     readonly node: Node,
@@ -68,7 +84,11 @@ export class Link {
     return this.loss !== undefined;
   }
 
-  open(): Socket {
+  get owesReplies(): boolean {
+    return this.waiting.first !== undefined;
+  }
+
+  open(greeting?: Buffer[]): Socket {
     if (this.socket) return this.socket;
     const { host, port, tls, path, family, givenHost = host } = this.node;
     const where = path === undefined ? { host, port, family } : { path };
@@ -79,6 +99,7 @@ export class Link {
     socket.once(tls ? 'secureConnect' : 'connect', () => {
       clearTimeout(timer);
       this.hasConnected = true;
+      cause = 'it closed the connection';
     });
     socket.on('data', (chunk: Buffer) => this.read(chunk));
     socket.on('error', (error: NodeJS.ErrnoException) => {
@@ -91,7 +112,7 @@ export class Link {
     if (this.owner.hasLeft) socket.destroy();
     else if (this.owner.isPaused) socket.pause();
     this.writer = new SocketWriter(socket);
-    this.greet(socket, this.writer);
+    this.greet(greeting ?? this.owner.greeting);
     return socket;
   }
 
@@ -102,6 +123,7 @@ export class Link {
       return;
     }
     this.open();
+    this.wasUsed = true;
     this.waiting.push(receiver);
     this.writer!.write(request);
   }
@@ -113,26 +135,42 @@ export class Link {
     );
   }
 
-  /** Nothing else goes out until the server has agreed, or it would run under another user. */
-  private greet(socket: Socket, writer: SocketWriter): void {
-    const { greeting } = this.owner;
+  /**
+   * Sends commands that set the user, the protocol or the database of an open link. Nothing else goes out until the
+   * server has agreed, or it would run under other ones.
+   */
+  greet(greeting: Buffer[]): void {
+    if (this.loss) return;
+    this.greeted = greeting.length === 0 ? 'accepted' : 'not yet';
     if (greeting.length === 0) return;
-    greeting.forEach((_, at) => {
-      const onReply = (frame: Buffer): void => {
-        const reply = orError(frame);
-        if (reply instanceof Error) this.loss ??= reply;
-        if (this.loss) socket.destroy();
-        else if (at === greeting.length - 1) writer.resume();
-      };
-      this.waiting.push({ onReply, onLoss: () => undefined });
+    this.whenGreeted = new Promise((resolve) => {
+      greeting.forEach((_, at) => {
+        const isLast = at === greeting.length - 1;
+        const onReply = (frame: Buffer): void => {
+          this.takeReplyToGreeting(orError(frame), isLast);
+          if (isLast) resolve();
+        };
+        this.waiting.push({ onReply, onLoss: () => resolve() });
+      });
     });
-    writer.write(Buffer.concat(greeting));
-    writer.pause();
+    this.writer!.write(Buffer.concat(greeting));
+    this.writer!.pause();
+  }
+
+  private takeReplyToGreeting(reply: Buffer | Error, isLast: boolean): void {
+    const isPutOff = this.owner.mayLogInLater && isReplyError(reply, 'NOAUTH');
+    if (reply instanceof Error && !isPutOff) this.loss ??= reply;
+    if (this.loss) {
+      this.greeted = 'refused';
+      this.socket!.destroy();
+    } else if (isLast) {
+      this.greeted = isPutOff ? 'put off' : 'accepted';
+      this.writer!.resume();
+    }
   }
 
   private read(chunk: Buffer): void {
-    for (let start = 0; start < chunk.length;) {
-      this.isStreaming ??= this.mayStream(chunk[start]!);
+    for (let start = 0; start < chunk.length && !this.socket!.destroyed;) {
       const end = this.framer.endIn(chunk, start);
       if (end < 0) {
         this.takePiece(start === 0 ? chunk : chunk.subarray(start));
@@ -150,23 +188,56 @@ export class Link {
   }
 
   private takePiece(piece: Buffer): void {
-    if (this.isStreaming) this.waiting.first!.onPiece!(piece);
-    else this.pieces.push(piece);
+    if (this.isStreaming) {
+      this.waiting.first!.onPiece!(piece);
+      return;
+    }
+    this.partial ??= new PartialReply(piece[0]!, this.owner.memory);
+    const { partial } = this;
+    partial.add(piece, this.framer.valuesSeen);
+    if (partial.length <= STREAM_FROM_BYTES || !this.mayStream(partial.firstByte)) return;
+    this.isStreaming = true;
+    this.partial = undefined;
+    this.waiting.first!.onPiece!(partial.end() as Buffer);
   }
 
   private takeLastPiece(piece: Buffer): void {
-    const { owner, waiting, isStreaming } = this;
-    const frame = this.pieces.length > 0 ? Buffer.concat([...this.pieces.splice(0), piece]) : piece;
-    this.isStreaming = undefined;
+    const { owner, waiting, isStreaming, partial } = this;
+    partial?.add(piece, this.framer.valuesSeen);
+    const frame = partial?.end() ?? piece;
+    this.isStreaming = false;
+    this.partial = undefined;
+    this.framer.valuesSeen = 0;
+    if (frame instanceof Error) {
+      this.refuseReply(frame, partial!.firstByte);
+      return;
+    }
     const isUnasked = frame[0] === PUSH || !waiting.first;
     const mayBeMessage = !isStreaming && (isUnasked || owner.expectsMessages);
     if (!mayBeMessage || !owner.takeMessage(frame, isUnasked)) waiting.shift()!.onReply(frame);
+  }
+
+  /** An error can stand in for a reply, but not for a message. A subscriber that would miss one is cut off. */
+  private refuseReply(refusal: Error, firstByte: number): void {
+    const { owner, waiting } = this;
+    owner.onDropped?.(refusal);
+    if (firstByte !== PUSH && !owner.expectsMessages && waiting.first) {
+      waiting.shift()!.onReply(encodeError(refusal));
+      return;
+    }
+    this.socket!.destroy();
   }
 
   /** Redis answers what it has been sent, unless that blocks, and closes. */
   end(): void {
     this.writer?.flush();
     this.socket?.end();
+  }
+
+  /** While it is paused, Redis keeps the replies. */
+  setPaused(isPaused: boolean): void {
+    if (isPaused) this.socket?.pause();
+    else this.socket?.resume();
   }
 
   /** For a command that is answered by messages alone. */
@@ -179,7 +250,8 @@ export class Link {
     this.loss ??= this.hasConnected
       ? new Error(`The connection to ${address} was lost, so the command may or may not have been applied.`)
       : new CommandError(`ERR keyshard proxy cannot reach Redis at ${address}: ${cause}`);
-    this.pieces = [];
+    this.causeOfLoss = cause;
+    this.partial?.discard();
     this.owner.onClose(this);
     while (this.waiting.first) this.waiting.shift()!.onLoss(this.loss);
   }

@@ -19,6 +19,11 @@ export class Login {
     return CHANGES_THE_LOGIN.has(name);
   }
 
+  /** It has sent neither AUTH nor HELLO. */
+  get isUntouched(): boolean {
+    return this.credentials.length === 0 && this.protocol === 2;
+  }
+
   /** The commands that give a new connection this login. */
   get greeting(): Buffer[] {
     const commands: Buffer[] = [];
@@ -35,7 +40,7 @@ export class Login {
   }
 
   /** The login after a command that the server has accepted. It is this one, unless the command concerns it. */
-  after({ name, args }: CommandWords): Login {
+  after({ name, args }: CommandWords, atStart: Login): Login {
     const { credentials, protocol, database } = this;
     switch (name) {
       case 'AUTH':
@@ -45,7 +50,7 @@ export class Login {
           ? this
           : new Login(credentialsInHello(args) ?? credentials, Number(args[0]), database);
       case 'RESET':
-        return new Login();
+        return atStart;
       case 'SELECT':
         return new Login(credentials, protocol, Number(args[0]));
       default:
@@ -57,6 +62,12 @@ export class Login {
 /** A slice would keep a whole chunk of input alive. */
 function copiesOf(words: CommandWords['args']): Buffer[] {
   return words.map((word) => Buffer.from(word));
+}
+
+/** The name that a HELLO gives its connection. */
+export function nameInHello(args: CommandWords['args']): Buffer | undefined {
+  const at = optionAt(args, 1) === 'AUTH' ? 4 : 1;
+  return optionAt(args, at) === 'SETNAME' ? Buffer.from(args[at + 1]!) : undefined;
 }
 
 /** HELLO protocol [AUTH user password] [SETNAME name] */

@@ -15,6 +15,8 @@ const ATTRIBUTES = '|'.charCodeAt(0);
 
 /** Finds where a server's replies end. It keeps none of their bytes, so a reply of any size can pass through. */
 export class ReplyFramer {
+  /** How many values it has passed since this was last set. */
+  valuesSeen = 0;
   private valuesLeft = 1;
   private bytesLeft = 0;
   /** The first byte of the line that it is in, or 0. */
@@ -35,7 +37,9 @@ export class ReplyFramer {
         hasValueEnded = this.takeByteOfLine(chunk[at]!);
         at++;
       }
-      if (hasValueEnded) this.valuesLeft--;
+      if (!hasValueEnded) continue;
+      this.valuesSeen++;
+      this.valuesLeft--;
       if (this.valuesLeft > 0) continue;
       this.valuesLeft = 1;
       return at;

@@ -4,6 +4,7 @@ import { type Bytes, toBuffer } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import { isReplyError } from '../../redis/failures';
 import type { RawReplies } from '../../redis/transport';
+import { ReplyFramer } from './reply-framer';
 
 // Whole values of Redis's protocol, in versions 2 and 3.
 
@@ -65,9 +66,10 @@ class Reader {
   items(): (Buffer | ServerError)[] | null {
     const count = integerAt(this.frame, 1, this.endOfLine());
     if (!(count >= 0)) return null;
+    const framer = new ReplyFramer();
     return Array.from({ length: this.frame[0] === '%'.charCodeAt(0) ? 2 * count : count }, () => {
       const start = this.at;
-      this.value();
+      this.at = framer.endIn(this.frame, start);
       return orError(this.frame.subarray(start, this.at));
     });
   }
@@ -127,7 +129,11 @@ export class FrameReplies implements RawReplies<Buffer> {
   readonly decode = decode;
   readonly itemsOf = itemsOf;
 
-  constructor(private readonly protocol: () => number) {}
+  /** `onError` hears of each error that goes into a list, as the result of a command in a transaction does. */
+  constructor(
+    private readonly protocol: () => number,
+    private readonly onError: (error: Error) => void,
+  ) {}
 
   encode(reply: Reply, shape: Shape): Buffer {
     return encode(reply, shape, this.protocol());
@@ -139,6 +145,7 @@ export class FrameReplies implements RawReplies<Buffer> {
   }
 
   list(items: (Buffer | Error)[] | null): Buffer {
+    for (const item of items ?? []) if (item instanceof Error) this.onError(item);
     // In RESP2 this shape has the nil of a list.
     return items ? encodeList(items) : this.encode(null, 'poppedFrom');
   }

@@ -1,9 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Connection } from '../../redis/connection';
-import { primaries } from '../../redis/nodes';
+import { primaries, readConfig } from '../../redis/nodes';
 import { SLOT_COUNT } from '../../redis/slots';
+import { atMost } from '../../waiting';
 
 const REFRESH_PAUSE_MS = 200;
+/** For a cluster that does not say what its `timeout` is. A shorter one costs a busy client only a new connection. */
+const ASSUMED_TIMEOUT_S = 20;
+const TIMEOUT_KNOWN_MS = 4000;
 
 export interface Node {
   readonly host: string;
@@ -15,8 +19,8 @@ export interface Node {
   readonly givenHost?: string;
 }
 
-export function addressOfNode({ host, port }: Node): string {
-  return `${host}:${port}`;
+export function addressOfNode({ host, port, path }: Node): string {
+  return path ?? `${host}:${port}`;
 }
 
 /** Where the primaries are. */
@@ -24,8 +28,10 @@ export class Servers {
   readonly isCluster: boolean;
   /** In slot order. The same address is always the same object. */
   primaries: Node[];
-  /** Called when Sentinel has chosen another primary. */
-  onFailover = (): void => undefined;
+  /** After how long a cluster's nodes close a connection that is not used. */
+  idleLimitMs = Infinity;
+  private idleLimitReadAt = -Infinity;
+  private readonly listeners = new Set<() => void>();
   private readonly known = new Map<string, Node>();
   private readonly owners = new Array<Node | undefined>(SLOT_COUNT);
   private isRefreshing = false;
@@ -33,17 +39,25 @@ export class Servers {
   private constructor(
     readonly control: Connection,
     private readonly first: Node,
+    /** Where each client starts. */
+    readonly database: number,
   ) {
     this.isCluster = control.isCluster;
     this.primaries = [first];
   }
 
   /** `control` is connected, with the proxy's own credentials, and `first` is the address that it was given. */
-  static async behind(control: Connection, first: Node): Promise<Servers> {
-    const servers = new Servers(control, first);
+  static async behind(control: Connection, first: Node, database = 0): Promise<Servers> {
+    const servers = new Servers(control, first, database);
     if (control.isCluster) await servers.readSlots();
-    control.transport.followSentinel?.((address) => servers.notePrimary(address));
+    control.transport.followSentinel?.((address) => servers.setPrimaries([servers.at(address)]));
     return servers;
+  }
+
+  /** Calls `listener` after a failover, and when a cluster has gained or lost a primary. Gives the function that ends this. */
+  onPrimariesChange(listener: () => void): () => void {
+    this.listeners.add(listener);
+    return () => this.listeners.delete(listener);
   }
 
   /** A node that announces no host is reached where the first one is. */
@@ -82,13 +96,24 @@ export class Servers {
     for (const { address, ranges } of found) {
       for (const [first, last] of ranges) this.owners.fill(this.at(address), first, last + 1);
     }
-    if (found.length > 0) this.primaries = found.map(({ address }) => this.at(address));
+    if (found.length === 0) return;
+    this.setPrimaries(found.map(({ address }) => this.at(address)));
+    if (performance.now() - this.idleLimitReadAt < TIMEOUT_KNOWN_MS) return;
+    this.idleLimitReadAt = performance.now();
+    // The node may be dead, and then takes long to fail. The limit that was last read stays.
+    const reading = readConfig(this.control, found[0]!, 'timeout').then((seconds) => {
+      this.idleLimitMs = 1000 * Number(seconds ?? ASSUMED_TIMEOUT_S) || Infinity;
+    });
+    await atMost(
+      REFRESH_PAUSE_MS,
+      reading.catch(() => undefined),
+    );
   }
 
-  private notePrimary(address: string): void {
-    const [before] = this.primaries;
-    const primary = this.at(address);
-    this.primaries = [primary];
-    if (before !== this.first && before !== primary) this.onFailover();
+  private setPrimaries(nodes: Node[]): void {
+    const before = this.primaries;
+    this.primaries = nodes;
+    const isSame = nodes.length === before.length && nodes.every((node) => before.includes(node));
+    if (!isSame && before[0] !== this.first) for (const listener of [...this.listeners]) listener();
   }
 }

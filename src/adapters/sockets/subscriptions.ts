@@ -31,6 +31,11 @@ export class Subscriptions {
     return this.count > 0 || this.isMonitoring || this.awaited !== undefined;
   }
 
+  /** `kind` is 'p' for a pattern, and empty for a channel. */
+  has(kind: string, name: Bytes): boolean {
+    return this.channels.get(kind)!.has(name);
+  }
+
   /** Redis confirms each channel, and for an unsubscription from none it still confirms once. */
   expect(name: Keyword, channels: number, done: () => void): void {
     const all = this.channels.get(KIND_BY_COMMAND.get(name)!)!.size;

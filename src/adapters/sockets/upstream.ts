@@ -3,12 +3,13 @@ import { type Arg, type Delivery, encodeCommand, type Keyword, type Socket } fro
 import { noteCommandFailure } from '../../redis/failures';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
-import type { CommandWords, Outgoing, OutgoingOptions, Relay, Target } from '../../redis/transport';
+import type { CommandWords, Endpoint, Outgoing, OutgoingOptions, Relay, Target } from '../../redis/transport';
 import { Link, type LinkOwner, type Receiver } from './link';
 import { Login } from './login';
+import type { FrameMemory } from './partial-reply';
 import { decode, encodeRequest, FrameReplies, itemsOf, orError } from './resp';
 import type { Node, Servers } from './servers';
-import { Subscriptions } from './subscriptions';
+import { changesSubscriptions, Subscriptions } from './subscriptions';
 
 /** A command in Redis's protocol, on its way to the server. */
 export interface Framed extends CommandWords, Outgoing<Buffer> {
@@ -20,7 +21,12 @@ export interface Framed extends CommandWords, Outgoing<Buffer> {
 /** The proxy's client. */
 export interface Downstream {
   readonly isCongested: boolean;
+  readonly memory: FrameMemory;
+  /** Where it reaches the proxy. */
+  readonly proxyAddress: Endpoint;
   deliver(message: Buffer): void;
+  /** For an error that does not pass through the answer to a request. */
+  noteError(error: Error): void;
   onLoss(): void;
 }
 
@@ -34,7 +40,7 @@ export type Writing = (link: Link) => Buffer | string;
 const NAMES_A_NEW_ADDRESS = /^>\d+\r\n(\+|\$\d+\r\n)(MOVING|SMIGRATING|SMIGRATED)\r\n/;
 
 /** A receiver that settles a promise with the reply's frame, or with its error. */
-function settling(resolve: (frame: Buffer) => void, reject: (error: Error) => void): Receiver {
+export function settling(resolve: (frame: Buffer) => void, reject: (error: Error) => void): Receiver {
   return {
     onReply(frame) {
       const reply = orError(frame);
@@ -60,9 +66,12 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
   readonly isReady = true;
   readonly hasEnded = false;
   readonly traffic = new Traffic();
-  readonly replies = new FrameReplies(() => this.protocol);
+  readonly replies = new FrameReplies(
+    () => this.protocol,
+    (error) => this.downstream?.noteError(error),
+  );
   readonly subscriptions = new Subscriptions();
-  login = new Login();
+  login: Login;
   /** It has what is not tied to a key: subscriptions and the client's name. */
   home: Link;
   hasLeft = false;
@@ -74,6 +83,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     protected readonly downstream?: Downstream,
   ) {
     const { primaries } = servers;
+    this.login = this.loginAtStart;
     this.home = this.linkTo(primaries[Math.floor(Math.random() * primaries.length)]!);
   }
 
@@ -89,12 +99,24 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     return this.login.greeting;
   }
 
+  get mayLogInLater(): boolean {
+    return this.login.isUntouched;
+  }
+
+  get memory(): FrameMemory | undefined {
+    return this.downstream?.memory;
+  }
+
   get expectsMessages(): boolean {
     return this.subscriptions.isActive;
   }
 
   get isPaused(): boolean {
     return this.downstream?.isCongested ?? false;
+  }
+
+  private get loginAtStart(): Login {
+    return new Login([], 2, this.servers.database);
   }
 
   send(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<unknown> {
@@ -104,8 +126,15 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
       return request;
     };
     return new Promise((resolve, reject) => {
-      const receiver = settling((frame) => resolve(decode(frame)), reject);
-      this.writeTo(target, writing, receiver);
+      const resolveDecoded = (frame: Buffer): void => {
+        try {
+          resolve(decode(frame));
+        } catch (error) {
+          // A value may be longer than a string can be.
+          reject(error);
+        }
+      };
+      this.writeTo(target, writing, settling(resolveDecoded, reject));
     });
   }
 
@@ -174,9 +203,46 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     for (const { stream } of this.links.values()) stream?.destroy();
   }
 
+  /** Connects to every primary now. Redis keeps a connection logged in after its password has changed, but takes no new one. */
+  logInEverywhere(): void {
+    if (this.login.credentials.length === 0) return;
+    for (const node of this.servers.primaries) this.linkTo(node).open();
+  }
+
+  /** The client has sent something. */
+  noteActivity(): void {
+    // Redis sees that by itself, on the client's one connection.
+  }
+
+  /**
+   * Runs a command that changes the connection, such as AUTH or SUBSCRIBE. No other reply may be owed. A change of
+   * subscriptions that succeeds has no reply: its confirmations go to the client as messages.
+   */
+  changeConnection(command: Framed, answer: (reply?: Buffer | Error) => void): void {
+    const { name, args } = command;
+    const { subscriptions } = this;
+    const selectsAfter = this.servers.database > 0 && Login.isChangedBy(name);
+    // The default user may have no right to select the URL's database, so that waits until the client has logged in.
+    if (selectsAfter && this.login.isUntouched) this.home.open([]);
+    const end = (reply?: Buffer | Error): void => {
+      subscriptions.stopExpecting();
+      if (!(reply instanceof Error)) this.noteApplied(command);
+      if (selectsAfter && !subscriptions.isActive && this.home.stream) {
+        this.home.greet([encodeRequest(['SELECT', this.database])]);
+      }
+      answer(reply);
+    };
+    const onConfirmed = (): void => {
+      this.home.stopWaiting();
+      end();
+    };
+    if (changesSubscriptions(name)) subscriptions.expect(name, args.length, onConfirmed);
+    this.forward(command, { onReply: (frame) => end(orError(frame)), onLoss: end });
+  }
+
   /** For a command that the server has accepted. */
   noteApplied(command: CommandWords): void {
-    this.login = this.login.after(command);
+    this.login = this.login.after(command, this.loginAtStart);
     if (command.name === 'MONITOR') this.subscriptions.isMonitoring = true;
     if (command.name === 'RESET') this.subscriptions.reset();
   }
@@ -188,15 +254,16 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     );
   }
 
+  onDropped(refusal: Error): void {
+    this.downstream?.noteError(refusal);
+  }
+
   onClose(link: Link): void {
     if (link === this.home) this.downstream?.onLoss();
   }
 
   setPaused(isPaused: boolean): void {
-    for (const { stream } of this.links.values()) {
-      if (isPaused) stream?.pause();
-      else stream?.resume();
-    }
+    for (const link of this.links.values()) link.setPaused(isPaused);
   }
 
   /** Redis answers what it has been sent, unless that blocks, and closes. */

@@ -1,18 +1,37 @@
 import { X509Certificate } from 'node:crypto';
 import { once } from 'node:events';
 import { readFileSync } from 'node:fs';
+import { createRequire } from 'node:module';
+import type { AddressInfo } from 'node:net';
 import { createSecureContext, type TlsOptions } from 'node:tls';
 import { type Command, InvalidArgumentError } from 'commander';
+import { Cluster } from 'ioredis';
 import { connectionOf } from '../../adapters/connection-of';
+import { Login } from '../../adapters/sockets/login';
 import { invalidArgument } from '../../arguments';
 import { Scope } from '../../execute/scope';
 import { messageOf } from '../../errors';
+import type { MonitoringServer } from '../../proxy/monitoring-server';
 import { ProxyServer } from '../../proxy/proxy-server';
+import { RedisHealth } from '../../proxy/redis-health';
+import { largestReplyMemory, ReplyMemory } from '../../proxy/reply-memory';
+import { formatBytes } from '../../quantities';
 import { Servers } from '../../adapters/sockets/servers';
 import { toBytes } from '../../redis/bytes';
-import { describeAddress } from '../address';
-import { defineAction } from '../context';
-import { addPlacementFlags, parseCount, type PlacementFlags, repeated, togetherIn } from '../flags';
+import { type Address, describeAddress, type Endpoint } from '../address';
+import { type Context, defineAction } from '../context';
+import {
+  addPlacementFlags,
+  parseBytes,
+  parseCount,
+  type PlacementFlags,
+  repeated,
+  togetherIn,
+} from '../flags';
+import { printLines } from '../output';
+
+const RECONNECT_MS = 250;
+const SMALLEST_REPLY_MEMORY = 10_000_000;
 
 interface Flags extends PlacementFlags {
   keys: string[];
@@ -21,6 +40,9 @@ interface Flags extends PlacementFlags {
   assumeNoEviction?: boolean;
   host: string;
   port: number;
+  announce?: Endpoint;
+  metricsPort?: number;
+  maxReplyMemory?: number;
   tlsCert?: string;
   tlsKey?: string;
   tlsCa?: string;
@@ -29,6 +51,23 @@ interface Flags extends PlacementFlags {
 function parsePort(text: string): number {
   if (/^\d{1,5}$/.test(text) && Number(text) < 65_536) return Number(text);
   throw new InvalidArgumentError('It must be a port number.');
+}
+
+function parseEndpoint(text: string): Endpoint {
+  const [, ipv6, name, port] = /^(?:\[([\da-f:.]+)\]|([\w.-]+)):([1-9]\d*)$/i.exec(text) ?? [];
+  if (port === undefined)
+    throw new InvalidArgumentError('It must be a host and a port, such as proxy.internal:6380.');
+  return { host: name ?? ipv6!, port: parsePort(port) };
+}
+
+function parseReplyMemory(text: string): number {
+  const bytes = parseBytes(text);
+  const most = largestReplyMemory();
+  if (bytes >= SMALLEST_REPLY_MEMORY && bytes <= most) return bytes;
+  const range = `from ${formatBytes(SMALLEST_REPLY_MEMORY)} to ${formatBytes(most)}`;
+  throw new InvalidArgumentError(
+    `It must be ${range}, which is half of Node's heap. NODE_OPTIONS=--max-old-space-size=<MB> makes that larger.`,
+  );
 }
 
 function tlsOptions({ tlsCert, tlsKey, tlsCa }: Flags): TlsOptions | undefined {
@@ -55,6 +94,78 @@ function isLoopback(address: string): boolean {
   return address.startsWith('127.') || address === '::1';
 }
 
+function log(line: string): void {
+  printLines(process.stderr, [`${new Date().toISOString()} ${line}`]);
+}
+
+function cannotListen(flag: string): (error: unknown) => never {
+  return (error) => {
+    throw invalidArgument(`Cannot listen there: ${messageOf(error)}. Change ${flag}.`);
+  };
+}
+
+async function findServers(context: Context<Flags>): Promise<Servers> {
+  const { endpoints, path, family, tls, db } = context.address;
+  const client = await context.connect();
+  // Other commands give up on a cluster that stays away. The proxy waits for it.
+  if (client instanceof Cluster) client.options.clusterRetryStrategy = () => RECONNECT_MS;
+  const first = { ...(endpoints[0] ?? { host: 'localhost', port: 0 }), path, family, tls };
+  return Servers.behind(connectionOf(client), first, db);
+}
+
+/** The commands that log a connection in as the user in the URL. */
+function greetingFor({ username, password }: Address): Buffer[] {
+  const words = username === undefined ? [password] : [username, password ?? ''];
+  return new Login(words.flatMap((word) => (word === undefined ? [] : [Buffer.from(word)]))).greeting;
+}
+
+/** The metrics' library is loaded only if it is needed, since every command of the CLI loads this file. */
+function monitoringOf(proxy: ProxyServer, health: RedisHealth): MonitoringServer {
+  const load = createRequire(__filename);
+  const { MonitoringServer } = load(
+    '../../proxy/monitoring-server',
+  ) as typeof import('../../proxy/monitoring-server');
+  return new MonitoringServer(proxy, health);
+}
+
+function announce(context: Context<Flags>, bound: AddressInfo, metricsPort: number | undefined): void {
+  const host = bound.address;
+  if (!isLoopback(host)) {
+    context.display.onNotice(
+      'Redis will see every client as coming from this machine, so its protected mode will not stop them. Give Redis a password.',
+    );
+  }
+  const at = (port: number): string => describeAddress({ endpoints: [{ host, port }] });
+  const lines = [`Listening on ${at(bound.port)}, in front of ${describeAddress(context.address)}.`];
+  if (metricsPort !== undefined) lines.push(`Serving /metrics and /healthz on ${at(metricsPort)}.`);
+  context.result({ host, port: bound.port, metricsPort }, lines);
+}
+
+async function serve(context: Context<Flags>): Promise<void> {
+  const { flags, signal } = context;
+  const { keys, shards, cache, assumeNoEviction, host, port, metricsPort } = flags;
+  const scope = new Scope(
+    { keys, shards, together: togetherIn(flags), cache, assumeNoEviction },
+    toBytes(flags.keyPrefix ?? ''),
+  );
+  const listening = { host, port, tls: tlsOptions(flags), announced: flags.announce };
+  const servers = await findServers(context);
+  const proxy = new ProxyServer(servers, scope, listening, new ReplyMemory(flags.maxReplyMemory));
+  const health = new RedisHealth(servers, greetingFor(context.address), log);
+  const monitoring = metricsPort === undefined ? undefined : monitoringOf(proxy, health);
+  try {
+    const bound = await proxy.listen().catch(cannotListen('--host or --port'));
+    const forMetrics = { host: bound.address, port: metricsPort! };
+    const metricsBound = await monitoring?.listen(forMetrics).catch(cannotListen('--metrics-port'));
+    announce(context, bound, metricsBound?.port);
+    if (!signal.aborted) await once(signal, 'abort');
+  } finally {
+    monitoring?.close();
+    health.close();
+    await proxy.close();
+  }
+}
+
 export function addProxy(program: Command): void {
   const command = program
     .command('proxy')
@@ -69,42 +180,17 @@ export function addProxy(program: Command): void {
     .option('--assume-no-eviction', 'with --shards, for a server that blocks INFO')
     .option('--host <address>', 'where to listen', '127.0.0.1')
     .option('--port <n>', 'the port to listen on; 0 takes a free one', parsePort, 6380)
+    .option('--announce <host:port>', 'the address that cluster clients are told to use', parseEndpoint)
+    .option('--metrics-port <n>', 'serve /metrics and /healthz on this port', parsePort)
+    .option(
+      '--max-reply-memory <size>',
+      'the memory for the replies of all clients (default: 512MB)',
+      parseReplyMemory,
+    )
     .option('--tls-cert <file>', 'serve TLS with this certificate')
     .option('--tls-key <file>', "the certificate's private key")
     .option('--tls-ca <file>', 'take only clients with a certificate from this authority');
   addPlacementFlags(command);
 
-  defineAction<Flags>(command, {}, async (context) => {
-    const { keys, shards, cache, assumeNoEviction, host, port } = context.flags;
-    const scope = new Scope(
-      { keys, shards, together: togetherIn(context.flags), cache, assumeNoEviction },
-      toBytes(context.flags.keyPrefix ?? ''),
-    );
-    const tls = tlsOptions(context.flags);
-    const { address, signal } = context;
-    if (address.db) {
-      throw invalidArgument('Leave the database out of the URL: each client of the proxy selects its own.');
-    }
-    const servers = await Servers.behind(connectionOf(await context.connect()), {
-      ...(address.endpoints[0] ?? { host: 'localhost', port: 0 }),
-      path: address.path,
-      family: address.family,
-      tls: address.tls,
-    });
-    const proxy = new ProxyServer(servers, scope, { host, port, tls });
-    const bound = await proxy.listen().catch((error: unknown) => {
-      throw invalidArgument(`Cannot listen there: ${messageOf(error)}.`);
-    });
-    const endpoint = { host: bound.address, port: bound.port };
-    if (!isLoopback(bound.address)) {
-      context.display.onNotice(
-        'Redis will see every client as coming from this machine, so its protected mode will not stop them. Give Redis a password.',
-      );
-    }
-    context.result(endpoint, [
-      `Listening on ${describeAddress({ endpoints: [endpoint] })}, in front of ${describeAddress(address)}.`,
-    ]);
-    if (!signal.aborted) await once(signal, 'abort');
-    await proxy.close();
-  });
+  defineAction<Flags>(command, {}, serve);
 }

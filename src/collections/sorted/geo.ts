@@ -7,7 +7,9 @@ import type { Bytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import { fanOut } from '../../redis/fan-out';
 import { defineScript } from '../../redis/script';
+import type { ReadMemory } from '../../redis/transport';
 import type { Collection } from '../collection';
+import { forEachInSlices, sortInSlices } from '../in-slices';
 import { onFields } from '../fields';
 import type { Element, Placement } from '../placement';
 import { scoreText } from './scores';
@@ -37,6 +39,8 @@ export interface Search {
 }
 
 /** A search can take long in each part, so few run at once. */
+/** What a hit's distance and position take in memory. */
+const BYTES_BESIDE_A_MEMBER = 200;
 const PARTS_IN_FLIGHT = 8;
 
 /** Arguments: a search's area, and perhaps its COUNT.  Reply: its hits. */
@@ -120,26 +124,32 @@ function compareAsListed(a: Hit, b: Hit): number {
 }
 
 /** The hits of a search, in Redis's order. */
-export function findHits(set: Collection, search: Search): Promise<Hit[]> {
+export function findHits(set: Collection, search: Search, memory?: ReadMemory): Promise<Hit[]> {
   const { order, count, isAny } = search;
   return set.runWhole('read', async (placement) => {
     const found = new Map<Bytes, Hit>();
+    let bytes = 0;
+    let hitCount = 0;
+    const searchPart = async (part: number): Promise<Hit[]> => {
+      const hits = await hitsOfPart(placement, part, search);
+      hitCount += hits.length;
+      for (const { member } of hits) bytes += member.length + BYTES_BESIDE_A_MEMBER;
+      await memory?.reserve(hitCount, bytes);
+      return hits;
+    };
     const searchParts = async (first: number, end: number): Promise<void> => {
-      const lists = await fanOut(
-        end - first,
-        (at) => hitsOfPart(placement, first + at, search),
-        PARTS_IN_FLIGHT,
-      );
-      for (const hit of lists.flat()) found.set(hit.member, hit);
+      const lists = await fanOut(end - first, (at) => searchPart(first + at), PARTS_IN_FLIGHT);
+      for (const list of lists) await forEachInSlices(list, (hit) => found.set(hit.member, hit));
     };
     const { shrinkingParts = 0, parts } = placement;
     await searchParts(0, shrinkingParts);
     await searchParts(shrinkingParts, parts);
 
-    const hits = [...found.values()].sort(compareAsListed).slice(0, isAny ? count : undefined);
+    const listed = await sortInSlices([...found.values()], compareAsListed);
+    const hits = listed.slice(0, isAny ? count : undefined);
     const sign = order === 'DESC' ? -1 : 1;
-    if (order) hits.sort((a, b) => sign * (a.meters - b.meters));
-    return hits.slice(0, count);
+    const inOrder = order ? await sortInSlices(hits, (a, b) => sign * (a.meters - b.meters)) : hits;
+    return inOrder.slice(0, count);
   });
 }
 

@@ -2,8 +2,17 @@ import type { Bytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Collection } from '../collection';
 import { valuesOf } from '../fields';
+import { mapInSlices, sortInSlices } from '../in-slices';
 import { type Element, fieldOf, flatElements, type Placement } from '../placement';
-import { bytesOf, FIRST_PAGE, readInPages, type ReadLimit, SMALL_KEY } from '../read-all';
+import {
+  bytesOf,
+  FIRST_PAGE,
+  makeRoom,
+  onlyOnMemory,
+  readInPages,
+  type ReadLimit,
+  SMALL_KEY,
+} from '../read-all';
 import { Ordered, wholeSet, type Window } from './ordered';
 import { compareScored, flatPairs, scored } from './scores';
 import { spellAsServer } from './spelling';
@@ -114,10 +123,15 @@ async function sizeIfWorthAScan(placement: Placement, range: Range): Promise<num
  * Reads a range by a scan and a sort. Pages in order of score would miss a member whose score falls from an unread page
  * into one that has been read, and a scan misses none.
  */
-async function readByScan(placement: Placement, { window, extent }: Range): Promise<Element[]> {
-  const noLimit = (): void => undefined;
-  const all = await readInPages(placement, { limit: noLimit, withValues: true, firstCount: FIRST_PAGE });
-  const inWindow = Array.from(all, scored).filter(windowTest(window)).sort(compareScored);
+async function readByScan(
+  placement: Placement,
+  { window, extent }: Range,
+  { memory }: ReadLimit,
+): Promise<Element[]> {
+  const limit = onlyOnMemory(memory);
+  const all = await readInPages(placement, { limit, withValues: true, firstCount: FIRST_PAGE });
+  const withScores = await mapInSlices(all, scored);
+  const inWindow = await sortInSlices(withScores.filter(windowTest(window)), compareScored);
   if (window.isReversed) inWindow.reverse();
   const { offset, count } = positionsOf(extent, inWindow.length);
   return inWindow.slice(offset, offset + count).map(({ element }) => element);
@@ -134,7 +148,7 @@ export async function readInOrder(placement: Placement, range: Range, limit: Rea
       found.set(member, score);
       bytes += member.length;
     }
-    limit(found.size, bytes);
+    await makeRoom(limit, found.size, bytes);
   }
   return flipped ? [...found].reverse() : [...found];
 }
@@ -150,7 +164,7 @@ export function readRange(
     const size = await sizeIfWorthAScan(placement, range);
     if (size === undefined) return flatElements(await readInOrder(placement, range, limit), withScores);
     limit(size, 0);
-    const elements = await readByScan(placement, range);
+    const elements = await readByScan(placement, range, limit);
     limit(elements.length, bytesOf(elements.map(fieldOf)));
     // A scan may spell a score differently.
     if (withScores) await spellAsServer(collection, elements);
