@@ -45,6 +45,7 @@ const SLOW_FILES: Record<string, number> = {
   'bench/bench.test.ts': 1,
   'formats/released.test.ts': 1,
   'proxy/clients.test.ts': 1,
+  'proxy/whole-reads.test.ts': 1,
   'collections/lease.test.ts': 1,
   'services/reach.test.ts': 1,
   'move/preflight.test.ts': 1,

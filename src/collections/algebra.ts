@@ -115,6 +115,7 @@ export async function collect(
 ): Promise<Element[]> {
   const found = new Map<Bytes, Bytes>();
   let bytes = 0;
+  await limit.memory?.begin(0);
   for await (const page of combine(combination)) {
     for (const [member, score] of page) {
       if (found.size >= most || found.has(member)) continue;

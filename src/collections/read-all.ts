@@ -86,7 +86,8 @@ export async function readInPages(
   { limit, withValues, firstCount }: PagedRead,
 ): Promise<Map<Bytes, Bytes>> {
   const size = await placement.length();
-  await makeRoom(limit, size, 0);
+  limit(size, 0);
+  await limit.memory?.begin(size);
   // Parts that are read side by side could pass an element from one that is yet to be read to one that has been.
   const walks = placement.shrinkingParts ? 1 : Math.min(placement.parts, MAX_WALKS);
   const largestPage = Math.min(MAX_PAGE, (2 * MAX_PAGE) / walks);

@@ -17,18 +17,23 @@ import { ReadClaim } from './read-claim';
 import { withoutRedirect } from './refusals';
 import type { ClientMemory } from './reply-memory';
 import type { Frame } from './request-framer';
+import type { Tally } from './tally';
 
 export const NOTHING = Buffer.alloc(0);
+/** Up to this much of a client's replies may wait for an earlier one, whatever other clients hold. */
+const FREE_BACKLOG_BYTES = 4_000_000;
+/** The first byte of an error. */
+const ERROR = '-'.charCodeAt(0);
 
 /** The session of the client that a request comes from. */
 export interface Host {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
   readonly memory: ClientMemory;
+  readonly tally: Tally;
   /** Its connection to Redis has broken. */
   readonly isLost: boolean;
   forward(request: ClientRequest): Promise<void> | undefined;
-  noteError(error: Error, command: Keyword): void;
 }
 
 /** One command of a client's. As a receiver, it lets the reply flow to the client as it comes. */
@@ -88,10 +93,11 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
       outbox.close(place, 'cut');
       return;
     }
-    if (isError) host.noteError(reply, this.name);
+    if (isError) host.tally.noteError(reply, this.name);
     const frame = isError ? encodeError(reply) : reply;
-    const mayBeRedirect = host.upstream.isCluster && !place.hasBegun;
-    outbox.add(place, mayBeRedirect ? withoutRedirect(frame) : frame);
+    const isErrorFrame = !place.hasBegun && frame[0] === ERROR;
+    if (isErrorFrame) host.tally.noteErrorFrame(frame);
+    outbox.add(place, isErrorFrame && host.upstream.isCluster ? withoutRedirect(frame) : frame);
     outbox.close(place, 'whole');
   }
 
@@ -110,8 +116,8 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     const { place } = this;
     const { outbox, memory } = this.host;
     if (this.refusal) return;
-    const isWaiting = place !== outbox.first;
-    const refusal = isWaiting ? memory.refusalOf(place.heldBytes + piece.length, piece.length) : undefined;
+    const isPilingUp = place !== outbox.first && memory.used > FREE_BACKLOG_BYTES;
+    const refusal = isPilingUp ? memory.refusalOf(place.heldBytes + piece.length, piece.length) : undefined;
     if (refusal) {
       this.refusal = asDropped(refusal);
       outbox.empty(place);
@@ -156,7 +162,8 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     const { outbox, upstream } = this.host;
     const { protocol } = upstream;
     // A list that repeats its items takes more once it is encoded. What a pop has removed must not be refused.
-    if (!traitsOf(this.name).writes || traitsOf(this.name).isSort) this.memory.take(0, sizeOf(items));
+    const { writes, isSort } = traitsOf(this.name);
+    if (!writes || isSort) this.memory.take(0, sizeOf(items));
     for (const slice of encodeInSlices(items, shape, protocol)) {
       outbox.add(this.place, slice);
       await yieldToIo();

@@ -52,6 +52,7 @@ export class ClientSession implements Host, Downstream {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
   readonly memory: ClientMemory;
+  readonly tally: Tally;
   isLost = false;
   /** The client is slow to read its replies, so nothing more is read from it or from Redis. */
   isCongested = false;
@@ -74,6 +75,7 @@ export class ClientSession implements Host, Downstream {
     private readonly onClosed: () => void,
   ) {
     const { servers, scope, collectors, memory, tally } = shared;
+    this.tally = tally;
     this.memory = new ClientMemory(memory, () => {
       tally.evictions++;
       this.destroy();
@@ -114,8 +116,8 @@ export class ClientSession implements Host, Downstream {
     this.outbox.addMessage(message);
   }
 
-  noteError(error: Error, command: Keyword = 'EXEC'): void {
-    this.shared.tally.noteError(error, command);
+  noteError(error: Error): void {
+    this.tally.noteError(error, 'EXEC');
   }
 
   onLoss(): void {
@@ -235,7 +237,7 @@ export class ClientSession implements Host, Downstream {
   /** Undefined for a command that the proxy has answered itself. */
   private requestFrom(frame: Frame): ClientRequest | undefined {
     const name = keywordOf(frame.words[0]!.toString('latin1'));
-    this.shared.tally.commands++;
+    this.tally.commands++;
     const replyMode = replyModeIn(name, frame);
     if (name === 'QUIT') this.input = 'ended';
     const blocksSince = MAY_BLOCK.has(name) ? performance.now() : undefined;

@@ -46,9 +46,9 @@ function definitionsFor(proxy: ProxyServer, health: RedisHealth): Definition[] {
     },
     {
       kind: 'gauge',
-      name: 'big_reads_waiting',
-      help: 'Big reads that wait for their turn.',
-      read: () => memory.bigReads.waiting,
+      name: 'reads_waiting',
+      help: 'Whole reads that wait for their turn.',
+      read: () => memory.bigReads.waiting + memory.begunReads.waiting,
     },
     {
       kind: 'counter',

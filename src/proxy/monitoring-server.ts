@@ -49,8 +49,9 @@ export class MonitoringServer {
   private async pageFor({ url = '' }: IncomingMessage): Promise<Page> {
     const { registry } = this;
     const [path] = url.split('?', 1);
-    if (path === '/metrics')
+    if (path === '/metrics') {
       return { status: 200, text: await registry.metrics(), type: registry.contentType };
+    }
     if (path !== '/healthz') return { status: 404, text: 'There are /metrics and /healthz.\n' };
     const down = this.health.primaries.filter(({ isUp }) => !isUp);
     if (down.length === 0) return { status: 200, text: 'ok\n' };

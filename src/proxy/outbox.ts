@@ -75,8 +75,9 @@ export class Outbox {
       return;
     }
     place.pieces ??= [];
-    for (let at = 0; at < piece.length; at += MAX_UNSENT)
+    for (let at = 0; at < piece.length; at += MAX_UNSENT) {
       place.pieces.push(piece.subarray(at, at + MAX_UNSENT));
+    }
     this.count(place, piece.length);
     if (isNext) this.writePieces(place);
   }

@@ -1,39 +1,52 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { ReadMemory } from '../redis/transport';
 import type { ClientMemory } from './reply-memory';
-import type { Leave } from './turnstile';
+import type { Leave, Turnstile } from './turnstile';
 
 /** About what an element takes in Node's heap beside its own bytes, while it is being gathered. */
 const BYTES_PER_ELEMENT = 150;
-/** A read that takes no more than this never waits for another client's. */
+/** A read that takes more than this is a big one, and needs its turn. */
 const SMALL_READ_BYTES = 2_000_000;
-/** A big read that has not ended by then lets the next one begin, since it may be waiting for a node that hangs. */
+/** A read that has not ended by then gives its place to the next, since it may be waiting for a node that hangs. */
 const TURN_MS = 5000;
 /** How long a big read waits for other clients to take their replies. */
 const ROOM_WAIT_MS = 10_000;
 const LOOK_AGAIN_MS = 20;
 
-/** The memory of one command whose reply the proxy puts together, such as an HGETALL of a sharded key. */
+/**
+ * The memory of one command whose reply the proxy puts together, such as an HGETALL of a sharded key. It may need three
+ * places, always in this order: among its client's reads, among all reads of unknown size, and as the one big read.
+ */
 export class ReadClaim implements ReadMemory {
   private held = 0;
-  private placeAmongOwn: Promise<Leave> | undefined;
-  private placeAmongAll: Promise<Leave> | undefined;
+  private placeInClient: Promise<Leave> | undefined;
+  private placeToBegin: Promise<Leave> | undefined;
+  private turn: Promise<Leave> | undefined;
+  private isQueued = false;
   private isReleased = false;
 
   constructor(private readonly client: ClientMemory) {}
 
+  async begin(elements: number): Promise<void> {
+    await this.reserve(elements, 0);
+    if (this.turn || this.isReleased) return;
+    this.placeToBegin ??= this.enter(this.client.shared.begunReads);
+    await this.placeToBegin;
+  }
+
   async reserve(elements: number, bytes: number): Promise<void> {
+    const { client } = this;
     const total = elements * BYTES_PER_ELEMENT + bytes;
     // What could never fit is refused at once.
-    if (total > this.client.shared.limit) this.take(elements, bytes);
+    if (total > client.shared.limit) this.take(elements, bytes);
     if (this.isReleased) return;
-    this.placeAmongOwn ??= this.client.reads.enter();
-    await this.placeAmongOwn;
+    this.placeInClient ??= client.reads.enter();
+    await this.placeInClient;
     if (total > SMALL_READ_BYTES && !this.isReleased) {
       // The bytes have been read already, and stay in memory during the wait.
-      if (!this.placeAmongAll) this.take(0, bytes);
-      this.placeAmongAll ??= this.waitForTurn();
-      await this.placeAmongAll;
+      if (!this.turn) this.count(bytes);
+      this.turn ??= this.waitForTurn();
+      await this.turn;
       await this.waitForRoom(total);
     }
     this.take(elements, bytes);
@@ -41,45 +54,66 @@ export class ReadClaim implements ReadMemory {
 
   take(elements: number, bytes: number): void {
     const total = elements * BYTES_PER_ELEMENT + bytes;
-    const more = total - this.held;
-    if (more <= 0 || this.isReleased) return;
-    const refusal = total > SMALL_READ_BYTES ? this.client.refusalOf(total, more) : undefined;
+    const refusal = this.refusalOf(total);
     if (refusal) throw refusal;
-    this.client.add(more);
-    this.held = total;
+    this.count(total);
   }
 
   release(): void {
     this.isReleased = true;
     this.client.add(-this.held);
     this.held = 0;
-    void this.placeAmongOwn?.then((leave) => leave());
-    void this.placeAmongAll?.then((leave) => leave());
+    giveBack(this.placeInClient);
+    giveBack(this.placeToBegin);
+    giveBack(this.turn);
+  }
+
+  private count(total: number): void {
+    if (total <= this.held || this.isReleased) return;
+    this.client.add(total - this.held);
+    this.held = total;
+  }
+
+  private refusalOf(total: number): Error | undefined {
+    const isFree = total <= this.held || total <= SMALL_READ_BYTES;
+    return isFree ? undefined : this.client.refusalOf(total, total - this.held);
+  }
+
+  private async waitForTurn(): Promise<Leave> {
+    const leave = await this.enter(this.client.shared.bigReads);
+    giveBack(this.placeToBegin);
+    return leave;
   }
 
   /** Nothing is read from Redis for a client that is behind with its replies, so it would only keep the others waiting. */
-  private async waitForTurn(): Promise<Leave> {
-    const { client } = this;
+  private async enter(turnstile: Turnstile): Promise<Leave> {
     for (;;) {
-      while (client.isSlow) await sleep(LOOK_AGAIN_MS);
-      const leave = await client.shared.bigReads.enter();
-      if (!client.isSlow) return leavingInTime(leave);
+      while (this.client.isSlow) await sleep(LOOK_AGAIN_MS);
+      this.isQueued = true;
+      const leave = await turnstile.enter();
+      this.isQueued = false;
+      if (!this.client.isSlow) return this.leavingInTime(leave);
       leave();
     }
   }
 
+  private leavingInTime(leave: Leave): Leave {
+    const leaveNow = (): void => {
+      clearInterval(timer);
+      leave();
+    };
+    const timer = setInterval(() => {
+      if (!this.isQueued) leaveNow();
+    }, TURN_MS);
+    return leaveNow;
+  }
+
   private async waitForRoom(total: number): Promise<void> {
     const giveUpAt = performance.now() + ROOM_WAIT_MS;
-    const lacksRoom = (): boolean =>
-      total > this.held && this.client.refusalOf(total, total - this.held) !== undefined;
-    while (lacksRoom() && performance.now() < giveUpAt) await sleep(LOOK_AGAIN_MS);
+    while (this.refusalOf(total) && performance.now() < giveUpAt) await sleep(LOOK_AGAIN_MS);
   }
 }
 
-function leavingInTime(leave: Leave): Leave {
-  const timer = setTimeout(leave, TURN_MS);
-  return () => {
-    clearTimeout(timer);
-    leave();
-  };
+function giveBack(place: Promise<Leave> | undefined): void {
+  void place?.then((leave) => leave());
 }

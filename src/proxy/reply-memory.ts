@@ -9,6 +9,8 @@ const DEFAULT_LIMIT = 512_000_000;
 const STALLED_MS = 5000;
 /** Closing a client that holds less would not help. */
 const WORTH_CLOSING_BYTES = 1_000_000;
+/** A read holds a few pages by the time that it turns out to be big. So one may begin for each part of the limit of this size. */
+const LIMIT_PER_BEGUN_READ = 32_000_000;
 /** How many of a client's commands may gather elements at once. The others wait before they have read any. */
 const READS_PER_CLIENT = 2;
 
@@ -22,10 +24,14 @@ export class ReplyMemory {
   used = 0;
   /** Big reads go one at a time. The proxy has one thread, so side by side they would end no sooner. */
   readonly bigReads = new Turnstile(1);
+  /** The reads in pages that have begun, and are either small or waiting for their turn. */
+  readonly begunReads: Turnstile;
   /** The clients that are behind with their replies, and since when. */
   readonly slowClients = new Map<ClientMemory, number>();
 
-  constructor(readonly limit = Math.min(DEFAULT_LIMIT, largestReplyMemory())) {}
+  constructor(readonly limit = Math.min(DEFAULT_LIMIT, largestReplyMemory())) {
+    this.begunReads = new Turnstile(Math.ceil(limit / LIMIT_PER_BEGUN_READ));
+  }
 
   closeStalledClients(): void {
     for (const [client, since] of this.slowClients) {
@@ -70,7 +76,10 @@ export class ClientMemory implements FrameMemory {
     const memory = `the ${formatBytes(shared.limit)} that the proxy has for replies`;
     if (total > shared.limit || this.used + more > shared.limit) {
       const remedy = 'Read in parts, as with HSCAN, or raise --max-reply-memory.';
-      return new KeyshardError('TOO_LARGE', `This client's replies would take more than ${memory}. ${remedy}`);
+      return new KeyshardError(
+        'TOO_LARGE',
+        `This client's replies would take more than ${memory}. ${remedy}`,
+      );
     }
     shared.closeStalledClients();
     const remedy = 'Read it again later, or raise --max-reply-memory.';

@@ -143,6 +143,8 @@ export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
 
 /** The memory for what one call gathers. Amounts are the call's totals so far. Past the limit, a method fails. */
 export interface ReadMemory {
+  /** Before a read in pages, whose bytes are not known yet. */
+  begin(elements: number): Promise<void>;
   /** For a call that can wait until there is room. */
   reserve(elements: number, bytes: number): Promise<void>;
   /** For one that cannot. */

@@ -76,12 +76,21 @@ async function start(url: string, flags: (string | number)[], env: object) {
   const { child, output, result } = startCli(url, ['proxy', '--port', 0, '--json', ...flags], { env });
   await until('the proxy listens', () => output.stdout.includes('}') || child.exitCode !== null);
   if (child.exitCode !== null) throw new Error(output.stderr);
-  const { port } = JSON.parse(output.stdout) as { port: number };
+  const { port, metricsPort } = JSON.parse(output.stdout) as { port: number; metricsPort?: number };
+  const get = (path: string) => fetch(`http://${HOST}:${metricsPort}${path}`);
   const clients: { disconnect(): void }[] = [];
   return {
     port,
     child,
+    output,
     result,
+    /** This and `metric` need `--metrics-port`. */
+    get,
+    /** `name` is what follows `keyshard_proxy_`, with its labels. NaN if there is no such series. */
+    async metric(name: string) {
+      const lines = (await (await get('/metrics')).text()).split('\n');
+      return Number(lines.find((line) => line.startsWith(`keyshard_proxy_${name} `))?.split(' ')[1]);
+    },
     bare: () => new BareClient(port),
     connect(options = {}) {
       const client = connectTo({ kind: 'standalone', ports: [port] }, options);

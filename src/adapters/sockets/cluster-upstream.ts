@@ -7,7 +7,7 @@ import { slotOf } from '../../redis/slots';
 import type { CommandWords, Endpoint, Target } from '../../redis/transport';
 import { atMost } from '../../waiting';
 import { type ClusterLinks, runWithoutKey } from './keyless-on-cluster';
-import { eventSubscriptionsIn, KeyspaceEvents } from './keyspace-events';
+import { eventSubscriptionsIn, isEvent, KeyspaceEvents } from './keyspace-events';
 import type { Link, Receiver } from './link';
 import { Login, nameInHello } from './login';
 import { encodeError, encodeRequest, orError } from './resp';
@@ -107,8 +107,9 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
   /** Redis's `timeout` would close the links that a busy client happens not to use. */
   override noteActivity(): void {
     const { idleLimitMs } = this.servers;
-    if (idleLimitMs === Infinity || performance.now() - this.pingedAt < idleLimitMs / PINGS_PER_TIMEOUT)
+    if (idleLimitMs === Infinity || performance.now() - this.pingedAt < idleLimitMs / PINGS_PER_TIMEOUT) {
       return;
+    }
     this.pingedAt = performance.now();
     for (const link of this.links.values()) {
       if (link.greeted === 'accepted' && !link.owesReplies) link.write(PING, ignoring());
@@ -126,8 +127,7 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
       super.changeConnection(command, end);
       return;
     }
-    // The home's confirmation goes to the client, so the other nodes must be listening by then.
-    this.homeOnAPrimary();
+    // The home's confirmation goes to the client, so every node must be listening by then.
     this.events ??= new KeyspaceEvents(this, this.downstream!);
     void this.events.subscribe(command).then((failure) => {
       if (failure) end(failure);
@@ -162,9 +162,6 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     if (link !== this.home) return;
     const { primaries } = this.servers;
     this.home = this.linkTo(primaries[(primaries.indexOf(link.node) + 1) % primaries.length]!);
-    // The other primaries' subscriptions leave out the old home, and may take in the new one.
-    this.events?.close();
-    this.events = undefined;
   }
 
   override setPaused(isPaused: boolean): void {
@@ -196,6 +193,11 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
         else this.writeHome(bytes, receiver, triesLeft - 1);
       },
     });
+  }
+
+  /** Keyspace events come through `events`, those of the home's own node too. */
+  protected override deliver(message: Buffer): void {
+    if (!this.events || !isEvent(message)) super.deliver(message);
   }
 
   protected override writeTo(target: Target, writing: Writing, receiver: Receiver): void {
@@ -282,14 +284,6 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
       receiver.onReply(frame);
     };
     return { onReply, onLoss: (error) => receiver.onLoss(error) };
-  }
-
-  /** A home that has become a replica would repeat the events of its primary. */
-  private homeOnAPrimary(): void {
-    const { primaries } = this.servers;
-    if (primaries.includes(this.home.node)) return;
-    if (this.subscriptions.isActive) this.downstream?.onLoss();
-    else this.home = this.linkTo(primaries[0]!);
   }
 
   private pruneEvents(): void {

@@ -6,7 +6,7 @@ import { decode, encodeRequest } from './resp';
 import type { Downstream, Upstream } from './upstream';
 
 // A cluster passes what is published to all its nodes, but each node tells only its own subscribers of keyspace
-// events. So a subscription to those is also made on each other primary.
+// events. So a subscription to those is also made on each primary, by a connection of its own.
 
 const CHANNEL_STARTS = ['__keyspace@', '__keyevent@'];
 const MESSAGE = /^[*>][34]\r\n\$[78]\r\np?message\r\n/;
@@ -34,13 +34,17 @@ function subscriptionOfEvent(frame: Buffer): [kind: Kind, name: Bytes] | undefin
   return isEventChannel(channel) ? [words[0] === 'pmessage' ? 'p' : '', words[1]!] : undefined;
 }
 
+export function isEvent(frame: Buffer): boolean {
+  return subscriptionOfEvent(frame) !== undefined;
+}
+
 /** The channels or patterns of a command that subscribes to keyspace events. */
 export function eventSubscriptionsIn({ name, args }: CommandWords): Bytes[] {
   if (name === 'SUBSCRIBE') return args.map(toBytes).filter(isEventChannel);
   return name === 'PSUBSCRIBE' ? args.map(toBytes).filter(mayMatchEvents) : [];
 }
 
-/** One client's subscriptions to the keyspace events of the primaries other than its home. */
+/** One client's subscriptions to the keyspace events of each primary. */
 export class KeyspaceEvents implements LinkOwner {
   readonly mayLogInLater = false;
   readonly expectsMessages = true;
@@ -53,9 +57,8 @@ export class KeyspaceEvents implements LinkOwner {
     private readonly client: Upstream,
     private readonly downstream: Downstream,
   ) {
-    const { servers, home } = client;
-    const others = servers.primaries.filter((node) => node !== home.node);
-    this.links = others.map((node) => new Link(node, this));
+    const { servers } = client;
+    this.links = servers.primaries.map((node) => new Link(node, this));
     this.stopFollowing = servers.onPrimariesChange(() => this.onClose());
   }
 

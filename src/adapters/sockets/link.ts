@@ -40,8 +40,6 @@ export interface LinkOwner {
   readonly hasLeft: boolean;
   /** True if it has taken the frame for such a message. */
   takeMessage(frame: Buffer, isUnasked: boolean): boolean;
-  /** Told of a long reply that there was no memory for. */
-  onDropped?(refusal: Error): void;
   /** Before those who were waiting hear of it. */
   onClose(link: Link): void;
 }
@@ -220,7 +218,6 @@ export class Link {
   /** An error can stand in for a reply, but not for a message. A subscriber that would miss one is cut off. */
   private refuseReply(refusal: Error, firstByte: number): void {
     const { owner, waiting } = this;
-    owner.onDropped?.(refusal);
     if (firstByte !== PUSH && !owner.expectsMessages && waiting.first) {
       waiting.shift()!.onReply(encodeError(refusal));
       return;

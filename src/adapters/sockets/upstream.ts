@@ -25,7 +25,7 @@ export interface Downstream {
   /** Where it reaches the proxy. */
   readonly proxyAddress: Endpoint;
   deliver(message: Buffer): void;
-  /** For an error that does not pass through the answer to a request. */
+  /** For an error among the results of a transaction. */
   noteError(error: Error): void;
   onLoss(): void;
 }
@@ -249,13 +249,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
 
   takeMessage(frame: Buffer, isUnasked: boolean): boolean {
     if (isUnasked && NAMES_A_NEW_ADDRESS.test(frame.toString('latin1', 0, 32))) return true;
-    return this.subscriptions.take(frame, isUnasked, this.protocol, (message) =>
-      this.downstream?.deliver(message),
-    );
-  }
-
-  onDropped(refusal: Error): void {
-    this.downstream?.noteError(refusal);
+    return this.subscriptions.take(frame, isUnasked, this.protocol, (message) => this.deliver(message));
   }
 
   onClose(link: Link): void {
@@ -269,6 +263,10 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
   /** Redis answers what it has been sent, unless that blocks, and closes. */
   end(): void {
     for (const link of this.links.values()) link.end();
+  }
+
+  protected deliver(message: Buffer): void {
+    this.downstream?.deliver(message);
   }
 
   protected writeTo(_target: Target, writing: Writing, receiver: Receiver): void {

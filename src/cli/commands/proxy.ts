@@ -4,6 +4,7 @@ import { readFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import type { AddressInfo } from 'node:net';
 import { createSecureContext, type TlsOptions } from 'node:tls';
+import { setFlagsFromString } from 'node:v8';
 import { type Command, InvalidArgumentError } from 'commander';
 import { Cluster } from 'ioredis';
 import { connectionOf } from '../../adapters/connection-of';
@@ -55,8 +56,9 @@ function parsePort(text: string): number {
 
 function parseEndpoint(text: string): Endpoint {
   const [, ipv6, name, port] = /^(?:\[([\da-f:.]+)\]|([\w.-]+)):([1-9]\d*)$/i.exec(text) ?? [];
-  if (port === undefined)
+  if (port === undefined) {
     throw new InvalidArgumentError('It must be a host and a port, such as proxy.internal:6380.');
+  }
   return { host: name ?? ipv6!, port: parsePort(port) };
 }
 
@@ -149,6 +151,8 @@ async function serve(context: Context<Flags>): Promise<void> {
     toBytes(flags.keyPrefix ?? ''),
   );
   const listening = { host, port, tls: tlsOptions(flags), announced: flags.announce };
+  // By default the heap may grow to four times what is in use before it is collected, so each big read would leave its garbage for long.
+  setFlagsFromString('--heap-growing-percent=30');
   const servers = await findServers(context);
   const proxy = new ProxyServer(servers, scope, listening, new ReplyMemory(flags.maxReplyMemory));
   const health = new RedisHealth(servers, greetingFor(context.address), log);

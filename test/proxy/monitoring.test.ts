@@ -1,0 +1,60 @@
+import assert from 'node:assert/strict';
+import { fillHash, split, SPREAD } from '../support/data';
+import { startCluster, startStandalone } from '../support/deployment';
+import { withProxy } from '../support/keyshard-proxy';
+import { suite } from '../support/suite';
+import { until } from '../support/wait';
+
+const FLAGS = ['--keys', 'big', '--metrics-port', 0];
+const TIME = String.raw`\d{4}-\d\d-\d\dT[\d:.]+Z`;
+
+suite("the proxy's log, health and metrics", (test) => {
+  for (const [kind, start] of [
+    ['one server', () => startStandalone()],
+    ['a cluster', () => startCluster()],
+  ] as const) {
+    test.on(start, `they show when Redis goes and comes back (${kind})`, ({ url, servers }) =>
+      withProxy(url, FLAGS, async (proxy) => {
+        const server = servers.at(-1)!;
+        const address = `127.0.0.1:${server.port}`;
+        const isUp = () => proxy.metric(`redis_up{node="${address}"}`);
+        const status = async () => (await proxy.get('/healthz')).status;
+        assert.deepEqual([await status(), await isUp()], [200, 1]);
+        await server.crash();
+        await until('it is unwell', async () => (await status()) === 503);
+        assert.equal(await (await proxy.get('/healthz')).text(), `Redis at ${address} cannot be reached.\n`);
+        assert.equal(await isUp(), 0);
+        await server.launch();
+        await until(
+          'it is well',
+          async () => (await status()) === 200 && proxy.output.stderr.includes('back'),
+        );
+        const lines = proxy.output.stderr.split('\n').filter((line) => line.includes('Redis at'));
+        assert.equal(lines.length, 2);
+        assert.match(lines[0]!, new RegExp(`^${TIME} Redis at ${address} cannot be reached: .*ECONNREFUSED`));
+        assert.match(lines[1]!, new RegExp(`^${TIME} Redis at ${address} is back after [\\d.]+ m?s\\.$`));
+      }),
+    );
+  }
+
+  test.standalone('refused calls are counted by command', ({ url, redis }) =>
+    withProxy(url, FLAGS, async (proxy) => {
+      await fillHash(redis, 'big', 50);
+      await split(redis, 'big', 3, SPREAD);
+      const lines = ['DUMP big', 'dump big', 'GET big', 'DUMP other', 'MULTI', 'MOVE big 1', 'EXEC'];
+      await proxy.bare().ask(...lines);
+      const text = await (await proxy.get('/metrics')).text();
+      assert.deepEqual(text.match(/^keyshard_proxy_unsupported_total.*/gm), [
+        'keyshard_proxy_unsupported_total{command="DUMP"} 2',
+        'keyshard_proxy_unsupported_total{command="MOVE"} 1',
+      ]);
+      assert.deepEqual(
+        [await proxy.metric('commands_total'), await proxy.metric('clients')],
+        [lines.length, 1],
+      );
+      assert.equal((await proxy.get('/other')).status, 404);
+      proxy.child.kill('SIGTERM');
+      assert.equal((await proxy.result).code, 0);
+    }),
+  );
+});
