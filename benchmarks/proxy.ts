@@ -1,7 +1,9 @@
+import assert from 'node:assert/strict';
 import { execFile, spawn, spawnSync } from 'node:child_process';
 import { existsSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
+import { withSharding } from '../src';
 import { adopt, kill, scratchFolder } from '../test/support/children';
 import { fillHash, split } from '../test/support/data';
 import { unpackDebian } from '../test/support/debian';
@@ -10,11 +12,12 @@ import { BareClient, withProxy } from '../test/support/keyshard-proxy';
 import { ROOT } from '../test/support/paths';
 import { type Binary, debianRedis } from '../test/support/redis-binary';
 import { freePort, HOST } from '../test/support/server';
-import { until } from '../test/support/wait';
+import { alongside, until } from '../test/support/wait';
 import { atLeast, atMost, interleave, type Row, thousands } from './compare';
 
 const IDLE_CLIENTS = 1000;
-const TARGETS = { forwarded: 0.3, sharded: 0.2 };
+const TARGETS = { forwarded: 0.4, sharded: 0.3 };
+const WHOLE_READ = { clients: 6, values: 400_000, valueBytes: 100 };
 
 function onPath(command: string): Binary | undefined {
   const { error } = spawnSync(command, ['--version']);
@@ -56,8 +59,41 @@ async function startTwemproxy(serverPort: number): Promise<{ port: number; stop(
   return { port, stop: () => kill(child) };
 }
 
+/** Several clients read all of one hash at once, while another measures how long the proxy takes to answer it. */
+async function* wholeReads({ redis, url }: Deployment): AsyncGenerator<Row> {
+  const { clients, values, valueBytes } = WHOLE_READ;
+  const sharded = withSharding(redis, { keys: ['whole'], shards: 64 });
+  const value = 'v'.repeat(valueBytes);
+  for (let first = 0; first < values; first += 5000) {
+    await sharded.hset(
+      'whole',
+      Array.from({ length: 5000 }, (_, at) => [`user:${first + at}`, value]).flat(),
+    );
+  }
+  let slowestMs = 0;
+  const bytes = await withProxy(url, ['--keys', 'whole'], async (running) => {
+    const other = running.bare();
+    const reading = Promise.all(Array.from({ length: clients }, () => running.bare().ask('HVALS whole')));
+    const replies = await alongside(reading, 10, async () => {
+      const startedAt = performance.now();
+      await other.ask('PING');
+      slowestMs = Math.max(slowestMs, performance.now() - startedAt);
+    });
+    for (const [reply] of replies) assert.ok(reply!.startsWith(`*${values}\r\n`));
+    return running.residentBytes();
+  });
+  yield atMost(
+    'Peak memory while six clients each read 400,000 values of 100 bytes',
+    bytes / 1e6,
+    400,
+    ' MB',
+  );
+  yield { work: "Another client's slowest PING meanwhile", result: `${slowestMs.toFixed(0)} ms` };
+}
+
 /** It needs Linux. `redis-benchmark` and twemproxy's `nutcracker` come from the PATH, or else from Debian's packages. */
-export async function* proxy({ redis, url, site }: Deployment): AsyncGenerator<Row> {
+export async function* proxy(deployment: Deployment): AsyncGenerator<Row> {
+  const { redis, url, site } = deployment;
   const direct = site.ports[0]!;
   await fillHash(redis, 'big', 10_000);
   await split(redis, 'big', 64);
@@ -87,4 +123,5 @@ export async function* proxy({ redis, url, site }: Deployment): AsyncGenerator<R
     200,
     ' MB',
   );
+  yield* wholeReads(deployment);
 }
