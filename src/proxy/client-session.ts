@@ -1,5 +1,6 @@
 import type { Socket } from 'node:net';
 import { ClusterUpstream } from '../adapters/sockets/cluster-upstream';
+import { type Worker, workSoon } from '../adapters/sockets/phases';
 import { encodeError } from '../adapters/sockets/resp';
 import type { Servers } from '../adapters/sockets/servers';
 import { type Downstream, Upstream } from '../adapters/sockets/upstream';
@@ -48,7 +49,7 @@ export interface Shared {
 }
 
 /** One client of the proxy. */
-export class ClientSession implements Host, Downstream {
+export class ClientSession implements Host, Downstream, Worker {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
   readonly memory: ClientMemory;
@@ -120,6 +121,10 @@ export class ClientSession implements Host, Downstream {
     this.tally.noteError(error, 'EXEC');
   }
 
+  work(): void {
+    this.pump();
+  }
+
   onLoss(): void {
     this.isLost = true;
     this.input = 'ended';
@@ -149,7 +154,7 @@ export class ClientSession implements Host, Downstream {
     if (this.input !== 'open') return;
     this.upstream.noteActivity();
     this.framer.push(chunk);
-    this.pump();
+    workSoon(this);
   }
 
   /** A client that has read something is not stalled, even if it stays behind. */

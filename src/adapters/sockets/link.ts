@@ -4,6 +4,7 @@ import { Queue } from '../../queue';
 import { CommandError, isReplyError } from '../../redis/failures';
 import { tlsFor } from '../../redis/tls';
 import { type FrameMemory, PartialReply } from './partial-reply';
+import { type Worker, workSoon } from './phases';
 import { ReplyFramer } from './reply-framer';
 import { encodeError, orError } from './resp';
 import { addressOfNode, type Node } from './servers';
@@ -16,6 +17,9 @@ const STREAM_FROM_BYTES = 64 * 1024;
 /** The first bytes of an error, and of a message that was not asked for. */
 const ERROR = '-'.charCodeAt(0);
 const PUSH = '>'.charCodeAt(0);
+
+/** All links read into this one buffer, which spares each read an allocation and the way through a stream. */
+const INPUT = Buffer.allocUnsafe(64 * 1024);
 
 /** Waits for one reply. */
 export interface Receiver {
@@ -45,7 +49,7 @@ export interface LinkOwner {
 }
 
 /** One connection to one server, made on first use. It is never made again, so nothing is sent twice. */
-export class Link {
+export class Link implements Worker {
   private socket: Socket | undefined;
   private writer: SocketWriter | undefined;
   hasConnected = false;
@@ -60,9 +64,13 @@ export class Link {
   private loss: Error | undefined;
   private readonly waiting = new Queue<Receiver>();
   private readonly framer = new ReplyFramer();
+  /** What has been read and not yet looked at. */
+  private chunks: Buffer[] = [];
   private partial: PartialReply | undefined;
   /** The present reply goes to its receiver piece by piece. */
   private isStreaming = false;
+  /** A frame was thrown away that may have been a reply, so the later ones cannot be matched with their commands. */
+  private isGarbled = false;
 
   constructor(
     readonly node: Node,
@@ -89,7 +97,8 @@ export class Link {
   open(greeting?: Buffer[]): Socket {
     if (this.socket) return this.socket;
     const { host, port, tls, path, family, givenHost = host } = this.node;
-    const where = path === undefined ? { host, port, family } : { path };
+    const onread = { buffer: INPUT, callback: (length: number) => this.receive(length) };
+    const where = path === undefined ? { host, port, family, onread } : { path, onread };
     const socket = tls ? connectTls({ ...where, ...tlsFor(host, () => [givenHost]) }) : connect(where);
     this.socket = socket.setNoDelay(true).setKeepAlive(true, KEEP_ALIVE_MS);
     let cause = `no answer within ${CONNECT_MS / 1000} s`;
@@ -99,12 +108,12 @@ export class Link {
       this.hasConnected = true;
       cause = 'it closed the connection';
     });
-    socket.on('data', (chunk: Buffer) => this.read(chunk));
     socket.on('error', (error: NodeJS.ErrnoException) => {
       cause = error.message || error.code!;
     });
     socket.on('close', () => {
       clearTimeout(timer);
+      this.work();
       this.lose(cause);
     });
     if (this.owner.hasLeft) socket.destroy();
@@ -167,8 +176,23 @@ export class Link {
     }
   }
 
+  work(): void {
+    const { chunks } = this;
+    this.chunks = [];
+    for (const chunk of chunks) this.read(chunk);
+  }
+
+  /** True tells the socket to go on reading. */
+  private receive(length: number): true {
+    const chunk = Buffer.allocUnsafe(length);
+    INPUT.copy(chunk, 0, 0, length);
+    if (this.chunks.length === 0) workSoon(this);
+    this.chunks.push(chunk);
+    return true;
+  }
+
   private read(chunk: Buffer): void {
-    for (let start = 0; start < chunk.length && !this.socket!.destroyed;) {
+    for (let start = 0; start < chunk.length && !this.isGarbled;) {
       const end = this.framer.endIn(chunk, start);
       if (end < 0) {
         this.takePiece(start === 0 ? chunk : chunk.subarray(start));
@@ -222,6 +246,7 @@ export class Link {
       waiting.shift()!.onReply(encodeError(refusal));
       return;
     }
+    this.isGarbled = true;
     this.socket!.destroy();
   }
 

@@ -37,7 +37,7 @@ const shards: Description = (own, protocol) => {
   };
   const node = encode(Object.entries(facts).flat() as (Bytes | number)[], 'map', protocol);
   // One shard, which is a map of its slots and its nodes. The list of nodes is left open for the one node.
-  const shard = toBytes(encode(['slots', [0, LAST_SLOT], 'nodes', []], 'map', protocol));
+  const shard = toBytes(encode([toBytes('slots'), [0, LAST_SLOT], toBytes('nodes'), []], 'map', protocol));
   const upToNode = `*1\r\n${shard.replace(/\*0\r\n$/, '*1\r\n')}` as Bytes;
   return Buffer.concat([toBuffer(upToNode), node]);
 };
