@@ -2,7 +2,8 @@ import { setImmediate as yieldToIo } from 'node:timers/promises';
 import type { Receiver } from '../adapters/sockets/link';
 import { asDropped } from '../adapters/sockets/partial-reply';
 import { encodeError, encodeRequest } from '../adapters/sockets/resp';
-import { type Framed, settling, type Upstream } from '../adapters/sockets/upstream';
+import { asItIs, Settling } from '../adapters/sockets/settling';
+import type { Framed, Upstream } from '../adapters/sockets/upstream';
 import { allKeysOf, traitsOf } from '../commands/traits';
 import { FENCE_MARK } from '../layout/kinds';
 import type { Bytes } from '../redis/bytes';
@@ -138,7 +139,7 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
   private sendLettingFlow(): Promise<Buffer> {
     const { upstream } = this.host;
     return new Promise((resolve, reject) => {
-      const ofShortReply = settling(resolve, reject);
+      const ofShortReply = new Settling(asItIs, resolve, reject);
       let start: Buffer | undefined;
       let isFence = false;
       const onPiece = (piece: Buffer): void => {

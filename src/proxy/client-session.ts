@@ -1,6 +1,5 @@
 import type { Socket } from 'node:net';
 import { ClusterUpstream } from '../adapters/sockets/cluster-upstream';
-import { type Worker, workSoon } from '../adapters/sockets/phases';
 import { encodeError } from '../adapters/sockets/resp';
 import type { Servers } from '../adapters/sockets/servers';
 import { type Downstream, Upstream } from '../adapters/sockets/upstream';
@@ -49,7 +48,7 @@ export interface Shared {
 }
 
 /** One client of the proxy. */
-export class ClientSession implements Host, Downstream, Worker {
+export class ClientSession implements Host, Downstream {
   readonly upstream: Upstream;
   readonly outbox: Outbox;
   readonly memory: ClientMemory;
@@ -121,10 +120,6 @@ export class ClientSession implements Host, Downstream, Worker {
     this.tally.noteError(error, 'EXEC');
   }
 
-  work(): void {
-    this.pump();
-  }
-
   onLoss(): void {
     this.isLost = true;
     this.input = 'ended';
@@ -154,7 +149,7 @@ export class ClientSession implements Host, Downstream, Worker {
     if (this.input !== 'open') return;
     this.upstream.noteActivity();
     this.framer.push(chunk);
-    workSoon(this);
+    this.pump();
   }
 
   /** A client that has read something is not stalled, even if it stays behind. */

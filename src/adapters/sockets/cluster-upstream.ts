@@ -12,7 +12,7 @@ import type { Link, Receiver } from './link';
 import { Login, nameInHello } from './login';
 import { encodeError, encodeRequest, orError } from './resp';
 import { addressOfNode, type Node } from './servers';
-import { type Framed, Upstream, type Writing } from './upstream';
+import { type Framed, type OwnCommand, Upstream } from './upstream';
 
 const MAX_REDIRECTS = 16;
 const TRY_AGAIN_MS = 50;
@@ -25,6 +25,9 @@ const ASKING = encodeRequest(['ASKING']);
 const UNWATCH = encodeRequest(['UNWATCH']);
 const IN_SEVERAL_SLOTS = "CROSSSLOT Keys in request don't hash to the same slot";
 const QUEUED = Buffer.from('+QUEUED\r\n');
+
+/** Gives the bytes of a command, just before they are written to `link`. */
+type Writing = (link: Link) => Buffer | string;
 
 /** Where to send a command, and how. */
 interface Way {
@@ -200,8 +203,9 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     if (!this.events || !isEvent(message)) super.deliver(message);
   }
 
-  protected override writeTo(target: Target, writing: Writing, receiver: Receiver): void {
+  protected override writeTo(target: Target, command: OwnCommand, receiver: Receiver): void {
     const { servers } = this;
+    const writing: Writing = (link) => this.writing(command, link);
     if (typeof target === 'number') {
       this.follow({ node: servers.ownerOf(target) }, writing, receiver);
       return;

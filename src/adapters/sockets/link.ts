@@ -4,7 +4,6 @@ import { Queue } from '../../queue';
 import { CommandError, isReplyError } from '../../redis/failures';
 import { tlsFor } from '../../redis/tls';
 import { type FrameMemory, PartialReply } from './partial-reply';
-import { type Worker, workSoon } from './phases';
 import { ReplyFramer } from './reply-framer';
 import { encodeError, orError } from './resp';
 import { addressOfNode, type Node } from './servers';
@@ -49,7 +48,7 @@ export interface LinkOwner {
 }
 
 /** One connection to one server, made on first use. It is never made again, so nothing is sent twice. */
-export class Link implements Worker {
+export class Link {
   private socket: Socket | undefined;
   private writer: SocketWriter | undefined;
   hasConnected = false;
@@ -64,8 +63,6 @@ export class Link implements Worker {
   private loss: Error | undefined;
   private readonly waiting = new Queue<Receiver>();
   private readonly framer = new ReplyFramer();
-  /** What has been read and not yet looked at. */
-  private chunks: Buffer[] = [];
   private partial: PartialReply | undefined;
   /** The present reply goes to its receiver piece by piece. */
   private isStreaming = false;
@@ -95,7 +92,10 @@ export class Link implements Worker {
   }
 
   open(greeting?: Buffer[]): Socket {
-    if (this.socket) return this.socket;
+    return this.socket ?? this.connect(greeting ?? this.owner.greeting);
+  }
+
+  private connect(greeting: Buffer[]): Socket {
     const { host, port, tls, path, family, givenHost = host } = this.node;
     const onread = { buffer: INPUT, callback: (length: number) => this.receive(length) };
     const where = path === undefined ? { host, port, family, onread } : { path, onread };
@@ -113,13 +113,12 @@ export class Link implements Worker {
     });
     socket.on('close', () => {
       clearTimeout(timer);
-      this.work();
       this.lose(cause);
     });
     if (this.owner.hasLeft) socket.destroy();
     else if (this.owner.isPaused) socket.pause();
     this.writer = new SocketWriter(socket);
-    this.greet(greeting ?? this.owner.greeting);
+    this.greet(greeting);
     return socket;
   }
 
@@ -176,18 +175,11 @@ export class Link implements Worker {
     }
   }
 
-  work(): void {
-    const { chunks } = this;
-    this.chunks = [];
-    for (const chunk of chunks) this.read(chunk);
-  }
-
   /** True tells the socket to go on reading. */
   private receive(length: number): true {
     const chunk = Buffer.allocUnsafe(length);
     INPUT.copy(chunk, 0, 0, length);
-    if (this.chunks.length === 0) workSoon(this);
-    this.chunks.push(chunk);
+    this.read(chunk);
     return true;
   }
 

@@ -108,7 +108,12 @@ function builderFor(protocol: number): ReplyBuilder<string> {
 
 const BUILDERS = [builderFor(2), builderFor(3)];
 
+/** The commonest replies to a write, which are encoded only once. */
+const SMALL_INTEGERS = Array.from({ length: 16 }, (_, value) => Buffer.from(`:${value}\r\n`));
+
 export function encode(reply: Reply, shape: Shape, protocol: number): Buffer {
+  const known = shape === 'integer' && typeof reply === 'number' ? SMALL_INTEGERS[reply] : undefined;
+  if (known) return known;
   return toBuffer(buildReply(reply, shape, protocol, BUILDERS[protocol - 2]!) as Bytes);
 }
 

@@ -1,7 +1,19 @@
 import type { Socket } from 'node:net';
-import { type Flusher, flushSoon } from './phases';
 
 const FLUSH_BYTES = 64 * 1024;
+
+let due: SocketWriter[] = [];
+
+function flushAll(): void {
+  const writers = due;
+  due = [];
+  for (const writer of writers) writer.flush();
+}
+
+function flushSoon(writer: SocketWriter): void {
+  if (due.length === 0) setImmediate(flushAll);
+  due.push(writer);
+}
 
 function joined(pieces: (Buffer | string)[]): Buffer | string {
   if (pieces.length === 1) return pieces[0]!;
@@ -9,8 +21,11 @@ function joined(pieces: (Buffer | string)[]): Buffer | string {
   return Buffer.concat(pieces.map((piece) => (typeof piece === 'string' ? Buffer.from(piece) : piece)));
 }
 
-/** Gathers what is written to a socket in one turn of the event loop, for one system call. */
-export class SocketWriter implements Flusher {
+/**
+ * Writes once all input of this turn of the event loop has been read. Waking a peer costs more than a write does, and
+ * a burst of writes wakes it once.
+ */
+export class SocketWriter {
   private pieces: (Buffer | string)[] = [];
   private length = 0;
   private isPaused = false;

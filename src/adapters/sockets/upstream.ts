@@ -1,6 +1,5 @@
 import { type Bytes, NO_BYTES, toBuffer } from '../../redis/bytes';
 import { type Arg, type Delivery, encodeCommand, type Keyword, type Socket } from '../../redis/command';
-import { noteCommandFailure } from '../../redis/failures';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
 import type { CommandWords, Endpoint, Outgoing, OutgoingOptions, Relay, Target } from '../../redis/transport';
@@ -9,6 +8,7 @@ import { Login } from './login';
 import type { FrameMemory } from './partial-reply';
 import { decode, encodeRequest, FrameReplies, itemsOf, orError } from './resp';
 import type { Node, Servers } from './servers';
+import { asItIs, Settling } from './settling';
 import { changesSubscriptions, Subscriptions } from './subscriptions';
 
 /** A command in Redis's protocol, on its way to the server. */
@@ -30,29 +30,17 @@ export interface Downstream {
   onLoss(): void;
 }
 
-/** Gives the bytes of a command, just before they are written to `link`. */
-export type Writing = (link: Link) => Buffer | string;
+/** A command of keyshard's own, encoded. */
+export interface OwnCommand {
+  readonly request: Buffer | string;
+  readonly delivery: Delivery | undefined;
+}
 
 /**
  * Redis Cloud and Redis Enterprise push these notices to name the address that a client should go to next. The
  * proxy's client would then reach Redis directly. It stays, and connects again once Redis closes the old connection.
  */
 const NAMES_A_NEW_ADDRESS = /^>\d+\r\n(\+|\$\d+\r\n)(MOVING|SMIGRATING|SMIGRATED)\r\n/;
-
-/** A receiver that settles a promise with the reply's frame, or with its error. */
-export function settling(resolve: (frame: Buffer) => void, reject: (error: Error) => void): Receiver {
-  return {
-    onReply(frame) {
-      const reply = orError(frame);
-      if (reply instanceof Error) reject(reply);
-      else resolve(reply);
-    },
-    onLoss(error) {
-      noteCommandFailure(error);
-      reject(error);
-    },
-  };
-}
 
 /**
  * One proxy client's way to one server, as a transport. keyshard's own commands share the client's connection, and
@@ -121,20 +109,8 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
 
   send(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<unknown> {
     const request = encodeCommand(ownSpelling(name), args);
-    const writing: Writing = (link) => {
-      this.traffic.beforeWrite(link.open(), request.length, delivery);
-      return request;
-    };
     return new Promise((resolve, reject) => {
-      const resolveDecoded = (frame: Buffer): void => {
-        try {
-          resolve(decode(frame));
-        } catch (error) {
-          // A value may be longer than a string can be.
-          reject(error);
-        }
-      };
-      this.writeTo(target, writing, settling(resolveDecoded, reject));
+      this.writeTo(target, { request, delivery }, new Settling(decode, resolve, reject));
     });
   }
 
@@ -158,7 +134,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
 
   /** As `forward`. It rejects with Redis's error. */
   ask(command: Framed): Promise<Buffer> {
-    return new Promise((resolve, reject) => this.forward(command, settling(resolve, reject)));
+    return new Promise((resolve, reject) => this.forward(command, new Settling(asItIs, resolve, reject)));
   }
 
   async sendTogether(
@@ -269,8 +245,14 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     this.downstream?.deliver(message);
   }
 
-  protected writeTo(_target: Target, writing: Writing, receiver: Receiver): void {
-    this.home.write(writing(this.home), receiver);
+  protected writeTo(_target: Target, command: OwnCommand, receiver: Receiver): void {
+    this.home.write(this.writing(command, this.home), receiver);
+  }
+
+  /** Gives the bytes of a command, just before they are written to `link`. */
+  protected writing({ request, delivery }: OwnCommand, link: Link): Buffer | string {
+    this.traffic.beforeWrite(link.open(), request.length, delivery);
+    return request;
   }
 
   // eslint-disable-next-line @typescript-eslint/no-unused-vars -- a cluster picks its node by the key
