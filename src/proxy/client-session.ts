@@ -94,6 +94,10 @@ export class ClientSession implements Host, Downstream {
       .on('close', () => this.finish());
   }
 
+  get isIdle(): boolean {
+    return this.outbox.first === undefined;
+  }
+
   get proxyAddress(): Endpoint {
     const { localAddress = '', localPort = 0 } = this.socket;
     // A listener on IPv6 gives an IPv4 address this prefix.

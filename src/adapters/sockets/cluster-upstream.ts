@@ -255,12 +255,13 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
 
   /** Whether the loss of a link that had connected has to close the client's connection too. */
   private endsClient(link: Link): boolean {
+    if (!this.downstream) return false;
     const hadSubscriptions = link === this.home && this.subscriptions.isActive;
     // Its password has changed since, and only by connecting again can the client give the new one.
     const isLoginStale = link.greeted === 'refused' && link.wasUsed;
     // Redis has closed all its links, as it does for a client that is idle or has been killed.
     const isLastLink = [...this.links.values()].every((other) => other === link || !other.stream);
-    return this.isEnding || hadSubscriptions || isLoginStale || (isLastLink && !link.owesReplies);
+    return this.isEnding || hadSubscriptions || isLoginStale || (isLastLink && this.downstream.isIdle);
   }
 
   /** Gives the other nodes a login that the home has accepted. */

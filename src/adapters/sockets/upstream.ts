@@ -21,6 +21,8 @@ export interface Framed extends CommandWords, Outgoing<Buffer> {
 /** The proxy's client. */
 export interface Downstream {
   readonly isCongested: boolean;
+  /** It waits for no reply. */
+  readonly isIdle: boolean;
   readonly memory: FrameMemory;
   /** Where it reaches the proxy. */
   readonly proxyAddress: Endpoint;
