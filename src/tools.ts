@@ -4,6 +4,8 @@ export { planSplit, splitKey } from './move/split';
 export { keyStatus, listKeys } from './inspect/status';
 export { abortMove } from './move/abort';
 export { cleanupKey } from './move/cleanup';
+export { forgetCalls } from './move/forget';
+export { purgeLeftovers } from './move/purge';
 export { pauseMove, resumeMove } from './move/pause';
 export { boundList } from './migrations/kinds/bound-list';
 export { chunkString } from './migrations/kinds/chunk-string';

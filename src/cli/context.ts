@@ -33,6 +33,11 @@ export class Context<Flags extends object = object> {
     return parseAddress(this.flags.url);
   }
 
+  /** Whether it has ever reached Redis. */
+  get isConnected(): boolean {
+    return this.client !== undefined;
+  }
+
   /** A client with no keyPrefix, for commands on one key, whose full name `key` gives. */
   async connect(): Promise<Client> {
     this.client ??= await connect(this.address);

@@ -9,6 +9,7 @@ import { addAbort } from './commands/abort';
 import { addBench } from './commands/bench';
 import { addCleanup } from './commands/cleanup';
 import { addDelete } from './commands/delete';
+import { addForget } from './commands/forget';
 import { addHot } from './commands/hot';
 import { addMaintain } from './commands/maintain';
 import { addMigrate } from './commands/migrate';
@@ -51,6 +52,7 @@ function createProgram(): Command {
     addPauseAndResume,
     addAbort,
     addCleanup,
+    addForget,
     addRepair,
     addMigrate,
     addMaintain,

@@ -16,6 +16,11 @@ export function orDash(value: number | null | undefined, format: (value: number)
   return value === null || value === undefined ? '-' : format(value);
 }
 
+/** A line of a log. */
+export function withTime(line: string): string {
+  return `${new Date().toISOString()} ${line}`;
+}
+
 export function printLines(stream: NodeJS.WriteStream, lines: readonly string[]): void {
   if (lines.length > 0) stream.write(`${lines.map(neutralize).join('\n')}\n`);
 }

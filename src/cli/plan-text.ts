@@ -76,6 +76,7 @@ function factsOfMove(plan: SplitPlan, forecast: Forecast): Fact[] {
     ['memory', `about ${formatBytes(bytesDuring)} during the move, ${formatBytes(bytesAfter)} ${afterwards}`],
   ];
   if (plan.shards > 1) rows.push(['placement', describePlacement(plan, forecast)]);
+  if (plan.whyTogether !== undefined) rows.push(['not spread', plan.whyTogether]);
   rows.push(['old copy', describeOldCopy(plan)]);
   if (plan.reason !== undefined) rows.push(['why', plan.reason]);
   if (plan.expiring) rows.push(['TTL', 'kept']);

@@ -2,7 +2,7 @@ import { SingleBar } from 'cli-progress';
 import type { Progress } from '../protocol/progress-record';
 import { formatCount, formatDuration } from '../quantities';
 import { neutralize } from '../redis/quoting';
-import { printLines } from './output';
+import { printLines, withTime } from './output';
 
 const LINE_EVERY_MS = 2000;
 
@@ -17,6 +17,8 @@ export function describeProgress({ stage, done, total, rate, timeLeftMs, waiting
 
 /** Progress on stderr: a bar on a terminal, plain lines elsewhere. */
 export class ProgressDisplay {
+  /** For a command whose output is a log. */
+  showsTimes = false;
   private bar: SingleBar | undefined;
   private stage: string | undefined;
   private printedAt = 0;
@@ -43,7 +45,7 @@ export class ProgressDisplay {
 
   readonly onNotice = (notice: string): void => {
     this.stop();
-    printLines(process.stderr, [notice]);
+    this.print(notice);
   };
 
   stop(): void {
@@ -57,7 +59,11 @@ export class ProgressDisplay {
 
   private printLine(text: string): void {
     this.printedAt = performance.now();
-    printLines(process.stderr, [text]);
+    this.print(text);
+  }
+
+  private print(text: string): void {
+    printLines(process.stderr, [this.showsTimes ? withTime(text) : text]);
   }
 
   private draw({ done, total }: Progress, text: string): void {

@@ -36,16 +36,18 @@ async function post(url: URL, body: string): Promise<string | undefined> {
 /** The body's `text` is for chat services. It has no key names, in which they would read mentions and links. */
 export async function sendWebhook(
   url: URL,
-  { at, bigKeyCount, bigKeys, damagedKeys }: ScanReport,
+  { at, bigKeyCount, bigKeys, damagedKeys, refusingKeys }: ScanReport,
 ): Promise<void> {
   const damage =
     damagedKeys.length > 0 ? `, and ${plural(damagedKeys.length, 'key')} that cannot be read` : '';
+  const refusing = refusingKeys.length > 0 ? `, and ${plural(refusingKeys.length, 'key')} that refused a call` : '';
   const body = toJson({
-    text: `keyshard scan found ${plural(bigKeyCount, 'key')} over a limit${damage}.`,
+    text: `keyshard scan found ${plural(bigKeyCount, 'key')} over a limit${damage}${refusing}.`,
     at,
     bigKeyCount,
     bigKeys: bigKeys.slice(0, MAX_KEYS_SENT),
     damagedKeys: damagedKeys.slice(0, MAX_KEYS_SENT),
+    refusingKeys: refusingKeys.slice(0, MAX_KEYS_SENT),
   });
   const problem = await post(url, body);
   if (problem) {

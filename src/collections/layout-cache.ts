@@ -8,6 +8,7 @@ import { loadForCalls } from '../protocol/upkeep';
 import type { Bytes } from '../redis/bytes';
 import { perDatabase } from '../redis/client-state';
 import type { Connection } from '../redis/connection';
+import { countReload } from '../redis/counters';
 import { type Creation, type Recreation, recreationOf } from './creation';
 
 const MAX_CACHED_KEYS = 10_000;
@@ -84,6 +85,7 @@ class LayoutTracker {
   reload(): Promise<Layout> {
     this.unsent ??= endOfTick().then(() => {
       this.unsent = undefined;
+      countReload();
       return this.fetch({ impatient: false });
     });
     return this.unsent;

@@ -8,6 +8,7 @@ import { recoverLostSwitch } from '../protocol/switching';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
+import { countRetry } from '../redis/counters';
 import { joiningRuns } from '../redis/shared-runs';
 import { slotOf } from '../redis/slots';
 import { createSharded, type Creation } from './creation';
@@ -71,8 +72,12 @@ export class LiveKey {
       if (this.isOtherType(whereabouts)) return this.freeName(effect).then(attemptAt);
       return attempt(whereabouts).catch((error: unknown) => {
         if (!isRefusal(error)) throw error;
-        return this.afterRefusal(whereabouts, effect).then(attemptAt);
+        return this.afterRefusal(whereabouts, effect).then(retryAt);
       });
+    };
+    const retryAt = (whereabouts: Whereabouts): Promise<Result> => {
+      countRetry('layout');
+      return attemptAt(whereabouts);
     };
     const whereabouts = options?.fresh ? NOT_LOADED : this.peek();
     if (whereabouts === NOT_LOADED) return this.reload().then(whereaboutsIn).then(attemptAt);

@@ -10,10 +10,12 @@ import { isRefusal } from '../protocol/move';
 import { isTogether } from '../protocol/together/request';
 import type { Bytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
+import type { Survival } from '../redis/spelling';
 import type { Request } from '../redis/transport';
 import { maySendAsItself, sendAsItself } from './as-itself';
 import { MAX_SCRIPT_ARGUMENTS } from './guards';
 import { type Attempt, groupOf, type Job, type Places, planOnPlain } from './job-task';
+import { noteUnlessItSurvives, reportIfRefusal } from './note-taking';
 import { guardFor, sendGuarded } from './on-plain-keys';
 import { leavesScope, runOnSharded } from './on-sharded-keys';
 import { ALONE, type Plan, type Task, type TurnControl } from './scheduler/task';
@@ -104,18 +106,16 @@ export class CommandJob<Raw> implements Job {
 
   onPlain(turn: TurnControl): Attempt {
     const { session, request, traits, keys } = this;
-    const { survives } = this;
-    if (survives) request.markSurviving('any shards');
-    else if (traits.watches || isScriptThatSurvives(session, request)) {
-      request.markSurviving('shards that are together');
-    }
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
+    const { survival } = this;
+    request.markSurviving(survival);
+    noteUnlessItSurvives(session, request, keys, { survival });
     const planAsItself = this.planAsItself(turn);
     if (planAsItself) {
       return this.sendingAtOnce(() => sendAsItself(session, request, traits, keys), planAsItself);
     }
     const guard = guardFor(session, request, traits);
-    const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, survives);
+    const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, survival);
     if (guard !== 'look' && guard !== 'watch') return this.sendingAtOnce(send);
     return { plan: ALONE, run: send };
   }
@@ -144,6 +144,7 @@ export class CommandJob<Raw> implements Job {
   }
 
   fail(error: unknown): void {
+    reportIfRefusal(this.session, [this.request], error);
     this.request.answer(error as Error);
   }
 
@@ -158,9 +159,11 @@ export class CommandJob<Raw> implements Job {
     return call instanceof ScriptCall ? call.attemptOn(places) : { plan: ALONE, run: () => call.send() };
   }
 
-  /** Whether a sharded key would answer it as the plain one does. */
-  private get survives(): boolean {
-    return this.traits.survives && !leavesScope(this.request, this.session.scope);
+  /** Which shards would answer it as the plain key does. */
+  private get survival(): Survival {
+    const { session, request, traits } = this;
+    if (traits.survives && !leavesScope(request, session.scope)) return 'any shards';
+    return traits.watches || isScriptThatSurvives(session, request) ? 'shards that are together' : 'no shards';
   }
 
   private get createsSharded(): boolean {

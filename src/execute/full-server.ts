@@ -1,5 +1,6 @@
 import { collectorOf } from '../protocol/collector/collector';
 import type { Connection } from '../redis/connection';
+import { countRetry } from '../redis/counters';
 import type { TurnControl } from './scheduler/task';
 
 /**
@@ -14,5 +15,7 @@ export async function mayRepeatWithRoom(
 ): Promise<boolean> {
   turn.lead(undefined);
   const hasRoomNow = await collectorOf(connection).makeRoomAfter(error, attempt);
-  return hasRoomNow && !turn.isFollowed;
+  const mayRepeat = hasRoomNow && !turn.isFollowed;
+  if (mayRepeat) countRetry('memory');
+  return mayRepeat;
 }

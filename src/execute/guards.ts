@@ -14,7 +14,7 @@ import type { Arg } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { CommandError, isReplyError, isSlotMigrating } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
-import { survivingSpelling } from '../redis/spelling';
+import { type Survival, survivingSpelling } from '../redis/spelling';
 import type { Outgoing, Relay, Request } from '../redis/transport';
 import { argumentsOf, type Session } from './session';
 
@@ -85,11 +85,11 @@ export const MAX_SCRIPT_ARGUMENTS = 3000;
 export function sendUnlessFenced<Raw>(
   { relay }: Session<Raw>,
   request: Request<Raw>,
-  survives: boolean,
+  survival: Survival,
 ): Promise<Raw> {
   const keys = allKeysOf(request);
   const args = [UNLESS_FENCED, keys.length, ...keys, request.name, ...argumentsOf(request)];
-  const spelling = survives ? survivingSpelling('EVAL') : 'EVAL';
+  const spelling = survivingSpelling('EVAL', survival);
   const guarded = relay.prepare('EVAL', args, { key: keys[0], spelling });
   return guarded.send().catch((error: unknown) => {
     // By itself it gets the error in the usual words.

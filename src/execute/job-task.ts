@@ -9,9 +9,10 @@ import type { Layout } from '../layout/stored-key';
 import { RELOAD } from '../protocol/lua';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
+import { countRetry } from '../redis/counters';
 import { isReplyError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
-import { asRedisWould, Unsupported } from './refusals';
+import { asRedisWould } from './refusals';
 import {
   ALONE,
   ON_A_PLAIN_KEY,
@@ -171,10 +172,12 @@ export class JobTask implements Task {
     this.refusal = error;
     this.timesRefused = this.isOnPlain ? this.timesRefused + 1 : 0;
     turn.lead(undefined);
-    this.loadLayouts().then(
-      () => turn.repeat(),
-      (failure: unknown) => this.fail(turn, failure),
-    );
+    const repeat = (): void => {
+      // On keys that were never sharded the error is the application's own, and stands.
+      if (this.loaded!.some(({ stored }) => stored !== '')) countRetry('layout');
+      turn.repeat();
+    };
+    this.loadLayouts().then(repeat, (failure: unknown) => this.fail(turn, failure));
   }
 
   private succeed(turn: TurnControl, outcome: unknown): void {
@@ -183,7 +186,6 @@ export class JobTask implements Task {
   }
 
   private fail(turn: TurnControl, error: unknown): void {
-    if (error instanceof Unsupported) error.tellServer(this.connection);
     // On plain keys an error may be that of the application's own script.
     this.job.fail(this.isOnPlain ? error : asRedisWould(error));
     turn.end();

@@ -3,6 +3,7 @@ import { FENCE_MARK } from '../layout/kinds';
 import { staleLayout } from '../protocol/move';
 import { type Bytes, toBytes } from '../redis/bytes';
 import { isReplyError } from '../redis/failures';
+import type { Survival } from '../redis/spelling';
 import type { CommandWords, Request } from '../redis/transport';
 import { assertNoFence, MAX_SCRIPT_ARGUMENTS, resultsIn, sendIfExpected, sendUnlessFenced } from './guards';
 import type { Session } from './session';
@@ -45,7 +46,7 @@ export function sendGuarded<Raw>(
   request: Request<Raw>,
   guard: Guard,
   keys: readonly Bytes[],
-  survives: boolean,
+  survival: Survival,
 ): Promise<Raw | Error> {
   switch (guard) {
     case 'error':
@@ -53,7 +54,7 @@ export function sendGuarded<Raw>(
     case 'reply':
       return request.send().then((reply) => unlessFenceText(session, request, reply));
     case 'script':
-      return sendUnlessFenced(session, request, survives);
+      return sendUnlessFenced(session, request, survival);
     case 'transaction':
       return sendInTransaction(session, request, keys);
     case 'look':

@@ -10,6 +10,7 @@ import { isReplyError } from '../redis/failures';
 import { survivingSpelling } from '../redis/spelling';
 import type { CommandWords, Outgoing, Request } from '../redis/transport';
 import { GUARD_MARK } from './guards';
+import { reportIfRefusal } from './note-taking';
 import { asRedisWould, REFUSAL_MARK, Unsupported } from './refusals';
 import type { Scope } from './scope';
 import { argumentsOf, type Session } from './session';
@@ -76,10 +77,8 @@ export function sortScript<Raw>(
   const listing = [sort.name, ...listingOf(args, patterns)];
   const ends = patterns.flatMap(({ start, end }) => [start, end]);
   const scriptArgs = [...command, ...listing, ...ends, command.length, listing.length];
-  // A rehearsal has to see a sort of a transaction, which a split would break.
-  const spelling = { look: undefined, sort: survivingSpelling('EVAL'), 'sort in a transaction': 'EVAL' }[
-    task
-  ];
+  // A split would break a sort of a transaction.
+  const spelling = task === 'look' ? undefined : survivingSpelling('EVAL', task === 'sort' ? 'any shards' : 'no shards');
   return relay.prepare('EVAL', [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
     key: keys[0],
     spelling,
@@ -128,6 +127,6 @@ export function sortResult<Raw>(session: Session<Raw>, sort: CommandWords, resul
   const key = fencedKeyIn(session, result);
   if (key === undefined) return result;
   const refusal = new Unsupported(sort.name, key, CANNOT_READ, REMEDY);
-  refusal.tellServer(session.caller.connection);
+  reportIfRefusal(session, [sort], refusal);
   return refusal;
 }

@@ -1,16 +1,19 @@
 import { WRONG_TYPE } from '../commands/parsing';
-import { hasCode } from '../errors';
+import { hasCode, type KeyshardError } from '../errors';
 import { destination } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
-import { type Bytes, toBytes } from '../redis/bytes';
+import type { Need } from '../protocol/notes';
+import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
+import { countRefusal } from '../redis/counters';
 import { CommandError, ErrorInScript, isReplyError, isUnknownCommand } from '../redis/failures';
 import { commandLine, quoted } from '../redis/quoting';
 import { slotOf } from '../redis/slots';
 
-/** By this a rehearsal, which reads MONITOR, knows of a call that keyshard refused. The command's name follows it. */
+/** By this a move, which reads MONITOR, knows of a call that keyshard refused. The command's name follows it, and then what the call needs. */
 export const REFUSAL_MARK = 'keyshard:refused:';
+export const NEEDS_MARK = ':needs:';
 
 /** What Redis adds to the error of a command that a script ran. */
 const IN_A_SCRIPT = / script: [0-9a-f]{40}, on @user_script:\d+\.$/;
@@ -38,13 +41,23 @@ export async function errorOfRecent(
   return isLacking ? errorFor(args) : met;
 }
 
+/** The codes with which keyshard turns down a call that Redis would have run on a plain key. */
+const REFUSING_CODES = ['MOVE_IN_PROGRESS', 'LAYOUT_DAMAGED', 'NEWER_FORMAT', 'MAY_EVICT', 'INDEXED', 'SLOT_MIGRATING'] as const;
+
+export function countIfRefusal(command: string, error: unknown): void {
+  if (error instanceof Unsupported) countRefusal(error.commandName, error.code);
+  else if (hasCode(error, ...REFUSING_CODES)) countRefusal(command, (error as KeyshardError).code);
+}
+
 /** The one error for what cannot work on a sharded key. */
 export class Unsupported extends CommandError {
   readonly code = 'UNSUPPORTED';
+  /** What would let the call through. */
+  needs: Need = 'plain';
 
   constructor(
-    private readonly commandName: string,
-    private readonly key: Bytes,
+    readonly commandName: string,
+    readonly key: Bytes,
     why = 'cannot run on it',
     remedy = 'Use commands that work on shards',
     subject = commandName,
@@ -52,19 +65,13 @@ export class Unsupported extends CommandError {
     const wayOut = `${remedy}, or make it plain again with \`${commandLine('split', key, '--shards 1')}\`.`;
     super(`ERR ${quoted(key)} is sharded, and ${subject} ${why}. ${wayOut}`);
   }
-
-  /**
-   * A move watches the server's count of WRONGTYPE errors for callers that it breaks. The server has seen nothing of
-   * this call, so the fence is made to give one.
-   */
-  tellServer(connection: Connection): void {
-    connection.call('HEXISTS', this.key, toBytes(REFUSAL_MARK + this.commandName)).catch(() => undefined);
-  }
 }
 
 /** The error for a command that shards would take if they were together. */
 export function needsThemTogether(name: string, { key, manifest }: Layout, why: string): Unsupported {
   const flags = `--shards ${destination(manifest)!.shards} --together`;
   const remedy = `Bring its shards together with \`${commandLine('split', key.name, flags)}\``;
-  return new Unsupported(name, key.name, why, remedy);
+  const refusal = new Unsupported(name, key.name, why, remedy);
+  refusal.needs = 'together';
+  return refusal;
 }

@@ -4,12 +4,14 @@ import type { Caller } from '../commands/command';
 import { keysAmong, type Traits } from '../commands/traits';
 import type { EvictionOptions } from '../layout/eviction';
 import { globToRegExp, literalStart } from '../layout/key-pattern';
+import { type Likeness, likenessOf } from '../layout/likeness';
 import { MAX_SHARDS } from '../layout/routing';
 import { type Bytes, nameToBytes, NO_BYTES } from '../redis/bytes';
 import { canReach, type SortPattern } from '../redis/command-options';
 import type { Connection } from '../redis/connection';
 import { escapeGlob } from '../redis/keyspace';
 import type { CommandWords } from '../redis/transport';
+import { NoteLimit } from './note-limit';
 import { UnknownCommands } from './unknown-commands';
 
 export interface ShardingOptions extends EvictionOptions {
@@ -32,6 +34,7 @@ export class Scope {
   readonly creation: Creation | undefined;
   readonly moveWaitMs: number;
   readonly unknownCommands = new UnknownCommands();
+  readonly noteLimit = new NoteLimit();
   /** How the names that match each of `keys` begin. */
   readonly literalStarts: readonly Bytes[];
   private readonly names: Set<Bytes>;
@@ -41,7 +44,7 @@ export class Scope {
   /** For each key with a wildcard, the text before the first one. */
   private readonly fixedStarts: Bytes[];
 
-  constructor(options: ShardingOptions, prefix = NO_BYTES) {
+  constructor(options: ShardingOptions, private readonly prefix = NO_BYTES) {
     onlyKnownOptions('withSharding', options, [
       'keys',
       'shards',
@@ -73,6 +76,15 @@ export class Scope {
     for (const start of this.starts) if (key.startsWith(start)) return true;
     for (const pattern of this.patterns) if (pattern.test(key)) return true;
     return this.names.has(key);
+  }
+
+  /** Which keys are like this one, which is in scope. */
+  likenessOf(key: Bytes): Likeness {
+    let longest = NO_BYTES;
+    for (const start of this.literalStarts) {
+      if (start.length > longest.length && start !== this.prefix && key.startsWith(start)) longest = start;
+    }
+    return likenessOf(key, longest);
   }
 
   /** False only if no element could lead the pattern to a key in scope. */

@@ -13,11 +13,12 @@ import type { Layout } from '../layout/stored-key';
 import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
+import { countRetry } from '../redis/counters';
 import { isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import type { Reply, Shape } from '../redis/replies';
 import { mayRepeatWithRoom } from './full-server';
-import { asRedisWould, errorOfRecent } from './refusals';
+import { asRedisWould, countIfRefusal, errorOfRecent } from './refusals';
 import {
   ALONE,
   ON_A_PLAIN_KEY,
@@ -164,7 +165,10 @@ export class TableCall implements Task {
     turn.lead(undefined);
     await key.afterRefusal(refused, this.effect);
     // Only a plain key can take a call after refusing one. It held something else then, so the refusal stands.
-    if (refused || !turn.wasOvertaken) return;
+    if (refused || !turn.wasOvertaken) {
+      countRetry('layout');
+      return;
+    }
     if (planned === ON_A_PLAIN_KEY) {
       throw wrongType(key.name, 'key of another type', key.expected?.noun ?? 'plain key');
     }
@@ -190,6 +194,7 @@ export class TableCall implements Task {
     turn.end();
     const { invocation } = this;
     const failure = asRedisWould(error);
+    if (invocation) countIfRefusal(invocation.name, failure);
     if (invocation && COMMANDS.get(invocation.name)!.isRecent) {
       const { caller, name, args } = invocation;
       void errorOfRecent(caller.connection, name, args, failure).then(this.reject);

@@ -112,6 +112,7 @@ export async function databaseReport(connection: Connection, scanned: Scanned): 
     bigKeys: await fanOutOver(lists.bigKeys, diagnose, DIAGNOSES_AT_ONCE),
     bigKeyCount: lists.bigKeyCount,
     damagedKeys: grouped.damaged,
+    refusingKeys: grouped.refusing,
     noticeKeys: lists.noticeKeys,
     noticeCount: census.notices.seen,
     topByBytes: lists.topByBytes,

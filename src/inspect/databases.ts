@@ -64,6 +64,7 @@ export function mergeReports(reports: ScanReport[], top: number, mostTemplates: 
     bigKeys: biggest(all('bigKeys'), 'bytes', MAX_FINDINGS),
     bigKeyCount: total((report) => report.bigKeyCount),
     damagedKeys: all('damagedKeys'),
+    refusingKeys: all('refusingKeys'),
     noticeKeys: biggest(all('noticeKeys'), 'bytes', top),
     noticeCount: total((report) => report.noticeCount),
     topByBytes: biggest(all('topByBytes'), 'bytes', top),

@@ -8,6 +8,7 @@ import {
   mentions,
 } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
+import { refusalsWithRemedies } from '../move/plan/noted-needs';
 import { assertNoShardMissing } from '../protocol/missing-shards';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
@@ -32,6 +33,7 @@ export interface GroupedRows {
   rows: KeyRow[];
   awaitingCleanup: ScanReport['awaitingCleanup'];
   damaged: ScanReport['damagedKeys'];
+  refusing: ScanReport['refusingKeys'];
 }
 
 /** The generations whose shards give the key's size. During a copy that keeps the old one, that has everything. */
@@ -65,6 +67,7 @@ class RowMaker implements GroupedRows {
   readonly rows: KeyRow[] = [];
   readonly awaitingCleanup: GroupedRows['awaitingCleanup'] = [];
   readonly damaged: GroupedRows['damaged'] = [];
+  readonly refusing: GroupedRows['refusing'] = [];
 
   constructor(
     private readonly connection: Connection,
@@ -89,6 +92,8 @@ class RowMaker implements GroupedRows {
       if (byGeneration.size === 0 && !byKind.has('manifest')) return;
       const layout = await key.load();
       this.addSharded(layout, companions);
+      const [refused] = await refusalsWithRemedies(layout);
+      if (refused) this.refusing.push({ database: this.connection.database, key: toName(name), ...refused });
       await assertNoShardMissing(layout);
       // Unnamed shards that have a TTL go by themselves.
       if (await this.anyLacksTtl(unnamedShards(layout, companions))) {

@@ -1,10 +1,14 @@
+import { StoredKey } from '../layout/stored-key';
+import { libraryOf } from '../move/plan/libraries';
+import { describeNotes } from '../move/plan/noted-needs';
+import { notesOn } from '../protocol/notes';
 import { formatBytes } from '../quantities';
 import { type Bytes, toBytes, toName } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
-import { isReplyError, unlessBlocked } from '../redis/failures';
+import { unlessBlocked } from '../redis/failures';
 import { CHUNK_BYTES } from '../structures/string/chunks';
-import { libraryOf } from './libraries';
 import type { KeyRow, Remedy } from './scan-report';
+import { bytesOf, contentOf } from './string-content';
 import type { Templates } from './templates';
 
 const SHARDED_BY: Partial<Record<string, Remedy['migration']>> = {
@@ -13,19 +17,9 @@ const SHARDED_BY: Partial<Record<string, Remedy['migration']>> = {
   zset: 'shardSortedSet',
 };
 
-/** Empty if the server refuses, as it does when the key is no longer a string. */
-async function byteAt(connection: Connection, key: Bytes, at: number): Promise<string> {
-  try {
-    return await connection.call<Bytes>('GETRANGE', key, at, at);
-  } catch (error) {
-    if (isReplyError(error)) return '';
-    throw error;
-  }
-}
-
 /** A guess from the first byte and the last, which may be white space. */
 async function isJsonObject(connection: Connection, key: Bytes): Promise<boolean> {
-  const [first, last] = await Promise.all([byteAt(connection, key, 0), byteAt(connection, key, -1)]);
+  const [first, last] = await Promise.all([bytesOf(connection, key, 0, 0), bytesOf(connection, key, -1, -1)]);
   const ends = (first + last).trim();
   return ends === '{}' || ends === '{';
 }
@@ -47,10 +41,50 @@ function exampleKeyOf({ key, layout }: KeyRow): Bytes {
   return layout === 'family' ? (`${toBytes(key)}0` as Bytes) : toBytes(key);
 }
 
+const UNCHUNKABLE = {
+  HyperLogLog: 'It is a HyperLogLog, which stays under 13 kB. Leave it as it is.',
+  'maybe a bitmap':
+    'It may be a bitmap, which must not be chunked: keep one key for each range of offsets. If it is only ever read and written whole, chunkString fits.',
+};
+
+async function remedyForString(connection: Connection, row: KeyRow, templates: Templates): Promise<Remedy> {
+  const key = exampleKeyOf(row);
+  const bytes = (row.fullestShard ?? row).bytes!;
+  const content = row.layout === 'chunked' ? 'document' : await contentOf(connection, key, bytes);
+  if (content !== 'document') return { text: UNCHUNKABLE[content] };
+  if (row.layout === 'plain' && (await isOneOfJsonObjects(connection, key, templates))) {
+    return {
+      migration: 'splitObjects',
+      text: 'It is a JSON object among its like. Part its hot fields from the rest with splitObjects.',
+    };
+  }
+  return bytes > CHUNK_BYTES
+    ? { migration: 'chunkString', text: 'Chunk it with chunkString.' }
+    : { text: `Chunks are ${formatBytes(CHUNK_BYTES)}, so they would be no smaller.` };
+}
+
+async function remedyForCollection(connection: Connection, row: KeyRow): Promise<Remedy> {
+  const { type, layout } = row;
+  const migration = SHARDED_BY[type];
+  if (!migration) return { text: `There is no migration for a ${type}.` };
+  if ((row.fullestShard ?? row).elements === 1) {
+    return { text: 'A single element is over the limit, and sharding cannot split that.' };
+  }
+  const how = `with ${migration} or keyshard split.`;
+  if (layout === 'sharded') return { migration, text: `Give it more shards ${how}` };
+
+  const notes = await notesOn(new StoredKey(connection, exampleKeyOf(row)), type);
+  const needPlain = notes.filter(({ needs }) => needs === 'plain');
+  if (needPlain.length > 0) {
+    return { text: `Do not split it yet: ${describeNotes(needPlain)}, and no sharded key takes that.` };
+  }
+  const placement = notes.length > 0 ? ` Its shards will be together, since ${describeNotes(notes)}.` : '';
+  return { migration, text: `Shard it ${how}${placement}` };
+}
+
 async function remedyFor(connection: Connection, row: KeyRow, templates: Templates): Promise<Remedy> {
   const { type, layout } = row;
-  const key = exampleKeyOf(row);
-  const library = await libraryOf(connection, key);
+  const library = await libraryOf(connection, exampleKeyOf(row));
   if (library) {
     return {
       library: library.name,
@@ -61,30 +95,12 @@ async function remedyFor(connection: Connection, row: KeyRow, templates: Templat
     return { text: 'A part of this split object is big. Move some of its fields to another part.' };
   }
   if (type === 'list') {
-    return { migration: 'boundList', text: 'Bound it with boundList, if its old elements may go.' };
+    return { migration: 'boundList', text: 'If it is a queue, add consumers. Bound it with boundList only if its old elements may go.' };
   }
   if (type === 'stream') {
     return { migration: 'trimStream', text: 'Trim it with trimStream, and give XADD a MAXLEN or MINID.' };
   }
-  const { bytes, elements } = row.fullestShard ?? row;
-  if (type === 'string') {
-    if (layout === 'plain' && (await isOneOfJsonObjects(connection, key, templates))) {
-      return {
-        migration: 'splitObjects',
-        text: 'It is a JSON object among its like. Part its hot fields from the rest with splitObjects.',
-      };
-    }
-    return bytes! > CHUNK_BYTES
-      ? { migration: 'chunkString', text: 'Chunk it with chunkString.' }
-      : { text: `Chunks are ${formatBytes(CHUNK_BYTES)}, so they would be no smaller.` };
-  }
-  const migration = SHARDED_BY[type];
-  if (!migration) return { text: `There is no migration for a ${type}.` };
-  if (elements === 1) return { text: 'A single element is over the limit, and sharding cannot split that.' };
-  return {
-    migration,
-    text: `${layout === 'sharded' ? 'Give it more shards' : 'Shard it'} with ${migration} or keyshard split.`,
-  };
+  return type === 'string' ? remedyForString(connection, row, templates) : remedyForCollection(connection, row);
 }
 
 /** A finding, with its TTL and its remedy. */

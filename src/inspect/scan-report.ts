@@ -1,3 +1,4 @@
+import type { Refusal } from '../move/plan/noted-needs';
 import type { TemplateRow } from './templates';
 
 export interface Limits {
@@ -91,6 +92,8 @@ export interface ScanReport {
   bigKeyCount: number;
   /** Keys that cannot be read as they are, and so have no size here. */
   damagedKeys: { database: number; key: string | Buffer; problem: string }[];
+  /** Sharded keys that have refused a call in the last week, each with its newest refusal. */
+  refusingKeys: ({ database: number; key: string | Buffer } & Refusal)[];
   noticeKeys: KeyRow[];
   noticeCount: number;
   topByBytes: KeyRow[];

@@ -8,6 +8,7 @@ import { parseCompanion } from '../layout/names';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { onKey } from '../move/on-key';
 import type { OldCopy } from '../move/plan/forecast';
+import { type Refusal, refusalsWithRemedies } from '../move/plan/noted-needs';
 import { missingKey, oldCopyOf } from '../move/plan/plan';
 import { hasRemains } from '../move/remains';
 import { collectionType } from '../protocol/collection-types';
@@ -15,6 +16,7 @@ import { NoIndex } from '../protocol/collector/key-index';
 import { allEntries, countDue } from '../protocol/collector/whole-index';
 import { COLLECTION } from '../protocol/listing';
 import { assertNoShardMissing, countEvictedShards } from '../protocol/missing-shards';
+import { type Note, notesOn } from '../protocol/notes';
 import { type Progress, readRecord } from '../protocol/progress-record';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
@@ -54,6 +56,10 @@ export interface KeyStatus {
   copiesAwaitingCleanup: number;
   /** Only if one of those copies is what a raw DEL or SET left, which `repairKey` can restore. */
   restorable?: true;
+  /** Only if there are any: the calls that its shards have refused in the last week, newest first. */
+  refusals?: Refusal[];
+  /** Only from `keyStatus`, for a plain key: calls on keys like it that some sharded keys would refuse. */
+  notes?: Note[];
   /** Only at rest. */
   size?: { elements: number; emptiestShard: number; fullestShard: number };
   /** Only during a move. `runner` names the live runner, if there is one. */
@@ -73,7 +79,11 @@ export interface UnreadableKey {
 }
 
 export function keyStatus(client: RedisClient, key: string | Buffer): Promise<KeyStatus> {
-  return onKey(client, key, statusOf);
+  return onKey(client, key, async (stored) => {
+    const status = await statusOf(stored);
+    const notes = status.together === undefined ? await notesOn(stored, status.type) : [];
+    return notes.length > 0 ? { ...status, notes } : status;
+  });
 }
 
 async function statusOf(key: StoredKey): Promise<KeyStatus> {
@@ -87,6 +97,7 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
   if (!structure && isAbsent(layout) && copiesAwaitingCleanup === 0) throw missingKey(key);
   await assertNoShardMissing(layout);
   const missingShards = await countEvictedShards(layout);
+  const refusals = await refusalsWithRemedies(layout);
   const deadline = deadlineOf(layout);
   const home = destination(manifest);
   const type = structure?.type ?? typeOf(layout);
@@ -103,6 +114,7 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
     deadline,
     copiesAwaitingCleanup,
     ...(restorable && { restorable }),
+    ...(refusals.length > 0 && { refusals }),
     ...(manifest.phase === 'rest' ? { size: await sizeOf(key, type) } : { move: await moveOf(layout) }),
   };
 }

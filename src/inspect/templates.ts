@@ -1,3 +1,4 @@
+import { LOOKS_LIKE_ID } from '../layout/likeness';
 import { type Bytes, toName } from '../redis/bytes';
 
 export interface TemplateRow {
@@ -24,9 +25,6 @@ const MAX_VARIANTS = 32;
 const MAX_FIRST_SEGMENTS = 1000;
 const EXAMPLES = 3;
 const MAX_BRANCHES = 50_000;
-
-/** Numbers, UUIDs, hashes, dates and addresses; but not words such as v2 or oauth2. */
-const LOOKS_LIKE_ID = /^\{?\d|\d.*\d|@|^.{32}/s;
 
 function segmentsOf(name: Bytes): string[] {
   return name

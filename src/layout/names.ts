@@ -54,6 +54,11 @@ export class KeyNames {
     return this.companion('scratch');
   }
 
+  /** The calls that the key has refused since it was split. */
+  get refused(): Bytes {
+    return this.companion('refused');
+  }
+
   get progress(): Bytes {
     return this.companion('progress');
   }

@@ -92,7 +92,7 @@ async function draftFor(connection: Connection, row: KeyRow, limits: Limits): Pr
         'max: undefined, // how many elements to keep; the rest are discarded',
         "keep: undefined, // 'head' if LPUSH fills it, 'tail' if RPUSH does",
       ],
-      'It discards data, so fill in max and keep.',
+      'It discards data, so fill in max and keep. Delete the file if the list is a queue.',
     );
   }
   if (kind === 'trimStream') {

@@ -6,8 +6,8 @@ import { addListed } from './effects';
 export interface MaintenanceAction {
   migration: string;
   key: string | Buffer | null;
-  /** `moved` had passed `minSize`, `resplit` had outgrown its shards, and `finished` had lost its runner. */
-  action: 'moved' | 'resplit' | 'finished' | 'freed' | 'left' | 'failed';
+  /** `moved` had passed `minSize`, `resplit` had outgrown its shards, `finished` had lost its runner, and `undone` had refused a call since `maintain` split it. */
+  action: 'moved' | 'resplit' | 'finished' | 'undone' | 'freed' | 'left' | 'failed';
   detail: string;
 }
 
@@ -37,7 +37,7 @@ export interface Maintenance {
 export const DEFAULT_RETENTION_MS = 86_400_000;
 
 export function emptyReport(): MaintenanceReport {
-  const counts = { moved: 0, resplit: 0, finished: 0, freed: 0, left: 0, failed: 0 };
+  const counts = { moved: 0, resplit: 0, finished: 0, undone: 0, freed: 0, left: 0, failed: 0 };
   return { at: new Date().toISOString(), ran: false, counts, bytesFreed: 0, actions: [], notices: [] };
 }
 

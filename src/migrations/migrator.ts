@@ -173,7 +173,7 @@ export class Migrator {
     return this.withLedger(async (ledger) => (await this.known(ledger)).map(statusOf));
   }
 
-  /** What `up` would do. It rehearses, writes nothing, and plans each migration against the data as it is now. */
+  /** What `up` would do. It rehearses, changes no data, and plans each migration against the data as it is now. */
   plan(range: Range = {}): Promise<MigrationOutcome[]> {
     return this.withLedger(async (ledger) => {
       const outcomes: MigrationOutcome[] = [];

@@ -1,12 +1,11 @@
 import { KeyshardError } from '../errors';
-import { libraryOf } from '../inspect/libraries';
+import { libraryOf, warningAbout } from '../move/plan/libraries';
 import { Backstop } from '../move/rehearsal/backstop';
 import { describeCallers } from '../move/rehearsal/advice';
 import { refuseCallers, type Rehearsal } from '../move/rehearsal/rehearse';
 import { type Checkpoint, Pacer } from '../pacing/pacer';
 import { type Bytes, toName } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
-import { quoted } from '../redis/quoting';
 import type { Journal } from './journal';
 import { type Ledger, migrationId } from './ledger';
 import type { Migration, MigrationContext } from './migration';
@@ -118,10 +117,7 @@ export class RunContext implements MigrationContext {
     const warningByLibrary = new Map<string, string>();
     for (const [at, library] of libraries.entries()) {
       if (!library || warningByLibrary.has(library.name)) continue;
-      warningByLibrary.set(
-        library.name,
-        `${quoted(keys[at]!)} looks like a key of ${library.name}, which this would break. ${library.remedy}`,
-      );
+      warningByLibrary.set(library.name, warningAbout(keys[at]!, library));
     }
     return [...warningByLibrary.values(), ...(this.rehearsal?.notices ?? [])];
   }

@@ -19,6 +19,8 @@ import type { MigrationContext } from './migration';
 const WEEK_MS = 7 * DAY_MS;
 /** Ends the journal's note of a key that was merged, or whose move was aborted. */
 const ROLLED_BACK = ' rolled back';
+/** Ends the note of a key that was plain until `maintain` split it, unless that has been rolled back since. */
+const SPLIT_BY_MAINTAIN = ' by maintain';
 
 /** Finishes a move whose runner has died. Resolves to undefined if it did, or else to why it left the move alone. */
 export async function finishAbandoned(
@@ -124,6 +126,15 @@ export async function syncRollback(
   const freed = manifest.ended.length === 0 ? manifest.cleaned : [];
   const wasSharded = [...manifest.retired, ...freed].some(({ shards }) => shards > 1);
   if (!wasSharded) return false;
-  await journal.set(key.name, note + ROLLED_BACK);
+  await journal.set(key.name, note.replace(SPLIT_BY_MAINTAIN, '') + ROLLED_BACK);
   return true;
+}
+
+/** Call it before `maintain` splits a plain key. Such a key has had one shard, whatever an earlier life of it had. */
+export function noteOwnSplit({ name }: StoredKey, journal: Journal): Promise<void> {
+  return journal.set(name, `1${SPLIT_BY_MAINTAIN}`);
+}
+
+export async function isOwnSplit({ name }: StoredKey, journal: Journal): Promise<boolean> {
+  return (await journal.get(name))?.endsWith(SPLIT_BY_MAINTAIN) ?? false;
 }

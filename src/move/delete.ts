@@ -146,6 +146,6 @@ async function purgeSharded(
     await fanOut(generation.shards, unlink, STEPS_IN_FLIGHT);
   }
   await drainKey?.(key.name);
-  await connection.send(names.slot, 'UNLINK', [key.name, names.progress, names.manifest]);
+  await connection.send(names.slot, 'UNLINK', [key.name, names.progress, names.refused, names.manifest]);
   await unlist(key, [lifeOf(key), leftoversOf(key)]);
 }

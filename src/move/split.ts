@@ -4,7 +4,7 @@ import { wrongType } from '../layout/kinds';
 import { destination, type Generation, hasEnded, type Manifest, mentions } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { checkPaceOptions, Pacer, stopOn } from '../pacing/pacer';
-import type { CollectionType } from '../protocol/collection-types';
+import { type CollectionType, collectionType } from '../protocol/collection-types';
 import { beginDrain } from '../protocol/drain';
 import { beginFreeing } from '../protocol/freeing';
 import { confirmLeftovers } from '../protocol/leftovers';
@@ -12,11 +12,13 @@ import { publish, revertId } from '../protocol/transitions';
 import { toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import { explain, isReplyError } from '../redis/failures';
+import { libraryOf, warningAbout } from './plan/libraries';
 import {
   checkOldCopy,
   checkShardCount,
   generationFor,
   type Goal,
+  type MoveRequest,
   planMove,
   type SplitPlan,
   typeOfLayout,
@@ -64,7 +66,7 @@ function checkOptions(options: SplitOptions): void {
   rehearsalMs(options);
 }
 
-/** What `splitKey` would do. It rehearses, writes nothing, and throws if the move would be refused. */
+/** What `splitKey` would do. It rehearses, tries a move on a scratch key, changes no data, and throws if the move would be refused. */
 export async function planSplit(
   client: RedisClient,
   key: string | Buffer,
@@ -72,7 +74,24 @@ export async function planSplit(
 ): Promise<SplitPlan> {
   checkOptions(options);
   const stored = StoredKey.of(client, key);
-  return rehearsed(stored, await planStoredKey(stored, options), options);
+  const plan = await planStoredKey(stored, options).catch((error: unknown) => withOwnersRemedy(stored, error));
+  const library = raisesFence(plan) ? await libraryOf(stored.connection, stored.name) : undefined;
+  if (library) plan.notices.push(warningAbout(stored.name, library));
+  const rehearsedPlan = await rehearsed(stored, plan, options);
+  await tryPlan(stored, plan);
+  return rehearsedPlan;
+}
+
+/** Throws `error` again. For a library's key of a type that cannot be split, only that library has a safe remedy. */
+async function withOwnersRemedy(key: StoredKey, error: unknown): Promise<never> {
+  const library = hasCode(error, 'WRONG_TYPE') ? await libraryOf(key.connection, key.name) : undefined;
+  if (!library) throw error;
+  throw new KeyshardError('WRONG_TYPE', `${key.label} is ${library.name}'s, and cannot be split. ${library.remedy}`);
+}
+
+/** For a dry run: the trial with which the move itself would begin. */
+export async function tryPlan(key: StoredKey, plan: SplitPlan): Promise<void> {
+  if (plan.action === 'move') await tryOnScratchKey(key, collectionType(plan.type)!, plan);
 }
 
 /**
@@ -94,13 +113,13 @@ async function rehearsed(key: StoredKey, plan: SplitPlan, options: RehearsalOpti
 }
 
 /** As `planMove`. What it has to read of the key, it reads at a pace that leaves the server room. */
-function planAtAPace(layout: Layout, options: Goal & RunnerOptions): Promise<SplitPlan> {
+function planAtAPace(layout: Layout, options: MoveRequest & RunnerOptions): Promise<SplitPlan> {
   const pacer = new Pacer(layout.key.connection, { onlyReads: true });
   const checkpoint = stopOn(options.signal, 'Nothing was changed.');
   return planMove(layout, options, () => pacer.untilDue(0, checkpoint));
 }
 
-export async function planStoredKey(key: StoredKey, goal: Goal): Promise<SplitPlan> {
+export async function planStoredKey(key: StoredKey, goal: MoveRequest): Promise<SplitPlan> {
   try {
     // In an open slot, even loading the layout would wait.
     await checkNotRebalancing(key, { onlyOwn: true });
@@ -223,7 +242,7 @@ export class Split {
       const why =
         directCallers === undefined
           ? ''
-          : `, because calls on the key were failing: ${directCallers} Then split it again, or pass --allow-direct-calls`;
+          : `, because calls on the key were failing: ${directCallers} Then split it again`;
       const cleanup = manifest.retired.length > 0 ? `; ${key.command('cleanup')} frees the partial copy` : '';
       throw new KeyshardError(
         'MOVE_ABORTED',

@@ -2,6 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError } from '../errors';
 import { type Bytes, nameToBytes } from './bytes';
 import type { Arg, Delivery, Keyword } from './command';
+import { countRetry } from './counters';
 import { isReplyError, isSlotMigrating, refuseOldServer } from './failures';
 import type { Script } from './script';
 import { slotOf } from './slots';
@@ -154,6 +155,7 @@ export function outlastingSlotMigration<Reply>(attempt: () => Promise<Reply>): P
       const message = `A cluster slot has been migrating for ${SLOT_WAIT_MS / 1000} s, and the command was not applied. If the rebalance is stuck, \`keyshard scan\` says how to put the slot back.`;
       throw new KeyshardError('SLOT_MIGRATING', message, { cause: error });
     }
+    countRetry('slot');
     await sleep(SLOT_RETRY_MS);
     return attempt().catch(retry);
   };

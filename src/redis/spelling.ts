@@ -7,16 +7,17 @@ import { memoized } from '../memoized';
 export const ownSpelling = memoized((name: string) => name[0]!.toLowerCase() + name.slice(1).toUpperCase());
 
 /** Which shards would take a command of the application's that goes to a plain key. */
-export type Survival = 'any shards' | 'shards that are together';
+export type Survival = 'any shards' | 'shards that are together' | 'no shards';
 
 const SURVIVING_SPELLINGS = {
   'any shards': memoized((name: string) => name[0]!.toUpperCase() + ownSpelling(name.slice(1))),
   'shards that are together': memoized(
     (name: string) => name.slice(0, 2).toUpperCase() + ownSpelling(name.slice(2)),
   ),
+  'no shards': memoized((name: string) => name.slice(0, 2).toLowerCase() + name.slice(2).toUpperCase()),
 };
 
-/** `HgET` for a command that any shards would take, and `HGeT` for one that needs them together. */
+/** `HgET` for a command that any shards would take, `EVaL` for one that needs them together, and `duMP` for one that none would. */
 export function survivingSpelling(name: string, survival: Survival = 'any shards'): string {
   return SURVIVING_SPELLINGS[survival](name);
 }
@@ -25,6 +26,7 @@ export function survivingSpelling(name: string, survival: Survival = 'any shards
 export function spellerOf(name: string): 'keyshard' | Survival | 'other' {
   if (/^[a-z][A-Z_]+$/.test(name)) return 'keyshard';
   if (/^[A-Z][a-z][A-Z_]+$/.test(name)) return 'any shards';
+  if (/^[a-z]{2}[A-Z_.-]+$/.test(name)) return 'no shards';
   return /^[A-Z]{2}[a-z][A-Z_]*$/.test(name) ? 'shards that are together' : 'other';
 }
 

@@ -92,8 +92,8 @@ export interface Relay<Raw> extends Transport {
   sendTogether(commands: readonly Outgoing<Raw>[], key: Bytes | undefined): Promise<(Raw | Error)[]>;
   /** The same for keys whose commands share a socket, and so share a WATCH. */
   nodeOf(key: Bytes): unknown;
-  /** The text of a script that the application has given to its client, which sends it by its SHA1. */
-  definedScript?(sha: string): Bytes | undefined;
+  /** A script that the application has given to its client, which sends it by its SHA1. */
+  definedScript?(sha: string): { name: string; text: Bytes } | undefined;
 }
 
 export interface OutgoingOptions {
@@ -131,7 +131,7 @@ export interface CommandWords {
 export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
   /** Sends it and answers it. It gives a promise if later commands must wait for that, as they may for a SELECT. */
   passThrough(): Promise<void> | undefined;
-  /** Spells its name so that a rehearsal knows that it will still work after a split. See `survivingSpelling`. */
+  /** Spells its name so that a rehearsal knows which shards would take it. See `survivingSpelling`. */
   markSurviving(survival: Survival): void;
   /** Only the first answer counts. */
   answer(reply: Raw | Error): void;

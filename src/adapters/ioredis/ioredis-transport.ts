@@ -176,9 +176,9 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     return ownerOf(this.client, slotOf(key)) ?? slotOf(key);
   }
 
-  definedScript(sha: string): Bytes | undefined {
-    const script = Object.values(this.client.scriptsSet).find((defined) => defined.sha === sha);
-    return script && toBytes(script.lua);
+  definedScript(sha: string): { name: string; text: Bytes } | undefined {
+    const defined = Object.entries(this.client.scriptsSet).find(([, script]) => script.sha === sha);
+    return defined && { name: defined[0], text: toBytes(defined[1].lua) };
   }
 
   /** Lets the application's own commands of this tick share a system call. */

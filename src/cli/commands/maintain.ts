@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type Command, Option } from 'commander';
 import { connectionOf } from '../../adapters/connection-of';
 import { hasCode, messageOf } from '../../errors';
-import { DEFAULT_RETENTION_MS, type MaintenanceReport } from '../../migrations/maintenance';
+import { DEFAULT_RETENTION_MS, emptyReport, type MaintenanceReport } from '../../migrations/maintenance';
 import { collectorOf, ROUND_MS } from '../../protocol/collector/collector';
 import { formatBytes, formatCount } from '../../quantities';
 import { isTransient } from '../../redis/failures';
@@ -10,7 +10,7 @@ import { type Context, defineAction } from '../context';
 import { checkWritable, replaceFile } from '../files';
 import { addFolderFlag, addLedgerFlag, addRehearsalFlags, parseCount, parseDuration } from '../flags';
 import { type MigratorFlags, migratorFor } from '../migrator';
-import { show } from '../output';
+import { show, withTime } from '../output';
 import { gauge, prometheusText, singleGauge, unixSeconds } from '../reports/prometheus';
 
 const LEAST_PAUSE_MS = 100;
@@ -41,36 +41,59 @@ function describe(report: MaintenanceReport): string[] {
   return [...report.actions.map(describeAction), ...report.notices, describeTotals(report)];
 }
 
-function metrics({ at, ran, counts, bytesFreed }: MaintenanceReport): string {
+/** `report` is undefined for a run that ended with an error. */
+function metrics(startedAt: string, report: MaintenanceReport | undefined): string {
+  const { ran, counts, bytesFreed } = report ?? emptyReport();
   const byAction = Object.entries(counts).map(([action, value]) => ({ labels: { action }, value }));
+  const hasFailed = !report || counts.failed > 0;
   return prometheusText([
-    singleGauge('maintain_timestamp_seconds', 'When the last run began.', unixSeconds(at)),
-    singleGauge('maintain_ran', '0 if another run held the ledger.', Number(ran)),
+    singleGauge('maintain_timestamp_seconds', 'When the last run began.', unixSeconds(startedAt)),
+    singleGauge('maintain_failed', '1 if the last run, or its work on some key, failed.', Number(hasFailed)),
+    singleGauge('maintain_ran', '0 if the last run failed, or another held the ledger.', Number(ran)),
     gauge('maintain_keys', 'What the last run did, by action.', byAction),
     singleGauge('maintain_freed_bytes', 'Memory that the last run freed.', bytesFreed),
   ]);
 }
 
-/** Runs again and again until it is interrupted. A failure that may pass is only a notice. */
-async function keepRunning(
-  context: Context<Flags>,
-  everyMs: number,
-  run: () => Promise<unknown>,
-): Promise<void> {
+/** One run. It writes its metrics however it ends, since the last run's would go on saying that all is well. */
+async function runOnce(context: Context<Flags>): Promise<MaintenanceReport> {
+  const { retention, prometheus, metricsFile } = context.flags;
+  const startedAt = new Date().toISOString();
+  let report: MaintenanceReport | undefined;
+  try {
+    const migrator = await migratorFor(context);
+    report = await migrator.maintain({ retentionMs: retention });
+    if (!prometheus) context.result(report, describe(report).map(withTime));
+    return report;
+  } finally {
+    // A run that was told to stop has not failed.
+    const text = report || !context.signal.aborted ? metrics(startedAt, report) : '';
+    if (prometheus) process.stdout.write(text);
+    if (metricsFile !== undefined && text !== '') await replaceFile(metricsFile, text);
+  }
+}
+
+/** Runs again and again until it is interrupted. A failure that may pass is only a notice, but a wrong address ends it at once. */
+async function keepRunning(context: Context<Flags>, everyMs: number): Promise<void> {
   const { signal } = context;
-  const connection = connectionOf(await context.connectAsApplication());
-  // The collector works only in a client that is in use. This keeps it going, so expired keys need not wait for a run.
-  setInterval(() => collectorOf(connection).noteCall(connection.prefix), ROUND_MS).unref();
+  let collecting: NodeJS.Timeout | undefined;
   while (!signal.aborted) {
     try {
-      await run();
+      await runOnce(context);
+      collecting ??= await keepCollecting(context);
     } catch (error) {
       const mayPass = isTransient(error) || hasCode(error, 'MOVE_STOPPED', 'REDIS_ERROR');
-      if (!mayPass && !signal.aborted) throw error;
+      if (!context.isConnected || (!mayPass && !signal.aborted)) throw error;
       context.display.onNotice(messageOf(error));
     }
     await sleep(Math.max(everyMs, LEAST_PAUSE_MS), undefined, { signal }).catch(() => undefined);
   }
+}
+
+/** The collector works only in a client that is in use. This keeps it going, so expired keys need not wait for a run. */
+async function keepCollecting(context: Context<Flags>): Promise<NodeJS.Timeout> {
+  const connection = connectionOf(await context.connectAsApplication());
+  return setInterval(() => collectorOf(connection).noteCall(connection.prefix), ROUND_MS).unref();
 }
 
 export function addMaintain(program: Command): void {
@@ -92,21 +115,14 @@ export function addMaintain(program: Command): void {
   addRehearsalFlags(command);
 
   defineAction<Flags>(command, {}, async (context) => {
-    const { every, retention, prometheus, metricsFile } = context.flags;
+    const { every, metricsFile } = context.flags;
     await checkWritable(metricsFile);
-    const migrator = await migratorFor(context);
-    const runOnce = async (): Promise<MaintenanceReport> => {
-      const report = await migrator.maintain({ retentionMs: retention });
-      if (prometheus) process.stdout.write(metrics(report));
-      else context.result(report, describe(report));
-      if (metricsFile !== undefined) await replaceFile(metricsFile, metrics(report));
-      return report;
-    };
+    context.display.showsTimes = true;
     if (every === undefined) {
-      const { counts } = await runOnce();
+      const { counts } = await runOnce(context);
       if (counts.failed > 0) process.exitCode = 1;
     } else {
-      await keepRunning(context, every, runOnce);
+      await keepRunning(context, every);
     }
   });
 }

@@ -103,7 +103,7 @@ function addDirection(migrate: Command, direction: Direction): void {
 }
 
 function addPlan(migrate: Command): void {
-  const command = subcommand(migrate, 'plan', 'rehearse, show what up would do, and write nothing');
+  const command = subcommand(migrate, 'plan', 'rehearse, show what up would do, and change no data');
   addRangeFlags(command);
   addRehearsalFlags(command);
   defineAction<Flags>(command, {}, async (context) => {

@@ -4,6 +4,7 @@ import { readReport, withGrowth } from '../../inspect/growth';
 import { scanKeys, type ScanOptions } from '../../inspect/scan';
 import type { Limits, ScanReport } from '../../inspect/scan-report';
 import { emitMigrations, type Emitted } from '../../migrations/emit';
+import { describeRefusal } from '../../move/plan/noted-needs';
 import { formatCount } from '../../quantities';
 import type { RedisClient } from '../../redis/client';
 import { withBackup } from '../backup-server';
@@ -105,7 +106,8 @@ function print(context: Context<Flags>, { report, migrations }: Outcome): void {
   process.stdout.write(csv ? scanCsv(report) : scanPrometheus(report));
   // These formats have no place for sentences.
   const problems = report.damagedKeys.map(({ problem }) => problem);
-  printLines(process.stderr, [...problems, ...report.notices, ...emitted]);
+  const refusals = report.refusingKeys.map((row) => `${show(row.key)} refused ${describeRefusal(row)}`);
+  printLines(process.stderr, [...problems, ...refusals, ...report.notices, ...emitted]);
 }
 
 async function runScan(context: Context<Flags>): Promise<void> {
@@ -122,7 +124,7 @@ async function runScan(context: Context<Flags>): Promise<void> {
   const report = earlier ? withGrowth(scanned, earlier) : scanned;
   print(context, { report, migrations });
   if (flags.html !== undefined) await saveFile(flags.html, scanHtml(report));
-  if (report.bigKeyCount === 0 && report.damagedKeys.length === 0) return;
+  if (report.bigKeyCount + report.damagedKeys.length + report.refusingKeys.length === 0) return;
   process.exitCode = 1;
   if (webhook) await sendWebhook(webhook, report);
 }

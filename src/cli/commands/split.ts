@@ -52,7 +52,7 @@ export function addSplit(program: Command): void {
       ).choices(['keep', 'free']),
     )
     .option('--cache', 'the data may be lost: allow a server that evicts keys')
-    .option('--dry-run', 'rehearse, print the plan and change nothing');
+    .option('--dry-run', 'rehearse, print the plan and change no data');
   addPlacementFlags(command);
   addRehearsalFlags(command);
 

@@ -1,4 +1,4 @@
-import type { Command } from 'commander';
+import { type Command, Option } from 'commander';
 import {
   countAwaitingCollection,
   type KeyStatus,
@@ -6,14 +6,18 @@ import {
   listKeys,
   type UnreadableKey,
 } from '../../inspect/status';
+import { describeNotes, describeRefusal } from '../../move/plan/noted-needs';
+import { describeCall } from '../../protocol/notes';
 import { formatBytes, formatCount, plural } from '../../quantities';
 import { type Context, defineAction } from '../context';
 import { type Fact, facts, show, suggest, table } from '../output';
 import { layoutName } from '../plan-text';
 import { describeProgress } from '../progress';
+import { statusMetrics } from '../reports/status-metrics';
 
 interface Flags {
   fromIndex?: true | string;
+  prometheus?: boolean;
 }
 
 const LATEST_DATE_MS = 8.64e15;
@@ -71,6 +75,14 @@ function moveFacts({ key, phase, shards, move }: KeyStatus): Fact[] {
   ];
 }
 
+function callFacts({ refusals = [], notes = [] }: KeyStatus): Fact[] {
+  const meaning = { together: 'needs shards that are together', plain: 'needs a plain key' };
+  return [
+    ...refusals.map((refused): Fact => ['refused', describeRefusal(refused)]),
+    ...notes.map((note): Fact => ['note', `${describeNotes([note])}, which ${meaning[note.needs]}`]),
+  ];
+}
+
 function describeKey(status: KeyStatus): string[] {
   const { key, type, phase, shards, move, deadline, missingShards, copiesAwaitingCleanup: copies } = status;
   const rows: Fact[] = [
@@ -79,6 +91,7 @@ function describeKey(status: KeyStatus): string[] {
     ...placementFacts(status),
     ...sizeFacts(status),
     ...moveFacts(status),
+    ...callFacts(status),
   ];
   if (deadline !== null) rows.push(['expires', new Date(Math.min(deadline, LATEST_DATE_MS)).toISOString()]);
   if (status.cache) rows.push(['cache', 'Redis may evict any part of this key']);
@@ -100,8 +113,9 @@ function describeKey(status: KeyStatus): string[] {
   return [`${show(key)} (${type})`, ...facts(rows)];
 }
 
-function notesOf({ missingShards, move }: KeyStatus): string {
+function notesOf({ missingShards, move, refusals }: KeyStatus): string {
   const notes: string[] = [];
+  if (refusals) notes.push(`refused ${describeCall(refusals[0]!)}`);
   if (missingShards) notes.push(`${plural(missingShards, 'shard')} missing`);
   if (move?.paused) notes.push('paused');
   if (move && !move.runner) notes.push('no runner');
@@ -126,10 +140,11 @@ function row(status: KeyStatus | UnreadableKey): string[] {
   ];
 }
 
-async function showOne(context: Context, name: string): Promise<void> {
+async function showOne(context: Context<Flags>, name: string): Promise<void> {
   const client = await context.connect();
   const status = await keyStatus(client, context.key(name));
-  context.result(status, describeKey(status));
+  if (context.flags.prometheus) process.stdout.write(statusMetrics([status], null));
+  else context.result(status, describeKey(status));
 }
 
 async function showAll(context: Context<Flags>): Promise<void> {
@@ -138,6 +153,11 @@ async function showAll(context: Context<Flags>): Promise<void> {
   const start = typeof fromIndex === 'string' ? fromIndex : undefined;
   const keys = await listKeys(client, { fromIndex: fromIndex !== undefined, start });
   const awaitingCollection = await countAwaitingCollection(client, start);
+
+  if (context.flags.prometheus) {
+    process.stdout.write(statusMetrics(keys, awaitingCollection));
+    return;
+  }
 
   const header = ['key', 'type', 'phase', 'shards', 'elements', 'old copies', ''];
   const none = fromIndex
@@ -160,7 +180,8 @@ export function addStatus(program: Command): void {
     .option(
       '--from-index [start]',
       'list the keys in the index, or those that start so, without scanning the keyspace',
-    );
+    )
+    .addOption(new Option('--prometheus', 'print Prometheus text').conflicts('json'));
   defineAction<Flags>(command, {}, (context, name?: string) =>
     name === undefined ? showAll(context) : showOne(context, name),
   );

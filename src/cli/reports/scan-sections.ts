@@ -1,4 +1,5 @@
 import type { KeyRow, ScanReport } from '../../inspect/scan-report';
+import { describeCall } from '../../protocol/notes';
 import { formatBytes, formatCount, formatDuration, plural } from '../../quantities';
 import { orDash, show, suggest } from '../output';
 
@@ -75,6 +76,14 @@ function damageTable(report: ScanReport, most: number): string[][] {
   ]);
 }
 
+function refusalTable(report: ScanReport, most: number): string[][] {
+  return tableOf(report.refusingKeys.slice(0, most), [
+    { title: 'key', cell: ({ database, key }) => inItsDatabase(report, database, show(key)) },
+    { title: 'last refused', cell: describeCall },
+    { title: 'remedy', cell: ({ remedy }) => remedy },
+  ]);
+}
+
 function cleanupTable(report: ScanReport, most: number): string[][] {
   const howToFree = ({ database, key, by }: ScanReport['awaitingCleanup'][number]): string => {
     const command = by === 'cleanup' ? suggest(by, key) : `\`keyshard ${by}\``;
@@ -139,13 +148,14 @@ function adviceTable({ advice }: ScanReport): string[][] {
 }
 
 export function summaryOf(report: ScanReport): string {
-  const { keysScanned, bytesScanned, nodes, bigKeyCount, damagedKeys, databases, growth } = report;
+  const { keysScanned, bytesScanned, nodes, bigKeyCount, damagedKeys, refusingKeys, databases, growth } = report;
   const inDatabases = databases.length > 1 ? `, in the databases ${databases.join(', ')}` : '';
   const sentences = [
     `Scanned ${plural(keysScanned, 'key')} (${formatBytes(bytesScanned)}) on ${plural(nodes.length, 'node')}${inDatabases}.`,
     bigKeyCount === 0 ? 'None is over a limit.' : `${formatCount(bigKeyCount)} over a limit.`,
   ];
   if (damagedKeys.length > 0) sentences.push(`${plural(damagedKeys.length, 'key')} cannot be read.`);
+  if (refusingKeys.length > 0) sentences.push(`${plural(refusingKeys.length, 'sharded key')} refused a call.`);
   if (growth) {
     const keys = signed(formatCount)(growth.keys);
     const bytes = signed(formatBytes)(growth.bytes);
@@ -170,6 +180,7 @@ export function sectionsOf(report: ScanReport, most: number): Section[] {
       rows: keyTable(report, bigKeys, { areFindings: true }),
     },
     { title: 'Cannot be read', rows: damageTable(report, most) },
+    { title: 'Refusing calls', rows: refusalTable(report, most) },
     {
       title: `Notice: strings over ${noticeSize}${biggestOf(noticeKeys, report.noticeCount)}`,
       rows: keyTable(report, noticeKeys),

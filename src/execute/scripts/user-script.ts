@@ -67,7 +67,7 @@ function remembered(text: Bytes): UserScript {
 
 function scriptWithSha(relay: Relay<unknown>, sha: string | Buffer): UserScript | undefined {
   const digest = String(sha).toLowerCase();
-  const text = bySha.get(digest)?.text ?? relay.definedScript?.(digest);
+  const text = bySha.get(digest)?.text ?? relay.definedScript?.(digest)?.text;
   return text === undefined ? undefined : remembered(text);
 }
 

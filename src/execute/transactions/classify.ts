@@ -10,8 +10,10 @@ import { staleLayout } from '../../protocol/move';
 import { isTogether, namesToPass } from '../../protocol/together/request';
 import type { Bytes } from '../../redis/bytes';
 import { CommandError } from '../../redis/failures';
+import type { Survival } from '../../redis/spelling';
 import type { CommandWords, Request } from '../../redis/transport';
 import type { Places } from '../job-task';
+import { noteUnlessItSurvives } from '../note-taking';
 import { leavesScope, leavingScope } from '../on-sharded-keys';
 import { isScriptThatSurvives, refuseUnlessGone, ScriptCall } from '../scripts/script-call';
 import { argumentsOf, type Session } from '../session';
@@ -152,7 +154,11 @@ function survivesTogether(session: Session<unknown>, { request, call }: Examined
   return call instanceof Error || (call.beyondScripts === undefined && !leavesScope(request, session.scope));
 }
 
-/** Marks the commands that will still work after a split. The rehearsal reports every unmarked one. */
+function survivalUnlessSpread(session: Session<unknown>, command: Examined<unknown>): Survival {
+  return survivesTogether(session, command) ? 'shards that are together' : 'no shards';
+}
+
+/** Marks each command with the shards that would take it, for a rehearsal. It leaves a note of those that some would refuse. */
 export function markSurvivors<Raw>(
   session: Session<Raw>,
   requests: readonly Request<Raw>[],
@@ -161,8 +167,11 @@ export function markSurvivors<Raw>(
   const body = requests.map((request) => examine(session, request));
   const fieldLists = body.map(stageableFields);
   const maySpread = !session.caller.connection.obeysSlots || (mayUseOneShard && isOnOneField(fieldLists));
-  body.forEach(({ request }, at) => {
-    if (maySpread && fieldLists[at]) request.markSurviving('any shards');
-    else if (survivesTogether(session, body[at]!)) request.markSurviving('shards that are together');
+  body.forEach((command, at) => {
+    const { request, keys } = command;
+    const survival = maySpread && fieldLists[at] ? 'any shards' : survivalUnlessSpread(session, command);
+    // With no key in scope, only a script can concern a rehearsal.
+    if (keys.length > 0 || survival !== 'no shards') request.markSurviving(survival);
+    noteUnlessItSurvives(session, request, keys, { survival, isInTransaction: true });
   });
 }

@@ -16,6 +16,7 @@ import type { Outgoing, Request } from '../../redis/transport';
 import { mayRepeatWithRoom } from '../full-server';
 import { ABORTED, type Expectation, resultsIn, sendIfExpected } from '../guards';
 import { AGAIN, type Attempt, type Job, type Places, planOnPlain } from '../job-task';
+import { reportIfRefusal } from '../note-taking';
 import { assertSortMayRun } from '../pattern-sorts';
 import { ALONE, type TurnControl } from '../scheduler/task';
 import { noteTransactionOn, planForScript } from '../script-choice';
@@ -92,6 +93,7 @@ export class TransactionJob<Raw> implements Job {
   }
 
   fail(error: unknown): void {
+    reportIfRefusal(this.session, this.transaction.body, error);
     // As after any EXEC, no WATCH stays in force.
     const unwatch = this.isUnderWatch ? this.session.relay.prepare('UNWATCH', []) : undefined;
     unwatch?.send().catch(() => undefined);

@@ -1,5 +1,6 @@
 import { onlyKnownOptions, wholeNumber } from '../../arguments';
 import { KeyshardError } from '../../errors';
+import { contentOf } from '../../inspect/string-content';
 import { evictingNode, evicts, mayEvict } from '../../layout/eviction';
 import { wrongType } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
@@ -313,6 +314,11 @@ class ChunkString implements Migration {
       const key = toName(stored.key);
       if (isNamed && state.otherKind) throw wrongType(stored.key, state.otherKind, 'string');
       const isDue = this.isDue(state);
+      const content = isDue && state.form === 'plain' ? await contentOf(context.connection, stored.key, state.size) : undefined;
+      if (content === 'HyperLogLog') {
+        skip(effects, { key, reason: 'it is a HyperLogLog, whose commands take no chunked string' });
+        return;
+      }
       if (isDue) await this.checkServer(context, stored, state.size);
       if (forms && !state.otherKind) await forms.forKey(stored.key);
       if (isNamed && state.form === 'none') {
@@ -323,7 +329,8 @@ class ChunkString implements Migration {
       await change(stored);
       effects.changed++;
       context.onKeyChanged(stored.key);
-      addListed(effects.others, { key, summary: this.summaryOf(state.size) });
+      const warning = content === 'maybe a bitmap' ? ' If it is a bitmap, leave it: no wrapper has the bit commands.' : '';
+      addListed(effects.others, { key, summary: this.summaryOf(state.size) + warning });
     };
     for await (const names of selected(context, this.options, { refusesNearKeys })) {
       const strings = names.map((name) => this.stringAt(context, name));

@@ -275,7 +275,8 @@ class ImportShards implements Migration {
       ? recommendShards(shape, limits, this.options.shards).shards
       : this.options.shards;
     const bytes = forecastBytes(shape, shards, limits);
-    const { together } = await placementFor(key, null, this.options);
+    const { allowDirectCalls } = context.runnerOptions(key.name);
+    const { together } = await placementFor(key, type, null, { ...this.options, shards, allowDirectCalls });
     const example = generationFor({ shards, together });
     for (const notice of await refuseUnfitSharding(key, type.name, example)) context.notice(notice);
     await this.checkServers(key, example, bytes, largestPage(shape, bytes));

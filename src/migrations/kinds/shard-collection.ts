@@ -14,9 +14,10 @@ import {
   placementFor,
   type SplitPlan,
 } from '../../move/plan/plan';
+import { isRefusedByNotes } from '../../move/plan/noted-needs';
 import { isShardRule } from '../../move/plan/shard-count';
 import type { Watched } from '../../move/rehearsal/direct-calls';
-import { planStoredKey, raisesFence, Split, type SplitResult } from '../../move/split';
+import { planStoredKey, raisesFence, Split, type SplitResult, tryPlan } from '../../move/split';
 import { type CollectionType, HASH, SET, SORTED_SET } from '../../protocol/collection-types';
 import { tended } from '../../protocol/upkeep';
 import { plural } from '../../quantities';
@@ -32,6 +33,7 @@ import {
   CLEANUPS_AT_ONCE,
   countElements,
   moveKey,
+  requestFor,
   type Sharding,
   SMALL_KEYS_AT_ONCE,
   typeNameOf,
@@ -82,7 +84,7 @@ class ShardCollection implements Migration {
   }
 
   plan(context: MigrationContext): Promise<Effects> {
-    return this.forEachChange(context, () => Promise.resolve());
+    return this.forEachChange(context, ({ key }, plan) => tryPlan(key, plan));
   }
 
   async up(context: MigrationContext): Promise<Effects> {
@@ -157,7 +159,12 @@ class ShardCollection implements Migration {
     const visit = async (candidate: Candidate): Promise<void> => {
       const { key, layout, elements } = candidate;
       const isTooSmall = elements < this.sharding.minSize && layout.manifest.phase === 'rest';
-      const plan = isTooSmall ? undefined : await this.planKey(layout);
+      // One key of many is left alone for the sake of a noted call. For a named key that is the whole migration.
+      const skipIfNoted = (error: unknown): undefined => {
+        if (isNamed || !isRefusedByNotes(error)) throw error;
+        skip(effects, { key: toName(key.name), reason: error.message });
+      };
+      const plan = isTooSmall ? undefined : await this.planKey(context, layout).catch(skipIfNoted);
       if (!plan && isNamed) {
         const size = plural(elements, this.type.elementNoun);
         const reason = layout.keyType === 'none' ? 'it does not exist' : `it has only ${size}`;
@@ -178,14 +185,14 @@ class ShardCollection implements Migration {
   }
 
   /** A named key that does not exist is created empty, so that a new environment ends up like an old one. */
-  private async planKey(layout: Layout): Promise<SplitPlan | undefined> {
-    const { goal } = this.sharding;
+  private async planKey(context: MigrationContext, layout: Layout): Promise<SplitPlan | undefined> {
+    const goal = requestFor(context, this.sharding, layout.key);
     if (layout.keyType !== 'none') return planStoredKey(layout.key, goal).catch(unlessDeleted);
     const { shards, cache = false } = goal;
     if (this.options.match !== undefined || !isAbsent(layout)) return undefined;
     // An empty key needs only one shard by either rule, and one shard is a plain key.
     if (isShardRule(shards) || shards === 1) return undefined;
-    const { together } = await placementFor(layout.key, null, goal);
+    const { together } = await placementFor(layout.key, this.type, null, goal);
     return {
       key: toName(layout.key.name),
       type: this.type.name,

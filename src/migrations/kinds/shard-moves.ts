@@ -3,7 +3,7 @@ import { ObservedCollection } from '../../collections/observed';
 import { hasCode } from '../../errors';
 import { destination, restsOnPlain } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
-import type { Goal, SplitPlan } from '../../move/plan/plan';
+import type { Goal, MoveRequest, SplitPlan } from '../../move/plan/plan';
 import { Split, type SplitOptions, type SplitResult } from '../../move/split';
 import type { CollectionType } from '../../protocol/collection-types';
 import { fanOutOver } from '../../redis/fan-out';
@@ -69,6 +69,11 @@ export async function visitAll(
 export function noteShards({ journal }: MigrationContext, { key, manifest }: Layout): Promise<void> {
   const before = manifest.phase === 'copying' ? manifest.source : destination(manifest);
   return journal.note(key.name, String(before?.shards ?? 1));
+}
+
+/** What to plan one of the migration's keys by. */
+export function requestFor(context: MigrationContext, { goal }: Sharding, key: StoredKey): MoveRequest {
+  return { ...goal, allowDirectCalls: context.runnerOptions(key.name).allowDirectCalls };
 }
 
 /** Carries out the plan for one key, unless it is deleted meanwhile. */

@@ -2,9 +2,11 @@ import { memoryOf } from '../../collections/memory-usage';
 import type { Generation } from '../../layout/manifest';
 import { type Layout, StoredKey } from '../../layout/stored-key';
 import { fullestShard } from '../../move/plan/memory-model';
+import { describeRefusal, isRefusedByNotes, refusalsWithRemedies } from '../../move/plan/noted-needs';
 import type { SplitPlan } from '../../move/plan/plan';
 import { isShardRule, MAX_SHARD_BYTES, MAX_SHARD_ELEMENTS } from '../../move/plan/shard-count';
-import { planStoredKey, raisesFence } from '../../move/split';
+import { planStoredKey, raisesFence, Split } from '../../move/split';
+import { describeCall } from '../../protocol/notes';
 import { tend } from '../../protocol/upkeep';
 import { formatBytes, plural } from '../../quantities';
 import type { Bytes } from '../../redis/bytes';
@@ -13,13 +15,14 @@ import { fanOutOver } from '../../redis/fan-out';
 import { type Maintenance, reportingFailure } from '../maintenance';
 import type { MigrationContext } from '../migration';
 import { selectedOrLeft, startOfSelection } from '../selection';
-import { collectFor, finishAbandoned, freeWhenDue, keepListed, pruneJournal, syncRollback } from '../upkeep';
+import { collectFor, finishAbandoned, freeWhenDue, isOwnSplit, keepListed, noteOwnSplit, pruneJournal, syncRollback } from '../upkeep';
 import {
   type Candidate,
   CLEANUPS_AT_ONCE,
   countElements,
   moveKey,
   noteShards,
+  requestFor,
   type Sharding,
   SMALL_KEYS_AT_ONCE,
   typeNameOf,
@@ -28,7 +31,7 @@ import {
 
 /**
  * One run of `maintain` for a migration that shards collections. It finishes abandoned moves, frees old copies that are
- * due, and moves the keys that have grown.
+ * due, undoes its own splits where they refuse calls, and moves the keys that have grown.
  */
 export class ShardUpkeep {
   constructor(
@@ -51,8 +54,9 @@ export class ShardUpkeep {
       .filter((name) => !maintenance.isSuperseded(name, sharding.type.name))
       .map((name) => ({ key: new StoredKey(context.connection, name) }));
     const found = await this.mapKeys(keys, ({ key }) => key.load(), SMALL_KEYS_AT_ONCE);
-    const layouts = await this.mapKeys(found, (layout) => this.finishAndFree(layout), CLEANUPS_AT_ONCE);
+    const tended = await this.mapKeys(found, (layout) => this.finishAndFree(layout), CLEANUPS_AT_ONCE);
     if (!maintenance.isApplied) return;
+    const layouts = await this.mapKeys(tended, (layout) => this.unlessRefusing(layout), CLEANUPS_AT_ONCE);
     const candidates = await this.mapKeys(
       layouts,
       (layout) => this.growthCandidate(layout),
@@ -96,6 +100,24 @@ export class ShardUpkeep {
     return key.load();
   }
 
+  /** Resolves to the layout if the key refuses no call. Otherwise it makes the key plain again, if `maintain` has split it. */
+  private async unlessRefusing(layout: Layout): Promise<Layout | undefined> {
+    const { context, maintenance, sharding } = this;
+    const { key, manifest } = layout;
+    const isOurs = manifest.phase === 'rest' && manifest.type === sharding.type.name;
+    const [refused] = isOurs ? await refusalsWithRemedies(layout) : [];
+    if (!refused) return layout;
+    if (!(await isOwnSplit(key, context.journal))) {
+      maintenance.report(key.name, 'failed', `it refused ${describeRefusal(refused)}`);
+      return layout;
+    }
+    await context.checkpoint(null);
+    await new Split(key, { ...context.runnerOptions(key.name), shards: 1, onlyType: sharding.type }).run();
+    await syncRollback(await key.load(), context.journal);
+    maintenance.report(key.name, 'undone', `it is plain again, because it refused ${describeCall(refused)}`);
+    return undefined;
+  }
+
   /** Undefined if the key needs no move. A command or two shows that for most keys, and saves planning them. */
   private async growthCandidate(layout: Layout): Promise<Candidate | undefined> {
     const { type, minSize } = this.sharding;
@@ -136,12 +158,16 @@ export class ShardUpkeep {
       );
       return;
     }
-    const reportFailure = reportingFailure(maintenance, name);
+    const reportFailure = (error: unknown): void => {
+      if (isRefusedByNotes(error)) maintenance.report(name, 'left', error.message);
+      else reportingFailure(maintenance, name)(error);
+    };
     const plan = await this.planGrowth(candidate).catch(reportFailure);
     if (!plan) return;
     if (raisesFence(plan)) await context.beforeFence();
     await context.checkpoint(null);
     try {
+      if (raisesFence(plan)) await noteOwnSplit(candidate.key, context.journal);
       await moveKey(context, sharding, candidate, plan);
       const detail = `${plural(candidate.elements, sharding.type.elementNoun)} into ${plural(plan.shards, 'shard')}`;
       maintenance.report(name, plan.fromShards > 1 ? 'resplit' : 'moved', detail);
@@ -159,7 +185,7 @@ export class ShardUpkeep {
     if (isSharded && !isShardRule(goal.shards)) return undefined;
     if (!isSharded && elements < minSize) return undefined;
 
-    const plan = await planStoredKey(key, goal);
+    const plan = await planStoredKey(key, requestFor(this.context, this.sharding, key));
     if (!plan.forecast || plan.shards <= plan.fromShards) return undefined;
     if (!isSharded) return plan;
     const isOutgrown =

@@ -19,6 +19,7 @@ import { refuseUnfitSharding } from '../../layout/server-fitness';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { assertNoShardMissing } from '../../protocol/missing-shards';
+import { notesOn } from '../../protocol/notes';
 import { plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import { isReplyError, unlessWrongType } from '../../redis/failures';
@@ -26,6 +27,7 @@ import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { hasFieldTtls } from './field-ttls';
 import { type Forecast, forecastOf, type OldCopy, type Outlook, shortageOf } from './forecast';
 import { forecastBytes } from './memory-model';
+import { describeNotes, refuseIfNoted } from './noted-needs';
 import { checkNotRebalancing, checkRights, memoryNotice, missingRight, refusal, shardsOn } from './preflight';
 import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
@@ -36,7 +38,7 @@ export interface Goal {
   shards: number | ShardRule;
   /**
    * True keeps the shards in one slot, and false spreads them over all. By default they are together on one server. On a
-   * cluster they are spread, unless they are together already.
+   * cluster they are spread, unless they are together already, or clients have noted calls that need them to be.
    */
   together?: boolean;
   /** For a move that is not in place. By default the old copy is kept if there is room for it, and freed as the move goes if not. */
@@ -54,6 +56,8 @@ export interface SplitPlan {
   shards: number;
   /** One script will reach all its shards. True for a plain key too, unless it gets there by a copy. */
   together: boolean;
+  /** Only if they would have been spread, but for the calls that clients have noted: those calls. */
+  whyTogether?: string;
   /** Each step of the move is atomic, since all its shards are within one script's reach. */
   inPlace: boolean;
   /** Whether the old layout's data is kept until cleanup, or freed as the move goes. In place it is always freed. */
@@ -96,8 +100,8 @@ export function typeOfLayout({ key, manifest, keyType }: Layout): CollectionType
   if (type) return type;
   if (isEmptyPlain) throw missingKey(key);
   const remedy = {
-    list: ' Bound it with a boundList migration.',
-    string: ' Use a splitObjects or chunkString migration.',
+    list: ' A queue needs more consumers, and would lose work if it were cut. Only if old elements may go, as in a feed, use a boundList migration.',
+    string: ' `keyshard scan` says whether a migration fits it. None does for a bitmap or a HyperLogLog.',
   }[keyType];
   throw new KeyshardError(
     'WRONG_TYPE',
@@ -152,17 +156,31 @@ function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
   }
 }
 
-/** Where the shards of a new move from `home` go, and whether that move can be in place. */
+/** A goal, and whether the move may break the calls that clients have noted. */
+export type MoveRequest = Goal & { allowDirectCalls?: boolean };
+
+/** Where the shards of a new move from `home` go, and whether that move can be in place. It throws if a noted call would then fail. */
 export async function placementFor(
   key: StoredKey,
+  type: CollectionType,
   home: Generation | null,
-  { together: wanted }: Goal,
-): Promise<Pick<SplitPlan, 'together' | 'inPlace'>> {
+  { shards, together: wanted, allowDirectCalls }: MoveRequest,
+): Promise<Pick<SplitPlan, 'together' | 'inPlace' | 'whyTogether'>> {
   const isOne = await isOneServer(key.connection, key.names).catch((error: unknown) => {
     throw isReplyError(error, 'NOPERM') ? missingRight(key, 'EVAL', farProbe(key.names)) : error;
   });
-  const together = wanted ?? (isOne || home?.together === true);
-  return { together, inPlace: together && (isOne || !home || isInOneSlot(home)) };
+  // A plain key takes every call, and spread shards have nothing left to lose.
+  const notes = shards === 1 || (home && !home.together) ? [] : await notesOn(key, type.name);
+  const askingForTogether = notes.filter(({ needs }) => needs === 'together');
+  const usually = wanted ?? (isOne || home?.together === true);
+  const isForNotes = !usually && wanted === undefined && askingForTogether.length > 0;
+  const together = usually || isForNotes;
+  if (!allowDirectCalls) refuseIfNoted(key, notes, { isPlainNow: !home, together });
+  return {
+    together,
+    inPlace: together && (isOne || !home || isInOneSlot(home)),
+    ...(isForNotes && { whyTogether: describeNotes(askingForTogether) }),
+  };
 }
 
 /** A sharded key's manifest says so. A plain one has to be read. */
@@ -180,7 +198,7 @@ async function findFieldTtls(layout: Layout, type: CollectionType, beforePage: P
 type Pause = () => Promise<void>;
 
 /** Writes nothing. Throws if the move would be refused. */
-export async function planMove(layout: Layout, goal: Goal, beforePage: Pause): Promise<SplitPlan> {
+export async function planMove(layout: Layout, goal: MoveRequest, beforePage: Pause): Promise<SplitPlan> {
   const { key, manifest } = layout;
   const type = typeOfLayout(layout);
   const home = destination(manifest);
@@ -224,7 +242,7 @@ export async function planMove(layout: Layout, goal: Goal, beforePage: Pause): P
   plan.choices = { auto: choice('auto'), compact: choice('compact') };
   if (satisfies(manifest, home, { ...goal, shards: plan.shards })) return plan;
 
-  Object.assign(plan, await placementFor(key, home, goal));
+  Object.assign(plan, await placementFor(key, type, home, { ...goal, shards: plan.shards }));
   plan.notices.push(...(await refuseUnfitSharding(key, type.name, generationFor(plan))));
   const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
   const outlook: Outlook = {

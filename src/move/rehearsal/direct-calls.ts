@@ -12,10 +12,12 @@ import {
   SORTS,
 } from '../../commands/command-lists';
 import { GUARD_MARK } from '../../execute/guards';
-import { REFUSAL_MARK } from '../../execute/refusals';
+import { IN_MULTI, NEED_OF } from '../../execute/note-taking';
+import { NEEDS_MARK, REFUSAL_MARK } from '../../execute/refusals';
 import { kindOf } from '../../layout/kinds';
 import { parseCompanion } from '../../layout/names';
-import type { StoredKey } from '../../layout/stored-key';
+import { StoredKey } from '../../layout/stored-key';
+import { type Need, notesOn } from '../../protocol/notes';
 import { sum } from '../../quantities';
 import { type Bytes, NO_BYTES, toBytes, toName, toText } from '../../redis/bytes';
 import { effectOf, keysOf } from '../../redis/command-keys';
@@ -26,7 +28,7 @@ import { type SeenCommand, unescapeWord } from '../../redis/monitor';
 import type { Primary } from '../../redis/nodes';
 import { neutralize, printable } from '../../redis/quoting';
 import { joiningRuns } from '../../redis/shared-runs';
-import { spellerOf } from '../../redis/spelling';
+import { spellerOf, type Survival } from '../../redis/spelling';
 import { SeenSorts } from './seen-sorts';
 
 /** The keys that a change would take away from old code. */
@@ -38,7 +40,7 @@ export interface Watched {
   readonly types: readonly string[];
   /** True for collections, which `withSharding` and the proxy go on serving. */
   readonly staysNative: boolean;
-  /** For those: whether their shards will be together. By default they will on one server. */
+  /** For those: whether their shards will be together. By default they will on one server, and wherever a note asks for it. */
   readonly together?: boolean;
 }
 
@@ -47,6 +49,10 @@ export interface DirectCaller {
   /** As set by CLIENT SETNAME, or ''. */
   name: string;
   command: string;
+  /** Whether it came through `withSharding` or the proxy. */
+  upgraded: boolean;
+  /** What would keep it working: going through keyshard, shards that are together, a plain key, or the typed wrapper of a string or an object. */
+  needs: 'keyshard' | Need | 'wrapper';
   calls: number;
   /** One of the keys that it named. */
   key: string | Buffer;
@@ -71,17 +77,18 @@ const COMMANDS_OF: Partial<Record<string, ReadonlySet<string>>> = {
   zset: ON_SORTED_SETS,
   string: ON_STRINGS,
 };
-/** Follows the name of a command that was sent inside a transaction. */
-export const IN_MULTI = ' in MULTI';
 /** Follows the name of an upgraded client's script, for a key that is not among its KEYS. */
 export const UNDECLARED = ' with an undeclared key';
 const MAX_CALLERS = 1000;
 const MAX_KEYS_OF_A_CALLER = 50;
 
+/** A call that a change would break. */
+type Breakage = Pick<DirectCaller, 'command' | 'upgraded' | 'needs'>;
+
 /** One command as MONITOR showed it, or a script with the commands that it ran. */
 interface SeenCall {
   readonly client: string;
-  readonly command: string;
+  readonly breakage: Breakage;
   /** The keys on which it has been counted. */
   readonly counted: Set<Bytes>;
 }
@@ -89,8 +96,12 @@ interface SeenCall {
 /** How often one client sent one command, by key. */
 interface Tally {
   readonly address: string;
-  readonly command: string;
+  readonly breakage: Breakage;
   readonly calls: Map<Bytes, number>;
+}
+
+function idOf(client: string, { command, needs }: Breakage): string {
+  return `${client} ${needs} ${command}`;
 }
 
 function isChangedKind(kind: string): boolean {
@@ -128,6 +139,13 @@ function commandInGuard(words: string[]): string | undefined {
   return words[1]?.startsWith(GUARD_MARK) ? words[3 + Number(words[2])] : undefined;
 }
 
+/** The call that an upgraded client says it has refused, if `field` of its HEXISTS is such a mark. */
+function refusalIn(field = ''): Breakage | undefined {
+  if (!field.startsWith(REFUSAL_MARK)) return undefined;
+  const [command, needs] = field.slice(REFUSAL_MARK.length).split(NEEDS_MARK);
+  return { command: command!, upgraded: true, needs: needs === 'together' ? needs : 'plain' };
+}
+
 /** Picks the direct calls out of one server's MONITOR lines. It keeps names of keys and commands, and no value. */
 export class DirectCalls {
   /** Calls on keys that match, of whatever type, and sorts that may read such keys. */
@@ -139,7 +157,7 @@ export class DirectCalls {
   /** By the id of a tally of renames: the last new name that it gave to a key that matches. */
   private readonly newNames = new Map<string, Bytes>();
   private readonly inTransaction = new Set<string>();
-  private readonly sorts: SeenSorts;
+  private readonly sorts: SeenSorts<Breakage>;
   /** A script's own commands follow its line, and do not say whose they are. */
   private script: SeenCall | undefined;
 
@@ -158,8 +176,8 @@ export class DirectCalls {
     }
     const name = words[0]!.toUpperCase();
     this.followClient(client, name, words);
-    const command = this.directCommandIn(client, name, words);
-    const call = command === undefined ? undefined : { client, command, counted: new Set<Bytes>() };
+    const breakage = this.breakageIn(client, name, words);
+    const call = breakage && { client, breakage, counted: new Set<Bytes>() };
     this.script = SCRIPTS.has(name) ? (call ?? this.undeclaredUseBy(client, name, words)) : undefined;
     if (call) this.count(call, database, words);
   }
@@ -167,7 +185,8 @@ export class DirectCalls {
   /** A script that survives a split does so only on the keys that it declares. */
   private undeclaredUseBy(client: string, name: string, words: string[]): SeenCall | undefined {
     if (spellerOf(words[0]!) !== 'shards that are together') return undefined;
-    return { client, command: name + UNDECLARED, counted: new Set(keysNamedBy(words)) };
+    const breakage: Breakage = { command: name + UNDECLARED, upgraded: true, needs: 'plain' };
+    return { client, breakage, counted: new Set(keysNamedBy(words)) };
   }
 
   /** Notes whether a client is in a transaction, and what it calls itself. */
@@ -180,26 +199,38 @@ export class DirectCalls {
     }
   }
 
-  /** The name to report a command under. Undefined if the change would do it no harm. */
-  private directCommandIn(client: string, name: string, words: string[]): string | undefined {
-    const { staysNative, together = !this.connection.obeysSlots } = this.watched;
+  /** Undefined if the change would do the command no harm. */
+  private breakageIn(client: string, name: string, words: string[]): Breakage | undefined {
     const speller = spellerOf(words[0]!);
-    if (speller === 'keyshard') {
-      const tellsOfRefusal = name === 'HEXISTS' && words[2]?.startsWith(REFUSAL_MARK);
-      return tellsOfRefusal ? words[2]!.slice(REFUSAL_MARK.length) : undefined;
-    }
-    const survives = speller === 'any shards' || (speller === 'shards that are together' && together);
-    if (survives && staysNative) return undefined;
+    if (speller === 'keyshard') return name === 'HEXISTS' ? refusalIn(words[2]) : undefined;
+    const needs = this.needOf(speller);
+    if (needs === undefined) return undefined;
     // A replica's writes come from its primary, which spells some in its own way, and is watched itself.
     if (this.isOnReplica && effectOf(name) === 'writes') return undefined;
 
-    const isScript = SCRIPTS.has(name);
-    const meant = (isScript ? commandInGuard(words) : undefined) ?? name;
-    const isInTransaction = this.inTransaction.has(client);
-    // Spread shards would refuse an upgraded client's DEL inside a transaction.
-    if (HARMLESS.has(meant) && speller !== 'shards that are together') return undefined;
+    const meant = (SCRIPTS.has(name) ? commandInGuard(words) : undefined) ?? name;
+    // keyshard refuses some of these for an upgraded client, such as a DEL in a transaction on spread shards.
+    if (HARMLESS.has(meant) && (needs === 'keyshard' || needs === 'wrapper')) return undefined;
     // keyshard puts a script of the application's into a transaction of its own.
-    return isInTransaction && !SCRIPTS.has(meant) ? meant + IN_MULTI : meant;
+    const command = this.inTransaction.has(client) && !SCRIPTS.has(meant) ? meant + IN_MULTI : meant;
+    return { command, upgraded: speller !== 'other', needs };
+  }
+
+  /** What a command that was spelt so will lack after the change, if anything. */
+  private needOf(speller: Survival | 'other'): DirectCaller['needs'] | undefined {
+    const { staysNative, together = !this.connection.obeysSlots } = this.watched;
+    if (!staysNative) return 'wrapper';
+    if (speller === 'other') return 'keyshard';
+    const survives = speller === 'any shards' || (speller === 'shards that are together' && together);
+    return survives ? undefined : NEED_OF[speller];
+  }
+
+  /** Whether the key's plan will keep its shards together for this caller, who has left a note. */
+  private async isServedByNote({ needs, key }: DirectCaller): Promise<boolean> {
+    const { together, types } = this.watched;
+    if (needs !== 'together' || together !== undefined) return false;
+    const notes = await notesOn(new StoredKey(this.connection, toBytes(key)), types[0]!);
+    return notes.some((note) => note.needs === 'together');
   }
 
   /** `isChanged` says whether to count the keys that have been changed already, or those that have not. `node` knows their names. */
@@ -218,65 +249,60 @@ export class DirectCalls {
         watched.key !== undefined || watched.types.some((type) => COMMANDS_OF[type]!.has(nameIn(command)))
       );
     };
-    const byName = tallies.flatMap(({ address, command, calls }) => {
-      const own = [...calls].filter(([key]) => counts(key, command));
+    const found = tallies.flatMap(({ address, breakage, calls }) => {
+      const own = [...calls].filter(([key]) => counts(key, breakage.command));
       if (own.length === 0) return [];
-      return [{ address, command, calls: sum(own.map(([, count]) => count)), key: own[0]![0] }];
+      return [{ address, breakage, calls: sum(own.map(([, count]) => count)), key: own[0]![0] }];
     });
     const byPattern = await this.sorts.readers((kind) =>
       isChanged ? isChangedKind(kind) : watched.types.includes(kind),
     );
-    const found = [...byName];
+    const listed = new Set(found.map(({ address, breakage }) => idOf(address, breakage)));
     for (const reader of byPattern) {
-      const isListed = found.some(
-        ({ address, command }) => address === reader.address && command === reader.command,
-      );
-      if (!isListed) found.push(reader);
+      const id = idOf(reader.address, reader.breakage);
+      if (!listed.has(id)) found.push(reader);
+      listed.add(id);
     }
     const names = node && found.length > 0 ? await clientNames(connection, node) : undefined;
-    return found.map(({ address, command, calls, key }) => {
+    const callers = found.map(({ address, breakage, calls, key }): DirectCaller => {
       const name = names?.get(address) ?? this.names.get(address) ?? '';
-      const newName = this.newNames.get(`${address} ${command}`);
-      return {
-        address,
-        name,
-        command,
-        calls,
-        key: toName(key),
-        ...(newName && { renamedTo: toName(newName) }),
-      };
+      const newName = this.newNames.get(idOf(address, breakage));
+      return { address, name, ...breakage, calls, key: toName(key), ...(newName && { renamedTo: toName(newName) }) };
     });
+    const areServed = await fanOutOver(callers, (caller) => this.isServedByNote(caller));
+    return callers.filter((_, at) => !areServed[at]);
   }
 
   /** Each command has a quota, so that calls on look-alikes of other types crowd out no real caller. */
-  private admit(id: string, address: string, command: string): void {
+  private admit(id: string, address: string, breakage: Breakage): void {
+    const { command } = breakage;
     const admitted = this.admitted.get(command) ?? 0;
     if (admitted === MAX_CALLERS) {
       this.hasLeftSomeOut = true;
       return;
     }
     this.admitted.set(command, admitted + 1);
-    this.tallies.set(id, { address, command, calls: new Map() });
+    this.tallies.set(id, { address, breakage, calls: new Map() });
   }
 
-  private count({ client, command, counted }: SeenCall, database: number, words: string[]): void {
+  private count({ client, breakage, counted }: SeenCall, database: number, words: string[]): void {
     if (database !== this.connection.database) return;
+    const id = idOf(client, breakage);
     if (SORTS.has(words[0]!.toUpperCase())) {
-      const mayReadWatched = this.sorts.note(client, command, words.slice(1).map(unescapeWord));
+      const mayReadWatched = this.sorts.note(client, breakage, words.slice(1).map(unescapeWord));
       if (mayReadWatched) this.seen++;
     }
     for (const key of keysNamedBy(words)) {
       if (counted.has(key) || !this.watched.matches(key) || parseCompanion(key)) continue;
       counted.add(key);
       this.seen++;
-      const id = `${client} ${command}`;
-      if (!this.tallies.has(id)) this.admit(id, client, command);
+      if (!this.tallies.has(id)) this.admit(id, client, breakage);
       const calls = this.tallies.get(id)?.calls;
       if (calls && (calls.has(key) || calls.size < MAX_KEYS_OF_A_CALLER)) {
         calls.set(key, (calls.get(key) ?? 0) + 1);
       }
     }
-    this.noteRename(`${client} ${command}`, words);
+    this.noteRename(id, words);
   }
 
   private noteRename(id: string, words: string[]): void {

@@ -21,7 +21,7 @@ const ENOUGH_OF_THE_TIME = 0.8;
 export interface RehearsalOptions {
   /** How long to watch for callers that the change would break. Default 3,000; 0 leaves only the watch during the move. */
   rehearseMs?: number;
-  /** Neither rehearse, nor stop for code that calls a key directly. */
+  /** Neither rehearse, nor stop for code that calls a key directly, or that has left a note of a call that would be refused. */
   allowDirectCalls?: boolean;
   signal?: AbortSignal;
 }
@@ -136,6 +136,8 @@ export async function rehearse(
 
 export function refuseCallers({ callers }: Rehearsal): void {
   if (callers.length === 0) return;
-  const message = `The move cannot start, because these callers would then fail: ${describeCallers(callers)} To move regardless, pass --allow-direct-calls.`;
+  // A direct caller may be a tool that can fail for a while. An upgraded one is the application itself.
+  const override = callers.some(({ upgraded }) => upgraded) ? '' : ' To move regardless, pass --allow-direct-calls.';
+  const message = `The move cannot start, because these callers would then fail: ${describeCallers(callers)}${override}`;
   throw Object.assign(new KeyshardError('MOVE_REFUSED', message), { callers });
 }

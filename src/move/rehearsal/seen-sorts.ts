@@ -17,17 +17,18 @@ interface Changing {
   readonly types: readonly string[];
 }
 
-export interface SortReader {
+export interface SortReader<Breakage> {
   readonly address: string;
-  readonly command: string;
+  readonly breakage: Breakage;
   readonly calls: number;
   /** A key that it reads, or else its pattern. */
   readonly key: Bytes;
 }
 
-interface SeenSort {
+interface SeenSort<Breakage> {
   readonly address: string;
-  readonly command: string;
+  /** What the report is to say of the call. */
+  readonly breakage: Breakage;
   readonly pattern: SortPattern;
   /** The key that it sorted last. */
   source: Bytes;
@@ -35,8 +36,8 @@ interface SeenSort {
 }
 
 /** Finds the callers whose SORT reads a changing key through a pattern of BY or GET. MONITOR shows only the pattern. */
-export class SeenSorts {
-  private readonly sorts = new Map<string, SeenSort>();
+export class SeenSorts<Breakage> {
+  private readonly sorts = new Map<string, SeenSort<Breakage>>();
 
   constructor(
     private readonly connection: Connection,
@@ -44,12 +45,12 @@ export class SeenSorts {
   ) {}
 
   /** Takes the arguments of a SORT. True if one of its patterns may lead to a changing key. */
-  note(address: string, command: string, args: Bytes[]): boolean {
+  note(address: string, breakage: Breakage, args: Bytes[]): boolean {
     const { key } = this.changing;
     const patterns = sortPatternsIn(args).filter((pattern) => key === undefined || canReach(pattern, key));
-    const byId = new Map(patterns.map((pattern) => [JSON.stringify([address, command, pattern]), pattern]));
+    const byId = new Map(patterns.map((pattern) => [JSON.stringify([address, breakage, pattern]), pattern]));
     for (const [id, pattern] of byId) {
-      const sort = this.sorts.get(id) ?? { address, command, pattern, source: args[0]!, calls: 0 };
+      const sort = this.sorts.get(id) ?? { address, breakage, pattern, source: args[0]!, calls: 0 };
       sort.source = args[0]!;
       sort.calls++;
       // Patterns that are in doubt must not crowd out one that evidently reads a changing key.
@@ -60,11 +61,11 @@ export class SeenSorts {
   }
 
   /** `counts` says whether a key of some kind is one of those in question. */
-  async readers(counts: (kind: string) => boolean): Promise<SortReader[]> {
+  async readers(counts: (kind: string) => boolean): Promise<SortReader<Breakage>[]> {
     const found = await fanOutOver([...this.sorts.values()], async (sort) => {
-      const { address, command, calls } = sort;
+      const { address, breakage, calls } = sort;
       const key = this.evidentKey(sort.pattern) ?? (await this.sampledKey(sort, counts));
-      return key === undefined ? [] : [{ address, command, calls, key }];
+      return key === undefined ? [] : [{ address, breakage, calls, key }];
     });
     return found.flat();
   }
@@ -82,7 +83,7 @@ export class SeenSorts {
 
   /** A changing key that one of the first elements leads to. */
   private async sampledKey(
-    { source, pattern }: SeenSort,
+    { source, pattern }: SeenSort<Breakage>,
     counts: (kind: string) => boolean,
   ): Promise<Bytes | undefined> {
     const { connection, changing } = this;

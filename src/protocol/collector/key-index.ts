@@ -102,6 +102,16 @@ const listsOf = memoized((start: Bytes): Bytes[] => {
   );
 });
 
+function wordEndsIn(name: Bytes): number[] {
+  return Array.from(name.matchAll(END_OF_WORD), ({ index }) => index);
+}
+
+/** Every start of `name` that some client may have named its index after. That client's `keyPrefix` may be several words. */
+export function possibleStartsOf(name: Bytes): Bytes[] {
+  const ends = new Set([0, ...wordEndsIn(name).slice(0, 2 * MOST_STARTS), name.length]);
+  return Array.from(ends, (end) => name.slice(0, end) as Bytes);
+}
+
 /** The Redis user has no right to any index for some name. */
 export class NoIndex extends KeyshardError {}
 
@@ -162,8 +172,7 @@ export class KeyIndex {
     const { prefix } = this.connection;
     const shortest = name.startsWith(prefix) ? prefix : ('' as Bytes);
     if (!this.known.denied.has(shortest)) return shortest;
-    const wordEnds = Array.from(name.matchAll(END_OF_WORD), ({ index }) => index);
-    const ends = wordEnds.filter((end) => end > shortest.length);
+    const ends = wordEndsIn(name).filter((end) => end > shortest.length);
     const starts = [...ends.slice(0, MOST_STARTS), name.length].map((end) => name.slice(0, end) as Bytes);
     return starts.find((start) => !this.known.denied.has(start));
   }
@@ -175,10 +184,15 @@ export class KeyIndex {
   }
 
   /** Runs `work` on the lists of the index for `name`, and again on a longer start's while the user lacks the right. */
-  async onLists<Result>(name: Bytes, work: (lists: Bytes[]) => Promise<Result>): Promise<Result> {
+  onLists<Result>(name: Bytes, work: (lists: Bytes[]) => Promise<Result>): Promise<Result> {
+    return this.onStart(name, (start) => work(listsOf(start)));
+  }
+
+  /** As `onLists`, for work on another key that is named after the same start. */
+  async onStart<Result>(name: Bytes, work: (start: Bytes) => Promise<Result>): Promise<Result> {
     for (let start = this.startFor(name); start !== undefined; start = this.startFor(name)) {
       try {
-        return await work(listsOf(start));
+        return await work(start);
       } catch (error) {
         if (!isDeniedKey(error)) throw error;
         this.known.denied.set(start, true);

@@ -1,6 +1,7 @@
-import type { Bytes } from '../redis/bytes';
-import type { Connection } from '../redis/connection';
-import { unlessBlocked } from '../redis/failures';
+import type { Bytes } from '../../redis/bytes';
+import type { Connection } from '../../redis/connection';
+import { unlessBlocked } from '../../redis/failures';
+import { quoted } from '../../redis/quoting';
 
 /** A library that keeps data in Redis through its own client and scripts, so that its keys must stay as they are. */
 export interface Library {
@@ -86,4 +87,9 @@ export async function libraryOf(connection: Connection, key: Bytes): Promise<Lib
   const isShown = await Promise.all(SIGNS.map((sign) => showsSign(connection, key, sign)));
   const sign = SIGNS.find((_, at) => isShown[at]);
   return sign && { name: sign.name, remedy: sign.remedy };
+}
+
+/** For a plan that would change one of the library's keys. */
+export function warningAbout(key: Bytes, { name, remedy }: Library): string {
+  return `${quoted(key)} looks like a key of ${name}, which this would break. ${remedy}`;
 }

@@ -1,0 +1,64 @@
+import { hasCode } from '../../errors';
+import { destination } from '../../layout/manifest';
+import type { Layout, StoredKey } from '../../layout/stored-key';
+import { describeCall, type Note, type NotedCall, refusalsBy } from '../../protocol/notes';
+import { toBytes } from '../../redis/bytes';
+import { quoted } from '../../redis/quoting';
+import { refusal } from './preflight';
+
+// What the notes that clients have left mean for a split.
+
+const NOTES_NAMED = 3;
+
+/** Such as: keys like "cart:*" got DUMP, by api at 2027-01-05T09:30:00Z. */
+export function describeNotes(notes: readonly Note[]): string {
+  const named = notes
+    .slice(0, NOTES_NAMED)
+    .map((note) => `keys like ${quoted(toBytes(note.like))} got ${describeCall(note)}`);
+  if (notes.length > named.length) named.push(`and ${notes.length - named.length} more`);
+  return named.join('; ');
+}
+
+/** Whether a move was refused for the sake of a noted call. */
+export function isRefusedByNotes(error: unknown): error is Error {
+  return hasCode(error, 'MOVE_REFUSED') && 'notes' in (error as Error);
+}
+
+/** Throws if a noted call works on the key now, and would not once its shards are, or are not, `together`. */
+export function refuseIfNoted(
+  key: StoredKey,
+  notes: readonly Note[],
+  { isPlainNow, together }: { isPlainNow: boolean; together: boolean },
+): void {
+  const forget = `Once no code makes that call, run ${key.command('forget')}.`;
+  const needPlain = isPlainNow ? notes.filter(({ needs }) => needs === 'plain') : [];
+  if (needPlain.length > 0) {
+    const why = `${describeNotes(needPlain)}. No sharded key takes that: see "What stays refused" in docs/with-sharding.md. ${forget}`;
+    throw Object.assign(refusal(key, why), { notes: needPlain });
+  }
+  const needTogether = together ? [] : notes.filter(({ needs }) => needs === 'together');
+  if (needTogether.length > 0) {
+    const why = `${describeNotes(needTogether)}. Spread shards would refuse that, so leave out --spread, or \`together: false\`. ${forget}`;
+    throw Object.assign(refusal(key, why), { notes: needTogether });
+  }
+}
+
+/** A call that a key's shards have refused. */
+export interface Refusal extends NotedCall {
+  remedy: string;
+}
+
+/** The calls that the key's present shards have refused, newest first. */
+export async function refusalsWithRemedies(layout: Layout): Promise<Refusal[]> {
+  const { key, manifest } = layout;
+  return (await refusalsBy(layout)).map((call) => {
+    const flags = call.needs === 'together' ? `--shards ${destination(manifest)!.shards} --together` : '--shards 1';
+    const remedy = `Run ${key.command('split', flags)}; or change the call, and then run ${key.command('forget')}.`;
+    return { ...call, remedy };
+  });
+}
+
+/** Such as: DUMP, by api at 2027-01-05T09:30:00Z. Then the remedy. */
+export function describeRefusal(refused: Refusal): string {
+  return `${describeCall(refused)}. ${refused.remedy}`;
+}
