@@ -40,7 +40,8 @@ export async function sendWebhook(
 ): Promise<void> {
   const damage =
     damagedKeys.length > 0 ? `, and ${plural(damagedKeys.length, 'key')} that cannot be read` : '';
-  const refusing = refusingKeys.length > 0 ? `, and ${plural(refusingKeys.length, 'key')} that refused a call` : '';
+  const refusing =
+    refusingKeys.length > 0 ? `, and ${plural(refusingKeys.length, 'key')} that refused a call` : '';
   const body = toJson({
     text: `keyshard scan found ${plural(bigKeyCount, 'key')} over a limit${damage}${refusing}.`,
     at,

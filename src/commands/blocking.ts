@@ -25,13 +25,17 @@ function isPlain(connection: Connection, key: Bytes): boolean {
   return peekLayout(connection, key) === null;
 }
 
-/** One command must stay in one slot. Plain keys alone are left to Redis's own rule for that. */
+/**
+ * Redis pops from the keys before the first sharded one. A later key must not be served while that one has elements.
+ * One command must stay in one slot, but plain keys alone are left to Redis's own rule for that.
+ */
 function blockFor(connection: Connection, keys: readonly Bytes[]): Block {
-  const arePlain = keys.every((key) => isPlain(connection, key));
+  const firstSharded = keys.findIndex((key) => !isPlain(connection, key));
   const isInReach = (key: Bytes): boolean =>
-    arePlain || !connection.obeysSlots || slotOf(key) === slotOf(keys[0]!);
+    firstSharded < 0 || !connection.obeysSlots || slotOf(key) === slotOf(keys[0]!);
+  const firstOutOfReach = keys.findIndex((key, at) => at === firstSharded || !isInReach(key));
   return {
-    plain: keys.filter((key) => isPlain(connection, key) && isInReach(key)),
+    plain: keys.slice(0, firstOutOfReach < 0 ? undefined : firstOutOfReach),
     bells: new Map(keys.map((key) => [key, bellOf(isInReach(key) ? key : keys[0]!)])),
   };
 }
@@ -39,6 +43,8 @@ function blockFor(connection: Connection, keys: readonly Bytes[]): Block {
 class WaitingPop {
   private readonly connection: Connection;
   private readonly endsAt: number;
+  /** Set from when a bell has woken it until it has tried to pop. */
+  private woken: { readonly lookout: Lookout; readonly bell: Bytes } | undefined;
 
   constructor(
     private readonly invocation: Invocation,
@@ -51,23 +57,24 @@ class WaitingPop {
   async run(): Promise<Reply> {
     const { connection, invocation } = this;
     const { keys } = this.waiting;
-    /** Set once a bell has woken it. */
-    let lookout: Lookout | undefined;
     for (;;) {
       const hasSharded = !keys.every((key) => isPlain(connection, key));
-      const popped = hasSharded ? await runAlone(invocation) : null;
-      if (popped !== null) {
-        // There may be more, for the next in line.
-        void lookout?.look();
-        return popped;
-      }
+      const popped = await (hasSharded ? runAlone(invocation) : Promise.resolve(null)).finally(() =>
+        this.passOn(),
+      );
+      if (popped !== null) return popped;
       const block = blockFor(connection, keys);
-      lookout = new Lookout(connection, block.bells);
+      const lookout = new Lookout(connection, block.bells);
       const reply = await this.block(block, lookout);
-      // An element may have come since the last look.
-      if (reply === null) return hasSharded ? runAlone(invocation) : null;
+      // An element may have come since the last look. The client itself may have given up, on a connection that is stuck.
+      if (reply === null) return hasSharded && (await lookout.findsAny()) ? runAlone(invocation) : null;
       if (reply !== 'look again') return reply;
     }
+  }
+
+  private passOn(): void {
+    void this.woken?.lookout.passOn(this.woken.bell);
+    this.woken = undefined;
   }
 
   /** Resolves to what Redis has popped from a plain key, or to null once the time is up. */
@@ -77,7 +84,9 @@ class WaitingPop {
     lookout.start();
     try {
       const reply = await this.send([...plain, ...allBells]);
-      if (reply === null || !allBells.includes((reply as Reply[])[0] as Bytes)) return reply;
+      const bell = (reply as Reply[] | null)?.[0] as Bytes;
+      if (!allBells.includes(bell)) return reply;
+      this.woken = { lookout, bell };
       await this.areAnySharded(plain);
       return 'look again';
     } catch (error) {

@@ -163,7 +163,9 @@ export class CommandJob<Raw> implements Job {
   private get survival(): Survival {
     const { session, request, traits } = this;
     if (traits.survives && !leavesScope(request, session.scope)) return 'any shards';
-    return traits.watches || isScriptThatSurvives(session, request) ? 'shards that are together' : 'no shards';
+    return traits.watches || isScriptThatSurvives(session, request)
+      ? 'shards that are together'
+      : 'no shards';
   }
 
   private get createsSharded(): boolean {

@@ -7,7 +7,10 @@ const MOST_A_SECOND = 50;
 /** Keeps the clients of one `withSharding`, or of one proxy, from writing notes often. */
 export class NoteLimit {
   /** By the kind of call: when it may be noted again. */
-  private readonly dueAt = new LRUCache<string, number>({ maxSize: MOST_REMEMBERED, sizeCalculation: () => 1 });
+  private readonly dueAt = new LRUCache<string, number>({
+    maxSize: MOST_REMEMBERED,
+    sizeCalculation: () => 1,
+  });
   private secondEndsAt = -Infinity;
   private leftThisSecond = 0;
 

@@ -53,7 +53,11 @@ async function completed({ relay, caller }: Session<unknown>, sighting: Sighting
 }
 
 /** Resolves to false if the key did not exist, before the call or after it. Nobody knows then whether it is one that can be split. */
-async function writeIfCollection(session: Session<unknown>, sighting: Sighting, like: Bytes): Promise<boolean> {
+async function writeIfCollection(
+  session: Session<unknown>,
+  sighting: Sighting,
+  like: Bytes,
+): Promise<boolean> {
   const { connection } = session.caller;
   const { database } = connection;
   const readType = (): Promise<string> => connection.call('TYPE', sighting.key);
@@ -95,23 +99,39 @@ export function noteUnlessItSurvives(
 async function recordRefusal(session: Session<unknown>, sighting: Sighting): Promise<void> {
   const { connection } = session.caller;
   const { database } = connection;
-  const [layout, call] = await Promise.all([reloadLayout(connection, sighting.key), completed(session, sighting)]);
+  const [layout, call] = await Promise.all([
+    reloadLayout(connection, sighting.key),
+    completed(session, sighting),
+  ]);
   if (!whereaboutsIn(layout) || connection.database !== database) return;
   const { like } = session.scope.likenessOf(sighting.key);
-  await Promise.all([writeRefusal(layout, call), writeNote(layout.key, { type: layout.manifest.type!, like }, call)]);
+  await Promise.all([
+    writeRefusal(layout, call),
+    writeNote(layout.key, { type: layout.manifest.type!, like }, call),
+  ]);
 }
 
 /** For the error that a call has failed with. `commands` are the call's one command, or those of its transaction. */
-export function reportIfRefusal(session: Session<unknown>, commands: readonly CommandWords[], error: unknown): void {
+export function reportIfRefusal(
+  session: Session<unknown>,
+  commands: readonly CommandWords[],
+  error: unknown,
+): void {
   countIfRefusal(commands.length === 1 ? commands[0]!.name : 'EXEC', error);
   if (!(error instanceof Unsupported)) return;
   const { connection } = session.caller;
   const { key, commandName: command, needs } = error;
   // A move watches the server's count of WRONGTYPE errors for callers that it breaks. The server has seen nothing of
   // this call, so the fence is made to give one.
-  connection.call('HEXISTS', key, toBytes(REFUSAL_MARK + command + NEEDS_MARK + needs)).catch(() => undefined);
+  connection
+    .call('HEXISTS', key, toBytes(REFUSAL_MARK + command + NEEDS_MARK + needs))
+    .catch(() => undefined);
 
-  const scriptId = scriptIdOf(session, commands.find(({ name }) => name === command));
-  if (!session.scope.noteLimit.admits(`${connection.database} refused ${command} ${key}`, RENEW_REFUSAL_MS)) return;
+  const scriptId = scriptIdOf(
+    session,
+    commands.find(({ name }) => name === command),
+  );
+  if (!session.scope.noteLimit.admits(`${connection.database} refused ${command} ${key}`, RENEW_REFUSAL_MS))
+    return;
   recordRefusal(session, { key, command, needs, scriptId }).catch(() => undefined);
 }

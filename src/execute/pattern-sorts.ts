@@ -78,7 +78,8 @@ export function sortScript<Raw>(
   const ends = patterns.flatMap(({ start, end }) => [start, end]);
   const scriptArgs = [...command, ...listing, ...ends, command.length, listing.length];
   // A split would break a sort of a transaction.
-  const spelling = task === 'look' ? undefined : survivingSpelling('EVAL', task === 'sort' ? 'any shards' : 'no shards');
+  const spelling =
+    task === 'look' ? undefined : survivingSpelling('EVAL', task === 'sort' ? 'any shards' : 'no shards');
   return relay.prepare('EVAL', [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
     key: keys[0],
     spelling,

@@ -42,7 +42,14 @@ export async function errorOfRecent(
 }
 
 /** The codes with which keyshard turns down a call that Redis would have run on a plain key. */
-const REFUSING_CODES = ['MOVE_IN_PROGRESS', 'LAYOUT_DAMAGED', 'NEWER_FORMAT', 'MAY_EVICT', 'INDEXED', 'SLOT_MIGRATING'] as const;
+const REFUSING_CODES = [
+  'MOVE_IN_PROGRESS',
+  'LAYOUT_DAMAGED',
+  'NEWER_FORMAT',
+  'MAY_EVICT',
+  'INDEXED',
+  'SLOT_MIGRATING',
+] as const;
 
 export function countIfRefusal(command: string, error: unknown): void {
   if (error instanceof Unsupported) countRefusal(error.commandName, error.code);

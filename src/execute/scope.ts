@@ -44,7 +44,10 @@ export class Scope {
   /** For each key with a wildcard, the text before the first one. */
   private readonly fixedStarts: Bytes[];
 
-  constructor(options: ShardingOptions, private readonly prefix = NO_BYTES) {
+  constructor(
+    options: ShardingOptions,
+    private readonly prefix = NO_BYTES,
+  ) {
     onlyKnownOptions('withSharding', options, [
       'keys',
       'shards',

@@ -5,6 +5,8 @@ import type { Relay } from '../redis/transport';
 /** The application's own WATCHes. Any EXEC on the same node would end them. */
 export class Watches {
   private readonly keysByNode = new Map<unknown, Set<Bytes>>();
+  /** By a watched key: what has to be done before the EXEC, since Redis cannot see all of its changes. */
+  private readonly lastSteps = new Map<Bytes, () => Promise<void>>();
 
   constructor(private readonly relay: Relay<unknown>) {}
 
@@ -43,8 +45,21 @@ export class Watches {
     return ended;
   }
 
+  /** The step of a key's first WATCH stands, as that WATCH does. */
+  addLastStep(key: Bytes, step: () => Promise<void>): void {
+    if (!this.lastSteps.has(key)) this.lastSteps.set(key, step);
+  }
+
+  /** For the keys that `endAt` has given. */
+  takeLastSteps(keys: readonly Bytes[]): (() => Promise<void>)[] {
+    const steps = keys.flatMap((key) => this.lastSteps.get(key) ?? []);
+    for (const key of keys) this.lastSteps.delete(key);
+    return steps;
+  }
+
   /** For when the server ends them all. */
   forget(): void {
+    this.lastSteps.clear();
     this.keysByNode.clear();
   }
 

@@ -1,15 +1,20 @@
 import { assertCurrent } from '../collections/checks';
+import { runAlone } from '../commands/atomic';
+import { prepare } from '../commands/table';
+import { KEY_FENCE } from '../layout/manifest-scripts';
 import type { Layout } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
 import { outlastingSlotMigration } from '../redis/connection';
 import { allEnded, fanOutOver } from '../redis/fan-out';
+import { defineScript } from '../redis/script';
 import type { Relay, Request } from '../redis/transport';
 import { assertNoFence } from './guards';
 import type { Places } from './job-task';
 import type { Session } from './session';
 
 // WATCH on a key whose shards are together covers its fence and, at rest, its shards. During a move in place it covers
-// only the fence, which every write then touches. So the steps of the move abort no transaction.
+// only the fence, which every write then touches. So the steps of the move abort no transaction. A field that expires
+// does not touch the fence, but it shortens the hash, so the length is compared before the EXEC.
 
 /** Redis compares each new key with all that the connection watches already. This many take it about a millisecond. */
 const COMPARISONS_AT_ONCE = 200_000;
@@ -28,13 +33,36 @@ async function watchInBatches(relay: Relay<unknown>, shards: Bytes[]): Promise<v
   }
 }
 
+/** Aborts every transaction that watches a sharded key.  KEYS: 1 the key.  Reply: nil. */
+const touchFence = defineScript(
+  'frees',
+  KEY_FENCE,
+  `if manifestInFence(KEYS[1]) then redis.call('SET', KEYS[1], redis.call('GET', KEYS[1]), 'KEEPTTL') end`,
+);
+
+async function watchForExpiries(
+  { caller, watches }: Session<unknown>,
+  { key, manifest }: Layout,
+): Promise<void> {
+  if (manifest.phase === 'rest' || !manifest.fieldTtls) return;
+  const args = [key.name];
+  // It fails for a key that has been replaced, which has broken the WATCH already.
+  const readLength = (): Promise<unknown> =>
+    runAlone({ caller, name: 'HLEN', args, call: prepare(caller, 'HLEN', args) }).catch(() => undefined);
+  const length = await readLength();
+  watches.addLastStep(key.name, async () => {
+    if ((await readLength()) !== length) await key.connection.run(touchFence, key.names.slot, args);
+  });
+}
+
 /** Resolves to the reply. It rejects with a refusal if a key has changed. */
 export async function watchShards<Raw>(
-  { relay, caller, watches }: Session<Raw>,
+  session: Session<Raw>,
   request: Request<Raw>,
   places: Places,
   layouts: readonly Layout[],
 ): Promise<Raw> {
+  const { relay, caller, watches } = session;
   const shards = layouts.flatMap(shardsToWatch);
   const plain = [...places.keys()].filter((key) => !places.get(key));
   // A later change of layout aborts the transaction, so the check need only come after the WATCH of the fences.
@@ -46,5 +74,6 @@ export async function watchShards<Raw>(
       assertNoFence(caller.connection, plain),
     ]),
   );
+  await fanOutOver(layouts, (layout) => watchForExpiries(session, layout));
   return reply;
 }

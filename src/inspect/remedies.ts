@@ -95,12 +95,17 @@ async function remedyFor(connection: Connection, row: KeyRow, templates: Templat
     return { text: 'A part of this split object is big. Move some of its fields to another part.' };
   }
   if (type === 'list') {
-    return { migration: 'boundList', text: 'If it is a queue, add consumers. Bound it with boundList only if its old elements may go.' };
+    return {
+      migration: 'boundList',
+      text: 'If it is a queue, add consumers. Bound it with boundList only if its old elements may go.',
+    };
   }
   if (type === 'stream') {
     return { migration: 'trimStream', text: 'Trim it with trimStream, and give XADD a MAXLEN or MINID.' };
   }
-  return type === 'string' ? remedyForString(connection, row, templates) : remedyForCollection(connection, row);
+  return type === 'string'
+    ? remedyForString(connection, row, templates)
+    : remedyForCollection(connection, row);
 }
 
 /** A finding, with its TTL and its remedy. */

@@ -10,14 +10,29 @@ export type StringContent = 'document' | 'HyperLogLog' | 'maybe a bitmap';
 
 const SAMPLE_BYTES = 256;
 /** The first bytes of gzip, zstd, ZIP, PNG, JPEG and PDF, and of what Java and Python serialize. */
-const FILE_STARTS = ['1f8b08', '28b52ffd', '504b0304', '89504e47', 'ffd8ff', '25504446', 'aced0005', '800495', '800595'];
+const FILE_STARTS = [
+  '1f8b08',
+  '28b52ffd',
+  '504b0304',
+  '89504e47',
+  'ffd8ff',
+  '25504446',
+  'aced0005',
+  '800495',
+  '800595',
+];
 /** "HYLL", its encoding, and three bytes that are always zero. */
 const HYPERLOGLOG_STARTS = ['48594c4c00000000', '48594c4c01000000'];
 /** At either end of a sample: the bytes of a character that may have been cut in two. */
 const CUT_CHARACTERS = /^[\x80-\xbf]{1,3}|[\xc0-\xf7][\x80-\xbf]{0,2}$/g;
 
 /** Empty if the server refuses, as it does when the key is no longer a string. */
-export async function bytesOf(connection: Connection, key: Bytes, first: number, last: number): Promise<Bytes> {
+export async function bytesOf(
+  connection: Connection,
+  key: Bytes,
+  first: number,
+  last: number,
+): Promise<Bytes> {
   try {
     return await connection.call<Bytes>('GETRANGE', key, first, last);
   } catch (error) {

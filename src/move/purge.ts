@@ -63,7 +63,11 @@ interface Found {
   readonly notes: Set<Bytes>;
 }
 
-async function findCompanions(connection: Connection, start: Bytes, signal: AbortSignal | undefined): Promise<Found> {
+async function findCompanions(
+  connection: Connection,
+  start: Bytes,
+  signal: AbortSignal | undefined,
+): Promise<Found> {
   const found: Found = { byKey: new Map(), notes: new Set() };
   const pacer = new Pacer(connection, { onlyReads: true });
   const checkpoint = stopOn(signal, 'Run the same command again.');
@@ -104,13 +108,19 @@ async function freedIfPlain(key: StoredKey, result: PurgeResult): Promise<Layout
  * Resolves to how many keys it removed, or to undefined if the key has changed since it had `layout`. If it has not, then
  * none of `companions`, which were found in between, belongs to a later move: that would have names of its own.
  */
-async function removeCompanions(layout: Layout, companions: ReadonlyMap<Bytes, string>): Promise<number | undefined> {
+async function removeCompanions(
+  layout: Layout,
+  companions: ReadonlyMap<Bytes, string>,
+): Promise<number | undefined> {
   const { connection, names } = layout.key;
   if ((await layout.key.load()).stored !== layout.stored) return undefined;
   const last = [names.manifest, names.progress, names.refused];
   const remove = ([name, suffix]: [Bytes, string]): Promise<unknown> =>
     SHARD.test(suffix) ? connection.run(removeFence, slotOf(name), [name]) : connection.call('UNLINK', name);
-  const removed = await fanOutOver([...companions].filter(([name]) => !last.includes(name)), remove);
+  const removed = await fanOutOver(
+    [...companions].filter(([name]) => !last.includes(name)),
+    remove,
+  );
   removed.push(await connection.run(removeManifest, names.slot, last, [layout.stored]));
   await unlistIfPlain(layout.key);
   return sum(removed.map(Number));
@@ -122,11 +132,17 @@ async function unlistIfPlain(key: StoredKey): Promise<void> {
   for (const subject of [lifeOf(key), leftoversOf(key)]) await indexOf(key.connection).remove(subject);
 }
 
-async function purge(connection: Connection, only: Bytes | undefined, signal: AbortSignal | undefined): Promise<PurgeResult> {
+async function purge(
+  connection: Connection,
+  only: Bytes | undefined,
+  signal: AbortSignal | undefined,
+): Promise<PurgeResult> {
   const result: PurgeResult = { removed: 0, freed: 0, left: [] };
   const start = only ?? connection.prefix;
-  const candidates = only === undefined ? [...(await findCompanions(connection, start, signal)).byKey.keys()] : [only];
-  const load = (name: Bytes): Promise<Layout | undefined> => freedIfPlain(new StoredKey(connection, name), result);
+  const candidates =
+    only === undefined ? [...(await findCompanions(connection, start, signal)).byKey.keys()] : [only];
+  const load = (name: Bytes): Promise<Layout | undefined> =>
+    freedIfPlain(new StoredKey(connection, name), result);
   const layouts = await fanOutOver(candidates, load, KEYS_AT_ONCE);
   result.left = candidates.filter((_, at) => !layouts[at]).map(toName);
   if (only !== undefined && result.left.length > 0) return result;
@@ -139,7 +155,11 @@ async function purge(connection: Connection, only: Bytes | undefined, signal: Ab
     if (removed === undefined) result.left.push(toName(layout.key.name));
     else result.removed += removed;
   };
-  await fanOutOver(layouts.filter((layout) => layout !== undefined), purgeOne, KEYS_AT_ONCE);
+  await fanOutOver(
+    layouts.filter((layout) => layout !== undefined),
+    purgeOne,
+    KEYS_AT_ONCE,
+  );
   if (only === undefined && result.left.length === 0) {
     const removed = await fanOutOver([...notes], (name) => connection.call('UNLINK', name));
     result.removed += sum(removed.map(Number));
@@ -158,7 +178,9 @@ export async function purgeLeftovers(
 ): Promise<PurgeResult> {
   const connection = connectionOf(client);
   const only = key === undefined ? undefined : StoredKey.of(client, key);
-  const result = await explained(only?.name ?? connection.prefix, 'read', () => purge(connection, only?.name, signal));
+  const result = await explained(only?.name ?? connection.prefix, 'read', () =>
+    purge(connection, only?.name, signal),
+  );
   if (!only || result.left.length === 0) return result;
   throw new KeyshardError(
     'MOVE_REFUSED',

@@ -74,7 +74,9 @@ export async function planSplit(
 ): Promise<SplitPlan> {
   checkOptions(options);
   const stored = StoredKey.of(client, key);
-  const plan = await planStoredKey(stored, options).catch((error: unknown) => withOwnersRemedy(stored, error));
+  const plan = await planStoredKey(stored, options).catch((error: unknown) =>
+    withOwnersRemedy(stored, error),
+  );
   const library = raisesFence(plan) ? await libraryOf(stored.connection, stored.name) : undefined;
   if (library) plan.notices.push(warningAbout(stored.name, library));
   const rehearsedPlan = await rehearsed(stored, plan, options);
@@ -86,7 +88,10 @@ export async function planSplit(
 async function withOwnersRemedy(key: StoredKey, error: unknown): Promise<never> {
   const library = hasCode(error, 'WRONG_TYPE') ? await libraryOf(key.connection, key.name) : undefined;
   if (!library) throw error;
-  throw new KeyshardError('WRONG_TYPE', `${key.label} is ${library.name}'s, and cannot be split. ${library.remedy}`);
+  throw new KeyshardError(
+    'WRONG_TYPE',
+    `${key.label} is ${library.name}'s, and cannot be split. ${library.remedy}`,
+  );
 }
 
 /** For a dry run: the trial with which the move itself would begin. */

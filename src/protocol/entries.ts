@@ -3,11 +3,18 @@
 /**
  * Defines deadlinesOf(hash, fields), which is what HPEXPIRETIME gives, or an empty list on a server that lacks it. Asking
  * the ACL is the one way to find that out that adds nothing to the server's count of errors.
+ *
+ * In the very millisecond of its deadline, Redis may still give a field's value, and yet say that there is no such field.
+ * That must not pass for a field with no TTL, so an absent field gets a deadline that is long past.
  */
 export const DEADLINES = `
 local function deadlinesOf(hash, fields)
   if not pcall(redis.acl_check_cmd, 'HPEXPIRETIME', hash, 'FIELDS', '1', '') then return {} end
-  return redis.call('HPEXPIRETIME', hash, 'FIELDS', #fields, unpack(fields))
+  local deadlines = redis.call('HPEXPIRETIME', hash, 'FIELDS', #fields, unpack(fields))
+  for i = 1, #deadlines do
+    if deadlines[i] == -2 then deadlines[i] = 1 end
+  end
+  return deadlines
 end`;
 
 /** For a typed script. Defines entries(key, fields), which gives each field's entry or false. */

@@ -159,7 +159,10 @@ export async function refusalsBy({ key, manifest }: Layout): Promise<NotedCall[]
 /** Removes a key's refusals, and the notes about keys like it. Resolves to their number. */
 export async function forgetNotes(key: StoredKey): Promise<number> {
   const { connection, names } = key;
-  const entries = [...(await entriesLike(key)), ...(await entriesIn(connection, [names.refused], REFUSAL_MS))];
+  const entries = [
+    ...(await entriesLike(key)),
+    ...(await entriesIn(connection, [names.refused], REFUSAL_MS)),
+  ];
   await fanOutOver(entries, ({ hash, field }) => connection.call('HDEL', hash, field));
   return entries.length;
 }

@@ -180,6 +180,14 @@ export class ShardedHash<T = string> extends ExpiringFields {
   }
 
   /** The cursor is opaque. A field that is there throughout comes at least once, and may come again. */
+  hscan(
+    cursor: string | number,
+    ...args: [...ScanArgument[], 'NOVALUES']
+  ): Promise<[cursor: string, fields: string[]]>;
+  hscan(
+    cursor: string | number,
+    ...args: ScanArgument[]
+  ): Promise<[cursor: string, elements: (string | T)[]]>;
   async hscan(
     cursor: string | number,
     ...args: ScanArgument[]

@@ -29,7 +29,13 @@ function project({ url }: Deployment, ...migrations: string[]) {
   symlinkSync(migrationFolder(...migrations), join(cwd, 'migrations'));
   const program = `#!/bin/sh\nexec "${process.execPath}" "${compiled('src/cli/main')}" "$@"\n`;
   writeFileSync(join(cwd, 'keyshard'), program, { mode: 0o755 });
-  const env = { REDIS_URL: url, PATH: `${cwd}:${process.env.PATH}`, KEYSHARD_REDIS_SERVER: redisBinary().command };
+  const server = redisBinary();
+  const env = {
+    ...server.env,
+    REDIS_URL: url,
+    PATH: `${cwd}:${process.env.PATH}`,
+    KEYSHARD_REDIS_SERVER: server.command,
+  };
   return {
     cwd,
     start: (script: string) => startProcess('/bin/sh', ['-c', script], { cwd, env }),
@@ -52,19 +58,39 @@ suite('running it in production', (test) => {
     const site = project(deployment, `shardHash({ key: 'rests', shards: 4, together: false })`);
     await Promise.all(['rests', 'moves'].map((key) => fillHash(redis, key, 2000)));
     await migrator(redis, join(site.cwd, 'migrations')).up();
-    await halfSplit(deployment, 'moves', 4);
+    const interruption = new AbortController();
+    const onProgress = () => interruption.abort();
+    await rejects(
+      split(redis, 'moves', 4, { rate: 100, signal: interruption.signal, onProgress }),
+      'INTERRUPTED',
+    );
     await assert.rejects(withSharding(redis, { keys: ['rests'] }).dump('rests'), { code: 'UNSUPPORTED' });
     await until('the refusal shows', async () => (await keyStatus(redis, 'rests')).refusals);
 
     await site.start(blocksUnder('What to alert on', 'sh')[0]!).result;
     const text = ['status', 'scan', 'maintain'].map((name) => site.read(`${name}.prom`)).join('');
-    const valueOf = (series: string) => Number(text.split('\n').find((line) => line.startsWith(`keyshard_${series} `))?.split(' ')[1]);
+    const valueOf = (series: string) =>
+      Number(
+        text
+          .split('\n')
+          .find((line) => line.startsWith(`keyshard_${series} `))
+          ?.split(' ')[1],
+      );
     for (const [name] of PAGE.matchAll(/keyshard_\w+/g)) assert.match(text, new RegExp(`^${name}[ {]`, 'm'));
     assert.deepEqual(
-      ['sharded_keys', 'kept_copies', 'move_stuck{key="moves"}', 'move_paused{key="moves"}', 'maintain_failed'].map(valueOf),
+      [
+        'sharded_keys',
+        'kept_copies',
+        'move_stuck{key="moves"}',
+        'move_paused{key="moves"}',
+        'maintain_failed',
+      ].map(valueOf),
       [2, 1, 1, 0, 1],
     );
-    assert.equal(valueOf('fullest_shard_elements{key="rests"}'), (await keyStatus(redis, 'rests')).size!.fullestShard);
+    assert.equal(
+      valueOf('fullest_shard_elements{key="rests"}'),
+      (await keyStatus(redis, 'rests')).size!.fullestShard,
+    );
     // A textfile collector refuses a metric that two files have.
     const declared = Array.from(text.matchAll(/^# TYPE (\S+)/gm), ([, name]) => name);
     assert.deepEqual(declared, [...new Set(declared)]);
@@ -77,13 +103,15 @@ suite('running it in production', (test) => {
     const command = commandOf(blocksUnder('maintain and the proxy', 'ini')[0]!);
     const service = site.start(command.replace('10m', '100ms'));
     const untilFailed = (value: number) =>
-      until(`failed is ${value}`, () => site.read('maintain.prom').includes(`\nkeyshard_maintain_failed ${value}\n`));
+      until(`failed is ${value}`, () =>
+        site.read('maintain.prom').includes(`\nkeyshard_maintain_failed ${value}\n`),
+      );
     await untilFailed(0);
     await server!.crash();
     await untilFailed(1);
     const fromCron = await cli(deployment.url, 'maintain', '--prometheus');
     assert.deepEqual([fromCron.code, fromCron.stdout.includes('\nkeyshard_maintain_failed 1\n')], [2, true]);
-    await server!.restart();
+    await server!.launch();
     await migrator(deployment.connect(), join(site.cwd, 'migrations')).up();
     await untilFailed(0);
 
@@ -93,24 +121,34 @@ suite('running it in production', (test) => {
     for (const line of (stdout + stderr).trim().split('\n')) assert.match(line, TIME);
   });
 
-  test.on(startStandalone, 'a backup taken in mid-move is whole, and the move goes on after a restore', async (deployment) => {
-    const [server] = deployment.servers;
-    await fillHash(deployment.redis, 'h', 3000);
-    await halfSplit(deployment, 'h', 8);
-    await deployment.redis.save();
-    const site = project(deployment);
-    copyFileSync(join(server!.folder, 'dump.rdb'), join(site.cwd, 'dump.rdb'));
-    const check = await site.start(blocksUnder('Backups', 'sh')[0]!).result;
-    assert.deepEqual([check.code, /Sharded\n[^]*\n +h +hash +3,000/.test(check.stdout)], [0, true]);
+  test.on(
+    startStandalone,
+    'a backup taken in mid-move is whole, and the move goes on after a restore',
+    async (deployment) => {
+      const [server] = deployment.servers;
+      await fillHash(deployment.redis, 'h', 3000);
+      await halfSplit(deployment, 'h', 8);
+      await deployment.redis.save();
+      const site = project(deployment);
+      copyFileSync(join(server!.folder, 'dump.rdb'), join(site.cwd, 'dump.rdb'));
+      const check = await site.start(blocksUnder('Backups', 'sh')[0]!).result;
+      assert.deepEqual([check.code, /Sharded\n[^]*\n +h +hash +3,000/.test(check.stdout)], [0, true]);
 
-    await deployment.redis.hset('later', 'a', 1);
-    await server!.crash();
-    await server!.restart();
-    const restored = deployment.connect();
-    assert.deepEqual([await restored.exists('later'), (await keyStatus(restored, 'h')).phase], [0, 'copying']);
-    assert.equal((await cli(deployment.url, 'split', 'h', '--shards', 8, '--allow-direct-calls', '--yes')).code, 0);
-    assert.deepEqual(await copyOf(deployment, 'h'), fields(3000));
-  });
+      await deployment.redis.hset('later', 'a', 1);
+      await server!.crash();
+      await server!.launch();
+      const restored = deployment.connect();
+      assert.deepEqual(
+        [await restored.exists('later'), (await keyStatus(restored, 'h')).phase],
+        [0, 'copying'],
+      );
+      assert.equal(
+        (await cli(deployment.url, 'split', 'h', '--shards', 8, '--allow-direct-calls', '--yes')).code,
+        0,
+      );
+      assert.deepEqual(await copyOf(deployment, 'h'), fields(3000));
+    },
+  );
 
   test.standalone("the page's program copies a sharded key to staging", async (deployment) => {
     const { redis, url } = deployment;
@@ -131,40 +169,57 @@ suite('running it in production', (test) => {
     assert.equal(await staging.pexpiretime('user:online'), await redis.pexpiretime('user:online'));
   });
 
-  test.both("after the page's steps for leaving, only the application's keys are left", async (deployment) => {
-    const { redis } = deployment;
-    const keys = ['cart:1', 'cart:2', 'user:online'];
-    const site = project(deployment, `shardHash({ match: 'cart:*', shards: 4 })`, `shardHash({ key: 'cart:2', shards: 8 })`);
-    await Promise.all(keys.map((key) => fillHash(redis, key, 200)));
-    await migrator(redis, join(site.cwd, 'migrations')).up();
-    await split(redis, 'user:online', 4, SPREAD);
-    await assert.rejects(withSharding(deployment.connect(), { keys }).dump('user:online'), { code: 'UNSUPPORTED' });
-    await until('the note is there', async () => (await deployment.keys('*:notes')).length);
+  test.both(
+    "after the page's steps for leaving, only the application's keys are left",
+    async (deployment) => {
+      const { redis } = deployment;
+      const keys = ['cart:1', 'cart:2', 'user:online'];
+      const site = project(
+        deployment,
+        `shardHash({ match: 'cart:*', shards: 4 })`,
+        `shardHash({ key: 'cart:2', shards: 8 })`,
+      );
+      await Promise.all(keys.map((key) => fillHash(redis, key, 200)));
+      await migrator(redis, join(site.cwd, 'migrations')).up();
+      await split(redis, 'user:online', 4, SPREAD);
+      await assert.rejects(withSharding(deployment.connect(), { keys }).dump('user:online'), {
+        code: 'UNSUPPORTED',
+      });
+      await until('the note is there', async () => (await deployment.keys('*:notes')).length);
 
-    const { code, stderr } = await site.start(`set -e\n${blocksUnder('Removing keyshard', 'sh').join('')}`).result;
-    assert.equal(code, 0, stderr);
-    assert.deepEqual((await deployment.keys()).sort(), keys);
-    for (const key of keys) assert.deepEqual(await redis.hgetall(key), fields(200));
-  });
+      const { code, stderr } = await site.start(`set -e\n${blocksUnder('Removing keyshard', 'sh').join('')}`)
+        .result;
+      assert.equal(code, 0, stderr);
+      assert.deepEqual((await deployment.keys()).sort(), keys);
+      for (const key of keys) assert.deepEqual(await redis.hgetall(key), fields(200));
+    },
+  );
 
-  test.both('a purge takes one key, and leaves data, sharded keys and what can be restored', async (deployment) => {
-    const { redis, url } = deployment;
-    const keys = ['cart:{a}', 'cart:{a}2', 'kept', 'deleted'];
-    await Promise.all(keys.map((key) => fillHash(redis, key, 200)));
-    await Promise.all(keys.map((key) => split(redis, key, 4, SPREAD)));
-    await Promise.all([split(redis, keys[0]!, 1), split(redis, keys[1]!, 1), redis.del('deleted')]);
-    const keysOf = async (start: string) => (await deployment.keys(`${start}*`)).sort();
-    const before = await Promise.all([keysOf('kept'), keysOf('deleted'), keysOf('cart:*{a}2')]);
+  test.both(
+    'a purge takes one key, and leaves data, sharded keys and what can be restored',
+    async (deployment) => {
+      const { redis, url } = deployment;
+      const keys = ['cart:{a}', 'cart:{a}2', 'kept', 'deleted'];
+      await Promise.all(keys.map((key) => fillHash(redis, key, 200)));
+      await Promise.all(keys.map((key) => split(redis, key, 4, SPREAD)));
+      await Promise.all([split(redis, keys[0]!, 1), split(redis, keys[1]!, 1), redis.del('deleted')]);
+      const keysOf = async (start: string) => (await deployment.keys(`${start}*`)).sort();
+      const before = await Promise.all([keysOf('kept'), keysOf('deleted'), keysOf('cart:*{a}2')]);
 
-    await rejects(purgeLeftovers(redis, 'kept'), 'MOVE_REFUSED', /--shards 1/);
-    const { stdout } = await cli(url, 'cleanup', keys[0]!, '--purge', '--yes');
-    assert.match(stdout, /Freed \d old cop.*, and removed \d+ keys/);
-    assert.deepEqual(await keysOf('cart:'), [keys[0], ...before[2]].sort());
-    assert.deepEqual((await purgeLeftovers(redis)).left.sort(), ['deleted', 'kept']);
-    assert.deepEqual(await Promise.all([keysOf('kept'), keysOf('deleted'), keysOf('cart:')]), [before[0], before[1], keys.slice(0, 2)]);
-    assert.equal((await cli(url, 'repair', 'deleted', '--restore', '--yes')).code, 0);
-    for (const key of keys) assert.deepEqual(await copyOf(deployment, key), fields(200));
-  });
+      await rejects(purgeLeftovers(redis, 'kept'), 'MOVE_REFUSED', /--shards 1/);
+      const { stdout } = await cli(url, 'cleanup', keys[0]!, '--purge', '--yes');
+      assert.match(stdout, /Freed \d old cop.*, and removed \d+ keys/);
+      assert.deepEqual(await keysOf('cart:'), [keys[0], ...before[2]].sort());
+      assert.deepEqual((await purgeLeftovers(redis)).left.sort(), ['deleted', 'kept']);
+      assert.deepEqual(await Promise.all([keysOf('kept'), keysOf('deleted'), keysOf('cart:')]), [
+        before[0],
+        before[1],
+        keys.slice(0, 2),
+      ]);
+      assert.equal((await cli(url, 'repair', 'deleted', '--restore', '--yes')).code, 0);
+      for (const key of keys) assert.deepEqual(await copyOf(deployment, key), fields(200));
+    },
+  );
 
   test.standalone('a key that is split again during its purge keeps its new shards', async (deployment) => {
     const { redis } = deployment;
@@ -172,7 +227,10 @@ suite('running it in production', (test) => {
     await split(redis, 'h', 4, SPREAD);
     await split(redis, 'h', 1, SPREAD);
     const purging = startCli(deployment.url, ['cleanup', 'h', '--purge', '--yes']).result;
-    await until('the old copies are freed', async () => (await keyStatus(redis, 'h')).copiesAwaitingCleanup === 0);
+    await until(
+      'the old copies are freed',
+      async () => (await keyStatus(redis, 'h')).copiesAwaitingCleanup === 0,
+    );
     await split(redis, 'h', 8, SPREAD);
     await purging;
     assert.deepEqual([(await keyStatus(redis, 'h')).shards, await copyOf(deployment, 'h')], [8, fields(200)]);
@@ -186,7 +244,10 @@ suite('running it in production', (test) => {
     const counters = async () => {
       const all = (await reader.collect()).resourceMetrics.scopeMetrics[0]?.metrics ?? [];
       const points = all.flatMap(({ descriptor, dataPoints }) =>
-        (dataPoints as any[]).map(({ attributes, value }) => [[descriptor.name, ...Object.values(attributes)].join(' '), value]),
+        (dataPoints as any[]).map(({ attributes, value }) => [
+          [descriptor.name, ...Object.values(attributes)].join(' '),
+          value,
+        ]),
       );
       return Object.fromEntries(points);
     };
@@ -202,9 +263,17 @@ suite('running it in production', (test) => {
       await Promise.all([app.hget('h', 'f1'), wrapper.hget('f1')]);
       assert.deepEqual(await counters(), { 'keyshard.reloads': 2, 'keyshard.retries layout': 2 });
       await assert.rejects(app.dump('h'), { code: 'UNSUPPORTED' });
-      await rejects(new ShardedHash(deployment.connect(), 'h2', { moveWaitMs: 0 }).rename('h4'), 'MOVE_IN_PROGRESS');
-      const refusals = Object.entries(await counters()).filter(([name]) => name.startsWith('keyshard.refusals'));
-      assert.deepEqual(refusals, [['keyshard.refusals DUMP UNSUPPORTED', 1], ['keyshard.refusals RENAME MOVE_IN_PROGRESS', 1]]);
+      await rejects(
+        new ShardedHash(deployment.connect(), 'h2', { moveWaitMs: 0 }).rename('h4'),
+        'MOVE_IN_PROGRESS',
+      );
+      const refusals = Object.entries(await counters()).filter(([name]) =>
+        name.startsWith('keyshard.refusals'),
+      );
+      assert.deepEqual(refusals, [
+        ['keyshard.refusals DUMP UNSUPPORTED', 1],
+        ['keyshard.refusals RENAME MOVE_IN_PROGRESS', 1],
+      ]);
     } finally {
       metrics.disable();
     }

@@ -31,6 +31,31 @@ async function drained(deployment: Deployment, key: string, together: boolean) {
 }
 
 suite('blocking pops', (test) => {
+  test.both('a plain key is not served ahead of a sharded one that comes before it', async (deployment) => {
+    const producer = await drained(deployment, '{q}high', true);
+    const waiting = connect(deployment).bzpopmin('{q}high', '{q}low', 0);
+    await untilBlocked(deployment, 1);
+    await producer.zadd('{q}high', 1, 'urgent');
+    await producer.zadd('{q}low', 1, 'later');
+    assert.deepEqual(await waiting, ['{q}high', 'urgent', '1']);
+  });
+
+  test.standalone(
+    "a wait ends with null at ioredis's blockingTimeout, and on a key that became a string",
+    async (deployment) => {
+      const producer = await drained(deployment, '{q}jobs', true);
+      const guarded = withSharding(deployment.connect({ blockingTimeout: 200 }), { keys: KEYS });
+      assert.equal(await guarded.bzpopmin('{q}jobs', 0), null);
+      guarded.disconnect();
+      await untilBlocked(deployment, 0);
+
+      const waiting = connect(deployment).bzpopmin('{q}jobs', 1);
+      await untilBlocked(deployment, 1);
+      await producer.set('{q}jobs', 'text');
+      assert.equal(await waiting, null);
+    },
+  );
+
   for (const together of [true, false]) {
     const on = `on ${together ? 'together' : 'spread'} shards`;
 
@@ -54,7 +79,7 @@ suite('blocking pops', (test) => {
         assert.deepEqual(await waiting[1], ['{q}jobs', 'b', '2']);
         await producer.zadd('{q}jobs', 3, 'c');
         assert.deepEqual(await waiting[2], ['{q}jobs', [['c', '3']]]);
-        await until('no bell is left', async () => (await deployment.keys('*:bell')).length === 0);
+        await until('no bell is left', async () => (await deployment.keys('*:bell*')).length === 0);
       },
     );
 

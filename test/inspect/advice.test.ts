@@ -84,33 +84,66 @@ suite("scan's advice", (test) => {
     assert.doesNotMatch(stdout, /logs:1/);
   });
 
-  test.standalone('a bitmap or a HyperLogLog is not offered chunks, and a document is', async ({ redis, url }) => {
-    const noise = Buffer.from(Array.from({ length: 600_000 }, (_, at) => Math.imul(at + 1, 2654435761) >>> 24));
-    await Promise.all([
-      redis.setbit('sparse', 5e6, 1),
-      redis.set('dense', noise),
-      redis.set('full', Buffer.alloc(600_000, 0xff)),
-      redis.pfadd('visitors', ...Array.from({ length: 20_000 }, (_, at) => at)),
-      redis.set('text', '用户 é\n'.repeat(60_001)),
-      redis.set('zipped', gzipSync(noise, { level: 0 })),
-    ]);
-    const { bigKeys } = await scanKeys(redis, { maxStringBytes: 10_000 });
-    const remedies = Object.fromEntries(bigKeys.map(({ key, remedy }) => [key, remedy!.migration ?? /bitmap|HyperLogLog/.exec(remedy!.text)![0]]));
-    assert.deepEqual(remedies, { sparse: 'bitmap', dense: 'bitmap', full: 'bitmap', visitors: 'HyperLogLog', text: 'chunkString', zipped: 'chunkString' });
-    const folder = scratchFolder();
-    await cli(url, 'scan', '--max-string-bytes', '10kB', '--emit-migrations', folder);
-    assert.deepEqual(readdirSync(folder).map((file) => file.split('-')[1]).sort(), ['text', 'zipped']);
+  test.standalone(
+    'a bitmap or a HyperLogLog is not offered chunks, and a document is',
+    async ({ redis, url }) => {
+      const noise = Buffer.from(
+        Array.from({ length: 600_000 }, (_, at) => Math.imul(at + 1, 2654435761) >>> 24),
+      );
+      await Promise.all([
+        redis.setbit('sparse', 5e6, 1),
+        redis.set('dense', noise),
+        redis.set('full', Buffer.alloc(600_000, 0xff)),
+        redis.pfadd('visitors', ...Array.from({ length: 20_000 }, (_, at) => at)),
+        redis.set('text', '用户 é\n'.repeat(60_001)),
+        redis.set('zipped', gzipSync(noise, { level: 0 })),
+      ]);
+      const { bigKeys } = await scanKeys(redis, { maxStringBytes: 10_000 });
+      const remedies = Object.fromEntries(
+        bigKeys.map(({ key, remedy }) => [
+          key,
+          remedy!.migration ?? /bitmap|HyperLogLog/.exec(remedy!.text)![0],
+        ]),
+      );
+      assert.deepEqual(remedies, {
+        sparse: 'bitmap',
+        dense: 'bitmap',
+        full: 'bitmap',
+        visitors: 'HyperLogLog',
+        text: 'chunkString',
+        zipped: 'chunkString',
+      });
+      const folder = scratchFolder();
+      await cli(url, 'scan', '--max-string-bytes', '10kB', '--emit-migrations', folder);
+      assert.deepEqual(
+        readdirSync(folder)
+          .map((file) => file.split('-')[1])
+          .sort(),
+        ['text', 'zipped'],
+      );
 
-    const byHand = migrator(redis, migrationFolder(`chunkString({ key: 'visitors' })`, `chunkString({ key: 'sparse' })`));
-    assert.match((await byHand.plan())[1]!.others![0]!.summary, /If it is a bitmap, leave it/);
-    assert.match((await byHand.up({ step: 1 }))[0]!.skipped[0]!.reason, /HyperLogLog/);
-    assert.ok((await redis.pfcount('visitors')) > 19_000);
-  });
+      const byHand = migrator(
+        redis,
+        migrationFolder(`chunkString({ key: 'visitors' })`, `chunkString({ key: 'sparse' })`),
+      );
+      assert.match((await byHand.plan())[1]!.others[0]!.summary, /If it is a bitmap, leave it/);
+      assert.match((await byHand.up({ step: 1 }))[0]!.skipped[0]!.reason, /HyperLogLog/);
+      assert.ok((await redis.pfcount('visitors')) > 19_000);
+    },
+  );
 
   test.standalone("split tells nobody to cut a queue, and knows a library's keys", async ({ redis, url }) => {
-    await Promise.all([redis.rpush('jobs', 1), redis.rpush('bull:mail:wait', 1), redis.zadd('bull:mail:delayed', 1, 1)]);
+    await Promise.all([
+      redis.rpush('jobs', 1),
+      redis.rpush('bull:mail:wait', 1),
+      redis.zadd('bull:mail:delayed', 1, 1),
+    ]);
     const dryRun = (key: string) => cli(url, 'split', key, '--shards', 4, '--rehearse', 0, '--dry-run');
-    const [own, waiting, delayed] = await Promise.all([dryRun('jobs'), dryRun('bull:mail:wait'), dryRun('bull:mail:delayed')]);
+    const [own, waiting, delayed] = await Promise.all([
+      dryRun('jobs'),
+      dryRun('bull:mail:wait'),
+      dryRun('bull:mail:delayed'),
+    ]);
     assert.match(own.stderr, /A queue needs more consumers, and would lose work if it were cut/);
     assert.match(waiting.stderr, /is BullMQ's, and cannot be split\..*add workers/);
     assert.doesNotMatch(waiting.stderr, /boundList/);

@@ -219,4 +219,55 @@ suite('per-field TTLs', (test) => {
       assert.equal(await client.hget('h', 'a'), knowsThem ? '2' : '1');
     },
   );
+
+  test.newer(
+    'Redis 8',
+    'a field that expires just as it is copied or moved does not stay',
+    async (deployment) => {
+      const client = withSharding(deployment.connect(), { keys: ['h*'] });
+      // Few enough for a listpack, which still gives a field in the millisecond of its deadline.
+      const fields = FIELDS.slice(0, 200);
+      const keys = Array.from({ length: 8 }, (_, at) => `h${at}`);
+      for (const key of keys) {
+        await client.hset(key, 'kept', 1, ...fields.flatMap((field) => [field, 1]));
+        await split(deployment.redis, key, 2);
+      }
+      const copies: string[] = [];
+      for (const key of keys) {
+        const now = Date.now();
+        await Promise.all(
+          fields.map((field, at) => onFields(client, 'HPEXPIREAT', key, [field], now + 30 + at)),
+        );
+        await until('fields are expiring', () => Date.now() > now + 30);
+        for (let copy = 0; copy < 5; copy++) {
+          copies.push(`${key}:${copy}`);
+          await client.copy(key, copies.at(-1)!);
+        }
+        await split(deployment.redis, key, 1);
+      }
+      for (const key of [...keys, ...copies]) {
+        const withoutTtl = (await onFields(client, 'HPTTL', key, fields)).filter((ttl) => ttl === -1);
+        assert.deepEqual([withoutTtl, await client.hget(key, 'kept')], [[], '1'], key);
+      }
+    },
+  );
+
+  test.newer(
+    'Redis 8',
+    "during a move, a field's expiry aborts a watched transaction",
+    async (deployment) => {
+      const client = withSharding(deployment.connect(), { keys: ['h*'] });
+      await fillHash(client, 'h', 3000);
+      await onFields(client, 'HPEXPIREAT', 'h', ['f1'], FAR);
+      await halfSplit(deployment, 'h', 4);
+      const commit = () => client.multi().set('other', 1).exec();
+      await client.watch('h');
+      assert.deepEqual(await commit(), [[null, 'OK']]);
+
+      await onFields(client, 'HPEXPIRE', 'h', ['f2'], 500);
+      await client.watch('h');
+      await until('the field has expired', async () => (await client.hlen('h')) === 2999);
+      assert.equal(await commit(), null);
+    },
+  );
 });

@@ -1,14 +1,6 @@
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
-import {
-  forgetCalls,
-  keyStatus,
-  Migrator,
-  planSplit,
-  scanKeys,
-  splitKey,
-  withSharding,
-} from '../../src';
+import { forgetCalls, keyStatus, Migrator, planSplit, scanKeys, splitKey, withSharding } from '../../src';
 import { isLike, likenessOf } from '../../src/layout/likeness';
 import type { Bytes } from '../../src/redis/bytes';
 import { cli } from '../support/cli';
@@ -61,7 +53,11 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     ] as Bytes[][];
     for (const [key, start, like, alike, unlike] of cases) {
       assert.equal(likenessOf(key!, start!).like, like);
-      assert.deepEqual([key, alike, unlike].map((name) => isLike(name!, like!)), [true, true, false], key);
+      assert.deepEqual(
+        [key, alike, unlike].map((name) => isLike(name!, like!)),
+        [true, true, false],
+        key,
+      );
     }
   });
 
@@ -70,7 +66,13 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     await Promise.all([fillHash(app, 'cart:1', 3), fillHash(app, 'cart:2', 3)]);
     await app.reserve('cart:1', 'SECRET');
     const [{ at, ...note }] = (await notesOn(deployment, 'cart:2')) as any;
-    assert.deepEqual(note, { command: 'EVALSHA', needs: 'together', script: 'reserve', client: 'checkout', like: 'cart:*' });
+    assert.deepEqual(note, {
+      command: 'EVALSHA',
+      needs: 'together',
+      script: 'reserve',
+      client: 'checkout',
+      like: 'cart:*',
+    });
     assert.ok(Math.abs(Date.now() - at) < 60_000);
     const [hash] = await deployment.keys('*:notes');
     assert.doesNotMatch(JSON.stringify(await deployment.redis.hgetall(hash!)), /SECRET|reserved/);
@@ -90,7 +92,10 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     await app.eval("return redis.call('INCR', KEYS[1])", 1, 'cart:count');
     await app.dump('cart:count');
     await app.dump('cart:1');
-    assert.deepEqual((await notesOn(deployment, 'cart:1')).map(({ command }) => command), ['DUMP']);
+    assert.deepEqual(
+      (await notesOn(deployment, 'cart:1')).map(({ command }) => command),
+      ['DUMP'],
+    );
   });
 
   test.standalone('a key that the call makes, or deletes, counts too', async (deployment) => {
@@ -110,13 +115,23 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     await notesOn(deployment, 'cart:1');
     for (const key of ['cart:2', 'cart:3', 'other:2']) await fillHash(redis, key, 60);
 
-    await rejects(splitKey(redis, 'cart:2', { ...UNREHEARSED, together: false }), 'MOVE_REFUSED', /script reserve.*leave out --spread/);
+    await rejects(
+      splitKey(redis, 'cart:2', { ...UNREHEARSED, together: false }),
+      'MOVE_REFUSED',
+      /script reserve.*leave out --spread/,
+    );
     assert.equal((await planSplit(redis, 'other:2', UNREHEARSED)).together, false);
     const { stdout } = await cli(deployment.url, 'split', 'cart:2', '--shards', 4, '--rehearse', 0, '--yes');
-    assert.match(stdout, /not spread +keys like "cart:\*" got EVALSHA \(script reserve\), by a client with no name at 20/);
+    assert.match(
+      stdout,
+      /not spread +keys like "cart:\*" got EVALSHA \(script reserve\), by a client with no name at 20/,
+    );
     const { bigKeys } = await scanKeys(redis, { match: 'cart:3', maxElements: 50 });
     assert.match(bigKeys[0]!.remedy!.text, /Its shards will be together, since .*reserve/);
-    assert.deepEqual((await maintain()).map(({ key, action }) => [key, action]), [['cart:3', 'moved']]);
+    assert.deepEqual(
+      (await maintain()).map(({ key, action }) => [key, action]),
+      [['cart:3', 'moved']],
+    );
     assert.deepEqual([await app.reserve('cart:2', 'a'), await app.reserve('cart:3', 'a')], [1, 1]);
   });
 
@@ -130,28 +145,43 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     assert.equal((await keyStatus(deployment.redis, 'cart:1')).together, true);
   });
 
-  test.both('a call that no shards take leaves like keys alone, until it is forgotten', async (deployment) => {
-    const { redis } = deployment;
-    const app = checkoutOn(deployment.connect({ connectionName: 'export' }));
-    await Promise.all([fillHash(app, 'cart:1', 3), fillHash(app, 'cart:2', 60)]);
-    await app.dump('cart:1');
-    await notesOn(deployment, 'cart:2');
-    const why = /keys like "cart:\*" got DUMP, by export at .*keyshard forget cart:2/;
+  test.both(
+    'a call that no shards take leaves like keys alone, until it is forgotten',
+    async (deployment) => {
+      const { redis } = deployment;
+      const app = checkoutOn(deployment.connect({ connectionName: 'export' }));
+      await Promise.all([fillHash(app, 'cart:1', 3), fillHash(app, 'cart:2', 60)]);
+      await app.dump('cart:1');
+      await notesOn(deployment, 'cart:2');
+      const why = /keys like "cart:\*" got DUMP, by export at .*keyshard forget cart:2/;
 
-    await rejects(splitKey(redis, 'cart:2', UNREHEARSED), 'MOVE_REFUSED', why);
-    assert.equal((await planSplit(redis, 'cart:2', { shards: 4, allowDirectCalls: true })).action, 'move');
-    const [named] = await new Migrator(redis, { dir: migrationFolder(`shardHash({ key: 'cart:2', shards: 4 })`), rehearseMs: 0 }).plan();
-    assert.match(named!.refusal!, why);
-    const maintain = await maintained(deployment);
-    const [left, ...others] = await maintain();
-    assert.deepEqual([left!.action, why.test(left!.detail), others], ['left', true, []]);
-    const { remedy } = (await scanKeys(redis, { maxElements: 50 })).bigKeys[0]!;
-    assert.deepEqual([remedy!.migration, /^Do not split it yet: .*DUMP/.test(remedy!.text)], [undefined, true]);
-    assert.match((await cli(deployment.url, 'status', 'cart:2')).stdout, /note +keys like .*DUMP.*needs a plain key/);
+      await rejects(splitKey(redis, 'cart:2', UNREHEARSED), 'MOVE_REFUSED', why);
+      assert.equal((await planSplit(redis, 'cart:2', { shards: 4, allowDirectCalls: true })).action, 'move');
+      const [named] = await new Migrator(redis, {
+        dir: migrationFolder(`shardHash({ key: 'cart:2', shards: 4 })`),
+        rehearseMs: 0,
+      }).plan();
+      assert.match(named!.refusal!, why);
+      const maintain = await maintained(deployment);
+      const [left, ...others] = await maintain();
+      assert.deepEqual([left!.action, why.test(left!.detail), others], ['left', true, []]);
+      const { remedy } = (await scanKeys(redis, { maxElements: 50 })).bigKeys[0]!;
+      assert.deepEqual(
+        [remedy!.migration, /^Do not split it yet: .*DUMP/.test(remedy!.text)],
+        [undefined, true],
+      );
+      assert.match(
+        (await cli(deployment.url, 'status', 'cart:2')).stdout,
+        /note +keys like .*DUMP.*needs a plain key/,
+      );
 
-    assert.match((await cli(deployment.url, 'forget', 'cart:2', '--yes')).stdout, /Forgot 1 call\./);
-    assert.deepEqual((await maintain()).map(({ action }) => action), ['moved']);
-  });
+      assert.match((await cli(deployment.url, 'forget', 'cart:2', '--yes')).stdout, /Forgot 1 call\./);
+      assert.deepEqual(
+        (await maintain()).map(({ action }) => action),
+        ['moved'],
+      );
+    },
+  );
 
   test.both('a refused call shows everywhere, and maintain undoes only its own split', async (deployment) => {
     const { redis, url } = deployment;
@@ -179,7 +209,8 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     assert.deepEqual([scan.code, /keyshard_refusing_keys 2\n/.test(scanMetrics.stdout)], [1, true]);
 
     await fillHash(redis, 'cart:4', 60);
-    const outcomes = async () => (await maintain()).map(({ key, action }) => `${String(key)} ${action}`).sort();
+    const outcomes = async () =>
+      (await maintain()).map(({ key, action }) => `${String(key)} ${action}`).sort();
     assert.deepEqual(await outcomes(), ['cart:1 undone', 'cart:2 failed', 'cart:4 left']);
     assert.deepEqual([await redis.hlen('cart:1'), typeof (await app.dump('cart:1'))], [60, 'string']);
     assert.equal((await keyStatus(redis, 'cart:1')).refusals, undefined);
@@ -199,82 +230,116 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     assert.equal((await keyStatus(redis, 'cart:1')).refusals, undefined);
   });
 
-  test.standalone("the notes of a limited user, a keyPrefix and the proxy's clients are all found", async (deployment) => {
-    const { redis } = deployment;
-    await Promise.all(['cart:1', 'shop:v2:cart:1', 'box:1'].map((key) => fillHash(redis, key, 3)));
-    await checkoutOn(await deployment.connectAs('~cart:* +@all')).dump('cart:1');
-    await checkoutOn(deployment.connect({ keyPrefix: 'shop:v2:' })).dump('cart:1');
-    await withProxy(deployment.url, ['--keys', 'box:*'], async (proxy) => {
-      await proxy.connect({ connectionName: 'php' }).dump('box:1');
-      assert.equal((await notesOn(deployment, 'box:1'))[0]!.client, 'php');
-    });
-    assert.equal((await notesOn(deployment, 'cart:1'))[0]!.like, 'cart:*');
-    assert.equal((await notesOn(deployment, 'shop:v2:cart:1'))[0]!.like, 'shop:v2:cart:*');
-  });
+  test.standalone(
+    "the notes of a limited user, a keyPrefix and the proxy's clients are all found",
+    async (deployment) => {
+      const { redis } = deployment;
+      await Promise.all(['cart:1', 'shop:v2:cart:1', 'box:1'].map((key) => fillHash(redis, key, 3)));
+      await checkoutOn(await deployment.connectAs('~cart:* +@all')).dump('cart:1');
+      await checkoutOn(deployment.connect({ keyPrefix: 'shop:v2:' })).dump('cart:1');
+      await withProxy(deployment.url, ['--keys', 'box:*'], async (proxy) => {
+        await proxy.connect({ connectionName: 'php' }).dump('box:1');
+        assert.equal((await notesOn(deployment, 'box:1'))[0]!.client, 'php');
+      });
+      assert.equal((await notesOn(deployment, 'cart:1'))[0]!.like, 'cart:*');
+      assert.equal((await notesOn(deployment, 'shop:v2:cart:1'))[0]!.like, 'shop:v2:cart:*');
+    },
+  );
 
-  test.on(startStandalone, 'a client that cannot write a note goes on without, and a full server takes one', async (deployment) => {
-    const { redis } = deployment;
-    await fillHash(redis, 'cart:1', 3);
-    const replica = await startStandalone([`replicaof ${HOST} ${redis.options.port}`]);
-    try {
-      await replicaInSync(replica.servers[0]!);
-      const errors: string[] = [];
-      const reconnectOnError = (error: Error) => errors.push(error.message) < 0;
-      const clients = [
-        replica.connect({ reconnectOnError }),
-        await deployment.connectAs('~* +@all -hset'),
-        await deployment.connectAs('~* +@all -client -pexpire'),
-      ];
-      for (const client of clients) {
-        const app = checkoutOn(client);
-        assert.equal(await app.eval_ro("return redis.call('HLEN', KEYS[1])", 1, 'cart:1'), 3);
-        await Promise.all([app.ping(), app.ping().then(() => app.ping())]);
+  test.on(
+    startStandalone,
+    'a client that cannot write a note goes on without, and a full server takes one',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'cart:1', 3);
+      const replica = await startStandalone([`replicaof ${HOST} ${redis.options.port}`]);
+      try {
+        await replicaInSync(replica.servers[0]!);
+        const errors: string[] = [];
+        const reconnectOnError = (error: Error) => errors.push(error.message) < 0;
+        const clients = [
+          replica.connect({ reconnectOnError }),
+          await deployment.connectAs('~* +@all -hset'),
+          await deployment.connectAs('~* +@all -client -pexpire'),
+        ];
+        for (const client of clients) {
+          const app = checkoutOn(client);
+          assert.equal(await app.eval_ro("return redis.call('HLEN', KEYS[1])", 1, 'cart:1'), 3);
+          await Promise.all([app.ping(), app.ping().then(() => app.ping())]);
+        }
+        assert.deepEqual([errors, await deployment.keys('*:notes')], [[], []]);
+      } finally {
+        await replica.stop();
       }
-      assert.deepEqual([errors, await deployment.keys('*:notes')], [[], []]);
-    } finally {
-      await replica.stop();
-    }
-    await deployment.configure('maxmemory', 1);
-    await checkoutOn(deployment.connect()).dump('cart:1');
-    await notesOn(deployment, 'cart:1');
-  });
+      await deployment.configure('maxmemory', 1);
+      await checkoutOn(deployment.connect()).dump('cart:1');
+      await notesOn(deployment, 'cart:1');
+    },
+  );
 
   test.standalone('keys that are all unlike cost few notes, and the notes stay small', async (deployment) => {
     const { redis } = deployment;
-    const names = Array.from({ length: 600 }, (_, at) => `${at.toString(26).replace(/\d/g, (digit) => 'QRSTUVWXYZ'[+digit]!)}:x:y`);
+    const names = Array.from(
+      { length: 600 },
+      (_, at) => `${at.toString(26).replace(/\d/g, (digit) => 'QRSTUVWXYZ'[+digit]!)}:x:y`,
+    );
     await Promise.all([...names, 'cart:1'].map((name) => redis.hset(name, 'a', 1)));
     const app = checkoutOn(deployment.connect(), { keys: ['*'] });
     await Promise.all(names.map((name) => app.dump(name)));
-    const hash = (await until('notes', async () => (await deployment.keys('*:notes'))[0]))!;
+    const hash = await until('notes', async () => (await deployment.keys('*:notes'))[0]);
     await app.ping();
     assert.ok((await redis.hlen(hash)) < names.length / 2);
 
     // A full hash makes room by dropping what is too old to count.
     await redis.del(hash);
-    await redis.hset(hash, Object.fromEntries(Array.from({ length: 1000 }, (_, at) => [`old${at}`, '[1,"",null]'])));
+    await redis.hset(
+      hash,
+      Object.fromEntries(Array.from({ length: 1000 }, (_, at) => [`old${at}`, '[1,"",null]'])),
+    );
     await checkoutOn(deployment.connect()).dump('cart:1');
     await notesOn(deployment, 'cart:1');
     assert.ok((await redis.hlen(hash)) < 1000);
   });
 
-  test.both('the rehearsal does not tell an upgraded client to upgrade, or to override it', async (deployment) => {
-    const { redis } = deployment;
-    await Promise.all([fillHash(redis, 'cart:1', 3), redis.set('cart:bits', 'x')]);
-    // This user cannot leave notes, so the rehearsal is what sees it.
-    const app = checkoutOn(await deployment.connectAs('~* +@all -pexpire'));
-    const refusalOf = (planning: Promise<unknown>, call: () => Promise<unknown>) =>
-      alongside(planning, 20, call).then((plans: any) => plans[0].refusal, (error) => error.message);
-    const plan = (options = {}) => planSplit(redis, 'cart:1', { shards: 4, rehearseMs: 300, ...options });
-    const chunking = new Migrator(redis, { dir: migrationFolder(`chunkString({ key: 'cart:bits' })`), rehearseMs: 300 });
-    const cases: [string, RegExp][] = [
-      [await refusalOf(plan(), () => app.dump('cart:1')), /That DUMP comes through keyshard, but no sharded key takes it/],
-      [await refusalOf(plan({ together: false }), () => app.reserve('cart:1', 'a')), /needs the shards together/],
-      [await refusalOf(chunking.plan(), () => app.getbit('cart:bits', 1)), /works only through ChunkedString/],
-    ];
-    for (const [message, advice] of cases) {
-      assert.match(message, advice);
-      assert.doesNotMatch(message, /has to go through withSharding|allow-direct-calls/);
-    }
-    assert.match(await refusalOf(plan(), () => redis.hlen('cart:1')), /has to go through withSharding.*allow-direct-calls/);
-  });
+  test.both(
+    'the rehearsal does not tell an upgraded client to upgrade, or to override it',
+    async (deployment) => {
+      const { redis } = deployment;
+      await Promise.all([fillHash(redis, 'cart:1', 3), redis.set('cart:bits', 'x')]);
+      // This user cannot leave notes, so the rehearsal is what sees it.
+      const app = checkoutOn(await deployment.connectAs('~* +@all -pexpire'));
+      const refusalOf = (planning: Promise<unknown>, call: () => Promise<unknown>) =>
+        alongside(planning, 20, call).then(
+          (plans: any) => plans[0].refusal,
+          (error) => error.message,
+        );
+      const plan = (options = {}) => planSplit(redis, 'cart:1', { shards: 4, rehearseMs: 300, ...options });
+      const chunking = new Migrator(redis, {
+        dir: migrationFolder(`chunkString({ key: 'cart:bits' })`),
+        rehearseMs: 300,
+      });
+      const cases: [string, RegExp][] = [
+        [
+          await refusalOf(plan(), () => app.dump('cart:1')),
+          /That DUMP comes through keyshard, but no sharded key takes it/,
+        ],
+        [
+          await refusalOf(plan({ together: false }), () => app.reserve('cart:1', 'a')),
+          /needs the shards together/,
+        ],
+        [
+          await refusalOf(chunking.plan(), () => app.getbit('cart:bits', 1)),
+          /works only through ChunkedString/,
+        ],
+      ];
+      for (const [message, advice] of cases) {
+        assert.match(message, advice);
+        assert.doesNotMatch(message, /has to go through withSharding|allow-direct-calls/);
+      }
+      assert.match(
+        await refusalOf(plan(), () => redis.hlen('cart:1')),
+        /has to go through withSharding.*allow-direct-calls/,
+      );
+    },
+  );
 });

@@ -137,9 +137,15 @@ export async function keysWithoutTtl(deployment: Deployment) {
   return keys.filter((_, at) => ttls[at] === -1).sort();
 }
 
-/** Every key with its exact contents, for showing that nothing changed. */
+/** Every key with its exact contents, for showing that nothing changed. Clients write their notes at any time, so those are left out. */
 export async function digest(deployment: Deployment) {
-  return deployment.onPrimaries((admin) => admin.call('DEBUG', 'DIGEST'));
+  return deployment.onPrimaries(async (admin) => {
+    const keys = (await admin.keysBuffer('*')).filter((key) => !/:kso?:(notes|refused)$/.test(String(key)));
+    keys.sort((one, other) => one.compare(other));
+    const values = keys.length > 0 ? await admin.call('DEBUG', ['DIGEST-VALUE', ...keys]) : [];
+    const otherDatabases = (await admin.info('keyspace')).match(/^db[1-9]\d*:keys=\d+/gm);
+    return { keys: keys.map((key) => key.toString('latin1')), values, otherDatabases };
+  });
 }
 
 /** How many elements the runner has reported in its present stage. 0 until the key is moving. */

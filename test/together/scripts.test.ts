@@ -213,7 +213,7 @@ suite("a user's script", (test) => {
     for (const [rest, reason] of [
       ['return redis.call("DUMP", KEYS[1])', /cannot call DUMP/],
       ['local call, key = redis.call, KEYS[1] call("OBJECT", "ENCODING", key)', /cannot call OBJECT/],
-      ['local function run(...) return redis.call(...) end run("MOVE", KEYS[1], 1)', /cannot call MOVE/],
+      ['local function run(...) return redis.call(...) end run("MOVE", KEYS[1], 1)', /may call MOVE/],
       ['redis.call(ARGV[1], KEYS[1])', /cannot call DUMP/],
       ['redis.call("SELECT", 1)', /calls SELECT/],
       ['redis.call("COPY", KEYS[1], KEYS[2], "DB", 1)', /with DB/],
@@ -239,6 +239,25 @@ suite("a user's script", (test) => {
     const harmless =
       '-- redis.call("DUMP", KEYS[1])\nreturn { redis.call("HGET", KEYS[1], "dump"), redis.call("DUMP", KEYS[2]) }';
     assert.deepEqual(await twins.client.eval(harmless, 2, key, '{t}other', 'move'), [null, null]);
+  });
+
+  test.standalone("a command's name that is only data refuses nothing", async (deployment) => {
+    await fillCart(deployment.redis, 'cart');
+    await split(deployment.redis, 'cart', 4);
+    const client = withSharding(deployment.connect(), { keys: ['cart'] });
+    const helper = 'local function run(name, ...) return redis.call(name, ...) end';
+    for (const script of [
+      "pcall(redis.call, 'hset', KEYS[1], 'step', 'select') return 1",
+      `${helper} if ARGV[1] == 'move' then run('hset', KEYS[1], 'step', 'restore') end return 1`,
+    ]) {
+      assert.equal(await client.eval(script, 1, 'cart', 'move'), 1);
+    }
+    assert.equal(await client.hget('cart', 'step'), 'restore');
+    await assert.rejects(client.eval("pcall(redis.call, 'dump', KEYS[1])", 1, 'cart'), /cannot call DUMP/);
+    await assert.rejects(
+      client.eval(`${helper} run('dump', KEYS[1])`, 1, 'cart'),
+      /may call DUMP, going by a string/,
+    );
   });
 
   test.cluster('on spread shards the refusal names --together', async ({ redis }) => {

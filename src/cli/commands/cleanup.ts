@@ -38,10 +38,14 @@ async function purge(context: Context<Flags>, name: string | undefined): Promise
   ]);
   const result = await purgeLeftovers(client, key, { signal: context.signal });
   const { removed, freed, left } = result;
-  const lines = [`Freed ${plural(freed, 'old copy', 'old copies')}, and removed ${plural(removed, 'key')} of keyshard's.`];
+  const lines = [
+    `Freed ${plural(freed, 'old copy', 'old copies')}, and removed ${plural(removed, 'key')} of keyshard's.`,
+  ];
   if (left.length > 0) {
     const names = left.slice(0, KEYS_NAMED).map(show).join(', ');
-    lines.push(`Left ${plural(left.length, 'key')} that ${left.length === 1 ? 'is' : 'are'} not plain and at rest: ${names}${left.length > KEYS_NAMED ? ' and more' : ''}.`);
+    lines.push(
+      `Left ${plural(left.length, 'key')} that ${left.length === 1 ? 'is' : 'are'} not plain and at rest: ${names}${left.length > KEYS_NAMED ? ' and more' : ''}.`,
+    );
   }
   context.result(result, lines);
 }
@@ -50,9 +54,14 @@ export function addCleanup(program: Command): void {
   const command = program
     .command('cleanup [key]')
     .description('free the copies that finished moves kept')
-    .option('--purge', 'also remove what keyshard keeps for a key that is plain again; with no key, for all such keys');
+    .option(
+      '--purge',
+      'also remove what keyshard keeps for a key that is plain again; with no key, for all such keys',
+    );
   defineAction<Flags>(command, { changesData: true }, (context, name?: string) => {
     if (context.flags.purge) return purge(context, name);
-    return name === undefined ? Promise.reject(invalidArgument('Name a key, or pass --purge.')) : freeCopies(context, name);
+    return name === undefined
+      ? Promise.reject(invalidArgument('Name a key, or pass --purge.'))
+      : freeCopies(context, name);
   });
 }

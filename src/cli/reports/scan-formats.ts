@@ -80,7 +80,11 @@ export function scanPrometheus(report: ScanReport): string {
     singleGauge('scan_timestamp_seconds', 'When the scan ended.', unixSeconds(report.at)),
     singleGauge('big_keys', 'Keys over a limit.', report.bigKeyCount),
     singleGauge('damaged_keys', 'Keys that cannot be read.', report.damagedKeys.length),
-    singleGauge('refusing_keys', 'Sharded keys that refused a call in the last week.', report.refusingKeys.length),
+    singleGauge(
+      'refusing_keys',
+      'Sharded keys that refused a call in the last week.',
+      report.refusingKeys.length,
+    ),
     singleGauge('scan_notices', 'Parts of the report that are missing.', report.notices.length),
     gauge('key_bytes', 'The size of a listed key.', byKey('bytes')),
     gauge('key_elements', 'The elements of a listed key.', byKey('elements')),

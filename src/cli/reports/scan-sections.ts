@@ -148,14 +148,16 @@ function adviceTable({ advice }: ScanReport): string[][] {
 }
 
 export function summaryOf(report: ScanReport): string {
-  const { keysScanned, bytesScanned, nodes, bigKeyCount, damagedKeys, refusingKeys, databases, growth } = report;
+  const { keysScanned, bytesScanned, nodes, bigKeyCount, damagedKeys, refusingKeys, databases, growth } =
+    report;
   const inDatabases = databases.length > 1 ? `, in the databases ${databases.join(', ')}` : '';
   const sentences = [
     `Scanned ${plural(keysScanned, 'key')} (${formatBytes(bytesScanned)}) on ${plural(nodes.length, 'node')}${inDatabases}.`,
     bigKeyCount === 0 ? 'None is over a limit.' : `${formatCount(bigKeyCount)} over a limit.`,
   ];
   if (damagedKeys.length > 0) sentences.push(`${plural(damagedKeys.length, 'key')} cannot be read.`);
-  if (refusingKeys.length > 0) sentences.push(`${plural(refusingKeys.length, 'sharded key')} refused a call.`);
+  if (refusingKeys.length > 0)
+    sentences.push(`${plural(refusingKeys.length, 'sharded key')} refused a call.`);
   if (growth) {
     const keys = signed(formatCount)(growth.keys);
     const bytes = signed(formatBytes)(growth.bytes);

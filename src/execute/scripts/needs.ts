@@ -136,6 +136,13 @@ export function needsOf(reading: Reading | undefined, lists: Lists, keys: Keys):
     const [first, ...args] = operands.flatMap((operand) => wordsOf(operand, lists));
     const name = textOf(first).toUpperCase();
     const obstacle = isOrdinary(name) ? undefined : obstacleTo(name, args, lists, keys);
+    const isGuess = !reading.calls.includes(operands);
+    if (obstacle && isGuess) {
+      return {
+        why: `may call ${name}, going by a string in its text`,
+        remedy: 'Give `redis.call` the name of each command as a literal, or pass that string in ARGV',
+      };
+    }
     if (obstacle) return obstacle;
     if (RENAMES.has(name)) {
       renaming.push(args.length === 1 && args[0] === 'unknown' ? [args[0], args[0]] : args);

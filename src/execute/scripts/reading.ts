@@ -1,4 +1,4 @@
-import { type Expression, type Node, parse } from 'luaparse';
+import { type CallExpression, type Expression, type Node, parse } from 'luaparse';
 import type { Bytes } from '../../redis/bytes';
 
 // Reads from a script's text which commands it may call, and on what. A script is not rolled back, so what cannot work on a
@@ -17,7 +17,7 @@ export type Operand =
 export interface Reading {
   /** The arguments of each `redis.call` and `redis.pcall`, with the command's name first. */
   readonly calls: readonly (readonly Operand[])[];
-  /** Given only if some call's command cannot be told: every string in the text, any of which may be one. */
+  /** Given only if some call's command cannot be told: the strings in the text that may name one. */
   readonly strings?: readonly Bytes[];
   /** A name by which it could reach Redis other than through `redis`. */
   readonly backDoor?: string | undefined;
@@ -28,6 +28,7 @@ const BACK_DOORS = new Set(['_G', 'getfenv', 'load', 'loadstring']);
 /** What stands for a variable that is bound more than once. */
 const AMBIGUOUS = null;
 
+type Call = Pick<CallExpression, 'base' | 'arguments'>;
 type Bindings = Map<string, Expression | typeof AMBIGUOUS>;
 
 function bindingsIn(nodes: readonly Node[]): Bindings {
@@ -61,17 +62,38 @@ class Reader {
 
   read(): Reading {
     const { nodes } = this;
-    const direct = nodes
+    const allCalls = nodes
       .filter((node) => node.type === 'CallExpression')
-      .filter(({ base }) => this.isRedisCall(base));
+      .map((call) => this.withoutPcall(call));
+    const direct = allCalls.filter(({ base }) => this.isRedisCall(base));
     const calls = direct.map((call) => call.arguments.map((argument) => this.operandOf(argument)));
     const isPlain =
       calls.every(([name]) => typeof name === 'object') && !this.escapes(direct.map(({ base }) => base));
-    const strings = nodes.filter((node) => node.type === 'StringLiteral').map(({ value }) => value as Bytes);
+    const data = this.dataIn(allCalls);
+    const literals = nodes.filter((node) => node.type === 'StringLiteral').filter((node) => !data.has(node));
+    const strings = literals.map(({ value }) => value as Bytes);
     const backDoor = this.variables.find(
       ({ name }) => BACK_DOORS.has(name) && !this.bindings.has(name),
     )?.name;
     return { calls, strings: isPlain ? undefined : strings, backDoor };
+  }
+
+  /** `pcall(f, x)` is a call of `f`. */
+  private withoutPcall(call: Call): Call {
+    const [callee, ...rest] = call.arguments;
+    return callee && this.nameOf(call.base) === 'pcall' ? { base: callee, arguments: rest } : call;
+  }
+
+  /** The expressions that are evidently no command's name: those that are compared, and the arguments that follow a name. */
+  private dataIn(calls: readonly Call[]): Set<Node> {
+    const compared = this.nodes
+      .filter((node) => node.type === 'BinaryExpression')
+      .filter(({ operator }) => operator === '==' || operator === '~=')
+      .flatMap(({ left, right }) => [left, right]);
+    const followingAName = calls
+      .filter(({ base, arguments: [first] }) => this.isRedisCall(base) || first?.type === 'StringLiteral')
+      .flatMap((call) => call.arguments.slice(1));
+    return new Set([...compared, ...followingAName]);
   }
 
   /** The identifiers that name a variable, and not a member of a table. */

@@ -60,8 +60,13 @@ export class TransactionJob<Raw> implements Job {
     this.isPrepared = verdicts.length === 0 && transaction.sorts.size === 0 && this.undescribed.length === 0;
   }
 
-  preparation(): (() => Promise<void>) | undefined {
-    this.watched ??= this.session.watches.endAt(this.allKeys[0]);
+  preparation(): (() => Promise<unknown>) | undefined {
+    const { watches } = this.session;
+    if (!this.watched) {
+      this.watched = watches.endAt(this.allKeys[0]);
+      const steps = watches.takeLastSteps(this.watched);
+      if (steps.length > 0) return () => Promise.all(steps.map((step) => step()));
+    }
     return this.isPrepared ? undefined : () => this.prepare();
   }
 

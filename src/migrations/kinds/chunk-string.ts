@@ -314,7 +314,10 @@ class ChunkString implements Migration {
       const key = toName(stored.key);
       if (isNamed && state.otherKind) throw wrongType(stored.key, state.otherKind, 'string');
       const isDue = this.isDue(state);
-      const content = isDue && state.form === 'plain' ? await contentOf(context.connection, stored.key, state.size) : undefined;
+      const content =
+        isDue && state.form === 'plain'
+          ? await contentOf(context.connection, stored.key, state.size)
+          : undefined;
       if (content === 'HyperLogLog') {
         skip(effects, { key, reason: 'it is a HyperLogLog, whose commands take no chunked string' });
         return;
@@ -329,7 +332,8 @@ class ChunkString implements Migration {
       await change(stored);
       effects.changed++;
       context.onKeyChanged(stored.key);
-      const warning = content === 'maybe a bitmap' ? ' If it is a bitmap, leave it: no wrapper has the bit commands.' : '';
+      const warning =
+        content === 'maybe a bitmap' ? ' If it is a bitmap, leave it: no wrapper has the bit commands.' : '';
       addListed(effects.others, { key, summary: this.summaryOf(state.size) + warning });
     };
     for await (const names of selected(context, this.options, { refusesNearKeys })) {

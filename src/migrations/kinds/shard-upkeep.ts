@@ -15,7 +15,16 @@ import { fanOutOver } from '../../redis/fan-out';
 import { type Maintenance, reportingFailure } from '../maintenance';
 import type { MigrationContext } from '../migration';
 import { selectedOrLeft, startOfSelection } from '../selection';
-import { collectFor, finishAbandoned, freeWhenDue, isOwnSplit, keepListed, noteOwnSplit, pruneJournal, syncRollback } from '../upkeep';
+import {
+  collectFor,
+  finishAbandoned,
+  freeWhenDue,
+  isOwnSplit,
+  keepListed,
+  noteOwnSplit,
+  pruneJournal,
+  syncRollback,
+} from '../upkeep';
 import {
   type Candidate,
   CLEANUPS_AT_ONCE,

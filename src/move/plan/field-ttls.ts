@@ -37,7 +37,7 @@ const scanFieldTtls = defineScript(
 local cursor = eachBucket(KEYS[1], ARGV[1], tonumber(ARGV[2]), ${BATCH_BYTES}, function(items)
   for at = 1, #items, 2 do
     local expiresAt = redis.call('HPEXPIRETIME', KEYS[1], 'FIELDS', 1, items[at])[1]
-    marks[#marks + 1] = expiresAt >= 0 and '1' or '0'
+    marks[#marks + 1] = expiresAt ~= -1 and '1' or '0'
   end
 end)
 return { cursor, marks }`,

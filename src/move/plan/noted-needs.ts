@@ -52,7 +52,8 @@ export interface Refusal extends NotedCall {
 export async function refusalsWithRemedies(layout: Layout): Promise<Refusal[]> {
   const { key, manifest } = layout;
   return (await refusalsBy(layout)).map((call) => {
-    const flags = call.needs === 'together' ? `--shards ${destination(manifest)!.shards} --together` : '--shards 1';
+    const flags =
+      call.needs === 'together' ? `--shards ${destination(manifest)!.shards} --together` : '--shards 1';
     const remedy = `Run ${key.command('split', flags)}; or change the call, and then run ${key.command('forget')}.`;
     return { ...call, remedy };
   });

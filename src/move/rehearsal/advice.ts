@@ -15,7 +15,9 @@ function remedyFor({ command, upgraded, needs, renamedTo }: DirectCaller): strin
     ];
   }
   if (needs === 'together') {
-    return ['A call that comes through keyshard needs the shards together: pass --together, or `together: true`.'];
+    return [
+      'A call that comes through keyshard needs the shards together: pass --together, or `together: true`.',
+    ];
   }
   if (command.endsWith(UNDECLARED)) return ['A script has to name a sharded key among its KEYS.'];
   if (command.startsWith('FCALL')) {

@@ -267,7 +267,14 @@ export class DirectCalls {
     const callers = found.map(({ address, breakage, calls, key }): DirectCaller => {
       const name = names?.get(address) ?? this.names.get(address) ?? '';
       const newName = this.newNames.get(idOf(address, breakage));
-      return { address, name, ...breakage, calls, key: toName(key), ...(newName && { renamedTo: toName(newName) }) };
+      return {
+        address,
+        name,
+        ...breakage,
+        calls,
+        key: toName(key),
+        ...(newName && { renamedTo: toName(newName) }),
+      };
     });
     const areServed = await fanOutOver(callers, (caller) => this.isServedByNote(caller));
     return callers.filter((_, at) => !areServed[at]);

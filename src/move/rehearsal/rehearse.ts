@@ -137,7 +137,9 @@ export async function rehearse(
 export function refuseCallers({ callers }: Rehearsal): void {
   if (callers.length === 0) return;
   // A direct caller may be a tool that can fail for a while. An upgraded one is the application itself.
-  const override = callers.some(({ upgraded }) => upgraded) ? '' : ' To move regardless, pass --allow-direct-calls.';
+  const override = callers.some(({ upgraded }) => upgraded)
+    ? ''
+    : ' To move regardless, pass --allow-direct-calls.';
   const message = `The move cannot start, because these callers would then fail: ${describeCallers(callers)}${override}`;
   throw Object.assign(new KeyshardError('MOVE_REFUSED', message), { callers });
 }

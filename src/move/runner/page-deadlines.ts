@@ -34,13 +34,15 @@ async function beginCarryingTtls({ key, target }: Move): Promise<void> {
  */
 export async function withDeadlines(move: Move, page: Page): Promise<Page> {
   const deadlines = await deadlinesIn(move, page);
-  if (!carriesFieldTtls(move.manifest)) {
-    if (deadlines.every((deadline) => deadline < 0)) return page;
+  const carriesTtls = carriesFieldTtls(move.manifest);
+  if (!carriesTtls && deadlines.some((deadline) => deadline >= 0)) {
     await beginCarryingTtls(move);
     throw new MoveChanged();
   }
-  const items = deadlines.flatMap((deadline, at): Bytes[] =>
-    deadline === NO_FIELD ? [] : [page.items[2 * at]!, entryOf(page.items[2 * at + 1]!, deadline)],
-  );
+  // A field that is gone has expired since the page was read.
+  const items = deadlines.flatMap((deadline, at): Bytes[] => {
+    const value = page.items[2 * at + 1]!;
+    return deadline === NO_FIELD ? [] : [page.items[2 * at]!, carriesTtls ? entryOf(value, deadline) : value];
+  });
   return { shard: page.shard, items };
 }

@@ -72,7 +72,7 @@ local function hasFieldTtls()
     if times.err and string.find(times.err, 'nknown') then return false end
     if times.err then error(times) end
     for _, time in ipairs(times) do
-      if time >= 0 then return true end
+      if time ~= -1 then return true end
     end
   end
   return false
