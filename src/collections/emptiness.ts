@@ -119,6 +119,13 @@ export function deletingIfExpiredAway(layout: Layout, effect: Effect): Promise<v
   return looksBeforeWrites(layout.key.connection, layout.key.name, () => deleteIfEmptied(layout));
 }
 
+/** For a key that has just been given a TTL. Resolves to whether it was empty, and so has been deleted instead. */
+export async function deleteInsteadOfExpiring(key: StoredKey): Promise<boolean> {
+  const { manifest, ttl } = await deleteIfEmpty(key, { onlyWithTtl: true });
+  // A key that a merge has made plain meanwhile has kept its TTL.
+  return restsOnPlain(manifest) && !ttl;
+}
+
 /** A key's layout, after an attempt to free its name for a call of another type. */
 export interface Way {
   readonly layout: Layout;

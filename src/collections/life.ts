@@ -11,7 +11,7 @@ import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { assertCurrent, fenceStartOf } from './checks';
 import { Collection } from './collection';
-import { deleteIfEmpty } from './emptiness';
+import { deleteInsteadOfExpiring } from './emptiness';
 import { LEASE_MS, NOT_LOADED, peekLayout, reloadLayout } from './layout-cache';
 import type { LiveKey } from './live-key';
 import { placementOf } from './placement-of';
@@ -136,8 +136,7 @@ export async function followTtlChange(key: LiveKey, layout: Layout, outcome: num
     return true;
   }
   if (!isFirstTtl && !layout.manifest.fieldTtls) return true;
-  const { manifest } = await deleteIfEmpty(layout.key, { onlyWithTtl: true });
-  return !restsOnPlain(manifest);
+  return !(await deleteInsteadOfExpiring(layout.key));
 }
 
 /** Follows a command that has given a field a TTL. It never rejects, because that command has been applied. */

@@ -1,4 +1,4 @@
-import { deleteIfEmpty } from '../collections/emptiness';
+import { deleteInsteadOfExpiring } from '../collections/emptiness';
 import { freeShards } from '../collections/free-shards';
 import { LEASE_MS, reloadLayout, whereaboutsIn } from '../collections/layout-cache';
 import { placementOf } from '../collections/placement-of';
@@ -128,8 +128,8 @@ async function isAnySharded(met: readonly Met[]): Promise<boolean> {
 
 /** A key with no elements takes no TTL. Loading the layout also tells the collector of the new one. */
 async function deleteIfOnlyFence(met: Met): Promise<boolean> {
-  if (!(await isAnySharded([met]))) return false;
-  return !whereaboutsIn(await deleteIfEmpty(met.key, { onlyWithTtl: true }));
+  const layout = await reloadLayout(met.key.connection, met.key.name);
+  return whereaboutsIn(layout) !== null && layout.ttl !== null && deleteInsteadOfExpiring(met.key);
 }
 
 /** For a key whose fence has just been deleted. Only one at rest can have been empty for longer than a moment. */

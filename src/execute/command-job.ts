@@ -108,7 +108,8 @@ export class CommandJob<Raw> implements Job {
     const { session, request, traits, keys } = this;
     if (keys.length === 0) return this.sendingAtOnce(() => request.send());
     const { survival } = this;
-    request.markSurviving(survival);
+    // A server that lacks the command would quote its spelling.
+    if (traits.isKnown) request.markSurviving(survival);
     noteUnlessItSurvives(session, request, keys, { survival });
     const planAsItself = this.planAsItself(turn);
     if (planAsItself) {

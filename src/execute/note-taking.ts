@@ -1,5 +1,5 @@
 import { reloadLayout, whereaboutsIn } from '../collections/layout-cache';
-import { EVALS, SCRIPTS } from '../commands/command-lists';
+import { EVALS, RENAMES, SCRIPTS } from '../commands/command-lists';
 import { StoredKey } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
 import { type Need, type NotedCall, writeNote, writeRefusal } from '../protocol/notes';
@@ -44,12 +44,20 @@ interface Sighting {
   readonly command: string;
   readonly needs: Need;
   readonly scriptId: string | undefined;
+  readonly renamedTo?: string | undefined;
 }
 
 async function completed({ relay, caller }: Session<unknown>, sighting: Sighting): Promise<NotedCall> {
-  const { key, command, needs, scriptId } = sighting;
+  const { key, command, needs, scriptId, renamedTo } = sighting;
   const script = scriptId && (relay.definedScript?.(scriptId)?.name ?? scriptId);
-  return { command, needs, script, client: await clientName(caller.connection, key), at: Date.now() };
+  return {
+    command,
+    needs,
+    script,
+    renamedTo,
+    client: await clientName(caller.connection, key),
+    at: Date.now(),
+  };
 }
 
 /** Resolves to false if the key did not exist, before the call or after it. Nobody knows then whether it is one that can be split. */
@@ -80,6 +88,10 @@ export function noteUnlessItSurvives(
   const needs = NEED_OF[survival];
   const scriptId = scriptIdOf(session, command);
   const name = isInTransaction && scriptId === undefined ? command.name + IN_MULTI : command.name;
+  const renamedTo =
+    needs === 'plain' && RENAMES.has(command.name)
+      ? String(command.args[1]).slice(0, LONGEST_NAME)
+      : undefined;
   for (const key of keys) {
     const { like, isSure } = scope.likenessOf(key);
     // A name such as cart:count may be of another type than cart:1, and must not stand in for it.
@@ -88,7 +100,7 @@ export function noteUnlessItSurvives(
     const tryAgainIf = (isWorthIt: boolean): void => {
       if (isWorthIt) scope.noteLimit.admitAgainIn(kind, TRY_AGAIN_MS);
     };
-    writeIfCollection(session, { key, command: name, needs, scriptId }, like).then(
+    writeIfCollection(session, { key, command: name, needs, scriptId, renamedTo }, like).then(
       (isSettled) => tryAgainIf(!isSettled),
       (error: unknown) => tryAgainIf(isConnectionFailure(error)),
     );

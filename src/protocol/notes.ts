@@ -25,12 +25,14 @@ const MOST_NOTES = 1000;
 /** What a call needs of a key: that its shards are together, or that it has none. */
 export type Need = 'together' | 'plain';
 
-/** A call that some sharded keys do not take. It has no argument of the call, and so no value. */
+/** A call that some sharded keys do not take. It never has a value. */
 export interface NotedCall {
   command: string;
   needs: Need;
   /** A script's name from `defineCommand`, or else its SHA1; or a function's name. */
   script?: string;
+  /** For a rename: a name that it gave to such a key, and that is not among the client's `keys`. */
+  renamedTo?: string;
   /** As set by CLIENT SETNAME, or ''. */
   client: string;
   /** Epoch milliseconds. A client that goes on making the call renews this every so often. */
@@ -84,10 +86,10 @@ async function writeEntry(
   { hash, about, call }: Omit<Entry, 'field'>,
   lastsMs: number,
 ): Promise<void> {
-  const { command, needs, script = null, client, at } = call;
+  const { command, needs, script = null, renamedTo = null, client, at } = call;
   // A string of Bytes is one in JSON too.
   const field = JSON.stringify([toBytes(command), needs, ...about]) as Bytes;
-  const value = toBytes(JSON.stringify([at, client, script]));
+  const value = toBytes(JSON.stringify([at, client, script, renamedTo]));
   await connection.run(write, slotOf(hash), [hash], [field, value, lastsMs, at]);
 }
 
@@ -95,10 +97,21 @@ async function writeEntry(
 function decodeEntry(hash: Bytes, field: Bytes, value: Bytes): Entry[] {
   try {
     const [command, needs, ...about] = JSON.parse(field) as [Bytes, Need, ...Bytes[]];
-    const [at, client, script] = JSON.parse(toText(value)) as [number, string, string | null];
-    const texts = [command, client, script ?? '', ...about];
+    const [at, client, script, renamedTo] = JSON.parse(toText(value)) as [
+      number,
+      string,
+      ...(string | null)[],
+    ];
+    const texts = [command, client, script ?? '', renamedTo ?? '', ...about];
     if (!Number.isSafeInteger(at) || texts.some((text) => typeof text !== 'string')) return [];
-    const call = { command: toText(command), needs, ...(script !== null && { script }), client, at };
+    const call = {
+      command: toText(command),
+      needs,
+      ...(script && { script }),
+      ...(renamedTo && { renamedTo }),
+      client,
+      at,
+    };
     return [{ hash, field, about, call }];
   } catch {
     return [];
@@ -107,8 +120,10 @@ function decodeEntry(hash: Bytes, field: Bytes, value: Bytes): Entry[] {
 
 /** The entries that still count, newest first. A hash that this user may not read has none. */
 async function entriesIn(connection: Connection, hashes: Bytes[], lastsMs: number): Promise<Entry[]> {
+  const readIfThere = async (hash: Bytes): Promise<Bytes[]> =>
+    Number(await connection.call('EXISTS', hash)) === 0 ? [] : connection.run(readAll, slotOf(hash), [hash]);
   const read = async (hash: Bytes): Promise<Entry[]> => {
-    const words = await connection.run<Bytes[]>(readAll, slotOf(hash), [hash]).catch((error: unknown) => {
+    const words = await readIfThere(hash).catch((error: unknown) => {
       if (isReplyError(error, 'NOPERM')) return [];
       throw error;
     });

@@ -23,6 +23,7 @@ import {
 import type { Deployment } from '../support/deployment';
 import { startProxy } from '../support/proxy';
 import { beginSlotMigration } from '../support/slots';
+import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
@@ -283,6 +284,29 @@ suite('withSharding', (test) => {
       assert.deepEqual([await watcher!.hget(BIG, 'f1'), (await redis!.ttl(BIG)) > 50], ['1', true]);
     },
   );
+
+  test.standalone('an EXPIRE gives 1, at whichever of its steps a merge ends', async (deployment) => {
+    const { redis } = deployment;
+    const calls = [
+      (client: Redis) => withSharding(client, KEYS).expire(BIG, 1000),
+      (client: Redis) => new ShardedHash(client, BIG).expire(1000),
+    ];
+    await fillHash(redis, BIG, 10);
+    for (const call of calls) {
+      for (let steps = 1; steps < 8; steps++) {
+        await redis.persist(BIG);
+        await split(redis, BIG, 2);
+        const expiring = new Stepper<number>(deployment.connect(), call);
+        await expiring.step(steps);
+        await split(redis, BIG, 1);
+        assert.deepEqual(
+          [await expiring.finish(), (await redis.ttl(BIG)) > 900],
+          [1, true],
+          `${steps} steps`,
+        );
+      }
+    }
+  });
 
   test.standalone(
     'a transaction that Redis reads in two pieces is whole, whatever comes between',

@@ -17,7 +17,7 @@ const call = (
 async function runUntilItFails(mutation: string, scenario: ReturnType<typeof scenarioOf>) {
   const harness = new Harness(mutation);
   try {
-    for (let run = 0; run < 5; run++) await harness.run(scenario);
+    for (let run = 0; run < 12; run++) await harness.run(scenario);
   } finally {
     await harness.stop();
   }

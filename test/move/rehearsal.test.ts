@@ -1,4 +1,5 @@
 import assert from 'node:assert/strict';
+import type { Redis } from 'ioredis';
 import {
   ChunkedString,
   Migrator,
@@ -22,8 +23,9 @@ import { alongside } from '../support/wait';
 
 const BRIEF = { shards: 4, rehearseMs: 400 };
 
-/** The commands that a rehearsal of "h" lists while `traffic` goes on. */
-async function listed({ redis }: Deployment, traffic: () => Promise<unknown>, placement = {}) {
+/** The commands that a rehearsal of "h" lists while `traffic` goes on. By default its user cannot read the notes, which would refuse the split first. */
+async function listed(deployment: Deployment, traffic: () => Promise<unknown>, placement = {}, user?: Redis) {
+  const redis = user ?? (await deployment.connectAs('~h* ~names ~ids +@all'));
   const callers = await alongside(planSplit(redis, 'h', { ...BRIEF, ...placement }), 10, traffic).then(
     () => [],
     (error) => error.callers ?? Promise.reject(error as Error),
@@ -218,7 +220,9 @@ suite('rehearsal', (test) => {
     const upgraded = withSharding(deployment.connect(), { keys: ['h'] });
     // The replica gets an HSET for it.
     const traffic = () => Promise.all([replica.redis.hlen('h'), upgraded.hincrbyfloat('h', 'sum', 0.5)]);
-    assert.deepEqual(await listed(deployment, traffic).finally(() => replica.stop()), ['HLEN']);
+    assert.deepEqual(await listed(deployment, traffic, {}, deployment.redis).finally(() => replica.stop()), [
+      'HLEN',
+    ]);
   });
 
   test.standalone('a busy server is watched in part, and the plan says so', async (deployment) => {

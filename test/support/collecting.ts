@@ -41,7 +41,7 @@ async function census(deployment: Deployment) {
 /** The keys that hold data or stay for good. What is not listed is a fence or a note, and expires. */
 export async function leftovers(deployment: Deployment) {
   const isLeftover = ({ key, type, ttl }: any) =>
-    ttl === -1 || (type !== 'string' && !key.includes(':once.'));
+    ttl === -1 || (type !== 'string' && !/:once\.|:(notes|refused)$/.test(key));
   return (await census(deployment)).filter(isLeftover).map(({ key }) => key);
 }
 

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
-import { planSplit, withSharding } from '../../src';
+import { forgetCalls, planSplit, withSharding } from '../../src';
 import { COMMANDS } from '../../src/commands/table';
 import { hashField } from '../../src/layout/routing';
 import { LIBRARY } from '../../src/protocol/together/library';
@@ -202,6 +202,8 @@ suite('calls on shards that are together', (test) => {
         'MOVE_REFUSED',
         /add "tags:a:tmp" there/,
       );
+      await rejects(rehearse(), 'MOVE_REFUSED', /keys like .*add "tags:a:tmp" there/);
+      await forgetCalls(redis, 'tags:a');
       const snapshot = snapshotBy(['tags:*']);
       await alongside(rehearse(), 10, snapshot);
       await split(redis, 'tags:a', 4);

@@ -170,8 +170,8 @@ export function markSurvivors<Raw>(
   body.forEach((command, at) => {
     const { request, keys } = command;
     const survival = maySpread && fieldLists[at] ? 'any shards' : survivalUnlessSpread(session, command);
-    // With no key in scope, only a script can concern a rehearsal.
-    if (keys.length > 0 || survival !== 'no shards') request.markSurviving(survival);
+    const isRefusable = keys.length > 0 && traitsOf(request.name).isKnown;
+    if (isRefusable || survival !== 'no shards') request.markSurviving(survival);
     noteUnlessItSurvives(session, request, keys, { survival, isInTransaction: true });
   });
 }

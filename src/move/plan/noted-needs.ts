@@ -4,6 +4,7 @@ import type { Layout, StoredKey } from '../../layout/stored-key';
 import { describeCall, type Note, type NotedCall, refusalsBy } from '../../protocol/notes';
 import { toBytes } from '../../redis/bytes';
 import { quoted } from '../../redis/quoting';
+import { adviceOnRename } from '../rehearsal/advice';
 import { refusal } from './preflight';
 
 // What the notes that clients have left mean for a split.
@@ -19,6 +20,12 @@ export function describeNotes(notes: readonly Note[]): string {
   return named.join('; ');
 }
 
+function adviceOn({ renamedTo }: Note): string {
+  return renamedTo === undefined
+    ? 'No sharded key takes that: see "What stays refused" in docs/with-sharding.md.'
+    : adviceOnRename(renamedTo);
+}
+
 /** Whether a move was refused for the sake of a noted call. */
 export function isRefusedByNotes(error: unknown): error is Error {
   return hasCode(error, 'MOVE_REFUSED') && 'notes' in (error as Error);
@@ -30,10 +37,10 @@ export function refuseIfNoted(
   notes: readonly Note[],
   { isPlainNow, together }: { isPlainNow: boolean; together: boolean },
 ): void {
-  const forget = `Once no code makes that call, run ${key.command('forget')}.`;
+  const forget = `Once that has been changed, run ${key.command('forget')}.`;
   const needPlain = isPlainNow ? notes.filter(({ needs }) => needs === 'plain') : [];
   if (needPlain.length > 0) {
-    const why = `${describeNotes(needPlain)}. No sharded key takes that: see "What stays refused" in docs/with-sharding.md. ${forget}`;
+    const why = `${describeNotes(needPlain)}. ${adviceOn(needPlain[0]!)} ${forget}`;
     throw Object.assign(refusal(key, why), { notes: needPlain });
   }
   const needTogether = together ? [] : notes.filter(({ needs }) => needs === 'together');

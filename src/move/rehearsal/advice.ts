@@ -7,6 +7,10 @@ import { type DirectCaller, nameIn, UNDECLARED } from './direct-calls';
 
 const CALLERS_NAMED = 10;
 
+export function adviceOnRename(newName: string | Buffer): string {
+  return `A sharded key can be renamed only to a name in \`keys\`, so add ${quoted(toBytes(newName))} there, or a pattern that matches it.`;
+}
+
 /** What to do about one caller. */
 function remedyFor({ command, upgraded, needs, renamedTo }: DirectCaller): string[] {
   if (needs === 'wrapper') {
@@ -26,9 +30,7 @@ function remedyFor({ command, upgraded, needs, renamedTo }: DirectCaller): strin
 
   const remedies = upgraded ? [] : ['A direct call has to go through withSharding, a wrapper or the proxy.'];
   if (renamedTo !== undefined) {
-    remedies.push(
-      `A sharded key can be renamed only to a name in \`keys\`, so add ${quoted(toBytes(renamedTo))} there, or a pattern that matches it.`,
-    );
+    remedies.push(adviceOnRename(renamedTo));
   } else if (command.endsWith(IN_MULTI) && SORTS.has(nameIn(command))) {
     remedies.push('A SORT can read a sharded key through BY or GET only outside a transaction.');
   } else if (upgraded) {
