@@ -4,7 +4,7 @@ import { isWord } from '../commands/parsing';
 import { parseCompanion } from '../layout/names';
 import type { Bytes } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
-import type { Relay, Request } from '../redis/transport';
+import type { CommandWords, Relay, Request } from '../redis/transport';
 import { argumentsOf, type Session } from './session';
 
 const TYPES_IN_FLIGHT = 256;
@@ -70,6 +70,18 @@ async function scan<Raw>(session: Session<Raw>, request: Request<Raw>, relay: Re
   const [cursor, names] = relay.replies.decode(await outgoing.send()) as [Bytes, Bytes[]];
   const shown = await visible(session, names, typeAt < 0 ? undefined : valueAfter(typeAt));
   return relay.replies.encode([cursor, shown], 'page');
+}
+
+/**
+ * The result of SCAN or KEYS in a transaction, without keyshard's own keys. Nothing more can be asked about the
+ * others, since the rest of the transaction may have changed them.
+ */
+export function withoutOwnKeys<Raw>({ replies }: Relay<Raw>, { name }: CommandWords, result: Raw): Raw {
+  const reply = replies.decode(result);
+  const usersKeys = (names: unknown): Bytes[] => (names as Bytes[]).filter((key) => !isOwn(key));
+  if (name === 'KEYS') return replies.encode(usersKeys(reply), 'texts');
+  const [cursor, names] = reply as [Bytes, Bytes[]];
+  return replies.encode([cursor, usersKeys(names)], 'page');
 }
 
 /** SCAN, KEYS or RANDOMKEY, as if no key were sharded. `relay` may lead to one node of a cluster. */

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { KeyshardError } from '../errors';
 import type { Bytes } from './bytes';
+import { type ClusterNode, clusterNodesIn } from './cluster-nodes';
 import type { Arg } from './command';
 import type { Connection } from './connection';
 import { CursorWalk } from './cursor-walk';
@@ -18,23 +19,20 @@ export function escapeGlob(literal: Bytes): Bytes {
 interface View {
   readonly node: Primary;
   readonly info: Info | undefined;
-  readonly id: string | undefined;
-  readonly epoch: string | undefined;
-  /** Its ranges, and a `[slot->-peer]` or `[slot-<-peer]` for each slot that is migrating. */
-  readonly slots: string[];
+  /** Undefined where CLUSTER NODES is blocked. */
+  readonly self: ClusterNode | undefined;
 }
 
 async function viewOf(connection: Connection, node: Primary): Promise<View> {
   const info = await readInfo(connection, node, 'ALL');
   const table = await unlessBlocked(connection.send<Bytes>(node, 'CLUSTER', ['NODES']));
-  const columns = /^.*myself.*$/m.exec(table ?? '')?.[0].split(' ') ?? [];
-  return { node, info, id: columns[0], epoch: columns[6], slots: columns.slice(8) };
+  return { node, info, self: clusterNodesIn(table ?? '').find(({ isSelf }) => isSelf) };
 }
 
 /** Keys may be going to a node that owns no slot yet, and so is not walked. Without INFO, none can be counted. */
-function mayMoveKeysUnseen({ info, slots }: View, views: readonly View[]): boolean {
-  const peers = slots.flatMap((slot) => /^\[\d+-[<>]-(\w+)/.exec(slot)?.[1] ?? []);
-  return peers.some((peer) => !info || !views.some(({ id }) => id === peer));
+function mayMoveKeysUnseen({ info, self }: View, views: readonly View[]): boolean {
+  const isWalked = (id: string): boolean => views.some((view) => view.self?.id === id);
+  return self?.migrations.some(({ peerId }) => !info || !isWalked(peerId)) ?? false;
 }
 
 /** By address, text that changes whenever a primary may have been handed keys by another. */
@@ -43,9 +41,9 @@ async function arrivalMarks(connection: Connection, nodes: Primary[]): Promise<M
   const views = await Promise.all(nodes.map((node) => viewOf(connection, node)));
   const markOf = (view: View): string => {
     if (mayMoveKeysUnseen(view, views)) return randomUUID();
-    const { node, info, epoch, slots } = view;
+    const { node, info, self } = view;
     const arrivals = infoFields(info?.['cmdstat_restore-asking']).calls;
-    return JSON.stringify([node.ranges, epoch, slots, info?.run_id, arrivals]);
+    return JSON.stringify([node.ranges, self?.epoch, self?.slots, info?.run_id, arrivals]);
   };
   return new Map(views.map((view) => [view.node.address, markOf(view)]));
 }

@@ -126,6 +126,13 @@ suite('withSharding', (test) => {
     await runner.finish();
   });
 
+  test.standalone("SCAN and KEYS in a transaction hide keyshard's keys", async (deployment) => {
+    const redis = await withBigKey(deployment);
+    const listing = () => redis.multi().keys('*').scan(0, 'COUNT', 1000);
+    assert.deepEqual(values(await listing().exec()), [[BIG], ['0', [BIG]]]);
+    assert.deepEqual(values(await listing().del(BIG).exec()), [[BIG], ['0', [BIG]], 1]);
+  });
+
   test.both('key commands take any mix of keys', async (deployment) => {
     const redis = await withBigKey(deployment);
     await Promise.all([redis.set(OTHER, 'x'), redis.hset(CART, 'a', 1)]);

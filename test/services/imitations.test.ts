@@ -169,13 +169,19 @@ suite('imitations of managed services', (test) => {
           words[0] === 'EVAL' && {
             words: words.with(1, words[1]!.replaceAll(`redis.call('${step}'`, "redis.call('SAVE'")),
           };
-        await imitate(deployment.site.ports[0]!, rule, (port) =>
-          rejects(
-            splitKey(deployment.connect({ port }), 'h', { shards: 4, together, rehearseMs: 0 }),
-            'MOVE_REFUSED',
-            /trial move on a scratch key \(ERR /,
-          ),
-        );
+        const why = /trial move on a scratch key \(ERR /;
+        const dir = migrationFolder(`shardHash({ key: 'h', shards: 4, together: ${together} })`);
+        await imitate(deployment.site.ports[0]!, rule, async (port) => {
+          // A dry run refuses what the real one would.
+          for (const run of [planSplit, splitKey]) {
+            await rejects(
+              run(deployment.connect({ port }), 'h', { shards: 4, together, rehearseMs: 0 }),
+              'MOVE_REFUSED',
+              why,
+            );
+          }
+          assert.match((await migrator(deployment.connect({ port }), dir).plan())[0]!.refusal!, why);
+        });
         assert.deepEqual([await deployment.redis.hgetall('h'), await deployment.keys()], [contents, ['h']]);
       },
     );

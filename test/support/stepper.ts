@@ -18,7 +18,7 @@ export class Stepper<Result> {
       this.wake();
       return command.promise;
     };
-    this.outcome = work(Object.create(redis, { sendCommand: { value: sendCommand } }));
+    this.outcome = work(Object.create(redis, { sendCommand: { value: sendCommand, writable: true } }));
     this.outcome
       .catch(() => undefined)
       .finally(() => {

@@ -1,6 +1,11 @@
-import type { Outgoing, Request } from '../../redis/transport';
+import type { CommandWords, Outgoing, Request } from '../../redis/transport';
+import { withoutOwnKeys } from '../key-listing';
 import { isPatternSort, sortResult, sortScript } from '../pattern-sorts';
 import { type Session, statusReply } from '../session';
+
+function listsKeys({ name }: CommandWords): boolean {
+  return name === 'SCAN' || name === 'KEYS';
+}
 
 /** A whole transaction of the application's, and how it is answered. */
 export class Transaction<Raw> {
@@ -26,8 +31,8 @@ export class Transaction<Raw> {
     this.multi.answer(replies[0]!);
     this.body.forEach((request, at) => request.answer(replies[at + 1]!));
     const ofExec = replies.at(-1)!;
-    const hasSortResults = this.sorts.size > 0 && !(ofExec instanceof Error);
-    const results = hasSortResults ? this.session.relay.replies.itemsOf(ofExec) : null;
+    const mayAmend = !(ofExec instanceof Error) && (this.sorts.size > 0 || this.body.some(listsKeys));
+    const results = mayAmend ? this.session.relay.replies.itemsOf(ofExec) : null;
     if (results) this.finishWith(results);
     else this.finish(ofExec);
   }
@@ -35,9 +40,13 @@ export class Transaction<Raw> {
   /** For a transaction that ran, with one result for each command. */
   finishWith(results: (Raw | Error)[]): void {
     const { session, body, sorts } = this;
-    const final = results.map((result, at) =>
-      sorts.has(body[at]!) ? sortResult(session, body[at]!, result) : result,
-    );
+    const final = results.map((result, at) => {
+      const request = body[at]!;
+      if (sorts.has(request)) return sortResult(session, request, result);
+      return listsKeys(request) && !(result instanceof Error)
+        ? withoutOwnKeys(session.relay, request, result)
+        : result;
+    });
     this.finish(session.relay.replies.list(final));
   }
 

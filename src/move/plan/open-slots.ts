@@ -3,6 +3,7 @@ import { parseCompanion } from '../../layout/names';
 import { formatBytes } from '../../quantities';
 import { inBatchesByCount } from '../../redis/batches';
 import { type Bytes, toText } from '../../redis/bytes';
+import { clusterNodesIn } from '../../redis/cluster-nodes';
 import { Connection } from '../../redis/connection';
 import { unlessBlocked } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
@@ -40,20 +41,15 @@ function addressOf({ host, port }: Endpoint): string {
   return `${host}:${port}`;
 }
 
-/** Reads a reply of CLUSTER NODES. A slot on its way out shows as [slot->-node], and one on its way in as [slot-<-node]. */
+/** Reads a reply of CLUSTER NODES. */
 function openSlotsIn(table: string, via: Primary): OpenSlot[] {
-  const lines = table.split('\n');
-  const endpointOf = (line: string | undefined): Endpoint | undefined => {
-    const [, host, port] = /^\S+ (\S*):(\d+)@/.exec(line ?? '') ?? [];
-    return host === undefined ? undefined : { host, port: Number(port) };
-  };
-  const ownLine = lines.find((line) => line.includes('myself')) ?? '';
-  const own = endpointOf(ownLine);
-  return [...ownLine.matchAll(/\[(\d+)-([<>])-(\w+)\]/g)].flatMap(([, slot, direction, id]) => {
-    const other = endpointOf(lines.find((line) => line.startsWith(id!)));
-    if (!own || !other) return [];
-    const ends = direction === '>' ? { from: own, to: other } : { from: other, to: own };
-    return [{ slot: Number(slot), ...ends, via }];
+  const nodes = clusterNodesIn(table);
+  const self = nodes.find(({ isSelf }) => isSelf);
+  return (self?.migrations ?? []).flatMap(({ slot, isOutgoing, peerId }) => {
+    const own = self!.endpoint;
+    const other = nodes.find(({ id }) => id === peerId)?.endpoint;
+    if (!other) return [];
+    return [isOutgoing ? { slot, from: own, to: other, via } : { slot, from: other, to: own, via }];
   });
 }
 
