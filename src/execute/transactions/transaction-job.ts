@@ -16,6 +16,7 @@ import type { Outgoing, Request } from '../../redis/transport';
 import { mayRepeatWithRoom } from '../full-server';
 import { ABORTED, type Expectation, resultsIn, sendIfExpected } from '../guards';
 import { AGAIN, type Attempt, type Job, type Places, planOnPlain } from '../job-task';
+import { reportIfRefusal } from '../note-taking';
 import { assertSortMayRun } from '../pattern-sorts';
 import { ALONE, type TurnControl } from '../scheduler/task';
 import { noteTransactionOn, planForScript } from '../script-choice';
@@ -59,8 +60,13 @@ export class TransactionJob<Raw> implements Job {
     this.isPrepared = verdicts.length === 0 && transaction.sorts.size === 0 && this.undescribed.length === 0;
   }
 
-  preparation(): (() => Promise<void>) | undefined {
-    this.watched ??= this.session.watches.endAt(this.allKeys[0]);
+  preparation(): (() => Promise<unknown>) | undefined {
+    const { watches } = this.session;
+    if (!this.watched) {
+      this.watched = watches.endAt(this.allKeys[0]);
+      const steps = watches.takeLastSteps(this.watched);
+      if (steps.length > 0) return () => Promise.all(steps.map((step) => step()));
+    }
     return this.isPrepared ? undefined : () => this.prepare();
   }
 
@@ -92,6 +98,7 @@ export class TransactionJob<Raw> implements Job {
   }
 
   fail(error: unknown): void {
+    reportIfRefusal(this.session, this.transaction.body, error);
     // As after any EXEC, no WATCH stays in force.
     const unwatch = this.isUnderWatch ? this.session.relay.prepare('UNWATCH', []) : undefined;
     unwatch?.send().catch(() => undefined);
