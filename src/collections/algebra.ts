@@ -130,5 +130,5 @@ export async function collect(
 
 export async function inScoreOrder(elements: Element[]): Promise<Element[]> {
   const inOrder = await sortInSlices(await mapInSlices(elements, scored), compareScored);
-  return inOrder.map(({ element }) => element);
+  return mapInSlices(inOrder, ({ element }) => element);
 }

@@ -1,4 +1,6 @@
 import { setImmediate as yieldToIo } from 'node:timers/promises';
+import type { Bytes } from '../redis/bytes';
+import type { Element } from './placement';
 
 // Work on a whole key's elements can take seconds. Done in slices, it lets the process serve others in between.
 
@@ -26,6 +28,15 @@ export async function mapInSlices<Item, Result>(
   const results: Result[] = [];
   await forEachInSlices(items, (item) => results.push(change(item)));
   return results;
+}
+
+/** As `flatElements`. */
+export async function flatInSlices(elements: Iterable<Element>, withValues: boolean): Promise<Bytes[]> {
+  const items: Bytes[] = [];
+  await forEachInSlices(elements, ([field, value]) =>
+    withValues ? items.push(field, value) : items.push(field),
+  );
+  return items;
 }
 
 /** Of equal items, those of `earlier` come first. */

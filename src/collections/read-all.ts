@@ -6,7 +6,8 @@ import { type CursorWalk, type ScanReply, START } from '../redis/cursor-walk';
 import { fanOut } from '../redis/fan-out';
 import type { ReadMemory } from '../redis/transport';
 import type { Collection } from './collection';
-import { type Element, flatElements, type Placement } from './placement';
+import { flatInSlices } from './in-slices';
+import type { Element, Placement } from './placement';
 import { startWalk } from './walk';
 
 export interface ReadLimit {
@@ -125,7 +126,7 @@ export async function readInPages(
 export function readAll(collection: Collection, limit: ReadLimit, firstCount = FIRST_PAGE): Promise<Bytes[]> {
   return collection.runWhole('read', async (placement) => {
     const elements = await readInPages(placement, { limit, withValues: true, firstCount });
-    return flatElements(elements, collection.type.scanWidth === 2);
+    return flatInSlices(elements, collection.type.scanWidth === 2);
   });
 }
 

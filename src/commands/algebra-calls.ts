@@ -2,7 +2,7 @@ import { collect, type Combination, combine, inScoreOrder, type Operation } from
 import { spellAsServer } from '../collections/sorted/spelling';
 import { Collection } from '../collections/collection';
 import { reloadLayout } from '../collections/layout-cache';
-import { flatElements } from '../collections/placement';
+import { flatInSlices } from '../collections/in-slices';
 import { onlyOnMemory } from '../collections/read-all';
 import { store } from '../collections/store';
 import { restsOnPlain } from '../layout/manifest';
@@ -61,7 +61,7 @@ export function readCall(caller: Caller, name: Keyword, args: Bytes[], algebra: 
     const combination = await combinationOf(caller, algebra);
     const elements = await collect(combination, caller.limit);
     if (withScores) await spellAsServer(combination.operands[0]!.collection, elements);
-    const items = flatElements(type === SET ? elements : await inScoreOrder(elements), withScores);
+    const items = await flatInSlices(type === SET ? elements : await inScoreOrder(elements), withScores);
     checkSize(caller, shapeOfResult(algebra), items);
     return items;
   };

@@ -12,7 +12,7 @@ import { isReplyError } from '../redis/failures';
 import type { Reply, Shape } from '../redis/replies';
 import { type Survival, survivingSpelling } from '../redis/spelling';
 import type { Request } from '../redis/transport';
-import { encodeInSlices, isLongList, sizeOf } from './long-reply';
+import { encodeInSlices, isLongList, sizeOfList } from './long-reply';
 import type { Outbox, ReplyPlace } from './outbox';
 import { ReadClaim } from './read-claim';
 import { withoutRedirect } from './refusals';
@@ -164,7 +164,7 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     const { protocol } = upstream;
     // A list that repeats its items takes more once it is encoded. What a pop has removed must not be refused.
     const { writes, isSort } = traitsOf(this.name);
-    if (!writes || isSort) this.memory.take(0, sizeOf(items));
+    if (!writes || isSort) this.memory.take(0, await sizeOfList(items));
     for (const slice of encodeInSlices(items, shape, protocol)) {
       outbox.add(this.place, slice);
       await yieldToIo();

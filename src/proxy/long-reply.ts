@@ -1,4 +1,5 @@
 import { encode } from '../adapters/sockets/resp';
+import { forEachInSlices } from '../collections/in-slices';
 import type { Reply, Shape } from '../redis/replies';
 
 // A long list takes a long time to encode, and may not fit in one string. So it is encoded in slices.
@@ -20,15 +21,24 @@ const PLAIN_LISTS: ReadonlySet<Shape> = new Set([
 ]);
 
 /** About how many bytes a reply has once it is encoded. */
-export function sizeOf(reply: Reply): number {
+function sizeOf(reply: Reply): number {
   if (typeof reply === 'string') return reply.length + FRAMING_BYTES;
   let size = FRAMING_BYTES;
   if (Array.isArray(reply)) for (const item of reply) size += sizeOf(item);
   return size;
 }
 
+export async function sizeOfList(items: Reply[]): Promise<number> {
+  let size = 0;
+  await forEachInSlices(items, (item) => {
+    size += sizeOf(item);
+  });
+  return size;
+}
+
+/** Whether it is a list of more than one slice. */
 export function isLongList(reply: Reply, shape: Shape): reply is Reply[] {
-  return Array.isArray(reply) && PLAIN_LISTS.has(shape) && sizeOf(reply) > SLICE_BYTES;
+  return Array.isArray(reply) && PLAIN_LISTS.has(shape) && endOfSlice(reply, 0) < reply.length;
 }
 
 function endOfSlice(items: Reply[], start: number): number {

@@ -1,9 +1,10 @@
+import { sum } from '../../quantities';
 import type { Bytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Collection } from '../collection';
 import { valuesOf } from '../fields';
-import { mapInSlices, sortInSlices } from '../in-slices';
-import { type Element, fieldOf, flatElements, type Placement } from '../placement';
+import { flatInSlices, forEachInSlices, mapInSlices, sortInSlices } from '../in-slices';
+import { type Element, flatElements, type Placement } from '../placement';
 import {
   bytesOf,
   FIRST_PAGE,
@@ -14,7 +15,7 @@ import {
   SMALL_KEY,
 } from '../read-all';
 import { Ordered, wholeSet, type Window } from './ordered';
-import { compareScored, flatPairs, scored } from './scores';
+import { compareScored, flatPairs, type Scored, scored } from './scores';
 import { spellAsServer } from './spelling';
 import { windowTest } from './window-test';
 
@@ -130,11 +131,16 @@ async function readByScan(
 ): Promise<Element[]> {
   const limit = onlyOnMemory(memory);
   const all = await readInPages(placement, { limit, withValues: true, firstCount: FIRST_PAGE });
-  const withScores = await mapInSlices(all, scored);
-  const inWindow = await sortInSlices(withScores.filter(windowTest(window)), compareScored);
+  const isInWindow = windowTest(window);
+  const unsorted: Scored[] = [];
+  await forEachInSlices(all, (element) => {
+    const candidate = scored(element);
+    if (isInWindow(candidate)) unsorted.push(candidate);
+  });
+  const inWindow = await sortInSlices(unsorted, compareScored);
   if (window.isReversed) inWindow.reverse();
   const { offset, count } = positionsOf(extent, inWindow.length);
-  return inWindow.slice(offset, offset + count).map(({ element }) => element);
+  return mapInSlices(inWindow.slice(offset, offset + count), ({ element }) => element);
 }
 
 /** Reads a range a page at a time, in order. */
@@ -165,10 +171,10 @@ export function readRange(
     if (size === undefined) return flatElements(await readInOrder(placement, range, limit), withScores);
     limit(size, 0);
     const elements = await readByScan(placement, range, limit);
-    limit(elements.length, bytesOf(elements.map(fieldOf)));
+    limit(elements.length, sum(await mapInSlices(elements, ([member]) => member.length)));
     // A scan may spell a score differently.
     if (withScores) await spellAsServer(collection, elements);
-    return flatElements(elements, withScores);
+    return flatInSlices(elements, withScores);
   });
 }
 
