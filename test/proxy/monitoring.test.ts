@@ -37,6 +37,24 @@ suite("the proxy's log, health and metrics", (test) => {
     );
   }
 
+  test.on(
+    () => startCluster({ replicas: true }),
+    'they follow a failover',
+    ({ url, servers }) =>
+      withProxy(url, FLAGS, async (proxy) => {
+        const listener = proxy.bare();
+        await listener.ask('SUBSCRIBE __keyevent@0__:expired');
+        await servers[3]!.admin.call('CLUSTER', 'FAILOVER', 'TAKEOVER');
+        const primaries = [3, 1, 2].map((at) => `127.0.0.1:${servers[at]!.port}`);
+        const line = `The primaries are now ${primaries.join(', ')}.`;
+        await until('it is logged', () => proxy.output.stderr.includes(line));
+        assert.equal(await proxy.metric(`redis_up{node="${primaries[0]}"}`), 1);
+        assert.equal(await proxy.metric(`redis_up{node="127.0.0.1:${servers[0]!.port}"}`), NaN);
+        // It would have missed the new primary's events.
+        await listener.closed;
+      }),
+  );
+
   test.standalone('refused calls are counted by command', ({ url, redis }) =>
     withProxy(url, FLAGS, async (proxy) => {
       await fillHash(redis, 'big', 50);
