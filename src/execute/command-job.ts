@@ -15,7 +15,7 @@ import type { Request } from '../redis/transport';
 import { maySendAsItself, sendAsItself } from './as-itself';
 import { MAX_SCRIPT_ARGUMENTS } from './guards';
 import { type Attempt, groupOf, type Job, type Places, planOnPlain } from './job-task';
-import { noteUnlessItSurvives, reportIfRefusal } from './note-taking';
+import { reportIfRefusal, withNote } from './note-taking';
 import { guardFor, sendGuarded } from './on-plain-keys';
 import { leavesScope, runOnSharded } from './on-sharded-keys';
 import { ALONE, type Plan, type Task, type TurnControl } from './scheduler/task';
@@ -110,15 +110,7 @@ export class CommandJob<Raw> implements Job {
     const { survival } = this;
     // A server that lacks the command would quote its spelling.
     if (traits.isKnown) request.markSurviving(survival);
-    noteUnlessItSurvives(session, request, keys, { survival });
-    const planAsItself = this.planAsItself(turn);
-    if (planAsItself) {
-      return this.sendingAtOnce(() => sendAsItself(session, request, traits, keys), planAsItself);
-    }
-    const guard = guardFor(session, request, traits);
-    const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, survival);
-    if (guard !== 'look' && guard !== 'watch') return this.sendingAtOnce(send);
-    return { plan: ALONE, run: send };
+    return withNote(session, request, keys, survival, this.attemptOnPlain(turn, survival));
   }
 
   onSharded(places: Places): Attempt | Task {
@@ -126,7 +118,8 @@ export class CommandJob<Raw> implements Job {
     if (traits.command && !leavesScope(request, session.scope)) return this.tableCall();
     const layouts = [...places.values()].filter((place) => place !== null);
     const attempt = layouts.every(isTogether) ? this.onTogether(places, layouts) : undefined;
-    return attempt ?? { plan: ALONE, run: () => runOnSharded(session, request, traits, layouts) };
+    if (attempt) return withNote(session, request, this.keys, 'shards that are together', attempt);
+    return { plan: ALONE, run: () => runOnSharded(session, request, traits, layouts) };
   }
 
   mayBeFence(error: unknown): boolean {
@@ -145,8 +138,19 @@ export class CommandJob<Raw> implements Job {
   }
 
   fail(error: unknown): void {
-    reportIfRefusal(this.session, [this.request], error);
-    this.request.answer(error as Error);
+    reportIfRefusal(this.session, [this.request], error, () => this.request.answer(error as Error));
+  }
+
+  private attemptOnPlain(turn: TurnControl, survival: Survival): Attempt {
+    const { session, request, traits, keys } = this;
+    const planAsItself = this.planAsItself(turn);
+    if (planAsItself) {
+      return this.sendingAtOnce(() => sendAsItself(session, request, traits, keys), planAsItself);
+    }
+    const guard = guardFor(session, request, traits);
+    const send = (): Promise<Raw | Error> => sendGuarded(session, request, guard, keys, survival);
+    if (guard !== 'look' && guard !== 'watch') return this.sendingAtOnce(send);
+    return { plan: ALONE, run: send };
   }
 
   /** For what only shards that are together take. */

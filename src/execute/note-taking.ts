@@ -1,24 +1,29 @@
 import { reloadLayout, whereaboutsIn } from '../collections/layout-cache';
 import { EVALS, RENAMES, SCRIPTS } from '../commands/command-lists';
-import { StoredKey } from '../layout/stored-key';
+import type { Likeness } from '../layout/likeness';
+import { StoredKey, typeNameOf } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
-import { type Need, type NotedCall, writeNote, writeRefusal } from '../protocol/notes';
+import { ANY_TYPE, type Need, type NotedCall, writeNote, writeRefusal } from '../protocol/notes';
 import { type Bytes, toBytes, toText } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { isConnectionFailure } from '../redis/failures';
 import { slotOf } from '../redis/slots';
 import type { Survival } from '../redis/spelling';
 import type { CommandWords } from '../redis/transport';
+import { atMost } from '../waiting';
+import type { Attempt } from './job-task';
 import { countIfRefusal, NEEDS_MARK, REFUSAL_MARK, Unsupported } from './refusals';
+import type { TurnControl } from './scheduler/task';
 import { scriptOf } from './scripts/user-script';
 import type { Session } from './session';
 
-// Tells the operator's tools of calls that a sharded key would refuse, or has refused. No call waits for this, and none
-// fails for it.
+// Tells the operator's tools of calls that a sharded key would refuse, or has refused. No call fails for this. The one
+// call in a long while that leads to a note waits for it, or a job that then quits would leave none.
 
 const RENEW_NOTE_MS = 600_000;
 const RENEW_REFUSAL_MS = 10_000;
-const TRY_AGAIN_MS = 1000;
+const TRY_AGAIN_MS = 5000;
+const LONGEST_WAIT_MS = 250;
 const LONGEST_NAME = 100;
 
 /** Follows the name of a command that was sent inside a transaction. */
@@ -60,51 +65,81 @@ async function completed({ relay, caller }: Session<unknown>, sighting: Sighting
   };
 }
 
-/** Resolves to false if the key did not exist, before the call or after it. Nobody knows then whether it is one that can be split. */
+/** The key's type before the call, or else after it. */
+async function typeAround(key: StoredKey): Promise<string> {
+  const before = typeNameOf(await key.load());
+  return before === 'none' ? typeNameOf(await key.load()) : before;
+}
+
+/** Resolves to whether it has written the note. It does not for a key of a type that is never split. */
 async function writeIfCollection(
   session: Session<unknown>,
   sighting: Sighting,
-  like: Bytes,
+  { like, isSure }: Likeness,
 ): Promise<boolean> {
   const { connection } = session.caller;
   const { database } = connection;
-  const readType = (): Promise<string> => connection.call('TYPE', sighting.key);
-  const [typeBefore, call] = await Promise.all([readType(), completed(session, sighting)]);
-  const type = typeBefore === 'none' ? await readType() : typeBefore;
-  if (type === 'none' || connection.database !== database) return false;
-  if (collectionType(type)) await writeNote(new StoredKey(connection, sighting.key), { type, like }, call);
+  const key = new StoredKey(connection, sighting.key);
+  const [found, call] = await Promise.all([typeAround(key), completed(session, sighting)]);
+  const type = found === 'none' && isSure ? ANY_TYPE : collectionType(found)?.name;
+  if (type === undefined || connection.database !== database) return false;
+  await writeNote(key, { type, like }, call);
   return true;
 }
 
-/** Call it just before `command` is sent to `keys`, which are plain. It leaves a note if some sharded key would refuse that. */
+/**
+ * Call it just before `command` is sent to `keys`. It leaves a note if some sharded key would refuse that. It then gives a
+ * promise, which never rejects, and which the call's reply has to wait for.
+ */
 export function noteUnlessItSurvives(
   session: Session<unknown>,
   command: CommandWords,
   keys: readonly Bytes[],
   { survival, isInTransaction = false }: { survival: Survival; isInTransaction?: boolean },
-): void {
-  if (survival === 'any shards') return;
+): Promise<void> | undefined {
+  if (survival === 'any shards') return undefined;
   const { scope, caller } = session;
   const needs = NEED_OF[survival];
   const scriptId = scriptIdOf(session, command);
   const name = isInTransaction && scriptId === undefined ? command.name + IN_MULTI : command.name;
-  const renamedTo =
-    needs === 'plain' && RENAMES.has(command.name)
-      ? String(command.args[1]).slice(0, LONGEST_NAME)
-      : undefined;
+  const isRefusedRename = needs === 'plain' && RENAMES.has(command.name);
+  const renamedTo = isRefusedRename ? String(command.args[1]).slice(0, LONGEST_NAME) : undefined;
+  const writes: Promise<void>[] = [];
   for (const key of keys) {
-    const { like, isSure } = scope.likenessOf(key);
+    const likeness = scope.likenessOf(key);
     // A name such as cart:count may be of another type than cart:1, and must not stand in for it.
-    const kind = `${caller.connection.database} ${name} ${needs} ${scriptId} ${isSure} ${like}`;
+    const kind = `${caller.connection.database} ${name} ${needs} ${scriptId} ${likeness.isSure} ${likeness.like}`;
     if (!scope.noteLimit.admits(kind, RENEW_NOTE_MS)) continue;
     const tryAgainIf = (isWorthIt: boolean): void => {
       if (isWorthIt) scope.noteLimit.admitAgainIn(kind, TRY_AGAIN_MS);
     };
-    writeIfCollection(session, { key, command: name, needs, scriptId, renamedTo }, like).then(
-      (isSettled) => tryAgainIf(!isSettled),
+    const writing = writeIfCollection(
+      session,
+      { key, command: name, needs, scriptId, renamedTo },
+      likeness,
+    ).then(
+      (isWritten) => tryAgainIf(!isWritten),
       (error: unknown) => tryAgainIf(isConnectionFailure(error)),
     );
+    writes.push(writing);
   }
+  return writes.length > 0 ? atMost(LONGEST_WAIT_MS, Promise.all(writes)) : undefined;
+}
+
+/** The same attempt, which leaves a note if it has to. */
+export function withNote(
+  session: Session<unknown>,
+  command: CommandWords,
+  keys: readonly Bytes[],
+  survival: Survival,
+  attempt: Attempt,
+): Attempt {
+  if (survival === 'any shards') return attempt;
+  const run = (turn: TurnControl): Promise<unknown> => {
+    const noting = noteUnlessItSurvives(session, command, keys, { survival });
+    return noting ? attempt.run(turn).finally(() => noting) : attempt.run(turn);
+  };
+  return { plan: attempt.plan, run };
 }
 
 /** Records it beside the key, and as a note, so that keys like it are not split in the same way. */
@@ -123,27 +158,40 @@ async function recordRefusal(session: Session<unknown>, sighting: Sighting): Pro
   ]);
 }
 
-/** For the error that a call has failed with. `commands` are the call's one command, or those of its transaction. */
+/**
+ * For the error that a call has failed with. `commands` are the call's one command, or those of its transaction. `answer`
+ * is called at once, or when the refusal has been recorded.
+ */
 export function reportIfRefusal(
   session: Session<unknown>,
   commands: readonly CommandWords[],
   error: unknown,
+  answer?: () => void,
 ): void {
   countIfRefusal(commands.length === 1 ? commands[0]!.name : 'EXEC', error);
-  if (!(error instanceof Unsupported)) return;
+  const recording = error instanceof Unsupported ? tellOfRefusal(session, commands, error) : undefined;
+  if (recording) void atMost(LONGEST_WAIT_MS, recording).then(answer);
+  else answer?.();
+}
+
+/** It gives a promise if it writes a record. That never rejects. */
+function tellOfRefusal(
+  session: Session<unknown>,
+  commands: readonly CommandWords[],
+  { key, commandName: command, needs }: Unsupported,
+): Promise<void> | undefined {
   const { connection } = session.caller;
-  const { key, commandName: command, needs } = error;
   // A move watches the server's count of WRONGTYPE errors for callers that it breaks. The server has seen nothing of
   // this call, so the fence is made to give one.
   connection
     .call('HEXISTS', key, toBytes(REFUSAL_MARK + command + NEEDS_MARK + needs))
     .catch(() => undefined);
 
+  const kind = `${connection.database} refused ${command} ${key}`;
+  if (!session.scope.noteLimit.admits(kind, RENEW_REFUSAL_MS)) return undefined;
   const scriptId = scriptIdOf(
     session,
     commands.find(({ name }) => name === command),
   );
-  if (!session.scope.noteLimit.admits(`${connection.database} refused ${command} ${key}`, RENEW_REFUSAL_MS))
-    return;
-  recordRefusal(session, { key, command, needs, scriptId }).catch(() => undefined);
+  return recordRefusal(session, { key, command, needs, scriptId }).catch(() => undefined);
 }

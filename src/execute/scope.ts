@@ -41,6 +41,8 @@ export class Scope {
   /** Of the patterns that end in their only wildcard, a star. */
   private readonly starts: Bytes[];
   private readonly patterns: RegExp[];
+  /** `keys`, where a pattern with a wildcard other than the star is cut down to its start and a star. */
+  private readonly starGlobs: string[];
   /** For each key with a wildcard, the text before the first one. */
   private readonly fixedStarts: Bytes[];
 
@@ -69,6 +71,7 @@ export class Scope {
     this.patterns = keys
       .filter((key) => WILDCARD.test(key) && !isStart(key))
       .map((glob) => globToRegExp((escapeGlob(prefix) + glob) as Bytes));
+    this.starGlobs = keys.map((glob) => (/[?[\\]/.test(glob) ? `${literalStart(glob)}*` : glob));
     this.fixedStarts = keys.flatMap((key) => {
       const wildcardAt = key.search(WILDCARD);
       return wildcardAt < 0 ? [] : [(prefix + key.slice(0, wildcardAt)) as Bytes];
@@ -83,11 +86,7 @@ export class Scope {
 
   /** Which keys are like this one, which is in scope. */
   likenessOf(key: Bytes): Likeness {
-    let longest = NO_BYTES;
-    for (const start of this.literalStarts) {
-      if (start.length > longest.length && start !== this.prefix && key.startsWith(start)) longest = start;
-    }
-    return likenessOf(key, longest);
+    return likenessOf(key, this.starGlobs, this.prefix);
   }
 
   /** False only if no element could lead the pattern to a key in scope. */

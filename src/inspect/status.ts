@@ -81,7 +81,8 @@ export interface UnreadableKey {
 export function keyStatus(client: RedisClient, key: string | Buffer): Promise<KeyStatus> {
   return onKey(client, key, async (stored) => {
     const status = await statusOf(stored);
-    const notes = status.together === undefined ? await notesOn(stored, status.type) : [];
+    const isPlain = status.together === undefined && collectionType(status.type) !== undefined;
+    const notes = isPlain ? await notesOn(stored, status.type) : [];
     return notes.length > 0 ? { ...status, notes } : status;
   });
 }
@@ -196,7 +197,13 @@ export async function listKeys(
   onlyKnownOptions('listKeys', options, ['fromIndex', 'start']);
   const connection = connectionOf(client);
   const start = connection.fullKey(options.start ?? '');
-  const found = await (options.fromIndex ? namesInIndex(connection, start) : namesInKeyspace(connection));
+  // Only the index knows of a key that has lost its manifest.
+  const found = options.fromIndex
+    ? await namesInIndex(connection, start)
+    : [
+        ...(await namesInKeyspace(connection)),
+        ...((await unlessDenied(namesInIndex(connection, start))) ?? []),
+      ];
   const names = new Set(found.filter((name) => name.startsWith(start)));
   const statuses = await fanOutOver(
     [...names].sort(),
@@ -209,8 +216,13 @@ export async function listKeys(
 /** How many keys the collector is due to look at. Null if this user may not read their index. */
 export async function countAwaitingCollection(client: RedisClient, start = ''): Promise<number | null> {
   const connection = connectionOf(client);
+  return unlessDenied(countDue(connection, connection.fullKey(start)));
+}
+
+/** For a read of the index. */
+async function unlessDenied<Result>(reading: Promise<Result>): Promise<Result | null> {
   try {
-    return await countDue(connection, connection.fullKey(start));
+    return await reading;
   } catch (error) {
     if (error instanceof NoIndex || isReplyError(error, 'NOPERM')) return null;
     throw error;

@@ -11,32 +11,54 @@ const MOST_SEGMENTS = 12;
 
 export interface Likeness {
   readonly like: Bytes;
-  /** False if no part of the name looks like an id, so that the place of the star is a guess. */
+  /** False if its stars stand for no digit, as in cart:count. Such a name may be that of another kind of key. */
   readonly isSure: boolean;
 }
 
-function segmentsOf(name: string): string[] {
-  return name.split(':', MOST_SEGMENTS);
+/** What each star of `glob` stands for in `text`. Undefined if it does not match. Its other characters are themselves. */
+function gapsIn(text: string, glob: string): string[] | undefined {
+  const [first, ...pieces] = glob.split('*') as [string, ...string[]];
+  if (!text.startsWith(first)) return undefined;
+  const gaps: string[] = [];
+  let at = first.length;
+  for (const [index, piece] of pieces.entries()) {
+    const found = index === pieces.length - 1 ? text.length - piece.length : text.indexOf(piece, at);
+    if (found < at || !text.startsWith(piece, found)) return undefined;
+    gaps.push(text.slice(at, found));
+    at = found + piece.length;
+  }
+  return at === text.length ? gaps : undefined;
 }
 
-/** `start` is the text before the first wildcard of the pattern that the key matches. It is kept as it is. */
-export function likenessOf(key: Bytes, start: Bytes): Likeness {
-  if (start === key) return { like: key, isSure: true };
-  const rest = segmentsOf(key.slice(start.length));
-  const starred = rest.map((segment) => (LOOKS_LIKE_ID.test(segment) ? '*' : segment));
-  const isSure = starred.includes('*');
-  // The id of cart:alice is where the pattern has its wildcard. With no such hint it is taken to come last.
-  if (!isSure && start !== '') starred[0] = '*';
-  if (!isSure && start === '' && starred.length > 1) starred[starred.length - 1] = '*';
-  // A star alone would make cart123 like any name that has no colon.
-  const firstWord = start === '' && starred[0] === '*' ? /^[A-Za-z]*/.exec(key)![0] : '';
-  return { like: (start + firstWord + starred.join(':')) as Bytes, isSure };
+/** For the text that a star of the application's pattern stands for. With no id in it, as in alice:cart, any segment may be one. */
+function withStars(gap: string): string {
+  const segments = gap.split(':', MOST_SEGMENTS);
+  const hasId = segments.some((segment) => LOOKS_LIKE_ID.test(segment));
+  return segments.map((segment) => (hasId && !LOOKS_LIKE_ID.test(segment) ? segment : '*')).join(':');
 }
 
+/** For a pattern that is a star alone, and so says nothing. A name's first word is then taken to say what the key is. */
+function withStarsAfterFirstWord(name: string): string {
+  const [first] = name.split(':', 1) as [string];
+  const head = LOOKS_LIKE_ID.test(first) ? `${/^[A-Za-z]*/.exec(first)![0]}*` : first;
+  return first === name ? head : `${head}:${withStars(name.slice(first.length + 1))}`;
+}
+
+/** `globs` are the application's patterns, with no wildcard but the star. The longest that matches says where the ids are. */
+export function likenessOf(key: Bytes, globs: readonly string[], prefix: Bytes): Likeness {
+  const name = key.slice(prefix.length);
+  if (globs.includes(name)) return { like: key, isSure: true };
+  let glob = '*';
+  for (const other of globs) if (other.length > glob.length && gapsIn(name, other)) glob = other;
+  const gaps = gapsIn(name, glob)!;
+  const starred = glob === '*' ? [withStarsAfterFirstWord(name)] : gaps.map(withStars);
+  const like = glob.replace(/\*/g, () => starred.shift()!);
+  return { like: (prefix + like) as Bytes, isSure: gaps.some((gap) => /\d/.test(gap)) };
+}
+
+/** A star of a likeness stands for any text within one segment. */
 export function isLike(key: Bytes, like: Bytes): boolean {
-  const segments = segmentsOf(key);
-  const wanted = segmentsOf(like);
-  const fits = (part: string, at: number): boolean =>
-    part.endsWith('*') ? segments[at]!.startsWith(part.slice(0, -1)) : segments[at] === part;
-  return segments.length === wanted.length && wanted.every(fits);
+  const segments = key.split(':', MOST_SEGMENTS);
+  const wanted = like.split(':', MOST_SEGMENTS);
+  return segments.length === wanted.length && wanted.every((glob, at) => gapsIn(segments[at]!, glob));
 }

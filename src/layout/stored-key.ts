@@ -75,6 +75,11 @@ function expiryOf(manifest: StoredManifest): Arg {
   return namesNothing(manifest) ? 'DAY' : '';
 }
 
+/** The name of the type that the application sees at a key, sharded or not; 'none' if there is no key. */
+export function typeNameOf({ manifest, keyType }: Layout): string {
+  return restsOnPlain(manifest) ? keyType : manifest.type!;
+}
+
 /** Whether a manifest names no data: no shards, no old copies, and nothing left from a deletion or a rename. */
 export function namesNothing(manifest: StoredManifest): boolean {
   return restsOnPlain(manifest) && manifest.retired.length === 0 && !hasLeftovers(manifest);

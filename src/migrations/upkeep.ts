@@ -1,4 +1,4 @@
-import { destination, hasLeftovers } from '../layout/manifest';
+import { destination, hasLeftovers, restsOnPlain } from '../layout/manifest';
 import { DAY_MS } from '../layout/manifest-scripts';
 import { type Layout, namesNothing, StoredKey } from '../layout/stored-key';
 import { abortStoredKey } from '../move/abort';
@@ -19,8 +19,8 @@ import type { MigrationContext } from './migration';
 const WEEK_MS = 7 * DAY_MS;
 /** Ends the journal's note of a key that was merged, or whose move was aborted. */
 const ROLLED_BACK = ' rolled back';
-/** Ends the note of a key that was plain until `maintain` split it, unless that has been rolled back since. */
-const SPLIT_BY_MAINTAIN = ' by maintain';
+/** In the note of a key that was plain until `maintain` split it. The number of shards that it gave the key follows. */
+const SPLIT_BY_MAINTAIN = ' split by maintain into ';
 
 /** Finishes a move whose runner has died. Resolves to undefined if it did, or else to why it left the move alone. */
 export async function finishAbandoned(
@@ -126,15 +126,22 @@ export async function syncRollback(
   const freed = manifest.ended.length === 0 ? manifest.cleaned : [];
   const wasSharded = [...manifest.retired, ...freed].some(({ shards }) => shards > 1);
   if (!wasSharded) return false;
-  await journal.set(key.name, note.replace(SPLIT_BY_MAINTAIN, '') + ROLLED_BACK);
+  await journal.set(key.name, note.split(SPLIT_BY_MAINTAIN, 1)[0] + ROLLED_BACK);
   return true;
 }
 
-/** Call it before `maintain` splits a plain key. Such a key has had one shard, whatever an earlier life of it had. */
-export function noteOwnSplit({ name }: StoredKey, journal: Journal): Promise<void> {
-  return journal.set(name, `1${SPLIT_BY_MAINTAIN}`);
+/** The note of a key that `maintain` has given so many shards. Such a key had one, whatever an earlier life of it had. */
+function ownNote(shards: number): string {
+  return `1${SPLIT_BY_MAINTAIN}${shards}`;
 }
 
-export async function isOwnSplit({ name }: StoredKey, journal: Journal): Promise<boolean> {
-  return (await journal.get(name))?.endsWith(SPLIT_BY_MAINTAIN) ?? false;
+/** Whether the key has its shards from `maintain`, and nobody has changed their number since. */
+export async function isOwnSplit({ key, manifest }: Layout, journal: Journal): Promise<boolean> {
+  return (await journal.get(key.name)) === ownNote(destination(manifest)?.shards ?? 1);
+}
+
+/** Call it before `maintain` moves a key to `shards` shards. */
+export async function noteIfOwnSplit(layout: Layout, shards: number, journal: Journal): Promise<void> {
+  const isOwn = restsOnPlain(layout.manifest) || (await isOwnSplit(layout, journal));
+  if (isOwn) await journal.set(layout.key.name, ownNote(shards));
 }

@@ -14,7 +14,7 @@ import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
 import type { RedisClient } from '../redis/client';
 import type { Connection } from '../redis/connection';
-import { explained } from '../redis/failures';
+import { explained, unlessBlocked } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { escapeGlob, KeyspaceWalk } from '../redis/keyspace';
 import { defineScript } from '../redis/script';
@@ -161,8 +161,8 @@ async function purge(
     KEYS_AT_ONCE,
   );
   if (only === undefined && result.left.length === 0) {
-    const removed = await fanOutOver([...notes], (name) => connection.call('UNLINK', name));
-    result.removed += sum(removed.map(Number));
+    const removed = await fanOutOver([...notes], (name) => unlessBlocked(connection.call('UNLINK', name)));
+    result.removed += sum(removed.map((count) => Number(count ?? 0)));
   }
   return result;
 }

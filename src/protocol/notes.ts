@@ -3,6 +3,7 @@ import { destination } from '../layout/manifest';
 import { DAY_MS } from '../layout/manifest-scripts';
 import { KeyNames } from '../layout/names';
 import type { Layout, StoredKey } from '../layout/stored-key';
+import { formatCount } from '../quantities';
 import { type Bytes, toBytes, toName, toText } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
@@ -21,6 +22,9 @@ const NOTE_MS = 35 * DAY_MS;
 const REFUSAL_MS = 7 * DAY_MS;
 /** So that the notes are never a big key. */
 const MOST_NOTES = 1000;
+
+/** The type in a note about a key that did not exist. */
+export const ANY_TYPE = 'any';
 
 /** What a call needs of a key: that its shards are together, or that it has none. */
 export type Need = 'together' | 'plain';
@@ -118,19 +122,38 @@ function decodeEntry(hash: Bytes, field: Bytes, value: Bytes): Entry[] {
   }
 }
 
-/** The entries that still count, newest first. A hash that this user may not read has none. */
-async function entriesIn(connection: Connection, hashes: Bytes[], lastsMs: number): Promise<Entry[]> {
-  const readIfThere = async (hash: Bytes): Promise<Bytes[]> =>
-    Number(await connection.call('EXISTS', hash)) === 0 ? [] : connection.run(readAll, slotOf(hash), [hash]);
+/** What some hashes of notes hold. */
+interface Found {
+  /** Those that still count, newest first. */
+  readonly entries: Entry[];
+  /** Why there may be calls that they do not show. */
+  readonly doubts: string[];
+}
+
+async function entriesIn(connection: Connection, hashes: Bytes[], lastsMs: number): Promise<Found> {
+  const doubts = new Set<string>();
   const read = async (hash: Bytes): Promise<Entry[]> => {
-    const words = await readIfThere(hash).catch((error: unknown) => {
-      if (isReplyError(error, 'NOPERM')) return [];
-      throw error;
-    });
-    return words.flatMap((field, at) => (at % 2 === 0 ? decodeEntry(hash, field, words[at + 1]!) : []));
+    try {
+      if (Number(await connection.call('EXISTS', hash)) === 0) return [];
+      const words = await connection.run<Bytes[]>(readAll, slotOf(hash), [hash]);
+      if (words.length >= 2 * MOST_NOTES) {
+        doubts.add(
+          `Clients have left ${formatCount(MOST_NOTES)} notes, and can leave no more, so a rare call may be missed. Rehearse for longer.`,
+        );
+      }
+      return words.flatMap((field, at) => (at % 2 === 0 ? decodeEntry(hash, field, words[at + 1]!) : []));
+    } catch (error) {
+      if (!isReplyError(error, 'NOPERM')) throw error;
+      doubts.add(
+        'This user may not read all the notes that clients leave of rare calls. Grant it `~*:ks*:notes`.',
+      );
+      return [];
+    }
   };
-  const entries = (await fanOutOver(hashes, read)).flat();
-  return entries.filter(({ call }) => call.at > Date.now() - lastsMs).sort((a, b) => b.call.at - a.call.at);
+  const entries = (await fanOutOver(hashes, read))
+    .flat()
+    .filter(({ call }) => call.at > Date.now() - lastsMs);
+  return { entries: entries.sort((a, b) => b.call.at - a.call.at), doubts: [...doubts] };
 }
 
 /** Notes a call on `key` for all keys of its type that are `like` it. The notes are named as this user's index is. */
@@ -145,16 +168,24 @@ export function writeNote(
   );
 }
 
-async function entriesLike({ connection, name }: StoredKey): Promise<Entry[]> {
+async function entriesLike({ connection, name }: StoredKey): Promise<Found> {
   const starts = new Set([connection.prefix, ...possibleStartsOf(name)]);
-  const entries = await entriesIn(connection, [...starts].map(notesNamedAfter), NOTE_MS);
-  return entries.filter(({ about: [, like] }) => like !== undefined && isLike(name, like));
+  const { entries, doubts } = await entriesIn(connection, [...starts].map(notesNamedAfter), NOTE_MS);
+  return {
+    entries: entries.filter(({ about: [, like] }) => like !== undefined && isLike(name, like)),
+    doubts,
+  };
 }
 
-/** The notes about keys of `type` that are like this one, newest first. */
+/** The notes about keys of `type` that are like this one, newest first, and why some may be missing. */
+export async function readNotes(key: StoredKey, type: string): Promise<{ notes: Note[]; doubts: string[] }> {
+  const { entries, doubts } = await entriesLike(key);
+  const ofType = entries.filter(({ about }) => about[0] === type || about[0] === ANY_TYPE);
+  return { notes: ofType.map(({ about, call }) => ({ ...call, like: toName(about[1]!) })), doubts };
+}
+
 export async function notesOn(key: StoredKey, type: string): Promise<Note[]> {
-  const ofType = (await entriesLike(key)).filter(({ about }) => about[0] === type);
-  return ofType.map(({ about, call }) => ({ ...call, like: toName(about[1]!) }));
+  return (await readNotes(key, type)).notes;
 }
 
 /** It counts only while the key has these shards. */
@@ -167,17 +198,15 @@ export async function writeRefusal({ key, manifest }: Layout, call: NotedCall): 
 export async function refusalsBy({ key, manifest }: Layout): Promise<NotedCall[]> {
   const home = destination(manifest);
   if (!home || home.plain) return [];
-  const entries = await entriesIn(key.connection, [key.names.refused], REFUSAL_MS);
+  const { entries } = await entriesIn(key.connection, [key.names.refused], REFUSAL_MS);
   return entries.filter(({ about }) => about[0] === home.id).map(({ call }) => call);
 }
 
 /** Removes a key's refusals, and the notes about keys like it. Resolves to their number. */
 export async function forgetNotes(key: StoredKey): Promise<number> {
   const { connection, names } = key;
-  const entries = [
-    ...(await entriesLike(key)),
-    ...(await entriesIn(connection, [names.refused], REFUSAL_MS)),
-  ];
+  const found = await Promise.all([entriesLike(key), entriesIn(connection, [names.refused], REFUSAL_MS)]);
+  const entries = found.flatMap((one) => one.entries);
   await fanOutOver(entries, ({ hash, field }) => connection.call('HDEL', hash, field));
   return entries.length;
 }

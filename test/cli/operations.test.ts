@@ -236,6 +236,13 @@ suite('running it in production', (test) => {
     assert.deepEqual([(await keyStatus(redis, 'h')).shards, await copyOf(deployment, 'h')], [8, fields(200)]);
   });
 
+  test.standalone('a key that has lost its manifest counts as unreadable', async ({ redis, url }) => {
+    await fillHash(redis, 'h', 100);
+    await split(redis, 'h', 4);
+    await redis.del(await redis.keys('h*:manifest'));
+    assert.match((await cli(url, 'status', '--prometheus')).stdout, /\nkeyshard_unreadable_keys 1\n/);
+  });
+
   test.standalone('refusals, reloads and retries are OpenTelemetry counters', async (deployment) => {
     const reader = new (class extends MetricReader {
       protected async onForceFlush() {}

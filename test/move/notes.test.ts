@@ -4,7 +4,7 @@ import { forgetCalls, keyStatus, Migrator, planSplit, scanKeys, splitKey, withSh
 import { isLike, likenessOf } from '../../src/layout/likeness';
 import type { Bytes } from '../../src/redis/bytes';
 import { cli } from '../support/cli';
-import { commandsDuring, fillHash, rejects, split } from '../support/data';
+import { commandsDuring, fields, fillHash, rejects, split } from '../support/data';
 import { type Deployment, replicaInSync, startStandalone } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
 import { migrationFolder } from '../support/migrations';
@@ -42,23 +42,86 @@ async function maintained({ redis }: Deployment, call = BIG_CARTS) {
 suite('notes of calls that a sharded key would refuse', (test) => {
   test('keys are alike if their names differ only in an id', () => {
     const cases = [
-      ['cart:17', 'cart:', 'cart:*', 'cart:alice', 'cart:17:lock'],
-      ['user:bob:cart', 'user:', 'user:*:cart', 'user:7:cart', 'user:7:session'],
-      ['app:cart:{42}', 'app:', 'app:cart:*', 'app:cart:7', 'app:session:7'],
-      ['board_weekly', 'board_', 'board_*', 'board_daily', 'boards'],
-      ['cart123', '', 'cart*', 'cart456', 'drivers'],
-      ['cart:alice', '', 'cart:*', 'cart:bob', 'carts:bob'],
-      ['drivers', '', 'drivers', 'drivers', 'riders'],
+      ['cart:17', 'cart:*', 'cart:*', 'cart:alice', 'cart:17:lock'],
+      ['user:bob:cart', 'user:*', 'user:*:*', 'user:7:cart', 'user:7'],
+      ['user:7:cart', 'user:*', 'user:*:cart', 'user:bob:cart', 'user:7:session'],
+      ['app:cart:{42}', 'app:*', 'app:cart:*', 'app:cart:7', 'app:session:7'],
+      [
+        'tenant:acme:cart:12',
+        'tenant:*:cart:*',
+        'tenant:*:cart:*',
+        'tenant:globex:cart:3',
+        'tenant:acme:user:3',
+      ],
+      ['alice:cart', '*:cart', '*:cart', 'bob:cart', 'alice:profile'],
+      ['user_7_cart', 'user_*_cart', 'user_*_cart', 'user_bob_cart', 'user_7_profile'],
+      ['cart123', '*', 'cart*', 'cart456', 'drivers'],
+      ['cart:alice', '*', 'cart:*', 'cart:bob', 'carts:bob'],
+      ['drivers', '*', 'drivers', 'drivers', 'riders'],
       ['user:online', 'user:online', 'user:online', 'user:online', 'user:scores'],
-    ] as Bytes[][];
-    for (const [key, start, like, alike, unlike] of cases) {
-      assert.equal(likenessOf(key!, start!).like, like);
-      assert.deepEqual(
-        [key, alike, unlike].map((name) => isLike(name!, like!)),
-        [true, true, false],
-        key,
-      );
+    ];
+    for (const prefix of ['', 'shop:'] as Bytes[]) {
+      for (const [key, glob, like, alike, unlike] of cases) {
+        const found = likenessOf((prefix + key) as Bytes, ['*', glob!], prefix).like;
+        assert.equal(found, prefix + like);
+        assert.deepEqual(
+          [key, alike, unlike].map((name) => isLike((prefix + name) as Bytes, found)),
+          [true, true, false],
+          key,
+        );
+      }
     }
+  });
+
+  test.both('a job that ends at once has left its note, or its refusal', async (deployment) => {
+    const { redis } = deployment;
+    const job = async (call: (app: any) => Promise<unknown>) => {
+      const app = checkoutOn(await deployment.connectAs('~cart:* +@all'));
+      await call(app).catch(() => undefined);
+      app.disconnect();
+    };
+    await Promise.all([fillHash(redis, 'cart:1', 3), fillHash(redis, 'cart:2', 3)]);
+    await job((app) => app.dump('cart:404'));
+    await job((app) => app.multi().object('ENCODING', 'cart:1').exec());
+    const { notes } = await keyStatus(redis, 'cart:1');
+    assert.deepEqual(notes?.map(({ command }) => command).sort(), ['DUMP', 'OBJECT in MULTI']);
+    await split(redis, 'cart:2', 4);
+    await job((app) => app.dump('cart:2'));
+    assert.equal((await keyStatus(redis, 'cart:2')).refusals?.length, 1);
+  });
+
+  test.cluster(
+    'shards that are together are not spread from under a script or a transaction',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'cart:1', 60);
+      await split(redis, 'cart:1', 4, { together: true });
+      const calls = [
+        (app: any) => app.reserve('cart:1', 'a'),
+        (app: any) => app.multi().hlen('cart:1').exec(),
+      ];
+      for (const call of calls) {
+        await call(checkoutOn(deployment.connect()));
+        await rejects(
+          planSplit(redis, 'cart:1', { ...UNREHEARSED, together: false }),
+          'MOVE_REFUSED',
+          /leave out --spread/,
+        );
+        await forgetCalls(redis, 'cart:1');
+      }
+    },
+  );
+
+  test.standalone('a plan says when it may not read the notes, or they are full', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'cart:1', 3);
+    await checkoutOn(deployment.connect()).reserve('cart:1', 'a');
+    const noticesFor = async (client: Redis) =>
+      (await planSplit(client, 'cart:1', UNREHEARSED)).notices.join();
+    assert.match(await noticesFor(await deployment.connectAs('~cart:* +@all')), /may not read all the notes/);
+    assert.doesNotMatch(await noticesFor(await deployment.connectAs('~cart:* ~*:ks*:notes +@all')), /notes/);
+    await redis.hset((await deployment.keys('*:notes'))[0]!, fields(1000));
+    assert.match(await noticesFor(redis), /can leave no more/);
   });
 
   test.both('a note names the call and its client, has no value, and is written once', async (deployment) => {
@@ -187,8 +250,8 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     const { redis, url } = deployment;
     const maintain = await maintained(deployment);
     await Promise.all(['cart:1', 'cart:2', 'cart:3'].map((key) => fillHash(redis, key, 60)));
-    await split(redis, 'cart:2', 4);
     await maintain();
+    await split(redis, 'cart:2', 8);
     const app = checkoutOn(deployment.connect({ connectionName: 'export' }));
     for (const key of ['cart:1', 'cart:2']) {
       await assert.rejects(app.dump(key), { code: 'UNSUPPORTED' });

@@ -158,20 +158,21 @@ function survivalUnlessSpread(session: Session<unknown>, command: Examined<unkno
   return survivesTogether(session, command) ? 'shards that are together' : 'no shards';
 }
 
-/** Marks each command with the shards that would take it, for a rehearsal. It leaves a note of those that some would refuse. */
+/** Marks each command with the shards that would take it, for a rehearsal. It leaves a note of those that some would refuse, and resolves once it has. */
 export function markSurvivors<Raw>(
   session: Session<Raw>,
   requests: readonly Request<Raw>[],
   mayUseOneShard: boolean,
-): void {
+): Promise<unknown> {
   const body = requests.map((request) => examine(session, request));
   const fieldLists = body.map(stageableFields);
   const maySpread = !session.caller.connection.obeysSlots || (mayUseOneShard && isOnOneField(fieldLists));
-  body.forEach((command, at) => {
+  const notes = body.flatMap((command, at) => {
     const { request, keys } = command;
     const survival = maySpread && fieldLists[at] ? 'any shards' : survivalUnlessSpread(session, command);
     const isRefusable = keys.length > 0 && traitsOf(request.name).isKnown;
     if (isRefusable || survival !== 'no shards') request.markSurviving(survival);
-    noteUnlessItSurvives(session, request, keys, { survival, isInTransaction: true });
+    return noteUnlessItSurvives(session, request, keys, { survival, isInTransaction: true }) ?? [];
   });
+  return Promise.all(notes);
 }

@@ -48,6 +48,8 @@ export class TransactionJob<Raw> implements Job {
   private isPrepared: boolean;
   private hasCreatedKeys = false;
   private timesAborted = 0;
+  /** Resolves once its notes have been written. The application's answer waits for that. */
+  private noting: Promise<unknown> | undefined;
 
   /** `allKeys` are in scope or not. Each of `verdicts` is true if the server has refused to queue a command. */
   constructor(
@@ -98,11 +100,12 @@ export class TransactionJob<Raw> implements Job {
   }
 
   fail(error: unknown): void {
-    reportIfRefusal(this.session, this.transaction.body, error);
     // As after any EXEC, no WATCH stays in force.
     const unwatch = this.isUnderWatch ? this.session.relay.prepare('UNWATCH', []) : undefined;
     unwatch?.send().catch(() => undefined);
-    this.transaction.finish(error as Error);
+    reportIfRefusal(this.session, this.transaction.body, error, () =>
+      this.transaction.finish(error as Error),
+    );
   }
 
   private get isUnderWatch(): boolean {
@@ -184,10 +187,18 @@ export class TransactionJob<Raw> implements Job {
     else transaction.finish(reply instanceof Error ? new CommandError(ABORTED) : replies.at(-1)!);
   }
 
+  private markSurvivors(): void {
+    this.noting = markSurvivors(
+      this.session,
+      this.transaction.body,
+      this.keys.length === 1 && !this.isUnderWatch,
+    );
+  }
+
   private async sendAsItIs(): Promise<void> {
     const { session, transaction, keys } = this;
     const commands = transaction.body.map((request) => transaction.outgoingFor(request));
-    if (keys.length > 0) markSurvivors(session, transaction.body, keys.length === 1 && !this.isUnderWatch);
+    if (keys.length > 0) this.markSurvivors();
     const expectation = keys.length > 0 ? { places: new Map(keys.map((key) => [key, null])) } : undefined;
     const replies = expectation
       ? await this.send(commands, expectation)
@@ -206,6 +217,8 @@ export class TransactionJob<Raw> implements Job {
       return;
     }
 
+    // On a cluster a later move may spread the shards, and has to know of this transaction.
+    if (caller.connection.obeysSlots) this.markSurvivors();
     const contents = await contentsOf(session, transaction, steps, places);
     const { portions, expectation } = contents;
     const commands = portions.flatMap((portion) => portion.commands);
@@ -272,6 +285,8 @@ export class TransactionJob<Raw> implements Job {
       await fanOutOver(this.keys, (key) => reloadLayout(session.caller.connection, key));
       transaction.finish(session.relay.replies.list(null));
       return undefined;
+    } finally {
+      if (this.noting) await this.noting;
     }
   }
 }

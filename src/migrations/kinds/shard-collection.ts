@@ -3,7 +3,7 @@ import { isAbsent } from '../../collections/creation';
 import { wrongType } from '../../layout/kinds';
 import { restsOnPlain } from '../../layout/manifest';
 import { refuseUnfitSharding } from '../../layout/server-fitness';
-import { type Layout, StoredKey } from '../../layout/stored-key';
+import { type Layout, StoredKey, typeNameOf } from '../../layout/stored-key';
 import { abortStoredKey } from '../../move/abort';
 import { cleanupStoredKey } from '../../move/cleanup';
 import {
@@ -36,7 +36,6 @@ import {
   requestFor,
   type Sharding,
   SMALL_KEYS_AT_ONCE,
-  typeNameOf,
   unlessDeleted,
   visitAll,
 } from './shard-moves';

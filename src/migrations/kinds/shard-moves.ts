@@ -1,7 +1,7 @@
 import { createSharded, isAbsent } from '../../collections/creation';
 import { ObservedCollection } from '../../collections/observed';
 import { hasCode } from '../../errors';
-import { destination, restsOnPlain } from '../../layout/manifest';
+import { destination } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import type { Goal, MoveRequest, SplitPlan } from '../../move/plan/plan';
 import { Split, type SplitOptions, type SplitResult } from '../../move/split';
@@ -39,11 +39,6 @@ export const CLEANUPS_AT_ONCE = 4;
 export function unlessDeleted(error: unknown): undefined {
   if (hasCode(error, 'KEY_NOT_FOUND', 'WRONG_TYPE')) return undefined;
   throw error;
-}
-
-/** The name of the type that the application sees at a key, sharded or not; 'none' if there is no key. */
-export function typeNameOf({ manifest, keyType }: Layout): string {
-  return restsOnPlain(manifest) ? keyType : manifest.type!;
 }
 
 export function countElements(key: StoredKey, type: CollectionType): Promise<number> {

@@ -1,6 +1,6 @@
 import { memoryOf } from '../../collections/memory-usage';
 import type { Generation } from '../../layout/manifest';
-import { type Layout, StoredKey } from '../../layout/stored-key';
+import { type Layout, StoredKey, typeNameOf } from '../../layout/stored-key';
 import { fullestShard } from '../../move/plan/memory-model';
 import { describeRefusal, isRefusedByNotes, refusalsWithRemedies } from '../../move/plan/noted-needs';
 import type { SplitPlan } from '../../move/plan/plan';
@@ -21,7 +21,7 @@ import {
   freeWhenDue,
   isOwnSplit,
   keepListed,
-  noteOwnSplit,
+  noteIfOwnSplit,
   pruneJournal,
   syncRollback,
 } from '../upkeep';
@@ -34,7 +34,6 @@ import {
   requestFor,
   type Sharding,
   SMALL_KEYS_AT_ONCE,
-  typeNameOf,
   visitAll,
 } from './shard-moves';
 
@@ -116,7 +115,7 @@ export class ShardUpkeep {
     const isOurs = manifest.phase === 'rest' && manifest.type === sharding.type.name;
     const [refused] = isOurs ? await refusalsWithRemedies(layout) : [];
     if (!refused) return layout;
-    if (!(await isOwnSplit(key, context.journal))) {
+    if (!(await isOwnSplit(layout, context.journal))) {
       maintenance.report(key.name, 'failed', `it refused ${describeRefusal(refused)}`);
       return layout;
     }
@@ -163,7 +162,7 @@ export class ShardUpkeep {
       maintenance.report(
         name,
         'left',
-        'it was merged, or its move was aborted; `keyshard split` shards it again',
+        'it was merged, or its split was aborted or undone; only `keyshard split` shards it again',
       );
       return;
     }
@@ -176,7 +175,7 @@ export class ShardUpkeep {
     if (raisesFence(plan)) await context.beforeFence();
     await context.checkpoint(null);
     try {
-      if (raisesFence(plan)) await noteOwnSplit(candidate.key, context.journal);
+      await noteIfOwnSplit(candidate.layout, plan.shards, context.journal);
       await moveKey(context, sharding, candidate, plan);
       const detail = `${plural(candidate.elements, sharding.type.elementNoun)} into ${plural(plan.shards, 'shard')}`;
       maintenance.report(name, plan.fromShards > 1 ? 'resplit' : 'moved', detail);

@@ -19,7 +19,7 @@ import { refuseUnfitSharding } from '../../layout/server-fitness';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { assertNoShardMissing } from '../../protocol/missing-shards';
-import { notesOn } from '../../protocol/notes';
+import { readNotes } from '../../protocol/notes';
 import { plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import { isReplyError, unlessWrongType } from '../../redis/failures';
@@ -165,12 +165,13 @@ export async function placementFor(
   type: CollectionType,
   home: Generation | null,
   { shards, together: wanted, allowDirectCalls }: MoveRequest,
-): Promise<Pick<SplitPlan, 'together' | 'inPlace' | 'whyTogether'>> {
+): Promise<Pick<SplitPlan, 'together' | 'inPlace' | 'whyTogether' | 'notices'>> {
   const isOne = await isOneServer(key.connection, key.names).catch((error: unknown) => {
     throw isReplyError(error, 'NOPERM') ? missingRight(key, 'EVAL', farProbe(key.names)) : error;
   });
   // A plain key takes every call, and spread shards have nothing left to lose.
-  const notes = shards === 1 || (home && !home.together) ? [] : await notesOn(key, type.name);
+  const isHarmless = shards === 1 || (home !== null && !home.together);
+  const { notes, doubts } = isHarmless ? { notes: [], doubts: [] } : await readNotes(key, type.name);
   const askingForTogether = notes.filter(({ needs }) => needs === 'together');
   const usually = wanted ?? (isOne || home?.together === true);
   const isForNotes = !usually && wanted === undefined && askingForTogether.length > 0;
@@ -179,6 +180,7 @@ export async function placementFor(
   return {
     together,
     inPlace: together && (isOne || !home || isInOneSlot(home)),
+    notices: allowDirectCalls ? [] : doubts,
     ...(isForNotes && { whyTogether: describeNotes(askingForTogether) }),
   };
 }
@@ -242,7 +244,9 @@ export async function planMove(layout: Layout, goal: MoveRequest, beforePage: Pa
   plan.choices = { auto: choice('auto'), compact: choice('compact') };
   if (satisfies(manifest, home, { ...goal, shards: plan.shards })) return plan;
 
-  Object.assign(plan, await placementFor(key, type, home, { ...goal, shards: plan.shards }));
+  const { notices, ...placement } = await placementFor(key, type, home, { ...goal, shards: plan.shards });
+  Object.assign(plan, placement);
+  plan.notices.push(...notices);
   plan.notices.push(...(await refuseUnfitSharding(key, type.name, generationFor(plan))));
   const nodes = await infoOfPrimaries(key.connection, 'MEMORY');
   const outlook: Outlook = {
