@@ -11,6 +11,7 @@ import { type Deployment, startStandalone } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
 import { compiled, ROOT } from '../support/paths';
 import { redisBinary } from '../support/redis-binary';
+import { HOST } from '../support/server';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
@@ -76,7 +77,8 @@ suite('running it in production', (test) => {
           .find((line) => line.startsWith(`keyshard_${series} `))
           ?.split(' ')[1],
       );
-    for (const [name] of PAGE.matchAll(/keyshard_\w+/g)) assert.match(text, new RegExp(`^${name}[ {]`, 'm'));
+    for (const [name] of PAGE.matchAll(/keyshard_(?!proxy)\w+/g))
+      assert.match(text, new RegExp(`^${name}[ {]`, 'm'));
     assert.deepEqual(
       [
         'sharded_keys',
@@ -147,6 +149,29 @@ suite('running it in production', (test) => {
         0,
       );
       assert.deepEqual(await copyOf(deployment, 'h'), fields(3000));
+    },
+  );
+
+  test.standalone(
+    "the page's proxy serves a sharded key, its health and the metric to alert on",
+    async (deployment) => {
+      await fillHash(deployment.redis, 'cart:1', 100);
+      await split(deployment.redis, 'cart:1', 4);
+      const command = commandOf(blocksUnder('maintain and the proxy', 'ini')[1]!);
+      const service = project(deployment).start(`${command.replace(/port \d+/g, 'port 0')} --json`);
+      await until('it listens', () => service.output.stdout.includes('}'));
+      const { port, metricsPort } = JSON.parse(service.output.stdout);
+      const get = (path: string) => fetch(`http://${HOST}:${metricsPort}${path}`);
+      const client = deployment.connect({ port });
+      assert.equal(await client.hlen('cart:1'), 100);
+      await until('it is healthy', async () => (await get('/healthz')).ok);
+      assert.match(
+        await (await get('/metrics')).text(),
+        new RegExp(`^${/keyshard_proxy_\w+/.exec(PAGE)![0]}\\{.* 1$`, 'm'),
+      );
+      client.disconnect();
+      service.child.kill('SIGTERM');
+      assert.equal((await service.result).code, 0);
     },
   );
 
