@@ -158,8 +158,9 @@ async function randomElements(
   limit: ReadLimit,
 ): Promise<Bytes[]> {
   const mostElements = count > SMALL_KEY ? Math.min(count, await collection.length()) : Math.abs(count);
-  await makeRoom(limit, mostElements, 0);
+  limit(mostElements, 0);
   if (count < -MAX_REPEATS) refuse('value is out of range');
+  await makeRoom(limit, mostElements, 0);
   let bytesInMemory = 0;
   const countInMemory = (batch: (Bytes | null)[]): void => {
     bytesInMemory += bytesOf(batch);

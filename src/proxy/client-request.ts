@@ -50,7 +50,10 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     readonly name: Keyword,
     private readonly frame: Frame,
     readonly place: ReplyPlace,
+    /** For an EXEC: whether its transaction does. */
+    private readonly writes: boolean,
   ) {
+    if (writes) host.memory.writesOwed++;
     this.args = frame.words.slice(1);
   }
 
@@ -63,7 +66,7 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
   }
 
   get memory(): ReadClaim {
-    this.claim ??= new ReadClaim(this.host.memory);
+    this.claim ??= new ReadClaim(this.host.memory, !this.writes);
     return this.claim;
   }
 
@@ -87,6 +90,7 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     const { outbox } = host;
     if (place.state !== 'open') return;
     this.claim?.release();
+    if (this.writes) host.memory.writesOwed--;
     const reply = this.refusal ?? given;
     const isError = reply instanceof Error;
     // An error cannot follow half a reply. And a client whose command may have been applied must see its connection break.
@@ -118,7 +122,8 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     const { outbox, memory } = this.host;
     if (this.refusal) return;
     const isPilingUp = place !== outbox.first && memory.used > FREE_BACKLOG_BYTES;
-    const refusal = isPilingUp ? memory.refusalOf(place.heldBytes + piece.length, piece.length) : undefined;
+    const judge = this.writes ? 'refusalOf' : 'refusalPastLimit';
+    const refusal = isPilingUp ? memory[judge](place.heldBytes + piece.length, piece.length) : undefined;
     if (refusal) {
       this.refusal = asDropped(refusal);
       outbox.empty(place);

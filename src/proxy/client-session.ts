@@ -5,6 +5,7 @@ import type { Servers } from '../adapters/sockets/servers';
 import { type Downstream, Upstream } from '../adapters/sockets/upstream';
 import { peekLayout } from '../collections/layout-cache';
 import { CHANGES_THE_CONNECTION, MAY_BLOCK, READS_MANY } from '../commands/command-lists';
+import { traitsOf } from '../commands/traits';
 import { Router } from '../execute/router';
 import type { Sequence } from '../execute/scheduler/sequence';
 import type { Scope } from '../execute/scope';
@@ -22,6 +23,7 @@ import { Outbox, ReplyPlace } from './outbox';
 import { refusalOf } from './refusals';
 import { ClientMemory, type ReplyMemory } from './reply-memory';
 import { type Frame, ProtocolError, RequestFramer } from './request-framer';
+import { SentScripts } from './sent-scripts';
 import type { Tally } from './tally';
 
 /** How many commands of one client are under way at once. A whole read of a sharded key counts for many. */
@@ -59,10 +61,12 @@ export class ClientSession implements Host, Downstream {
   private readonly connection: Connection;
   private readonly router: Router<Buffer>;
   private readonly sequence: Sequence | undefined;
+  private readonly scripts: SentScripts;
   private readonly framer = new RequestFramer();
   private readonly muting = new Muting();
   /** `ending`: what has been received is still run. `ended`: nothing more is. */
   private input: 'open' | 'ending' | 'ended' = 'open';
+  private hasWrittenSinceMulti = false;
   private isPumping = false;
   private isProbing = false;
   private stalemate: NodeJS.Timeout | undefined;
@@ -85,13 +89,17 @@ export class ClientSession implements Host, Downstream {
     this.connection = Connection.over(this.upstream);
     collectThrough(this.connection, () => collectors.of(this.upstream));
     this.router = new Router<Buffer>(this.upstream, scope);
+    this.scripts = new SentScripts(this.upstream);
     this.sequence = this.router.newSequence();
     socket
       .on('data', (chunk: Buffer) => this.receive(chunk))
       .on('drain', () => this.onDrain())
       .on('error', () => undefined)
       .on('end', () => this.finish())
-      .on('close', () => this.finish());
+      .on('close', () => {
+        this.memory.isGone = true;
+        this.finish();
+      });
   }
 
   get isIdle(): boolean {
@@ -239,17 +247,32 @@ export class ClientSession implements Host, Downstream {
   }
 
   /** Undefined for a command that the proxy has answered itself. */
-  private requestFrom(frame: Frame): ClientRequest | undefined {
+  private requestFrom(given: Frame): ClientRequest | undefined {
+    const frame = this.upstream.isCluster ? this.scripts.withText(given) : given;
     const name = keywordOf(frame.words[0]!.toString('latin1'));
     this.tally.commands++;
     const replyMode = replyModeIn(name, frame);
     if (name === 'QUIT') this.input = 'ended';
     const blocksSince = MAY_BLOCK.has(name) ? performance.now() : undefined;
     const place = new ReplyPlace(this.weightOf(name, frame), blocksSince, this.muting.mutes(name, replyMode));
-    const request = new ClientRequest(this, name, withoutRedirects(name, frame), this.outbox.reserve(place));
+    const request = new ClientRequest(
+      this,
+      name,
+      withoutRedirects(name, frame),
+      this.outbox.reserve(place),
+      this.noteWrite(name),
+    );
     if (replyMode === undefined) return request;
     request.answer(OK);
     return undefined;
+  }
+
+  /** Whether the command writes. An EXEC does if a command since its MULTI does. */
+  private noteWrite(name: Keyword): boolean {
+    if (name === 'EXEC') return this.hasWrittenSinceMulti;
+    const writes = name !== 'MULTI' && traitsOf(name).writes;
+    this.hasWrittenSinceMulti = name !== 'MULTI' && (this.hasWrittenSinceMulti || writes);
+    return writes;
   }
 
   /** The first key of a whole read is its first argument, or follows a count. */

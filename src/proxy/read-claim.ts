@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { KeyshardError } from '../errors';
 import type { ReadMemory } from '../redis/transport';
 import type { ClientMemory } from './reply-memory';
 import type { Leave, Turnstile } from './turnstile';
@@ -25,13 +26,21 @@ export class ReadClaim implements ReadMemory {
   private isQueued = false;
   private isReleased = false;
 
-  constructor(private readonly client: ClientMemory) {}
+  /** A command that `onlyReads` is given up once its client has gone. */
+  constructor(
+    private readonly client: ClientMemory,
+    private readonly onlyReads: boolean,
+  ) {}
 
+  /** A read holds nothing while it waits to begin. Otherwise those in the queue could take the room of the one at its head. */
   async begin(elements: number): Promise<void> {
+    if (elements * BYTES_PER_ELEMENT <= SMALL_READ_BYTES && !this.turn) {
+      await this.reserve(0, 0);
+      if (this.isReleased) return;
+      this.placeToBegin ??= this.enter(this.client.shared.begunReads);
+      await this.placeToBegin;
+    }
     await this.reserve(elements, 0);
-    if (this.turn || this.isReleased) return;
-    this.placeToBegin ??= this.enter(this.client.shared.begunReads);
-    await this.placeToBegin;
   }
 
   async reserve(elements: number, bytes: number): Promise<void> {
@@ -53,6 +62,7 @@ export class ReadClaim implements ReadMemory {
   }
 
   take(elements: number, bytes: number): void {
+    if (this.isAbandoned) throw new KeyshardError('INTERRUPTED', 'The client has gone.');
     const total = elements * BYTES_PER_ELEMENT + bytes;
     const refusal = this.refusalOf(total);
     if (refusal) throw refusal;
@@ -68,6 +78,10 @@ export class ReadClaim implements ReadMemory {
     giveBack(this.turn);
   }
 
+  private get isAbandoned(): boolean {
+    return this.onlyReads && this.client.isGone;
+  }
+
   private count(total: number): void {
     if (total <= this.held || this.isReleased) return;
     this.client.add(total - this.held);
@@ -76,7 +90,7 @@ export class ReadClaim implements ReadMemory {
 
   private refusalOf(total: number): Error | undefined {
     const isFree = total <= this.held || total <= SMALL_READ_BYTES;
-    return isFree ? undefined : this.client.refusalOf(total, total - this.held);
+    return isFree ? undefined : this.client.refusalPastLimit(total, total - this.held);
   }
 
   private async waitForTurn(): Promise<Leave> {
@@ -110,7 +124,9 @@ export class ReadClaim implements ReadMemory {
 
   private async waitForRoom(total: number): Promise<void> {
     const giveUpAt = performance.now() + ROOM_WAIT_MS;
-    while (this.refusalOf(total) && performance.now() < giveUpAt) await sleep(LOOK_AGAIN_MS);
+    while (!this.isAbandoned && this.refusalOf(total) && performance.now() < giveUpAt) {
+      await sleep(LOOK_AGAIN_MS);
+    }
   }
 }
 

@@ -44,6 +44,10 @@ export class ReplyMemory {
 /** One client's part of that memory. */
 export class ClientMemory implements FrameMemory {
   used = 0;
+  /** Its connection has closed. */
+  isGone = false;
+  /** How many of its commands that write have yet to be answered. */
+  writesOwed = 0;
   readonly reads = new Turnstile(READS_PER_CLIENT);
 
   constructor(
@@ -70,7 +74,13 @@ export class ClientMemory implements FrameMemory {
     this.shared.used += bytes;
   }
 
+  /** For a reply that is on its way from Redis. That of a write may be all that is left of what a pop has removed, so it may pass the limit. */
   refusalOf(total: number, more: number): KeyshardError | undefined {
+    const isKept = this.writesOwed > 0 && this.shared.used + more <= largestReplyMemory();
+    return isKept ? undefined : this.refusalPastLimit(total, more);
+  }
+
+  refusalPastLimit(total: number, more: number): KeyshardError | undefined {
     const { shared } = this;
     if (shared.used + more <= shared.limit && total <= shared.limit) return undefined;
     const memory = `the ${formatBytes(shared.limit)} that the proxy has for replies`;

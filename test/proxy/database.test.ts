@@ -30,6 +30,7 @@ suite("a database in the proxy's URL", (test) => {
 
       await deployment.configure('requirepass', 'hidden');
       assert.match(await last('GET where'), /^-NOAUTH/);
+      assert.match(await last('MULTI', 'AUTH hidden', 'EXEC', 'SET where zero'), /^-NOAUTH/);
       assert.match(await last('PING', 'AUTH wrong', 'AUTH hidden', 'GET where'), /two/);
       assert.match(await last(`HELLO 3 AUTH ${user} secret`, 'RESET', 'AUTH hidden', 'GET where'), /two/);
 

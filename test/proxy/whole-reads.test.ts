@@ -40,6 +40,39 @@ suite('whole reads through the proxy', (test) => {
     }),
   );
 
+  test.standalone('reads that wait to begin hold no memory, so all are served', ({ url, redis }) =>
+    withProxy(url, SMALL_MEMORY, async (proxy) => {
+      await fillHash(redis, 'big:h', 12_000, () => 'x'.repeat(100));
+      await split(redis, 'big:h', 4);
+      const replies = await Promise.all(Array.from({ length: 14 }, () => proxy.bare().ask('HGETALL big:h')));
+      for (const [reply] of replies) assert.equal(reply!.slice(0, 8), '*24000\r\n');
+      assert.equal(await proxy.metric('reply_memory_bytes'), 0);
+    }),
+  );
+
+  test.standalone('what a transaction has popped is delivered, past the limit too', ({ url, redis }) =>
+    withProxy(url, SMALL_MEMORY, async (proxy) => {
+      await redis.sadd(
+        'big:s',
+        Array.from({ length: 1500 }, (_, at) => String(at).padEnd(10_000, 'x')),
+      );
+      await split(redis, 'big:s', 4);
+      const [[, popped]]: any = await proxy.connect().multi().spop('big:s', 1400).exec();
+      assert.equal(popped.length, 1400);
+      assert.match((await proxy.bare().ask('SRANDMEMBER big:s -9223372036854770000'))[0]!, /out of range/);
+    }),
+  );
+
+  test.cluster('a script that a client has sent once runs on every node, in a transaction too', ({ url }) =>
+    withProxy(url, SMALL_MEMORY, async (proxy) => {
+      const client: any = proxy.connect();
+      client.defineCommand('bump', { numberOfKeys: 1, lua: "return redis.call('INCR', KEYS[1])" });
+      await client.bump('a');
+      assert.deepEqual(await client.multi().bump('b').exec(), [[null, 1]]);
+      assert.deepEqual(await Promise.all(['a', 'b', 'c'].map((key) => client.bump(key))), [2, 2, 1]);
+    }),
+  );
+
   test.standalone('a read past the limit is refused, and costs nothing else', ({ url, redis }) =>
     withProxy(url, SMALL_MEMORY, async (proxy) => {
       const sharded = withSharding(redis, { keys: ['big*'], shards: 8 });
@@ -64,12 +97,12 @@ suite('whole reads through the proxy', (test) => {
       for (const line of lines)
         assert.match((await client.ask(line))[0]!.slice(0, 300), TOO_LARGE, line.slice(0, 30));
 
-      const [, , , ofExec, count] = await client.ask('MULTI', 'INCR n', 'GET text', 'EXEC', 'GET n');
+      const [, , , ofExec, next] = await client.ask('MULTI', 'GET n', 'GET text', 'EXEC', 'INCR n');
       assert.match(
         ofExec!.slice(0, 300),
         /^-ERR keyshard TOO_LARGE: Redis has run the command, but its reply was dropped/,
       );
-      assert.equal(count, '$1\r\n1\r\n');
+      assert.equal(next, ':1\r\n');
       assert.equal(await proxy.metric('replies_refused_total{code="TOO_LARGE"}'), lines.length + 1);
       assert.equal(await proxy.metric('reply_memory_bytes'), 0);
     }),

@@ -1,5 +1,6 @@
 import { type Bytes, NO_BYTES, toBuffer } from '../../redis/bytes';
 import { type Arg, type Delivery, encodeCommand, type Keyword, type Socket } from '../../redis/command';
+import { CommandError } from '../../redis/failures';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
 import type { CommandWords, Endpoint, Outgoing, OutgoingOptions, Relay, Target } from '../../redis/transport';
@@ -144,6 +145,12 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     key: Bytes | undefined,
   ): Promise<(Buffer | Error)[]> {
     const commands = given as Framed[];
+    // Redis would run such a login at once, and leave the client in database 0.
+    const isFirstLogin =
+      this.login.isUntouched && commands.some(({ name }) => name === 'AUTH' || name === 'HELLO');
+    if (isFirstLogin && this.servers.database > 0) {
+      throw new CommandError('ERR Log in before MULTI, not inside it.');
+    }
     const replies = await this.askOneNode(commands, key);
     this.noteTransaction(commands, replies.at(-1)!);
     return replies;
