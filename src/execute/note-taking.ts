@@ -104,24 +104,23 @@ export function noteUnlessItSurvives(
   const name = isInTransaction && scriptId === undefined ? command.name + IN_MULTI : command.name;
   const isRefusedRename = needs === 'plain' && RENAMES.has(command.name);
   const renamedTo = isRefusedRename ? String(command.args[1]).slice(0, LONGEST_NAME) : undefined;
+  const { noteLimit } = scope;
+  const call = `${caller.connection.database} ${name} ${needs} ${scriptId}`;
   const writes: Promise<void>[] = [];
   for (const key of keys) {
+    if (noteLimit.covers(call, key)) continue;
     const likeness = scope.likenessOf(key);
+    const { like, isSure } = likeness;
     // A name such as cart:count may be of another type than cart:1, and must not stand in for it.
-    const kind = `${caller.connection.database} ${name} ${needs} ${scriptId} ${likeness.isSure} ${likeness.like}`;
-    if (!scope.noteLimit.admits(kind, RENEW_NOTE_MS)) continue;
-    const tryAgainIf = (isWorthIt: boolean): void => {
-      if (isWorthIt) scope.noteLimit.admitAgainIn(kind, TRY_AGAIN_MS);
+    const kind = `${call} ${isSure} ${like}`;
+    if (!noteLimit.admits(kind, RENEW_NOTE_MS)) continue;
+    const settle = (isDone: boolean): void => {
+      if (!isDone) noteLimit.admitAgainIn(kind, TRY_AGAIN_MS);
+      if (isDone || isSure) noteLimit.cover(call, like, isDone ? RENEW_NOTE_MS : TRY_AGAIN_MS);
     };
-    const writing = writeIfCollection(
-      session,
-      { key, command: name, needs, scriptId, renamedTo },
-      likeness,
-    ).then(
-      (isWritten) => tryAgainIf(!isWritten),
-      (error: unknown) => tryAgainIf(isConnectionFailure(error)),
-    );
-    writes.push(writing);
+    const writing = writeIfCollection(session, { key, command: name, needs, scriptId, renamedTo }, likeness);
+    // A user who may not write the note need not try again soon.
+    writes.push(writing.then(settle, (error: unknown) => settle(!isConnectionFailure(error))));
   }
   return writes.length > 0 ? atMost(LONGEST_WAIT_MS, Promise.all(writes)) : undefined;
 }

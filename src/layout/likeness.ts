@@ -62,3 +62,14 @@ export function isLike(key: Bytes, like: Bytes): boolean {
   const wanted = like.split(':', MOST_SEGMENTS);
   return segments.length === wanted.length && wanted.every((glob, at) => gapsIn(segments[at]!, glob));
 }
+
+/** A quicker test than `isLike`, for a likeness that is tried often. Undefined if it has several stars in a segment, which could make it slow. */
+export function quickTestOf(like: Bytes): RegExp | undefined {
+  if (/\*[^:]*\*/.test(like)) return undefined;
+  const pieces = like
+    .split('*')
+    .map((piece) =>
+      piece.replace(/[^\w]/g, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, '0')}`),
+    );
+  return new RegExp(`^${pieces.join('[^:]*')}$`);
+}

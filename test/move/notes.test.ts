@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
 import { forgetCalls, keyStatus, Migrator, planSplit, scanKeys, splitKey, withSharding } from '../../src';
-import { isLike, likenessOf } from '../../src/layout/likeness';
+import { isLike, likenessOf, quickTestOf } from '../../src/layout/likeness';
 import type { Bytes } from '../../src/redis/bytes';
 import { cli } from '../support/cli';
 import { commandsDuring, fields, fillHash, rejects, split } from '../support/data';
@@ -64,6 +64,11 @@ suite('notes of calls that a sharded key would refuse', (test) => {
       for (const [key, glob, like, alike, unlike] of cases) {
         const found = likenessOf((prefix + key) as Bytes, ['*', glob!], prefix).like;
         assert.equal(found, prefix + like);
+        assert.deepEqual(
+          [alike, unlike].map((name) => quickTestOf(found)!.test(prefix + name)),
+          [true, false],
+          key,
+        );
         assert.deepEqual(
           [key, alike, unlike].map((name) => isLike((prefix + name) as Bytes, found)),
           [true, true, false],

@@ -97,7 +97,7 @@ suite('whole reads through the proxy', (test) => {
       for (const line of lines)
         assert.match((await client.ask(line))[0]!.slice(0, 300), TOO_LARGE, line.slice(0, 30));
 
-      const [, , , ofExec, next] = await client.ask('MULTI', 'GET n', 'GET text', 'EXEC', 'INCR n');
+      const [, , , ofExec, next] = await client.ask('MULTI', 'GET n', 'GET text', 'EXEC', 'EXISTS text');
       assert.match(
         ofExec!.slice(0, 300),
         /^-ERR keyshard TOO_LARGE: Redis has run the command, but its reply was dropped/,
