@@ -156,8 +156,9 @@ export function summaryOf(report: ScanReport): string {
     bigKeyCount === 0 ? 'None is over a limit.' : `${formatCount(bigKeyCount)} over a limit.`,
   ];
   if (damagedKeys.length > 0) sentences.push(`${plural(damagedKeys.length, 'key')} cannot be read.`);
-  if (refusingKeys.length > 0)
+  if (refusingKeys.length > 0) {
     sentences.push(`${plural(refusingKeys.length, 'sharded key')} refused a call.`);
+  }
   if (growth) {
     const keys = signed(formatCount)(growth.keys);
     const bytes = signed(formatBytes)(growth.bytes);
