@@ -15,6 +15,10 @@ function blocksOf(page: string, language: string) {
   );
 }
 
+function withoutTime(line: string) {
+  return line.replace(/^\d{4}-\d\d-\d\dT[\d:.]+Z/, 'TIME');
+}
+
 /** Writes the guide's files, and runs its commands. A comment after a command is its output. */
 function followGuide(project: string, url: string) {
   for (const code of blocksOf('docs/guide.md', 'ts')) {
@@ -26,7 +30,7 @@ function followGuide(project: string, url: string) {
   assert.ok(lines.length > 5);
   for (const [command, due] of lines.map((line) => line.split(' # '))) {
     const output = run(project, 'sh', ['-c', command!], { REDIS_URL: url, NO_COLOR: '1' });
-    if (due) assert.equal(output.trim(), due);
+    if (due) assert.equal(withoutTime(output.trim()), withoutTime(due));
   }
 }
 
