@@ -15,8 +15,8 @@ import { slotOf } from '../redis/slots';
 export const REFUSAL_MARK = 'keyshard:refused:';
 export const NEEDS_MARK = ':needs:';
 
-/** What Redis adds to the error of a command that a script ran. */
-const IN_A_SCRIPT = / script: [0-9a-f]{40}, on @user_script:\d+\.$/;
+/** What Redis adds to the error of a command that a script ran. Valkey may leave out the SHA1. */
+const IN_A_SCRIPT = / script: (?:[0-9a-f]{40}, )?on @user_script:\d+\.$/;
 
 /** Puts an error of keyshard's, or of one of its scripts, into the words that Redis has for the command itself. */
 export function asRedisWould(error: unknown): unknown {
