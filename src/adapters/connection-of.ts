@@ -1,28 +1,38 @@
 import { describe, invalidArgument } from '../arguments';
-import type { RedisClient } from '../redis/client';
+import { originalOf, type RedisClient } from '../redis/client';
 import { Connection } from '../redis/connection';
-import { isIoredis, ORIGINAL_CLIENT } from './ioredis/internals';
+import type { Transport } from '../redis/transport';
+import { isIoredis } from './ioredis/internals';
 import { IoredisTransport } from './ioredis/ioredis-transport';
+import { nodeRedisTransportOf } from './node-redis/intercept';
+import { isNodeRedis } from './node-redis/internals';
 
 const transports = new WeakMap<RedisClient, IoredisTransport>();
 
 function describeClient(client: unknown): string {
-  const isOfAnotherLibrary = typeof (client as Partial<RedisClient> | undefined)?.duplicate === 'function';
+  if (client instanceof Promise) return "a promise. Await the client's connect() first";
+  const isOfAnotherLibrary = typeof (client as { get?: unknown } | undefined)?.get === 'function';
   if (!isOfAnotherLibrary) return describe(client);
-  return 'a client of another library, such as node-redis. Connect that one through `keyshard proxy`';
+  return 'a client of another library. Connect that one through `keyshard proxy`';
 }
 
-/** The transport of one of the application's clients. A client from `withSharding` shares that of its original. */
-export function transportOf(client: RedisClient): IoredisTransport {
+export function ioredisTransportOf(client: RedisClient): IoredisTransport {
   let transport = transports.get(client);
   if (transport) return transport;
   if (!isIoredis(client)) {
-    throw invalidArgument(`The first argument must be an ioredis client, not ${describeClient(client)}.`);
+    throw invalidArgument(
+      `The first argument must be an ioredis or node-redis client, not ${describeClient(client)}.`,
+    );
   }
-  const original = (client as { [ORIGINAL_CLIENT]?: RedisClient })[ORIGINAL_CLIENT];
-  transport = original ? transportOf(original) : new IoredisTransport(client);
+  transport = new IoredisTransport(client);
   transports.set(client, transport);
   return transport;
+}
+
+/** The transport of one of the application's clients. A client from `withSharding` shares that of its original. */
+function transportOf(given: RedisClient): Transport {
+  const client = originalOf(given) ?? given;
+  return isNodeRedis(client) ? nodeRedisTransportOf(client) : ioredisTransportOf(client);
 }
 
 export function connectionOf(client: RedisClient): Connection {

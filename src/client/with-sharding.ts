@@ -1,26 +1,41 @@
-import { transportOf } from '../adapters/connection-of';
+import { ioredisTransportOf } from '../adapters/connection-of';
 import { standInFor } from '../adapters/ioredis/stand-in';
+import { interceptNodeRedis } from '../adapters/node-redis/intercept';
+import { type AnyClient, isNodeRedis } from '../adapters/node-redis/internals';
 import { invalidArgument } from '../arguments';
 import { Router } from '../execute/router';
 import { Scope, type ShardingOptions } from '../execute/scope';
-import type { RedisClient } from '../redis/client';
+import { toBytes } from '../redis/bytes';
+import { originalOf, type RedisClient } from '../redis/client';
 import { NodeListing } from './node-listing';
 
-/**
- * A client of the same type, on the same connection, for which the keys that match `keys` may be sharded.
- * The client that is passed is not changed.
- */
-export function withSharding<Client extends RedisClient>(client: Client, options: ShardingOptions): Client {
-  const transport = transportOf(client);
-  if ((transport.client as RedisClient) !== client) {
-    throw invalidArgument('This client already comes from withSharding. Give all the keys to one call.');
-  }
+function wrapIoredis(client: RedisClient, options: ShardingOptions): unknown {
+  const transport = ioredisTransportOf(client);
   const router = new Router(transport, new Scope(options, transport.prefix));
   return standInFor(transport, router, {
     wrapDuplicate: (copy) => withSharding(copy, options),
     wrapNode(node) {
-      const nodeTransport = transportOf(node);
+      const nodeTransport = ioredisTransportOf(node);
       return standInFor(nodeTransport, new NodeListing(router.session, nodeTransport));
     },
-  }) as Client;
+  });
+}
+
+function wrapNodeRedis(client: AnyClient, options: ShardingOptions): unknown {
+  const scope = new Scope(options, toBytes(client._keyPrefix ?? ''));
+  return interceptNodeRedis(client, {
+    interceptorOn: (relay) => new Router(relay, scope),
+    wrapAnother: (another) => wrapNodeRedis(another, options),
+  });
+}
+
+/**
+ * A client of the same type, on the same connection, for which the keys that match `keys` may be sharded.
+ * The client that is passed works as before.
+ */
+export function withSharding<Client extends RedisClient>(client: Client, options: ShardingOptions): Client {
+  if (originalOf(client)) {
+    throw invalidArgument('This client already comes from withSharding. Give all the keys to one call.');
+  }
+  return (isNodeRedis(client) ? wrapNodeRedis(client, options) : wrapIoredis(client, options)) as Client;
 }

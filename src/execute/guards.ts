@@ -90,7 +90,7 @@ export function sendUnlessFenced<Raw>(
   const keys = allKeysOf(request);
   const args = [UNLESS_FENCED, keys.length, ...keys, request.name, ...argumentsOf(request)];
   const spelling = survivingSpelling('EVAL', survival);
-  const guarded = relay.prepare('EVAL', args, { key: keys[0], spelling });
+  const guarded = relay.prepare('EVAL', args, { key: keys[0], spelling, inPlaceOf: request });
   return guarded.send().catch((error: unknown) => {
     // By itself it gets the error in the usual words.
     if (CANNOT_RUN.test(messageOf(error))) return request.send();

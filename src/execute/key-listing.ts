@@ -66,7 +66,8 @@ async function scan<Raw>(session: Session<Raw>, request: Request<Raw>, relay: Re
   const typeAt = args.findIndex(
     (word, at) => at % 2 === 1 && isWord(word, 'TYPE') && TYPES_IN_DOUBT.has(valueAfter(at)),
   );
-  const outgoing = typeAt < 0 ? request : relay.prepare('SCAN', args.toSpliced(typeAt, 2));
+  const outgoing =
+    typeAt < 0 ? request : relay.prepare('SCAN', args.toSpliced(typeAt, 2), { inPlaceOf: request });
   const [cursor, names] = relay.replies.decode(await outgoing.send()) as [Bytes, Bytes[]];
   const shown = await visible(session, names, typeAt < 0 ? undefined : valueAfter(typeAt));
   return relay.replies.encode([cursor, shown], 'page');

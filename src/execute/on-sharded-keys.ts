@@ -98,7 +98,7 @@ function readAsAbsent<Raw>(
   const absentNames = new Map(empty.map(({ key }) => [key.name, key.names.absent]));
   const args = argumentsOf(command);
   for (const at of traits.keys!(args)) args[at] = absentNames.get(args[at]!) ?? args[at]!;
-  return relay.prepare(command.name, args, { key: empty[0]!.key.name }).send();
+  return relay.prepare(command.name, args, { key: empty[0]!.key.name, inPlaceOf: command }).send();
 }
 
 /** To MGET, a key of another type is absent. */

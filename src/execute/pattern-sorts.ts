@@ -84,6 +84,7 @@ export function sortScript<Raw>(
   return relay.prepare('EVAL', [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
     key: keys[0],
     spelling,
+    inPlaceOf: sort,
   });
 }
 

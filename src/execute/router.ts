@@ -62,6 +62,10 @@ export class Router<Raw> implements Interceptor<Raw> {
     this.noteCall(traitsOf(name));
   }
 
+  noteWatchesLost(): void {
+    this.session.watches.forget();
+  }
+
   letsAllPass(commands: readonly CommandWords[]): boolean {
     const isFrame = ({ name }: CommandWords): boolean => name === 'MULTI' || name === 'EXEC';
     return commands.every((command) =>

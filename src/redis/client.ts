@@ -1,11 +1,30 @@
-/** An ioredis 5 or 6 client: standalone, Sentinel or Cluster. Structural, so that any copy of ioredis fits. */
-export interface RedisClient {
+// The clients that keyshard takes. Their types are structural, so that any copy of either library fits.
+
+/** From ioredis or iovalkey: standalone, Sentinel or Cluster. */
+export interface IoredisClient {
   readonly isCluster: boolean;
   readonly options: object;
   readonly status: string;
   sendCommand(command: never): unknown;
   // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Redis and Cluster take different overrides
-  duplicate(...overrides: any[]): RedisClient;
+  duplicate(...overrides: any[]): IoredisClient;
   disconnect(): void;
   on(event: string, listener: () => void): unknown;
+}
+
+/** From node-redis: `createClient`, `createCluster` or `createSentinel`. */
+export interface NodeRedisClient {
+  readonly isOpen: boolean;
+  hGetAll(key: never): unknown;
+  HGETALL(key: never): unknown;
+}
+
+export type RedisClient = IoredisClient | NodeRedisClient;
+
+/** On a client from `withSharding`: the one that it stands for. Registered, since there may be two copies of keyshard. */
+export const ORIGINAL_CLIENT: unique symbol = Symbol.for('keyshard.client');
+
+/** Undefined unless the client comes from `withSharding`. */
+export function originalOf(client: RedisClient): RedisClient | undefined {
+  return (client as { [ORIGINAL_CLIENT]?: RedisClient } | undefined)?.[ORIGINAL_CLIENT];
 }

@@ -90,6 +90,13 @@ export function explain(error: unknown, key: Bytes, effect: 'read' | 'write'): u
     : outcomeUnknown(key, error);
 }
 
+export function unreachableNode(address: string): KeyshardError {
+  return new KeyshardError(
+    'UNAVAILABLE',
+    `The node at ${address} cannot be reached. Try again when it is back.`,
+  );
+}
+
 export function outcomeUnknown(key: Bytes, cause: unknown): KeyshardError {
   return new KeyshardError(
     'OUTCOME_UNKNOWN',

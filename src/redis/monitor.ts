@@ -1,12 +1,8 @@
-import { once } from 'node:events';
-import { createInterface } from 'node:readline';
-import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { KeyshardError, messageOf } from '../errors';
 import type { Bytes } from './bytes';
-import { encodeCommand } from './command';
 import type { Connection } from './connection';
-import type { Endpoint } from './transport';
+import type { Endpoint, Monitor } from './transport';
 
 export interface SeenCommand {
   readonly database: number;
@@ -39,7 +35,7 @@ export function unescapeWord(word: string): Bytes {
   ) as Bytes;
 }
 
-/** A line is `+time [database client] "word" "word"`. A quote inside a word is escaped, so `" "` parts them. */
+/** A line is `time [database client] "word" "word"`. A quote inside a word is escaped, so `" "` parts them. */
 function parseLine(line: string): SeenCommand {
   const start = line.indexOf('"');
   const [database, client] = line.slice(line.indexOf('[') + 1, start - 2).split(' ');
@@ -51,32 +47,29 @@ function parseLine(line: string): SeenCommand {
   return { database: Number(database), client: client!, words };
 }
 
-/** Reads MONITOR's lines from a socket for as long as `limits` allow. Resolves as `monitor` does. */
+/** Reads MONITOR's lines for as long as `limits` allow. Resolves as `monitor` does. */
 async function readLines(
-  socket: Duplex,
+  source: Monitor,
   { ms, commands, bytes = Infinity, signal }: MonitorLimits,
   stop: AbortController,
   onCommand: (command: SeenCommand) => void,
 ): Promise<number | undefined> {
   let linesSeen = 0;
   let bytesSeen = 0;
+  let hasEnded = false;
   const onLine = (line: string): void => {
+    if (hasEnded) return;
     linesSeen++;
     bytesSeen += line.length;
     if (linesSeen === commands || bytesSeen > bytes) stop.abort();
     onCommand(parseLine(line));
   };
-  const lines = createInterface({ input: socket, crlfDelay: Infinity }).on('error', () => undefined);
-  // The first line is the reply to MONITOR itself.
-  lines.once('line', () => lines.on('line', onLine));
-  socket.write(encodeCommand('MONITOR', []));
-  const [reply] = (await once(lines, 'line')) as [string];
-  if (reply !== '+OK') return undefined;
+  if (!(await source.start(onLine))) return undefined;
 
   const startedAt = performance.now();
   const stopped = AbortSignal.any(signal ? [stop.signal, signal] : [stop.signal]);
   await sleep(ms, undefined, { signal: stopped }).catch(() => undefined);
-  lines.off('line', onLine);
+  hasEnded = true;
   return (performance.now() - startedAt) / 1000;
 }
 
@@ -87,19 +80,16 @@ export async function monitor(
   limits: MonitorLimits,
   onCommand: (command: SeenCommand) => void,
 ): Promise<number | undefined> {
-  const bare = connection.transport.openBare!(node.address, node.replica);
+  const source = connection.transport.openMonitor!(node.address, node.replica);
   const stop = new AbortController();
-  const failure = bare.loss.then((cause): never => {
+  const failure = source.loss.then((cause): never => {
     const message = `There is no report, because the MONITOR connection to ${node.address} failed: ${messageOf(cause)}.`;
     throw new KeyshardError('UNAVAILABLE', message);
   });
   try {
-    return await Promise.race([
-      bare.socket.then((socket) => readLines(socket, limits, stop, onCommand)),
-      failure,
-    ]);
+    return await Promise.race([readLines(source, limits, stop, onCommand), failure]);
   } finally {
     stop.abort();
-    bare.close();
+    source.close();
   }
 }

@@ -39,6 +39,11 @@ export interface ReplyBuilder<Built> {
   map(flat: Built[]): Built;
 }
 
+/** Of a score as Redis writes it. */
+export function numberOfScore(score: string): number {
+  return Number(score.replace('inf', 'Infinity'));
+}
+
 /** Builds a reply in the form that Redis gives it in version `protocol` of RESP. */
 export function buildReply<Built>(
   reply: Reply,

@@ -1,5 +1,5 @@
 import type { Writable } from 'node:stream';
-import type { Delivery } from './command';
+import type { Delivery, Socket } from './command';
 
 /** Fewer commands than this are not worth a system call of their own. */
 const SMALLEST_SHARE = 32;
@@ -49,6 +49,8 @@ export class Traffic {
   /** Rises whenever a tick's commands leave. */
   ticks = 0;
   private readonly gatherers = new WeakMap<Writable, Gatherer>();
+  private readonly answering = new WeakSet<Socket>();
+  private isInTick = false;
 
   /** A transport calls this just before it writes one of keyshard's own commands. */
   beforeWrite(socket: Writable, bytes: number, delivery: Delivery | undefined): void {
@@ -58,6 +60,22 @@ export class Traffic {
     delivery.wasResent ||= delivery.socket !== undefined && delivery.socket !== socket;
     delivery.socket = socket;
     delivery.sockets?.push(socket);
+  }
+
+  /** In place of `beforeWrite`, for a client that hides its socket and writes a tick's commands together by itself. */
+  beforeQueueing(words: readonly { readonly length: number }[]): void {
+    for (const { length } of words) this.bytesSent += length;
+    if (this.isInTick) return;
+    this.isInTick = true;
+    process.nextTick(this.endTick);
+  }
+
+  /** Such a client's transport calls this for the reply. */
+  noteAnswer(socket: Socket, delivery: Delivery | undefined): void {
+    if (delivery) delivery.socket = socket;
+    if (this.answering.has(socket)) return;
+    this.answering.add(socket);
+    this.socketsSeen++;
   }
 
   /** Makes the next write share a system call with the others of this tick. */
@@ -70,4 +88,9 @@ export class Traffic {
     }
     gatherer.gather();
   }
+
+  private readonly endTick = (): void => {
+    this.isInTick = false;
+    this.ticks++;
+  };
 }

@@ -1,4 +1,3 @@
-import type { Duplex } from 'node:stream';
 import type { Bytes } from './bytes';
 import type { Arg, Delivery, Keyword, Socket } from './command';
 import type { Words } from './command-options';
@@ -48,8 +47,8 @@ export interface Transport {
   openSubscriber?(listener: SubscriberListener): Subscriber | undefined;
   /** A connection to one node of a cluster, known to the client or not, with the settings of the primary at `address`. */
   openNode?(address: string, node: Endpoint): Transport;
-  /** For MONITOR: a connection to the primary at `address`, or else to `replica`, that nothing else reads. */
-  openBare?(address: string, replica?: Endpoint): BareConnection;
+  /** A connection to the primary at `address`, or else to `replica`. */
+  openMonitor?(address: string, replica?: Endpoint): Monitor;
 }
 
 export type EndSpan = (error?: unknown) => void;
@@ -72,9 +71,10 @@ export interface Subscriber {
   close(): void;
 }
 
-export interface BareConnection {
-  /** Resolves once it has logged in, and speaks RESP2. */
-  readonly socket: Promise<Duplex>;
+/** A connection for MONITOR. */
+export interface Monitor {
+  /** Resolves once the lines have begun to come, or to false if the server refuses. */
+  start(onLine: (line: string) => void): Promise<boolean>;
   /** Resolves, to the cause, when it fails or is closed. */
   readonly loss: Promise<unknown>;
   close(): void;
@@ -101,6 +101,8 @@ export interface OutgoingOptions {
   readonly key?: Bytes;
   /** How its name is written. See `spelling.ts`. */
   readonly spelling?: string;
+  /** The call that its reply will answer, whose own settings may decide the reply's form and the node. */
+  readonly inPlaceOf?: CommandWords;
 }
 
 /** Makes and reads replies in a relay's own form. */
@@ -159,6 +161,8 @@ export interface Interceptor<Raw> {
   letsAllPass(commands: readonly CommandWords[]): boolean;
   /** For a command, or the last of a pipeline, that has gone straight to the server. */
   notePassed?(command: CommandWords): void;
+  /** For when the server has ended the application's WATCHes unasked, as a reconnect does. */
+  noteWatchesLost?(): void;
   take(request: Request<Raw>): void;
   /** For commands that came together. Those of one pipeline depend on each other, whatever their keys. */
   takeAll(requests: readonly Request<Raw>[], origin: 'one pipeline' | 'separate calls'): void;

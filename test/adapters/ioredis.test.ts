@@ -1,6 +1,5 @@
 import assert from 'node:assert/strict';
 import { Command } from 'ioredis';
-import { createClient } from 'redis';
 import { ShardedHash, withSharding } from '../../src';
 import { startProcess } from '../support/cli';
 import { rejects } from '../support/data';
@@ -23,10 +22,10 @@ const PRIVATE_MEMBERS: Record<string, (client: any) => void> = {
 };
 
 suite('the ioredis adapter', (test) => {
-  test('a client of another library is refused, by name', async () => {
-    const client: any = createClient();
+  test('a client of another library is refused, and pointed to the proxy', async () => {
+    const client: any = { get: () => null };
     for (const use of [() => withSharding(client, KEYS), () => new ShardedHash(client, 'doc')]) {
-      await rejects(use, 'INVALID_ARGUMENT', /must be an ioredis client.*node-redis.*keyshard proxy/);
+      await rejects(use, 'INVALID_ARGUMENT', /must be an ioredis or node-redis client.*keyshard proxy/);
     }
   });
 

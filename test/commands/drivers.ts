@@ -1,11 +1,14 @@
 // The ways in, each behind one signature.
+import { tracingChannel } from 'node:diagnostics_channel';
 import type { Redis } from 'ioredis';
 import { ShardedHash, ShardedSet, ShardedSortedSet } from '../../src';
 import { connectionOf } from '../../src/adapters/connection-of';
+import { isNodeRedis } from '../../src/adapters/node-redis/internals';
 import type { Caller } from '../../src/commands/command';
 import { execute } from '../../src/execute/execute';
 import { prepare, typeOfCommand } from '../../src/commands/table';
 import { type Bytes, toBytes, toText } from '../../src/redis/bytes';
+import { sendTo } from '../support/node-redis';
 import type { CommandLine } from './arguments';
 
 export type Driver = (line: CommandLine) => Promise<any>;
@@ -72,10 +75,12 @@ function flat(name: string, reply: any) {
 
 /** `redis` comes from withSharding. */
 export function clientDriver(redis: Redis): Driver {
+  if (isNodeRedis(redis)) return nodeRedisDriver(redis);
   return async (line) => flat(line[0], await invoke(redis, line));
 }
 
 export function batchDriver(redis: Redis, kind: 'pipeline' | 'multi'): BatchDriver {
+  if (isNodeRedis(redis)) return kind === 'multi' ? nodeRedisTransactions(redis) : nodeRedisPipelines(redis);
   return async (lines) => {
     const batch = redis[kind]();
     for (const line of lines) invoke(batch, line);
@@ -83,5 +88,66 @@ export function batchDriver(redis: Redis, kind: 'pipeline' | 'multi'): BatchDriv
     return results!.map(([reason, value], at) =>
       reason ? { status: 'rejected', reason } : { status: 'fulfilled', value: flat(lines[at]![0], value) },
     );
+  };
+}
+
+/** RESP3 nests the pairs of these. */
+const GIVES_PAIRS = /^(HRANDFIELD|Z(?!MPOP|SCAN))/;
+
+/** For a node-redis client that gives numbers as strings and maps as lists. The judge knows errors by ioredis's name. */
+function asInResp2([name]: CommandLine, reply: any): PromiseSettledResult<any> {
+  if (reply instanceof Error) {
+    if (reply.constructor.name === 'SimpleError') reply.name = 'ReplyError';
+    return { status: 'rejected', reason: reply };
+  }
+  return {
+    status: 'fulfilled',
+    value: Array.isArray(reply) && GIVES_PAIRS.test(name) ? reply.flat() : reply,
+  };
+}
+
+function valueOf(outcome: PromiseSettledResult<any>) {
+  if (outcome.status === 'rejected') throw outcome.reason;
+  return outcome.value;
+}
+
+function nodeRedisDriver(redis: any): Driver {
+  return async (line) => valueOf(asInResp2(line, await sendTo(redis, line).catch((error: unknown) => error)));
+}
+
+function batchOf(redis: any, lines: CommandLine[]) {
+  const batch = redis.multi();
+  for (const line of lines) {
+    if (redis.masters) batch.addCommand(line[1], false, line);
+    else batch.addCommand(line);
+  }
+  return batch;
+}
+
+function nodeRedisTransactions(redis: any): BatchDriver {
+  return async (lines) => {
+    const resultsOfFailed = (error: any) => error.replies ?? valueOf(asInResp2(['EXEC'], error));
+    const results = await batchOf(redis, lines).exec().catch(resultsOfFailed);
+    return lines.map((line, at) => asInResp2(line, results[at]));
+  };
+}
+
+/** A pipeline rejects with its first error. Only the tracing channel tells the outcome of each of its commands. */
+function nodeRedisPipelines(redis: any): BatchDriver {
+  const { asyncEnd, start } = tracingChannel('node-redis:command');
+  return async (lines) => {
+    const calls: any[] = [];
+    const onStart = (call: any) => call.batchMode === 'PIPELINE' && calls.push(call);
+    let onEnd = () => {};
+    const allEnded = new Promise<void>((resolve) => {
+      onEnd = () =>
+        calls.filter((call) => 'result' in call || 'error' in call).length === lines.length && resolve();
+    });
+    start.subscribe(onStart);
+    asyncEnd.subscribe(onEnd);
+    await Promise.allSettled([batchOf(redis, lines).execAsPipeline(), allEnded]);
+    start.unsubscribe(onStart);
+    asyncEnd.unsubscribe(onEnd);
+    return lines.map((line, at) => asInResp2(line, calls[at].error ?? calls[at].result));
   };
 }

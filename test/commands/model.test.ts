@@ -11,6 +11,7 @@ import { Servers } from '../../src/adapters/sockets/servers';
 import { manifestOf, split } from '../support/data';
 import { connectTo, type Deployment, startStandalone } from '../support/deployment';
 import { newerBinary } from '../support/newer-servers';
+import { NODE_REDIS, nodeRedisFor, RESP_TYPES } from '../support/node-redis';
 import { check, SEED } from '../support/properties';
 import type { Binary } from '../support/redis-binary';
 import { HOST } from '../support/server';
@@ -44,6 +45,11 @@ const EXPECTED_OF_OPERATORS = [
 /** Fewer transactions that had to be accepted on a key known to be sharded or moving would prove little. */
 const FEWEST_DUE_TRANSACTIONS = { standalone: 140, cluster: 40 };
 
+/** Six drivers go to the table or a wrapper. The others are the drop-in clients and the proxy. */
+const LAST_DRIVER = 10;
+const dropIn = fc.integer({ min: 6, max: LAST_DRIVER });
+const AS_TEXT = { [RESP_TYPES.NUMBER]: String, [RESP_TYPES.DOUBLE]: String, [RESP_TYPES.MAP]: Array };
+
 const key = fc.constantFrom(...COLLECTIONS);
 const newSplit = fc.record({
   start: fc.constant('split'),
@@ -60,7 +66,7 @@ const action = fc.oneof(
     weight: 12,
     arbitrary: fc.record({
       lines: fc.array(commandLine, { minLength: 1, maxLength: 7 }),
-      client: fc.nat(6),
+      client: fc.nat(LAST_DRIVER),
       batch: fc.constantFrom(undefined, 'pipeline'),
       ...steps,
     }),
@@ -70,7 +76,7 @@ const action = fc.oneof(
     arbitrary: fc.record({
       lines: transaction,
       ifTogether: anyTransaction,
-      client: fc.constantFrom(4, 5, 6),
+      client: dropIn,
       batch: fc.constant('multi'),
       ...steps,
     }),
@@ -79,7 +85,7 @@ const action = fc.oneof(
     weight: 1,
     arbitrary: fc.record({
       lines: transactionOnOneField,
-      client: fc.constantFrom(4, 5, 6),
+      client: dropIn,
       batch: fc.constant('multi'),
       ...steps,
     }),
@@ -110,6 +116,12 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
   const raws = [{ protocol: 2 }, {}].map((options) =>
     deployment.connect({ stringNumbers: true, ...options }),
   );
+  const nodeRedis = (library: unknown, RESP: number) =>
+    deployment.open(
+      nodeRedisFor(deployment.site, library, { RESP, commandOptions: { typeMapping: AS_TEXT } }),
+    );
+  clients.push(await nodeRedis(NODE_REDIS.oldest, 3), await nodeRedis(NODE_REDIS.newest, 2));
+  raws.push(await nodeRedis(NODE_REDIS.newest, 3), await nodeRedis(NODE_REDIS.oldest, 2));
   const servers = await Servers.behind(connectionOf(deployment.redis), {
     host: HOST,
     port: deployment.site.ports[0]!,
@@ -143,7 +155,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
       const prefix = `{${run++}}:`;
       const named = (word: string) => (KEY_WORDS.includes(word) ? prefix + word : word);
       const dropIns = raws.map((raw, at) =>
-        withSharding(raw, { keys: ['*'], shards: at ? 1 : shards, together, moveWaitMs: 0 }),
+        withSharding(raw, { keys: ['*'], shards: at % 2 ? 1 : shards, together, moveWaitMs: 0 }),
       );
       dropIns.push(viaProxy);
       const drivers = [
@@ -171,7 +183,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
                 /^(-1|1\.5|LIMIT)$/.test(line.at(-1)!)
               ),
           )
-          .filter((line) => !(dropIn?.isCluster && line.length === 1))
+          .filter((line) => !(dropIn && dropIn !== viaProxy && redis.isCluster && line.length === 1))
           .filter(
             (line) => !(kind === 'multi' && redis.isCluster && !line.some((word) => word.startsWith(prefix))),
           )
@@ -194,7 +206,7 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
             const fate = await transactions.run(batch, {
               client: dropIn,
               keys: keys.filter((key) => batch.flat().includes(key)),
-              createsSharded: dropIn === dropIns[0] && shards > 1,
+              createsSharded: [0, 2].includes(dropIns.indexOf(dropIn)) && shards > 1,
               createsTogether: together,
               isViaProxy: dropIn === viaProxy,
             });

@@ -56,14 +56,16 @@ export class TransactionJudge {
     const { name, code, message, stack } = result.reason;
     const context = `${JSON.stringify(lines)}, of which ${[...sharded.keys()].join()} may be sharded, gave ${stack}`;
     assert.equal(name, 'ReplyError', context);
+    const isForArguments =
+      this.inspector.isCluster && spread.size > 0 && (await this.errorsInArguments(lines)).includes(message);
     // A command with the wrong number of arguments aborts a transaction on any key.
-    if (message.startsWith('EXECABORT')) {
-      await assert.rejects(batchDriver(this.oracle, 'multi')(lines), { message }, context);
+    // node-redis then gives that command's error, and ioredis the EXEC's.
+    if (!isForArguments && /^(EXECABORT|ERR wrong number of arguments)/.test(message)) {
+      const isSame = (due: any) => [due, due.previousErrors[0]].some((error) => error.message === message);
+      await assert.rejects(batchDriver(this.oracle, 'multi')(lines), isSame, context);
       await this.assertUnchanged(keys);
       return 'refused';
     }
-    const isForArguments =
-      this.inspector.isCluster && spread.size > 0 && (await this.errorsInArguments(lines)).includes(message);
     if (!isForArguments) {
       assert.ok(!isDue, `The manual allows this transaction. ${context}`);
       assert.match(message, /^ERR ".+" is sharded, and .+, so nothing was applied\./, context);

@@ -18,10 +18,11 @@ import {
   ShardedSortedSet,
   SplitObject,
 } from '../../src';
-import { CLIENTS } from '../support/clients';
-import { fields, split } from '../support/data';
+import { CLIENTS, NODE_REDIS_CLIENTS } from '../support/clients';
+import { fields, rejects, split } from '../support/data';
 import { type Deployment, startCluster, startSentinel } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
+import { NODE_REDIS, nodeRedisFor } from '../support/node-redis';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 
@@ -55,14 +56,13 @@ async function useHash(redis: v6.Redis, contents: Record<string, string>) {
   assert.equal(await hash.hdel('名', 'n', BINARY, 'none'), 3);
 }
 
-async function hashContract(deployment: Deployment, connect: () => v6.Redis, prefix = '') {
-  const redis = connect();
+async function hashContract(deployment: Deployment, redis: v6.Redis, ofRunner: v6.Redis, prefix = '') {
   const contents = fields(300);
   await deployment.redis.hset(`${prefix}h`, contents);
   await useHash(redis, contents);
   assert.deepEqual((await planSplit(redis, 'h', { shards: 7, rehearseMs: 300 })).notices, []);
 
-  const runner = new Stepper(connect(), (client) => split(client, 'h', 7));
+  const runner = new Stepper(ofRunner, (client) => split(client, 'h', 7));
   await runner.stepUntil(async () => (await keyStatus(redis, 'h')).phase === 'copying');
   await useHash(redis, contents);
   await abortMove(redis, 'h');
@@ -152,10 +152,29 @@ async function otherTypesContract(redis: v6.Redis) {
 
 async function contract(deployment: Deployment, library: object, options: Record<string, any>) {
   const connect = () => deployment.connect(options, library);
-  await hashContract(deployment, connect, options.keyPrefix);
+  await hashContract(deployment, connect(), connect(), options.keyPrefix);
   await otherTypesContract(connect());
   await listAndObjectContract(connect(), deployment.connect({ keyPrefix: options.keyPrefix }));
 }
+
+async function nodeRedisContract(deployment: Deployment, library: object, options: Record<string, any>) {
+  const connect = () => deployment.open(nodeRedisFor(deployment.site, library, options));
+  const raw = deployment.connect({ keyPrefix: options.keyPrefix, db: options.ofNodes?.database });
+  await hashContract(deployment, await connect(), raw, options.keyPrefix);
+  await otherTypesContract(await connect());
+  await listAndObjectContract(await connect(), raw);
+}
+
+suite('contract with node-redis', (test) => {
+  for (const [name, library, options] of NODE_REDIS_CLIENTS)
+    test.both(name, (deployment) => nodeRedisContract(deployment, library, options));
+
+  test.on(startSentinel, 'Sentinel', async (deployment) => {
+    await nodeRedisContract(deployment, NODE_REDIS.newest, { keyPrefix: 'six:', replicaPoolSize: 1 });
+    const ofVersion5 = nodeRedisFor(deployment.site, NODE_REDIS.oldest);
+    await rejects(() => new ShardedHash(ofVersion5, 'h'), 'UNSUPPORTED_CLIENT', /Upgrade to node-redis 6/);
+  });
+});
 
 suite('contract with ioredis', (test) => {
   for (const [name, library, options] of CLIENTS)

@@ -9,7 +9,7 @@ export interface Site {
   ports: number[];
 }
 
-const SENTINEL_NAME = 'main';
+export const SENTINEL_NAME = 'main';
 
 /** `library` is a copy of ioredis. Options that belong to a cluster's nodes are put there. */
 export function connectTo(
@@ -43,7 +43,7 @@ export function connectTo(
 export class Deployment {
   readonly site: Site;
   private shared: ioredis.Redis | undefined;
-  private readonly clients: ioredis.Redis[] = [];
+  private readonly clients: { disconnect(): void }[] = [];
 
   constructor(
     kind: Site['kind'],
@@ -69,6 +69,12 @@ export class Deployment {
     const client = connectTo(this.site, options, library);
     this.clients.push(client);
     return client;
+  }
+
+  /** Connects a node-redis client, which is closed with the others. */
+  async open(client: any) {
+    this.clients.push({ disconnect: () => void (client.isOpen && client.destroy()) });
+    return client.connect();
   }
 
   /** Makes an ACL user with `rules`, and resolves to its name. Its password is "secret". */

@@ -1,6 +1,6 @@
 import type { Writable } from 'node:stream';
 import { KeyshardError } from '../../errors';
-import type { RedisClient } from '../../redis/client';
+import type { IoredisClient } from '../../redis/client';
 
 // The parts of ioredis that this adapter uses, many of which ioredis does not document. They are declared here, and
 // `checkInternals` refuses a version that lacks one.
@@ -70,7 +70,7 @@ export interface PipelineStream {
 }
 
 /** A Redis or a Cluster. */
-export interface Client extends RedisClient {
+export interface Client extends IoredisClient {
   readonly options: Settings;
   /** What `defineCommand` has been given, by name. */
   readonly scriptsSet: Record<string, { readonly lua: string; readonly sha: string }>;
@@ -85,8 +85,8 @@ export interface Client extends RedisClient {
   readonly maintenanceManager?: {
     commandTimeoutPolicy(): { readonly timeout: number; readonly createTimeoutError: () => Error } | null;
   } | null;
-  /** What ioredis tells its tracing channel of a command, with values masked. A Cluster's nodes have it. */
-  _buildCommandContext(command: Command): object;
+  /** What ioredis tells its tracing channel of a command, with values masked. A Cluster's nodes have it, and iovalkey has no such channel. */
+  _buildCommandContext?(command: Command): object;
 }
 
 export interface Cluster extends Client {
@@ -96,11 +96,8 @@ export interface Cluster extends Client {
   refreshSlotsCache(): void;
 }
 
-/** On a client from `withSharding`: the one that it stands for. Registered, since there may be two copies of keyshard. */
-export const ORIGINAL_CLIENT: unique symbol = Symbol.for('keyshard.client');
-
 const OF_EVERY_CLIENT = ['_autoPipelines', '_runningAutoPipelines', 'scriptsSet'];
-const OF_A_REDIS = ['_buildCommandContext', 'condition', 'offlineQueue'];
+const OF_A_REDIS = ['condition', 'offlineQueue'];
 const OF_A_CLUSTER = ['slots', 'nodes', 'refreshSlotsCache'];
 const OF_A_PIPELINE = ['_queue', 'redis', 'isCluster', 'sendCommand'];
 const OF_A_COMMAND = [
@@ -108,7 +105,6 @@ const OF_A_COMMAND = [
   'promise',
   'resolve',
   'reject',
-  'isTraced',
   'inTransaction',
   'getKeys',
   'getSlot',
@@ -134,7 +130,7 @@ export function commandClassOf(client: Client): CommandClass {
   return sampleCommand(client).constructor as CommandClass;
 }
 
-/** Whether it has the documented methods of an ioredis client. node-redis, for one, has no `defineCommand`. */
+/** Whether it has the documented methods of an ioredis client. */
 export function isIoredis(value: unknown): value is Client {
   const methods = ['sendCommand', 'duplicate', 'defineCommand', 'pipeline', 'ping'];
   return methods.every(
@@ -165,6 +161,6 @@ export function checkInternals(client: Client): void {
   if (missing.length === 0) return;
   throw new KeyshardError(
     'UNSUPPORTED_CLIENT',
-    `keyshard cannot work with this version of ioredis, which has no ${missing.join(', ')}. Use ioredis 5.11 to 6.2, or upgrade keyshard.`,
+    `keyshard cannot work with this version of ioredis, which has no ${missing.join(', ')}. Use ioredis 5.11 to 6.2 or iovalkey 0.4, or upgrade keyshard.`,
   );
 }

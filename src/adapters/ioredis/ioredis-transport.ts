@@ -6,9 +6,9 @@ import { slotOf, tagFor } from '../../redis/slots';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
 import type {
-  BareConnection,
   Endpoint,
   EndSpan,
+  Monitor,
   Outgoing,
   OutgoingOptions,
   Relay,
@@ -16,6 +16,7 @@ import type {
   SubscriberListener,
   Target,
 } from '../../redis/transport';
+import { outsideAnyRequest } from '../outside-any-request';
 import { type CommandClasses, commandClassesOn, type OwnCommandSpec, type Sender } from './commands';
 import {
   checkInternals,
@@ -28,8 +29,8 @@ import {
 import { JoinedWrite } from './joined-write';
 import { addressOfNode, likelyNode, nodeAt, nodesOf, ownerOf, reachedAt } from './nodes';
 import { IoredisReplies } from './replies';
-import { bareConnectionTo, subscriberOn } from './side-connections';
-import { outsideAnyRequest, Tracing } from './tracing';
+import { monitorOn, subscriberOn } from './side-connections';
+import { Tracing } from './tracing';
 
 /** A second connection is for commands that wait, so it must outlast a short `commandTimeout`. */
 const LEAST_TIMEOUT_MS = 15_000;
@@ -259,9 +260,9 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     return new IoredisTransport(client, { usesReplicas: false });
   }
 
-  openBare(address: string, replica?: Endpoint): BareConnection {
+  openMonitor(address: string, replica?: Endpoint): Monitor {
     const ping = (client: Client): Promise<unknown> => new IoredisTransport(client).send(0, 'PING', []);
-    return bareConnectionTo(nodeAt(this.client, address), replica, ping);
+    return monitorOn(nodeAt(this.client, address), replica, ping);
   }
 
   private sendUnseen(client: Client, command: Command): void {

@@ -1,4 +1,4 @@
-import { KeyshardError } from '../../errors';
+import { unreachableNode } from '../../redis/failures';
 import type { Endpoint } from '../../redis/transport';
 import type { Client, Cluster } from './internals';
 
@@ -51,8 +51,5 @@ export function nodeAt(client: Client, address: string): Client {
   const node = byAddress.get(address) ?? (mapped && byAddress.get(`${mapped.host}:${mapped.port}`));
   if (node) return node;
   client.refreshSlotsCache();
-  throw new KeyshardError(
-    'UNAVAILABLE',
-    `The node at ${address} cannot be reached. Try again when it is back.`,
-  );
+  throw unreachableNode(address);
 }

@@ -1,6 +1,6 @@
-import { ReplyError } from 'ioredis';
+import { ReplyError } from 'redis-errors';
 import { CommandError } from '../../redis/failures';
-import { buildReply, type Reply, type ReplyBuilder, type Shape } from '../../redis/replies';
+import { buildReply, numberOfScore, type Reply, type ReplyBuilder, type Shape } from '../../redis/replies';
 import { toBuffer, toBytes } from '../../redis/bytes';
 import type { RawReplies } from '../../redis/transport';
 import type { ReplyContext } from './internals';
@@ -8,13 +8,8 @@ import type { ReplyContext } from './internals';
 /** An error in Redis's words becomes ioredis's own class for those. */
 export function asReplyError(error: Error): Error {
   if (!(error instanceof CommandError)) return error;
-  const replyError = new (ReplyError as ErrorConstructor)(error.message);
+  const replyError = new ReplyError(error.message);
   return 'code' in error ? Object.assign(replyError, { code: error.code }) : replyError;
-}
-
-/** Of a score as Redis writes it. */
-function numberOf(score: string): number {
-  return Number(score.replace('inf', 'Infinity'));
 }
 
 function objectOf(flat: unknown[]): unknown {
@@ -45,7 +40,7 @@ export class IoredisReplies implements RawReplies<unknown> {
       set: (items) => items,
       map: (items) => items,
     };
-    this.resp3 = { ...this.legacy, map: objectOf, double: stringNumbers ? String : numberOf };
+    this.resp3 = { ...this.legacy, map: objectOf, double: stringNumbers ? String : numberOfScore };
   }
 
   encode(reply: Reply, shape: Shape): unknown {

@@ -1,9 +1,12 @@
+import { once } from 'node:events';
 import type { Socket } from 'node:net';
+import { createInterface } from 'node:readline';
 import { toBuffer, toBytes } from '../../redis/bytes';
+import { encodeCommand } from '../../redis/command';
 import { unlessBlocked } from '../../redis/failures';
-import type { BareConnection, Endpoint, Subscriber, SubscriberListener } from '../../redis/transport';
+import type { Endpoint, Monitor, Subscriber, SubscriberListener } from '../../redis/transport';
+import { outsideAnyRequest } from '../outside-any-request';
 import type { Client } from './internals';
-import { outsideAnyRequest } from './tracing';
 
 // Connections to one node, beside the application's, that Redis writes to unasked.
 
@@ -28,7 +31,7 @@ const SUBSCRIBER_OPTIONS = {
   keyPrefix: '',
 };
 
-const BARE_OPTIONS = {
+const MONITOR_OPTIONS = {
   lazyConnect: false,
   retryStrategy: null,
   enableReadyCheck: false,
@@ -56,27 +59,33 @@ export function subscriberOn(node: Client, listener: SubscriberListener): Subscr
  * ioredis only opens the socket and logs in. Its own `monitor` will not do: in version 5 that throws where nothing
  * can catch it, if lines come just as it starts or ends. `ping` sends a PING on the new client.
  */
-export function bareConnectionTo(
+export function monitorOn(
   node: Client,
   replica: Endpoint | undefined,
   ping: (client: Client) => Promise<unknown>,
-): BareConnection {
+): Monitor {
   const elsewhere = replica && {
     ...replica,
     sentinels: undefined,
     path: undefined,
     connectTimeout: REPLICA_CONNECT_MS,
   };
-  const client = node.duplicate({ ...BARE_OPTIONS, ...elsewhere });
+  const client = node.duplicate({ ...MONITOR_OPTIONS, ...elsewhere });
   const loss = new Promise((resolve) => {
     client.on('error', resolve);
     client.on('end', () => resolve('it was closed'));
   });
-  const takeSocket = async (): Promise<Socket> => {
+  const start = async (onLine: (line: string) => void): Promise<boolean> => {
     await new Promise<void>((resolve) => client.on('ready', resolve));
     // The replies to the handshake come first.
     await unlessBlocked(ping(client));
-    return (client.stream as Socket).removeAllListeners('data');
+    const socket = (client.stream as Socket).removeAllListeners('data');
+    const lines = createInterface({ input: socket, crlfDelay: Infinity }).on('error', () => undefined);
+    // The first line is the reply to MONITOR itself.
+    lines.once('line', () => lines.on('line', onLine));
+    socket.write(encodeCommand('MONITOR', []));
+    const [reply] = (await once(lines, 'line')) as [string];
+    return reply === '+OK';
   };
-  return { socket: takeSocket(), loss, close: () => client.disconnect() };
+  return { start, loss, close: () => client.disconnect() };
 }

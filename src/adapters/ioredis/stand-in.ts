@@ -1,5 +1,6 @@
+import { ORIGINAL_CLIENT } from '../../redis/client';
 import type { Interceptor } from '../../redis/transport';
-import { type Client, type Cluster, type Command, ORIGINAL_CLIENT, type Pipeline } from './internals';
+import { type Client, type Cluster, type Command, type Pipeline } from './internals';
 import { IoredisRequest } from './ioredis-request';
 import type { IoredisTransport } from './ioredis-transport';
 import { PipelineInterception, wordsOf } from './pipelines';

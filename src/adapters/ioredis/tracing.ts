@@ -1,4 +1,3 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
 import { channel, tracingChannel } from 'node:diagnostics_channel';
 import { context, createContextKey } from '@opentelemetry/api';
 import type { Client, Command } from './internals';
@@ -12,12 +11,6 @@ const datadogChannel = channel('apm:ioredis:command:start');
 /** OpenTelemetry's SDK records no span that starts while this is set. */
 const SUPPRESS_TRACING = createContextKey('OpenTelemetry SDK Context Key SUPPRESS_TRACING');
 
-/**
- * Runs a function outside whatever request is being served. ioredis's handshake on a connection of keyshard's own
- * would otherwise become part of the trace of the request that happened to open it.
- */
-export const outsideAnyRequest = AsyncLocalStorage.snapshot();
-
 interface RedisPrototype {
   /** OpenTelemetry marks a method that it has wrapped. */
   readonly sendCommand: Client['sendCommand'] & { readonly __wrapped?: boolean };
@@ -26,7 +19,7 @@ interface RedisPrototype {
 /** The prototype of ioredis's Redis class, which is the one that tracers patch. */
 function redisPrototypeOf(node: object): RedisPrototype {
   const parent = Object.getPrototypeOf(node) as object;
-  return '_buildCommandContext' in parent ? redisPrototypeOf(parent) : (node as RedisPrototype);
+  return 'recoverFromFatalError' in parent ? redisPrototypeOf(parent) : (node as RedisPrototype);
 }
 
 /** A Redis with the address of `node` that is for ever connecting, and drops what it would queue. */
@@ -71,7 +64,7 @@ export class Tracing {
       this.decoys.set(node, decoy);
     }
     decoy.sendCommand(command);
-    if (!ioredisChannel.hasSubscribers) return;
+    if (!ioredisChannel.hasSubscribers || !node._buildCommandContext) return;
     const traced = ioredisChannel.tracePromise(() => command.promise, node._buildCommandContext(command));
     // The command's own promise carries the error to its caller.
     traced.catch(() => undefined);

@@ -104,7 +104,7 @@ export class ScriptCall<Raw> {
     const source = isWhole ? script.wrappedText : script.wrappedSha;
     const args = [source, described.keys.length, ...described.keys, ...described.args, ...this.lists.ARGV];
     const spelling = survivingSpelling(name, 'shards that are together');
-    return session.relay.prepare(name, args, { key: keys[0]!.name, spelling });
+    return session.relay.prepare(name, args, { key: keys[0]!.name, spelling, inPlaceOf: this.command });
   }
 
   /** The script's own reply or error, from those of the wrapped one. */

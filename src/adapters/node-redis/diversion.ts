@@ -1,0 +1,136 @@
+import type { Socket } from '../../redis/command';
+import { keywordOf } from '../../redis/spelling';
+import type { CommandWords, Interceptor } from '../../redis/transport';
+import type { CommandOptions, QueuedCommand, Word } from './internals';
+import type { Link, Taker } from './link';
+import { NodeRedisRequest } from './node-redis-request';
+import type { NodeRedisTransport } from './node-redis-transport';
+
+const MULTI: CommandWords = { name: 'MULTI', args: [] };
+const EXEC: CommandWords = { name: 'EXEC', args: [] };
+
+function commandIn(words: readonly Word[]): CommandWords {
+  return { name: keywordOf(String(words[0])), args: words.slice(1) };
+}
+
+/** node-redis rejects any other command as it comes to write it. */
+function isWellFormed(words: readonly unknown[]): boolean {
+  return words.length > 0 && words.every((word) => typeof word === 'string' || word instanceof Buffer);
+}
+
+/** Hands the commands of the application's calls on one connection to an interceptor. */
+export class Diversion {
+  /** How many calls wait for the client to connect, or behind one that does. */
+  private held = 0;
+  private lastHeld: Promise<unknown> = Promise.resolve();
+  private lastSocket: Socket;
+
+  constructor(
+    private readonly link: Link,
+    private readonly transport: NodeRedisTransport,
+    private readonly interceptor: Interceptor<unknown>,
+  ) {
+    this.lastSocket = link.socket;
+  }
+
+  /** Runs a method of the client, whose commands are each a call of their own. */
+  ofCalls<Result>(method: () => Result): Result {
+    return this.link.diverting(this.takeCall, method);
+  }
+
+  /** Runs the method of the client that sends `commands` as a transaction or a pipeline. */
+  ofBatch(commands: readonly QueuedCommand[], isTransaction: boolean, method: () => unknown): unknown {
+    const { link, interceptor } = this;
+    const body = commands.map(({ args }) => commandIn(args));
+    if (!commands.every(({ args }) => isWellFormed(args))) {
+      return Promise.reject(new TypeError('The words of a command must be strings or Buffers.'));
+    }
+    if (this.held === 0 && interceptor.letsAllPass(isTransaction ? [MULTI, ...body, EXEC] : body)) {
+      const replies = link.diverting(undefined, method);
+      interceptor.notePassed?.(body.at(-1) ?? EXEC);
+      return replies;
+    }
+    // The method makes the client forget its WATCH.
+    const isUnderWatch = isTransaction && link.client.isWatching;
+    const requests: NodeRedisRequest[] = [];
+    const collect: Taker = (words, options) => {
+      const request = new NodeRedisRequest(this.transport, commandIn(words), words, {
+        link,
+        options,
+        isUnderWatch,
+      });
+      requests.push(request);
+      return request.reply;
+    };
+    const replies = link.diverting(collect, method);
+    if (requests.length > 0)
+      this.whenConnected(requests, () => interceptor.takeAll(requests, 'one pipeline'));
+    return replies;
+  }
+
+  /** Runs `step` once all the calls so far have been answered. */
+  whenIdle(step: () => void): void {
+    if (this.held === 0) this.interceptor.whenIdle(step);
+    else this.hold(Promise.resolve(true), () => this.interceptor.whenIdle(step));
+  }
+
+  private readonly takeCall: Taker = (words, options) => {
+    const { link, interceptor } = this;
+    if (!isWellFormed(words) || options.abortSignal?.aborted) return link.enqueue(words, options);
+    const command = commandIn(words);
+    if (this.held === 0 && interceptor.letsPass(command)) {
+      const reply = link.enqueue(words, options);
+      interceptor.notePassed?.(command);
+      return reply;
+    }
+    const request = new NodeRedisRequest(this.transport, command, words, {
+      link,
+      options,
+      isUnderWatch: false,
+    });
+    this.whenConnected([request], () => interceptor.take(request));
+    return request.reply;
+  };
+
+  /**
+   * A call's timeout and signal can end it until it is written, but keyshard cannot stop a call that it has begun. So
+   * while the client is not connected, a PING waits in the queue in its place, and the call begins if that is answered.
+   */
+  private whenConnected(requests: readonly NodeRedisRequest[], begin: () => void): void {
+    const { isReady } = this.link.client;
+    if (isReady && this.held === 0) {
+      this.begin(begin);
+      return;
+    }
+    const fail = (error: Error): boolean => {
+      // A user who may not send PING is connected all the same.
+      if (this.link.isReplyError(error)) return true;
+      for (const request of requests) request.answer(error);
+      return false;
+    };
+    const { timeout, abortSignal }: CommandOptions = requests[0]!.origin.options;
+    const ping = isReady
+      ? Promise.resolve()
+      : this.link.send(['PING'], { timeout, abortSignal, asap: false });
+    this.hold(
+      ping.then(() => true, fail),
+      begin,
+    );
+  }
+
+  private hold(mayBegin: Promise<boolean>, begin: () => void): void {
+    this.held++;
+    this.lastHeld = Promise.all([mayBegin, this.lastHeld]).then(([isAllowed]) => {
+      this.held--;
+      if (isAllowed) this.begin(begin);
+    });
+  }
+
+  private begin(step: () => void): void {
+    const { socket } = this.link;
+    // On a cluster, another node may still have a WATCH.
+    if (socket !== this.lastSocket && !this.transport.isCluster) this.interceptor.noteWatchesLost?.();
+    this.lastSocket = socket;
+    step();
+  }
+}

@@ -1,0 +1,72 @@
+import type { AnyClient, Client, Cluster } from './internals';
+import { type Adapting, type Method, proxyOf } from './proxy-of';
+import { afterEarlierCalls } from './stand-in';
+
+// A cluster client, a Sentinel client, its leases and a pool are all lenders: they have no connection, and give each
+// call the client of one. So their stand-in only has to lend stand-ins. Routing, retries and leases stay node-redis's.
+
+export interface LenderHooks {
+  /** Gives the stand-in for a client that has been lent, or for a lease. */
+  wrapLent(lent: AnyClient): unknown;
+  wrapDuplicate(copy: AnyClient): unknown;
+  /** Runs `step` once the calls on all lent clients have been answered. */
+  whenIdle(step: () => void): void;
+}
+
+/** These lend to a function among their arguments. */
+const LENDS_TO_A_FUNCTION = new Set(['_execute', 'execute', 'use']);
+/** These resolve to what they lend. */
+const RESOLVES_TO_A_LOAN = new Set(['acquire', 'nodeclient', 'getnodeclientforkey']);
+const AFTER_EARLIER_CALLS = new Set(['close', 'quit']);
+
+/** An object that reads as `object` does, but for one member. */
+function withMember(object: object, name: string, value: unknown): object {
+  return new Proxy(object, {
+    get: (target, asked) => (asked === name ? value : Reflect.get(target, asked)) as unknown,
+  });
+}
+
+/** A cluster's pipeline takes its node's client straight from the table of slots. */
+function lendingSlots({ _slots: slots }: Cluster, hooks: LenderHooks): object {
+  return {
+    rediscover: (client: Client) => slots.rediscover(client),
+    async getClientAndSlotNumber(...args: unknown[]) {
+      const found = await slots.getClientAndSlotNumber(...args);
+      return { ...found, client: hooks.wrapLent(found.client) };
+    },
+  };
+}
+
+export function lenderStandInFor<Lender extends AnyClient>(lender: Lender, hooks: LenderHooks): Lender {
+  const isCluster = '_slots' in lender;
+  const ofCommands = Object.getPrototypeOf(lender._self) as object;
+  const commands = new Set(Object.keys(ofCommands).map((name) => name.toLowerCase()));
+
+  const lendingStandIns = (arg: unknown): unknown =>
+    typeof arg === 'function'
+      ? (lent: AnyClient, ...rest: unknown[]) => (arg as Method)(hooks.wrapLent(lent), ...rest)
+      : arg;
+
+  const adapterFor = (view: Lender): Adapting<Lender> => {
+    // Commands ask `this._self` for a client. Other methods need the true `_self`, for its private members.
+    let forCommands: object | undefined;
+    return (name, method, standIn) => {
+      const onOriginal: Method = (...args) => method.apply(view, args);
+      if (LENDS_TO_A_FUNCTION.has(name)) return (...args) => onOriginal(...args.map(lendingStandIns));
+      if (RESOLVES_TO_A_LOAN.has(name)) {
+        return async (...args) => hooks.wrapLent((await onOriginal(...args)) as AnyClient);
+      }
+      if (AFTER_EARLIER_CALLS.has(name)) return afterEarlierCalls((step) => hooks.whenIdle(step), onOriginal);
+      if (name === 'duplicate') return (...args) => hooks.wrapDuplicate(onOriginal(...args) as AnyClient);
+      if (isCluster && name === 'multi') {
+        const self = withMember(selfStandIn, '_slots', lendingSlots(lender as unknown as Cluster, hooks));
+        return method.bind(withMember(standIn, '_self', self));
+      }
+      if (!commands.has(name) && !(isCluster && name === 'sendcommand')) return method.bind(standIn);
+      forCommands ??= withMember(standIn, '_self', selfStandIn);
+      return method.bind(forCommands);
+    };
+  };
+  const selfStandIn: Lender = proxyOf(lender._self, adapterFor);
+  return proxyOf(lender, adapterFor);
+}

@@ -1,0 +1,192 @@
+import { tracingChannel } from 'node:diagnostics_channel';
+import type { Socket } from '../../redis/command';
+import { CommandError, noteCommandFailure } from '../../redis/failures';
+import { keywordOf } from '../../redis/spelling';
+import { outsideAnyRequest } from '../outside-any-request';
+import {
+  checkInternals,
+  type Client,
+  type CommandOptions,
+  decodedSample,
+  protocolOf,
+  type Queue,
+  type Word,
+} from './internals';
+
+/** Gets a command that was about to enter the client's queue, and resolves to its reply. */
+export type Taker = (args: readonly Word[], options: CommandOptions) => Promise<unknown>;
+
+/** node-redis shows each command here, for Sentry and its own metrics among others. */
+const commandChannel = tracingChannel('node-redis:command');
+
+/** Given to `extendPubSubListeners`, it makes the client write its queue and do nothing else. */
+const ONLY_WRITE = Symbol('only write');
+
+const links = new WeakMap<Client, Link>();
+
+/**
+ * keyshard's hold on one connection of node-redis's. It stands at the entrance to the client's queue, where it can
+ * divert the commands of a call. node-redis has by then done all that it does with a call of its own accord: built the
+ * words, checked its state, and told the tracers. The queue takes every other command as it did before.
+ */
+export class Link {
+  readonly protocol: 2 | 3;
+  /** node-redis knows an error of Redis's by this class. */
+  readonly ReplyError: ErrorConstructor;
+  /** Of a map in a reply. Version 5 gives it none. */
+  readonly mapPrototype: object | null;
+  /** Puts a command in the queue. It is for a taker, after which the client writes by itself. */
+  readonly enqueue: Taker;
+  private readonly queue: Queue;
+  private taker: Taker | undefined = undefined;
+  private epoch: number;
+  private currentSocket: Socket = { destroyed: false };
+  /** Undefined if node-redis has to be asked. */
+  private selected: number | undefined = undefined;
+
+  private constructor(readonly client: Client) {
+    checkInternals(client);
+    this.queue = client._getQueue();
+    this.epoch = client.socketEpoch;
+    this.protocol = protocolOf(client);
+    this.ReplyError = decodedSample(this.queue, '-ERR\r\n').constructor as ErrorConstructor;
+    this.mapPrototype = Object.getPrototypeOf(decodedSample(this.queue, '%0\r\n')) as object | null;
+    const addCommand = this.queue.addCommand.bind(this.queue);
+    this.enqueue = (args, options) => this.notingSelect(args, addCommand(args, options));
+    this.standAtEntrance();
+    this.listenForNewStarts();
+  }
+
+  static to({ _self: client }: Client): Link {
+    let link = links.get(client);
+    if (!link) {
+      link = new Link(client);
+      links.set(client, link);
+    }
+    return link;
+  }
+
+  /** It stands for the client's socket, which is out of reach. A reconnect, a handoff or a RESET makes another. */
+  get socket(): Socket {
+    if (this.client.socketEpoch !== this.epoch) this.startAnew(undefined);
+    return this.currentSocket;
+  }
+
+  get database(): number {
+    if (this.client.socketEpoch !== this.epoch) this.startAnew(undefined);
+    this.selected ??= this.askForDatabase();
+    return this.selected;
+  }
+
+  get isTraced(): boolean {
+    return commandChannel.start.hasSubscribers || this.client.sendCommand.__wrapped === true;
+  }
+
+  /** Whatever commands `call` gives to the client before it returns go to `taker`, or without one, to the queue. */
+  diverting<Result>(taker: Taker | undefined, call: () => Result): Result {
+    const before = this.taker;
+    this.taker = taker;
+    try {
+      return call();
+    } finally {
+      this.taker = before;
+    }
+  }
+
+  /** Sends a command that no tracer sees. It rejects with node-redis's own errors. See `failureOf`. */
+  send(args: readonly Word[], options: CommandOptions): Promise<unknown> {
+    const { client } = this;
+    if (!this.isTraced) return this.diverting(undefined, () => client.sendCommand(args, options));
+    const wouldRefuse = !client.isOpen || (!client.isReady && client.options.disableOfflineQueue);
+    // The client gives its own error for that, and tracers see none of the command's words.
+    if (wouldRefuse) return outsideAnyRequest(() => client.sendCommand(['PING']));
+    const reply = this.enqueue(args, { ...client._commandOptions, ...options });
+    void client.extendPubSubListeners(ONLY_WRITE);
+    return reply;
+  }
+
+  /** Whether the queue would take so many commands. One that took only some could leave a transaction open. */
+  hasRoomFor(commands: number): boolean {
+    const { commandsQueueMaxLength: most } = this.client.options;
+    return !most || this.queue.pendingCount + commands <= most;
+  }
+
+  isReplyError(error: Error): boolean {
+    return error instanceof this.ReplyError;
+  }
+
+  /** An error from node-redis, as keyshard's code expects it. */
+  failureOf(error: Error): Error {
+    const failure = this.isReplyError(error) ? new CommandError(error.message) : error;
+    noteCommandFailure(failure);
+    return failure;
+  }
+
+  private standAtEntrance(): void {
+    const { queue } = this;
+    const addBatch = queue.addBatch?.bind(queue);
+    const extendPubSubListeners = queue.extendPubSubListeners.bind(queue);
+    queue.addCommand = (args, options = {}) => (this.taker ?? this.enqueue)(args, options);
+    queue.extendPubSubListeners = (...args) =>
+      args[0] === ONLY_WRITE ? Promise.resolve() : extendPubSubListeners(...args);
+    if (!addBatch) return;
+    queue.addBatch = (commands, options) => {
+      const { taker } = this;
+      if (taker) return commands.map(({ args, typeMapping }) => taker(args, { ...options, typeMapping }));
+      return addBatch(commands, options).map((reply, at) => this.notingSelect(commands[at]!.args, reply));
+    };
+  }
+
+  /** Neither of these changes the client's `socketEpoch`. */
+  private listenForNewStarts(): void {
+    const { client, queue } = this;
+    const reset = queue.reset.bind(queue);
+    const insertSocket = client._insertSocket.bind(client);
+    queue.reset = (...args) => {
+      this.startAnew(client.options.database ?? 0);
+      return reset(...args);
+    };
+    client._insertSocket = (socket) => {
+      insertSocket(socket);
+      this.startAnew(undefined);
+    };
+  }
+
+  private startAnew(database: number | undefined): void {
+    this.epoch = this.client.socketEpoch;
+    this.currentSocket = { destroyed: false };
+    this.selected = database;
+  }
+
+  /** The commands behind a SELECT go to its database, unless it fails. */
+  private notingSelect(args: readonly Word[], reply: Promise<unknown>): Promise<unknown> {
+    if (args.length !== 2 || keywordOf(String(args[0])) !== 'SELECT') return reply;
+    const select = (): void => {
+      this.selected = Number(String(args[1]));
+    };
+    const forget = (): void => {
+      this.selected = undefined;
+    };
+    select();
+    reply.then(select, forget);
+    return reply;
+  }
+
+  /** The client names its database only to tracers. So it is given a PING, which is never sent. */
+  private askForDatabase(): number {
+    const { client } = this;
+    let database = client.options.database ?? 0;
+    if (!client.isReady) return database;
+    const onCommand = (context: unknown): void => {
+      ({ database } = context as { database: number });
+    };
+    const ping = (): Promise<unknown> => client.sendCommand(['PING']);
+    commandChannel.start.subscribe(onCommand);
+    void this.diverting(
+      () => Promise.resolve('PONG'),
+      () => outsideAnyRequest(ping),
+    );
+    commandChannel.start.unsubscribe(onCommand);
+    return database;
+  }
+}

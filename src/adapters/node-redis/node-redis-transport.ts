@@ -1,0 +1,272 @@
+import { type Bytes, isAscii, toBuffer, toBytes, toName } from '../../redis/bytes';
+import type { Arg, Delivery, Keyword, Socket } from '../../redis/command';
+import { CommandError, noteCommandFailure, unreachableNode } from '../../redis/failures';
+import { IN_SEVERAL_SLOTS, redirectIn } from '../../redis/redirects';
+import { slotOf } from '../../redis/slots';
+import { ownSpelling } from '../../redis/spelling';
+import { Traffic } from '../../redis/traffic';
+import type {
+  Endpoint,
+  EndSpan,
+  Monitor,
+  Outgoing,
+  OutgoingOptions,
+  Relay,
+  Subscriber,
+  SubscriberListener,
+  Target,
+} from '../../redis/transport';
+import type { ClientOptions, CommandOptions, TypeMapping, Word } from './internals';
+import type { Link } from './link';
+import { OneServer } from './one-server';
+import {
+  hasStringNumbers,
+  NODE_REDIS_REPLIES,
+  OWN_MAPPING,
+  ownReply,
+  readableMapping,
+  withOwnErrors,
+} from './replies';
+import type { Servers } from './servers';
+import { monitorOn, openOnce, subscriberOn } from './side-clients';
+
+/** What the transport takes from the options of the application's client. */
+export interface Settings extends Pick<ClientOptions, 'commandOptions' | 'scripts'> {
+  readonly keyPrefix?: Word | undefined;
+}
+
+/** The application's call that a command is sent for. */
+export interface Origin {
+  /** The connection that node-redis chose for it. */
+  readonly link: Link;
+  readonly options: CommandOptions;
+  readonly isUnderWatch: boolean;
+}
+
+export interface NodeRedisOutgoing extends Outgoing<unknown> {
+  readonly words: readonly Word[];
+  /** By which a cluster routes it when it is sent alone. */
+  readonly key: Bytes | undefined;
+  readonly origin: Origin | undefined;
+}
+
+const OWN_OPTIONS: CommandOptions = { typeMapping: OWN_MAPPING, asap: false, abortSignal: undefined };
+const ASKING = ['ASKING'];
+
+/** The messages of the errors with which node-redis turns a command away before it is written. */
+const NEVER_WRITTEN = /^The (client is closed|client is offline|queue is full)$/;
+const LOST_SOCKET: Socket = { destroyed: true };
+
+function wordOf(arg: Arg): Word {
+  if (typeof arg === 'number') return String(arg);
+  return isAscii(arg) ? arg : toBuffer(arg as Bytes);
+}
+
+function wordsOf(spelling: string, args: readonly Arg[]): Word[] {
+  const words: Word[] = [spelling];
+  for (const arg of args) words.push(wordOf(arg));
+  return words;
+}
+
+/** The application's node-redis client, as a transport. */
+export class NodeRedisTransport implements Relay<unknown> {
+  readonly isCluster: boolean;
+  readonly prefix: Bytes;
+  readonly stringNumbers: boolean;
+  readonly traffic = new Traffic();
+  readonly replies = NODE_REDIS_REPLIES;
+
+  constructor(
+    private readonly servers: Servers,
+    private readonly settings: Settings,
+  ) {
+    this.isCluster = servers.isCluster;
+    this.prefix = toBytes(settings.keyPrefix ?? '');
+    this.stringNumbers = hasStringNumbers(settings.commandOptions?.typeMapping);
+  }
+
+  get database(): number {
+    return this.servers.database;
+  }
+
+  get isReady(): boolean {
+    return this.servers.isReady;
+  }
+
+  get hasEnded(): boolean {
+    return this.servers.hasEnded;
+  }
+
+  send(target: Target, name: Keyword, args: Arg[], delivery?: Delivery): Promise<unknown> {
+    const words = wordsOf(ownSpelling(name), args);
+    this.traffic.beforeQueueing(words);
+    return this.servers.reach(target, (link, isAsking) => {
+      const onReply = (reply: unknown): unknown => {
+        this.traffic.noteAnswer(link.socket, delivery);
+        return ownReply(reply, link);
+      };
+      const onFailure = (error: Error): never => {
+        if (link.isReplyError(error)) this.traffic.noteAnswer(link.socket, delivery);
+        else if (!NEVER_WRITTEN.test(error.message)) delivery?.sockets?.push(LOST_SOCKET);
+        throw link.failureOf(error);
+      };
+      return this.write(link, words, OWN_OPTIONS, isAsking).then(onReply, onFailure);
+    });
+  }
+
+  prepare(name: Keyword, args: Arg[], options: OutgoingOptions = {}): NodeRedisOutgoing {
+    const outgoing: NodeRedisOutgoing = {
+      name,
+      words: wordsOf(options.spelling ?? ownSpelling(name), args),
+      key: options.key,
+      origin: (options.inPlaceOf as NodeRedisOutgoing | undefined)?.origin,
+      send: () => (name === 'UNWATCH' ? this.sendToAll(outgoing) : this.sendAlone(outgoing)),
+    };
+    return outgoing;
+  }
+
+  sendAlone(outgoing: NodeRedisOutgoing, destination = this.destinationOf(outgoing)): Promise<unknown> {
+    const ofCall = outgoing.origin?.options;
+    const options = { ...ofCall, typeMapping: readableMapping(ofCall), asap: false, chainId: undefined };
+    return this.servers.reach(destination, (link, isAsking) =>
+      this.write(link, outgoing.words, options, isAsking).then(
+        (reply) => withOwnErrors(reply, link),
+        (error: Error) => Promise.reject(link.failureOf(error)),
+      ),
+    );
+  }
+
+  sendTogether(given: readonly Outgoing<unknown>[], key: Bytes | undefined): Promise<unknown[]> {
+    const commands = given as readonly NodeRedisOutgoing[];
+    // The reply to EXEC holds all the results, so its mapping is the one that counts.
+    const origin = commands.findLast((command) => command.origin)?.origin;
+    const typeMapping = readableMapping(origin?.options);
+    const slot = key === undefined ? undefined : slotOf(key);
+    // A WATCH holds only on its own connection, and does not move with a slot.
+    const staysWithOrigin = origin?.isUnderWatch === true;
+    const destination = staysWithOrigin ? origin.link : (slot ?? origin?.link ?? 0);
+    return this.servers.reach(destination, async (link, isAsking) => {
+      const replies = await this.writeTogether(link, commands, typeMapping, isAsking);
+      const isAborted = this.isCluster && replies.at(-1) instanceof Error;
+      const redirected = isAborted && !staysWithOrigin ? replies.filter(redirectIn) : [];
+      if (redirected.length === 0) return replies;
+      const slots = new Set(redirected.map((reply) => redirectIn(reply)!.slot));
+      if (slot !== undefined) slots.add(slot);
+      // Each node would send it on to the other. One that had all the keys would give this error.
+      if (slots.size > 1) return replies.with(-1, new CommandError(IN_SEVERAL_SLOTS));
+      throw redirected[0];
+    });
+  }
+
+  nodeOf(key: Bytes): unknown {
+    return this.isCluster ? (this.servers.ownerOf!(slotOf(key)) ?? slotOf(key)) : undefined;
+  }
+
+  definedScript(sha: string): { name: string; text: Bytes } | undefined {
+    const defined = Object.entries(this.settings.scripts ?? {}).find(([, script]) => script.SHA1 === sha);
+    return defined && { name: defined[0], text: toBytes(defined[1].SCRIPT) };
+  }
+
+  nodeAddresses(): string[] {
+    return this.servers.addresses?.() ?? [];
+  }
+
+  addressOf(socket: Socket): string | undefined {
+    return this.servers.connectedLinks?.().find(([, link]) => link.socket === socket)?.[0];
+  }
+
+  duplicate(database: number, usesReplicas: boolean): NodeRedisTransport {
+    return new NodeRedisTransport(this.servers.duplicate(database, usesReplicas), this.settings);
+  }
+
+  onEnd(listener: () => void): void {
+    this.servers.onEnd(listener);
+  }
+
+  close(): void {
+    this.servers.close();
+  }
+
+  /** The client is given the call as a command, which never enters its queue. */
+  startSpan(name: string, key: Bytes): EndSpan | undefined {
+    const link = this.servers.linkAt(this.servers.ownerOf?.(slotOf(key)));
+    if (!link?.isTraced) return undefined;
+    let endSpan: EndSpan | undefined;
+    const takeCall = (): Promise<unknown> =>
+      new Promise((resolve, reject) => {
+        endSpan = (error) => (error === undefined ? resolve(null) : reject(error));
+      });
+    link.diverting(takeCall, () => link.client.sendCommand([name, toName(key)])).catch(() => undefined);
+    return endSpan;
+  }
+
+  /** A message reaches every node of a cluster. */
+  openSubscriber(listener: SubscriberListener): Subscriber | undefined {
+    const link = this.servers.linkAt(undefined);
+    return link && subscriberOn(link, listener);
+  }
+
+  openNode(address: string, node: Endpoint): NodeRedisTransport {
+    const side = openOnce(this.linkAt(address), this.servers.reachedAt?.(node) ?? node);
+    return new NodeRedisTransport(new OneServer(side.link, side), this.settings);
+  }
+
+  openMonitor(address: string, replica?: Endpoint): Monitor {
+    return monitorOn(this.linkAt(address), replica);
+  }
+
+  private linkAt(address: string): Link {
+    const link = this.servers.linkAt(address);
+    if (!link) throw unreachableNode(address);
+    return link;
+  }
+
+  /** A command with no key stays on the node that node-redis chose, and so does a read that it gave to a replica. */
+  private destinationOf({ key, origin }: NodeRedisOutgoing): Target | Link {
+    if (!this.isCluster) return 0;
+    if (key === undefined) return origin?.link ?? 0;
+    return origin?.link.client.options.readonly ? origin.link : slotOf(key);
+  }
+
+  /** On a cluster, the WATCH may be on any node. */
+  private async sendToAll(outgoing: NodeRedisOutgoing): Promise<unknown> {
+    const links = this.servers.connectedLinks?.().map(([, link]) => link) ?? [0];
+    const [reply] = await Promise.all(links.map((link) => this.sendAlone(outgoing, link)));
+    return reply;
+  }
+
+  private write(
+    link: Link,
+    words: readonly Word[],
+    options: CommandOptions,
+    isAsking: boolean,
+  ): Promise<unknown> {
+    if (isAsking) link.send(ASKING, options).catch(() => undefined);
+    return link.send(words, options);
+  }
+
+  /** No timeout or signal may take one of them out of the queue and leave the others. */
+  private writeTogether(
+    link: Link,
+    commands: readonly NodeRedisOutgoing[],
+    typeMapping: TypeMapping,
+    isAsking: boolean,
+  ): Promise<unknown[]> {
+    const multiAt = commands.findIndex(({ name }) => name === 'MULTI');
+    if (!link.hasRoomFor(commands.length + (isAsking ? multiAt + 1 : 0))) {
+      const error = new Error('The queue is full');
+      noteCommandFailure(error);
+      return Promise.reject(error);
+    }
+    const chainId = Symbol('keyshard');
+    const options = { typeMapping, chainId, asap: false, timeout: undefined, abortSignal: undefined };
+    // An ASKING before the MULTI holds for all that is inside.
+    const replies = commands.map(({ words }, at) =>
+      this.write(link, words, options, isAsking && at <= multiAt).then(
+        (reply) => withOwnErrors(reply, link),
+        (error: Error) => link.failureOf(error),
+      ),
+    );
+    return Promise.all(replies);
+  }
+}

@@ -1,0 +1,69 @@
+import { EventEmitter } from 'node:events';
+import { ORIGINAL_CLIENT } from '../../redis/client';
+import type { AnyClient } from './internals';
+
+export type Method = (...args: unknown[]) => unknown;
+
+/** Gives the method that a stand-in has in place of the original's. `name` is in lower case, as node-redis has most in two. */
+export type Adapting<Client> = (name: string, method: Method, standIn: Client) => Method;
+
+/** These give another view of the same client. */
+const MAKES_A_VIEW = new Set([
+  'withCommandOptions',
+  'withTypeMapping',
+  'withAbortSignal',
+  'asap',
+  '_masterOnly',
+]);
+
+const CLASSES = new Set(['constructor', 'Multi']);
+
+/** The commands of a module or of a library of functions, such as `client.json`. They send through its `_self`. */
+function isNamespace(name: string, member: unknown): member is object {
+  return typeof member === 'object' && member !== null && name !== '_self' && Object.hasOwn(member, '_self');
+}
+
+/**
+ * An object that reads as `original` does, with methods from `adapt`. A view of it, such as `withTypeMapping` gives,
+ * is one too. `adapterFor` is asked for the original and for each view.
+ */
+export function proxyOf<Client extends AnyClient>(
+  original: Client,
+  adapterFor: (view: Client) => Adapting<Client>,
+): Client {
+  const adapt = adapterFor(original);
+  const adapted = new Map<string, { readonly member: unknown; readonly inItsPlace: unknown }>();
+
+  const inPlaceOfMethod = (name: string, method: Method): Method => {
+    if (MAKES_A_VIEW.has(name))
+      return (...args) => proxyOf(method.apply(original, args) as Client, adapterFor);
+    if (!(name in EventEmitter.prototype)) return adapt(name.toLowerCase(), method, standIn);
+    return (...args) => {
+      const result = method.apply(original, args);
+      return result === original ? standIn : result;
+    };
+  };
+
+  const inPlaceOf = (name: string, member: unknown): unknown =>
+    typeof member === 'function'
+      ? inPlaceOfMethod(name, member as Method)
+      : Object.create(member as object, { _self: { value: standIn } });
+
+  // What is set on it stays on a target of its own, as on any view.
+  const standIn: Client = new Proxy(Object.create(original) as Client, {
+    get(target, name) {
+      if (name === ORIGINAL_CLIENT) return original;
+      const member: unknown = Reflect.get(target, name, original);
+      if (typeof name !== 'string') return member;
+      const needsAdapting = typeof member === 'function' ? !CLASSES.has(name) : isNamespace(name, member);
+      if (!needsAdapting || Object.hasOwn(target, name)) return member;
+      let known = adapted.get(name);
+      if (known?.member !== member) {
+        known = { member, inItsPlace: inPlaceOf(name, member) };
+        adapted.set(name, known);
+      }
+      return known!.inItsPlace;
+    },
+  });
+  return standIn;
+}

@@ -1,0 +1,30 @@
+import type { Endpoint, Target } from '../../redis/transport';
+import type { Link } from './link';
+
+/** Sends something on a link. After an ASK redirect, it has to send an ASKING first. */
+export type Sending<Result> = (link: Link, isAsking: boolean) => Promise<Result>;
+
+/** What a transport needs to know about one server, a cluster, or the primary that Sentinel names. */
+export interface Servers {
+  readonly isCluster: boolean;
+  readonly database: number;
+  readonly isReady: boolean;
+  readonly hasEnded: boolean;
+
+  /**
+   * Runs `send` on the link to `destination`, after those of earlier calls. On a cluster it runs it again wherever the
+   * redirect that it rejects with leads.
+   */
+  reach<Result>(destination: Target | Link, send: Sending<Result>): Promise<Result>;
+  /** By a cluster node's address, or by any for another server. Undefined until it is known. */
+  linkAt(address: string | undefined): Link | undefined;
+  /** These four are for a cluster. */
+  ownerOf?(slot: number): string | undefined;
+  addresses?(): string[];
+  connectedLinks?(): [address: string, link: Link][];
+  /** Where the client can reach the node that announces `node`. */
+  reachedAt?(node: Endpoint): Endpoint;
+  duplicate(database: number, usesReplicas: boolean): Servers;
+  onEnd(listener: () => void): void;
+  close(): void;
+}

@@ -1,0 +1,62 @@
+import type { Diversion } from './diversion';
+import type { AnyClient, Client, QueuedCommand } from './internals';
+import { type Adapting, type Method, proxyOf } from './proxy-of';
+
+/** These go past the queue's entrance, or close the client, so earlier calls must have ended. */
+const AFTER_EARLIER_CALLS = new Set([
+  'subscribe',
+  'psubscribe',
+  'ssubscribe',
+  'unsubscribe',
+  'punsubscribe',
+  'sunsubscribe',
+  'monitor',
+  'reset',
+  'quit',
+  'close',
+]);
+
+/** These run the connection itself, or give a client with connections of its own. */
+const ON_THE_ORIGINAL = new Set(['destroy', 'disconnect']);
+const GIVES_ANOTHER_CLIENT = new Set(['duplicate', 'createpool']);
+
+/** Makes a method wait for earlier calls. */
+export function afterEarlierCalls(whenIdle: (step: () => void) => void, method: Method): Method {
+  return (...args) =>
+    new Promise((resolve, reject) => {
+      whenIdle(() => {
+        try {
+          resolve(method(...args));
+        } catch (error) {
+          reject(error);
+        }
+      });
+    });
+}
+
+/**
+ * A client like `client`, on the same connection, whose commands go through `diversion`. node-redis's own methods run on
+ * it. `wrapAnother` gets each new client that it makes.
+ */
+export function standInFor(
+  client: Client,
+  diversion: Diversion,
+  wrapAnother: (another: AnyClient) => unknown,
+): Client {
+  const adapterFor =
+    (view: Client): Adapting<Client> =>
+    (name, method, standIn) => {
+      const onOriginal: Method = (...args) => method.apply(view, args);
+      if (ON_THE_ORIGINAL.has(name)) return onOriginal;
+      if (GIVES_ANOTHER_CLIENT.has(name)) return (...args) => wrapAnother(onOriginal(...args) as AnyClient);
+      if (AFTER_EARLIER_CALLS.has(name))
+        return afterEarlierCalls((step) => diversion.whenIdle(step), onOriginal);
+      if (name === '_executemulti' || name === '_executepipeline') {
+        const isTransaction = name === '_executemulti';
+        return (...args) =>
+          diversion.ofBatch(args[0] as QueuedCommand[], isTransaction, () => onOriginal(...args));
+      }
+      return (...args) => diversion.ofCalls(() => method.apply(standIn, args));
+    };
+  return proxyOf(client, adapterFor);
+}
