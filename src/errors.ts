@@ -1,4 +1,4 @@
-/** Stable codes; docs/errors.md gives the cause and remedy of each. */
+/** Stable codes; docs/what-if.md gives the cause and remedy of each. */
 export type ErrorCode =
   | 'INVALID_ARGUMENT'
   | 'INVALID_VALUE'

@@ -8,9 +8,13 @@ const GIVEN = `declare const redis: import('ioredis').Redis;
 declare const db: { product(id: string): Promise<{ title: string; price: number; stock: number } | null> };
 `;
 
-function blocksOf(page: string, language: string) {
+function textOf(page: string) {
+  return readFileSync(join(ROOT, page), 'utf8');
+}
+
+function blocksOf(text: string, language: string) {
   return Array.from(
-    readFileSync(join(ROOT, page), 'utf8').matchAll(new RegExp(`^\`\`\`${language}\\n([^]*?)^\`\`\``, 'gm')),
+    text.matchAll(new RegExp(`^\`\`\`${language}\\n([^]*?)^\`\`\``, 'gm')),
     ([, code]) => code!,
   );
 }
@@ -19,14 +23,15 @@ function withoutTime(line: string) {
   return line.replace(/^\d{4}-\d\d-\d\dT[\d:.]+Z/, 'TIME');
 }
 
-/** Writes the guide's files, and runs its commands. A comment after a command is its output. */
+/** Writes the files of the migrations' worked example, and runs its commands. A comment after a command is its output. */
 function followGuide(project: string, url: string) {
-  for (const code of blocksOf('docs/guide.md', 'ts')) {
+  const guide = /^## A worked example$[^]*?^## /m.exec(textOf('docs/migrations.md'))![0];
+  for (const code of blocksOf(guide, 'ts')) {
     const path = join(project, /^\/\/ (\S+)/.exec(code)![1]!);
     mkdirSync(dirname(path), { recursive: true });
     writeFileSync(path, code);
   }
-  const lines = blocksOf('docs/guide.md', 'sh').flatMap((block) => block.trim().split('\n'));
+  const lines = blocksOf(guide, 'sh').flatMap((block) => block.trim().split('\n'));
   assert.ok(lines.length > 5);
   for (const [command, due] of lines.map((line) => line.split(' # '))) {
     const output = run(project, 'sh', ['-c', command!], { REDIS_URL: url, NO_COLOR: '1' });
@@ -40,7 +45,9 @@ export function checkDocs(project: string, url: string) {
     (page) => page.endsWith('.md'),
   );
   const examples = pages.flatMap((page) =>
-    blocksOf(page, 'ts').map((code, index) => [`${page.replace(/\W/g, '-')}-${index}.mts`, code] as const),
+    blocksOf(textOf(page), 'ts').map(
+      (code, index) => [`${page.replace(/\W/g, '-')}-${index}.mts`, code] as const,
+    ),
   );
   for (const [file, code] of [...examples, ['given.d.ts', GIVEN] as const])
     writeFileSync(join(project, file), code);
