@@ -1,9 +1,7 @@
 import assert from 'node:assert/strict';
 import { Command } from 'ioredis';
 import { ShardedHash, withSharding } from '../../src';
-import { startProcess } from '../support/cli';
 import { rejects } from '../support/data';
-import { compiled } from '../support/paths';
 import { suite } from '../support/suite';
 
 const KEYS = { keys: ['doc'] };
@@ -66,22 +64,4 @@ suite('the ioredis adapter', (test) => {
     await Promise.all(calls);
     assert.equal(client.autoPipelineQueueSize, 0);
   });
-
-  for (const tracer of ['OpenTelemetry', 'dd-trace', 'Sentry']) {
-    test.both(`${tracer} exports the spans that it does for raw ioredis`, async ({ site }) => {
-      const args = [compiled('test/adapters/traced-process'), tracer, JSON.stringify(site)];
-      const { code, stdout, stderr } = await startProcess(process.execPath, args).result;
-      assert.equal(code, 0, stderr);
-      const { raw, plain, sharded, wrappers } = JSON.parse(stdout);
-      assert.match(raw.hset.join(), /^hset cart field/i);
-      assert.equal(raw.transaction.length, 4);
-      assert.deepEqual(plain, raw);
-      assert.deepEqual(sharded, raw);
-      const lowerCase = (spans: string[]) => spans.map((span) => span.toLowerCase());
-      assert.deepEqual(
-        [lowerCase(wrappers.hset), lowerCase(wrappers.lpush)],
-        [['hset wrapped'], ['lpush recent']],
-      );
-    });
-  }
 });

@@ -1,10 +1,10 @@
 // Makes some calls under one tracer, and prints for each the spans that the tracer exported. Nothing leaves loopback.
-/* eslint-disable @typescript-eslint/no-require-imports -- a tracer has to be set up before ioredis is loaded */
+/* eslint-disable @typescript-eslint/no-require-imports -- a tracer has to be set up before a client is loaded */
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import type { Site } from '../support/deployment';
 
-const [tracerName, siteJson] = process.argv.slice(2) as [string, string];
+const [tracerName, siteJson, library] = process.argv.slice(2) as [string, string, string];
 const site = JSON.parse(siteJson) as Site;
 
 interface Tracer {
@@ -34,6 +34,7 @@ const TRACERS: Record<string, () => Promise<Tracer> | Tracer> = {
   OpenTelemetry() {
     const { NodeTracerProvider } = require('@opentelemetry/sdk-trace-node');
     const { IORedisInstrumentation } = require('@opentelemetry/instrumentation-ioredis');
+    const { RedisInstrumentation } = require('@opentelemetry/instrumentation-redis');
     const open = new Set<any>();
     const ended: string[] = [];
     const onEnd = (span: any) => {
@@ -50,12 +51,14 @@ const TRACERS: Record<string, () => Promise<Tracer> | Tracer> = {
     const provider = new NodeTracerProvider({ spanProcessors: [processor] });
     provider.register();
     new IORedisInstrumentation();
+    new RedisInstrumentation();
     const inRequest = (work: any) =>
       provider.getTracer('test').startActiveSpan('request', (span: any) => work().finally(() => span.end()));
-    return tracerOf(inRequest, () => [
-      ...ended.splice(0),
-      ...[...open].map(({ name }) => `never ended: ${name}`),
-    ]);
+    return tracerOf(inRequest, () => {
+      const neverEnded = [...open].map(({ name }) => `never ended: ${name}`);
+      open.clear();
+      return [...ended.splice(0), ...neverEnded];
+    });
   },
 
   async 'dd-trace'() {
@@ -107,30 +110,51 @@ const TRACERS: Record<string, () => Promise<Tracer> | Tracer> = {
   },
 };
 
+type Calls = Record<string, (redis: any, key: string) => Promise<unknown>>;
+
+const IOREDIS_CALLS: Calls = {
+  hset: (redis, key) => redis.hset(key, 'field', 'SECRET'),
+  hgetall: (redis, key) => redis.hgetall(key),
+  expire: (redis, key) => redis.expire(key, 100),
+  'a failing call': (redis, key) => redis.get(key),
+  type: (redis, key) => redis.type(key),
+  pipeline: (redis, key) => redis.pipeline().hset(key, 'a', 'SECRET').ttl(key).exec(),
+  transaction: (redis, key) => redis.multi().hset(key, 'a', 'SECRET').expire(key, 100).exec(),
+  eval: (redis, key) => redis.eval('return 1', 1, key),
+  set: (redis, key) => redis.set(key, 'SECRET'),
+  append: (redis, key) => redis.append(key, 'SECRET'),
+  del: (redis, key) => redis.del(key),
+};
+
+const NODE_REDIS_CALLS: Calls = {
+  ...IOREDIS_CALLS,
+  hset: (redis, key) => redis.hSet(key, 'field', 'SECRET'),
+  hgetall: (redis, key) => redis.hGetAll(key),
+  pipeline: (redis, key) => redis.multi().hSet(key, 'a', 'SECRET').ttl(key).execAsPipeline(),
+  transaction: (redis, key) => redis.multi().hSet(key, 'a', 'SECRET').expire(key, 100).exec(),
+  eval: (redis, key) => redis.eval('return 1', { keys: [key] }),
+};
+
+/** Connecting has spans of its own, which are the client's. */
+async function connect() {
+  if (library === 'node-redis') {
+    const { NODE_REDIS, nodeRedisFor } = require('../support/node-redis');
+    return nodeRedisFor(site, NODE_REDIS.newest).connect();
+  }
+  const redis = require('../support/deployment').connectTo(site);
+  await redis.ping();
+  await Promise.all(redis.nodes?.().map((node: any) => node.ping()) ?? []);
+  return redis;
+}
+
 async function main() {
   const tracer = await TRACERS[tracerName]!();
   const { BoundedList, ShardedHash, withSharding } = require('../../src');
-  const { connectTo } = require('../support/deployment');
-  const calls: Record<string, (redis: any, key: string) => Promise<unknown>> = {
-    hset: (redis, key) => redis.hset(key, 'field', 'SECRET'),
-    hgetall: (redis, key) => redis.hgetall(key),
-    expire: (redis, key) => redis.expire(key, 100),
-    'a failing call': (redis, key) => redis.get(key),
-    type: (redis, key) => redis.type(key),
-    pipeline: (redis, key) => redis.pipeline().hset(key, 'a', 'SECRET').ttl(key).exec(),
-    transaction: (redis, key) => redis.multi().hset(key, 'a', 'SECRET').expire(key, 100).exec(),
-    eval: (redis, key) => redis.eval('return 1', 1, key),
-    set: (redis, key) => redis.set(key, 'SECRET'),
-    append: (redis, key) => redis.append(key, 'SECRET'),
-    del: (redis, key) => redis.del(key),
-  };
-  const raw = connectTo(site);
+  const calls = library === 'node-redis' ? NODE_REDIS_CALLS : IOREDIS_CALLS;
+  const raw = await connect();
   const spans: Record<string, Record<string, string[]>> = {};
   for (const way of ['raw', 'plain', 'sharded']) {
-    const redis = way === 'raw' ? raw : withSharding(connectTo(site), { keys: ['cart'] });
-    // Connecting has spans of its own, which are ioredis's.
-    await redis.ping();
-    await Promise.all(redis.nodes?.().map((node: any) => node.ping()) ?? []);
+    const redis = way === 'raw' ? raw : withSharding(await connect(), { keys: ['cart'] });
     if (way === 'sharded') await new ShardedHash(raw, 'cart', { shards: 4 }).hset('seed', 1);
     spans[way] = {};
     for (const [name, call] of Object.entries(calls))

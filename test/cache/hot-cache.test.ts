@@ -8,6 +8,7 @@ import { HeavyKeeper } from '../../src/cache/heavy-keeper';
 import { startProcess } from '../support/cli';
 import { commandsDuring, rejects } from '../support/data';
 import { startCluster, startSentinel, startStandalone } from '../support/deployment';
+import { NODE_REDIS, nodeRedisFor } from '../support/node-redis';
 import { compiled } from '../support/paths';
 import { seeded } from '../support/random';
 import { suite } from '../support/suite';
@@ -40,6 +41,7 @@ suite('HotCache', (test) => {
       deployment.connect(),
       deployment.connect({ keyPrefix: 'a{b}:', stringNumbers: true }, v5),
       deployment.connect({ keyPrefix: 'c:', replyMapping: 'resp3', enableAutoPipelining: true }),
+      await deployment.open(nodeRedisFor(deployment.site, NODE_REDIS.newest, { keyPrefix: 'd:' })),
     ];
     for (const redis of clients) {
       const [cache, other] = [cacheOver(redis, { 1: { 名: '值' } }), cacheOver(redis, {})];

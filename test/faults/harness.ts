@@ -200,7 +200,9 @@ export class Harness {
       // Spread shards take such transactions on one server, where the end of a key or a failover may take them one by one.
       banks: together || (site.kind === 'standalone' && !fault.endsKey),
     };
-    this.writers.forEach((writer, index) => writer.begin({ ...task, seed: seed * 10 + index }));
+    this.writers.forEach((writer, index) =>
+      writer.begin({ ...task, seed: seed * 10 + index, usesNodeRedis: index === 1 && seed % 3 === 0 }),
+    );
     const failure = await this.play(scene, scenario).then(
       () => undefined,
       (error: Error) => error,

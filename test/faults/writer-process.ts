@@ -3,6 +3,7 @@ import './mutations';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { withSharding } from '../../src';
 import { connectTo, type Site } from '../support/deployment';
+import { NODE_REDIS, nodeRedisFor } from '../support/node-redis';
 import { seeded } from '../support/random';
 import { audit, transfer } from './bank';
 import { type Call, type KeyEvent, now, type Verb } from './history';
@@ -21,6 +22,8 @@ export interface WriterTask {
   renews: boolean;
   /** It runs transactions on the key's bank. */
   banks: boolean;
+  /** Its calls on fields go through node-redis. */
+  usesNodeRedis: boolean;
 }
 
 export interface WriterReport {
@@ -40,6 +43,13 @@ const AT_MOST_ONCE = {
   retryStrategy: () => 20,
 };
 
+/** node-redis never sends a command again. By default it waits 5 s before it looks for a node's successor. */
+const PROMPT_NODE_REDIS = {
+  commandOptions: { timeout: 2000, rejectInFlight: true },
+  ofNodes: { socket: { reconnectStrategy: 20 }, commandOptions: { timeout: 2000, rejectInFlight: true } },
+  topologyRefreshOnReconnectionAttemptStrategy: 100,
+};
+
 const emptyReport = (): WriterReport => ({ calls: [], errors: [], bank: { sums: [], errors: [] } });
 
 let report = emptyReport();
@@ -48,10 +58,13 @@ let isStopping = false;
 let restMs = 0;
 let actOnKey: (action: KeyAction) => Promise<KeyEvent | null>;
 
-async function write({ site, key, subject: name, seed, fields, without, renews, banks }: WriterTask) {
+async function write(task: WriterTask) {
+  const { site, key, subject: name, seed, fields, without, renews, banks, usesNodeRedis } = task;
   const redis = connectTo(site, AT_MOST_ONCE);
   actOnKey = (action) => KEY_ACTIONS[action]((other) => SUBJECTS[name](redis, other), redis, key);
-  const subject = SUBJECTS[name](redis, key);
+  const nodeRedis =
+    usesNodeRedis && (await nodeRedisFor(site, NODE_REDIS.newest, PROMPT_NODE_REDIS).connect());
+  const subject = SUBJECTS[name](nodeRedis || redis, key);
   const verbs = (Object.keys(subject.calls) as Verb[]).filter((verb) => !without.includes(verb));
   const random = seeded(seed);
 
@@ -105,6 +118,7 @@ async function write({ site, key, subject: name, seed, fields, without, renews, 
   };
   await Promise.all([...Array.from({ length: LANES }, runLane), banks && runBank()]);
   redis.disconnect();
+  if (nodeRedis) await nodeRedis.destroy();
 }
 
 let running = Promise.resolve();

@@ -10,7 +10,7 @@ import { ROOT } from '../support/paths';
 import { checkDocs } from './docs';
 import { run } from './run';
 
-const PROGRAM = `import { Redis } from 'ioredis';
+const WITH_IOREDIS = `import { Redis } from 'ioredis';
 import { ShardedHash } from 'keyshard';
 const redis = new Redis(process.env.REDIS_URL ?? '');
 const value: string | null = await new ShardedHash(redis, 'h').hget('f7');
@@ -18,10 +18,20 @@ console.log(value);
 redis.disconnect();
 `;
 
-async function installAndSplit({ redis, url }: Deployment, ...packages: string[]) {
+const WITH_NODE_REDIS = `import { createClient, createCluster, createSentinel } from 'redis';
+import { ShardedHash, withSharding } from 'keyshard';
+const redis = await withSharding(createClient({ url: process.env.REDIS_URL ?? '' }), { keys: ['h'] }).connect();
+const value: string | null = await redis.hGet('h', 'f7');
+if (value === (await new ShardedHash(redis, 'h').hget('f7'))) console.log(value);
+withSharding(createCluster({ rootNodes: [] }), { keys: ['h'] }).masters;
+new ShardedHash(createSentinel({ name: 'main', sentinelRootNodes: [] }), 'h');
+await redis.close();
+`;
+
+async function installAndSplit({ redis, url }: Deployment, program: string, ...packages: string[]) {
   const project = scratchFolder();
   writeFileSync(join(project, 'package.json'), '{}');
-  writeFileSync(join(project, 'app.mts'), PROGRAM);
+  writeFileSync(join(project, 'app.mts'), program);
   run(project, 'npm', ['install', '--prefer-offline', '@types/node@20', ...packages]);
   await redis.flushall();
   await fillHash(redis, 'h', 2000);
@@ -49,10 +59,17 @@ async function main() {
   console.log(run(ROOT, 'npx', ['publint', '--strict', tarball]), run(ROOT, 'npx', ['attw', tarball]));
 
   const deployment = await startStandalone();
-  const project = await installAndSplit(deployment, tarball, 'ioredis@5.11.1', 'typescript@~6.0.3');
+  const project = await installAndSplit(
+    deployment,
+    WITH_IOREDIS,
+    tarball,
+    'ioredis@5.11.1',
+    'typescript@~6.0.3',
+  );
   await deployment.redis.flushall();
   checkDocs(project, deployment.url);
-  await installAndSplit(deployment, `git+${pathToFileURL(ROOT).href}`);
+  // With no ioredis of the project's own, the CLI must bring one.
+  await installAndSplit(deployment, WITH_NODE_REDIS, `git+${pathToFileURL(ROOT).href}`, 'redis@6');
   await deployment.stop();
   console.log('The tarball and the git URL each install and split a key, and the examples in the docs work.');
 }

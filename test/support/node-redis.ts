@@ -1,12 +1,19 @@
-import * as newest from 'redis';
-import * as oldest from 'redis5';
+/* eslint-disable @typescript-eslint/no-require-imports -- see NODE_REDIS */
 import { SENTINEL_NAME, type Site } from './deployment';
 import { HOST } from './server';
 
-export const { RESP_TYPES } = newest;
+/** The byte that begins each kind of value in RESP, by which a type mapping names it. */
+export const RESP_TYPES = { BLOB_STRING: 36, SIMPLE_STRING: 43, NUMBER: 58, DOUBLE: 44, MAP: 37, SET: 126 };
 
-/** The oldest and the newest node-redis that keyshard supports. */
-export const NODE_REDIS: Record<'oldest' | 'newest', any> = { oldest, newest };
+/** The oldest and the newest node-redis that keyshard supports. Each is loaded when it is first used, as that is slow. */
+export const NODE_REDIS = {
+  get oldest() {
+    return require('redis5');
+  },
+  get newest() {
+    return require('redis');
+  },
+};
 
 /** A client that has yet to connect. `ofNodes` are the options of each connection. */
 export function nodeRedisFor({ kind, ports }: Site, library: any, { ofNodes, ...options }: any = {}) {

@@ -1,5 +1,5 @@
 import { channel, tracingChannel } from 'node:diagnostics_channel';
-import { context, createContextKey } from '@opentelemetry/api';
+import { hiddenFromOpenTelemetry } from '../outside-any-request';
 import type { Client, Command } from './internals';
 
 // Tracers make a span of each command that ioredis is given. OpenTelemetry and dd-trace wrap Redis's `sendCommand`
@@ -8,8 +8,6 @@ import type { Client, Command } from './internals';
 
 const ioredisChannel = tracingChannel('ioredis:command');
 const datadogChannel = channel('apm:ioredis:command:start');
-/** OpenTelemetry's SDK records no span that starts while this is set. */
-const SUPPRESS_TRACING = createContextKey('OpenTelemetry SDK Context Key SUPPRESS_TRACING');
 
 interface RedisPrototype {
   /** OpenTelemetry marks a method that it has wrapped. */
@@ -78,7 +76,7 @@ export class Tracing {
     const promises = commands.map(({ promise }) => promise);
     if (datadogChannel.hasSubscribers) for (const command of commands) hidePromise(command, isForCluster);
     try {
-      context.with(context.active().setValue(SUPPRESS_TRACING, true), send);
+      hiddenFromOpenTelemetry(send);
     } finally {
       commands.forEach((command, at) => {
         Object.defineProperty(command, 'promise', { value: promises[at], writable: true });

@@ -122,12 +122,12 @@ export class ClusterServers implements Servers {
 
   /** A node's client keeps commands in their order while it connects. If it cannot, they fail. */
   private linkTo(node: ClusterNode): Link {
-    if (!node.client) this.cluster.nodeClient(node).catch(() => undefined);
+    if (!node.client) outsideAnyRequest(() => this.cluster.nodeClient(node)).catch(() => undefined);
     return Link.to(node.client!);
   }
 
   private rediscover({ client }: Link): Promise<void> {
-    return this.cluster._slots.rediscover(client).catch(() => undefined);
+    return outsideAnyRequest(() => this.cluster._slots.rediscover(client)).catch(() => undefined);
   }
 
   private following<Result>(

@@ -98,7 +98,7 @@ function interceptLender(lender: AnyClient, hooks: InterceptHooks): unknown {
     );
     standIns.set(client, standIn);
     diversions.add(diversion);
-    client._self.once('end', () => diversions.delete(diversion));
+    client._self.on('end', () => diversions.delete(diversion));
     return standIn;
   };
 

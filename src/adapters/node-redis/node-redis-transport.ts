@@ -152,9 +152,9 @@ export class NodeRedisTransport implements Relay<unknown> {
       if (redirected.length === 0) return replies;
       const slots = new Set(redirected.map((reply) => redirectIn(reply)!.slot));
       if (slot !== undefined) slots.add(slot);
+      if (slots.size === 1) throw redirected[0];
       // Each node would send it on to the other. One that had all the keys would give this error.
-      if (slots.size > 1) return replies.with(-1, new CommandError(IN_SEVERAL_SLOTS));
-      throw redirected[0];
+      return replies.map((reply) => (redirectIn(reply) ? new CommandError(IN_SEVERAL_SLOTS) : reply));
     });
   }
 
