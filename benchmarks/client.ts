@@ -17,7 +17,7 @@ redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])
 return 1`;
 
 /** The keys that a case works on, by the index of the call. */
-interface Keys {
+export interface Keys {
   readonly label: string;
   ours(index: number): string;
   raw(index: number): string;
@@ -28,9 +28,9 @@ function smallKeys(label: string, prefix: string): Keys {
   return { label, ours: keyAt, raw: keyAt };
 }
 
-const OUTSIDE = smallKeys('keys outside `keys`', 'other');
-const PLAIN = smallKeys('plain keys inside `keys`', 'cart');
-const SHARDED: Keys = { label: 'a sharded key', ours: () => 'user:online', raw: () => 'raw' };
+export const OUTSIDE = smallKeys('keys outside `keys`', 'other');
+export const PLAIN = smallKeys('plain keys inside `keys`', 'cart');
+export const SHARDED: Keys = { label: 'a sharded key', ours: () => 'user:online', raw: () => 'raw' };
 
 type Work = (redis: Redis, key: string, index: number) => Promise<unknown>;
 
@@ -48,15 +48,20 @@ const compareAndSet: Work = (redis, key) => redis.eval(COMPARE_AND_SET, 1, key, 
 
 type CaseMaker = (name: string, work: Work, keys: Keys, floor: number) => Case;
 
-/** Fills the keys. Its cases set withSharding against the raw client, one call at a time. */
-async function setUp({ redis }: Deployment, connect: Connect, shards: number): Promise<CaseMaker> {
+export const IN_SCOPE = { keys: ['user:online', 'cart:*'] };
+
+export async function fillKeys({ redis }: Deployment, shards: number): Promise<void> {
   for (const keys of [OUTSIDE, PLAIN])
     await fanOut(SMALL_KEYS, (index) => redis.hset(keys.raw(index), fields(10)));
   for (const key of ['raw', 'user:online']) await fill(redis, key, SIZE);
   await split(redis, 'user:online', shards);
+}
 
+/** Its cases set withSharding against the raw client, one call at a time. */
+async function setUp(deployment: Deployment, connect: Connect, shards: number): Promise<CaseMaker> {
+  await fillKeys(deployment, shards);
   const raw = connect();
-  const ours = withSharding(connect(), { keys: ['user:online', 'cart:*'] });
+  const ours = withSharding(connect(), IN_SCOPE);
   return (name, work, keys, floor) => ({
     work: `${name} on ${keys.label}`,
     floor,

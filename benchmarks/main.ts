@@ -12,6 +12,7 @@ import { freeing } from './freeing';
 import { inPlace } from './in-place';
 import { pagedReads } from './latency';
 import { manyKeys } from './many-keys';
+import { nodeRedis } from './node-redis';
 import { plainKeys } from './plain';
 import { proxy } from './proxy';
 import { scanSpeed } from './scan';
@@ -33,6 +34,7 @@ const USUAL_COLUMNS = ['Work', 'Result', 'Target'];
 const SECTIONS: Record<string, Section> = {
   calls: { rows: calls },
   client: { rows: dropIn },
+  'node-redis': { rows: nodeRedis },
   transactions: { rows: transactions },
   proxy: { rows: proxy },
   ttl: { rows: slidingTtl },
