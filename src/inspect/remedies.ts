@@ -45,6 +45,8 @@ const UNCHUNKABLE = {
   HyperLogLog: 'It is a HyperLogLog, which stays under 13 kB. Leave it as it is.',
   'maybe a bitmap':
     'It may be a bitmap, which must not be chunked: keep one key for each range of offsets. If it is only ever read and written whole, chunkString fits.',
+  'maybe a log':
+    'It may get APPEND or SETRANGE, which no chunked string takes: keep a log in a list or a stream. If it is only ever read and written whole, chunkString fits.',
 };
 
 async function remedyForString(connection: Connection, row: KeyRow, templates: Templates): Promise<Remedy> {

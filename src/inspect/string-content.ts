@@ -2,11 +2,17 @@ import { isUtf8 } from 'node:buffer';
 import { type Bytes, NO_BYTES, toBuffer } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { isReplyError } from '../redis/failures';
+import { infoFields, infoOfPrimaries, owns } from '../redis/nodes';
+import { slotOf } from '../redis/slots';
 
-// Redis keeps bitmaps and HyperLogLogs as strings. Their commands work on no chunked string, so those must not be chunked.
+// A chunked string is read and written whole. So a bitmap, a HyperLogLog or a text that is changed in place must not be chunked.
 
-/** A `document` is text, or a file of a known format. Anything else may be a bitmap, which has no mark to know it by. */
-export type StringContent = 'document' | 'HyperLogLog' | 'maybe a bitmap';
+/** Only a `document` is safe to chunk. A bitmap and a log have no mark to know them by. */
+export type StringContent = 'document' | 'HyperLogLog' | 'maybe a bitmap' | 'maybe a log';
+
+/** As INFO names them. */
+const BIT_COMMANDS = ['bitcount', 'bitfield', 'bitfield_ro', 'bitop', 'bitpos', 'getbit', 'setbit'];
+const TEXT_EDITS = ['append', 'setrange'];
 
 const SAMPLE_BYTES = 256;
 /** The first bytes of gzip, zstd, ZIP, PNG, JPEG and PDF, and of what Java and Python serialize. */
@@ -41,17 +47,49 @@ export async function bytesOf(
   }
 }
 
-function isText(sample: Bytes): boolean {
-  const hasControls = /[^\t\n\r -~\x80-\xff]/.test(sample);
-  return !hasControls && isUtf8(toBuffer(sample.replace(CUT_CHARACTERS, '') as Bytes));
+function withWholeCharacters(sample: Bytes): Bytes {
+  return sample.replace(CUT_CHARACTERS, '') as Bytes;
 }
 
-/** Judges a plain string of `size` bytes by its start, its middle and its end. */
+function isText(sample: Bytes): boolean {
+  const hasControls = /[^\t\n\r -~\x80-\xff]/.test(sample);
+  return !hasControls && isUtf8(toBuffer(withWholeCharacters(sample)));
+}
+
+/** An array of numbers may well be all printable, but it does not form characters of several bytes. */
+function hasWideCharacters(sample: Bytes): boolean {
+  return /[\x80-\xff]/.test(withWholeCharacters(sample));
+}
+
+/** Whether a text looks like one JSON or XML document. One with a record on each line is a log. */
+function isEnclosed(samples: Bytes[]): boolean {
+  const text = samples.join('').trim();
+  const ends = text.charAt(0) + text.slice(-1);
+  return ['{}', '[]', '<>'].includes(ends) && !/[}\]]\r?\n[{[]/.test(text);
+}
+
+/** Tells whether the key's server may have run any of some commands, on any key, since its counts were last reset. */
+async function historyAt(connection: Connection, key: Bytes): Promise<(commands: string[]) => boolean> {
+  const nodes = await infoOfPrimaries(connection, 'COMMANDSTATS');
+  const counts = nodes.find((node) => owns(node, slotOf(key)))?.info ?? {};
+  // A server that counts commands has at least counted those that took the samples.
+  const isUnknown = counts.cmdstat_getrange === undefined;
+  const hasRun = (command: string): boolean => Number(infoFields(counts[`cmdstat_${command}`]).calls) > 0;
+  return (commands) => isUnknown || commands.some(hasRun);
+}
+
+/** Judges a plain string of `size` bytes by its start, its middle and its end, and by the commands that its server gets. */
 export async function contentOf(connection: Connection, key: Bytes, size: number): Promise<StringContent> {
   const offsets = [0, Math.floor(size / 2), Math.max(0, size - SAMPLE_BYTES)];
   const samples = await Promise.all(offsets.map((at) => bytesOf(connection, key, at, at + SAMPLE_BYTES - 1)));
   const start = toBuffer(samples[0]!).toString('hex');
   const startsWithAny = (marks: string[]): boolean => marks.some((mark) => start.startsWith(mark));
   if (startsWithAny(HYPERLOGLOG_STARTS)) return 'HyperLogLog';
-  return startsWithAny(FILE_STARTS) || samples.every(isText) ? 'document' : 'maybe a bitmap';
+  if (startsWithAny(FILE_STARTS)) return 'document';
+  if (!samples.every(isText)) return 'maybe a bitmap';
+  if (isEnclosed(samples)) return 'document';
+
+  const mayHaveRun = await historyAt(connection, key);
+  if (mayHaveRun(BIT_COMMANDS) && !samples.some(hasWideCharacters)) return 'maybe a bitmap';
+  return mayHaveRun(TEXT_EDITS) ? 'maybe a log' : 'document';
 }

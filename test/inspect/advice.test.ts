@@ -132,6 +132,33 @@ suite("scan's advice", (test) => {
     },
   );
 
+  test.both(
+    'text is not offered chunks if its server shows that it may be changed in place',
+    async (deployment) => {
+      const { redis } = deployment;
+      const ages = Buffer.from(Array.from({ length: 600_000 }, (_, at) => 32 + ((at * 7) % 60)));
+      await redis.set('{t}ages', ages);
+      await redis.set('{t}log', '{"événement":1}\n'.repeat(40_000));
+      await redis.set('{t}json', JSON.stringify([{ text: 'x'.repeat(600_000) }]));
+      const offeredChunks = async (client = redis) => {
+        const { bigKeys } = await scanKeys(client, { maxStringBytes: 10_000 });
+        const offered = bigKeys.filter(({ remedy }) => remedy!.migration === 'chunkString');
+        return offered.map(({ key }) => key).sort();
+      };
+      assert.deepEqual(await offeredChunks(), ['{t}ages', '{t}json', '{t}log']);
+      assert.deepEqual(await offeredChunks(await deployment.connectAs('~* +@all -info')), ['{t}json']);
+      await redis.bitfield('{t}ages', 'INCRBY', 'u8', '#7', 1);
+      assert.deepEqual(await offeredChunks(), ['{t}json', '{t}log']);
+      await redis.append('{t}log', '{"événement":2}\n');
+      assert.deepEqual(await offeredChunks(), ['{t}json']);
+
+      const calls = ['ages', 'log'].map((name) => `chunkString({ key: '{t}${name}' })`);
+      const [ofAges, ofLog] = await migrator(redis, migrationFolder(...calls)).plan();
+      assert.match(ofAges!.others[0]!.summary, /If it is a bitmap, leave it/);
+      assert.match(ofLog!.others[0]!.summary, /If it gets APPEND or SETRANGE, leave it/);
+    },
+  );
+
   test.standalone("split tells nobody to cut a queue, and knows a library's keys", async ({ redis, url }) => {
     await Promise.all([
       redis.rpush('jobs', 1),

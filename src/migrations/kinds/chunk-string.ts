@@ -1,6 +1,6 @@
 import { onlyKnownOptions, wholeNumber } from '../../arguments';
 import { KeyshardError } from '../../errors';
-import { contentOf } from '../../inspect/string-content';
+import { contentOf, type StringContent } from '../../inspect/string-content';
 import { evictingNode, evicts, mayEvict } from '../../layout/eviction';
 import { wrongType } from '../../layout/kinds';
 import { KeyNames } from '../../layout/names';
@@ -53,6 +53,11 @@ export type ChunkStringOptions = Selection & {
 
 /** A conversion reads and writes one chunk at a time. */
 const ONE_CHUNK = { elements: 1, bytes: CHUNK_BYTES };
+
+const WARNINGS: Partial<Record<StringContent, string>> = {
+  'maybe a bitmap': ' If it is a bitmap, leave it: no wrapper has the bit commands.',
+  'maybe a log': ' If it gets APPEND or SETRANGE, leave it: no wrapper has those.',
+};
 
 /** The primary that holds a string and all its chunks. */
 async function nodesOf(key: StoredKey): Promise<PrimaryInfo[]> {
@@ -332,8 +337,7 @@ class ChunkString implements Migration {
       await change(stored);
       effects.changed++;
       context.onKeyChanged(stored.key);
-      const warning =
-        content === 'maybe a bitmap' ? ' If it is a bitmap, leave it: no wrapper has the bit commands.' : '';
+      const warning = (content && WARNINGS[content]) ?? '';
       addListed(effects.others, { key, summary: this.summaryOf(state.size) + warning });
     };
     for await (const names of selected(context, this.options, { refusesNearKeys })) {
