@@ -4,13 +4,6 @@ const MIN_SIZE = 16;
 /** How many recent batches the size is worked out from. */
 const SAMPLES = 12;
 
-/** How many single elements are sent first, to learn how long the server takes over the smallest write. */
-export const PROBES = 5;
-/** A key with no more elements than this is copied without probes. */
-export const WORTH_PROBING = 2000;
-/** A probe that takes longer than this has met a stall, and says nothing about the server. */
-export const MAX_FLOOR_MS = 30;
-
 /** Which of the pacer's queues a batch waits in. A queue has one batch under way at a time. */
 export type BatchQueue = 'read' | 'write' | 'second write' | 'tiny key';
 

@@ -57,6 +57,18 @@ export function shareOn(node: Primary, key: StoredKey, layout: Outlook['target']
   return shardsOn(node, key, layout).length / layout.shards;
 }
 
+/** Some memory that is shared evenly among a layout's shards. */
+export interface Holding {
+  readonly layout: Outlook['target'];
+  readonly bytes: number;
+}
+
+/** What a node gains once one holding has arrived and another has left. Below 0 if it gets room back. */
+export function netGainOn(node: Primary, key: StoredKey, arriving: Holding, leaving?: Holding): number {
+  const partOf = ({ layout, bytes }: Holding): number => bytes * shareOn(node, key, layout);
+  return partOf(arriving) - (leaving ? partOf(leaving) : 0);
+}
+
 /** The memory that the key takes now, at most during the move, and after it. */
 interface Sizes {
   readonly now: number;
@@ -72,20 +84,25 @@ function sizesOf({ home, target, shape, limits }: Outlook, oldCopy: OldCopy): Si
   return { now, during: peak + fromShards * BYTES_PER_FROZEN_SHARD, after };
 }
 
-/** The share of the key that a node has before the move. A plain key counts as one shard. */
-function shareBefore({ key, home }: Outlook, node: Primary): number {
-  return shareOn(node, key, home ?? { shards: 1 });
+/** A plain key counts as one shard. */
+function layoutBefore({ home }: Outlook): Outlook['target'] {
+  return home ?? { shards: 1 };
+}
+
+/** The share of the key that a node has before the move. */
+function shareBefore(outlook: Outlook, node: Primary): number {
+  return shareOn(node, outlook.key, layoutBefore(outlook));
 }
 
 /** The most that the move adds to a node's memory. Below 0 if the node only gets room back. */
 function gainOf(outlook: Outlook, oldCopy: OldCopy, node: PrimaryInfo): number {
   const { key, target } = outlook;
   const { now, during, after } = sizesOf(outlook, oldCopy);
-  const arriving = shareOn(node, key, target);
-  if (oldCopy === 'keep') return after * arriving;
-  const leaving = shareBefore(outlook, node);
-  const staysOnNode = arriving === 1 && leaving === 1;
-  return staysOnNode ? during - now : after * arriving - now * leaving;
+  const arriving = { layout: target, bytes: after };
+  if (oldCopy === 'keep') return netGainOn(node, key, arriving);
+  const staysOnNode = shareOn(node, key, target) === 1 && shareBefore(outlook, node) === 1;
+  if (staysOnNode) return during - now;
+  return netGainOn(node, key, arriving, { layout: layoutBefore(outlook), bytes: now });
 }
 
 /** A cache whose move frees its source may make room by evicting. */

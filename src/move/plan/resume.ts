@@ -7,7 +7,7 @@ import { sum } from '../../quantities';
 import type { Bytes } from '../../redis/bytes';
 import { fanOut } from '../../redis/fan-out';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
-import { type OldCopy, shareOn } from './forecast';
+import { netGainOn, type OldCopy } from './forecast';
 import { forecastBytes, tableBytesPerElement } from './memory-model';
 import { FREEING, refusal, worstShortage } from './preflight';
 import { packingLimits, surveyKeys } from './survey';
@@ -40,14 +40,14 @@ export async function checkRoomToResume(
 
   const limits = await packingLimits(connection, type.name);
   const bytesLeft = (forecastBytes(shape, target.shards, limits) * left) / shape.elements;
-  const arriving = (node: PrimaryInfo): number => bytesLeft * shareOn(node, key, target);
-
-  const bytesOfSource = forecastBytes(shape, source.shards, limits);
-  const gainOn = (node: PrimaryInfo): number => arriving(node) - bytesOfSource * shareOn(node, key, source);
+  const arriving = { layout: target, bytes: bytesLeft };
+  const whole = { layout: source, bytes: forecastBytes(shape, source.shards, limits) };
+  const leaving = oldCopy === 'free' ? whole : undefined;
+  const gainOn = (node: PrimaryInfo): number => netGainOn(node, key, arriving, leaving);
   const atRisk = move.cache ? [] : evicting.filter((node) => gainOn(node) > 0);
   const shortage =
     oldCopy === 'keep'
-      ? worstShortage(evicting, arriving, shape.largest)
+      ? worstShortage(evicting, gainOn, shape.largest)
       : worstShortage(atRisk, gainOn, shape.largest, FREEING);
   if (!shortage) return;
   const orFree = oldCopy === 'keep' ? ' Or pass --old-copy free.' : '';
@@ -68,7 +68,7 @@ export async function shortageOfAbort(
   // A source shard keeps its table, and is never packed again, so only the elements come back.
   const bytesBack = shape.elements * tableBytesPerElement(shape);
   const gainOn = (node: PrimaryInfo): number =>
-    bytesBack * shareOn(node, key, source) - bytesThere * shareOn(node, key, target);
+    netGainOn(node, key, { layout: source, bytes: bytesBack }, { layout: target, bytes: bytesThere });
   const gaining = nodes.filter((node) => gainOn(node) > 0 && !(cache && evicts(node, true)));
   return worstShortage(gaining, gainOn, shape.largest, { ...FREEING, what: 'going back', ceiling: WAITS_AT });
 }

@@ -1,7 +1,8 @@
 import type { Common, Draining, Generation } from '../../layout/manifest';
 import type { Layout } from '../../layout/stored-key';
-import { BatchSizer, MAX_FLOOR_MS, PROBES, WORTH_PROBING } from '../../pacing/batch-sizer';
+import { BatchSizer } from '../../pacing/batch-sizer';
 import type { Checkpoint, Pacer } from '../../pacing/pacer';
+import { WriteFloor } from '../../pacing/write-floor';
 import type { CollectionType } from '../../protocol/collection-types';
 import { type DrainStep, START_OF_DRAIN, takeStep } from '../../protocol/drain';
 import { STEPS_IN_FLIGHT } from '../../protocol/transitions';
@@ -37,14 +38,11 @@ export class DrainPass {
     else meter.begin('move', left + moved, moved);
 
     const sizer = new BatchSizer(BATCH_ELEMENTS, queueFor(left, 'write'));
-    // Some services answer a write only once it is in their log. That wait must not pass for load and shrink the
-    // steps, so the first ones, of one element each, measure it.
-    let probesLeft = left > WORTH_PROBING ? PROBES : 0;
-    if (probesLeft > 0) sizer.floorMs = MAX_FLOOR_MS;
+    const floor = new WriteFloor(left, [sizer]);
     let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
     while (last.position.shard < manifest.source.shards) {
       await pacer.untilDue(last.moved, checkpoint, isAbort ? 'none' : needOfMove(manifest));
-      const count = probesLeft > 0 ? 1 : pacer.sizeFrom(sizer);
+      const count = floor.isProbing ? 1 : pacer.sizeFrom(sizer);
       const mayBeLarge = last.bytes >= BATCH_BYTES;
       const step = { from: last.position, count, mayBeLarge };
       const send = (): Promise<DrainStep> => takeStep(layout, manifest, type, step);
@@ -53,10 +51,7 @@ export class DrainPass {
       const timed = (): Promise<DrainStep> => pacer.timed(sizer, send, (taken) => taken.moved, checkpoint);
       last = await (manifest.cache ? timed() : pacer.sendWhenItFits(load, checkpoint, timed));
       meter.add(last.moved);
-      if (probesLeft > 0) {
-        sizer.floorMs = Math.min(sizer.floorMs, sizer.lastMs);
-        probesLeft--;
-      }
+      if (floor.isProbing) floor.noteProbe();
     }
     return left + moved;
   }

@@ -1,5 +1,6 @@
-import { type BatchQueue, BatchSizer, MAX_FLOOR_MS, PROBES, WORTH_PROBING } from '../../pacing/batch-sizer';
+import { type BatchQueue, BatchSizer } from '../../pacing/batch-sizer';
 import { TINY_KEY_ELEMENTS } from '../../pacing/pacer';
+import { WriteFloor } from '../../pacing/write-floor';
 import { sum } from '../../quantities';
 import { BATCH_BYTES, BATCH_ELEMENTS } from '../../redis/batches';
 import { fanOutOver } from '../../redis/fan-out';
@@ -32,7 +33,7 @@ export function queueFor(elements: number, usual: BatchQueue): BatchQueue {
 export class WaveWriter {
   /** Two, so that one wave is made ready while Redis works on the other. */
   private readonly sizers: [BatchSizer, BatchSizer];
-  private probesLeft: number;
+  private readonly floor: WriteFloor;
 
   constructor(
     private readonly pacing: Pacing,
@@ -41,13 +42,13 @@ export class WaveWriter {
     const sizerFor = (queue: BatchQueue): BatchSizer =>
       new BatchSizer(2 * BATCH_ELEMENTS, queueFor(terms.elements, queue));
     this.sizers = [sizerFor('write'), sizerFor('second write')];
-    this.probesLeft = terms.elements > WORTH_PROBING ? PROBES : 0;
+    this.floor = new WriteFloor(terms.elements, this.sizers);
   }
 
   /** Empties a buffer. Resolves to the sum of what `send` gave. */
   async write(buffered: CopyBuffer): Promise<number> {
     const waves = this.wavesOf(buffered);
-    let total = this.probesLeft > 0 ? await this.probe(waves) : 0;
+    let total = await this.probe(waves);
     await fanOutOver(this.sizers, async (sizer) => {
       // Both loops draw on one generator. A failure in one ends the generator, and so the other loop too.
       for (const wave of waves) {
@@ -58,30 +59,21 @@ export class WaveWriter {
     return total;
   }
 
-  /**
-   * Some services answer a write only once it is in their log. That wait must not pass for load and shrink the batches,
-   * so the first waves, of one element each, measure it.
-   */
+  /** Sends the waves that measure the floor, one at a time. */
   private async probe(waves: Generator<Wave>): Promise<number> {
-    const [sizer] = this.sizers;
     let total = 0;
-    let quickestMs = MAX_FLOOR_MS;
-    sizer.floorMs = MAX_FLOOR_MS;
-    while (this.probesLeft > 0) {
+    while (this.floor.isProbing) {
       const next = waves.next();
       if (next.done) break;
-      total += await this.send(next.value, sizer, { isProbe: true });
-      quickestMs = Math.min(quickestMs, sizer.lastMs);
-      this.probesLeft--;
+      total += await this.send(next.value, this.sizers[0], { isProbe: true });
+      this.floor.noteProbe();
     }
-    const hasProbed = this.probesLeft < PROBES;
-    for (const each of this.sizers) each.floorMs = hasProbed ? quickestMs : 0;
     return total;
   }
 
   /** Cuts a buffer into waves. Each is sized as it is made, by what the pacer has learned from those before it. */
   private *wavesOf(buffered: CopyBuffer): Generator<Wave> {
-    const size = (): number => (this.probesLeft > 0 ? 1 : this.pacing.pacer.sizeFrom(this.sizers[0]));
+    const size = (): number => (this.floor.isProbing ? 1 : this.pacing.pacer.sizeFrom(this.sizers[0]));
     let wave: Wave = [];
     let cost = 0;
     let bytes = 0;
