@@ -63,7 +63,7 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
         `It is too late to abort: the move of ${key.label} is verified. Finish it with ${finish}, then split it back.`,
       );
     }
-    const mustCarryAll = !manifest.drains && manifest.frees;
+    const mustCarryAll = manifest.drains || manifest.frees;
     const shortage = mustCarryAll && (await shortageOfAbort(key, manifest, typeOfLayout(layout)));
     if (shortage) {
       const finish = key.command('split', `--shards ${shards}`);

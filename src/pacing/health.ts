@@ -52,7 +52,7 @@ export class Health {
 
   constructor(
     private readonly connection: Connection,
-    private readonly options: { readonly ignoreMemory: boolean },
+    private readonly options: { readonly ignoreMemory: boolean; readonly ignoreLag: boolean },
   ) {}
 
   async concerns(): Promise<Concerns> {
@@ -111,7 +111,7 @@ export class Health {
   }
 
   private replicaLag({ address, info }: PrimaryInfo): string | undefined {
-    if (!info?.master_replid) return undefined;
+    if (this.options.ignoreLag || !info?.master_replid) return undefined;
     const now = performance.now();
     const acknowledged = Math.min(...replicaOffsets(info));
     const history = [

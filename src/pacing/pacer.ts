@@ -30,6 +30,8 @@ export function stopOn(signal: AbortSignal | undefined, outcome: string): Checkp
 interface PacerOptions extends PaceOptions {
   /** For work that frees memory or takes none, and so must go on while memory is short. */
   ignoreMemory?: boolean;
+  /** Do not wait for replicas that lag. */
+  ignoreLag?: boolean;
   /** For work that adds neither data nor replication lag, so that the servers' health is not watched. */
   onlyReads?: boolean;
 }
@@ -78,11 +80,11 @@ export class Pacer {
 
   constructor(
     private readonly connection: Connection,
-    { rate, maxWaitMs, ignoreMemory = false, onlyReads }: PacerOptions,
+    { rate, maxWaitMs, ignoreMemory = false, ignoreLag = false, onlyReads }: PacerOptions,
   ) {
     this.rate = rate ?? Infinity;
     this.maxWaitMs = maxWaitMs ?? DEFAULT_MAX_WAIT_MS;
-    if (!onlyReads) this.health = new Health(connection, { ignoreMemory });
+    if (!onlyReads) this.health = new Health(connection, { ignoreMemory, ignoreLag });
     this.room = new Room(connection, { mayFillUp: ignoreMemory });
   }
 

@@ -1,5 +1,5 @@
 import { evicts } from '../../layout/eviction';
-import type { Common, Copying } from '../../layout/manifest';
+import type { Common, Copying, Draining } from '../../layout/manifest';
 import type { StoredKey } from '../../layout/stored-key';
 import { WAITS_AT } from '../../pacing/health';
 import type { CollectionType } from '../../protocol/collection-types';
@@ -12,7 +12,7 @@ import { forecastBytes, tableBytesPerElement } from './memory-model';
 import { FREEING, refusal, worstShortage } from './preflight';
 import { packingLimits, surveyKeys } from './survey';
 
-// Whether there is room to go on with a copy that is under way, or to go back.
+// Whether there is room to go on with a move that is under way, or to go back.
 
 /**
  * Refuses to go on with a copy that has kept its source so far, if the rest does not fit with that `oldCopy`. It checks
@@ -54,10 +54,10 @@ export async function checkRoomToResume(
   throw refusal(key, `the rest of ${shortage}${orFree} Or go back, with ${key.command('abort')}.`);
 }
 
-/** For a move that frees its source: why what it has moved would not fit where it came from. Undefined if it would. */
+/** For a move that frees its source, in place or not: why what it has moved would not fit where it came from. Undefined if it would. */
 export async function shortageOfAbort(
   key: StoredKey,
-  { source, target, cache }: Common & Copying,
+  { source, target, cache, drains }: Common & (Copying | Draining),
   type: CollectionType,
 ): Promise<string | undefined> {
   const { connection, names } = key;
@@ -65,8 +65,11 @@ export async function shortageOfAbort(
   const shape = await surveyKeys(connection, type, names.dataKeys(target));
   const limits = await packingLimits(connection, type.name);
   const bytesThere = forecastBytes(shape, target.shards, limits);
-  // A source shard keeps its table, and is never packed again, so only the elements come back.
-  const bytesBack = shape.elements * tableBytesPerElement(shape);
+  // A copy's source shard keeps its table, and is never packed again, so only the elements come back. A move in place
+  // removes the shards that it has emptied.
+  const bytesBack = drains
+    ? forecastBytes(shape, source.shards, limits)
+    : shape.elements * tableBytesPerElement(shape);
   const gainOn = (node: PrimaryInfo): number =>
     netGainOn(node, key, { layout: source, bytes: bytesBack }, { layout: target, bytes: bytesThere });
   const gaining = nodes.filter((node) => gainOn(node) > 0 && !(cache && evicts(node, true)));

@@ -14,6 +14,9 @@ import type { Meter } from './meter';
 import { needOfMove } from './pacing';
 import { queueFor } from './wave-writer';
 
+/** An abort was never planned, and may fill a server faster than the pacer looks. So it looks again after so many elements. */
+const ELEMENTS_PER_LOOK = 2000;
+
 /** The runner's work in a move in place, either way round: it takes steps until the source is empty. */
 export class DrainPass {
   constructor(
@@ -40,8 +43,9 @@ export class DrainPass {
     const sizer = new BatchSizer(BATCH_ELEMENTS, queueFor(left, 'write'));
     const floor = new WriteFloor(left, [sizer]);
     let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
+    let sinceLook = 0;
     while (last.position.shard < manifest.source.shards) {
-      await pacer.untilDue(last.moved, checkpoint, isAbort ? 'none' : needOfMove(manifest));
+      await pacer.untilDue(last.moved, checkpoint, needOfMove(manifest));
       const count = floor.isProbing ? 1 : pacer.sizeFrom(sizer);
       const mayBeLarge = last.bytes >= BATCH_BYTES;
       const step = { from: last.position, count, mayBeLarge };
@@ -52,6 +56,11 @@ export class DrainPass {
       last = await (manifest.cache ? timed() : pacer.sendWhenItFits(load, checkpoint, timed));
       meter.add(last.moved);
       if (floor.isProbing) floor.noteProbe();
+      sinceLook += last.moved;
+      if (isAbort && sinceLook >= ELEMENTS_PER_LOOK) {
+        pacer.lookAgain();
+        sinceLook = 0;
+      }
     }
     return left + moved;
   }

@@ -194,8 +194,12 @@ export class Runner {
   /** An abort may go past 90% of maxmemory. It waits only where it would overfill a node, or make Redis evict keys. */
   private pacingOfAbort(): { pacer: Pacer; checkpoint: Checkpoint } {
     const { key, options } = this;
-    const onlyReads = options.ignoreHealth || options.ignoreReplicas;
-    const pacer = new Pacer(key.connection, { maxWaitMs: options.maxWaitMs, ignoreMemory: true, onlyReads });
+    const pacer = new Pacer(key.connection, {
+      maxWaitMs: options.maxWaitMs,
+      ignoreMemory: true,
+      ignoreLag: options.ignoreReplicas,
+      onlyReads: options.ignoreHealth,
+    });
     const checkpoint: Checkpoint = (waitingFor) => {
       throwIfInterrupted(key, options.signal);
       if (waitingFor !== null) this.noticeOnce(`Backing off: ${waitingFor}.`);
