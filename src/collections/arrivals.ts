@@ -14,6 +14,7 @@ import { type Layout, StoredKey } from '../layout/stored-key';
 import { listShardedKey } from '../protocol/listing';
 import { DELETED_FENCE_MS } from '../protocol/lua';
 import { staleLayout } from '../protocol/move';
+import { leaveNewName } from '../protocol/new-names';
 import { dropping, toBeApplied } from '../protocol/switching';
 import type { ScriptKey } from '../protocol/together/request';
 import { revertId } from '../protocol/transitions';
@@ -89,6 +90,9 @@ export function withArrivals(
     if (whereaboutsIn(current)?.stored !== key.layout?.stored) throw staleLayout();
     await learnOfSlots(current.key);
     await listShardedKey(current.key, arriving[0]!.ttl?.deadline ?? null);
+    const moving = arriving.filter(({ manifest }) => isDraining(manifest));
+    // The hint is not worth failing the application's call for.
+    await fanOutOver(moving, (layout) => leaveNewName(layout.key, key.name).catch(() => undefined));
     const arrivals = arriving.map(({ stored, manifest }) => ({
       from: fenceStartFor(stored),
       manifest: manifestOnArrival(manifest, current.manifest),

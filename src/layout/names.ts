@@ -59,6 +59,11 @@ export class KeyNames {
     return this.companion('refused');
   }
 
+  /** The names that the key may have been given during a move in place. */
+  get renamed(): Bytes {
+    return this.companion('renamed');
+  }
+
   get progress(): Bytes {
     return this.companion('progress');
   }

@@ -1,13 +1,14 @@
 import { onlyKnownOptions } from '../arguments';
 import { KeyshardError } from '../errors';
 import { destination, hasEnded, type Manifest, mentions } from '../layout/manifest';
-import type { StoredKey } from '../layout/stored-key';
+import type { Layout, StoredKey } from '../layout/stored-key';
 import { hasClosedShard } from '../protocol/finish';
 import { beginRevert, revertId } from '../protocol/transitions';
 import type { RedisClient } from '../redis/client';
 import { assertExists, onKey } from './on-key';
 import { typeOfLayout } from './plan/plan';
 import { shortageOfAbort } from './plan/resume';
+import { finishUnderNewNames } from './runner/renamed';
 import { type Decision, Runner } from './runner/runner';
 import type { Observers } from './runner/supervisor';
 
@@ -44,17 +45,18 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     assertExists(layout);
     const place = destination(manifest);
     const shards = place?.shards ?? 1;
-    const ending = { shards, copiesAwaitingCleanup: manifest.retired.length };
     moveId ??= currentMoveId(manifest);
-    if (moveId === undefined) return { result: { aborted: false, ...ending } };
+    if (moveId === undefined) return endedIn(layout, { aborted: false });
 
     if (manifest.phase !== 'rest' && place!.id === revertId(moveId)) return 'advance';
     // The source of a drain has the id that an abort leads to from the start.
     const isCopying = manifest.phase === 'copying' && manifest.target.id === moveId;
-    if (!isCopying && mentions(manifest, revertId(moveId))) return { result: { aborted: true, ...ending } };
+    const renamed = isCopying ? undefined : await finishUnderNewNames(key, { options, onlyAborts: true });
+    if (!isCopying && mentions(manifest, revertId(moveId))) return endedIn(layout, { aborted: true });
+    if (renamed) return endedIn(renamed.layout, { aborted: true });
     const wasFlushed = !mentions(manifest, moveId);
     const wasDeleted = hasEnded(manifest, moveId) || hasEnded(manifest, revertId(moveId));
-    if (wasFlushed || wasDeleted) return { result: { aborted: false, ...ending } };
+    if (wasFlushed || wasDeleted) return endedIn(layout, { aborted: false });
 
     if (!isCopying || (!manifest.drains && (await hasClosedShard(layout, manifest.target)))) {
       const finish = key.command('split', `--shards ${shards}`);
@@ -75,6 +77,11 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     await beginRevert(layout, manifest);
     return 'look again';
   });
+}
+
+function endedIn({ manifest }: Layout, { aborted }: { aborted: boolean }): Decision<AbortResult> {
+  const shards = destination(manifest)?.shards ?? 1;
+  return { result: { aborted, shards, copiesAwaitingCleanup: manifest.retired.length } };
 }
 
 /** The id of the move that is under way or being aborted, which is the id of its target generation. */

@@ -36,7 +36,7 @@ const KEYS_AT_ONCE = 16;
 /** A shard's own name. It is a fence once the shard has been moved away. */
 const SHARD = /^[0-9a-f]{12}r?:\d+$/;
 /** The keys that never hold an element. */
-const BOOKKEEPING = /^([0-9a-f]{12}r?:\d+:(gate|count)|kept\..+|manifest|progress|refused)$/;
+const BOOKKEEPING = /^([0-9a-f]{12}r?:\d+:(gate|count)|kept\..+|manifest|progress|refused|renamed)$/;
 
 /** KEYS: 1 a shard.  Reply: 1 if it was a fence, and is gone. */
 const removeFence = defineScript(

@@ -1,7 +1,7 @@
 import { onlyKnownOptions, optionalBoolean } from '../arguments';
 import { hasCode, KeyshardError } from '../errors';
 import { wrongType } from '../layout/kinds';
-import { destination, type Generation, hasEnded, type Manifest, mentions } from '../layout/manifest';
+import { destination, type Generation, hasEnded, mentions } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { checkPaceOptions, Pacer, stopOn } from '../pacing/pacer';
 import { type CollectionType, collectionType } from '../protocol/collection-types';
@@ -27,6 +27,7 @@ import { checkNotRebalancing, explainDenial, refusal } from './plan/preflight';
 import { tryOnScratchKey } from './plan/trial';
 import { watchedKey } from './rehearsal/direct-calls';
 import { refuseCallers, rehearsalMs, type RehearsalOptions, rehearse } from './rehearsal/rehearse';
+import { finishUnderNewNames } from './runner/renamed';
 import { type Decision, Runner, type RunnerOptions } from './runner/runner';
 
 export interface SplitOptions extends Goal, RunnerOptions, RehearsalOptions {
@@ -35,6 +36,7 @@ export interface SplitOptions extends Goal, RunnerOptions, RehearsalOptions {
 }
 
 export interface SplitResult {
+  /** The new name, if the key was renamed during a move in place. */
   key: string | Buffer;
   shards: number;
   /** False if there was nothing to do. */
@@ -183,7 +185,7 @@ export class Split {
   private async decide(layout: Layout): Promise<Decision<SplitResult>> {
     const { manifest } = layout;
     this.moveId ??= this.attemptedIds.find((id) => mentions(manifest, id) || hasEnded(manifest, id));
-    if (this.moveId) return this.follow(manifest, this.moveId);
+    if (this.moveId) return this.follow(layout, this.moveId);
     if (manifest.phase === 'reverting' || manifest.phase === 'closing') return 'advance';
 
     // This throws if a move is under way with other settings.
@@ -193,7 +195,7 @@ export class Split {
       if (mustBeginFreeing) await beginFreeing(layout, manifest);
       else this.moveId = manifest.target.id;
     } else if (plan.action === 'none') {
-      return this.done(manifest, { moved: false });
+      return this.done(layout, { moved: false });
     } else if (manifest.unconfirmed.length > 0) {
       // A move must not start from shards that a failover could take back to their old names.
       await confirmLeftovers(layout);
@@ -237,41 +239,46 @@ export class Split {
   }
 
   /** Advances the move while it is under way, and then tells from the manifest how it ended. */
-  private follow(manifest: Manifest, moveId: string): Decision<SplitResult> {
-    const { key } = this;
+  private async follow(layout: Layout, moveId: string): Promise<Decision<SplitResult>> {
+    const { key, manifest } = layout;
     const moveAndItsAbort = [moveId, revertId(moveId)];
     const isUnderWay = manifest.phase !== 'rest' && moveAndItsAbort.includes(destination(manifest)!.id);
     if (isUnderWay) return 'advance';
-    if (mentions(manifest, revertId(moveId))) {
-      const { directCallers } = this.runner;
-      const why =
-        directCallers === undefined
-          ? ''
-          : `, because calls on the key were failing: ${directCallers} Then split it again`;
-      const cleanup = manifest.retired.length > 0 ? `; ${key.command('cleanup')} frees the partial copy` : '';
-      throw new KeyshardError(
-        'MOVE_ABORTED',
-        `The move of ${key.label} was aborted${why}. It has its old layout and every write${cleanup}.`,
-      );
-    }
+    const renamed = await finishUnderNewNames(key, { options: this.options });
+    if (mentions(manifest, revertId(moveId))) throw this.abortOf(layout);
     if (moveAndItsAbort.some((id) => hasEnded(manifest, id))) {
+      if (renamed?.wasAborted) throw this.abortOf(renamed.layout);
+      if (renamed) return this.done(renamed.layout, { moved: true });
       throw new KeyshardError(
         'KEY_NOT_FOUND',
         `${key.label} was deleted, renamed, expired or evicted during its move, so this run has nothing left to move. ` +
-          `A key that was renamed works, half moved, and \`keyshard status\` lists it. A raw DEL can be undone by ${key.command('repair', '--restore')}.`,
+          `A raw DEL can be undone by ${key.command('repair', '--restore')}.`,
       );
     }
-    if (mentions(manifest, moveId)) return this.done(manifest, { moved: true });
+    if (mentions(manifest, moveId)) return this.done(layout, { moved: true });
     throw new KeyshardError(
       'MOVE_STOPPED',
       `Redis has lost the move of ${key.label}, as after a failover, a flush or an eviction. Run ${key.command('repair')}, then split it again.`,
     );
   }
 
-  private done(manifest: Manifest, { moved }: { moved: boolean }): Decision<SplitResult> {
+  private abortOf({ key, manifest }: Layout): KeyshardError {
+    const { directCallers } = this.runner;
+    const why =
+      directCallers === undefined
+        ? ''
+        : `, because calls on the key were failing: ${directCallers} Then split it again`;
+    const cleanup = manifest.retired.length > 0 ? `; ${key.command('cleanup')} frees the partial copy` : '';
+    return new KeyshardError(
+      'MOVE_ABORTED',
+      `The move of ${key.label} was aborted${why}. It has its old layout and every write${cleanup}.`,
+    );
+  }
+
+  private done({ key, manifest }: Layout, { moved }: { moved: boolean }): Decision<SplitResult> {
     const shards = destination(manifest)?.shards ?? 1;
     return {
-      result: { key: toName(this.key.name), shards, moved, copiesAwaitingCleanup: manifest.retired.length },
+      result: { key: toName(key.name), shards, moved, copiesAwaitingCleanup: manifest.retired.length },
     };
   }
 }

@@ -1,9 +1,20 @@
 import assert from 'node:assert/strict';
-import { abortMove, keyStatus, planSplit, ShardedHash } from '../../src';
+import { abortMove, keyStatus, planSplit, ShardedHash, withSharding } from '../../src';
 import { cli } from '../support/cli';
 import { keysBesideIndex } from '../support/collecting';
-import { fields, fillHash, halfSplit, manifestOf, rejects, split } from '../support/data';
+import {
+  fields,
+  fillHash,
+  halfSplit,
+  heldSplit,
+  manifestOf,
+  phaseOf,
+  rejects,
+  sourceKeys,
+  split,
+} from '../support/data';
 import type { Deployment } from '../support/deployment';
+import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 import { alongside, until } from '../support/wait';
 
@@ -29,6 +40,17 @@ async function fillServer(deployment: Deployment, share: number, policy = 'noevi
   const used = await statOf(deployment, 'used_memory');
   await deployment.configure('maxmemory', Math.round(used / share), 'maxmemory-policy', policy);
   return used;
+}
+
+/** A small hash is packed, so this move saves memory. It is held near its end, where an abort needs the most. */
+async function nearlyPacked(deployment: Deployment) {
+  const { redis } = deployment;
+  // With this, the last 1% of the server's memory holds several steps.
+  await redis.setrange('ballast', 40_000_000, 'x');
+  await fillHash(redis, 'h', 40_000);
+  const runner = await heldSplit(deployment, 'h', 512);
+  const [source] = await sourceKeys(deployment, 'h');
+  await runner.stepUntil(async () => (await redis.hlen(source!)) < 2000);
 }
 
 /** The keys that hold elements, by the generation that each belongs to. */
@@ -80,6 +102,69 @@ suite('a move in place', (test) => {
       await split(redis, 's', 4);
     },
   );
+
+  test.standalone(
+    'its abort is refused if the elements no longer fit where they were',
+    async (deployment) => {
+      const { redis } = deployment;
+      await nearlyPacked(deployment);
+      await deployment.configure('maxmemory', (await statOf(deployment, 'used_memory')) + 700_000);
+      await rejects(abortMove(redis, 'h'), 'MOVE_REFUSED', /going back needs about .* Or finish it/);
+      assert.equal(await phaseOf(redis, 'h'), 'copying');
+      await redis.set('other', 1);
+    },
+  );
+
+  for (const ignoreReplicas of [false, true]) {
+    test.standalone(
+      `its abort waits if the server fills up meanwhile, with ignoreReplicas ${ignoreReplicas}`,
+      async (deployment) => {
+        const { redis } = deployment;
+        await nearlyPacked(deployment);
+        const first = new Stepper(deployment.connect(), (client) => abortMove(client, 'h'));
+        await first.stepUntil(async () => (await phaseOf(redis, 'h')) === 'reverting');
+        await deployment.configure('maxmemory', (await statOf(deployment, 'used_memory')) + 1_000_000);
+        const notices: string[] = [];
+        const onNotice = (notice: string) => notices.push(notice);
+        let hasEnded = false;
+        const abort = abortMove(deployment.connect(), 'h', { ignoreReplicas, onNotice });
+        void abort.finally(() => (hasEnded = true));
+        await until('the abort waits', () => hasEnded || notices.some((notice) => /memory/.test(notice)));
+        await redis.set('other', 1);
+        await deployment.configure('maxmemory', 0);
+        assert.equal((await abort).aborted, true);
+        assert.equal(await redis.hlen('h'), 40_000);
+      },
+    );
+  }
+
+  test.both('follows its key through renames, and so does an abort', async (deployment) => {
+    const { redis } = deployment;
+    const app = withSharding(deployment.connect(), { keys: ['{h}*'] });
+    const contents = await fillHash(redis, '{h}', 1000);
+    const notices: string[] = [];
+    const onNotice = (notice: string) => notices.push(notice);
+    const runner = await halfSplit(deployment, '{h}', 4, { together: true, onNotice });
+    await app.rename('{h}', '{h}:b');
+    await app.multi().rename('{h}:b', '{h}:c').exec();
+    const result = await runner.finish();
+    assert.deepEqual(result, { key: '{h}:c', shards: 4, moved: true, copiesAwaitingCleanup: 0 });
+    assert.match(notices.join(), /renamed to "\{h\}:c"/);
+    assert.deepEqual([await phaseOf(redis, '{h}:c'), await app.hgetall('{h}:c')], ['rest', contents]);
+
+    await halfSplit(deployment, '{h}:c', 7, { together: true });
+    const abort = new Stepper(deployment.connect(), (client) => abortMove(client, '{h}:c'));
+    await abort.stepUntil(async () => (await phaseOf(redis, '{h}:c')) === 'reverting');
+    await app.rename('{h}:c', '{h}:d');
+    assert.deepEqual(await abort.finish(), { aborted: true, shards: 4, copiesAwaitingCleanup: 0 });
+    assert.deepEqual([await phaseOf(redis, '{h}:d'), await app.hgetall('{h}:d')], ['rest', contents]);
+
+    // A name that is filled again in the same step keeps its move, so there are two to finish.
+    const rotated = await halfSplit(deployment, '{h}:d', 2, { together: true });
+    await app.multi().rename('{h}:d', '{h}:e').hset('{h}:d', 'new', 1).exec();
+    assert.equal((await rotated.finish()).key, '{h}:d');
+    assert.deepEqual([await phaseOf(redis, '{h}:e'), await app.hgetall('{h}:e')], ['rest', contents]);
+  });
 
   test.both('leaves nothing to clean up, whether it ends or is aborted', async (deployment) => {
     const { redis } = deployment;

@@ -91,7 +91,7 @@ export function addSplit(program: Command): void {
       // The plan has rehearsed already.
       rehearseMs: 0,
     });
-    const lines = [`Done: ${show(key)} is ${inLayout(result.shards)}.`];
+    const lines = [`Done: ${show(result.key)} is ${inLayout(result.shards)}.`];
     if (result.copiesAwaitingCleanup > 0) {
       lines.push(`The old copy stays until ${suggest('cleanup', key)}.`, ...rebalanceWarning(plan));
     }
