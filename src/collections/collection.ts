@@ -5,7 +5,7 @@ import { Barrier } from '../protocol/barrier';
 import type { CollectionType } from '../protocol/collection-types';
 import { finishRevert } from '../protocol/finish';
 import { Move } from '../protocol/move';
-import { isReplicaRefusal } from '../protocol/replicas';
+import { isWriteRefusal } from '../protocol/read-only';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { allEnded } from '../redis/fan-out';
@@ -101,7 +101,7 @@ export class Collection extends LiveKey {
     try {
       await reverts(this.connection, this.name, () => this.helpRevert(layout));
     } catch (error) {
-      if (effect !== 'read' || !isReplicaRefusal(error)) throw error;
+      if (effect !== 'read' || !isWriteRefusal(error)) throw error;
       return attemptIfCurrent(layout, effect, attempt);
     }
     return this.runWhole(effect, attempt, { fresh: true });

@@ -7,7 +7,7 @@ import type { Bytes } from '../redis/bytes';
 import type { Arg, Delivery } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import type { ScanReply } from '../redis/cursor-walk';
-import { type Piece, scriptPiece } from '../redis/script';
+import type { Piece } from '../redis/script';
 import {
   type Effect,
   type Element,
@@ -60,7 +60,10 @@ export class Draining implements Placement {
   stage({ name, effect }: FieldCommand, _: readonly Bytes[], args: readonly Arg[]): Promise<Piece> {
     const request = this.requestFor(name, effect, args);
     const replyFrom = (reply: unknown): unknown => unlessError(outcomeIn(reply).results[0]);
-    return Promise.resolve({ ...scriptPiece(request.script, request.keys, request.args), replyFrom });
+    return Promise.resolve({
+      ...this.connection.pieceFor(request.script, request.keys, request.args),
+      replyFrom,
+    });
   }
 
   length(): Promise<number> {

@@ -16,7 +16,7 @@ import { finishClosing, finishRevert } from '../protocol/finish';
 import { finishFreeingRevert } from '../protocol/freeing';
 import { isRefusal, Move } from '../protocol/move';
 import { MoveReader } from '../protocol/move-reader';
-import { isReplicaRefusal } from '../protocol/replicas';
+import { isWriteRefusal } from '../protocol/read-only';
 import { beginRenewal } from '../protocol/switching';
 import { beginRevert } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
@@ -138,7 +138,7 @@ export async function makeWay(key: StoredKey, { writes }: { writes: boolean }): 
   try {
     return { layout: await deleteIfEmpty(key), countsAsAbsent: false };
   } catch (error) {
-    if (writes || !isReplicaRefusal(error)) throw error;
+    if (writes || !isWriteRefusal(error)) throw error;
   }
   const layout = await reloadLayout(key.connection, key.name);
   try {

@@ -3,18 +3,15 @@ import type { ShardAddress } from '../layout/names';
 import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import type { ShardCommand } from '../protocol/lua';
-import { ignoreOnReplica } from '../protocol/replicas';
+import { ignoreIfReadOnly } from '../protocol/read-only';
 import { repeatIfLost, unconfirmedInto } from '../protocol/shard-transfer';
 import { closeShard } from '../protocol/transitions';
 import { inBatchesByCount } from '../redis/batches';
 import type { Arg, Delivery } from '../redis/command';
 import { fanOutOver } from '../redis/fan-out';
+import { rethrow } from '../redis/failures';
 import type { Effect } from './placement';
 import { sendToShard, Shards } from './shards';
-
-function rethrow(error: unknown): never {
-  throw error;
-}
 
 /** The shards of a sharded key that is at rest, or whose move is closing. `Sharded` adds the calls on fields. */
 export class HomeShards extends Shards {
@@ -76,7 +73,7 @@ export class HomeShards extends Shards {
   protected prepare(shard: number, effect: Effect): Promise<unknown> | undefined {
     const { key, manifest } = this.layout;
     if (manifest.phase !== 'rest') {
-      return closeShard(key, this.home, shard).catch(effect === 'read' ? ignoreOnReplica : rethrow);
+      return closeShard(key, this.home, shard).catch(effect === 'read' ? ignoreIfReadOnly : rethrow);
     }
     return this.arrival && repeatIfLost(this.connection, this.arrival, shard);
   }

@@ -9,6 +9,7 @@ import { onFence } from '../protocol/resting-scripts';
 import { beginDeletion, beginRenewal } from '../protocol/switching';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
+import { relaying } from '../redis/script';
 import { assertCurrent, fenceStartOf } from './checks';
 import { Collection } from './collection';
 import { deleteInsteadOfExpiring } from './emptiness';
@@ -44,7 +45,7 @@ export async function isEmptyKey(layout: Layout): Promise<boolean> {
 async function runOnFence(layout: Layout, { name, args }: TtlChange): Promise<number[]> {
   const { connection, names, name: key } = layout.key;
   const outcome = await connection.run<number[]>(
-    onFence,
+    relaying(onFence, name),
     names.slot,
     [key],
     [fenceStartOf(layout), name, ...args],

@@ -10,6 +10,7 @@ import type { Arg, Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { countRetry } from '../redis/counters';
 import { joiningRuns } from '../redis/shared-runs';
+import { relaying } from '../redis/script';
 import { slotOf } from '../redis/slots';
 import { createSharded, type Creation } from './creation';
 import { makeWay } from './emptiness';
@@ -114,8 +115,13 @@ export class LiveKey {
   /** Runs a command that Redis would accept on a fence, such as TTL, but rejects with a refusal if the key is sharded. */
   sendIfPlain<Reply>(name: Keyword, args: readonly Arg[] = []): Promise<Reply> {
     const { connection, slot, expected } = this;
-    if (!expected) return connection.run(unlessFence, slot, [this.name], [name, ...args]);
-    return connection.run(unlessOtherType, slot, [this.name], [expected.name as Bytes, name, ...args]);
+    if (!expected) return connection.run(relaying(unlessFence, name), slot, [this.name], [name, ...args]);
+    return connection.run(
+      relaying(unlessOtherType, name),
+      slot,
+      [this.name],
+      [expected.name as Bytes, name, ...args],
+    );
   }
 
   /** For a sharded key of another type. If it is empty it is deleted, as Redis would have done; otherwise this rejects. */

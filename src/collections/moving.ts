@@ -3,7 +3,7 @@ import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { Move, type UserWrite } from '../protocol/move';
 import { MoveReader } from '../protocol/move-reader';
-import { isReplicaRefusal } from '../protocol/replicas';
+import { isWriteRefusal } from '../protocol/read-only';
 import type { Bytes } from '../redis/bytes';
 import type { Arg } from '../redis/command';
 import type { Piece } from '../redis/script';
@@ -63,7 +63,7 @@ export class Moving extends MovingParts implements Placement {
       return move.stageWrite(await move.answer(fields), asUserWrite(command), args);
     }
     const answers = await move.answer(fields).catch((error: unknown) => {
-      if (!isReplicaRefusal(error)) throw error;
+      if (!isWriteRefusal(error)) throw error;
       return reader.answer(fields);
     });
     if (!command.replyFrom) return reader.stageAskTarget(await reader.askSource(fields, command.name, args));

@@ -44,6 +44,7 @@ export const FIRST_PAGE = 16;
 
 /** Arguments: none.  Reply: the fields of a small hash, or nil for a bigger one. */
 const SMALL_HASH_FIELDS: LuaCommand = {
+  onlyReads: true,
   lua: `local function own(key) return redis.call('HLEN', key) <= ${SMALL_KEY} and redis.call('HKEYS', key) end`,
 };
 

@@ -55,6 +55,8 @@ export const LOSES_LAYOUTS = names('FLUSHALL FLUSHDB SELECT SWAPDB');
 
 /** They say whether a key exists, or for how long. */
 export const READS_LIFE = names('EXISTS EXPIRETIME PEXPIRETIME PTTL TOUCH TTL');
+/** Each of their subcommands at most reads a key. The command itself has no flag that says so. */
+export const DESCRIBES_A_KEY = names('MEMORY OBJECT XINFO');
 export const DELETIONS = names('DEL UNLINK');
 /** They set a TTL by their second argument, which is a length of time or a point in time. */
 export const EXPIRIES: ReadonlyMap<string, { unitMs: number; isAbsolute: boolean }> = new Map([

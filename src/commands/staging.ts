@@ -13,7 +13,7 @@ import { sum } from '../quantities';
 import { inBatchesByCount } from '../redis/batches';
 import { fanOutOver } from '../redis/fan-out';
 import type { Reply, Shape } from '../redis/replies';
-import { scriptPiece } from '../redis/script';
+import { relaying } from '../redis/script';
 import type { Staged, Staging } from './command';
 import { normalized } from './replies';
 
@@ -69,7 +69,8 @@ export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: numbe
       await followTtlChange(key, layout, numbers).catch(() => undefined);
       return (await replyAfterUpgrade(layout, change.name)) ?? numbers[0]!;
     };
-    const piece = scriptPiece(onFence, [key.name], [fenceStartOf(layout), change.name, ...change.args]);
+    const args = [fenceStartOf(layout), change.name, ...change.args];
+    const piece = key.connection.pieceFor(relaying(onFence, change.name), [key.name], args);
     return Promise.resolve({ pieces: [piece], finish });
   };
   return { fields: [], stage, replyIfAbsent };

@@ -10,6 +10,7 @@ import {
   BLOCKS_ONLY_IF_TOLD,
   CHANGES_THE_CONNECTION,
   DELETIONS,
+  DESCRIBES_A_KEY,
   EVALS,
   EXPIRIES,
   FAILS_ON_A_FENCE,
@@ -130,7 +131,7 @@ export const traitsOf = memoized((name: Keyword): Traits => {
   return {
     isKnown: KNOWN.has(name),
     keys: keyFinderOf(name, command),
-    writes: command ? command.effect !== 'read' : effectOf(name) !== 'reads',
+    writes: command ? command.effect !== 'read' : effectOf(name) !== 'reads' && !DESCRIBES_A_KEY.has(name),
     reach: usualReachOf(name),
     guard: guardOf(name),
     onFence: effectOnFence(name),

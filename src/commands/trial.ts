@@ -1,7 +1,7 @@
 import { KeyNames } from '../layout/names';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
-import { relayScript } from '../redis/script';
+import { relaying, relayScript } from '../redis/script';
 import type { Caller } from './command';
 
 /**
@@ -26,5 +26,5 @@ export async function tryOut(
 ): Promise<void> {
   const { slot, scratch } = new KeyNames(args[0]!);
   const onScratch = args.map((arg, at) => (keyPlaces.includes(at) ? scratch : arg));
-  await connection.run(runOnScratch, slot, [scratch], [name, ...onScratch]);
+  await connection.run(relaying(runOnScratch, name), slot, [scratch], [name, ...onScratch]);
 }

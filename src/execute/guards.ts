@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { fenceStartOf } from '../collections/checks';
 import { reloadLayout, type Whereabouts, whereaboutsIn } from '../collections/layout-cache';
-import { allKeysOf } from '../commands/traits';
+import { allKeysOf, traitsOf } from '../commands/traits';
 import { messageOf } from '../errors';
 import { kindOf } from '../layout/kinds';
 import { KeyNames } from '../layout/names';
@@ -11,8 +11,8 @@ import { COMMAND_LIST, FENCE_START } from '../protocol/together/core';
 import { commandList } from '../protocol/together/request';
 import { type Bytes, NO_BYTES } from '../redis/bytes';
 import type { Arg } from '../redis/command';
-import type { Connection } from '../redis/connection';
-import { CommandError, isReplyError, isSlotMigrating } from '../redis/failures';
+import type { Connection, EvalName } from '../redis/connection';
+import { CommandError, isReplyError, isSlotMigrating, unlessBlocked } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import { type Survival, survivingSpelling } from '../redis/spelling';
 import type { Outgoing, Relay, Request } from '../redis/transport';
@@ -83,15 +83,17 @@ export const MAX_SCRIPT_ARGUMENTS = 3000;
 
 /** Sends a command inside a script that looks at its keys first. It rejects with a refusal if one is a fence. */
 export function sendUnlessFenced<Raw>(
-  { relay }: Session<Raw>,
+  { relay, caller }: Session<Raw>,
   request: Request<Raw>,
   survival: Survival,
 ): Promise<Raw> {
   const keys = allKeysOf(request);
   const args = [UNLESS_FENCED, keys.length, ...keys, request.name, ...argumentsOf(request)];
-  const spelling = survivingSpelling('EVAL', survival);
-  const guarded = relay.prepare('EVAL', args, { key: keys[0], spelling, inPlaceOf: request });
-  return guarded.send().catch((error: unknown) => {
+  const send = (name: EvalName): Promise<Raw> => {
+    const spelling = survivingSpelling(name, survival);
+    return relay.prepare(name, args, { key: keys[0], spelling, inPlaceOf: request }).send();
+  };
+  return caller.connection.sendScript({ onlyReads: !traitsOf(request.name).writes }, send, (error) => {
     // By itself it gets the error in the usual words.
     if (CANNOT_RUN.test(messageOf(error))) return request.send();
     throw error;
@@ -114,6 +116,11 @@ async function hasChanged(connection: Connection, { places, manifests }: Expecta
   return (await fanOutOver([...places], differs)).includes(true);
 }
 
+/** Whether all the commands between a MULTI and its EXEC only read, so that it does no harm if they run in vain. */
+function onlyReads(transaction: readonly Outgoing<unknown>[]): boolean {
+  return transaction.slice(1, -1).every(({ name }) => !traitsOf(name).writes);
+}
+
 interface GuardedReplies<Raw> {
   /** The guard's own. */
   readonly verdict: Raw | Error;
@@ -125,7 +132,7 @@ interface GuardedReplies<Raw> {
 
 /** Sends a WATCH, the guard and the transaction, in one round trip. */
 async function sendWithTripwire<Raw>(
-  { relay }: Session<Raw>,
+  { relay, caller }: Session<Raw>,
   { places, manifests = new Map(), inScripts = [] }: Expectation,
   transaction: readonly Outgoing<Raw>[],
 ): Promise<GuardedReplies<Raw>> {
@@ -139,7 +146,8 @@ async function sendWithTripwire<Raw>(
   const guardKeys = [tripwire, ...keys, ...Array.from(manifests.keys(), (key) => new KeyNames(key).manifest)];
   const commands = commandList(inScripts.map((words) => words.slice(0, WORDS_FOR_THE_ACL)));
   const guardArgs = [keys.length, ...starts, ...manifests.values(), ...commands];
-  const guard = relay.prepare('EVAL', [TRIP_UNLESS_EXPECTED, guardKeys.length, ...guardKeys, ...guardArgs]);
+  const evalName = caller.connection.evalFor({ onlyReads: onlyReads(transaction) });
+  const guard = relay.prepare(evalName, [TRIP_UNLESS_EXPECTED, guardKeys.length, ...guardKeys, ...guardArgs]);
   if (!relay.isCluster) {
     const [, verdict, ...replies] = await relay.sendTogether([watch, guard, ...transaction], keys[0]);
     return { verdict: verdict as Raw | Error, probe: undefined, replies };
@@ -175,7 +183,12 @@ export async function sendIfExpected<Raw>(
   const { verdict, probe, replies } = await sendWithTripwire(session, expected, transaction);
   // On a replica the guard cannot touch its key. The transaction has then run, but can only have read.
   if (isReplyError(verdict, 'READONLY')) throw staleLayout();
-  if (resultsIn(relay, replies)) return replies;
+  if (resultsIn(relay, replies)) {
+    // Nor can it for a user who may only read. The keys are then looked at afterwards, if the user may do that much.
+    const mayHaveMetFence = verdict instanceof Error && onlyReads(transaction);
+    if (mayHaveMetFence && (await unlessBlocked(hasChanged(connection, expected)))) throw staleLayout();
+    return replies;
+  }
 
   const ofExec = replies.at(-1);
   const migrating = [verdict, probe, ofExec].find(

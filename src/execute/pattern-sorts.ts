@@ -65,11 +65,18 @@ function listingOf(args: Bytes[], patterns: SortPattern[]): Bytes[] {
   return args.filter((_, at) => !dropped.includes(at));
 }
 
+type SortTask = 'sort' | 'sort in a transaction' | 'look';
+
+function useOf({ name }: CommandWords): { onlyReads: boolean } {
+  return { onlyReads: !traitsOf(name).writes };
+}
+
 /** The script that runs a sort, or that only looks whether it could run. */
 export function sortScript<Raw>(
-  { relay, scope }: Session<Raw>,
+  { relay, scope, caller }: Session<Raw>,
   sort: CommandWords,
-  task: 'sort' | 'sort in a transaction' | 'look',
+  task: SortTask,
+  name = caller.connection.evalFor(useOf(sort)),
 ): Outgoing<Raw> {
   const args = argumentsOf(sort);
   const keys = allKeysOf(sort);
@@ -80,12 +87,18 @@ export function sortScript<Raw>(
   const scriptArgs = [...command, ...listing, ...ends, command.length, listing.length];
   // A split would break a sort of a transaction.
   const spelling =
-    task === 'look' ? undefined : survivingSpelling('EVAL', task === 'sort' ? 'any shards' : 'no shards');
-  return relay.prepare('EVAL', [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
+    task === 'look' ? undefined : survivingSpelling(name, task === 'sort' ? 'any shards' : 'no shards');
+  return relay.prepare(name, [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
     key: keys[0],
     spelling,
     inPlaceOf: sort,
   });
+}
+
+function sendSortScript<Raw>(session: Session<Raw>, sort: CommandWords, task: SortTask): Promise<Raw> {
+  return session.caller.connection.sendScript(useOf(sort), (name) =>
+    sortScript(session, sort, task, name).send(),
+  );
 }
 
 function fencedKeyIn<Raw>({ relay: { replies } }: Session<Raw>, reply: Raw | Error): Bytes | undefined {
@@ -95,7 +108,7 @@ function fencedKeyIn<Raw>({ relay: { replies } }: Session<Raw>, reply: Raw | Err
 
 /** Resolves to Redis's reply. A sort that would meet a sharded key is left to the command table. */
 export async function runPatternSort<Raw>(session: Session<Raw>, sort: Request<Raw>): Promise<Raw> {
-  const reply = await sortScript(session, sort, 'sort').send();
+  const reply = await sendSortScript(session, sort, 'sort');
   if (fencedKeyIn(session, reply) === undefined) return reply;
   const { caller, relay } = session;
   const call = prepare(withMemory(caller, sort.memory), sort.name, argumentsOf(sort));
@@ -108,7 +121,7 @@ export async function runPatternSort<Raw>(session: Session<Raw>, sort: Request<R
 /** Rejects if a pattern leads to a sharded key. One that is empty is deleted to make way. */
 async function assertNoPatternMeetsFence<Raw>(session: Session<Raw>, sort: CommandWords): Promise<void> {
   for (;;) {
-    const key = fencedKeyIn(session, await sortScript(session, sort, 'look').send());
+    const key = fencedKeyIn(session, await sendSortScript(session, sort, 'look'));
     if (key === undefined) return;
     const layout = await deleteIfEmpty(new StoredKey(session.caller.connection, key));
     if (whereaboutsIn(layout)) {

@@ -155,8 +155,8 @@ export class StoredKey {
       try {
         await this.run(scripts.restoreManifest, []);
       } catch (error) {
-        // A replica cannot put it back, so it goes by the copy in the fence.
-        if (!isReplyError(error, 'READONLY')) throw error;
+        // A replica cannot put it back, nor can a user who may only read. They go by the copy in the fence.
+        if (!isReplyError(error, 'READONLY', 'NOPERM')) throw error;
         return this.layoutOf({ ...snapshot, stored: surviving }, manifest);
       }
     }

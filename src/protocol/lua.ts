@@ -47,6 +47,8 @@ end`;
 
 /** A step on one key that Redis has no command for. */
 export interface LuaCommand {
+  /** It writes nothing. */
+  readonly onlyReads?: boolean;
   /** Defines own(key, ...). It may use all that `typedScript` defines. */
   readonly lua: string;
   /** The command of the library that does the same on a whole key, if that is ever needed during a drain. */
@@ -91,7 +93,8 @@ export function typedScript(use: MemoryUse | 'relays', ...parts: string[]): Type
   const build = (type: CollectionType, luaCommand: LuaCommand | undefined): Script => {
     const defaults = `local LENGTH, REMOVE, same = '${type.length}', '${type.remove}', rawequal`;
     const allParts = [BASICS, defaults, type.lua, luaCommand?.lua ?? '', COMMAND, ...parts];
-    return use === 'relays' ? relayScript(...allParts) : defineScript(use, ...allParts);
+    if (use !== 'relays') return defineScript(use, ...allParts);
+    return { ...relayScript(...allParts), onlyReads: luaCommand?.onlyReads };
   };
 
   return (type, command) => {

@@ -5,7 +5,7 @@ import type { Layout, StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Delivery } from '../redis/command';
 import { fanOut } from '../redis/fan-out';
-import { type Piece, type Script, scriptPiece } from '../redis/script';
+import type { Piece, Script } from '../redis/script';
 import type { CollectionType } from './collection-types';
 
 /** What a source shard says of some fields, to be handed to their target shard. See source-scripts.ts. */
@@ -125,7 +125,7 @@ export abstract class MoveShards {
   /** What `onTarget` would send, as one command of a transaction. */
   protected pieceOnTarget(script: Script, shard: number, args: Arg[]): Piece {
     const { keys, firstArgs } = this.targetCall(shard);
-    return scriptPiece(script, keys, firstArgs.concat(args));
+    return this.key.connection.pieceFor(script, keys, firstArgs.concat(args));
   }
 
   protected talliesBy(script: Script, inFlight?: number): Promise<Tally[]> {

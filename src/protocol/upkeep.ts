@@ -6,7 +6,7 @@ import { unlessLocked } from '../pacing/lock';
 import { bury } from './burial';
 import { openGates } from './gates';
 import { liftHorizon, mayHaveLostShards, outlivesShards, upgradeDeadline } from './old-expiry';
-import { isReplicaRefusal } from './replicas';
+import { isWriteRefusal } from './read-only';
 import { beginDeletion, finishSwitch } from './switching';
 
 // A raw command, an expiry, an earlier release or a killed process may leave a key with work to be done: a *chore*.
@@ -76,7 +76,7 @@ export async function loadForCalls(key: StoredKey, options: LoadOptions): Promis
     try {
       layout = (await doChores(key)) ?? (await key.load());
     } catch (error) {
-      if (!isReplicaRefusal(error)) throw error;
+      if (!isWriteRefusal(error)) throw error;
       return readableOnReplica(layout);
     }
   }
@@ -97,7 +97,7 @@ async function readableOnReplica(found: Layout): Promise<Layout> {
     if (performance.now() > giveUpAt) {
       throw new KeyshardError(
         'UNAVAILABLE',
-        `${key.label} is halfway through a deletion or a rename, which a replica cannot finish. Check that the replica is in sync, or use the key once on the primary.`,
+        `${key.label} is halfway through a deletion or a rename, which a replica cannot finish, nor a user who may only read. Check that the replica is in sync, or use the key once on the primary, as a user who may write.`,
       );
     }
     await sleep(REPLICA_POLL_MS);

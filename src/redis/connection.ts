@@ -3,13 +3,15 @@ import { KeyshardError } from '../errors';
 import { type Bytes, nameToBytes } from './bytes';
 import type { Arg, Delivery, Keyword } from './command';
 import { countRetry } from './counters';
-import { isReplyError, isSlotMigrating, refuseOldServer } from './failures';
-import type { Script } from './script';
+import { isReplyError, isSlotMigrating, isUnknownCommand, refuseOldServer, rethrow } from './failures';
+import type { Piece, Script } from './script';
 import { slotOf } from './slots';
 import type { Target, Transport } from './transport';
 
 const SLOT_WAIT_MS = 30_000;
 const SLOT_RETRY_MS = 50;
+
+export type EvalName = 'EVAL' | 'EVAL_RO';
 
 const connections = new WeakMap<Transport, Connection>();
 
@@ -27,6 +29,11 @@ export class Connection {
   usesReplicas = false;
   /** See `perClient`. */
   readonly states: unknown[] = [];
+  /**
+   * The command for scripts that only read. Redis takes the keys of an EVAL for written, and so denies it to a user who
+   * may only read them. Another user may have been granted EVAL alone.
+   */
+  private evalOfReads: EvalName = 'EVAL';
 
   private constructor(readonly transport: Transport) {
     this.isCluster = transport.isCluster;
@@ -141,7 +148,48 @@ export class Connection {
     delivery?: Delivery,
   ): Promise<Reply> {
     const request = [script.source, keys.length, ...keys, ...args];
-    return this.transport.send(target, 'EVAL', request, delivery).catch(refuseOldServer) as Promise<Reply>;
+    const send = (name: EvalName): Promise<unknown> => this.transport.send(target, name, request, delivery);
+    return this.sendScript(script, send, refuseOldServer) as Promise<Reply>;
+  }
+
+  /** The command that runs a script, as far as the user's rights are known. */
+  evalFor({ onlyReads }: Pick<Script, 'onlyReads'>): EvalName {
+    return onlyReads ? this.evalOfReads : 'EVAL';
+  }
+
+  /** A script as one command of a transaction. */
+  pieceFor(script: Script, keys: readonly Bytes[], args: readonly Arg[]): Piece {
+    return { name: this.evalFor(script), args: [script.source, keys.length, ...keys, ...args] };
+  }
+
+  /**
+   * Has `send` send a script, before it returns. One that only reads and is denied goes again by the other command, and
+   * so do later ones if that is allowed. `onFailure` gets the error that stands.
+   */
+  sendScript<Reply>(
+    script: Pick<Script, 'onlyReads'>,
+    send: (name: EvalName) => Promise<Reply>,
+    onFailure: (error: unknown) => Reply | Promise<Reply> = rethrow,
+  ): Promise<Reply> {
+    const name = this.evalFor(script);
+    return send(name).catch((error: unknown) => {
+      if (!script.onlyReads || !isReplyError(error, 'NOPERM')) return onFailure(error);
+      return this.sendDeniedRead(name === 'EVAL' ? 'EVAL_RO' : 'EVAL', send, error).catch(onFailure);
+    });
+  }
+
+  private async sendDeniedRead<Reply>(
+    name: EvalName,
+    send: (name: EvalName) => Promise<Reply>,
+    denial: Error,
+  ): Promise<Reply> {
+    try {
+      const reply = await send(name);
+      this.evalOfReads = name;
+      return reply;
+    } catch (error) {
+      throw isReplyError(error, 'NOPERM') || isUnknownCommand(error) ? denial : error;
+    }
   }
 }
 

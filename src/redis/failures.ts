@@ -17,6 +17,10 @@ export function isReplyError(error: unknown, ...prefixes: string[]): error is Er
   return prefixes.length === 0 || prefixes.some((prefix) => error.message.startsWith(prefix));
 }
 
+export function rethrow(error: unknown): never {
+  throw error;
+}
+
 /** The server lacks a command that it was sent. */
 export function isUnknownCommand(error: unknown): boolean {
   return isReplyError(error, 'ERR unknown command');

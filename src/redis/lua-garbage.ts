@@ -29,7 +29,7 @@ export function leavingNoGarbage(script: Script): Script {
       FREE_GARBAGE,
       'return reply',
     ];
-    tidy = { source: lines.join('\n') as Bytes };
+    tidy = { ...script, source: lines.join('\n') as Bytes };
     tidyScripts.set(script, tidy);
   }
   return tidy;

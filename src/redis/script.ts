@@ -1,5 +1,6 @@
 import type { Bytes } from './bytes';
 import type { Arg, Keyword } from './command';
+import { effectOf } from './command-keys';
 
 /**
  * What a script may do when the server is over maxmemory. A `grows` script is refused before it starts,
@@ -19,11 +20,13 @@ const SHEBANG: Record<MemoryUse, string> = {
  */
 export interface Script {
   readonly source: Bytes;
+  /** It writes nothing, and so may go by EVAL_RO too. */
+  readonly onlyReads?: boolean;
 }
 
 /** `parts` are ASCII Lua, joined in order. */
 export function defineScript(use: MemoryUse, ...parts: string[]): Script {
-  return { source: [SHEBANG[use], ...parts].join('\n') as Bytes };
+  return { source: [SHEBANG[use], ...parts].join('\n') as Bytes, onlyReads: use === 'reads' };
 }
 
 /**
@@ -34,16 +37,17 @@ export function relayScript(...parts: string[]): Script {
   return { source: parts.join('\n') as Bytes };
 }
 
+/** A relay script, for one call in which it passes on `command`. */
+export function relaying({ source }: Script, command: string): Script {
+  return { source, onlyReads: effectOf(command) === 'reads' };
+}
+
 /** One command of a transaction. */
 export interface Piece {
   readonly name: Keyword;
   readonly args: readonly Arg[];
   /** What the caller gets, if that is not the piece's own reply. */
   readonly replyFrom?: (reply: unknown) => unknown;
-}
-
-export function scriptPiece({ source }: Script, keys: readonly Bytes[], args: readonly Arg[]): Piece {
-  return { name: 'EVAL', args: [source, keys.length, ...keys, ...args] };
 }
 
 /**

@@ -45,6 +45,7 @@ const PARTS_IN_FLIGHT = 8;
 
 /** Arguments: a search's area, and perhaps its COUNT.  Reply: its hits. */
 const GEO_HITS: LuaCommand = {
+  onlyReads: true,
   inLibrary: 'GEOHITS',
   lua: `${luaOf([HITS])}
 local function own(key, ...) return addHits({}, key, searchIn({ ... }, 1)) end`,

@@ -22,6 +22,7 @@ end`;
  * Reply: how many elements of the window come up to that one, how many come after it, and the page's members and scores.
  */
 export const ORDERED_PAGE: LuaCommand = {
+  onlyReads: true,
   inLibrary: 'ORDEREDPAGE',
   lua: `${SPAN}
 ${BYTE_ORDER.lua}
@@ -87,6 +88,7 @@ end`,
  * Reply: its rank and its score, or nil.
  */
 export const RANK_AND_SCORE: LuaCommand = {
+  onlyReads: true,
   lua: `
 local function own(key, command, member)
   local rank = redis.call(command, key, member)

@@ -15,7 +15,7 @@ import {
 import type { Bytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Shape } from '../../redis/replies';
-import { type MemoryUse, scriptPiece } from '../../redis/script';
+import type { MemoryUse } from '../../redis/script';
 import type { CommandWords, RawReplies } from '../../redis/transport';
 import type { Places } from '../job-task';
 import { withStamps } from '../scripts/script-call';
@@ -118,7 +118,7 @@ export class Scripts<Raw> {
     );
     const use = memoryUseOf(steps.map(({ request }) => request));
     const request = requestFor(caller.connection, { mode, use }, keys, words);
-    const { name, args } = scriptPiece(request.script, request.keys, request.args);
+    const { name, args } = caller.connection.pieceFor(request.script, request.keys, request.args);
 
     const resultsFrom = async ([reply]: (Raw | Error)[]): Promise<(Raw | Error)[]> => {
       if (reply instanceof Error) return steps.map(() => reply);

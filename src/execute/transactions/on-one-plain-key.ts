@@ -63,9 +63,9 @@ export function scriptOnPlainKey<Raw>(
     }
     commands.push([request.name, ...args]);
   }
-  const { source } = scriptWith(memoryUseOf(body));
+  const piece = caller.connection.pieceFor(scriptWith(memoryUseOf(body)), [key], commandList(commands));
   return {
-    command: relay.prepare('EVAL', [source, 1, key, ...commandList(commands)]),
+    command: relay.prepare(piece.name, piece.args as Arg[]),
     resultsFrom: (reply) => encodedResults(relay.replies, outcomeIn(relay.replies.decode(reply)), forms),
   };
 }

@@ -4,6 +4,7 @@ import { changeTtl, isEmptyKey } from '../../collections/life';
 import { LiveKey } from '../../collections/live-key';
 import { scanPage } from '../../collections/scan';
 import type { Staged } from '../../commands/command';
+import { EVALS } from '../../commands/command-lists';
 import { isWord } from '../../commands/parsing';
 import { ttlStaging } from '../../commands/staging';
 import { traitsOf } from '../../commands/traits';
@@ -128,7 +129,7 @@ export async function stageAll<Raw>(
         ? stageOnEmptyKey(step, place!)
         : step.call.staging!.stage(place));
       const [first] = staged.pieces;
-      const key = first?.args[first.name === 'EVAL' ? 2 : 0] as Bytes | undefined;
+      const key = first?.args[EVALS.has(first.name) ? 2 : 0] as Bytes | undefined;
       portions.set(step, { ...portionOf(relay, step, staged), key });
     };
     await Promise.all(own.map(stage));

@@ -1,7 +1,7 @@
 import { messageOf } from '../../errors';
 import { isReplyError, isTransient } from '../../redis/failures';
 import { neutralize } from '../../redis/quoting';
-import { isReplicaRefusal } from '../replicas';
+import { isWriteRefusal } from '../read-only';
 import { NoIndex } from './key-index';
 
 const PAUSE_AFTER_A_DENIAL_MS = 60_000;
@@ -27,7 +27,7 @@ export class Setbacks {
     // That concerns one index, and the user may well have the right to others.
     if (error instanceof NoIndex) return;
     if (isDenial(error)) this.pausedUntil = performance.now() + PAUSE_AFTER_A_DENIAL_MS;
-    else if (isReplicaRefusal(error)) this.pausedUntil = performance.now() + PAUSE_ON_A_REPLICA_MS;
+    else if (isWriteRefusal(error)) this.pausedUntil = performance.now() + PAUSE_ON_A_REPLICA_MS;
     else if (!isTransient(error)) this.warn(error);
   }
 
