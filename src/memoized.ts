@@ -2,7 +2,7 @@ const MAX_REMEMBERED = 1000;
 const MAX_NAME_LENGTH = 100;
 
 /**
- * Remembers the results of a function of a command's name. A client may send any number of made-up names, so only
+ * Remembers the results of a function of a name, such as a command's. A client may send any number of made-up names, so only
  * the first short ones are remembered.
  */
 export function memoized<Name extends string, Result>(

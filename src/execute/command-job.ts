@@ -108,7 +108,10 @@ export class CommandJob<Raw> implements Job {
 
   onPlain(turn: TurnControl): Attempt {
     const { session, request, traits, keys } = this;
-    if (keys.length === 0) return this.sendingAtOnce(() => request.send());
+    if (keys.length === 0) {
+      const unguarded = this.sendingAtOnce(() => request.send());
+      return withNote(session, request, keys, 'no shards', unguarded);
+    }
     const { survival } = this;
     // A server that lacks the command would quote its spelling.
     if (traits.isKnown) request.markSurviving(survival);

@@ -12,9 +12,10 @@ import type { Survival } from '../redis/spelling';
 import type { CommandWords } from '../redis/transport';
 import { atMost } from '../waiting';
 import type { Attempt } from './job-task';
+import { keysReachedBy } from './reached-keys';
 import { countIfRefusal, NEEDS_MARK, REFUSAL_MARK, Unsupported } from './refusals';
 import type { TurnControl } from './scheduler/task';
-import { scriptOf } from './scripts/user-script';
+import { peekScript } from './scripts/user-script';
 import type { Session } from './session';
 
 // Tells the operator's tools of calls that a sharded key would refuse, or has refused. No call fails for this. The one
@@ -34,7 +35,7 @@ export const NEED_OF = { 'shards that are together': 'together', 'no shards': 'p
 /** A script's SHA1, or a function's name. */
 function scriptIdOf({ relay }: Session<unknown>, command: CommandWords | undefined): string | undefined {
   if (!command || !SCRIPTS.has(command.name)) return undefined;
-  const known = EVALS.has(command.name) ? scriptOf(relay, command) : undefined;
+  const known = EVALS.has(command.name) ? peekScript(relay, command) : undefined;
   return known?.sha ?? String(command.args[0] ?? '').slice(0, LONGEST_NAME);
 }
 
@@ -63,6 +64,15 @@ async function completed({ relay, caller }: Session<unknown>, sighting: Sighting
     client: await clientName(caller.connection, key),
     at: Date.now(),
   };
+}
+
+/** See `NoteLimit`. A name such as cart:count may be of another type than cart:1, and must not stand in for it. */
+function subjectOf(
+  { caller }: Session<unknown>,
+  { command, needs, scriptId }: Omit<Sighting, 'key'>,
+  { like, isSure }: Likeness,
+): string {
+  return `${caller.connection.database} ${command} ${needs} ${scriptId} ${isSure} ${like}`;
 }
 
 /** The key's type before the call, or else after it. */
@@ -97,32 +107,47 @@ export function noteUnlessItSurvives(
   keys: readonly Bytes[],
   { survival, isInTransaction = false }: { survival: Survival; isInTransaction?: boolean },
 ): Promise<void> | undefined {
-  if (survival === 'any shards') return undefined;
-  const { scope, caller } = session;
+  if (survival === 'any shards' || keys.length === 0) return undefined;
+  const { scope } = session;
   const needs = NEED_OF[survival];
   const scriptId = scriptIdOf(session, command);
   const name = isInTransaction && scriptId === undefined ? command.name + IN_MULTI : command.name;
   const isRefusedRename = needs === 'plain' && RENAMES.has(command.name);
   const renamedTo = isRefusedRename ? String(command.args[1]).slice(0, LONGEST_NAME) : undefined;
   const { noteLimit } = scope;
-  const call = `${caller.connection.database} ${name} ${needs} ${scriptId}`;
   const writes: Promise<void>[] = [];
   for (const key of keys) {
-    if (noteLimit.covers(call, key)) continue;
     const likeness = scope.likenessOf(key);
-    const { like, isSure } = likeness;
-    // A name such as cart:count may be of another type than cart:1, and must not stand in for it.
-    const kind = `${call} ${isSure} ${like}`;
-    if (!noteLimit.admits(kind, RENEW_NOTE_MS)) continue;
+    const sighting = { key, command: name, needs, scriptId, renamedTo };
+    const subject = subjectOf(session, sighting, likeness);
+    if (!noteLimit.admits(subject, RENEW_NOTE_MS)) continue;
     const settle = (isDone: boolean): void => {
-      if (!isDone) noteLimit.admitAgainIn(kind, TRY_AGAIN_MS);
-      if (isDone || isSure) noteLimit.cover(call, like, isDone ? RENEW_NOTE_MS : TRY_AGAIN_MS);
+      if (!isDone) noteLimit.admitAgainIn(subject, TRY_AGAIN_MS);
     };
-    const writing = writeIfCollection(session, { key, command: name, needs, scriptId, renamedTo }, likeness);
+    const writing = writeIfCollection(session, sighting, likeness);
     // A user who may not write the note need not try again soon.
     writes.push(writing.then(settle, (error: unknown) => settle(!isConnectionFailure(error))));
   }
   return writes.length > 0 ? atMost(LONGEST_WAIT_MS, Promise.all(writes)) : undefined;
+}
+
+/** As `noteUnlessItSurvives`, for the keys that a command reaches without naming them. */
+export function noteReachedKeys(
+  session: Session<unknown>,
+  command: CommandWords,
+  { isInTransaction = false } = {},
+): Promise<void> | undefined {
+  const keys = keysReachedBy(session, command, { isInTransaction });
+  return noteUnlessItSurvives(session, command, keys, { survival: 'no shards', isInTransaction });
+}
+
+/** Whether `noteReachedKeys` would write a note for this script. */
+export function isNoteOfReachedKeysDue(session: Session<unknown>, command: CommandWords): boolean {
+  const { scope } = session;
+  return keysReachedBy(session, command).some((key) => {
+    const call = { command: command.name, needs: 'plain', scriptId: scriptIdOf(session, command) } as const;
+    return scope.noteLimit.isDue(subjectOf(session, call, scope.likenessOf(key)));
+  });
 }
 
 /** The same attempt, which leaves a note if it has to. */
@@ -135,8 +160,10 @@ export function withNote(
 ): Attempt {
   if (survival === 'any shards') return attempt;
   const run = (turn: TurnControl): Promise<unknown> => {
-    const noting = noteUnlessItSurvives(session, command, keys, { survival });
-    return noting ? attempt.run(turn).finally(() => noting) : attempt.run(turn);
+    const ofNamed = noteUnlessItSurvives(session, command, keys, { survival });
+    const ofReached = noteReachedKeys(session, command);
+    const running = attempt.run(turn);
+    return ofNamed || ofReached ? running.finally(() => ofNamed).finally(() => ofReached) : running;
   };
   return { plan: attempt.plan, run };
 }
@@ -186,8 +213,8 @@ function tellOfRefusal(
     .call('HEXISTS', key, toBytes(REFUSAL_MARK + command + NEEDS_MARK + needs))
     .catch(() => undefined);
 
-  const kind = `${connection.database} refused ${command} ${key}`;
-  if (!session.scope.noteLimit.admits(kind, RENEW_REFUSAL_MS)) return undefined;
+  const subject = `${connection.database} refused ${command} ${key}`;
+  if (!session.scope.noteLimit.admits(subject, RENEW_REFUSAL_MS)) return undefined;
   const scriptId = scriptIdOf(
     session,
     commands.find(({ name }) => name === command),

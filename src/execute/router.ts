@@ -9,6 +9,7 @@ import { CallOrder } from './call-order';
 import { CommandJob, tableCallFor } from './command-job';
 import { JobTask } from './job-task';
 import { listKeysAsPlain } from './key-listing';
+import { isNoteOfReachedKeysDue } from './note-taking';
 import { maySendExec } from './on-plain-keys';
 import { isPatternSort, runPatternSort } from './pattern-sorts';
 import type { Sequence } from './scheduler/sequence';
@@ -46,7 +47,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const traits = traitsOf(command.name);
     if (traits.concernsScripts) {
       noteScripts(command);
-      if (isScriptExists(command)) return false;
+      if (isScriptExists(command) || isNoteOfReachedKeysDue(this.session, command)) return false;
     }
     if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(reachOf(command, traits))) {
       return false;
@@ -152,7 +153,7 @@ export class Router<Raw> implements Interceptor<Raw> {
 
   private taskFor(request: Request<Raw>, traits: Traits, keys: Bytes[], inScope: Bytes[]): Task {
     const { session } = this;
-    if (inScope.length > 0) {
+    if (inScope.length > 0 || (traits.concernsScripts && isNoteOfReachedKeysDue(session, request))) {
       if (this.isKnownSharded(traits, keys)) {
         return tableCallFor(session, request, traits, inScope);
       }

@@ -89,6 +89,11 @@ export class Scope {
     return likenessOf(key, this.starGlobs, this.prefix);
   }
 
+  /** False only if no key in scope starts so. */
+  mayHaveKeyThatStarts(text: Bytes): boolean {
+    return this.literalStarts.some((start) => start.startsWith(text) || text.startsWith(start));
+  }
+
   /** False only if no element could lead the pattern to a key in scope. */
   mayBeReachedBy(pattern: SortPattern): boolean {
     const overlaps = (start: Bytes): boolean =>

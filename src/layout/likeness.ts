@@ -1,3 +1,4 @@
+import { memoized } from '../memoized';
 import type { Bytes } from '../redis/bytes';
 
 // Keys are *alike* if their names differ only in an id, as cart:1 and cart:2 do. The same code is taken to use them all.
@@ -5,6 +6,9 @@ import type { Bytes } from '../redis/bytes';
 
 /** Numbers, UUIDs, hashes, dates and addresses; but not words such as v2 or oauth2. */
 export const LOOKS_LIKE_ID = /^\{?\d|\d.*\d|@|^.{32}/s;
+
+/** Stands in a name for an id that is not known. */
+export const SOME_ID = '0' as Bytes;
 
 /** The segments of a name after these are not compared. */
 const MOST_SEGMENTS = 12;
@@ -15,9 +19,12 @@ export interface Likeness {
   readonly isSure: boolean;
 }
 
+/** The texts between a glob's stars. */
+const piecesOf = memoized((glob: string): readonly string[] => glob.split('*'));
+
 /** What each star of `glob` stands for in `text`. Undefined if it does not match. Its other characters are themselves. */
 function gapsIn(text: string, glob: string): string[] | undefined {
-  const [first, ...pieces] = glob.split('*') as [string, ...string[]];
+  const [first, ...pieces] = piecesOf(glob) as [string, ...string[]];
   if (!text.startsWith(first)) return undefined;
   const gaps: string[] = [];
   let at = first.length;
@@ -32,6 +39,7 @@ function gapsIn(text: string, glob: string): string[] | undefined {
 
 /** For the text that a star of the application's pattern stands for. With no id in it, as in alice:cart, any segment may be one. */
 function withStars(gap: string): string {
+  if (!gap.includes(':')) return '*';
   const segments = gap.split(':', MOST_SEGMENTS);
   const hasId = segments.some((segment) => LOOKS_LIKE_ID.test(segment));
   return segments.map((segment) => (hasId && !LOOKS_LIKE_ID.test(segment) ? segment : '*')).join(':');
@@ -49,10 +57,15 @@ export function likenessOf(key: Bytes, globs: readonly string[], prefix: Bytes):
   const name = key.slice(prefix.length);
   if (globs.includes(name)) return { like: key, isSure: true };
   let glob = '*';
-  for (const other of globs) if (other.length > glob.length && gapsIn(name, other)) glob = other;
-  const gaps = gapsIn(name, glob)!;
+  let gaps = [name];
+  for (const other of globs) {
+    const found = other.length > glob.length ? gapsIn(name, other) : undefined;
+    if (!found) continue;
+    glob = other;
+    gaps = found;
+  }
   const starred = glob === '*' ? [withStarsAfterFirstWord(name)] : gaps.map(withStars);
-  const like = glob.replace(/\*/g, () => starred.shift()!);
+  const like = piecesOf(glob).reduce((start, piece, at) => start + starred[at - 1]! + piece);
   return { like: (prefix + like) as Bytes, isSure: gaps.some((gap) => /\d/.test(gap)) };
 }
 
@@ -63,13 +76,12 @@ export function isLike(key: Bytes, like: Bytes): boolean {
   return segments.length === wanted.length && wanted.every((glob, at) => gapsIn(segments[at]!, glob));
 }
 
-/** A quicker test than `isLike`, for a likeness that is tried often. Undefined if it has several stars in a segment, which could make it slow. */
-export function quickTestOf(like: Bytes): RegExp | undefined {
-  if (/\*[^:]*\*/.test(like)) return undefined;
-  const pieces = like
-    .split('*')
-    .map((piece) =>
-      piece.replace(/[^\w]/g, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, '0')}`),
-    );
-  return new RegExp(`^${pieces.join('[^:]*')}$`);
+/**
+ * The likeness with a star for each word after its first and before its last id, as cart:*:* is for cart:acme:*. Such a word
+ * may be a tenant's name, or may say what the key is, and the name alone does not tell which.
+ */
+export function widened(like: Bytes): Bytes {
+  const segments = like.split(':');
+  const lastIdAt = segments.findLastIndex((segment) => segment.includes('*'));
+  return segments.map((segment, at) => (at > 0 && at < lastIdAt ? '*' : segment)).join(':') as Bytes;
 }

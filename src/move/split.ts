@@ -33,6 +33,8 @@ import { type Decision, Runner, type RunnerOptions } from './runner/runner';
 export interface SplitOptions extends Goal, RunnerOptions, RehearsalOptions {
   /** @internal A migration's type. The key may have been replaced since it was chosen. */
   onlyType?: CollectionType;
+  /** @internal See MoveRequest. */
+  isOfItsKind?: MoveRequest['isOfItsKind'];
 }
 
 export interface SplitResult {

@@ -1,4 +1,4 @@
-import { isLike } from '../layout/likeness';
+import { isLike, widened } from '../layout/likeness';
 import { destination } from '../layout/manifest';
 import { DAY_MS } from '../layout/manifest-scripts';
 import { KeyNames } from '../layout/names';
@@ -168,18 +168,26 @@ export function writeNote(
   );
 }
 
-async function entriesLike({ connection, name }: StoredKey): Promise<Found> {
+/** Whether a name, or a likeness, is under a pattern by which an operator has said that the same code uses many keys. */
+export type IsOfOneKind = (name: Bytes) => boolean;
+
+async function entriesLike({ connection, name }: StoredKey, isOfItsKind?: IsOfOneKind): Promise<Found> {
   const starts = new Set([connection.prefix, ...possibleStartsOf(name)]);
   const { entries, doubts } = await entriesIn(connection, [...starts].map(notesNamedAfter), NOTE_MS);
+  const concernsKey = (like: Bytes): boolean => isLike(name, isOfItsKind?.(like) ? widened(like) : like);
   return {
-    entries: entries.filter(({ about: [, like] }) => like !== undefined && isLike(name, like)),
+    entries: entries.filter(({ about: [, like] }) => like !== undefined && concernsKey(like)),
     doubts,
   };
 }
 
 /** The notes about keys of `type` that are like this one, newest first, and why some may be missing. */
-export async function readNotes(key: StoredKey, type: string): Promise<{ notes: Note[]; doubts: string[] }> {
-  const { entries, doubts } = await entriesLike(key);
+export async function readNotes(
+  key: StoredKey,
+  type: string,
+  isOfItsKind?: IsOfOneKind,
+): Promise<{ notes: Note[]; doubts: string[] }> {
+  const { entries, doubts } = await entriesLike(key, isOfItsKind);
   const ofType = entries.filter(({ about }) => about[0] === type || about[0] === ANY_TYPE);
   return { notes: ofType.map(({ about, call }) => ({ ...call, like: toName(about[1]!) })), doubts };
 }

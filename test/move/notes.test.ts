@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import type { Redis } from 'ioredis';
 import { forgetCalls, keyStatus, Migrator, planSplit, scanKeys, splitKey, withSharding } from '../../src';
-import { isLike, likenessOf, quickTestOf } from '../../src/layout/likeness';
+import { isLike, likenessOf } from '../../src/layout/likeness';
 import type { Bytes } from '../../src/redis/bytes';
 import { cli } from '../support/cli';
 import { commandsDuring, fields, fillHash, rejects, split } from '../support/data';
@@ -64,11 +64,6 @@ suite('notes of calls that a sharded key would refuse', (test) => {
       for (const [key, glob, like, alike, unlike] of cases) {
         const found = likenessOf((prefix + key) as Bytes, ['*', glob!], prefix).like;
         assert.equal(found, prefix + like);
-        assert.deepEqual(
-          [alike, unlike].map((name) => quickTestOf(found)!.test(prefix + name)),
-          [true, false],
-          key,
-        );
         assert.deepEqual(
           [key, alike, unlike].map((name) => isLike((prefix + name) as Bytes, found)),
           [true, true, false],
@@ -248,6 +243,78 @@ suite('notes of calls that a sharded key would refuse', (test) => {
         (await maintain()).map(({ action }) => action),
         ['moved'],
       );
+    },
+  );
+
+  test.standalone(
+    'a key that a call reaches without naming it is noted, and stays plain',
+    async (deployment) => {
+      const { redis } = deployment;
+      const maintain = await maintained(deployment);
+      await Promise.all([fillHash(redis, 'cart:7', 60), redis.rpush('ids', 7)]);
+      const byId = "return redis.call('HGET', 'cart:' .. ARGV[1], 'f1')";
+      const calls = [
+        (app: any) => app.multi().sort('ids', 'GET', 'cart:*->f1').exec(),
+        (app: any) => app.eval("return redis.call('SORT', KEYS[1], 'GET', 'cart:*->f1')", 1, 'ids'),
+        (app: any) => app.eval("return redis.call('HGET', 'cart:7', 'f1')", 0),
+        (app: any) => app.eval("return redis.call('HGET', ARGV[1], 'f1')", 0, 'cart:7'),
+        (app: any) => app.eval(byId, 0, 7),
+        (app: any) => app.eval(byId, 1, 'cart:8', 7),
+        (app: any) => app.multi().eval(byId, 0, 7).exec(),
+        (app: any) =>
+          app.eval(
+            "local key = ARGV[1] .. redis.call('LINDEX', KEYS[1], 0) return redis.call('HGET', key, 'f1')",
+            1,
+            'ids',
+            'cart:',
+          ),
+      ];
+      for (const call of calls) {
+        await forgetCalls(redis, 'cart:7');
+        assert.match(String(await call(checkoutOn(deployment.connect()))), /v1/);
+        const actions = (await maintain()).map(({ action }) => action);
+        assert.deepEqual(actions, ['left'], String(call));
+      }
+      await split(redis, 'cart:7', 4);
+      for (const call of calls) {
+        const outcome = await call(checkoutOn(deployment.connect())).catch(String);
+        assert.doesNotMatch(String(outcome), /v1/, String(call));
+      }
+    },
+  );
+
+  test.standalone(
+    'a call that reaches keys in a way that survives a split is not noted',
+    async (deployment) => {
+      const { redis } = deployment;
+      await Promise.all([fillHash(redis, 'cart:7', 60), redis.rpush('ids', 7)]);
+      const app = checkoutOn(deployment.connect());
+      const calls = [
+        () => app.sort('ids', 'GET', 'cart:*->f1'),
+        () => app.eval("return redis.call('HGET', 'cart:' .. ARGV[1], 'f1')", 1, 'cart:7', 7),
+        () => app.eval("return redis.call('TTL', 'cart:' .. ARGV[1])", 0, 7),
+        () => app.eval("return redis.call('HGET', KEYS[1] .. ':log', 'cart:7')", 1, 'cart:7'),
+      ];
+      const replies = () => Promise.all(calls.map((call) => call()));
+      const before = await replies();
+      await splitKey(redis, 'cart:7', UNREHEARSED);
+      assert.deepEqual(await replies(), before);
+    },
+  );
+
+  test.standalone(
+    "under a migration's pattern, a word before the id may be an id too",
+    async (deployment) => {
+      const { redis } = deployment;
+      const maintain = await maintained(deployment);
+      await fillHash(redis, 'cart:acme:12', 3);
+      await checkoutOn(deployment.connect()).dump('cart:acme:12');
+      await Promise.all(['cart:globex:34', 'cart:globex:34:log'].map((key) => fillHash(redis, key, 60)));
+      const [left, moved] = (await maintain()).sort((one, other) => one.action.localeCompare(other.action));
+      assert.deepEqual([left!.key, left!.action, moved!.action], ['cart:globex:34', 'left', 'moved']);
+      assert.match(left!.detail, /got DUMP.*keyshard forget 'cart:acme:\*'/);
+      await forgetCalls(redis, 'cart:acme:*');
+      assert.equal((await maintain())[0]!.action, 'moved');
     },
   );
 

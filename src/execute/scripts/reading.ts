@@ -17,6 +17,8 @@ export type Operand =
 export interface Reading {
   /** The arguments of each `redis.call` and `redis.pcall`, with the command's name first. */
   readonly calls: readonly (readonly Operand[])[];
+  /** The same, with each argument cut into the pieces that `..` joins. */
+  readonly callsInPieces: readonly (readonly (readonly Operand[])[])[];
   /** Given only if some call's command cannot be told: the strings in the text that may name one. */
   readonly strings?: readonly Bytes[];
   /** A name by which it could reach Redis other than through `redis`. */
@@ -67,6 +69,7 @@ class Reader {
       .map((call) => this.withoutPcall(call));
     const direct = allCalls.filter(({ base }) => this.isRedisCall(base));
     const calls = direct.map((call) => call.arguments.map((argument) => this.operandOf(argument)));
+    const callsInPieces = direct.map((call) => call.arguments.map((argument) => this.piecesOf(argument)));
     const isPlain =
       calls.every(([name]) => typeof name === 'object') && !this.escapes(direct.map(({ base }) => base));
     const data = this.dataIn(allCalls);
@@ -75,7 +78,7 @@ class Reader {
     const backDoor = this.variables.find(
       ({ name }) => BACK_DOORS.has(name) && !this.bindings.has(name),
     )?.name;
-    return { calls, strings: isPlain ? undefined : strings, backDoor };
+    return { calls, callsInPieces, strings: isPlain ? undefined : strings, backDoor };
   }
 
   /** `pcall(f, x)` is a call of `f`. */
@@ -145,6 +148,14 @@ class Reader {
   private listOf(expression: Expression | undefined): 'KEYS' | 'ARGV' | undefined {
     const name = expression && this.nameOf(expression);
     return name === 'KEYS' || name === 'ARGV' ? name : undefined;
+  }
+
+  /** The depth ends a circle such as `local name = name .. 'x'`. */
+  private piecesOf(expression: Expression, depth = 8): Operand[] {
+    const node = this.resolved(expression);
+    const isJoined = node.type === 'BinaryExpression' && node.operator === '..';
+    if (!isJoined || depth === 0) return [this.operandOf(node)];
+    return [...this.piecesOf(node.left, depth - 1), ...this.piecesOf(node.right, depth - 1)];
   }
 
   private operandOf(expression: Expression): Operand {

@@ -82,16 +82,21 @@ export function noteScripts({ name, args }: CommandWords): void {
 
 const scriptsByRequest = new WeakMap<CommandWords, UserScript | undefined>();
 
+/** As `scriptOf`, but it keeps no answer. That is cheaper for a command that is about to go straight through. */
+export function peekScript(relay: Relay<unknown>, request: CommandWords): UserScript | undefined {
+  const { name, args } = request;
+  if (!EVALS.has(name) || args.length === 0) return undefined;
+  if (scriptsByRequest.has(request)) return scriptsByRequest.get(request);
+  return name.startsWith('EVALSHA') ? scriptWithSha(relay, args[0]!) : remembered(toBytes(args[0]!));
+}
+
 /**
  * The script that a command of the EVAL family runs, if its text is known. The first answer stands, since ioredis swaps a
  * script's SHA1 and its text as it sends them.
  */
 export function scriptOf(relay: Relay<unknown>, request: CommandWords): UserScript | undefined {
-  const { name, args } = request;
-  if (!EVALS.has(name) || args.length === 0) return undefined;
-  if (scriptsByRequest.has(request)) return scriptsByRequest.get(request);
-  const script = name.startsWith('EVALSHA') ? scriptWithSha(relay, args[0]!) : remembered(toBytes(args[0]!));
-  scriptsByRequest.set(request, script);
+  const script = peekScript(relay, request);
+  if (EVALS.has(request.name)) scriptsByRequest.set(request, script);
   return script;
 }
 

@@ -25,14 +25,14 @@ import { isMalformed, NOTHING_APPLIED, refused, refusedAsSpread, type Step } fro
 const NOT_IN_A_TRANSACTION = 'cannot be part of a transaction on it';
 
 /** A command, with its keys that are in scope. If it is of the table and names one, `call` is it or the error in its arguments. */
-interface Examined<Raw> {
+export interface Examined<Raw> {
   readonly request: Request<Raw>;
   readonly keys: Bytes[];
   readonly args: Bytes[];
   readonly call: Call | CommandError | undefined;
 }
 
-function examine<Raw>({ caller, scope }: Session<Raw>, request: Request<Raw>): Examined<Raw> {
+export function examine<Raw>({ caller, scope }: Session<Raw>, request: Request<Raw>): Examined<Raw> {
   const traits = traitsOf(request.name);
   const keys = scope.keysOf(request, traits);
   if (!traits.command || keys.length === 0) return { request, keys, args: [], call: undefined };
@@ -100,10 +100,9 @@ async function stepOfScript<Raw>(
 /** What each command becomes. It rejects if one cannot be part of a transaction on its key. */
 export async function stepsOf<Raw>(
   session: Session<Raw>,
-  requests: readonly Request<Raw>[],
+  body: readonly Examined<Raw>[],
   places: Places,
 ): Promise<Step<Raw>[]> {
-  const body = requests.map((request) => examine(session, request));
   // The keys on which the library runs every command. A rename adds its new name.
   const inLibrary = new Set<Bytes>();
   for (const [key, layout] of places) if (layout && needsLibrary(layout, body)) inLibrary.add(key);
@@ -161,10 +160,9 @@ function survivalUnlessSpread(session: Session<unknown>, command: Examined<unkno
 /** Marks each command with the shards that would take it, for a rehearsal. It leaves a note of those that some would refuse, and resolves once it has. */
 export function markSurvivors<Raw>(
   session: Session<Raw>,
-  requests: readonly Request<Raw>[],
+  body: readonly Examined<Raw>[],
   mayUseOneShard: boolean,
 ): Promise<unknown> {
-  const body = requests.map((request) => examine(session, request));
   const fieldLists = body.map(stageableFields);
   const maySpread = !session.caller.connection.obeysSlots || (mayUseOneShard && isOnOneField(fieldLists));
   const notes = body.flatMap((command, at) => {

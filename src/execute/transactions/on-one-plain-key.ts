@@ -1,5 +1,3 @@
-import { prepare } from '../../commands/table';
-import { traitsOf } from '../../commands/traits';
 import { memoized } from '../../memoized';
 import { RELOAD } from '../../protocol/lua';
 import { COMMAND_LIST, DENIED, EXACT_INTEGERS, FENCE_START } from '../../protocol/together/core';
@@ -10,8 +8,9 @@ import type { Bytes } from '../../redis/bytes';
 import type { Arg } from '../../redis/command';
 import type { Shape } from '../../redis/replies';
 import type { MemoryUse } from '../../redis/script';
-import type { Outgoing, Request } from '../../redis/transport';
-import { argumentsOf, type Session } from '../session';
+import type { Outgoing } from '../../redis/transport';
+import type { Session } from '../session';
+import type { Examined } from './classify';
 import { encodedResults, memoryUseOf } from './in-scripts';
 
 // The commonest transaction writes a few fields of one key and sets its TTL. While that key is plain, one script
@@ -43,27 +42,20 @@ export interface PlainScript<Raw> {
 /** The script for a transaction on `key`, which is taken to be plain. Undefined if it cannot be one. */
 export function scriptOnPlainKey<Raw>(
   { relay, caller }: Session<Raw>,
-  body: readonly Request<Raw>[],
+  body: readonly Examined<Raw>[],
   key: Bytes,
 ): PlainScript<Raw> | undefined {
   // On a cluster the rehearsal has to see the commands, since spread shards would refuse most such transactions.
   if (caller.connection.obeysSlots) return undefined;
   const commands: Arg[][] = [];
   const forms: { shape: Shape }[] = [];
-  for (const request of body) {
-    const { command } = traitsOf(request.name);
-    if (!command || request.args.length > BATCH_ELEMENTS) return undefined;
-    const args = argumentsOf(request);
-    try {
-      const call = prepare(caller, request.name, args, command);
-      if (!call.staging) return undefined;
-      forms.push({ shape: call.shape });
-    } catch {
-      return undefined;
-    }
+  for (const { request, args, call } of body) {
+    if (!call || call instanceof Error || !call.staging || args.length > BATCH_ELEMENTS) return undefined;
+    forms.push({ shape: call.shape });
     commands.push([request.name, ...args]);
   }
-  const piece = caller.connection.pieceFor(scriptWith(memoryUseOf(body)), [key], commandList(commands));
+  const use = memoryUseOf(body.map(({ request }) => request));
+  const piece = caller.connection.pieceFor(scriptWith(use), [key], commandList(commands));
   return {
     command: relay.prepare(piece.name, piece.args as Arg[]),
     resultsFrom: (reply) => encodedResults(relay.replies, outcomeIn(relay.replies.decode(reply)), forms),

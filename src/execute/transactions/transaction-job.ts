@@ -16,12 +16,12 @@ import type { Outgoing, Request } from '../../redis/transport';
 import { mayRepeatWithRoom } from '../full-server';
 import { ABORTED, type Expectation, resultsIn, sendIfExpected } from '../guards';
 import { AGAIN, type Attempt, type Job, type Places, planOnPlain } from '../job-task';
-import { reportIfRefusal } from '../note-taking';
+import { noteReachedKeys, reportIfRefusal } from '../note-taking';
 import { assertSortMayRun } from '../pattern-sorts';
 import { ALONE, type TurnControl } from '../scheduler/task';
 import { noteTransactionOn, planForScript } from '../script-choice';
 import type { Session } from '../session';
-import { markSurvivors, stepsOf } from './classify';
+import { examine, type Examined, markSurvivors, stepsOf } from './classify';
 import { runOnCluster } from './on-cluster';
 import { scriptOnPlainKey } from './on-one-plain-key';
 import { contentsOf, resultsOf } from './portions';
@@ -48,8 +48,8 @@ export class TransactionJob<Raw> implements Job {
   private isPrepared: boolean;
   private hasCreatedKeys = false;
   private timesAborted = 0;
-  /** Resolves once its notes have been written. The application's answer waits for that. */
-  private noting: Promise<unknown> | undefined;
+  /** The notes that are being written. The application's answer waits for them. */
+  private readonly notes: Promise<unknown>[] = [];
 
   /** `allKeys` are in scope or not. Each of `verdicts` is true if the server has refused to queue a command. */
   constructor(
@@ -66,6 +66,7 @@ export class TransactionJob<Raw> implements Job {
     const { watches } = this.session;
     if (!this.watched) {
       this.watched = watches.endAt(this.allKeys[0]);
+      this.noteReachedKeys();
       const steps = watches.takeLastSteps(this.watched);
       if (steps.length > 0) return () => Promise.all(steps.map((step) => step()));
     }
@@ -174,8 +175,9 @@ export class TransactionJob<Raw> implements Job {
   private async runOnPlain(): Promise<void> {
     const { session, transaction, keys } = this;
     const isOnOneKey = keys.length === 1 && this.allKeys.length === 1;
-    const script = isOnOneKey ? scriptOnPlainKey(session, transaction.body, keys[0]!) : undefined;
-    if (!script) return this.sendAsItIs();
+    const body = this.examineBody();
+    const script = isOnOneKey ? scriptOnPlainKey(session, body, keys[0]!) : undefined;
+    if (!script) return this.sendAsItIs(body);
     const replies = await this.send([script.command], undefined);
     if (!replies) return;
     const [reply] = resultsIn(session.relay, replies) ?? [];
@@ -183,26 +185,34 @@ export class TransactionJob<Raw> implements Job {
     // Where the script was turned down, Redis says best which command it objects to. A WATCH is used up by now.
     const wasTurnedDown = replies[1] instanceof Error || reply instanceof Error;
     if (hasRun) transaction.finishWith(script.resultsFrom(reply));
-    else if (wasTurnedDown && !this.isUnderWatch) await this.sendAsItIs();
+    else if (wasTurnedDown && !this.isUnderWatch) await this.sendAsItIs(body);
     else transaction.finish(reply instanceof Error ? new CommandError(ABORTED) : replies.at(-1)!);
   }
 
-  private markSurvivors(): void {
-    this.noting = markSurvivors(
-      this.session,
-      this.transaction.body,
-      this.keys.length === 1 && !this.isUnderWatch,
-    );
+  private examineBody(): Examined<Raw>[] {
+    return this.transaction.body.map((request) => examine(this.session, request));
   }
 
-  private async sendAsItIs(): Promise<void> {
+  private markSurvivors(body: readonly Examined<Raw>[]): void {
+    this.notes.push(markSurvivors(this.session, body, this.keys.length === 1 && !this.isUnderWatch));
+  }
+
+  private noteReachedKeys(): void {
+    for (const request of this.transaction.body) {
+      const noting = noteReachedKeys(this.session, request, { isInTransaction: true });
+      if (noting) this.notes.push(noting);
+    }
+  }
+
+  private async sendAsItIs(body: readonly Examined<Raw>[]): Promise<void> {
     const { session, transaction, keys } = this;
     const commands = transaction.body.map((request) => transaction.outgoingFor(request));
-    if (keys.length > 0) this.markSurvivors();
+    if (keys.length > 0) this.markSurvivors(body);
     const expectation = keys.length > 0 ? { places: new Map(keys.map((key) => [key, null])) } : undefined;
     const replies = expectation
       ? await this.send(commands, expectation)
       : await session.relay.sendTogether([transaction.multi, ...commands, transaction.exec], this.allKeys[0]);
+    if (!expectation && this.notes.length > 0) await Promise.all(this.notes);
     if (replies) transaction.answerEach(replies);
   }
 
@@ -210,7 +220,8 @@ export class TransactionJob<Raw> implements Job {
   private async runOnShards(turn: TurnControl, places: Places, group: unknown): Promise<typeof AGAIN | void> {
     const { session, transaction } = this;
     const { relay, caller } = session;
-    const steps = await stepsOf(session, transaction.body, places);
+    const body = this.examineBody();
+    const steps = await stepsOf(session, body, places);
     if (caller.connection.obeysSlots && steps.some(({ kind }) => kind === 'staged')) {
       const layouts = [...places.values()].filter((place) => place !== null);
       transaction.finishWith(await runOnCluster(session, steps, layouts, this.isUnderWatch));
@@ -218,7 +229,7 @@ export class TransactionJob<Raw> implements Job {
     }
 
     // On a cluster a later move may spread the shards, and has to know of this transaction.
-    if (caller.connection.obeysSlots) this.markSurvivors();
+    if (caller.connection.obeysSlots) this.markSurvivors(body);
     const contents = await contentsOf(session, transaction, steps, places);
     const { portions, expectation } = contents;
     const commands = portions.flatMap((portion) => portion.commands);
@@ -286,7 +297,7 @@ export class TransactionJob<Raw> implements Job {
       transaction.finish(session.relay.replies.list(null));
       return undefined;
     } finally {
-      if (this.noting) await this.noting;
+      if (this.notes.length > 0) await Promise.all(this.notes);
     }
   }
 }

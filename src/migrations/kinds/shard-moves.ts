@@ -8,7 +8,7 @@ import { Split, type SplitOptions, type SplitResult } from '../../move/split';
 import type { CollectionType } from '../../protocol/collection-types';
 import { fanOutOver } from '../../redis/fan-out';
 import type { MigrationContext } from '../migration';
-import type { Selection } from '../selection';
+import { matcherOf, type Selection } from '../selection';
 
 // How shardHash, shardSet and shardSortedSet move their keys, both in `up` and in `maintain`.
 
@@ -67,23 +67,34 @@ export function noteShards({ journal }: MigrationContext, { key, manifest }: Lay
 }
 
 /** What to plan one of the migration's keys by. */
-export function requestFor(context: MigrationContext, { goal }: Sharding, key: StoredKey): MoveRequest {
-  return { ...goal, allowDirectCalls: context.runnerOptions(key.name).allowDirectCalls };
+export function requestFor(
+  context: MigrationContext,
+  { goal, selection }: Sharding,
+  key: StoredKey,
+): MoveRequest {
+  const { allowDirectCalls } = context.runnerOptions(key.name);
+  return { ...goal, allowDirectCalls, isOfItsKind: matcherOf(key.connection, selection).matches };
 }
 
 /** Carries out the plan for one key, unless it is deleted meanwhile. */
 export async function moveKey(
   context: MigrationContext,
-  { type, selection, goal }: Sharding,
+  sharding: Sharding,
   candidate: Candidate,
   plan: SplitPlan,
 ): Promise<SplitResult | undefined> {
+  const { type, selection } = sharding;
   const { key, layout } = candidate;
   const { shards, together, cache } = plan;
   await noteShards(context, layout);
   if (isAbsent(layout)) await createSharded(key, type, { shards, together, cache, assumeNoEviction: true });
 
-  const options: SplitOptions = { ...context.runnerOptions(key.name), ...goal, shards, onlyType: type };
+  const options: SplitOptions = {
+    ...context.runnerOptions(key.name),
+    ...requestFor(context, sharding, key),
+    shards,
+    onlyType: type,
+  };
   const isOneOfMany = selection.match !== undefined && isSmall(candidate);
   if (isOneOfMany) {
     // A runner's own watch for direct calls takes seconds, so the migration's watch over all its keys has to do.

@@ -1,9 +1,11 @@
+import { EVALS } from '../../commands/command-lists';
 import { hasCode } from '../../errors';
+import { isLike } from '../../layout/likeness';
 import { destination } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { describeCall, type Note, type NotedCall, refusalsBy } from '../../protocol/notes';
 import { toBytes } from '../../redis/bytes';
-import { quoted } from '../../redis/quoting';
+import { commandLine, quoted } from '../../redis/quoting';
 import { adviceOnRename } from '../rehearsal/advice';
 import { refusal } from './preflight';
 
@@ -20,10 +22,17 @@ export function describeNotes(notes: readonly Note[]): string {
   return named.join('; ');
 }
 
-function adviceOn({ renamedTo }: Note): string {
-  return renamedTo === undefined
-    ? 'No sharded key takes that: see "What stays refused" in docs/with-sharding.md.'
-    : adviceOnRename(renamedTo);
+function adviceOn({ command, renamedTo }: Note): string {
+  if (renamedTo !== undefined) return adviceOnRename(renamedTo);
+  return EVALS.has(command)
+    ? 'A script has to name such a key among its KEYS, and some calls stay refused: see docs/scripts.md.'
+    : 'No sharded key takes that: see "What stays refused" in docs/with-sharding.md.';
+}
+
+/** A note that counts only under a migration's pattern is found by its own likeness, and not by the key's name. */
+function howToForget({ name }: StoredKey, note: Note): string {
+  const like = toBytes(note.like);
+  return `Once that has been changed, run \`${commandLine('forget', isLike(name, like) ? name : like)}\`.`;
 }
 
 /** Whether a move was refused for the sake of a noted call. */
@@ -37,15 +46,14 @@ export function refuseIfNoted(
   notes: readonly Note[],
   { isPlainNow, together }: { isPlainNow: boolean; together: boolean },
 ): void {
-  const forget = `Once that has been changed, run ${key.command('forget')}.`;
   const needPlain = isPlainNow ? notes.filter(({ needs }) => needs === 'plain') : [];
   if (needPlain.length > 0) {
-    const why = `${describeNotes(needPlain)}. ${adviceOn(needPlain[0]!)} ${forget}`;
+    const why = `${describeNotes(needPlain)}. ${adviceOn(needPlain[0]!)} ${howToForget(key, needPlain[0]!)}`;
     throw Object.assign(refusal(key, why), { notes: needPlain });
   }
   const needTogether = together ? [] : notes.filter(({ needs }) => needs === 'together');
   if (needTogether.length > 0) {
-    const why = `${describeNotes(needTogether)}. Spread shards would refuse that, so leave out --spread, or \`together: false\`. ${forget}`;
+    const why = `${describeNotes(needTogether)}. Spread shards would refuse that, so leave out --spread, or \`together: false\`. ${howToForget(key, needTogether[0]!)}`;
     throw Object.assign(refusal(key, why), { notes: needTogether });
   }
 }

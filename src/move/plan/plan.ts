@@ -19,7 +19,7 @@ import { refuseUnfitSharding } from '../../layout/server-fitness';
 import type { Layout, StoredKey } from '../../layout/stored-key';
 import { type CollectionType, collectionType } from '../../protocol/collection-types';
 import { assertNoShardMissing } from '../../protocol/missing-shards';
-import { readNotes } from '../../protocol/notes';
+import { type IsOfOneKind, readNotes } from '../../protocol/notes';
 import { plural } from '../../quantities';
 import { type Bytes, toName } from '../../redis/bytes';
 import { isReplyError, unlessWrongType } from '../../redis/failures';
@@ -156,22 +156,28 @@ function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
   }
 }
 
-/** A goal, and whether the move may break the calls that clients have noted. */
-export type MoveRequest = Goal & { allowDirectCalls?: boolean };
+export interface MoveRequest extends Goal {
+  /** The move may break the calls that clients have noted. */
+  allowDirectCalls?: boolean;
+  /** The pattern of the migration that asks for the move. */
+  isOfItsKind?: IsOfOneKind;
+}
 
 /** Where the shards of a new move from `home` go, and whether that move can be in place. It throws if a noted call would then fail. */
 export async function placementFor(
   key: StoredKey,
   type: CollectionType,
   home: Generation | null,
-  { shards, together: wanted, allowDirectCalls }: MoveRequest,
+  { shards, together: wanted, allowDirectCalls, isOfItsKind }: MoveRequest,
 ): Promise<Pick<SplitPlan, 'together' | 'inPlace' | 'whyTogether' | 'notices'>> {
   const isOne = await isOneServer(key.connection, key.names).catch((error: unknown) => {
     throw isReplyError(error, 'NOPERM') ? missingRight(key, 'EVAL', farProbe(key.names)) : error;
   });
   // A plain key takes every call, and spread shards have nothing left to lose.
   const isHarmless = shards === 1 || (home !== null && !home.together);
-  const { notes, doubts } = isHarmless ? { notes: [], doubts: [] } : await readNotes(key, type.name);
+  const { notes, doubts } = isHarmless
+    ? { notes: [], doubts: [] }
+    : await readNotes(key, type.name, isOfItsKind);
   const askingForTogether = notes.filter(({ needs }) => needs === 'together');
   const usually = wanted ?? (isOne || home?.together === true);
   const isForNotes = !usually && wanted === undefined && askingForTogether.length > 0;
