@@ -194,9 +194,10 @@ suite('renaming', (test) => {
       const contents = await fillHash(redis, 'a', 2000);
       const runner = await halfSplit(deployment, 'a', 4);
       assert.equal(await new ShardedHash(redis, 'a', { moveWaitMs: 0 }).rename('b'), 'OK');
-      await rejects(runner.finish(), 'KEY_NOT_FOUND');
       assert.deepEqual([await redis.exists('a'), await new ShardedHash(redis, 'b').hgetall()], [0, contents]);
-      assert.equal((await split(redis, 'b', 4)).moved, true);
+      assert.match((await cli(deployment.url, 'status')).stdout, /^b .*copying/m);
+      assert.deepEqual(await runner.finish(), { key: 'b', shards: 4, moved: true, copiesAwaitingCleanup: 0 });
+      assert.equal((await split(redis, 'b', 4)).moved, false);
       assert.deepEqual(await new ShardedHash(redis, 'b').hgetall(), contents);
     },
   );
