@@ -110,7 +110,11 @@ suite('a user who may only read keys', (test) => {
     await fill(deployment);
     await split(deployment.redis, '{k}:h', 4);
     await withProxy(deployment.url, ['--keys', '{k}:*'], async (proxy) => {
-      for (const rules of [READER, '~* +@all -eval_ro']) {
+      for (const rules of [
+        READER,
+        '%R~* +@read +@connection +@transaction +info +eval_ro',
+        '~* +@all -eval_ro',
+      ]) {
         const login = { username: await deployment.addUser(rules), password: 'secret' };
         await assertReadsAlike(deployment, ON_ANY_LAYOUT, () => proxy.connect(login));
       }

@@ -194,7 +194,7 @@ export function missingRight(
 ): KeyshardError {
   return refusal(
     key,
-    `this Redis user may not run ${command} on ${printable(name)} at ${address}. Grant it by ACL: see docs/runbook.md.`,
+    `this Redis user lacks a right: it may not run ${command} on ${printable(name)} at ${address}. Grant it by ACL: see docs/runbook.md.`,
   );
 }
 
