@@ -1,5 +1,5 @@
 import { evicts } from '../../layout/eviction';
-import type { Common, Copying } from '../../layout/manifest';
+import type { Common, Copying, Draining } from '../../layout/manifest';
 import type { StoredKey } from '../../layout/stored-key';
 import { WAITS_AT } from '../../pacing/health';
 import type { CollectionType } from '../../protocol/collection-types';
@@ -7,12 +7,12 @@ import { sum } from '../../quantities';
 import type { Bytes } from '../../redis/bytes';
 import { fanOut } from '../../redis/fan-out';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
-import { type OldCopy, shareOn } from './forecast';
+import { netGainOn, type OldCopy } from './forecast';
 import { forecastBytes, tableBytesPerElement } from './memory-model';
 import { FREEING, refusal, worstShortage } from './preflight';
 import { packingLimits, surveyKeys } from './survey';
 
-// Whether there is room to go on with a copy that is under way, or to go back.
+// Whether there is room to go on with a move that is under way, or to go back.
 
 /**
  * Refuses to go on with a copy that has kept its source so far, if the rest does not fit with that `oldCopy`. It checks
@@ -40,24 +40,24 @@ export async function checkRoomToResume(
 
   const limits = await packingLimits(connection, type.name);
   const bytesLeft = (forecastBytes(shape, target.shards, limits) * left) / shape.elements;
-  const arriving = (node: PrimaryInfo): number => bytesLeft * shareOn(node, key, target);
-
-  const bytesOfSource = forecastBytes(shape, source.shards, limits);
-  const gainOn = (node: PrimaryInfo): number => arriving(node) - bytesOfSource * shareOn(node, key, source);
+  const arriving = { layout: target, bytes: bytesLeft };
+  const whole = { layout: source, bytes: forecastBytes(shape, source.shards, limits) };
+  const leaving = oldCopy === 'free' ? whole : undefined;
+  const gainOn = (node: PrimaryInfo): number => netGainOn(node, key, arriving, leaving);
   const atRisk = move.cache ? [] : evicting.filter((node) => gainOn(node) > 0);
   const shortage =
     oldCopy === 'keep'
-      ? worstShortage(evicting, arriving, shape.largest)
+      ? worstShortage(evicting, gainOn, shape.largest)
       : worstShortage(atRisk, gainOn, shape.largest, FREEING);
   if (!shortage) return;
   const orFree = oldCopy === 'keep' ? ' Or pass --old-copy free.' : '';
   throw refusal(key, `the rest of ${shortage}${orFree} Or go back, with ${key.command('abort')}.`);
 }
 
-/** For a move that frees its source: why what it has moved would not fit where it came from. Undefined if it would. */
+/** For a move that frees its source, in place or not: why what it has moved would not fit where it came from. Undefined if it would. */
 export async function shortageOfAbort(
   key: StoredKey,
-  { source, target, cache }: Common & Copying,
+  { source, target, cache, drains }: Common & (Copying | Draining),
   type: CollectionType,
 ): Promise<string | undefined> {
   const { connection, names } = key;
@@ -65,10 +65,13 @@ export async function shortageOfAbort(
   const shape = await surveyKeys(connection, type, names.dataKeys(target));
   const limits = await packingLimits(connection, type.name);
   const bytesThere = forecastBytes(shape, target.shards, limits);
-  // A source shard keeps its table, and is never packed again, so only the elements come back.
-  const bytesBack = shape.elements * tableBytesPerElement(shape);
+  // A copy's source shard keeps its table, and is never packed again, so only the elements come back. A move in place
+  // removes the shards that it has emptied.
+  const bytesBack = drains
+    ? forecastBytes(shape, source.shards, limits)
+    : shape.elements * tableBytesPerElement(shape);
   const gainOn = (node: PrimaryInfo): number =>
-    bytesBack * shareOn(node, key, source) - bytesThere * shareOn(node, key, target);
+    netGainOn(node, key, { layout: source, bytes: bytesBack }, { layout: target, bytes: bytesThere });
   const gaining = nodes.filter((node) => gainOn(node) > 0 && !(cache && evicts(node, true)));
   return worstShortage(gaining, gainOn, shape.largest, { ...FREEING, what: 'going back', ceiling: WAITS_AT });
 }
