@@ -3,10 +3,12 @@ import { median, timeOf } from '../src/bench/load';
 import { formatDuration } from '../src/quantities';
 import { kill } from '../test/support/children';
 import type { Deployment } from '../test/support/deployment';
+import { HOST } from '../test/support/server';
 import { hashCases } from './calls';
 import { dropInCases, transactionCases } from './client';
 import { type Pace, type Row, throughput, versus } from './compare';
-import { type Connect, FLOOR_WITH_DELAY, MANY_IN_FLIGHT } from './floors';
+import { type Case, type Connect, FLOOR_WITH_DELAY, MANY_IN_FLIGHT } from './floors';
+import { nodeRedisCases } from './node-redis';
 import { plainCases } from './plain';
 import { answerOf, start } from './processes';
 import type { RelayTask } from './relay-process';
@@ -15,21 +17,26 @@ import { ttlCases } from './ttl';
 
 const DELAY_MS = 0.5;
 const PINGS = 1000;
-/** Fewer and shorter rounds than over loopback, since this one section has the cases of six. */
+/** Fewer and shorter rounds than over loopback, since this one section has the cases of seven. */
 const PACE: Pace = { rounds: 5, roundMs: 100 };
 const WARM_UP_MS = 150;
 
-const GROUPS = [
+const GROUPS: {
+  through: string;
+  setUp(deployment: Deployment, connect: Connect, url: string): Promise<Case[]>;
+}[] = [
   { through: 'withSharding', setUp: dropInCases },
   { through: 'withSharding', setUp: transactionCases },
   { through: 'Wrapper', setUp: hashCases },
   { through: 'Wrapper', setUp: ttlCases },
   { through: 'Wrapper', setUp: setCases },
   { through: 'Wrapper', setUp: plainCases },
+  { through: 'node-redis', setUp: (deployment, _, url) => nodeRedisCases(deployment, url) },
 ];
 
 interface Relay {
   readonly connect: Connect;
+  readonly url: string;
   stop(): Promise<void>;
 }
 
@@ -37,7 +44,11 @@ async function startRelay(deployment: Deployment, delayMs: number): Promise<Rela
   const task: RelayTask = { serverPort: deployment.site.ports[0]!, delayMs };
   const child = start('relay-process', task);
   const port = await answerOf<number>(child);
-  return { connect: (options) => deployment.connect({ ...options, port }), stop: () => kill(child) };
+  return {
+    connect: (options) => deployment.connect({ ...options, port }),
+    url: `redis://${HOST}:${port}`,
+    stop: () => kill(child),
+  };
 }
 
 /** The round trips of many PINGs, in milliseconds. It closes the client. */
@@ -73,13 +84,13 @@ export async function* withDelay(deployment: Deployment): AsyncGenerator<Row> {
     result: `${formatDuration(relayedMs)} (${formatDuration(directMs)} without it)`,
   };
 
-  for (const { through, setUp } of GROUPS) {
-    const cases = await setUp(deployment, relay.connect);
+  for (const group of GROUPS) {
+    const cases = await group.setUp(deployment, relay.connect, relay.url);
     for (const { work, inFlight, ours, raw } of cases) {
       // One at a time, a round makes too few calls for V8 to optimize their code, or to reach every shard.
       for (const call of [ours, raw]) await throughput(call, MANY_IN_FLIGHT, WARM_UP_MS);
       yield await versus(
-        { work: `${through}: ${work}`, target: FLOOR_WITH_DELAY, inFlight, ours, theirs: raw },
+        { work: `${group.through}: ${work}`, target: FLOOR_WITH_DELAY, inFlight, ours, theirs: raw },
         PACE,
       );
     }

@@ -2,13 +2,14 @@ import { createClient } from 'redis';
 import { firstValueAt } from '../demo/online-users';
 import { ShardedHash, withSharding } from '../src';
 import type { Deployment } from '../test/support/deployment';
+import { quiet } from '../test/support/server';
 import { fillKeys, IN_SCOPE, type Keys, OUTSIDE, PLAIN, SHARDED } from './client';
 import type { Row } from './compare';
 import { type Case, describeInFlight, FLOORS, MANY_IN_FLIGHT, overLoopback, scattered } from './floors';
 
 const VALUE = firstValueAt(0);
 
-const connect = (url: string) => createClient({ url }).connect();
+const connect = (url: string) => quiet(createClient({ url })).connect();
 
 type Work = (redis: Awaited<ReturnType<typeof connect>>, key: string, index: number) => Promise<unknown>;
 

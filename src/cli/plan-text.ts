@@ -35,7 +35,8 @@ function nobodySeen(ms: number): string {
 
 /** Where the shards go, and what that means. */
 function describePlacement({ together }: SplitPlan, { nodes }: Forecast): string {
-  const onOneNode = 'this cures stalls, and saves memory only with --shards compact';
+  const onOneNode =
+    'this cures stalls, and saves memory only if the shards are very small (--shards compact)';
   if (together) {
     return `together on one ${nodes.length > 1 ? 'node' : 'server'}, so transactions work; ${onOneNode}`;
   }

@@ -139,7 +139,7 @@ export class ClusterServers implements Servers {
     return send(link, isAsking).catch(async (error: unknown) => {
       const redirect = redirectIn(error);
       if (!redirect || redirects >= (this.cluster._options.maxCommandRedirections ?? MAX_REDIRECTS))
-        throw error;
+        {throw error;}
       const { address, slot, isAsk } = redirect;
       const isKnown = isAsk ? this.cluster.nodeByAddress.has(address) : this.ownerOf(slot) === address;
       if (!isKnown) await this.rediscover(link);

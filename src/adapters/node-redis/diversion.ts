@@ -1,7 +1,7 @@
 import type { Socket } from '../../redis/command';
 import { keywordOf } from '../../redis/spelling';
 import type { CommandWords, Interceptor } from '../../redis/transport';
-import type { CommandOptions, QueuedCommand, Word } from './internals';
+import type { QueuedCommand, Word } from './internals';
 import type { Link, Taker } from './link';
 import { NodeRedisRequest } from './node-redis-request';
 import type { NodeRedisTransport } from './node-redis-transport';
@@ -64,7 +64,7 @@ export class Diversion {
     };
     const replies = link.diverting(collect, method);
     if (requests.length > 0)
-      this.whenConnected(requests, () => interceptor.takeAll(requests, 'one pipeline'));
+      {this.whenConnected(requests, () => interceptor.takeAll(requests, 'one pipeline'));}
     return replies;
   }
 
@@ -108,10 +108,9 @@ export class Diversion {
       for (const request of requests) request.answer(error);
       return false;
     };
-    const { timeout, abortSignal }: CommandOptions = requests[0]!.origin.options;
     const ping = isReady
       ? Promise.resolve()
-      : this.link.send(['PING'], { timeout, abortSignal, asap: false });
+      : this.link.send(['PING'], undefined, requests[0]!.origin.options);
     this.hold(
       ping.then(() => true, fail),
       begin,

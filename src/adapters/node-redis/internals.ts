@@ -16,7 +16,6 @@ export interface CommandOptions {
   readonly timeout?: number | undefined;
   readonly abortSignal?: AbortSignal | undefined;
   readonly rejectInFlight?: boolean | undefined;
-  readonly asap?: boolean;
   /** If a socket breaks among commands that share one, node-redis drops the rest of them. */
   readonly chainId?: symbol | undefined;
 }
@@ -40,7 +39,7 @@ export interface Queue {
   /** From 6.3 on, for a pipeline or a transaction. */
   addBatch?: (commands: readonly QueuedCommand[], options: CommandOptions) => Promise<unknown>[];
   reset: (...args: unknown[]) => Promise<unknown>;
-  extendPubSubListeners: (...args: unknown[]) => Promise<unknown> | undefined;
+  extendPubSubListeners: (type: unknown, listeners: unknown) => Promise<unknown> | undefined;
 }
 
 export interface ClientOptions {

@@ -10,6 +10,7 @@ import {
   decodedSample,
   protocolOf,
   type Queue,
+  type TypeMapping,
   type Word,
 } from './internals';
 
@@ -19,8 +20,15 @@ export type Taker = (args: readonly Word[], options: CommandOptions) => Promise<
 /** node-redis shows each command here, for Sentry and its own metrics among others. */
 const commandChannel = tracingChannel('node-redis:command');
 
-/** Given to `extendPubSubListeners`, it makes the client write its queue and do nothing else. */
+/**
+ * A client writes its queue only when one of its methods asks for that. `extendPubSubListeners` asks whenever the queue
+ * gives it a promise, and no tracer watches it. Given this marker, it does nothing else.
+ */
 const ONLY_WRITE = Symbol('only write');
+const DONE = Promise.resolve();
+
+/** With no timeout and no signal. */
+export const NO_LIMITS: CommandOptions = {};
 
 const links = new WeakMap<Client, Link>();
 
@@ -93,14 +101,22 @@ export class Link {
     }
   }
 
-  /** Sends a command that no tracer sees. It rejects with node-redis's own errors. See `failureOf`. */
-  send(args: readonly Word[], options: CommandOptions): Promise<unknown> {
+  /**
+   * Puts a command straight into the queue, so that no tracer sees it. It has the client's `limits` unless it is given
+   * others. It rejects with node-redis's own errors. See `failureOf`.
+   */
+  send(
+    args: readonly Word[],
+    typeMapping?: TypeMapping,
+    limits: CommandOptions = this.client._commandOptions ?? NO_LIMITS,
+    chainId?: symbol,
+  ): Promise<unknown> {
     const { client } = this;
-    if (!this.isTraced) return this.diverting(undefined, () => client.sendCommand(args, options));
     const wouldRefuse = !client.isOpen || (!client.isReady && client.options.disableOfflineQueue);
-    // The client gives its own error for that, and tracers see none of the command's words.
+    // The client gives its own error for that.
     if (wouldRefuse) return outsideAnyRequest(() => client.sendCommand(['PING']));
-    const reply = this.enqueue(args, { ...client._commandOptions, ...options });
+    const { timeout, abortSignal, rejectInFlight } = limits;
+    const reply = this.enqueue(args, { typeMapping, timeout, abortSignal, rejectInFlight, chainId });
     void client.extendPubSubListeners(ONLY_WRITE);
     return reply;
   }
@@ -127,8 +143,8 @@ export class Link {
     const addBatch = queue.addBatch?.bind(queue);
     const extendPubSubListeners = queue.extendPubSubListeners.bind(queue);
     queue.addCommand = (args, options = {}) => (this.taker ?? this.enqueue)(args, options);
-    queue.extendPubSubListeners = (...args) =>
-      args[0] === ONLY_WRITE ? Promise.resolve() : extendPubSubListeners(...args);
+    queue.extendPubSubListeners = (type, listeners) =>
+      type === ONLY_WRITE ? DONE : extendPubSubListeners(type, listeners);
     if (!addBatch) return;
     queue.addBatch = (commands, options) => {
       const { taker } = this;

@@ -17,7 +17,7 @@ import type {
   Target,
 } from '../../redis/transport';
 import type { ClientOptions, CommandOptions, TypeMapping, Word } from './internals';
-import type { Link } from './link';
+import { type Link, NO_LIMITS } from './link';
 import { OneServer } from './one-server';
 import {
   hasStringNumbers,
@@ -50,9 +50,6 @@ export interface NodeRedisOutgoing extends Outgoing<unknown> {
   readonly origin: Origin | undefined;
 }
 
-const OWN_OPTIONS: CommandOptions = { typeMapping: OWN_MAPPING, asap: false, abortSignal: undefined };
-const ASKING = ['ASKING'];
-
 /** The messages of the errors with which node-redis turns a command away before it is written. */
 const NEVER_WRITTEN = /^The (client is closed|client is offline|queue is full)$/;
 const LOST_SOCKET: Socket = { destroyed: true };
@@ -66,6 +63,10 @@ function wordsOf(spelling: string, args: readonly Arg[]): Word[] {
   const words: Word[] = [spelling];
   for (const arg of args) words.push(wordOf(arg));
   return words;
+}
+
+function sendAsking(link: Link, chainId?: symbol): void {
+  link.send(['ASKING'], undefined, NO_LIMITS, chainId).catch(() => undefined);
 }
 
 /** The application's node-redis client, as a transport. */
@@ -110,7 +111,8 @@ export class NodeRedisTransport implements Relay<unknown> {
         else if (!NEVER_WRITTEN.test(error.message)) delivery?.sockets?.push(LOST_SOCKET);
         throw link.failureOf(error);
       };
-      return this.write(link, words, OWN_OPTIONS, isAsking).then(onReply, onFailure);
+      if (isAsking) sendAsking(link);
+      return link.send(words, OWN_MAPPING).then(onReply, onFailure);
     });
   }
 
@@ -127,13 +129,13 @@ export class NodeRedisTransport implements Relay<unknown> {
 
   sendAlone(outgoing: NodeRedisOutgoing, destination = this.destinationOf(outgoing)): Promise<unknown> {
     const ofCall = outgoing.origin?.options;
-    const options = { ...ofCall, typeMapping: readableMapping(ofCall), asap: false, chainId: undefined };
-    return this.servers.reach(destination, (link, isAsking) =>
-      this.write(link, outgoing.words, options, isAsking).then(
+    return this.servers.reach(destination, (link, isAsking) => {
+      if (isAsking) sendAsking(link);
+      return link.send(outgoing.words, readableMapping(ofCall), ofCall).then(
         (reply) => withOwnErrors(reply, link),
         (error: Error) => Promise.reject(link.failureOf(error)),
-      ),
-    );
+      );
+    });
   }
 
   sendTogether(given: readonly Outgoing<unknown>[], key: Bytes | undefined): Promise<unknown[]> {
@@ -235,16 +237,6 @@ export class NodeRedisTransport implements Relay<unknown> {
     return reply;
   }
 
-  private write(
-    link: Link,
-    words: readonly Word[],
-    options: CommandOptions,
-    isAsking: boolean,
-  ): Promise<unknown> {
-    if (isAsking) link.send(ASKING, options).catch(() => undefined);
-    return link.send(words, options);
-  }
-
   /** No timeout or signal may take one of them out of the queue and leave the others. */
   private writeTogether(
     link: Link,
@@ -259,14 +251,14 @@ export class NodeRedisTransport implements Relay<unknown> {
       return Promise.reject(error);
     }
     const chainId = Symbol('keyshard');
-    const options = { typeMapping, chainId, asap: false, timeout: undefined, abortSignal: undefined };
-    // An ASKING before the MULTI holds for all that is inside.
-    const replies = commands.map(({ words }, at) =>
-      this.write(link, words, options, isAsking && at <= multiAt).then(
+    const replies = commands.map(({ words }, at) => {
+      // An ASKING before the MULTI holds for all that is inside.
+      if (isAsking && at <= multiAt) sendAsking(link, chainId);
+      return link.send(words, typeMapping, NO_LIMITS, chainId).then(
         (reply) => withOwnErrors(reply, link),
         (error: Error) => link.failureOf(error),
-      ),
-    );
+      );
+    });
     return Promise.all(replies);
   }
 }

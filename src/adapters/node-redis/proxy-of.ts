@@ -36,7 +36,7 @@ export function proxyOf<Client extends AnyClient>(
 
   const inPlaceOfMethod = (name: string, method: Method): Method => {
     if (MAKES_A_VIEW.has(name))
-      return (...args) => proxyOf(method.apply(original, args) as Client, adapterFor);
+      {return (...args) => proxyOf(method.apply(original, args) as Client, adapterFor);}
     if (!(name in EventEmitter.prototype)) return adapt(name.toLowerCase(), method, standIn);
     return (...args) => {
       const result = method.apply(original, args);

@@ -30,13 +30,22 @@ const TEXTS_AS_BUFFERS: TypeMapping = { [TEXT]: Buffer, [STATUS]: String };
 
 const WITH_EXACT_NUMBERS: TypeMapping = { ...TEXTS_AS_BUFFERS, [INTEGER]: String, [DOUBLE]: String };
 
+const readableMappings = new WeakMap<TypeMapping, TypeMapping>();
+
 /**
  * For a reply that keyshard may read before it answers `call` with it. Texts, and only texts, are Buffers. With no
  * call, keyshard makes its answer anew, and must not have lost a digit.
  */
 export function readableMapping(call: CommandOptions | undefined): TypeMapping {
   if (!call) return WITH_EXACT_NUMBERS;
-  return call.typeMapping ? { ...call.typeMapping, ...TEXTS_AS_BUFFERS } : TEXTS_AS_BUFFERS;
+  const { typeMapping } = call;
+  if (!typeMapping) return TEXTS_AS_BUFFERS;
+  let readable = readableMappings.get(typeMapping);
+  if (!readable) {
+    readable = { ...typeMapping, ...TEXTS_AS_BUFFERS };
+    readableMappings.set(typeMapping, readable);
+  }
+  return readable;
 }
 
 export function hasStringNumbers(mapping: TypeMapping | undefined): boolean {

@@ -92,7 +92,7 @@ export function subscriberOn(node: Link, listener: SubscriberListener): Subscrib
   return {
     subscribe: (channel) => client.subscribe(toBuffer(channel), onMessage, true).then(letProcessExit, fail),
     unsubscribe: (channel) => client.unsubscribe(toBuffer(channel)),
-    ping: () => link.send(['PING'], {}).then(letProcessExit),
+    ping: () => link.send(['PING']).then(letProcessExit),
     close: () => side.close(),
   };
 }

@@ -50,7 +50,7 @@ export function standInFor(
       if (ON_THE_ORIGINAL.has(name)) return onOriginal;
       if (GIVES_ANOTHER_CLIENT.has(name)) return (...args) => wrapAnother(onOriginal(...args) as AnyClient);
       if (AFTER_EARLIER_CALLS.has(name))
-        return afterEarlierCalls((step) => diversion.whenIdle(step), onOriginal);
+        {return afterEarlierCalls((step) => diversion.whenIdle(step), onOriginal);}
       if (name === '_executemulti' || name === '_executepipeline') {
         const isTransaction = name === '_executemulti';
         return (...args) =>
