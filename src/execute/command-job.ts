@@ -109,13 +109,13 @@ export class CommandJob<Raw> implements Job {
   onPlain(turn: TurnControl): Attempt {
     const { session, request, traits, keys } = this;
     if (keys.length === 0) {
-      const unguarded = this.sendingAtOnce(() => request.send());
+      const unguarded = this.listing() ?? this.sendingAtOnce(() => request.send());
       return withNote(session, request, keys, 'no shards', unguarded);
     }
     const { survival } = this;
     // A server that lacks the command would quote its spelling.
     if (traits.isKnown) request.markSurviving(survival);
-    return withNote(session, request, keys, survival, this.attemptOnPlain(turn, survival));
+    return withNote(session, request, keys, survival, this.listing() ?? this.attemptOnPlain(turn, survival));
   }
 
   onSharded(places: Places): Attempt | Task {
@@ -144,6 +144,13 @@ export class CommandJob<Raw> implements Job {
 
   fail(error: unknown): void {
     reportIfRefusal(this.session, [this.request], error, () => this.request.answer(error as Error));
+  }
+
+  /** For a script that lists keys, while its own are plain. */
+  private listing(): Attempt | undefined {
+    if (!this.traits.concernsScripts) return undefined;
+    const call = ScriptCall.ifListing(this.session, this.request);
+    return call?.attemptOn(new Map(this.keys.map((key) => [key, null])));
   }
 
   private attemptOnPlain(turn: TurnControl, survival: Survival): Attempt {

@@ -2,16 +2,18 @@ import { typeOfKey } from '../collections/life';
 import { LiveKey } from '../collections/live-key';
 import { isWord } from '../commands/parsing';
 import { parseCompanion } from '../layout/names';
+import { KEY_LISTINGS, RANDOM_TRIES, TYPES_IN_DOUBT } from '../protocol/together/key-listings';
+import { luaOf } from '../protocol/together/module';
 import type { Bytes } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
-import type { CommandWords, Relay, Request } from '../redis/transport';
+import type { CommandWords, Outgoing, Relay, Request } from '../redis/transport';
 import { argumentsOf, type Session } from './session';
 
 const TYPES_IN_FLIGHT = 256;
-const RANDOM_TRIES = 1000;
 
-/** The types that a fence hides or passes for. */
-const TYPES_IN_DOUBT = new Set(['hash', 'set', 'zset', 'string']);
+/** KEYS: none.  ARGV: 1 and up, a SCAN or a RANDOMKEY in full.  Reply: the command's. */
+const LIST_AS_PLAIN = `${luaOf([KEY_LISTINGS])}
+return listKeys(ARGV, function() return false end)` as Bytes;
 
 /** Whether it is one of keyshard's own keys. A key that a repair has set aside is the user's to look at. */
 function isOwn(name: Bytes): boolean {
@@ -59,18 +61,36 @@ async function randomKey<Raw>(
   return replies.encode(null, 'text');
 }
 
+/** Where the arguments of a SCAN have a filter by a type that is in doubt, or -1. */
+function typeFilterIn(args: Bytes[]): number {
+  return args.findIndex(
+    (word, at) =>
+      at % 2 === 1 && isWord(word, 'TYPE') && TYPES_IN_DOUBT.includes(args[at + 1]?.toLowerCase() ?? ''),
+  );
+}
+
 /** The server takes a fence for a string, so a filter by such a TYPE is applied here in its place. */
 async function scan<Raw>(session: Session<Raw>, request: Request<Raw>, relay: Relay<Raw>): Promise<Raw> {
   const args = argumentsOf(request);
-  const valueAfter = (at: number): string => args[at + 1]?.toLowerCase() ?? '';
-  const typeAt = args.findIndex(
-    (word, at) => at % 2 === 1 && isWord(word, 'TYPE') && TYPES_IN_DOUBT.has(valueAfter(at)),
-  );
+  const typeAt = typeFilterIn(args);
   const outgoing =
     typeAt < 0 ? request : relay.prepare('SCAN', args.toSpliced(typeAt, 2), { inPlaceOf: request });
   const [cursor, names] = relay.replies.decode(await outgoing.send()) as [Bytes, Bytes[]];
-  const shown = await visible(session, names, typeAt < 0 ? undefined : valueAfter(typeAt));
+  const shown = await visible(session, names, typeAt < 0 ? undefined : args[typeAt + 1]!.toLowerCase());
   return relay.replies.encode([cursor, shown], 'page');
+}
+
+/** The script that stands for a command of a transaction, if it is a listing whose reply could not be mended afterwards. */
+export function listingScript<Raw>(
+  { relay, caller }: Session<Raw>,
+  command: CommandWords,
+): Outgoing<Raw> | undefined {
+  const { name, args } = command;
+  const isDraw = name === 'RANDOMKEY' && args.length === 0;
+  const isScanByType = name === 'SCAN' && typeFilterIn(argumentsOf(command)) >= 0;
+  if (!isDraw && !isScanByType) return undefined;
+  const evalName = caller.connection.evalFor({ onlyReads: true });
+  return relay.prepare(evalName, [LIST_AS_PLAIN, 0, name, ...argumentsOf(command)], { inPlaceOf: command });
 }
 
 /**

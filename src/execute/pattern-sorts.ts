@@ -12,7 +12,7 @@ import { survivingSpelling } from '../redis/spelling';
 import type { CommandWords, Outgoing, Request } from '../redis/transport';
 import { GUARD_MARK } from './guards';
 import { reportIfRefusal } from './note-taking';
-import { asRedisWould, REFUSAL_MARK, Unsupported } from './refusals';
+import { asRedisWould, REFUSAL_MARK, refusedInLua, Unsupported } from './refusals';
 import type { Scope } from './scope';
 import { argumentsOf, type Session } from './session';
 
@@ -140,7 +140,7 @@ export async function assertSortMayRun<Raw>(session: Session<Raw>, sort: Command
 
 /** A sort's result in a transaction, from that of its script. The commands before it may have given it new elements. */
 export function sortResult<Raw>(session: Session<Raw>, sort: CommandWords, result: Raw | Error): Raw | Error {
-  const key = fencedKeyIn(session, result);
+  const key = fencedKeyIn(session, result) ?? refusedInLua(result)?.key;
   if (key === undefined) return result;
   const refusal = new Unsupported(sort.name, key, CANNOT_READ, REMEDY);
   reportIfRefusal(session, [sort], refusal);

@@ -3,7 +3,8 @@ import { hasCode, type KeyshardError } from '../errors';
 import { destination } from '../layout/manifest';
 import type { Layout } from '../layout/stored-key';
 import type { Need } from '../protocol/notes';
-import type { Bytes } from '../redis/bytes';
+import { CANNOT_RUN_ON } from '../protocol/together/core';
+import { type Bytes, toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
 import { countRefusal } from '../redis/counters';
@@ -72,6 +73,14 @@ export class Unsupported extends CommandError {
     const wayOut = `${remedy}, or make it plain again with \`${commandLine('split', key, '--shards 1')}\`.`;
     super(`ERR ${quoted(key)} is sharded, and ${subject} ${why}. ${wayOut}`);
   }
+}
+
+const REFUSAL_IN_LUA = new RegExp(`^ERR (.+?)${CANNOT_RUN_ON}("(?:[^"\\\\]|\\\\.)*")`);
+
+/** What the library has turned down as it ran, and on which key, if that is what `result` says. */
+export function refusedInLua(result: unknown): { what: string; key: Bytes } | undefined {
+  const [, what, key] = (result instanceof Error && REFUSAL_IN_LUA.exec(result.message)) || [];
+  return what === undefined ? undefined : { what, key: toBytes(JSON.parse(key!) as string) };
 }
 
 /** The error for a command that shards would take if they were together. */

@@ -15,6 +15,7 @@ import { isPatternSort, runPatternSort } from './pattern-sorts';
 import type { Sequence } from './scheduler/sequence';
 import type { Task } from './scheduler/task';
 import type { Scope } from './scope';
+import { isListingScript } from './scripts/script-call';
 import { askWhichExist, isScriptExists, noteScripts, scriptOf } from './scripts/user-script';
 import type { Session } from './session';
 import { answering, sending } from './simple-tasks';
@@ -47,7 +48,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const traits = traitsOf(command.name);
     if (traits.concernsScripts) {
       noteScripts(command);
-      if (isScriptExists(command) || isNoteOfReachedKeysDue(this.session, command)) return false;
+      if (isScriptExists(command) || this.reachesUndeclaredKeys(command)) return false;
     }
     if (traits.isAlwaysTaken || this.transactions.isOpen || !order.isClearFor(reachOf(command, traits))) {
       return false;
@@ -153,7 +154,7 @@ export class Router<Raw> implements Interceptor<Raw> {
 
   private taskFor(request: Request<Raw>, traits: Traits, keys: Bytes[], inScope: Bytes[]): Task {
     const { session } = this;
-    if (inScope.length > 0 || (traits.concernsScripts && isNoteOfReachedKeysDue(session, request))) {
+    if (inScope.length > 0 || (traits.concernsScripts && this.reachesUndeclaredKeys(request))) {
       if (this.isKnownSharded(traits, keys)) {
         return tableCallFor(session, request, traits, inScope);
       }
@@ -166,6 +167,11 @@ export class Router<Raw> implements Interceptor<Raw> {
       if (traits.watches === 'ends') session.watches.forget();
       return request.passThrough();
     });
+  }
+
+  /** Whether a script needs keyshard even if it names no key in scope. */
+  private reachesUndeclaredKeys(script: CommandWords): boolean {
+    return isListingScript(this.session, script) || isNoteOfReachedKeysDue(this.session, script);
   }
 
   /** For a command of the table on one key. The table is right for it whatever becomes of the key before its turn. */

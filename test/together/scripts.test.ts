@@ -67,6 +67,34 @@ suite("a user's script", (test) => {
     });
   }
 
+  test.standalone('a refused command whose name it computes fails with UNSUPPORTED', async (deployment) => {
+    const twins = new Twins(deployment);
+    const [cart, ids] = [`${SHARDED}cart`, `${SHARDED}ids`];
+    await twins.make('cart', atRest, fillCart);
+    await twins.make('ids', atRest, (raw, key) => raw.sadd(key, 'cart'));
+    const before = await digest(deployment);
+    const isRefusal = (error: any) =>
+      error.code === 'UNSUPPORTED' && error.message.startsWith(`ERR "${cart}" is sharded, and `);
+    const sort = ['sort', ids, 'BY', `${SHARDED}*->f1`];
+    for (const words of [
+      ['dump', cart],
+      ['rename', cart, 'elsewhere'],
+      ['copy', cart, 'elsewhere', 'DB', '1'],
+      ['select', '1'],
+      sort,
+    ]) {
+      const call = ['return redis.call(unpack(cjson.decode(ARGV[1])))', 2, cart, ids, JSON.stringify(words)];
+      await assert.rejects(twins.client.call('EVAL', ...call), isRefusal, String(words));
+      const [[error]]: any = await twins.client.multi([['eval', ...call]]).exec();
+      assert.ok(isRefusal(error), String(error));
+    }
+    assert.deepEqual(await digest(deployment), before);
+
+    await twins.client.multi().spop(ids).sadd(ids, 'none').exec();
+    const [, [error]]: any = await twins.client.multi([['sadd', ids, 'cart'], sort]).exec();
+    assert.ok(isRefusal(error), String(error));
+  });
+
   test.both('it runs by every way of sending it', async (deployment) => {
     const twins = new Twins(deployment);
     await twins.make('cart', atRest, fillCart);

@@ -5,7 +5,7 @@ import {
   WITHOUT_KEYS,
 } from '../../commands/command-lists';
 import { OWN_CURSOR, STAMPS } from '../../protocol/cursors';
-import { MAKING_PLAIN, PARTS, TRIALS } from '../../protocol/together/core';
+import { MAKING_PLAIN, PARTS, REFUSALS, TRIALS } from '../../protocol/together/core';
 import { defineModule } from '../../protocol/together/module';
 import { effectOf } from '../../redis/command-keys';
 import { NUMBERS, RESP2, RESP3 } from './replies';
@@ -16,7 +16,7 @@ import { NUMBERS, RESP2, RESP3 } from './replies';
 export const ON_OTHER_TYPES: ReadonlySet<string> = new Set([...ON_STRINGS, ...ON_UNSHARDED_TYPES]);
 
 /** Lua that says whether `name` is among some names. It needs no table, which would have to be built in each run. */
-function isAmong(names: Iterable<string>): string {
+export function isAmong(names: Iterable<string>): string {
   return `string.find(' ${[...names].join(' ')} ', ' ' .. name .. ' ', 1, true)`;
 }
 
@@ -64,11 +64,12 @@ const PLACES = defineModule(
 );
 
 /**
- * Defines ofOtherType(words, places). A command that needs another type gets a part in place of the key, and fails on that
- * as it would on the whole. One that replaces a key of any type gets the fence.
+ * Defines ofOtherType(words, places, sharded), where `sharded` is the command's first sharded key. A command that needs
+ * another type gets a part in place of the key, and fails on that as it would on the whole. One that replaces a key of any
+ * type gets the fence.
  */
 const OTHER_TYPES = defineModule(
-  [PARTS, MAKING_PLAIN, TRIALS],
+  [PARTS, MAKING_PLAIN, REFUSALS, TRIALS],
   `local function replacesKeyAt(words, at)
     local name = words[1]
     for index = 4, name == 'SET' and #words or 0 do
@@ -82,9 +83,9 @@ const OTHER_TYPES = defineModule(
       if call('EXISTS', part) == 1 then return part end
     end
   end
-  local function ofOtherType(words, places)
+  local function ofOtherType(words, places, sharded)
     local name, replaced = words[1], {}
-    if not ${isAmong(ON_OTHER_TYPES)} then fail('ERR ' .. name .. ' cannot run on a sharded key') end
+    if not ${isAmong(ON_OTHER_TYPES)} then fail(refusal(name, sharded.name)) end
     local onlyReads = ${isAmong([...ON_OTHER_TYPES].filter((name) => effectOf(name) === 'reads'))}
     for _, at in ipairs(places) do
       local key = words[at] and keys[words[at]]
@@ -150,13 +151,16 @@ export const DISPATCH = defineModule(
       if type(words[at]) ~= 'string' then return redis.pcall(unpack(words, 1, count)) end
     end
     words[1] = string.upper(words[1])
-    local places, isSharded = placesIn(words), false
-    for _, at in ipairs(places) do isSharded = isSharded or (words[at] and keys[words[at]].layout) end
-    if not isSharded then return redis.pcall(unpack(words)) end
+    local places, sharded = placesIn(words), nil
+    for _, at in ipairs(places) do
+      local key = words[at] and keys[words[at]]
+      if key and key.layout then sharded = sharded or key end
+    end
+    if not sharded then return redis.pcall(unpack(words)) end
     local isOwn = commands[words[1]]
     local changesProtocol = isOwn and protocol == 3
     if changesProtocol then redis.setresp(2) end
-    local isDone, reply = pcall(isOwn and inLibrary or ofOtherType, words, places)
+    local isDone, reply = pcall(isOwn and inLibrary or ofOtherType, words, places, sharded)
     if changesProtocol then redis.setresp(3) end
     if not isDone then return type(reply) == 'table' and reply or { err = reply } end
     if changesProtocol then return reply and inResp3(words, reply) or nil end

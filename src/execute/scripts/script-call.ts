@@ -15,12 +15,13 @@ import { serverAt } from '../../redis/server-identity';
 import { survivingSpelling } from '../../redis/spelling';
 import type { CommandWords, Outgoing, Request } from '../../redis/transport';
 import { AGAIN, type Attempt, groupOf, type Places } from '../job-task';
-import { Unsupported } from '../refusals';
+import { reportIfRefusal } from '../note-taking';
+import { refusedInLua, Unsupported } from '../refusals';
 import { ALONE, type Plan } from '../scheduler/task';
 import { noteTransactionOn } from '../script-choice';
 import { argumentsOf, type Session } from '../session';
 import { type Lists, type Needs, needsOf, NO_NEEDS, type Obstacle } from './needs';
-import { scriptOf, type UserScript } from './user-script';
+import { peekScript, scriptOf, type UserScript } from './user-script';
 
 const NO_SUCH_SHA = '0'.repeat(40) as Bytes;
 
@@ -41,6 +42,15 @@ export function isScriptThatSurvives({ relay, scope }: Session<unknown>, command
   return !lists || !('why' in needsOf(reading, lists, { isSharded: isInScope, isInScope }));
 }
 
+/**
+ * Whether a command is a script that lists keys, and so is wrapped even if none of its own is sharded. On a cluster, one
+ * with no key is left to go to whichever node the client picks.
+ */
+export function isListingScript({ relay }: Session<unknown>, command: CommandWords): boolean {
+  const lists = peekScript(relay, command)?.listsKeys ? listsIn(command) : undefined;
+  return lists !== undefined && (lists.KEYS.length > 0 || !relay.isCluster);
+}
+
 /** Gives the sharded ones among `keys` the stamps of their cursors. */
 export function withStamps(connection: Connection, keys: readonly ScriptKey[]): Promise<ScriptKey[]> {
   return fanOutOver(keys, async (key) => {
@@ -58,7 +68,7 @@ export async function refuseUnlessGone(places: Places, error: unknown): Promise<
   throw now.every(({ layout }, at) => layout.stored === layouts[at]!.stored) ? error : staleLayout();
 }
 
-/** One call of a user's script, of whose keys some have shards that are together, and none has other shards. */
+/** One call of a user's script that has to be wrapped. Those of its keys that are sharded have shards that are together. */
 export class ScriptCall<Raw> {
   private constructor(
     private readonly session: Session<Raw>,
@@ -77,8 +87,15 @@ export class ScriptCall<Raw> {
     return session.relay.prepare(request.name, [NO_SUCH_SHA, 1, key], { key });
   }
 
+  /** Undefined unless `isListingScript`. */
+  static ifListing<Raw>(session: Session<Raw>, request: Request<Raw>): ScriptCall<Raw> | undefined {
+    const call = isListingScript(session, request) ? ScriptCall.of(session, request) : undefined;
+    return call instanceof ScriptCall ? call : undefined;
+  }
+
   /** It throws if the script cannot run. `outcome` ends the reason in that error. */
   needs(isSharded: (key: Bytes) => boolean, outcome = ''): Needs {
+    if (!this.lists.KEYS.some(isSharded)) return NO_NEEDS;
     const { scope } = this.session;
     const needs = needsOf(this.script.reading, this.lists, {
       isSharded,
@@ -104,19 +121,30 @@ export class ScriptCall<Raw> {
     const source = isWhole ? script.wrappedText : script.wrappedSha;
     const args = [source, described.keys.length, ...described.keys, ...described.args, ...this.lists.ARGV];
     const spelling = survivingSpelling(name, 'shards that are together');
-    return session.relay.prepare(name, args, { key: keys[0]!.name, spelling, inPlaceOf: this.command });
+    return session.relay.prepare(name, args, { key: keys[0]?.name, spelling, inPlaceOf: this.command });
   }
 
   /** The script's own reply or error, from those of the wrapped one. */
   resultOf(reply: Raw | Error, keys: readonly ScriptKey[]): Raw | Error | Promise<Raw | Error> {
     const { relay, caller } = this.session;
-    if (reply instanceof Error) {
-      return new CommandError(reply.message.replace(this.script.wrappedSha, this.script.sha));
-    }
-    const items = relay.replies.itemsOf(reply)!;
-    const result = items.length > 1 ? (items[1] as Raw | Error) : relay.replies.encode(null, 'text');
-    const changes = changesIn(relay.replies.decode(items[0] as Raw));
+    const result = this.ownReplyIn(reply);
+    if (reply instanceof Error) return result;
+    const changes = changesIn(relay.replies.decode(relay.replies.itemsOf(reply)![0] as Raw));
     return changes.length === 0 ? result : followChanges(caller.connection, keys, changes).then(() => result);
+  }
+
+  /** For a transaction in which none of its keys is sharded. */
+  outgoingOnPlain(): Outgoing<Raw> {
+    const keys = this.lists.KEYS.map((name) => ({ name, layout: null, isUnchecked: true }));
+    return this.outgoing('GUARDED', keys, { isWhole: true });
+  }
+
+  /** As `resultOf`, where no key's life can have changed. */
+  ownReplyIn(reply: Raw | Error): Raw | Error {
+    if (reply instanceof Error) return this.ownError(reply);
+    const { replies } = this.session.relay;
+    const items = replies.itemsOf(reply)!;
+    return items.length > 1 ? (items[1] as Raw | Error) : replies.encode(null, 'text');
   }
 
   /**
@@ -143,7 +171,7 @@ export class ScriptCall<Raw> {
       return { plan: ALONE, run };
     }
     const plan: Plan = {
-      follows: keys.length === 1 ? keys[0]!.layout!.stored : undefined,
+      follows: keys.length === 1 ? keys[0]!.layout?.stored : undefined,
       leads: groupOf([
         script.sha,
         ...Array.from(places, ([name, layout]) => name + (layout?.manifest.stamp ?? '')),
@@ -155,6 +183,16 @@ export class ScriptCall<Raw> {
       return this.send(keys, isWhole);
     };
     return { plan, run };
+  }
+
+  private ownError(error: Error): Error {
+    const { session, command, script } = this;
+    const refused = refusedInLua(error);
+    if (!refused) return new CommandError(error.message.replace(script.wrappedSha, script.sha));
+    const why = `cannot use ${refused.what} on it. It has stopped at that call, and its earlier writes stay`;
+    const refusal = new Unsupported(command.name, refused.key, why, 'Change the script', 'a script');
+    reportIfRefusal(session, [command], refusal);
+    return refusal;
   }
 
   private async madeReady(keys: ScriptKey[], { renames, scans }: Needs): Promise<ScriptKey[]> {

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
-import { EVALS } from '../../commands/command-lists';
+import { EVALS, LISTS_KEYS } from '../../commands/command-lists';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import { optionAt } from '../../redis/command-options';
 import type { Connection } from '../../redis/connection';
@@ -24,6 +24,7 @@ export class UserScript {
   readonly sha: Bytes;
   /** The connections that have been sent its wrapped text. */
   readonly sentOn = new WeakSet<Connection>();
+  private isListing: boolean | undefined;
   private read: { reading: Reading | undefined; wrappedSha?: Bytes } | undefined;
 
   constructor(readonly text: Bytes) {
@@ -34,6 +35,16 @@ export class UserScript {
   get reading(): Reading | undefined {
     this.read ??= { reading: readScript(this.text) };
     return this.read.reading;
+  }
+
+  /** Whether its text has a call of SCAN, KEYS or RANDOMKEY, which a wrapper could intercept. */
+  get listsKeys(): boolean {
+    const { reading } = this;
+    if (!reading || reading.backDoor !== undefined) return false;
+    this.isListing ??= reading.calls.some(
+      ([name]) => typeof name === 'object' && 'text' in name && LISTS_KEYS.has(name.text.toUpperCase()),
+    );
+    return this.isListing;
   }
 
   /** The text that runs it on sharded keys. It is long and seldom sent, so it is not kept. */

@@ -1,10 +1,12 @@
-import { LIFE_CHANGES } from '../../protocol/together/core';
+import { LISTS_KEYS, LOSES_LAYOUTS } from '../../commands/command-lists';
+import { LIFE_CHANGES, REFUSALS } from '../../protocol/together/core';
 import { ARRIVAL_CHECKS, REVIVALS, WATCHED_WRITES } from '../../protocol/together/key-commands';
+import { KEY_LISTINGS } from '../../protocol/together/key-listings';
 import { LIBRARY } from '../../protocol/together/library';
 import { defineModule, luaOf, type Module } from '../../protocol/together/module';
 import { ROUTING } from '../../protocol/together/routing';
 import type { Bytes } from '../../redis/bytes';
-import { DISPATCH } from './dispatch';
+import { DISPATCH, isAmong } from './dispatch';
 import type { Reading } from './reading';
 
 // Wraps a user's script so that it runs on sharded keys. Its text becomes a function, on the lines that it had, which is
@@ -17,8 +19,8 @@ import type { Reading } from './reading';
 /** The error of a script that Redis can compile, and keyshard cannot read. */
 export const UNREADABLE = 'ERR keyshard cannot read this script, so it cannot run on a sharded key';
 
-/** They run before the script does, and so may refuse it. */
-const AHEAD = [ROUTING, LIFE_CHANGES, REVIVALS, ARRIVAL_CHECKS];
+/** They run before the script does, and so may refuse it. What they define is shared by all that follows. */
+const AHEAD = [ROUTING, LIFE_CHANGES, REFUSALS, REVIVALS, ARRIVAL_CHECKS];
 
 /** Defines attempt(...), which is `redis.pcall` for the script. Most scripts call only these commands, and need no more of the library. */
 const CALLS = defineModule(
@@ -52,6 +54,29 @@ const CALLS = defineModule(
 );
 
 /**
+ * Extends attempt(...) to the commands that concern a whole database. After a SELECT or a flush, the names of a key's
+ * shards would lead to keys that nobody reads.
+ */
+const CALLS_ON_THE_DATABASE = defineModule(
+  [CALLS, KEY_LISTINGS, REFUSALS],
+  `local attemptOnKeys = attempt
+  local function isGone(name)
+    local layout, key = layoutOf(name)
+    return layout and not exists(key)
+  end
+  function attempt(...)
+    local name = string.upper(tostring((...)))
+    if ${isAmong(LISTS_KEYS)} then return listKeys({ ... }, isGone) end
+    if ${isAmong(LOSES_LAYOUTS)} then
+      for _, declared in ipairs(KEYS) do
+        if layoutOf(declared) then return { err = refusal(name, declared) } end
+      end
+    end
+    return attemptOnKeys(...)
+  end`,
+);
+
+/**
  * Runs the script. Redis adds to an error the line that threw it, which has to be the script's own. A call in a `return`
  * leaves no trace of its line, so the line is also noted where the script looks up the function.
  */
@@ -80,13 +105,13 @@ const RUN_SCRIPT = defineModule(
   return { lifeChanges(), reply }`,
 );
 
-/** The modules for the commands that a script may call. */
-function modulesFor({ calls, strings }: Reading): Module[] {
+/** Gives a function that says whether the script may call a command. */
+function callsOf({ calls, strings }: Reading): (command: string) => boolean {
   const names = calls.map(([name]) =>
     typeof name === 'object' && 'text' in name ? name.text.toUpperCase() : undefined,
   );
   const mayCallAny = strings !== undefined || names.includes(undefined);
-  return [...LIBRARY].filter(([name]) => mayCallAny || names.includes(name)).map(([, { module }]) => module);
+  return (command) => mayCallAny || names.includes(command);
 }
 
 /** A text that is not Lua is left to Redis's compiler, and never runs. */
@@ -94,14 +119,17 @@ export function wrapped(text: Bytes, reading: Reading | undefined): Bytes {
   const shebang = /^#![^\n]*\n?/.exec(text)?.[0] ?? '';
   const body = text.slice(shebang.length);
   if (!reading) return `${shebang}do return redis.error_reply('${UNREADABLE}') end ${body}` as Bytes;
+  const mayCall = callsOf(reading);
+  const ofCommands = [...LIBRARY].filter(([name]) => mayCall(name)).map(([, { module }]) => module);
+  const ofDatabase = [...LISTS_KEYS, ...LOSES_LAYOUTS].some(mayCall) ? [CALLS_ON_THE_DATABASE] : [];
   const included = new Set<Module>();
   return [
     `${shebang}local script = function(KEYS, ARGV, redis, server, ...) ${body}`,
     'end',
     luaOf(AHEAD, included),
     'local function loadLibrary()',
-    luaOf([WATCHED_WRITES, ...modulesFor(reading), DISPATCH], included),
+    luaOf([WATCHED_WRITES, ...ofCommands, DISPATCH], included),
     'return dispatch end',
-    luaOf([RUN_SCRIPT], included),
+    luaOf([...ofDatabase, RUN_SCRIPT], included),
   ].join('\n') as Bytes;
 }

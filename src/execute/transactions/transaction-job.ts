@@ -220,6 +220,7 @@ export class TransactionJob<Raw> implements Job {
   private async runOnShards(turn: TurnControl, places: Places, group: unknown): Promise<typeof AGAIN | void> {
     const { session, transaction } = this;
     const { relay, caller } = session;
+    transaction.beginAttempt();
     const body = this.examineBody();
     const steps = await stepsOf(session, body, places);
     if (caller.connection.obeysSlots && steps.some(({ kind }) => kind === 'staged')) {

@@ -1,6 +1,7 @@
 import type { CommandWords, Outgoing, Request } from '../../redis/transport';
-import { withoutOwnKeys } from '../key-listing';
+import { listingScript, withoutOwnKeys } from '../key-listing';
 import { isPatternSort, sortResult, sortScript } from '../pattern-sorts';
+import { ScriptCall } from '../scripts/script-call';
 import { type Session, statusReply } from '../session';
 
 function listsKeys({ name }: CommandWords): boolean {
@@ -11,6 +12,8 @@ function listsKeys({ name }: CommandWords): boolean {
 export class Transaction<Raw> {
   /** Its sorts that may read keys in scope. Each is sent as a script. */
   readonly sorts: ReadonlySet<Request<Raw>>;
+  /** Its scripts that list keys, and that the latest attempt has wrapped for that reason alone. */
+  private readonly wrapped = new Map<Request<Raw>, ScriptCall<Raw>>();
 
   constructor(
     private readonly session: Session<Raw>,
@@ -21,9 +24,19 @@ export class Transaction<Raw> {
     this.sorts = new Set(body.filter((request) => isPatternSort(request, session.scope)));
   }
 
+  /** Forgets how an earlier attempt was sent, since its keys may have been sharded meanwhile. */
+  beginAttempt(): void {
+    this.wrapped.clear();
+  }
+
   /** What is sent for one of its commands on keys that are not sharded. */
   outgoingFor(request: Request<Raw>): Outgoing<Raw> {
-    return this.sorts.has(request) ? sortScript(this.session, request, 'sort in a transaction') : request;
+    const { session } = this;
+    if (this.sorts.has(request)) return sortScript(session, request, 'sort in a transaction');
+    const call = ScriptCall.ifListing(session, request);
+    if (!call) return listingScript(session, request) ?? request;
+    this.wrapped.set(request, call);
+    return call.outgoingOnPlain();
   }
 
   /** For a transaction that was sent command for command. `replies` are the server's, from MULTI to EXEC. */
@@ -31,7 +44,8 @@ export class Transaction<Raw> {
     this.multi.answer(replies[0]!);
     this.body.forEach((request, at) => request.answer(replies[at + 1]!));
     const ofExec = replies.at(-1)!;
-    const mayAmend = !(ofExec instanceof Error) && (this.sorts.size > 0 || this.body.some(listsKeys));
+    const needsAmending = this.sorts.size > 0 || this.wrapped.size > 0 || this.body.some(listsKeys);
+    const mayAmend = needsAmending && !(ofExec instanceof Error);
     const results = mayAmend ? this.session.relay.replies.itemsOf(ofExec) : null;
     if (results) this.finishWith(results);
     else this.finish(ofExec);
@@ -39,10 +53,11 @@ export class Transaction<Raw> {
 
   /** For a transaction that ran, with one result for each command. */
   finishWith(results: (Raw | Error)[]): void {
-    const { session, body, sorts } = this;
+    const { session, body, sorts, wrapped } = this;
     const final = results.map((result, at) => {
       const request = body[at]!;
       if (sorts.has(request)) return sortResult(session, request, result);
+      if (wrapped.has(request)) return wrapped.get(request)!.ownReplyIn(result);
       return listsKeys(request) && !(result instanceof Error)
         ? withoutOwnKeys(session.relay, request, result)
         : result;

@@ -19,6 +19,15 @@ export const DENIED = 'NOPERM this user may not run a command of the transaction
 /** The error of a call that would hold the server for too long. It has applied nothing. */
 export const TOO_BIG = 'TOOBIG';
 
+/** Stands in an error between what a script or a transaction has tried, and the name of the key, in JSON. */
+export const CANNOT_RUN_ON = ' cannot run on the sharded key ';
+
+/** Defines refusal(what, name), the error for what turns out to be unsupported only as it runs. */
+export const REFUSALS = defineModule(
+  [],
+  `local function refusal(what, name) return 'ERR ' .. what .. '${CANNOT_RUN_ON}' .. cjson.encode(name) end`,
+);
+
 /** Defines fenceStart(name): the first bytes of the fence at that key, or '' if it is not one. */
 export const FENCE_START = defineModule(
   [],

@@ -2,7 +2,7 @@ import { FENCE } from '../../layout/kinds';
 import { BATCH_ELEMENTS } from '../../redis/batches';
 import { DEADLINES } from '../entries';
 import { DELETED_FENCE_MS, RELOAD } from '../lua';
-import { BUDGET, CLEARING, CORE, MAKING_PLAIN, PARTS } from './core';
+import { BUDGET, CLEARING, CORE, MAKING_PLAIN, PARTS, REFUSALS } from './core';
 import { STORING_FIELDS } from './field-ttl-commands';
 import { defineModule } from './module';
 
@@ -127,7 +127,7 @@ export const ARRIVAL_CHECKS = defineModule(
  * The old name is left as an empty sharded key.
  */
 export const RENAMES = defineModule(
-  [ARRIVAL_CHECKS, CLEARING, PARTS],
+  [ARRIVAL_CHECKS, CLEARING, PARTS, REFUSALS],
   `local function arrivalOf(from, to)
     for _, layout in ipairs(to.layouts) do
       if layout.from == (from.layout.from or from.layout.fence) then return layout end
@@ -155,7 +155,7 @@ export const RENAMES = defineModule(
     if not exists(from) then fail('ERR no such key') end
     if onlyIfAbsent and exists(to) then return 0 end
     if from.layout and from ~= to and not arrivalOf(from, to) then
-      fail('ERR a script can rename a sharded key only by a call that names RENAME and two of its KEYS')
+      fail(refusal('a rename that does not spell out RENAME and two of its KEYS', from.name))
     end
     if from ~= to then
       clear(to)
@@ -174,7 +174,7 @@ export const RENAMES = defineModule(
 
 /** A sharded destination of the same type stays sharded. Any other becomes a plain key. */
 export const COPIES = defineModule(
-  [PARTS, BUDGET, MAKING_PLAIN, STORING_FIELDS, defineModule([], DEADLINES)],
+  [PARTS, BUDGET, MAKING_PLAIN, REFUSALS, STORING_FIELDS, defineModule([], DEADLINES)],
   `local function copyPart(part, type, to)
     if type == 'set' then
       for _, member in ipairs(call('SMEMBERS', part)) do call('SADD', partFor(to, member), member) end
@@ -195,7 +195,7 @@ export const COPIES = defineModule(
     local from, to, replaces = keys[words[2]], keys[words[3]], false
     for at = 4, #words do
       local word = string.upper(words[at])
-      if word == 'DB' and words[at + 1] then fail('ERR COPY with DB cannot run on a sharded key in a transaction or a script') end
+      if word == 'DB' and words[at + 1] then fail(refusal('COPY with DB', from.layout and from.name or to.name)) end
       if word ~= 'REPLACE' then fail('ERR syntax error') end
       replaces = true
     end

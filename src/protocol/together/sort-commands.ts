@@ -1,4 +1,4 @@
-import { BUDGET, MAKING_PLAIN, PARTS, TRIALS } from './core';
+import { BUDGET, MAKING_PLAIN, PARTS, REFUSALS, TRIALS } from './core';
 import { defineModule } from './module';
 import { BYTE_ORDER, MERGING } from './order';
 
@@ -6,7 +6,7 @@ export const NOT_A_NUMBER = "One or more scores can't be converted into double";
 
 /** Defines lookUp(pattern, element), the value that a pattern of BY or GET leads to, or false. */
 const PATTERNS = defineModule(
-  [BUDGET],
+  [BUDGET, REFUSALS],
   `local function lookUp(pattern, element)
     if pattern == '#' then return element end
     local start, rest = string.match(pattern, '^([^*]*)%*(.*)$')
@@ -14,9 +14,7 @@ const PATTERNS = defineModule(
     local ending, field = string.match(rest, '^(.-)%->(.+)$')
     local name = start .. element .. (ending or rest)
     spend(1)
-    if fenceStart(name) ~= '' then
-      fail('ERR a pattern of this SORT leads to a sharded key, which it cannot read in a transaction or a script')
-    end
+    if fenceStart(name) ~= '' then fail(refusal('a pattern of SORT', name)) end
     if call('TYPE', name).ok ~= (field and 'hash' or 'string') then return false end
     if field then return call('HGET', name, field) end
     return call('GET', name)
