@@ -5,6 +5,7 @@ import { allKeysOf, traitsOf } from '../commands/traits';
 import { messageOf } from '../errors';
 import { kindOf } from '../layout/kinds';
 import { KeyNames } from '../layout/names';
+import type { Layout } from '../layout/stored-key';
 import { RELOAD } from '../protocol/lua';
 import { staleLayout } from '../protocol/move';
 import { COMMAND_LIST, FENCE_START } from '../protocol/together/core';
@@ -105,15 +106,42 @@ export async function assertNoFence(connection: Connection, keys: readonly Bytes
   if (kinds.includes('sharded key')) throw staleLayout();
 }
 
-async function hasChanged(connection: Connection, { places, manifests }: Expectation): Promise<boolean> {
-  const differs = async ([key, expected]: [Bytes, Whereabouts]): Promise<boolean> => {
-    const layout = await reloadLayout(connection, key);
-    return (
-      whereaboutsIn(layout)?.stored !== expected?.stored ||
-      (manifests?.get(key) ?? layout.stored) !== layout.stored
-    );
-  };
-  return (await fanOutOver([...places], differs)).includes(true);
+function layoutsOf(connection: Connection, { places }: Expectation): Promise<Layout[]> {
+  return fanOutOver([...places.keys()], (key) => reloadLayout(connection, key));
+}
+
+function differs(layout: Layout, { places, manifests }: Expectation): boolean {
+  const key = layout.key.name;
+  return (
+    whereaboutsIn(layout)?.stored !== places.get(key)?.stored ||
+    (manifests?.get(key) ?? layout.stored) !== layout.stored
+  );
+}
+
+async function hasChanged(connection: Connection, expected: Expectation): Promise<boolean> {
+  return (await layoutsOf(connection, expected)).some((layout) => differs(layout, expected));
+}
+
+/**
+ * Does a guard's work with reads alone, a round trip ahead: it watches the keys' manifests, and then looks at the keys.
+ * No other EXEC may come before the transaction's own. It resolves to `expected`, with the manifests that it has seen.
+ */
+async function watchAndLook<Raw>(
+  { relay, caller }: Session<Raw>,
+  expected: Expectation,
+): Promise<Expectation> {
+  const keys = [...expected.places.keys()];
+  const manifests = keys.map((key) => new KeyNames(key).manifest);
+  const sendToNode = (command: Outgoing<Raw>): Promise<unknown> => relay.sendTogether([command], keys[0]);
+  try {
+    await sendToNode(relay.prepare('WATCH', manifests));
+    const layouts = (await unlessBlocked(layoutsOf(caller.connection, expected))) ?? [];
+    if (layouts.some((layout) => differs(layout, expected))) throw staleLayout();
+    return { ...expected, manifests: new Map(layouts.map(({ key, stored }) => [key.name, stored])) };
+  } catch (error) {
+    sendToNode(relay.prepare('UNWATCH', [])).catch(() => undefined);
+    throw error;
+  }
 }
 
 /** Whether all the commands between a MULTI and its EXEC only read, so that it does no harm if they run in vain. */
@@ -168,6 +196,15 @@ export function resultsIn<Raw>(relay: Relay<Raw>, replies: readonly (Raw | Error
   return ofExec instanceof Error ? null : relay.replies.itemsOf(ofExec);
 }
 
+interface Circumstances {
+  /** The application has a WATCH of its own in force. */
+  readonly isUnderWatch?: boolean;
+  /** The keys that a transaction which writes may only be reading. See `GuardRights`. */
+  readonly keysRead?: readonly Bytes[];
+  /** The user may be denied the guard for those. The transaction is then sent only after a round trip. */
+  readonly looksAhead?: boolean;
+}
+
 /**
  * Sends a transaction, from its MULTI to its EXEC, and resolves to each reply. If a key is not as `expected`, none
  * of it is applied, and it rejects with a refusal.
@@ -176,11 +213,14 @@ export async function sendIfExpected<Raw>(
   session: Session<Raw>,
   expected: Expectation,
   transaction: readonly Outgoing<Raw>[],
-  isUnderWatch = false,
+  { isUnderWatch = false, keysRead = [], looksAhead = false }: Circumstances = {},
 ): Promise<(Raw | Error)[]> {
-  const { relay } = session;
+  const { relay, guardRights } = session;
   const { connection } = session.caller;
+  const seen = looksAhead ? await watchAndLook(session, expected) : expected;
   const { verdict, probe, replies } = await sendWithTripwire(session, expected, transaction);
+  if (verdict instanceof Error) guardRights.forget();
+  else if (looksAhead) guardRights.noteAllowed(keysRead);
   // On a replica the guard cannot touch its key. The transaction has then run, but can only have read.
   if (isReplyError(verdict, 'READONLY')) throw staleLayout();
   if (resultsIn(relay, replies)) {
@@ -207,6 +247,6 @@ export async function sendIfExpected<Raw>(
   const hasTripped = found === 0;
   // If no key has changed either, it was a WATCH on the original client that aborted it, and that must stand.
   const wasAborted = !(ofExec instanceof Error) && !isUnderWatch;
-  if (hasTripped || (wasAborted && (await hasChanged(connection, expected)))) throw staleLayout();
+  if (hasTripped || (wasAborted && (await hasChanged(connection, seen)))) throw staleLayout();
   return replies;
 }

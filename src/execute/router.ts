@@ -7,6 +7,7 @@ import { Connection } from '../redis/connection';
 import type { CommandWords, Interceptor, Relay, Request } from '../redis/transport';
 import { CallOrder } from './call-order';
 import { CommandJob, tableCallFor } from './command-job';
+import { GuardRights } from './guard-rights';
 import { JobTask } from './job-task';
 import { listKeysAsPlain } from './key-listing';
 import { isNoteOfReachedKeysDue } from './note-taking';
@@ -37,7 +38,13 @@ export class Router<Raw> implements Interceptor<Raw> {
 
   constructor(relay: Relay<Raw>, scope: Scope) {
     const connection = Connection.over(relay);
-    this.session = { relay, scope, caller: scope.callerOn(connection), watches: new Watches(relay) };
+    this.session = {
+      relay,
+      scope,
+      caller: scope.callerOn(connection),
+      watches: new Watches(relay),
+      guardRights: new GuardRights(scope),
+    };
     this.order = new CallOrder(connection);
     this.transactions = new Transactions(this.session, this.order);
   }
@@ -180,9 +187,10 @@ export class Router<Raw> implements Interceptor<Raw> {
     return peekLayout(this.session.caller.connection, keys[0]!) !== null;
   }
 
-  /** Calls drive the collector. One that changes the connection does not, since its commands might not be allowed next. */
+  /** Calls drive the collector. One that changes the connection does not, since its commands might not be allowed next, and nor might a guard. */
   private noteCall({ reach }: Traits): void {
-    const { caller, scope } = this.session;
-    if (reach !== 'connection') collectorOf(caller.connection).noteCall(scope.literalStarts);
+    const { caller, scope, guardRights } = this.session;
+    if (reach === 'connection') guardRights.forget();
+    else collectorOf(caller.connection).noteCall(scope.literalStarts);
   }
 }

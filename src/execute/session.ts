@@ -1,6 +1,7 @@
 import type { Caller } from '../commands/command';
 import { type Bytes, toBytes } from '../redis/bytes';
 import type { CommandWords, Relay } from '../redis/transport';
+import type { GuardRights } from './guard-rights';
 import type { Scope } from './scope';
 import type { Watches } from './watches';
 
@@ -10,6 +11,7 @@ export interface Session<Raw> {
   readonly caller: Caller;
   readonly scope: Scope;
   readonly watches: Watches;
+  readonly guardRights: GuardRights;
 }
 
 export function argumentsOf({ args }: CommandWords): Bytes[] {

@@ -5,6 +5,7 @@ import type { Deployment } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
+import { alongside } from '../support/wait';
 
 const KEYS = { keys: ['{k}:*'] };
 const READER = '%R~* +@all';
@@ -104,6 +105,43 @@ suite('a user who may only read keys', (test) => {
     await assert.rejects(reader.hset('{k}:h', 'a', 1), /NOPERM/);
     await assert.rejects(reader.expire('{k}:h', 1), /NOPERM/);
     await assert.rejects(reader.append('{k}:text', 'more'), /NOPERM/);
+  });
+
+  test.both('reads them in a transaction that writes elsewhere', async (deployment) => {
+    const { redis } = deployment;
+    const connect = await readersOn(deployment, '%R~* ~{k}log &* +@all');
+    const readAndLog = (client: any) =>
+      client.multi().hget('{k}:h', 'f1').type('{k}:h').incr('{k}log').exec();
+    const results = (count: number) => ['v1', 'hash', count].map((reply) => [null, reply]);
+    await fill(deployment);
+    const used = connect();
+    assert.deepEqual(await readAndLog(used), results(1));
+    await split(redis, '{k}:h', 4, { together: true });
+    assert.deepEqual(await readAndLog(used), results(2));
+    assert.deepEqual(await readAndLog(connect()), results(3));
+    await split(redis, '{k}:h', 8, { together: true });
+    assert.deepEqual(await Promise.all([readAndLog(used), readAndLog(used)]), [results(4), results(5)]);
+
+    await used.watch('{k}log');
+    assert.deepEqual(await readAndLog(used), results(6));
+  });
+
+  test.standalone('such a transaction is not overtaken by a split', async (deployment) => {
+    const { redis } = deployment;
+    const login = { username: await deployment.addUser('%R~* ~log +@all'), password: 'secret' };
+    await fill(deployment);
+    const reader = withSharding(deployment.connect(login), KEYS);
+    const moves = async () => {
+      for (const shards of [4, 1, 4, 1]) await split(redis, '{k}:h', shards);
+    };
+    let count = 0;
+    await alongside(moves(), 0, async () => {
+      count++;
+      assert.deepEqual(await reader.multi().type('{k}:h').incr('log').exec(), [
+        [null, 'hash'],
+        [null, count],
+      ]);
+    });
   });
 
   test.standalone('reads through the proxy, beside a user who may not run EVAL_RO', async (deployment) => {

@@ -43,6 +43,9 @@ function blamedIn<Raw>({ steps }: Portion<Raw>): Request<Raw> {
 export class TransactionJob<Raw> implements Job {
   readonly writes = true;
   keys: readonly Bytes[];
+  /** Its guard may be denied, so it makes a WATCH a round trip ahead, and needs the connection's WATCHes to itself. */
+  readonly looksAhead: boolean;
+  private readonly keysRead: readonly Bytes[];
   /** The keys on which the application's own WATCH is in force. They are known once its turn has come. */
   private watched: readonly Bytes[] | undefined;
   private isPrepared: boolean;
@@ -59,6 +62,8 @@ export class TransactionJob<Raw> implements Job {
     private readonly verdicts: readonly Promise<boolean>[],
   ) {
     this.keys = allKeys.filter((key) => session.scope.includes(key));
+    this.keysRead = transaction.keysRead(allKeys);
+    this.looksAhead = !session.guardRights.areKnownFor(this.keysRead);
     this.isPrepared = verdicts.length === 0 && transaction.sorts.size === 0 && this.undescribed.length === 0;
   }
 
@@ -74,6 +79,7 @@ export class TransactionJob<Raw> implements Job {
   }
 
   onPlain(): Attempt {
+    if (this.looksAhead) return this.creatingKeys() ?? { plan: ALONE, run: () => this.runOnPlain() };
     return (
       this.creatingKeys() ?? {
         plan: planOnPlain(this.keys, this.allKeys.length),
@@ -88,7 +94,8 @@ export class TransactionJob<Raw> implements Job {
 
   onSharded(places: Places): Attempt {
     const layout = places.get(this.keys[0]!);
-    const mayOverlap = layout && this.allKeys.length === 1 && !this.isUnderWatch && isTogether(layout);
+    const isUnwatched = !this.isUnderWatch && !this.looksAhead;
+    const mayOverlap = layout && this.allKeys.length === 1 && isUnwatched && isTogether(layout);
     // A fence that refuses one script refuses the later ones too.
     const group = mayOverlap ? planForScript(layout).leads : undefined;
     const run = (turn: TurnControl): Promise<unknown> => this.runOnShards(turn, places, group);
@@ -281,10 +288,11 @@ export class TransactionJob<Raw> implements Job {
     commands: readonly Outgoing<Raw>[],
     expectation: Expectation | undefined,
   ): Promise<(Raw | Error)[] | undefined> {
-    const { session, transaction, isUnderWatch } = this;
+    const { session, transaction, isUnderWatch, keysRead, looksAhead } = this;
     const whole = [transaction.multi, ...commands, transaction.exec];
     try {
-      if (expectation) return await sendIfExpected(session, expectation, whole, isUnderWatch);
+      if (expectation)
+        return await sendIfExpected(session, expectation, whole, { isUnderWatch, keysRead, looksAhead });
       const replies = await session.relay.sendTogether(whole, this.keys[0]);
       const [result] = resultsIn(session.relay, replies) ?? [];
       if (isReplyError(result, RELOAD)) throw result;

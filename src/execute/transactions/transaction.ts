@@ -1,3 +1,5 @@
+import { allKeysOf, traitsOf } from '../../commands/traits';
+import type { Bytes } from '../../redis/bytes';
 import type { CommandWords, Outgoing, Request } from '../../redis/transport';
 import { listingScript, withoutOwnKeys } from '../key-listing';
 import { isPatternSort, sortResult, sortScript } from '../pattern-sorts';
@@ -22,6 +24,17 @@ export class Transaction<Raw> {
     readonly exec: Request<Raw>,
   ) {
     this.sorts = new Set(body.filter((request) => isPatternSort(request, session.scope)));
+  }
+
+  /** If it writes: those of its keys in scope for which that does not prove that the user may write them. */
+  keysRead(keys: readonly Bytes[]): Bytes[] {
+    const inScope = keys.filter((key) => this.session.scope.includes(key));
+    const writes = inScope.length > 0 ? this.body.filter(({ name }) => traitsOf(name).writes) : [];
+    if (writes.length === 0) return [];
+    // A command on several keys may only read some.
+    const keyLists = writes.map(allKeysOf).filter(({ length }) => length === 1);
+    const written = new Set(keyLists.flat());
+    return inScope.filter((key) => !written.has(key));
   }
 
   /** Forgets how an earlier attempt was sent, since its keys may have been sharded meanwhile. */

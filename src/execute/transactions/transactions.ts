@@ -173,7 +173,7 @@ export class Transactions<Raw> {
     this.order.run(new JobTask(session.caller.connection, job), {
       keys,
       reach: concernsAllKeys ? 'connection' : 'keys',
-      watches: this.isUnderWatch ? 'ends' : 'uses',
+      watches: this.isUnderWatch || job.looksAhead ? 'ends' : 'uses',
       sequence,
     });
   }
