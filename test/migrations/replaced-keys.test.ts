@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { ChunkedString, deleteKey, Migrator } from '../../src';
+import { BoundedList, ChunkedString, deleteKey, Migrator } from '../../src';
 import { fillHash, keysWithoutTtl } from '../support/data';
 import { migrationFolder, migrator } from '../support/migrations';
 import { suite } from '../support/suite';
@@ -53,6 +53,30 @@ suite('migrations and keys that change under them', (test) => {
       assert.equal(await redis.llen('feed'), 5);
     },
   );
+
+  test.standalone('down adds nothing to a list that was deleted and made again', async (deployment) => {
+    const { redis } = deployment;
+    const lists = ['l:new', 'l:popped', 'l:trimmed', 'l:turned'];
+    for (const list of lists) await redis.rpush(list, ...'abcde');
+    const migrations = migrator(redis, migrationFolder("boundList({ match: 'l:*', max: 3, keep: 'head' })"));
+    await migrations.up();
+    await redis.multi().del('l:new').lpush('l:new', 'x').lpop('l:popped').rpop('l:trimmed').exec();
+    await new BoundedList(redis, 'l:turned', { max: 3 }).lpush('z', 'y', 'x');
+
+    const { skipped } = (await migrations.down())[0]!;
+    const contents = await Promise.all(lists.map((list) => redis.lrange(list, 0, -1)));
+    assert.deepEqual(
+      contents.map((elements) => elements.join('')),
+      ['x', 'bcde', 'abde', 'xyzde'],
+    );
+    assert.deepEqual(
+      skipped.map(({ key }) => key),
+      ['l:new'],
+    );
+    assert.match(skipped[0]!.reason, /^it is a new list.*stays at l:new.*:cut\./);
+    await migrations.cleanup();
+    assert.deepEqual(await deployment.keys('l:*'), lists);
+  });
 
   test.standalone('down leaves what an earlier chunkString chunked, and only that', async ({ redis }) => {
     const sizes = { 'blob:1': 100, 'blob:2': 100, 'blob:3': 5000 };

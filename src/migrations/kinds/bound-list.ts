@@ -29,10 +29,11 @@ const RESTORE_BATCH = 1000;
 
 /**
  * The head of the three scripts below. If the key is not a list, it replies with the name of its kind.
- * KEYS: 1 the list, 2 the list of the elements that were cut.  ARGV: 1 how many to keep, 2 the kept end: 'LEFT' or 'RIGHT'.
+ * KEYS: 1 the list, 2 the list of the elements that were cut, 3 the digests of the first and the last that were kept.
+ * ARGV: 1 how many to keep, 2 the kept end: 'LEFT' or 'RIGHT'.
  */
 const LISTS = `${KIND_OF}
-local list, cut, max, kept = KEYS[1], KEYS[2], tonumber(ARGV[1]), ARGV[2]
+local list, cut, ends, max, kept = KEYS[1], KEYS[2], KEYS[3], tonumber(ARGV[1]), ARGV[2]
 local far = kept == 'LEFT' and 'RIGHT' or 'LEFT'
 local kind = kindOf(list)
 if kind ~= 'list' and kind ~= 'none' then return kind end
@@ -69,19 +70,33 @@ redis.call('RENAME', list, cut)
 for _ = 1, max do redis.call('LMOVE', cut, list, kept, far) end
 keepDeadline()
 redis.call('PERSIST', cut)
+redis.call('SET', ends, redis.sha1hex(redis.call('LINDEX', list, 0)) .. redis.sha1hex(redis.call('LINDEX', list, -1)))
 return 1`,
 );
 
 /**
  * Puts the cut elements back. If the list is still short, it is moved onto them in one step. Otherwise one batch of
  * them is moved onto the list.
- * KEYS and ARGV: as for LISTS.  Reply: how many elements are left to put back, or 'none' if the list is gone.
+ *
+ * A list has no identity. But pushes drop its elements only while it is full, so one that is short, and has neither end
+ * of what was kept, has been deleted or emptied since.
+ *
+ * KEYS and ARGV: as for LISTS.
+ * Reply: how many elements are left to put back, 'none' if the list is gone, or 'new' if it has been made again.
  */
 const restore = defineScript(
   'frees',
   LISTS,
   `if redis.call('EXISTS', cut) == 0 then return 0 end
 if length == 0 then return 'none' end
+local function hasAnyOf(digests)
+  for _, element in ipairs(redis.call('LRANGE', list, 0, -1)) do
+    if string.find(digests, redis.sha1hex(element), 1, true) then return true end
+  end
+end
+local digests = redis.call('GET', ends)
+if digests and length < max and not hasAnyOf(digests) then return 'new' end
+redis.call('DEL', ends)
 if length <= math.max(max, ${RESTORE_BATCH}) then
   for _ = 1, length do redis.call('LMOVE', list, cut, far, kept) end
   redis.call('RENAME', cut, list)
@@ -113,6 +128,11 @@ function cutKey(context: MigrationContext, name: Bytes): Bytes {
   return new KeyNames(name).companion(`cut.${context.id}`);
 }
 
+/** What a list is known again by. A cut of an earlier release has none. */
+function endsKey(context: MigrationContext, name: Bytes): Bytes {
+  return new KeyNames(name).companion(`kept.${context.id}`);
+}
+
 class BoundList implements Migration {
   readonly [MIGRATION] = true;
   readonly kind = 'boundList';
@@ -134,8 +154,9 @@ class BoundList implements Migration {
     return this.forEachLongList(context, () => Promise.resolve());
   }
 
-  up(context: MigrationContext): Promise<Effects> {
-    return this.forEachLongList(context, (list) => this.cut(context, list));
+  async up(context: MigrationContext): Promise<Effects> {
+    const effects = await this.forEachLongList(context, (list) => this.cut(context, list));
+    return { ...effects, keepsNoCopy: effects.changed === 0 };
   }
 
   async down(context: MigrationContext): Promise<Effects> {
@@ -163,6 +184,7 @@ class BoundList implements Migration {
       await context.checkpoint(null);
       const cuts = notes.map(([name]) => cutKey(context, name));
       await free(context.connection, cuts, effects);
+      await fanOutOver(notes, ([name]) => context.connection.call('UNLINK', endsKey(context, name)));
     }
     return effects;
   }
@@ -177,9 +199,9 @@ class BoundList implements Migration {
       if (!note) await journal.set(name, keep);
       await this.run(context, cutOff, name);
     };
-    // A cut copies no element. It takes a key and a note until cleanup, which only add up over many lists.
+    // A cut copies no element. It takes two keys and a note until cleanup, which only add up over many lists.
     if (match === undefined) await noteAndCut();
-    else await pacer.sendWhenItFits({ elements: 2, bytes: name.length }, checkpoint, noteAndCut);
+    else await pacer.sendWhenItFits({ elements: 3, bytes: name.length }, checkpoint, noteAndCut);
   }
 
   /** Undoes one cut. If it cannot, it resolves to what the list is instead: 'gone', or 'now a hash' and the like. */
@@ -188,6 +210,7 @@ class BoundList implements Migration {
       await context.pacer.untilDue(this.options.max, context.checkpoint);
       const reply = await this.run<number | string>(context, restore, name, keep);
       if (reply === 'none') return 'gone';
+      if (reply === 'new') return 'a new list, without the elements that were kept';
       const left = Number(reply);
       if (Number.isNaN(left)) return `now a ${reply}`;
       if (left === 0) return undefined;
@@ -207,21 +230,28 @@ class BoundList implements Migration {
       addListed(effects.lists, list.plan);
     };
     for await (const names of selected(context, this.options)) {
-      const examined = await fanOutOver(names, (name) => this.examine(context, name));
+      const examined = await fanOutOver(names, (name) => this.examine(context, name, effects));
       const longLists = examined.filter((list) => list !== undefined);
       await fanOutOver(longLists, visit, LISTS_AT_ONCE);
     }
     return effects;
   }
 
-  /** Undefined if there is nothing to cut. */
-  private async examine(context: MigrationContext, name: Bytes): Promise<LongList | undefined> {
+  /** Undefined if there is nothing to cut. If that is for want of a named key, it says so in `effects`. */
+  private async examine(
+    context: MigrationContext,
+    name: Bytes,
+    effects: Effects,
+  ): Promise<LongList | undefined> {
     const reply = await this.run<Bytes | Inspection>(context, inspect, name);
     if (typeof reply === 'string') {
       if (this.options.match === undefined) throw wrongType(name, reply, 'list');
       return undefined;
     }
     const [length, head, tail, hasCut] = reply;
+    if (Number(length) === 0 && this.options.match === undefined) {
+      skip(effects, { key: toName(name), reason: 'it does not exist' });
+    }
     if (Number(length) <= this.options.max) return undefined;
     const note = await context.journal.get(name);
     // A list is cut only once. It may have grown again since an earlier run.
@@ -253,7 +283,8 @@ class BoundList implements Migration {
     keep = this.options.keep,
   ): Promise<Reply> {
     const args: Arg[] = [this.options.max, keep === 'head' ? 'LEFT' : 'RIGHT'];
-    return context.connection.run(script, new KeyNames(name).slot, [name, cutKey(context, name)], args);
+    const keys = [name, cutKey(context, name), endsKey(context, name)];
+    return context.connection.run(script, new KeyNames(name).slot, keys, args);
   }
 }
 
