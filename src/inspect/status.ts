@@ -3,7 +3,13 @@ import { onlyKnownOptions } from '../arguments';
 import { isAbsent } from '../collections/creation';
 import { ObservedCollection } from '../collections/observed';
 import { hasCode, messageOf } from '../errors';
-import { type CollectionName, destination, type Manifest, restsOnPlain } from '../layout/manifest';
+import {
+  type CollectionName,
+  destination,
+  isDraining,
+  type Manifest,
+  restsOnPlain,
+} from '../layout/manifest';
 import { parseCompanion } from '../layout/names';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { onKey } from '../move/on-key';
@@ -65,6 +71,8 @@ export interface KeyStatus {
   /** Only during a move. `runner` names the live runner, if there is one. */
   move?: {
     fromShards: number;
+    /** Each batch is moved in one step, so there is never a second copy. */
+    inPlace: boolean;
     oldCopy: OldCopy;
     paused: boolean;
     runner: string | null;
@@ -160,6 +168,7 @@ async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
   const source = manifest.phase === 'closing' ? manifest.outgoing.at(-1)! : manifest.source;
   return {
     fromShards: source.shards,
+    inPlace: isDraining(manifest),
     oldCopy: oldCopyOf(manifest),
     paused: record?.paused ?? false,
     runner,

@@ -85,7 +85,8 @@ const apply: Step = async (context, { file, entry }, record) => {
     if (wasRefused && context.keysChanged === 0 && (await journal.isEmpty())) await record(entry ?? null);
     throw error;
   });
-  if (file.migration.keepsNoCopy) {
+  // The effects of a resumed run leave out the copies that the runs before it have kept.
+  if (file.migration.keepsNoCopy || (effects.keepsNoCopy && !entry)) {
     const isFinal = file.migration.isFinalAfterCleanup && !(await journal.isEmpty());
     await record({ state: 'applied', cleanup: 'done', isFinal });
   } else {

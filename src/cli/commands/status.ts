@@ -65,11 +65,21 @@ function sizeFacts(status: KeyStatus): Fact[] {
   return rows;
 }
 
+/** A move in place has the same stored phase as a copy, though it copies nothing. */
+function phaseName({ phase, move }: KeyStatus): string {
+  return phase === 'copying' && move?.inPlace ? 'moving' : phase;
+}
+
+function describeOldCopy({ inPlace, oldCopy }: NonNullable<KeyStatus['move']>): string {
+  if (inPlace) return 'none is kept';
+  return oldCopy === 'keep' ? 'kept until cleanup' : 'freed as the move goes';
+}
+
 function moveFacts({ key, phase, shards, move }: KeyStatus): Fact[] {
   if (!move) return [];
   const wayOn = phase === 'reverting' ? suggest('abort', key) : suggest('split', key, `--shards ${shards}`);
   return [
-    ['old copy', move.oldCopy === 'keep' ? 'kept until cleanup' : 'freed as the move goes'],
+    ['old copy', describeOldCopy(move)],
     ['progress', move.progress ? describeProgress(move.progress) : 'none reported'],
     ['runner', move.runner ? `alive: ${move.runner}` : `none; go on with ${wayOn}`],
   ];
@@ -84,7 +94,8 @@ function callFacts({ refusals = [], notes = [] }: KeyStatus): Fact[] {
 }
 
 function describeKey(status: KeyStatus): string[] {
-  const { key, type, phase, shards, move, deadline, missingShards, copiesAwaitingCleanup: copies } = status;
+  const { key, type, shards, move, deadline, missingShards, copiesAwaitingCleanup: copies } = status;
+  const phase = phaseName(status);
   const rows: Fact[] = [
     ['phase', move?.paused ? `${phase}, paused until ${suggest('resume', key)}` : phase],
     ['layout', move ? `${layoutName(move.fromShards)} to ${layoutName(shards)}` : piecesOf(status)],
@@ -127,12 +138,12 @@ function row(status: KeyStatus | UnreadableKey): string[] {
   if (status.phase === 'unreadable') {
     return [show(status.key), '-', status.phase, '-', '-', '-', status.problem];
   }
-  const { key, type, phase, shards, size, copiesAwaitingCleanup } = status;
+  const { key, type, shards, size, copiesAwaitingCleanup } = status;
   const elements = size ? formatCount(size.elements) : '-';
   return [
     show(key),
     type,
-    phase,
+    phaseName(status),
     formatCount(shards),
     elements,
     String(copiesAwaitingCleanup),

@@ -123,8 +123,8 @@ class SplitObjects implements Migration {
     return this.split(context, { dryRun: true });
   }
 
-  up(context: MigrationContext): Promise<Effects> {
-    return this.split(context, { dryRun: false });
+  async up(context: MigrationContext): Promise<Effects> {
+    return { ...(await this.split(context, { dryRun: false })), keepsNoCopy: true };
   }
 
   async down(context: MigrationContext): Promise<Effects> {
