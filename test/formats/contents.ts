@@ -2,6 +2,9 @@
 import { ShardedHash, ShardedSet, ShardedSortedSet, type ValueStore } from '../../src';
 
 export const FAR_MS = 1e12;
+/** In a hash whose fields have TTLs, the first of these has this deadline, and the second has none. */
+export const TIMED_FIELDS = ['用1', '用2'];
+export const FIELD_DEADLINE = 4_000_000_000_123;
 export const TEXT = `${'a'.repeat(300_000)}${'b'.repeat(300_000)}值`;
 export const PRODUCT = { price: 19.9, stock: 5, title: '值', deal: 'half' };
 export const PARTS = { hot: ['price', 'stock'], parts: { promotion: { fields: ['deal'], ttlMs: FAR_MS } } };

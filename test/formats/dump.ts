@@ -2,7 +2,7 @@ import type { Redis } from 'ioredis';
 import type { Deployment } from '../support/deployment';
 
 /** A key as plain data, so that any server can take it and a diff can show it. */
-export type Dumped = [key: string, type: string, expiresAt: number, contents: string[]];
+export type Dumped = [key: string, type: string, expiresAt: number, contents: string[], ofFields?: number[]];
 
 const READ: Record<string, (redis: Redis, key: string) => Promise<string[]>> = {
   string: async (redis, key) => [(await redis.get(key))!],
@@ -25,20 +25,29 @@ const shorten = (text: string) =>
 const lengthen = (text: string) =>
   text.replace(/<(\d+) times (.)>/g, (_, count, letter) => letter.repeat(Number(count)));
 
-export async function dump(deployment: Deployment) {
+/** With `hasFieldTtls`, a hash comes with the deadline of each of its fields. */
+export async function dump(deployment: Deployment, { hasFieldTtls = false } = {}) {
   const { redis } = deployment;
   const keys: Dumped[] = [];
   for (const key of await deployment.keys()) {
     const type = await redis.type(key);
-    keys.push([key, type, await redis.pexpiretime(key), (await READ[type]!(redis, key)).map(shorten)]);
+    const contents = await READ[type]!(redis, key);
+    const dumped: Dumped = [key, type, await redis.pexpiretime(key), contents.map(shorten)];
+    if (hasFieldTtls && type === 'hash') {
+      const fields = contents.filter((_, at) => at % 2 === 0);
+      dumped.push(await redis.hpexpiretime(key, 'FIELDS', fields.length, ...fields));
+    }
+    keys.push(dumped);
   }
   return keys;
 }
 
 export async function restore(redis: Redis, keys: Dumped[]) {
-  const restoreOne = async ([key, type, expiresAt, contents]: Dumped) => {
+  const restoreOne = async ([key, type, expiresAt, contents, ofFields = []]: Dumped) => {
     await redis.call(WRITE[type]!, key, ...contents.map(lengthen));
     if (expiresAt >= 0) await redis.pexpireat(key, expiresAt);
+    for (const [at, deadline] of ofFields.entries())
+      if (deadline >= 0) await redis.hpexpireat(key, deadline, 'FIELDS', 1, contents[2 * at]!);
   };
   await Promise.all(keys.map(restoreOne));
 }

@@ -7,9 +7,21 @@ import { StoredKey } from '../../src/layout/stored-key';
 import { halfSplit, heldSplit, manifestOf, split } from '../support/data';
 import { type Deployment, startStandalone } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
+import { newerBinary } from '../support/newer-servers';
 import { ROOT } from '../support/paths';
 import { Stepper } from '../support/stepper';
-import { FAR_MS, MIGRATIONS, numbered, PARTS, PRODUCT, storeOver, TEXT, TYPES } from './contents';
+import {
+  FAR_MS,
+  FIELD_DEADLINE,
+  MIGRATIONS,
+  numbered,
+  PARTS,
+  PRODUCT,
+  storeOver,
+  TEXT,
+  TIMED_FIELDS,
+  TYPES,
+} from './contents';
 import { dump } from './dump';
 
 type Stage = (deployment: Deployment, key: string, write: () => Promise<unknown>) => Promise<unknown>;
@@ -98,6 +110,43 @@ async function storeCollections(deployment: Deployment, kind: Kind) {
   return collections;
 }
 
+/** Hashes with a field that has a TTL of its own, which takes a newer server. */
+async function storeTimedHashes(deployment: Deployment) {
+  const atRest: Stage = ({ redis }, key, write) => split(redis, key, 3, { together: false }).then(write);
+  const { split: together, copying: draining, merging, reverting } = stagesFor(TOGETHER);
+  const stages = {
+    together,
+    draining,
+    merging,
+    reverting,
+    spread: atRest,
+    freeing: stagesFor(FREEING).copying,
+  };
+  const collections = [];
+  for (const [stage, reach] of Object.entries(stages)) {
+    const key = `hash:${stage}:timed`;
+    const hash = TYPES.hash!(deployment.redis, key);
+    await hash.add(numbered(12));
+    await hash.hpexpireat(FIELD_DEADLINE, 'FIELDS', 1, TIMED_FIELDS[0]);
+    await reach!(deployment, key, () => hash.remove('用0').then(() => hash.add(['late'])));
+    collections.push({
+      key,
+      type: 'hash',
+      expiresAt: null,
+      phase: (await manifestOf(deployment.redis, key)).phase,
+    });
+  }
+  return collections;
+}
+
+/** As JSON's members, with a line for each key. */
+async function asMembers(deployment: Deployment, collections: unknown[], options?: object) {
+  // A runner's lease names the machine that it ran on.
+  for (const key of await deployment.keys('*:progress')) await deployment.redis.hdel(key, 'runner');
+  const lines = (rows: unknown[]) => rows.map((row) => JSON.stringify(row)).join(',\n');
+  return `"collections":[\n${lines(collections)}\n],"keys":[\n${lines(await dump(deployment, options))}\n]`;
+}
+
 async function storeTheRest({ redis }: Deployment) {
   await new BoundedList(redis, 'recent', { max: 2 }).lpush('a', 'b', 'c');
   await new SplitObject<any, string, any>(redis, 'product', PARTS).set(1, PRODUCT, { ttlMs: FAR_MS });
@@ -127,12 +176,12 @@ async function main(name: string | undefined) {
     await new ChunkedString(deployment.redis, 'outside', { store: storeOver(files) }).set('外');
   }
   const { version } = JSON.parse(readFileSync(join(ROOT, 'package.json'), 'utf8'));
-  // A runner's lease names the machine that it ran on.
-  for (const key of await deployment.keys('*:progress')) await deployment.redis.hdel(key, 'runner');
-  const lines = (rows: unknown[]) => rows.map((row) => JSON.stringify(row)).join(',\n');
+  const members = await asMembers(deployment, collections);
+  const newer = await startStandalone(NOTHING_PACKED, newerBinary('Redis 8'));
+  const timed = await asMembers(newer, await storeTimedHashes(newer), { hasFieldTtls: true });
   writeFileSync(
     join(ROOT, `test/formats/${name ?? version}.json`),
-    `{"files":${JSON.stringify(files)},"collections":[\n${lines(collections)}\n],"keys":[\n${lines(await dump(deployment))}\n]}\n`,
+    `{"files":${JSON.stringify(files)},${members},"timed":{${timed}}}\n`,
     { flag: 'wx' },
   );
   process.exit();

@@ -18,7 +18,17 @@ import type { Deployment } from '../support/deployment';
 import { migrationFolder, migrator } from '../support/migrations';
 import { ROOT } from '../support/paths';
 import { suite } from '../support/suite';
-import { ELEMENTS, MIGRATIONS, PARTS, PRODUCT, storeOver, TEXT, TYPES } from './contents';
+import {
+  ELEMENTS,
+  FIELD_DEADLINE,
+  MIGRATIONS,
+  PARTS,
+  PRODUCT,
+  storeOver,
+  TEXT,
+  TIMED_FIELDS,
+  TYPES,
+} from './contents';
 import { restore } from './dump';
 
 const FOLDER = join(ROOT, 'test/formats');
@@ -74,7 +84,7 @@ async function assertOthersOpen({ redis }: Deployment, files?: Record<string, st
 }
 
 for (const file of readdirSync(FOLDER).filter((name) => name.endsWith('.json'))) {
-  const { collections, keys, files } = JSON.parse(readFileSync(join(FOLDER, file), 'utf8'));
+  const { collections, keys, files, timed } = JSON.parse(readFileSync(join(FOLDER, file), 'utf8'));
   // The fixture of a release has every structure, and that of a format only the collections that need it.
   const isOfRelease = !file.startsWith('format-');
 
@@ -106,6 +116,26 @@ for (const file of readdirSync(FOLDER).filter((name) => name.endsWith('.json')))
             'rest',
             'reverting',
           ]);
+        },
+      );
+    }
+
+    if (timed) {
+      test.newer(
+        'Redis 8',
+        "a field keeps its own TTL, and again once its hash's move has ended",
+        async (deployment) => {
+          const { redis } = deployment;
+          await restore(redis, timed.keys);
+          for (const stored of timed.collections) {
+            const { phase, shards } = await keyStatus(redis, stored.key);
+            const hash = new ShardedHash(redis, stored.key);
+            const deadlines = () => hash.hpexpiretime('FIELDS', 2, ...TIMED_FIELDS);
+            assert.deepEqual([phase, await deadlines()], [stored.phase, [FIELD_DEADLINE, -1]], stored.key);
+            await split(redis, stored.key, shards);
+            assert.deepEqual(await deadlines(), [FIELD_DEADLINE, -1], stored.key);
+            await assertWhole(deployment, stored);
+          }
         },
       );
     }

@@ -72,7 +72,7 @@ export class Deployment {
   }
 
   /** Connects a node-redis client, which is closed with the others. */
-  async open(client: any) {
+  open(client: any): Promise<any> {
     this.clients.push({ disconnect: () => void (client.isOpen && client.destroy()) });
     return client.connect();
   }

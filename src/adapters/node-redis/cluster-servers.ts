@@ -138,8 +138,9 @@ export class ClusterServers implements Servers {
   ): Promise<Result> {
     return send(link, isAsking).catch(async (error: unknown) => {
       const redirect = redirectIn(error);
-      if (!redirect || redirects >= (this.cluster._options.maxCommandRedirections ?? MAX_REDIRECTS))
-        {throw error;}
+      if (!redirect || redirects >= (this.cluster._options.maxCommandRedirections ?? MAX_REDIRECTS)) {
+        throw error;
+      }
       const { address, slot, isAsk } = redirect;
       const isKnown = isAsk ? this.cluster.nodeByAddress.has(address) : this.ownerOf(slot) === address;
       if (!isKnown) await this.rediscover(link);

@@ -63,8 +63,9 @@ export class Diversion {
       return request.reply;
     };
     const replies = link.diverting(collect, method);
-    if (requests.length > 0)
-      {this.whenConnected(requests, () => interceptor.takeAll(requests, 'one pipeline'));}
+    if (requests.length > 0) {
+      this.whenConnected(requests, () => interceptor.takeAll(requests, 'one pipeline'));
+    }
     return replies;
   }
 

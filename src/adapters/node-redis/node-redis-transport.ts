@@ -196,7 +196,7 @@ export class NodeRedisTransport implements Relay<unknown> {
     let endSpan: EndSpan | undefined;
     const takeCall = (): Promise<unknown> =>
       new Promise((resolve, reject) => {
-        endSpan = (error) => (error === undefined ? resolve(null) : reject(error));
+        endSpan = (error) => (error instanceof Error ? reject(error) : resolve(null));
       });
     link.diverting(takeCall, () => link.client.sendCommand([name, toName(key)])).catch(() => undefined);
     return endSpan;

@@ -35,8 +35,9 @@ export function proxyOf<Client extends AnyClient>(
   const adapted = new Map<string, { readonly member: unknown; readonly inItsPlace: unknown }>();
 
   const inPlaceOfMethod = (name: string, method: Method): Method => {
-    if (MAKES_A_VIEW.has(name))
-      {return (...args) => proxyOf(method.apply(original, args) as Client, adapterFor);}
+    if (MAKES_A_VIEW.has(name)) {
+      return (...args) => proxyOf(method.apply(original, args) as Client, adapterFor);
+    }
     if (!(name in EventEmitter.prototype)) return adapt(name.toLowerCase(), method, standIn);
     return (...args) => {
       const result = method.apply(original, args);

@@ -98,8 +98,9 @@ export class SentinelServers implements Servers {
 
   private linkTo(client: Client): Link {
     const link = Link.to(client);
-    if (!this.linksHeard.has(link))
-      {client.on('end', () => this.endListeners.forEach((listener) => listener()));}
+    if (!this.linksHeard.has(link)) {
+      client.on('end', () => this.endListeners.forEach((listener) => listener()));
+    }
     this.linksHeard.add(link);
     this.lastLink = link;
     return link;

@@ -49,8 +49,9 @@ export function standInFor(
       const onOriginal: Method = (...args) => method.apply(view, args);
       if (ON_THE_ORIGINAL.has(name)) return onOriginal;
       if (GIVES_ANOTHER_CLIENT.has(name)) return (...args) => wrapAnother(onOriginal(...args) as AnyClient);
-      if (AFTER_EARLIER_CALLS.has(name))
-        {return afterEarlierCalls((step) => diversion.whenIdle(step), onOriginal);}
+      if (AFTER_EARLIER_CALLS.has(name)) {
+        return afterEarlierCalls((step) => diversion.whenIdle(step), onOriginal);
+      }
       if (name === '_executemulti' || name === '_executepipeline') {
         const isTransaction = name === '_executemulti';
         return (...args) =>
