@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { KeyshardError } from '../errors';
+import { hasCode, KeyshardError } from '../errors';
 import type { ReadMemory } from '../redis/transport';
 import type { ClientMemory } from './reply-memory';
 import type { Leave, Turnstile } from './turnstile';
@@ -16,7 +16,7 @@ const LOOK_AGAIN_MS = 20;
 
 /**
  * The memory of one command whose reply the proxy puts together, such as an HGETALL of a sharded key. It may need three
- * places, always in this order: among its client's reads, among all reads of unknown size, and as the one big read.
+ * places, always in this order: as its client's one read, among all reads of unknown size, and as the one big read.
  */
 export class ReadClaim implements ReadMemory {
   private held = 0;
@@ -122,9 +122,14 @@ export class ReadClaim implements ReadMemory {
     return leaveNow;
   }
 
+  /**
+   * It waits only for what other clients hold. Its own client has caught up before the turn began, so what that still
+   * holds is behind a reply that is not ready, such as this one.
+   */
   private async waitForRoom(total: number): Promise<void> {
     const giveUpAt = performance.now() + ROOM_WAIT_MS;
-    while (!this.isAbandoned && this.refusalOf(total) && performance.now() < giveUpAt) {
+    const isHeldByOthers = (): boolean => hasCode(this.refusalOf(total), 'OVERLOADED');
+    while (!this.isAbandoned && isHeldByOthers() && performance.now() < giveUpAt) {
       await sleep(LOOK_AGAIN_MS);
     }
   }

@@ -11,8 +11,6 @@ const STALLED_MS = 5000;
 const WORTH_CLOSING_BYTES = 1_000_000;
 /** A read holds a few pages by the time that it turns out to be big. So one may begin for each part of the limit of this size. */
 const LIMIT_PER_BEGUN_READ = 32_000_000;
-/** How many of a client's commands may gather elements at once. The others wait before they have read any. */
-const READS_PER_CLIENT = 2;
 
 /** The most that Node's heap is sure to have room for. */
 export function largestReplyMemory(): number {
@@ -48,7 +46,8 @@ export class ClientMemory implements FrameMemory {
   isGone = false;
   /** How many of its commands that write have yet to be answered. */
   writesOwed = 0;
-  readonly reads = new Turnstile(READS_PER_CLIENT);
+  /** Its commands gather elements one at a time, so that none lacks room because another is half done. */
+  readonly reads = new Turnstile(1);
 
   constructor(
     readonly shared: ReplyMemory,

@@ -135,6 +135,27 @@ suite('whole reads through the proxy', (test) => {
     }),
   );
 
+  test.cluster("a read does not wait for memory that its client's later replies hold", ({ url, redis }) =>
+    withProxy(url, SMALL_MEMORY, async (proxy) => {
+      const sharded = withSharding(redis, { keys: ['big*'], shards: 8 });
+      await fillHash(sharded, 'big:h', 1800, () => 'x'.repeat(10_000));
+      await fillHash(sharded, 'big:later', 500, () => 'x'.repeat(10_000));
+      await redis.set('text', 'x'.repeat(3_000_000));
+      const client = proxy.bare();
+      for (const later of ['GET text', 'HVALS big:later']) {
+        const sentAt = performance.now();
+        const [first, second] = await client.ask('HVALS big:h', later);
+        assert.ok(performance.now() - sentAt < 5000, `${later} held it up`);
+        // Whichever is second to need the memory may be refused.
+        const refusals = [first!, second!].filter((reply) => reply[0] === '-');
+        assert.ok(refusals.length <= 1);
+        for (const refusal of refusals) assert.match(refusal, TOO_LARGE);
+      }
+      assert.equal((await client.ask('HVALS big:h'))[0]!.slice(0, 7), '*1800\r\n');
+      assert.equal(await proxy.metric('reply_memory_bytes'), 0);
+    }),
+  );
+
   test.standalone('reads that together pass the limit take turns', ({ url, redis }) =>
     withProxy(url, SMALL_MEMORY, async (proxy) => {
       await fillHash(withSharding(redis, { keys: ['big'], shards: 8 }), 'big', 3000, () => 'x'.repeat(2000));
