@@ -15,7 +15,7 @@ import type { Request } from '../redis/transport';
 import { encodeInSlices, isLongList, sizeOfList } from './long-reply';
 import type { Outbox, ReplyPlace } from './outbox';
 import { ReadClaim } from './read-claim';
-import { withoutRedirect } from './refusals';
+import { errorIfNotOfferedInMulti, withoutRedirect } from './refusals';
 import type { ClientMemory } from './reply-memory';
 import type { Frame } from './request-framer';
 import type { Tally } from './tally';
@@ -78,6 +78,10 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
 
   passThrough(): Promise<void> | undefined {
     return this.host.forward(this);
+  }
+
+  errorInTransaction(): Error | undefined {
+    return errorIfNotOfferedInMulti(this, this.host.upstream.isCluster);
   }
 
   /** The first word is a slice of the frame, so this changes what is sent. */

@@ -133,6 +133,8 @@ export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
   passThrough(): Promise<void> | undefined;
   /** Spells its name so that a rehearsal knows which shards would take it. See `survivingSpelling`. */
   markSurviving(survival: Survival): void;
+  /** An error if the front end does not take it between MULTI and EXEC. The transaction is then discarded at its EXEC. */
+  errorInTransaction?(): Error | undefined;
   /** Only the first answer counts. */
   answer(reply: Raw | Error): void;
   /** Answers with a reply that keyshard has put together. With this, a long one need not be encoded all at once. */

@@ -99,6 +99,46 @@ suite('the proxy in front of a cluster', (test) => {
     }),
   );
 
+  test.cluster('HELLO and INFO say that it is a cluster, in a transaction too', ({ url }) =>
+    withProxy(url, BIG, async (proxy) => {
+      const [hello, info, , , , ofExec] = await proxy
+        .bare()
+        .ask('HELLO', 'INFO', 'MULTI', 'HELLO', 'INFO', 'EXEC');
+      for (const reply of [hello! + info!, ofExec!]) {
+        assert.match(reply, /mode\r\n\$7\r\ncluster\r\n[^]*_mode:cluster[^]*cluster_enabled:1/);
+      }
+    }),
+  );
+
+  test.cluster(
+    'a transaction cannot hold a command that one real node would answer wrongly',
+    ({ url, redis }) =>
+      withProxy(url, BIG, async (proxy) => {
+        await fillHash(redis, 'big', 50);
+        await split(redis, 'big', 3);
+        const client = proxy.bare();
+        const descriptions = ['SLOTS', 'nodes', 'SHARDS', 'INFO', 'MYID'].map((word) => `CLUSTER ${word}`);
+        for (const line of [
+          ...descriptions,
+          'CLUSTER LINKS',
+          'CLIENT LIST',
+          'DBSIZE',
+          'KEYS *',
+          'FLUSHALL',
+        ]) {
+          for (const write of ['SET a 1', 'HSET big new 1']) {
+            const pipelined = await client.ask('MULTI', write, line, 'EXEC');
+            const oneByOne = [...(await client.ask('MULTI', write, line)), ...(await client.ask('EXEC'))];
+            assert.deepEqual(oneByOne, pipelined);
+            assert.match(pipelined[2]!, /^-ERR keyshard proxy does not offer .* in front of a cluster/, line);
+            assert.match(pipelined[3]!, /^-EXECABORT/);
+          }
+        }
+        assert.deepEqual(await client.ask('EXISTS a', 'HLEN big'), [':0\r\n', ':50\r\n']);
+        assert.equal((await client.ask('MULTI', 'CLUSTER KEYSLOT b', 'EXEC'))[2], '*1\r\n:3300\r\n');
+      }),
+  );
+
   test.cluster('a transaction on two nodes gives CROSSSLOT, and applies nothing', ({ url, redis }) =>
     withProxy(url, ['--keys', 'a'], async (proxy) => {
       for (const lines of [

@@ -147,12 +147,18 @@ suite('keyshard proxy', (test) => {
             replies.push(...(await client.ask(...lines)));
           return replies;
         };
+        // The one difference is the mode that HELLO names.
+        const { kind } = deployment.site;
+        const inMode = ([hello, ...rest]: string[]) => [
+          hello!.replace('$10\r\nstandalone', () => `$${kind.length}\r\n${kind}`),
+          ...rest,
+        ];
         await withProxy(deployment.url, flags, async ({ port }) => {
           for (const protocol of [2, 3])
             for (const isPipelined of [true, false])
               assert.deepEqual(
                 await play(port, protocol, isPipelined),
-                await play(reference.site.ports[0]!, protocol, isPipelined),
+                inMode(await play(reference.site.ports[0]!, protocol, isPipelined)),
               );
         }).finally(() => reference.stop());
       },
@@ -248,7 +254,7 @@ suite('keyshard proxy', (test) => {
         await Promise.all(names.map((name) => redis.evalsha(sha, 1, name))),
         names.map(() => 2),
       );
-      assert.match(await redis.info(), /(redis|server)_mode:standalone[^]*cluster_enabled:1/);
+      assert.match(await redis.info(), /(redis|server)_mode:cluster[^]*cluster_enabled:1/);
       await assert.rejects(redis.mget('f1', 'f2'), /CROSSSLOT/);
       await assert.rejects(redis.call('WAIT', 1, 1), /does not offer WAIT in front of a cluster/);
       await redis.watch('f1');

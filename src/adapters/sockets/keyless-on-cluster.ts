@@ -1,16 +1,16 @@
 import { sum } from '../../quantities';
-import { type Bytes, toBuffer, toBytes } from '../../redis/bytes';
+import { type Bytes, toBytes } from '../../redis/bytes';
 import { titleOf } from '../../redis/command-options';
 import { CommandError } from '../../redis/failures';
 import { rotated } from '../../redis/fan-out';
 import type { Reply } from '../../redis/replies';
-import type { Endpoint } from '../../redis/transport';
+import type { CommandWords, Endpoint } from '../../redis/transport';
 import type { Link, Receiver } from './link';
 import { type Description, DESCRIPTIONS } from './one-node-cluster';
 import { decode, encode, encodeError, encodeRequest, orError } from './resp';
 import type { Framed } from './upstream';
 
-// Commands without a key, in front of a cluster that is to look like one server.
+// Commands without a key, in front of a cluster that is to look like one node.
 
 /** One client's connections to a cluster. */
 export interface ClusterLinks {
@@ -59,11 +59,6 @@ async function askHome(links: ClusterLinks, bytes: Buffer): Promise<Buffer> {
   return reply;
 }
 
-/** Asks one node, and changes its reply. `edit` gets the whole frame. */
-function edited(edit: (frame: string) => string): Run {
-  return async (links, { bytes }) => toBuffer(edit(toBytes(await askHome(links, bytes))) as Bytes);
-}
-
 /** A node is asked first, so that it judges the client's rights and the arguments. */
 function described(describe: Description): Run {
   return async (links, { bytes }) => {
@@ -94,16 +89,6 @@ const scan: Run = async ({ primaryLinks, protocol }, { args: [given = '', ...opt
   return encode([toBytes(String(next)), keys], 'page', protocol);
 };
 
-function helloOfOneServer(frame: string): string {
-  return frame.replace('$4\r\nmode\r\n$7\r\ncluster\r\n', () => '$4\r\nmode\r\n$10\r\nstandalone\r\n');
-}
-
-/** `cluster_enabled` stays 1: redis-py's cluster client checks it before it connects. */
-function infoOfOneServer(frame: string): string {
-  const text = frame.slice(frame.indexOf('\n') + 1, -2).replace('_mode:cluster', '_mode:standalone');
-  return `${frame[0]}${text.length}\r\n${text}\r\n`;
-}
-
 /** A script exists only if every primary has it. */
 function existsOnAll(lists: number[][]): number[] {
   return lists[0]!.map((_, at) => Math.min(...lists.map((list) => list[at]!)));
@@ -120,8 +105,6 @@ const OWN_WAYS = new Map<string, Run>([
   ['FUNCTION FLUSH', onEveryPrimary],
   ['FUNCTION LOAD', onEveryPrimary],
   ['FUNCTION RESTORE', onEveryPrimary],
-  ['HELLO', edited(helloOfOneServer)],
-  ['INFO', edited(infoOfOneServer)],
   ['KEYS', merged((lists: Bytes[][]) => lists.flat())],
   ['RANDOMKEY', merged((keys: (Bytes | null)[]) => rotated(keys).find((key) => key !== null) ?? null)],
   ['READONLY', ignored],
@@ -132,8 +115,17 @@ const OWN_WAYS = new Map<string, Run>([
   ['SCRIPT LOAD', onEveryPrimary],
 ]);
 
+function ownWayOf({ name, args }: CommandWords): Run | undefined {
+  return OWN_WAYS.get(name) ?? OWN_WAYS.get(titleOf(name, args));
+}
+
+/** Whether the proxy answers it for the whole cluster, because the answer of one node would be wrong. */
+export function isForWholeCluster(command: CommandWords): boolean {
+  return ownWayOf(command) !== undefined;
+}
+
 export function runWithoutKey(links: ClusterLinks, command: Framed, receiver: Receiver): void {
-  const run = OWN_WAYS.get(command.name) ?? OWN_WAYS.get(titleOf(command.name, command.args));
+  const run = ownWayOf(command);
   if (!run) {
     links.writeHome(command.bytes, receiver);
     return;

@@ -78,14 +78,24 @@ export class Transactions<Raw> {
     } else if (name === 'MULTI' || name === 'WATCH') {
       this.refuseInside(open, request);
     } else {
-      open.body.push(request);
-      if (!isExecAhead) this.answerQueued(open, request);
+      this.queue(open, request, isExecAhead);
     }
     return true;
   }
 
   private get isUnderWatch(): boolean {
     return this.session.watches.isAny || this.order.isWatchComing;
+  }
+
+  private queue(open: OpenTransaction<Raw>, request: Request<Raw>, isExecAhead: boolean): void {
+    const refusal = request.errorInTransaction?.();
+    if (refusal) {
+      request.answer(refusal);
+      open.verdicts.push(Promise.resolve(true));
+      return;
+    }
+    open.body.push(request);
+    if (!isExecAhead) this.answerQueued(open, request);
   }
 
   private answerQueued(open: OpenTransaction<Raw>, request: Request<Raw>): void {
