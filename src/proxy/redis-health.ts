@@ -23,8 +23,9 @@ class Probe implements LinkOwner {
   readonly isPaused = false;
   readonly memory = undefined;
   hasLeft = false;
-  /** Since when it has not been reached. */
-  downSince: number | undefined;
+  isUp = true;
+  /** An outage counts from here, since a server that hangs is missed only after some seconds. */
+  private lastAnswerAt = performance.now();
   private link: Link | undefined;
   private isAsking = false;
 
@@ -71,15 +72,16 @@ class Probe implements LinkOwner {
   }
 
   private note(cause: string | undefined): void {
-    const { downSince } = this;
     const redis = `Redis at ${addressOfNode(this.node)}`;
-    if (cause !== undefined && downSince === undefined) {
-      this.downSince = performance.now();
-      this.log(`${redis} cannot be reached: ${cause.replace(/\.$/, '')}.`);
-    } else if (cause === undefined && downSince !== undefined) {
-      this.downSince = undefined;
-      this.log(`${redis} is back after ${formatDuration(performance.now() - downSince)}.`);
+    const wasUp = this.isUp;
+    this.isUp = cause === undefined;
+    if (cause !== undefined) {
+      if (wasUp) this.log(`${redis} cannot be reached: ${cause.replace(/\.$/, '')}.`);
+      return;
     }
+    const now = performance.now();
+    if (!wasUp) this.log(`${redis} is back after ${formatDuration(now - this.lastAnswerAt)}.`);
+    this.lastAnswerAt = now;
   }
 }
 
@@ -104,10 +106,7 @@ export class RedisHealth {
   }
 
   get primaries(): { address: string; isUp: boolean }[] {
-    return Array.from(this.probes, ([node, { downSince }]) => ({
-      address: addressOfNode(node),
-      isUp: downSince === undefined,
-    }));
+    return Array.from(this.probes, ([node, { isUp }]) => ({ address: addressOfNode(node), isUp }));
   }
 
   close(): void {

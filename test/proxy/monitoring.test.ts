@@ -55,6 +55,39 @@ suite("the proxy's log, health and metrics", (test) => {
       }),
   );
 
+  test.on(
+    startStandalone,
+    'the time that a frozen Redis was away counts from its last answer',
+    ({ url, servers }) =>
+      withProxy(url, FLAGS, async ({ output }) => {
+        const server = servers[0]!.process;
+        server.kill('SIGSTOP');
+        const frozenAt = performance.now();
+        await until('it is missed', () => output.stderr.includes('no answer')).finally(() =>
+          server.kill('SIGCONT'),
+        );
+        const frozenSeconds = (performance.now() - frozenAt) / 1000;
+        const [, amount, unit] = (await until('it is back', () =>
+          /back after (\S+) (\w+)/.exec(output.stderr),
+        )) as string[];
+        assert.equal(unit, 's');
+        assert.ok(Number(amount) > frozenSeconds - 0.5, output.stderr);
+      }),
+  );
+
+  test.standalone('a warning is a line of the log, with its time', (deployment) =>
+    withProxy(deployment.url, [...FLAGS, '--shards', 2], async (proxy) => {
+      // This user may make the key, but not list it for the collector.
+      const user = await deployment.addUser('~big* +@all -zadd');
+      await proxy.bare().ask(`AUTH ${user} secret`, 'HSET big a 1');
+      await until('it warns', () => proxy.output.stderr.endsWith('\n'));
+      assert.match(
+        proxy.output.stderr,
+        new RegExp(`^${TIME} KEYSHARD_NOT_COLLECTED: keyshard cannot free .*\n$`),
+      );
+    }),
+  );
+
   test.standalone('refused calls are counted by command', ({ url, redis }) =>
     withProxy(url, FLAGS, async (proxy) => {
       await fillHash(redis, 'big', 50);

@@ -29,7 +29,7 @@ import {
   repeated,
   togetherIn,
 } from '../flags';
-import { printLines } from '../output';
+import { printLines, withTime } from '../output';
 
 const RECONNECT_MS = 250;
 const SMALLEST_REPLY_MEMORY = 10_000_000;
@@ -97,7 +97,15 @@ function isLoopback(address: string): boolean {
 }
 
 function log(line: string): void {
-  printLines(process.stderr, [`${new Date().toISOString()} ${line}`]);
+  printLines(process.stderr, [withTime(line)]);
+}
+
+/** The library reports some troubles as process warnings. Node's own listener would print them with no time. */
+function logWarnings(): void {
+  process.removeAllListeners('warning');
+  process.on('warning', ({ code, name, message }: NodeJS.ErrnoException) =>
+    log(`${code ?? name}: ${message}`),
+  );
 }
 
 function cannotListen(flag: string): (error: unknown) => never {
@@ -153,6 +161,7 @@ async function serve(context: Context<Flags>): Promise<void> {
   const listening = { host, port, tls: tlsOptions(flags), announced: flags.announce };
   // By default the heap may grow to four times what is in use before it is collected, so each big read would leave its garbage for long.
   setFlagsFromString('--heap-growing-percent=30');
+  logWarnings();
   const servers = await findServers(context);
   const proxy = new ProxyServer(servers, scope, listening, new ReplyMemory(flags.maxReplyMemory));
   const health = new RedisHealth(servers, greetingFor(context.address), log);
