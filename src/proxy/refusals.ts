@@ -1,4 +1,4 @@
-import { isForWholeCluster } from '../adapters/sockets/keyless-on-cluster';
+import { ofWholeCluster } from '../adapters/sockets/keyless-on-cluster';
 import { encodeError, orError } from '../adapters/sockets/resp';
 import { OF_ONE_NODE, OF_REPLICATION, SUBCOMMANDS_FOR_ANY_NODE } from '../commands/command-lists';
 import { titleOf } from '../redis/command-options';
@@ -33,8 +33,10 @@ export function refusalOf(command: CommandWords, isCluster: boolean): Error | un
 
 /** The same between MULTI and EXEC. A transaction runs on one node, which cannot answer for the whole cluster. */
 export function errorIfNotOfferedInMulti(command: CommandWords, isCluster: boolean): Error | undefined {
-  if (!isCluster || !isForWholeCluster(command)) return refusalOf(command, isCluster);
-  const what = `${titleOf(command.name, command.args)} inside MULTI`;
+  const what = isCluster ? ofWholeCluster(command) : undefined;
+  if (what === undefined) return refusalOf(command, isCluster);
   const why = 'a transaction runs on one node. Send it outside the transaction.';
-  return new CommandError(`ERR keyshard proxy does not offer ${what} in front of a cluster: ${why}`);
+  return new CommandError(
+    `ERR keyshard proxy does not offer ${what} inside MULTI in front of a cluster: ${why}`,
+  );
 }

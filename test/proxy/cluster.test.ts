@@ -134,6 +134,7 @@ suite('the proxy in front of a cluster', (test) => {
             assert.match(pipelined[3]!, /^-EXECABORT/);
           }
         }
+        assert.match((await client.ask('MULTI', 'KEYS a*', 'DISCARD'))[1]!, /offer KEYS inside MULTI/);
         assert.deepEqual(await client.ask('EXISTS a', 'HLEN big'), [':0\r\n', ':50\r\n']);
         assert.equal((await client.ask('MULTI', 'CLUSTER KEYSLOT b', 'EXEC'))[2], '*1\r\n:3300\r\n');
       }),

@@ -115,17 +115,13 @@ const OWN_WAYS = new Map<string, Run>([
   ['SCRIPT LOAD', onEveryPrimary],
 ]);
 
-function ownWayOf({ name, args }: CommandWords): Run | undefined {
-  return OWN_WAYS.get(name) ?? OWN_WAYS.get(titleOf(name, args));
-}
-
-/** Whether the proxy answers it for the whole cluster, because the answer of one node would be wrong. */
-export function isForWholeCluster(command: CommandWords): boolean {
-  return ownWayOf(command) !== undefined;
+/** The name under which the proxy answers a command for the whole cluster, if it does. One node's answer would be wrong. */
+export function ofWholeCluster({ name, args }: CommandWords): string | undefined {
+  return [name, titleOf(name, args)].find((title) => OWN_WAYS.has(title));
 }
 
 export function runWithoutKey(links: ClusterLinks, command: Framed, receiver: Receiver): void {
-  const run = ownWayOf(command);
+  const run = OWN_WAYS.get(command.name) ?? OWN_WAYS.get(titleOf(command.name, command.args));
   if (!run) {
     links.writeHome(command.bytes, receiver);
     return;
