@@ -1,6 +1,6 @@
 import type { Keyword } from '../redis/command';
 import { optionAt } from '../redis/command-options';
-import type { Frame } from './request-framer';
+import { type Frame, frameOf } from './request-framer';
 
 // The subcommands of CLIENT that the proxy does not pass on as they are.
 
@@ -8,17 +8,17 @@ import type { Frame } from './request-framer';
  * To a client that has sent CLIENT CAPA redirect, a Valkey replica answers with its primary's address, which would
  * lead the client past the proxy. Valkey ignores a capability that it does not know, so it is sent one instead.
  */
-export function withoutRedirects(name: Keyword, frame: Frame): Frame {
-  const { words } = frame;
+export function withoutRedirects(frame: Frame): Frame {
+  const { name, words } = frame;
   if (name !== 'CLIENT' || optionAt(words, 1) !== 'CAPA') return frame;
   const kept = words.map((word, at) => (optionAt(words, at) === 'REDIRECT' ? Buffer.from('none') : word));
-  return { words: kept, bytes: undefined };
+  return frameOf(kept);
 }
 
 type ReplyMode = 'ON' | 'OFF' | 'SKIP';
 
 /** The mode that a command sets, if it is CLIENT REPLY. */
-export function replyModeIn(name: Keyword, { words }: Frame): ReplyMode | undefined {
+export function replyModeIn({ name, words }: Frame): ReplyMode | undefined {
   if (name !== 'CLIENT' || words.length !== 3 || optionAt(words, 1) !== 'REPLY') return undefined;
   const mode = optionAt(words, 2);
   return mode === 'ON' || mode === 'OFF' || mode === 'SKIP' ? mode : undefined;

@@ -40,6 +40,7 @@ export interface Host {
 /** One command of a client's. As a receiver, it lets the reply flow to the client as it comes. */
 export class ClientRequest implements Request<Buffer>, Framed, Receiver {
   next: Receiver | undefined = undefined;
+  readonly name: Keyword;
   readonly args: Buffer[];
   private claim: ReadClaim | undefined = undefined;
   /** Set once its reply has been dropped, for want of memory. */
@@ -47,13 +48,13 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
 
   constructor(
     private readonly host: Host,
-    readonly name: Keyword,
     private readonly frame: Frame,
     readonly place: ReplyPlace,
     /** For an EXEC: whether its transaction does. */
     private readonly writes: boolean,
   ) {
     if (writes) host.memory.writesOwed++;
+    this.name = frame.name;
     this.args = frame.words.slice(1);
   }
 
@@ -126,8 +127,7 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     const { outbox, memory } = this.host;
     if (this.refusal) return;
     const isPilingUp = place !== outbox.first && memory.used > FREE_BACKLOG_BYTES;
-    const judge = this.writes ? 'refusalOf' : 'refusalPastLimit';
-    const refusal = isPilingUp ? memory[judge](place.heldBytes + piece.length, piece.length) : undefined;
+    const refusal = isPilingUp ? this.errorIfNoRoomFor(piece) : undefined;
     if (refusal) {
       this.refusal = asDropped(refusal);
       outbox.empty(place);
@@ -142,6 +142,14 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
 
   onLoss(error: Error): void {
     this.answer(error);
+  }
+
+  /** The reply of a write may pass the limit, and that of a read may not. */
+  private errorIfNoRoomFor({ length }: Buffer): Error | undefined {
+    const { memory } = this.host;
+    const total = this.place.heldBytes + length;
+    if (this.writes) return memory.reasonToDrop(total, length);
+    return memory.errorIfOverLimit(total, length);
   }
 
   /** Resolves to what is still to be given to the client, which after a long reply is nothing. */

@@ -14,13 +14,12 @@ import { toBytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
 import { Connection } from '../redis/connection';
 import { CommandError, isReplyError } from '../redis/failures';
-import { keywordOf } from '../redis/spelling';
 import type { Endpoint } from '../redis/transport';
 import { Muting, replyModeIn, withoutRedirects } from './client-commands';
 import { ClientRequest, type Host, NOTHING } from './client-request';
 import type { Collectors } from './collectors';
 import { Outbox, ReplyPlace } from './outbox';
-import { refusalOf } from './refusals';
+import { errorIfNotOffered } from './refusals';
 import { ClientMemory, type ReplyMemory } from './reply-memory';
 import { type Frame, ProtocolError, RequestFramer } from './request-framer';
 import { SentScripts } from './sent-scripts';
@@ -139,7 +138,7 @@ export class ClientSession implements Host, Downstream {
   }
 
   forward(request: ClientRequest): Promise<void> | undefined {
-    const refusal = refusalOf(request, this.upstream.isCluster);
+    const refusal = errorIfNotOffered(request, this.upstream.isCluster);
     if (!refusal && CHANGES_THE_CONNECTION.has(request.name)) return this.changeConnection(request);
     if (refusal) request.answer(refusal);
     else this.upstream.forward(request, request);
@@ -249,34 +248,29 @@ export class ClientSession implements Host, Downstream {
   /** Undefined for a command that the proxy has answered itself. */
   private requestFrom(given: Frame): ClientRequest | undefined {
     const frame = this.upstream.isCluster ? this.scripts.withText(given) : given;
-    const name = keywordOf(frame.words[0]!.toString('latin1'));
+    const { name } = frame;
     this.tally.commands++;
-    const replyMode = replyModeIn(name, frame);
+    const replyMode = replyModeIn(frame);
     if (name === 'QUIT') this.input = 'ended';
     const blocksSince = MAY_BLOCK.has(name) ? performance.now() : undefined;
-    const place = new ReplyPlace(this.weightOf(name, frame), blocksSince, this.muting.mutes(name, replyMode));
-    const request = new ClientRequest(
-      this,
-      name,
-      withoutRedirects(name, frame),
-      this.outbox.reserve(place),
-      this.noteWrite(name),
-    );
+    const place = new ReplyPlace(this.weightOf(frame), blocksSince, this.muting.mutes(name, replyMode));
+    const writes = this.isWrite(name);
+    if (name === 'MULTI') this.hasWrittenSinceMulti = false;
+    else if (writes) this.hasWrittenSinceMulti = true;
+    const request = new ClientRequest(this, withoutRedirects(frame), this.outbox.reserve(place), writes);
     if (replyMode === undefined) return request;
     request.answer(OK);
     return undefined;
   }
 
-  /** Whether the command writes. An EXEC does if a command since its MULTI does. */
-  private noteWrite(name: Keyword): boolean {
+  /** An EXEC is a write if a command since its MULTI is. */
+  private isWrite(name: Keyword): boolean {
     if (name === 'EXEC') return this.hasWrittenSinceMulti;
-    const writes = name !== 'MULTI' && traitsOf(name).writes;
-    this.hasWrittenSinceMulti = name !== 'MULTI' && (this.hasWrittenSinceMulti || writes);
-    return writes;
+    return name !== 'MULTI' && traitsOf(name).writes;
   }
 
   /** The first key of a whole read is its first argument, or follows a count. */
-  private weightOf(name: Keyword, { words }: Frame): number {
+  private weightOf({ name, words }: Frame): number {
     const isSharded = (key: Buffer): boolean => peekLayout(this.connection, toBytes(key)) !== null;
     return READS_MANY.has(name) && words.slice(1, 3).some(isSharded) ? WHOLE_READ_WEIGHT : 1;
   }

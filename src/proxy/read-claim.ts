@@ -64,7 +64,7 @@ export class ReadClaim implements ReadMemory {
   take(elements: number, bytes: number): void {
     if (this.isAbandoned) throw new KeyshardError('INTERRUPTED', 'The client has gone.');
     const total = elements * BYTES_PER_ELEMENT + bytes;
-    const refusal = this.refusalOf(total);
+    const refusal = this.errorIfNoRoomFor(total);
     if (refusal) throw refusal;
     this.count(total);
   }
@@ -88,9 +88,9 @@ export class ReadClaim implements ReadMemory {
     this.held = total;
   }
 
-  private refusalOf(total: number): Error | undefined {
+  private errorIfNoRoomFor(total: number): Error | undefined {
     const isFree = total <= this.held || total <= SMALL_READ_BYTES;
-    return isFree ? undefined : this.client.refusalPastLimit(total, total - this.held);
+    return isFree ? undefined : this.client.errorIfOverLimit(total, total - this.held);
   }
 
   private async waitForTurn(): Promise<Leave> {
@@ -128,7 +128,7 @@ export class ReadClaim implements ReadMemory {
    */
   private async waitForRoom(total: number): Promise<void> {
     const giveUpAt = performance.now() + ROOM_WAIT_MS;
-    const isHeldByOthers = (): boolean => hasCode(this.refusalOf(total), 'OVERLOADED');
+    const isHeldByOthers = (): boolean => hasCode(this.errorIfNoRoomFor(total), 'OVERLOADED');
     while (!this.isAbandoned && isHeldByOthers() && performance.now() < giveUpAt) {
       await sleep(LOOK_AGAIN_MS);
     }

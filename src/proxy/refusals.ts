@@ -21,7 +21,7 @@ export function withoutRedirect(frame: Buffer): Buffer {
 }
 
 /** The error for a command that the proxy does not pass on. */
-export function refusalOf(command: CommandWords, isCluster: boolean): Error | undefined {
+export function errorIfNotOffered(command: CommandWords, isCluster: boolean): Error | undefined {
   if (OF_REPLICATION.has(command.name)) {
     return new CommandError('ERR keyshard proxy does not carry replication. Connect to Redis directly.');
   }
@@ -34,7 +34,7 @@ export function refusalOf(command: CommandWords, isCluster: boolean): Error | un
 /** The same between MULTI and EXEC. A transaction runs on one node, which cannot answer for the whole cluster. */
 export function errorIfNotOfferedInMulti(command: CommandWords, isCluster: boolean): Error | undefined {
   const what = isCluster ? ofWholeCluster(command) : undefined;
-  if (what === undefined) return refusalOf(command, isCluster);
+  if (what === undefined) return errorIfNotOffered(command, isCluster);
   const why = 'a transaction runs on one node. Send it outside the transaction.';
   return new CommandError(
     `ERR keyshard proxy does not offer ${what} inside MULTI in front of a cluster: ${why}`,

@@ -74,12 +74,13 @@ export class ClientMemory implements FrameMemory {
   }
 
   /** For a reply that is on its way from Redis. That of a write may be all that is left of what a pop has removed, so it may pass the limit. */
-  refusalOf(total: number, more: number): KeyshardError | undefined {
+  reasonToDrop(total: number, more: number): KeyshardError | undefined {
     const isKept = this.writesOwed > 0 && this.shared.used + more <= largestReplyMemory();
-    return isKept ? undefined : this.refusalPastLimit(total, more);
+    return isKept ? undefined : this.errorIfOverLimit(total, more);
   }
 
-  refusalPastLimit(total: number, more: number): KeyshardError | undefined {
+  /** The error for a reply that would pass the limit by growing `more` bytes, to a `total`. */
+  errorIfOverLimit(total: number, more: number): KeyshardError | undefined {
     const { shared } = this;
     if (shared.used + more <= shared.limit && total <= shared.limit) return undefined;
     const memory = `the ${formatBytes(shared.limit)} that the proxy has for replies`;

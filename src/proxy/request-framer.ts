@@ -1,5 +1,7 @@
 import { integerAt } from '../adapters/sockets/resp';
 import { type Bytes, toBuffer } from '../redis/bytes';
+import type { Keyword } from '../redis/command';
+import { keywordOf } from '../redis/spelling';
 import { wordsOf } from './inline-command';
 
 // Redis's default limits.
@@ -19,10 +21,15 @@ const LF = '\n'.charCodeAt(0);
 export class ProtocolError extends Error {}
 
 export interface Frame {
-  /** The command's name first. */
+  readonly name: Keyword;
+  /** The command's name first, as the client spelled it. */
   readonly words: Buffer[];
   /** As it was received, unless it came in pieces or as a line. */
   readonly bytes: Buffer | undefined;
+}
+
+export function frameOf(words: Buffer[], bytes?: Buffer): Frame {
+  return { name: keywordOf(words[0]!.toString('latin1')), words, bytes };
 }
 
 /** Cuts a client's bytes into commands, in time linear in their length however they arrive. */
@@ -109,7 +116,7 @@ export class RequestFramer {
     const words = wordsOf(this.buffer.toString('latin1', this.at, next) as Bytes);
     if (!words) throw new ProtocolError('unbalanced quotes in request');
     this.at = next;
-    return words.length > 0 ? { words: words.map(toBuffer), bytes: undefined } : undefined;
+    return words.length > 0 ? frameOf(words.map(toBuffer)) : undefined;
   }
 
   private beginRequest(end: number): boolean {
@@ -144,7 +151,7 @@ export class RequestFramer {
     this.wordsLeft--;
     if (this.wordsLeft > 0) return undefined;
     this.words = [];
-    return { words, bytes: this.wholeRequest() };
+    return frameOf(words, this.wholeRequest());
   }
 
   /** The request that has just ended, if it lies in one buffer. */

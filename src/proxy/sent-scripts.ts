@@ -1,9 +1,8 @@
 import { EVALS } from '../commands/command-lists';
 import { scriptOf, type UserScript } from '../execute/scripts/user-script';
 import { toBuffer } from '../redis/bytes';
-import { keywordOf } from '../redis/spelling';
 import type { Relay } from '../redis/transport';
-import type { Frame } from './request-framer';
+import { type Frame, frameOf } from './request-framer';
 
 /**
  * The scripts that one client has sent by their text. It takes the proxy for one node, and so sends their SHA1 from then
@@ -16,7 +15,7 @@ export class SentScripts {
 
   /** The same command, or an EVAL in place of an EVALSHA of such a script. */
   withText(frame: Frame): Frame {
-    const name = keywordOf(frame.words[0]!.toString('latin1'));
+    const { name } = frame;
     if (!EVALS.has(name)) return frame;
     const args = frame.words.slice(1);
     const script = scriptOf(this.relay, { name, args });
@@ -25,6 +24,6 @@ export class SentScripts {
     if (!isBySha) this.sent.add(script);
     if (!isBySha || !this.sent.has(script)) return frame;
     const words = [Buffer.from(name.replace('SHA', '')), toBuffer(script.text), ...args.slice(1)];
-    return { words, bytes: undefined };
+    return frameOf(words);
   }
 }

@@ -8,7 +8,7 @@ export interface FrameMemory {
   /** A negative amount gives memory back. */
   add(bytes: number): void;
   /** The error for a reply that may not grow by `more` bytes, to a `total`. */
-  refusalOf(total: number, more: number): Error | undefined;
+  reasonToDrop(total: number, more: number): Error | undefined;
 }
 
 /** For a reply that there was no room for. */
@@ -55,7 +55,7 @@ export class PartialReply {
   private count(memory: FrameMemory, values: number): void {
     // Joining the pieces makes a second copy.
     const total = 2 * this.length + values * BYTES_PER_VALUE;
-    const refusal = memory.refusalOf(total, total - this.counted);
+    const refusal = memory.reasonToDrop(total, total - this.counted);
     if (refusal) {
       this.refusal = asDropped(refusal);
       this.discard();
