@@ -38,6 +38,9 @@ export function isConnectionFailure(error: unknown): boolean {
   return fromTransport.has(error as object) && !isReplyError(error);
 }
 
+/** How the proxy's error begins for a command that it could not send. */
+export const PROXY_CANNOT_CONNECT = 'ERR keyshard proxy cannot reach Redis';
+
 /** A failure that a reconnect, a failover or the end of a rebalance cures. */
 export function isTransient(error: unknown): boolean {
   if (error instanceof KeyshardError) return error.code === 'SLOT_MIGRATING' || error.code === 'UNAVAILABLE';
@@ -52,6 +55,7 @@ export function isTransient(error: unknown): boolean {
       'BUSY ',
       'UNBLOCKED',
       'NOREPLICAS',
+      PROXY_CANNOT_CONNECT,
     )
   );
 }

@@ -1,9 +1,10 @@
 import assert from 'node:assert/strict';
+import { ROUND_MS } from '../../src/protocol/collector/collector';
 import { fillHash, split, SPREAD } from '../support/data';
 import { startCluster, startStandalone } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
 import { suite } from '../support/suite';
-import { until } from '../support/wait';
+import { timePasses, until } from '../support/wait';
 
 const FLAGS = ['--keys', 'big', '--metrics-port', 0];
 const TIME = String.raw`\d{4}-\d\d-\d\dT[\d:.]+Z`;
@@ -85,6 +86,16 @@ suite("the proxy's log, health and metrics", (test) => {
         proxy.output.stderr,
         new RegExp(`^${TIME} KEYSHARD_NOT_COLLECTED: keyshard cannot free .*\n$`),
       );
+    }),
+  );
+
+  test.on(startCluster, 'an outage is not logged as a failure to collect', ({ url, servers }) =>
+    withProxy(url, FLAGS, async (proxy) => {
+      // A client's command gives it a collector, which then has its rounds.
+      await proxy.bare().ask('HGET big a');
+      await Promise.all(servers.map((server) => server.crash()));
+      await timePasses(2.5 * ROUND_MS);
+      assert.doesNotMatch(proxy.output.stderr, /NOT_COLLECTED/);
     }),
   );
 

@@ -1,7 +1,7 @@
 import { connect, type Socket } from 'node:net';
 import { connect as connectTls } from 'node:tls';
 import { Queue } from '../../queue';
-import { CommandError, isReplyError } from '../../redis/failures';
+import { CommandError, isReplyError, PROXY_CANNOT_CONNECT } from '../../redis/failures';
 import { tlsFor } from '../../redis/tls';
 import { type FrameMemory, PartialReply } from './partial-reply';
 import { ReplyFramer } from './reply-framer';
@@ -263,7 +263,7 @@ export class Link {
     const { address } = this;
     this.loss ??= this.hasConnected
       ? new Error(`The connection to ${address} was lost, so the command may or may not have been applied.`)
-      : new CommandError(`ERR keyshard proxy cannot reach Redis at ${address}: ${cause}`);
+      : new CommandError(`${PROXY_CANNOT_CONNECT} at ${address}: ${cause}`);
     this.causeOfLoss = cause;
     this.partial?.discard();
     this.owner.onClose(this);
