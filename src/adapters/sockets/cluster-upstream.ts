@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { KeyshardError } from '../../errors';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import { titleOf } from '../../redis/command-options';
-import { CommandError } from '../../redis/failures';
+import { CommandError, unreachableNode } from '../../redis/failures';
+import { IN_SEVERAL_SLOTS, redirectIn } from '../../redis/redirects';
 import { slotOf } from '../../redis/slots';
 import type { CommandWords, Endpoint, Target } from '../../redis/transport';
 import { atMost } from '../../waiting';
@@ -23,7 +23,6 @@ const PINGS_PER_TIMEOUT = 4;
 const PING = encodeRequest(['PING']);
 const ASKING = encodeRequest(['ASKING']);
 const UNWATCH = encodeRequest(['UNWATCH']);
-const IN_SEVERAL_SLOTS = "CROSSSLOT Keys in request don't hash to the same slot";
 const QUEUED = Buffer.from('+QUEUED\r\n');
 
 /** Gives the bytes of a command, just before they are written to `link`. */
@@ -213,10 +212,7 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     const node = servers.at(target.address);
     if (!servers.primaries.includes(node)) {
       servers.refresh();
-      throw new KeyshardError(
-        'UNAVAILABLE',
-        `The node at ${target.address} cannot be reached. Try again when it is back.`,
-      );
+      throw unreachableNode(target.address);
     }
     const link = this.linkTo(node);
     link.write(writing(link), receiver);
@@ -331,10 +327,11 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
   private wayAfter(reply: Buffer | Error, way: Way): Way | undefined {
     if (!(reply instanceof Error)) return undefined;
     if (reply.message.startsWith('TRYAGAIN ')) return { ...way, mustWait: true };
-    const [, kind, slot, address] = /^(MOVED|ASK) (\d+) (\S+)$/.exec(reply.message) ?? [];
-    if (!kind) return undefined;
-    const node = this.servers.at(address!);
-    if (kind === 'MOVED') this.servers.noteMoved(Number(slot), node);
-    return { node, slot: Number(slot), isAsking: kind === 'ASK' };
+    const redirect = redirectIn(reply);
+    if (!redirect) return undefined;
+    const { slot, address, isAsk } = redirect;
+    const node = this.servers.at(address);
+    if (!isAsk) this.servers.noteMoved(slot, node);
+    return { node, slot, isAsking: isAsk };
   }
 }
