@@ -1,3 +1,4 @@
+import { ofWholeCluster } from '../adapters/sockets/keyless-on-cluster';
 import { encodeError, orError } from '../adapters/sockets/resp';
 import { OF_ONE_NODE, OF_REPLICATION, SUBCOMMANDS_FOR_ANY_NODE } from '../commands/command-lists';
 import { titleOf } from '../redis/command-options';
@@ -20,7 +21,7 @@ export function withoutRedirect(frame: Buffer): Buffer {
 }
 
 /** The error for a command that the proxy does not pass on. */
-export function refusalOf(command: CommandWords, isCluster: boolean): Error | undefined {
+export function errorIfNotOffered(command: CommandWords, isCluster: boolean): Error | undefined {
   if (OF_REPLICATION.has(command.name)) {
     return new CommandError('ERR keyshard proxy does not carry replication. Connect to Redis directly.');
   }
@@ -28,4 +29,14 @@ export function refusalOf(command: CommandWords, isCluster: boolean): Error | un
   if (what === undefined) return undefined;
   const why = 'it concerns one node. Send it to that node directly.';
   return new CommandError(`ERR keyshard proxy does not offer ${what} in front of a cluster: ${why}`);
+}
+
+/** The same between MULTI and EXEC. A transaction runs on one node, which cannot answer for the whole cluster. */
+export function errorIfNotOfferedInMulti(command: CommandWords, isCluster: boolean): Error | undefined {
+  const what = isCluster ? ofWholeCluster(command) : undefined;
+  if (what === undefined) return errorIfNotOffered(command, isCluster);
+  const why = 'a transaction runs on one node. Send it outside the transaction.';
+  return new CommandError(
+    `ERR keyshard proxy does not offer ${what} inside MULTI in front of a cluster: ${why}`,
+  );
 }

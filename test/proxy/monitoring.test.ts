@@ -1,9 +1,10 @@
 import assert from 'node:assert/strict';
+import { ROUND_MS } from '../../src/protocol/collector/collector';
 import { fillHash, split, SPREAD } from '../support/data';
 import { startCluster, startStandalone } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
 import { suite } from '../support/suite';
-import { until } from '../support/wait';
+import { timePasses, until } from '../support/wait';
 
 const FLAGS = ['--keys', 'big', '--metrics-port', 0];
 const TIME = String.raw`\d{4}-\d\d-\d\dT[\d:.]+Z`;
@@ -53,6 +54,49 @@ suite("the proxy's log, health and metrics", (test) => {
         // It would have missed the new primary's events.
         await listener.closed;
       }),
+  );
+
+  test.on(
+    startStandalone,
+    'the time that a frozen Redis was away counts from its last answer',
+    ({ url, servers }) =>
+      withProxy(url, FLAGS, async ({ output }) => {
+        const server = servers[0]!.process;
+        server.kill('SIGSTOP');
+        const frozenAt = performance.now();
+        await until('it is missed', () => output.stderr.includes('no answer')).finally(() =>
+          server.kill('SIGCONT'),
+        );
+        const frozenSeconds = (performance.now() - frozenAt) / 1000;
+        const [, amount, unit] = (await until('it is back', () =>
+          /back after (\S+) (\w+)/.exec(output.stderr),
+        )) as string[];
+        assert.equal(unit, 's');
+        assert.ok(Number(amount) > frozenSeconds - 0.5, output.stderr);
+      }),
+  );
+
+  test.standalone('a warning is a line of the log, with its time', (deployment) =>
+    withProxy(deployment.url, [...FLAGS, '--shards', 2], async (proxy) => {
+      // This user may make the key, but not list it for the collector.
+      const user = await deployment.addUser('~big* +@all -zadd');
+      await proxy.bare().ask(`AUTH ${user} secret`, 'HSET big a 1');
+      await until('it warns', () => proxy.output.stderr.endsWith('\n'));
+      assert.match(
+        proxy.output.stderr,
+        new RegExp(`^${TIME} KEYSHARD_NOT_COLLECTED: keyshard cannot free .*\n$`),
+      );
+    }),
+  );
+
+  test.on(startCluster, 'an outage is not logged as a failure to collect', ({ url, servers }) =>
+    withProxy(url, FLAGS, async (proxy) => {
+      // A client's command gives it a collector, which then has its rounds.
+      await proxy.bare().ask('HGET big a');
+      await Promise.all(servers.map((server) => server.crash()));
+      await timePasses(2.5 * ROUND_MS);
+      assert.doesNotMatch(proxy.output.stderr, /NOT_COLLECTED/);
+    }),
   );
 
   test.standalone('refused calls are counted by command', ({ url, redis }) =>
