@@ -7,11 +7,12 @@ import { Router } from '../execute/router';
 import { Scope, type ShardingOptions } from '../execute/scope';
 import { toBytes } from '../redis/bytes';
 import { originalOf, type RedisClient } from '../redis/client';
+import { CONNECTION_COMMANDS } from './connection-commands';
 import { NodeListing } from './node-listing';
 
 function wrapIoredis(client: RedisClient, options: ShardingOptions): unknown {
   const transport = ioredisTransportOf(client);
-  const router = new Router(transport, new Scope(options, transport.prefix));
+  const router = new Router(transport, new Scope(options, transport.prefix), CONNECTION_COMMANDS);
   return standInFor(transport, router, {
     wrapDuplicate: (copy) => withSharding(copy, options),
     wrapNode(node) {
@@ -24,7 +25,7 @@ function wrapIoredis(client: RedisClient, options: ShardingOptions): unknown {
 function wrapNodeRedis(client: AnyClient, options: ShardingOptions): unknown {
   const scope = new Scope(options, toBytes(client._keyPrefix ?? ''));
   return interceptNodeRedis(client, {
-    interceptorOn: (relay) => new Router(relay, scope),
+    interceptorOn: (relay) => new Router(relay, scope, CONNECTION_COMMANDS),
     wrapAnother: (another) => wrapNodeRedis(another, options),
   });
 }

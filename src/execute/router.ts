@@ -18,7 +18,7 @@ import type { Task } from './scheduler/task';
 import type { Scope } from './scope';
 import { isListingScript } from './scripts/script-call';
 import { askWhichExist, isScriptExists, noteScripts, scriptOf } from './scripts/user-script';
-import type { Session } from './session';
+import type { FrontEnd, Session } from './session';
 import { answering, sending } from './simple-tasks';
 import { Transactions } from './transactions/transactions';
 import { Watches } from './watches';
@@ -36,7 +36,7 @@ export class Router<Raw> implements Interceptor<Raw> {
   private readonly order: CallOrder;
   private readonly transactions: Transactions<Raw>;
 
-  constructor(relay: Relay<Raw>, scope: Scope) {
+  constructor(relay: Relay<Raw>, scope: Scope, frontEnd?: FrontEnd) {
     const connection = Connection.over(relay);
     this.session = {
       relay,
@@ -44,6 +44,7 @@ export class Router<Raw> implements Interceptor<Raw> {
       caller: scope.callerOn(connection),
       watches: new Watches(relay),
       guardRights: new GuardRights(scope),
+      frontEnd,
     };
     this.order = new CallOrder(connection);
     this.transactions = new Transactions(this.session, this.order);
@@ -51,8 +52,9 @@ export class Router<Raw> implements Interceptor<Raw> {
 
   letsPass(command: CommandWords): boolean {
     const { order } = this;
-    const { scope } = this.session;
+    const { scope, frontEnd } = this.session;
     const traits = traitsOf(command.name);
+    if (!traits.keys && (frontEnd?.refusalOf(command) || frontEnd?.runs(command))) return false;
     if (traits.concernsScripts) {
       noteScripts(command);
       if (isScriptExists(command) || this.reachesUndeclaredKeys(command)) return false;
@@ -172,8 +174,20 @@ export class Router<Raw> implements Interceptor<Raw> {
     return sending(() => {
       if (traits.watches === 'begins') session.watches.add(keys);
       if (traits.watches === 'ends') session.watches.forget();
-      return request.passThrough();
+      return this.sendOn(request);
     });
+  }
+
+  /** For a command on no key in scope. It gives a promise if later commands must wait for that. */
+  private sendOn(request: Request<Raw>): Promise<void> | undefined {
+    const { session } = this;
+    const { frontEnd } = session;
+    const answer = (reply: Raw | Error): void => request.answer(reply);
+    if (frontEnd?.runs(request)) return frontEnd.run(session, request).then(answer, answer);
+    const refusal = frontEnd?.refusalOf(request);
+    if (!refusal) return request.passThrough();
+    answer(refusal);
+    return undefined;
   }
 
   /** Whether a script needs keyshard even if it names no key in scope. */

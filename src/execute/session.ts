@@ -1,9 +1,17 @@
 import type { Caller } from '../commands/command';
 import { type Bytes, toBytes } from '../redis/bytes';
-import type { CommandWords, Relay } from '../redis/transport';
+import type { CommandWords, Relay, Request } from '../redis/transport';
 import type { GuardRights } from './guard-rights';
 import type { Scope } from './scope';
 import type { Watches } from './watches';
+
+/** The commands with no key that a front end does not want sent as they are. */
+export interface FrontEnd {
+  refusalOf(command: CommandWords): Error | undefined;
+  /** Whether `run` sends it, outside a transaction. */
+  runs(command: CommandWords): boolean;
+  run<Raw>(session: Session<Raw>, request: Request<Raw>): Promise<Raw>;
+}
 
 /** What the calls of one drop-in client, or of one client of the proxy, share. */
 export interface Session<Raw> {
@@ -12,6 +20,7 @@ export interface Session<Raw> {
   readonly scope: Scope;
   readonly watches: Watches;
   readonly guardRights: GuardRights;
+  readonly frontEnd: FrontEnd | undefined;
 }
 
 export function argumentsOf({ args }: CommandWords): Bytes[] {

@@ -24,6 +24,7 @@ import { ClientMemory, type ReplyMemory } from './reply-memory';
 import { type Frame, ProtocolError, RequestFramer } from './request-framer';
 import { SentScripts } from './sent-scripts';
 import type { Tally } from './tally';
+import { Tracking } from './tracking';
 
 /** How many commands of one client are under way at once. A whole read of a sharded key counts for many. */
 const WINDOW = 1024;
@@ -61,6 +62,8 @@ export class ClientSession implements Host, Downstream {
   private readonly router: Router<Buffer>;
   private readonly sequence: Sequence | undefined;
   private readonly scripts: SentScripts;
+  /** In front of a cluster, CLIENT TRACKING is refused. */
+  private readonly tracking: Tracking | undefined;
   private readonly framer = new RequestFramer();
   private readonly muting = new Muting();
   /** `ending`: what has been received is still run. `ended`: nothing more is. */
@@ -89,6 +92,7 @@ export class ClientSession implements Host, Downstream {
     collectThrough(this.connection, () => collectors.of(this.upstream));
     this.router = new Router<Buffer>(this.upstream, scope);
     this.scripts = new SentScripts(this.upstream);
+    this.tracking = servers.isCluster ? undefined : new Tracking(this.connection, scope);
     this.sequence = this.router.newSequence();
     socket
       .on('data', (chunk: Buffer) => this.receive(chunk))
@@ -124,6 +128,7 @@ export class ClientSession implements Host, Downstream {
   }
 
   deliver(message: Buffer): void {
+    this.tracking?.noteMessage(message);
     this.outbox.addMessage(message);
   }
 
@@ -258,6 +263,9 @@ export class ClientSession implements Host, Downstream {
     if (name === 'MULTI') this.hasWrittenSinceMulti = false;
     else if (writes) this.hasWrittenSinceMulti = true;
     const request = new ClientRequest(this, withoutRedirects(frame), this.outbox.reserve(place), writes);
+    const postscript = this.tracking?.postscriptFor(request);
+    // RESP2 has no way to push a message.
+    if (postscript) place.postscript = () => (this.upstream.protocol === 3 ? postscript() : undefined);
     if (replyMode === undefined) return request;
     request.answer(OK);
     return undefined;

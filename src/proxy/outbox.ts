@@ -2,6 +2,7 @@ import type { Socket } from 'node:net';
 import type { FrameMemory } from '../adapters/sockets/partial-reply';
 import { SocketWriter } from '../adapters/sockets/socket-writer';
 import { Queue } from '../queue';
+import type { Postscript } from './tracking';
 
 /** The socket is given about this much at a time. The rest waits here, where it is counted. */
 const MAX_UNSENT = 256 * 1024;
@@ -15,6 +16,7 @@ export class ReplyPlace {
   heldBytes = 0;
   /** Messages that came after it had begun, and go out behind it. */
   messages: Buffer[] | undefined = undefined;
+  postscript: Postscript | undefined = undefined;
   hasBegun = false;
   /** `cut`: the reply will never come, so neither may any after it. */
   state: 'open' | 'whole' | 'cut' = 'open';
@@ -115,6 +117,8 @@ export class Outbox {
       if (place.heldBytes > 0) this.writePieces(place);
       if (place.heldBytes > 0 || place.state !== 'whole') break;
       this.load -= places.shift()!.weight;
+      const postscript = place.postscript?.();
+      if (postscript) this.writer.write(postscript);
       if (place.messages) for (const message of place.messages) this.writer.write(message);
     }
     const step = places.first?.onFirst;

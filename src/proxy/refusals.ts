@@ -1,7 +1,7 @@
 import { ofWholeCluster } from '../adapters/sockets/keyless-on-cluster';
 import { encodeError, orError } from '../adapters/sockets/resp';
 import { OF_ONE_NODE, OF_REPLICATION, SUBCOMMANDS_FOR_ANY_NODE } from '../commands/command-lists';
-import { titleOf } from '../redis/command-options';
+import { optionAt, titleOf, trackingSwitchIn } from '../redis/command-options';
 import { CommandError, isReplyError } from '../redis/failures';
 import type { CommandWords } from '../redis/transport';
 
@@ -20,13 +20,24 @@ export function withoutRedirect(frame: Buffer): Buffer {
   );
 }
 
+/** The invalidations of sharded keys are the proxy's own, and it can send those only behind the reply that they concern. */
+function errorIfRedirecting(command: CommandWords): Error | undefined {
+  const { args } = command;
+  const isRedirecting =
+    trackingSwitchIn(command) === 'ON' && args.some((_, at) => optionAt(args, at) === 'REDIRECT');
+  if (!isRedirecting) return undefined;
+  const why =
+    'a cache of a sharded key would go stale. Use RESP3, and take invalidations on the same connection.';
+  return new CommandError(`ERR keyshard proxy does not offer CLIENT TRACKING with REDIRECT: ${why}`);
+}
+
 /** The error for a command that the proxy does not pass on. */
 export function errorIfNotOffered(command: CommandWords, isCluster: boolean): Error | undefined {
   if (OF_REPLICATION.has(command.name)) {
     return new CommandError('ERR keyshard proxy does not carry replication. Connect to Redis directly.');
   }
   const what = isCluster ? ofOneNode(command) : undefined;
-  if (what === undefined) return undefined;
+  if (what === undefined) return errorIfRedirecting(command);
   const why = 'it concerns one node. Send it to that node directly.';
   return new CommandError(`ERR keyshard proxy does not offer ${what} in front of a cluster: ${why}`);
 }

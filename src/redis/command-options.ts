@@ -77,3 +77,8 @@ export function sortPatternsIn(args: readonly Bytes[]): SortPattern[] {
 export function canReach({ start, end }: SortPattern, key: Bytes): boolean {
   return key.length >= start.length + end.length && key.startsWith(start) && key.endsWith(end);
 }
+
+/** ON or OFF, if a command is CLIENT TRACKING. */
+export function trackingSwitchIn({ name, args }: { name: string; args: Words }): string | undefined {
+  return name === 'CLIENT' && optionAt(args, 0) === 'TRACKING' ? optionAt(args, 1) : undefined;
+}

@@ -6,7 +6,7 @@ import { countRetry } from './counters';
 import { isReplyError, isSlotMigrating, isUnknownCommand, refuseOldServer, rethrow } from './failures';
 import type { Piece, Script } from './script';
 import { slotOf } from './slots';
-import type { Target, Transport } from './transport';
+import type { Credentials, Target, Transport } from './transport';
 
 const SLOT_WAIT_MS = 30_000;
 const SLOT_RETRY_MS = 50;
@@ -27,6 +27,8 @@ export class Connection {
   obeysSlots: boolean;
   /** For a scan of a cluster, on a connection of its own: every command goes to a replica. */
   usesReplicas = false;
+  /** How the application has logged in, if that was by a command, which its client does not remember. */
+  login: Credentials | undefined = undefined;
   /** See `perClient`. */
   readonly states: unknown[] = [];
   /**
@@ -106,7 +108,7 @@ export class Connection {
 
   /** A second connection to the same servers, for commands that would keep this one waiting. The caller closes it. */
   duplicate(database = this.database, { usesReplicas = this.usesReplicas } = {}): Connection {
-    const copy = Connection.over(this.transport.duplicate(database, usesReplicas));
+    const copy = Connection.over(this.transport.duplicate(database, usesReplicas, this.login));
     copy.usesReplicas = usesReplicas;
     return copy;
   }

@@ -32,8 +32,11 @@ export interface Transport {
   nodeAddresses(): string[];
   /** The cluster node that a socket leads to. */
   addressOf(socket: Socket): string | undefined;
-  /** A second connection to the same servers, as the same user. With `usesReplicas`, a cluster's replicas get every command. */
-  duplicate(database: number, usesReplicas: boolean): Transport;
+  /**
+   * A second connection to the same servers, as the same user, or else by `login`. With `usesReplicas`, a cluster's
+   * replicas get every command.
+   */
+  duplicate(database: number, usesReplicas: boolean, login?: Credentials): Transport;
   onEnd(listener: () => void): void;
   close(): void;
 
@@ -52,6 +55,11 @@ export interface Transport {
 }
 
 export type EndSpan = (error?: unknown) => void;
+
+export interface Credentials {
+  readonly username: string | undefined;
+  readonly password: string;
+}
 
 export interface Endpoint {
   readonly host: string;

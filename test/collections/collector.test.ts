@@ -17,9 +17,17 @@ import { indexOf } from '../../src/protocol/collector/key-index';
 import { sum } from '../../src/quantities';
 import type { Bytes } from '../../src/redis/bytes';
 import { cli } from '../support/cli';
-import { collectForDays, DAY_MS, dataLeft, isIndex, leftovers, runCollector } from '../support/collecting';
+import {
+  collectForDays,
+  DAY_MS,
+  dataLeft,
+  isIndex,
+  leftovers,
+  neverCollecting,
+  runCollector,
+} from '../support/collecting';
 import { commandsDuring, fields, fillHash, halfSplit, split } from '../support/data';
-import type { Deployment } from '../support/deployment';
+import { type Deployment, startStandalone } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
@@ -61,6 +69,24 @@ function untilCollected(deployment: Deployment, call: () => Promise<unknown>, li
 }
 
 suite('the collector', (test) => {
+  test.on(startStandalone, 'a client that logs in by a command collects too', async (deployment) => {
+    const username = await deployment.addUser('~* &* +@all');
+    const maker = neverCollecting(deployment.connect());
+    await Promise.all([maker.ping(), dataLeft(deployment)]);
+    await maker.call('ACL', 'SETUSER', 'default', 'resetpass', '>unknown');
+    const client = withSharding(deployment.connect({ protocol: 2, enableReadyCheck: false }), {
+      keys: ['k:*'],
+    });
+    await client.auth(username, 'secret');
+    await assert.rejects(client.auth(username, 'wrong'), /WRONGPASS/);
+    const hash = new ShardedHash(maker, 'k:hash', { shards: 4 });
+    await hash.hset(fields(50));
+    // A copy to another database needs a second connection too.
+    assert.equal(await client.copy('k:hash', 'copy', 'DB', 1), 1);
+    await hash.pexpire(50);
+    await untilCollected(deployment, () => client.get('k:other'));
+  });
+
   test.both('a client in use frees what expired keys of every kind have left', async (deployment) => {
     await makeEachKind(deployment, BRIEF_TTL_MS);
     await gone(deployment, KEYS);

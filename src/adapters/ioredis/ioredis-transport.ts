@@ -6,6 +6,7 @@ import { slotOf, tagFor } from '../../redis/slots';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
 import type {
+  Credentials,
   Endpoint,
   EndSpan,
   Monitor,
@@ -197,11 +198,12 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     return node && addressOfNode(node);
   }
 
-  duplicate(database: number, usesReplicas: boolean): IoredisTransport {
+  duplicate(database: number, usesReplicas: boolean, login?: Credentials): IoredisTransport {
     const { client } = this;
     const { commandTimeout } = this.settings;
     const ofClient = { enableOfflineQueue: true, lazyConnect: true };
     const ofNodes = {
+      ...login,
       db: database,
       commandTimeout: commandTimeout && Math.max(commandTimeout, LEAST_TIMEOUT_MS),
     };

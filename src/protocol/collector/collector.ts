@@ -234,7 +234,7 @@ export class Collector {
     ownCollector(side).lister.isOff = true;
     const fail = (error: unknown): void => {
       if (isConnectionFailure(error)) this.side.discard(side);
-      // The application logged in by a command, so a copy of its client has no password.
+      // The application logged in by a command that keyshard did not see, so a copy of its client has no password.
       if (isReplyError(error, 'NOAUTH')) this.setbacks.warn(error);
       this.setbacks.note(error);
     };
