@@ -4,6 +4,7 @@ import type { Whereabouts } from '../collections/layout-cache';
 import type { Effect, FieldCommand } from '../collections/placement';
 import { bytesOf } from '../collections/read-all';
 import type { CollectionType } from '../protocol/collection-types';
+import { collectorOf } from '../protocol/collector/collector';
 import { BATCH_BYTES, BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import type { Keyword } from '../redis/command';
@@ -158,12 +159,13 @@ function manyFields(
     sender ??= fieldSender(command, { ...request, onReply });
     return sender(placement).then(wholeReply);
   };
+  const sendAll = (): Promise<unknown> => key.follow(command.effect, send);
   return {
     shape,
     get staging() {
       return fieldStaging(key, command, shape, request);
     },
-    run: async () => normalized(shape, await key.follow(command.effect, send)),
+    run: async () => normalized(shape, await collectorOf(key.connection).withRoom(sendAll)),
     direct: isOneBatch
       ? { key, mayEmpty: command.effect === 'shrink', isCompound: true, worksAt: () => true, send }
       : undefined,

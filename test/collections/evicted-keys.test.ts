@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import { ChunkedString, ShardedHash, SplitObject, withSharding } from '../../src';
 import { neverCollecting } from '../support/collecting';
+import { fields } from '../support/data';
 import { type Deployment, startStandalone } from '../support/deployment';
 import { startProxy } from '../support/proxy';
 import { suite } from '../support/suite';
@@ -65,6 +66,7 @@ suite('under a volatile policy', (test) => {
 
   const writes: Record<string, (client: any) => Promise<unknown>> = {
     'a write': (client) => client.hincrby('h:kept', 'n', 1),
+    'a write in steps': (client) => client.hset('h:kept', { ...fields(600), n: 1 }),
     'a transaction': (client) => client.multi().hincrby('h:kept', 'n', 1).exec(),
   };
   for (const [name, write] of Object.entries(writes)) {
