@@ -15,6 +15,7 @@ import type { Arg } from '../redis/command';
 import type { Connection, EvalName } from '../redis/connection';
 import { CommandError, isReplyError, isSlotMigrating, unlessBlocked } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
+import { slotOf } from '../redis/slots';
 import { type Survival, survivingSpelling } from '../redis/spelling';
 import type { Outgoing, Relay, Request } from '../redis/transport';
 import { argumentsOf, type Session } from './session';
@@ -124,7 +125,8 @@ async function hasChanged(connection: Connection, expected: Expectation): Promis
 
 /**
  * Does a guard's work with reads alone, a round trip ahead: it watches the keys' manifests, and then looks at the keys.
- * No other EXEC may come before the transaction's own. It resolves to `expected`, with the manifests that it has seen.
+ * No other EXEC may come before the transaction's own. It resolves to `expected`, with the manifests as they were
+ * before the WATCH, so that any change which aborts the transaction shows afterwards.
  */
 async function watchAndLook<Raw>(
   { relay, caller }: Session<Raw>,
@@ -134,10 +136,17 @@ async function watchAndLook<Raw>(
   const manifests = keys.map((key) => new KeyNames(key).manifest);
   const sendToNode = (command: Outgoing<Raw>): Promise<unknown> => relay.sendTogether([command], keys[0]);
   try {
-    await sendToNode(relay.prepare('WATCH', manifests));
+    const reading = caller.connection.send<(Bytes | null)[]>(slotOf(keys[0]!), 'MGET', manifests);
+    const [stored] = await Promise.all([
+      unlessBlocked(reading),
+      sendToNode(relay.prepare('WATCH', manifests)),
+    ]);
     const layouts = (await unlessBlocked(layoutsOf(caller.connection, expected))) ?? [];
     if (layouts.some((layout) => differs(layout, expected))) throw staleLayout();
-    return { ...expected, manifests: new Map(layouts.map(({ key, stored }) => [key.name, stored])) };
+    return {
+      ...expected,
+      manifests: new Map(stored?.map((manifest, at) => [keys[at]!, manifest ?? NO_BYTES])),
+    };
   } catch (error) {
     sendToNode(relay.prepare('UNWATCH', [])).catch(() => undefined);
     throw error;
