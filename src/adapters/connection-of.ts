@@ -4,8 +4,8 @@ import { Connection } from '../redis/connection';
 import type { Transport } from '../redis/transport';
 import { isIoredis } from './ioredis/internals';
 import { IoredisTransport } from './ioredis/ioredis-transport';
-import { nodeRedisTransportOf } from './node-redis/intercept';
 import { isNodeRedis } from './node-redis/internals';
+import { nodeRedisTransportOf } from './node-redis/transport-of';
 
 const transports = new WeakMap<RedisClient, IoredisTransport>();
 

@@ -41,7 +41,7 @@ function describePlacement({ together }: SplitPlan, { nodes }: Forecast): string
     return `together on one ${nodes.length > 1 ? 'node' : 'server'}, so transactions work; ${onOneNode}`;
   }
   if (nodes.length <= 1) return `spread over the slots of one server; ${onOneNode}`;
-  return 'spread over the nodes, which share its memory and load; a transaction takes one field, unless you pass --together';
+  return 'spread over the nodes, which share its memory and load; a transaction may then touch only one field, unless you pass --together';
 }
 
 const COST_OF_FREEING = 'so there is no backup, and an abort takes as long as the move has run';
@@ -83,7 +83,12 @@ function factsOfMove(plan: SplitPlan, forecast: Forecast): Fact[] {
   if (plan.expiring) rows.push(['TTL', 'kept']);
   if (plan.fieldTtls) rows.push(['field TTLs', 'kept']);
   if (plan.cache) rows.push(['cache', describeCache(forecast)]);
-  if (plan.fromShards === 1) rows.push(['old code', 'calls that use the key directly will get WRONGTYPE']);
+  if (plan.fromShards === 1) {
+    rows.push([
+      'old code',
+      'calls that use the key directly will get WRONGTYPE, and a DUMP will hold none of its data',
+    ]);
+  }
   if (plan.rehearsedMs) rows.push(['rehearsal', nobodySeen(plan.rehearsedMs)]);
   return rows;
 }
@@ -125,8 +130,10 @@ export function describeSplitPlan(plan: SplitPlan): string[] {
     ];
   }
 
+  const placement = plan.together ? ' that are together' : ' that are spread';
+  const changesOnlyPlacement = fromShards === shards;
   return [
-    `Move the ${subject} from ${layoutName(fromShards)} to ${layoutName(shards)}.`,
+    `Move the ${subject} from ${layoutName(fromShards)} to ${layoutName(shards)}${changesOnlyPlacement ? placement : ''}.`,
     ...facts(factsOfMove(plan, forecast)),
     ...describeChoices(plan),
     ...describeSpread(forecast),

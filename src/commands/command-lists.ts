@@ -114,7 +114,9 @@ export const REPLACES_BY_STRING = union(REPLACES_OUTRIGHT, names('MSETEX'));
 
 export const ON_STRINGS = union(NEEDS_A_STRING, REPLACES_BY_STRING, names('BITOP LCS MGET'));
 
-const ON_ANY_TYPE = names('DELEX DUMP MEMORY MIGRATE MOVE OBJECT RESTORE RESTORE-ASKING WATCH');
+/** They treat a key as one value, of any type, so no sharded key takes them. */
+export const ON_A_WHOLE_VALUE = names('DELEX DUMP MIGRATE MOVE OBJECT RESTORE RESTORE-ASKING');
+const ON_ANY_TYPE = union(ON_A_WHOLE_VALUE, names('MEMORY WATCH'));
 
 /** They overwrite their destination whatever its type, and so would overwrite a fence. */
 export const STORES_A_RESULT = names(`

@@ -1,5 +1,6 @@
 import { parseCompanion } from '../layout/names';
 import { INDEX_SUFFIX } from '../protocol/collector/key-index';
+import { NOTES_SUFFIX } from '../protocol/notes';
 import { type Bytes, toName } from '../redis/bytes';
 import { HeavyMap, Top } from './bounded';
 import { Companions, type Located, NumberedGroup, stemOf } from './key-groups';
@@ -93,7 +94,9 @@ export class Census {
 
   /** A companion is a key that keyshard keeps beside a key of the user's, its `owner`, whose memory it counts as. */
   private addCompanion(key: Located, owner: Bytes, suffix: string): void {
-    this.templates.add(owner, 0, key.memory);
+    // The index and the notes belong to no one key, and are named after only the start of a name.
+    const isOfManyKeys = suffix.startsWith(INDEX_SUFFIX) || suffix === NOTES_SUFFIX;
+    if (!isOfManyKeys) this.templates.add(owner, 0, key.memory);
     if (this.isIgnored(owner)) return;
     // A list of the collector's index is no problem however long it is: no command reads or frees it whole.
     if (suffix.startsWith(INDEX_SUFFIX)) return;

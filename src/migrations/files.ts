@@ -79,7 +79,7 @@ async function loadFile(folder: string, file: string): Promise<MigrationFile> {
 }
 
 /** Loads every file, so that a broken one is found before anything runs. */
-export async function loadMigrations(folder = DEFAULT_FOLDER): Promise<MigrationFile[]> {
+export async function loadMigrations(folder: string): Promise<MigrationFile[]> {
   const names = await readdir(folder).catch((error: NodeJS.ErrnoException) => {
     const problem =
       error.code === 'ENOENT'

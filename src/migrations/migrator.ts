@@ -1,3 +1,4 @@
+import { existsSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { connectionOf } from '../adapters/connection-of';
 import { onlyKnownOptions, wholeNumber } from '../arguments';
@@ -9,7 +10,7 @@ import type { Connection } from '../redis/connection';
 import { explain, explained } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import { type Details, type Effects, noEffects } from './effects';
-import { loadMigrations, type MigrationFile } from './files';
+import { DEFAULT_FOLDER, loadMigrations, type MigrationFile } from './files';
 import { type Entry, Ledger } from './ledger';
 import { maintainAll } from './maintain-all';
 import { addAction, DEFAULT_RETENTION_MS, emptyReport, type MaintenanceReport } from './maintenance';
@@ -263,14 +264,18 @@ export class Migrator {
     return explained(ledger.key, 'read', () => use(ledger));
   }
 
-  private async known(ledger: Ledger): Promise<Known[]> {
-    this.files ??= loadMigrations(this.options.dir);
-    return combine(await this.files, await ledger.entries());
+  /** With no folder and an empty ledger, the user has no migrations. For `up` the likelier cause is the wrong directory. */
+  private async known(ledger: Ledger, direction?: Direction): Promise<Known[]> {
+    const { dir = DEFAULT_FOLDER } = this.options;
+    const entries = await ledger.entries();
+    if (direction !== 'up' && entries.size === 0 && dir === DEFAULT_FOLDER && !existsSync(dir)) return [];
+    this.files ??= loadMigrations(dir);
+    return combine(await this.files, entries);
   }
 
   private async choose(ledger: Ledger, direction: Direction, range: Range): Promise<Runnable[]> {
     onlyKnownOptions(direction, range, ['to', 'step']);
-    const known = await this.known(ledger);
+    const known = await this.known(ledger, direction);
     if (!this.options.acceptEdits) refuseEdited(known);
     if (direction === 'up') return toApply(known, range);
     if (direction === 'down') return toRevert(known, range, this.options);

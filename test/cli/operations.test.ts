@@ -54,6 +54,30 @@ async function copyOf(deployment: Deployment, key: string) {
 }
 
 suite('running it in production', (test) => {
+  test.standalone('a project needs no migrations, unless its ledger has some', async (deployment) => {
+    const cwd = scratchFolder();
+    const codeOf = async (...args: string[]) => (await startCli(deployment.url, args, { cwd }).result).code;
+    const codes = [
+      await codeOf('maintain'),
+      await codeOf('migrate', 'down', '--to', '0', '--yes'),
+      await codeOf('migrate', 'up', '--yes'),
+    ];
+    assert.deepEqual(codes, [0, 0, 2]);
+    await migrator(deployment.redis, migrationFolder("shardHash({ key: 'h', shards: 2 })")).up();
+    assert.equal(await codeOf('maintain'), 2);
+  });
+
+  test.cluster('a split says how to spread shards that are together', async ({ redis, url }) => {
+    await fillHash(redis, 'h', 100);
+    await split(redis, 'h', 4, { together: true });
+    const [asItIs, spreading] = await Promise.all([
+      cli(url, 'split', 'h', '--shards', 4),
+      cli(url, 'split', 'h', '--shards', 4, '--spread', '--dry-run', '--allow-direct-calls'),
+    ]);
+    assert.match(asItIs.stdout, /Nothing to do\.\n.*--spread spreads them/);
+    assert.match(spreading.stdout, /from 4 shards to 4 shards that are spread/);
+  });
+
   test.standalone("the page's commands give every metric that it names", async (deployment) => {
     const { redis } = deployment;
     const site = project(deployment, `shardHash({ key: 'rests', shards: 4, together: false })`);

@@ -112,6 +112,16 @@ suite('notes of calls that a sharded key would refuse', (test) => {
     },
   );
 
+  test.standalone('a scan gives the notes no template', async (deployment) => {
+    await fillHash(deployment.redis, 'cart:1', 3);
+    await checkoutOn(deployment.connect()).reserve('cart:1', 'a');
+    const { templates } = await scanKeys(deployment.redis);
+    assert.deepEqual(
+      [(await deployment.keys('*:notes')).length, templates.map(({ template }) => template)],
+      [1, ['cart:*']],
+    );
+  });
+
   test.standalone('a plan says when it may not read the notes, or they are full', async (deployment) => {
     const { redis } = deployment;
     await fillHash(redis, 'cart:1', 3);

@@ -60,6 +60,13 @@ suite('rehearsal', (test) => {
     );
   });
 
+  test.standalone('a direct DUMP is not sent to withSharding, which would refuse it', async (deployment) => {
+    await fillHash(deployment.redis, 'h', 100);
+    const old = deployment.connect();
+    const planning = alongside(planSplit(deployment.redis, 'h', BRIEF), 20, () => old.dump('h'));
+    await rejects(planning, 'MOVE_REFUSED', /times?\. Even through keyshard, no sharded key takes DUMP/);
+  });
+
   test.standalone('calls on look-alikes crowd out no real caller', async ({ redis }) => {
     await Promise.all([redis.hset('cart:1', 'a', 1), redis.set('cart:1:lock', 1)]);
     const calls = new DirectCalls(connectionOf(redis), {

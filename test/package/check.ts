@@ -8,6 +8,7 @@ import { fillHash } from '../support/data';
 import { type Deployment, startStandalone } from '../support/deployment';
 import { ROOT } from '../support/paths';
 import { checkDocs } from './docs';
+import { checkLinks } from './links';
 import { run } from './run';
 
 const WITH_IOREDIS = `import { Redis } from 'ioredis';
@@ -53,6 +54,7 @@ async function installAndSplit({ redis, url }: Deployment, program: string, ...p
 }
 
 async function main() {
+  checkLinks();
   const packed = scratchFolder();
   run(ROOT, 'npm', ['pack', '--silent', '--pack-destination', packed]);
   const tarball = join(packed, readdirSync(packed)[0]!);

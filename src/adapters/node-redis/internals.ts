@@ -52,6 +52,9 @@ export interface ClientOptions {
   readonly emitInvalidate?: boolean;
   readonly clientSideCache?: object;
   readonly commandOptions?: CommandOptions;
+  /** A cluster's options for each connection, and Sentinel's. */
+  readonly defaults?: ClientOptions;
+  readonly nodeClientOptions?: ClientOptions;
   readonly scripts?: Record<string, { readonly SHA1: string; readonly SCRIPT: Word }>;
 }
 
@@ -62,6 +65,7 @@ export interface AnyClient {
   /** From 6.1 on. */
   readonly _keyPrefix?: Word;
   readonly isOpen: boolean;
+  readonly clientSideCache?: object;
 }
 
 /** One connection to one server. Every other kind of client is made of these. */
@@ -102,7 +106,6 @@ export interface ClusterNode {
 }
 
 export interface ClusterOptions extends ClientOptions {
-  readonly defaults?: ClientOptions;
   readonly maxCommandRedirections?: number;
   readonly nodeAddressMap?: Partial<Record<string, Endpoint>> | ((address: string) => Endpoint | undefined);
 }
@@ -124,10 +127,6 @@ export interface Cluster extends AnyClient, EventEmitter {
   duplicate(overrides: object): Cluster;
   connect(): Promise<unknown>;
   destroy(): void;
-}
-
-export interface SentinelOptions extends ClientOptions {
-  readonly nodeClientOptions?: ClientOptions;
 }
 
 export interface Sentinel extends AnyClient, EventEmitter {
@@ -185,9 +184,9 @@ export function checkInternals(client: AnyClient): Kind {
 }
 
 /** A Sentinel client shows its options only to the constructor of a duplicate. This one keeps them, and makes no client. */
-export function optionsOfSentinel(sentinel: Sentinel): SentinelOptions {
+export function optionsOfSentinel(sentinel: Sentinel): ClientOptions {
   class Options {
-    constructor(readonly options: SentinelOptions) {}
+    constructor(readonly options: ClientOptions) {}
   }
   const receiver = Object.assign(new Options({}), { _self: sentinel._self });
   const { options } = sentinel.duplicate.call(receiver) as unknown as Options;

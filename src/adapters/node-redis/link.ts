@@ -1,6 +1,6 @@
 import { tracingChannel } from 'node:diagnostics_channel';
 import type { Socket } from '../../redis/command';
-import { CommandError, noteCommandFailure } from '../../redis/failures';
+import { noteCommandFailure } from '../../redis/failures';
 import { keywordOf } from '../../redis/spelling';
 import { outsideAnyRequest } from '../outside-any-request';
 import {
@@ -29,6 +29,15 @@ const DONE = Promise.resolve();
 
 /** With no timeout and no signal. */
 export const NO_LIMITS: CommandOptions = {};
+
+/** An error that Redis gave, under the name by which keyshard knows those. */
+export class ErrorFromRedis extends Error {
+  override readonly name = 'ReplyError';
+
+  constructor(readonly original: Error) {
+    super(original.message);
+  }
+}
 
 const links = new WeakMap<Client, Link>();
 
@@ -133,7 +142,7 @@ export class Link {
 
   /** An error from node-redis, as keyshard's code expects it. */
   failureOf(error: Error): Error {
-    const failure = this.isReplyError(error) ? new CommandError(error.message) : error;
+    const failure = this.isReplyError(error) ? new ErrorFromRedis(error) : error;
     noteCommandFailure(failure);
     return failure;
   }

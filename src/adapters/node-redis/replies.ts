@@ -3,7 +3,7 @@ import { CommandError } from '../../redis/failures';
 import { buildReply, numberOfScore, type Reply, type ReplyBuilder, type Shape } from '../../redis/replies';
 import type { RawReplies } from '../../redis/transport';
 import type { CommandOptions, TypeMapping } from './internals';
-import type { Link } from './link';
+import { ErrorFromRedis, type Link } from './link';
 
 // In node-redis each call can have a type mapping of its own. So a reply takes its last form only as it answers a call.
 
@@ -117,6 +117,7 @@ function builderFor(mapping: TypeMapping, link: Link): ReplyBuilder<unknown> {
 
 /** An error in Redis's words gets node-redis's class for those. */
 export function errorForApplication(error: Error, link: Link): Error {
+  if (error instanceof ErrorFromRedis) return error.original;
   if (!(error instanceof CommandError)) return error;
   const replyError = new link.ReplyError(error.message);
   return 'code' in error ? Object.assign(replyError, { code: error.code }) : replyError;

@@ -25,14 +25,14 @@ export function describeNotes(notes: readonly Note[]): string {
 function adviceOn({ command, renamedTo }: Note): string {
   if (renamedTo !== undefined) return adviceOnRename(renamedTo);
   return EVALS.has(command)
-    ? 'A script has to name such a key among its KEYS, and some calls stay refused: see docs/scripts.md.'
+    ? 'A script has to name such a key among its KEYS, and some calls stay refused: see "Scripts" in docs/with-sharding.md.'
     : 'No sharded key takes that: see "What stays refused" in docs/with-sharding.md.';
 }
 
 /** A note that counts only under a migration's pattern is found by its own likeness, and not by the key's name. */
 function howToForget({ name }: StoredKey, note: Note): string {
   const like = toBytes(note.like);
-  return `Once that has been changed, run \`${commandLine('forget', isLike(name, like) ? name : like)}\`.`;
+  return `Once no code makes that call, run \`${commandLine('forget', isLike(name, like) ? name : like)}\`.`;
 }
 
 /** Whether a move was refused for the sake of a noted call. */

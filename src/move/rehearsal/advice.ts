@@ -1,4 +1,4 @@
-import { EVALS, SORTS } from '../../commands/command-lists';
+import { EVALS, ON_A_WHOLE_VALUE, SORTS } from '../../commands/command-lists';
 import { IN_MULTI } from '../../execute/note-taking';
 import { plural } from '../../quantities';
 import { toBytes } from '../../redis/bytes';
@@ -6,6 +6,8 @@ import { quoted } from '../../redis/quoting';
 import { type DirectCaller, nameIn, UNDECLARED } from './direct-calls';
 
 const CALLERS_NAMED = 10;
+const CHANGE_OR_LEAVE =
+  'Change the call, or leave the key plain: see "What stays refused" in docs/with-sharding.md.';
 
 export function adviceOnRename(newName: string | Buffer): string {
   return `A sharded key can be renamed only to a name in \`keys\`, so add ${quoted(toBytes(newName))} there, or a pattern that matches it.`;
@@ -27,6 +29,9 @@ function remedyFor({ command, upgraded, needs, renamedTo }: DirectCaller): strin
   if (command.startsWith('FCALL')) {
     return ['Even through keyshard, a sharded key takes no function. Send its body as a script.'];
   }
+  if (!upgraded && ON_A_WHOLE_VALUE.has(nameIn(command))) {
+    return [`Even through keyshard, no sharded key takes ${nameIn(command)}. ${CHANGE_OR_LEAVE}`];
+  }
 
   const remedies = upgraded ? [] : ['A direct call has to go through withSharding, a wrapper or the proxy.'];
   if (renamedTo !== undefined) {
@@ -34,9 +39,7 @@ function remedyFor({ command, upgraded, needs, renamedTo }: DirectCaller): strin
   } else if (command.endsWith(IN_MULTI) && SORTS.has(nameIn(command))) {
     remedies.push('A SORT can read a sharded key through BY or GET only outside a transaction.');
   } else if (upgraded) {
-    remedies.push(
-      `That ${command} comes through keyshard, but no sharded key takes it. Change the call, or leave the key plain: see "What stays refused" in docs/with-sharding.md.`,
-    );
+    remedies.push(`That ${command} comes through keyshard, but no sharded key takes it. ${CHANGE_OR_LEAVE}`);
   } else if (command.endsWith(IN_MULTI) || EVALS.has(command) || command === 'WATCH') {
     remedies.push(
       'Through keyshard, scripts, WATCH and any transaction work if shards are together: on one server, or with --together.',
