@@ -5,7 +5,6 @@ import { allKeysOf, traitsOf } from '../commands/traits';
 import { messageOf } from '../errors';
 import { kindOf } from '../layout/kinds';
 import { KeyNames } from '../layout/names';
-import type { Layout } from '../layout/stored-key';
 import { RELOAD } from '../protocol/lua';
 import { staleLayout } from '../protocol/move';
 import { COMMAND_LIST, FENCE_START } from '../protocol/together/core';
@@ -15,7 +14,6 @@ import type { Arg } from '../redis/command';
 import type { Connection, EvalName } from '../redis/connection';
 import { CommandError, isReplyError, isSlotMigrating, unlessBlocked } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
-import { slotOf } from '../redis/slots';
 import { type Survival, survivingSpelling } from '../redis/spelling';
 import type { Outgoing, Relay, Request } from '../redis/transport';
 import { argumentsOf, type Session } from './session';
@@ -107,25 +105,27 @@ export async function assertNoFence(connection: Connection, keys: readonly Bytes
   if (kinds.includes('sharded key')) throw staleLayout();
 }
 
-function layoutsOf(connection: Connection, { places }: Expectation): Promise<Layout[]> {
-  return fanOutOver([...places.keys()], (key) => reloadLayout(connection, key));
+async function hasChanged(connection: Connection, { places, manifests }: Expectation): Promise<boolean> {
+  const differs = async ([key, expected]: [Bytes, Whereabouts]): Promise<boolean> => {
+    const layout = await reloadLayout(connection, key);
+    return (
+      whereaboutsIn(layout)?.stored !== expected?.stored ||
+      (manifests?.get(key) ?? layout.stored) !== layout.stored
+    );
+  };
+  return (await fanOutOver([...places], differs)).includes(true);
 }
 
-function differs(layout: Layout, { places, manifests }: Expectation): boolean {
-  const key = layout.key.name;
-  return (
-    whereaboutsIn(layout)?.stored !== places.get(key)?.stored ||
-    (manifests?.get(key) ?? layout.stored) !== layout.stored
-  );
-}
-
-async function hasChanged(connection: Connection, expected: Expectation): Promise<boolean> {
-  return (await layoutsOf(connection, expected)).some((layout) => differs(layout, expected));
+/** Rejects with a refusal if a key is not as expected. Keys that are all plain can be looked at while their slot migrates. */
+async function assertAsExpected(connection: Connection, expected: Expectation): Promise<void> {
+  const { places } = expected;
+  if (![...places.values()].some(Boolean)) return assertNoFence(connection, [...places.keys()]);
+  if (await hasChanged(connection, expected)) throw staleLayout();
 }
 
 /**
- * Does a guard's work with reads alone, a round trip ahead: it watches the keys' manifests, and then looks at the keys.
- * No other EXEC may come before the transaction's own. It resolves to `expected`, with the manifests as they were
+ * Does a guard's work with reads alone, ahead of the transaction: it watches the keys' manifests, and then looks at the
+ * keys. No other EXEC may come before the transaction's own. It resolves to `expected`, with the manifests as they were
  * before the WATCH, so that any change which aborts the transaction shows afterwards.
  */
 async function watchAndLook<Raw>(
@@ -133,22 +133,19 @@ async function watchAndLook<Raw>(
   expected: Expectation,
 ): Promise<Expectation> {
   const keys = [...expected.places.keys()];
-  const manifests = keys.map((key) => new KeyNames(key).manifest);
-  const sendToNode = (command: Outgoing<Raw>): Promise<unknown> => relay.sendTogether([command], keys[0]);
+  const names = keys.map((key) => new KeyNames(key).manifest);
   try {
-    const reading = caller.connection.send<(Bytes | null)[]>(slotOf(keys[0]!), 'MGET', manifests);
-    const [stored] = await Promise.all([
-      unlessBlocked(reading),
-      sendToNode(relay.prepare('WATCH', manifests)),
-    ]);
-    const layouts = (await unlessBlocked(layoutsOf(caller.connection, expected))) ?? [];
-    if (layouts.some((layout) => differs(layout, expected))) throw staleLayout();
-    return {
-      ...expected,
-      manifests: new Map(stored?.map((manifest, at) => [keys[at]!, manifest ?? NO_BYTES])),
-    };
+    const [read] = await relay.sendTogether(
+      [relay.prepare('MGET', names), relay.prepare('WATCH', names)],
+      keys[0],
+    );
+    await unlessBlocked(assertAsExpected(caller.connection, expected));
+    // What has turned the MGET down is for the transaction itself to meet.
+    if (read instanceof Error) return expected;
+    const stored = relay.replies.decode(read!) as (Bytes | null)[];
+    return { ...expected, manifests: new Map(keys.map((key, at) => [key, stored[at] ?? NO_BYTES])) };
   } catch (error) {
-    sendToNode(relay.prepare('UNWATCH', [])).catch(() => undefined);
+    relay.sendTogether([relay.prepare('UNWATCH', [])], keys[0]).catch(() => undefined);
     throw error;
   }
 }

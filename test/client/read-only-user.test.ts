@@ -1,8 +1,11 @@
 import assert from 'node:assert/strict';
 import { abortMove, ShardedHash, withSharding } from '../../src';
+import { slotOf } from '../../src/redis/slots';
 import { fields, halfSplit, phaseOf, split } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
+import { NODE_REDIS, nodeRedisFor } from '../support/node-redis';
+import { beginSlotMigration } from '../support/slots';
 import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 import { alongside } from '../support/wait';
@@ -124,6 +127,36 @@ suite('a user who may only read keys', (test) => {
 
     await used.watch('{k}log');
     assert.deepEqual(await readAndLog(used), results(6));
+  });
+
+  test.cluster('such a transaction runs on a plain key while its slot migrates', async (deployment) => {
+    await fill(deployment);
+    await deployment.redis.set('{k}log', 0);
+    const finish = await beginSlotMigration(deployment, slotOf('{k}' as any), 0);
+    try {
+      const client = withSharding(deployment.connect(), KEYS);
+      assert.deepEqual(await client.multi().hget('{k}:h', 'f1').incr('{k}log').exec(), [
+        [null, 'v1'],
+        [null, 1],
+      ]);
+    } finally {
+      await finish();
+    }
+  });
+
+  test.standalone('such a transaction runs through the proxy, and on node-redis', async (deployment) => {
+    await fill(deployment);
+    await split(deployment.redis, '{k}:h', 4);
+    const login = { username: await deployment.addUser('%R~* ~log +@all'), password: 'secret' };
+    await withProxy(deployment.url, ['--keys', '{k}:*'], async ({ port }) => {
+      const wrapped = withSharding(nodeRedisFor(deployment.site, NODE_REDIS.newest, login), KEYS);
+      const proxied = nodeRedisFor({ kind: 'standalone', ports: [port] }, NODE_REDIS.newest, login);
+      for (const client of [wrapped, proxied]) {
+        await deployment.open(client);
+        assert.deepEqual(await client.multi().hLen('{k}:h').set('log', 'a').exec(), [SIZE, 'OK']);
+        client.destroy();
+      }
+    });
   });
 
   test.standalone('such a transaction is not overtaken by a split', async (deployment) => {

@@ -69,7 +69,7 @@ suite('listings of keys', (test) => {
   });
 
   for (const declared of [['k:hash'], ['k:text'], ['other'], []]) {
-    test.standalone(`so they do in a script whose KEYS are [${declared}]`, async (deployment) => {
+    test.standalone(`so they do in a script whose KEYS are [${declared.join()}]`, async (deployment) => {
       await fill(deployment);
       const client = withSharding(deployment.connect(), KEYS);
       const script = [LISTING, String(declared.length), ...declared];
