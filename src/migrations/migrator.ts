@@ -311,7 +311,7 @@ export class Migrator {
         );
       }
     }
-    const files = await this.files!;
+    const files = (await this.files) ?? [];
     const named = files.flatMap(({ migration }) => namedKeyOf(migration) ?? []);
     const namedKeys = new Set(named.map((key) => connection.fullKey(key)));
     return {

@@ -108,6 +108,102 @@ for (const [age, library] of Object.entries(NODE_REDIS)) {
       assert.deepEqual(await watcher.multi().hGet('h', 'f1').exec(), ['ours']);
     });
 
+    test.standalone(
+      'a transaction that waits its turn past a reconnect has lost its WATCH',
+      async (deployment) => {
+        await bigHash(deployment);
+        const redis = withSharding(await open(deployment), KEYS);
+        const id = await redis.clientId();
+        await redis.watch('h');
+        await redis.hLen('h');
+        const killing = redis.sendCommand(['CLIENT', 'KILL', 'ID', String(id), 'SKIPME', 'no']);
+        const earlier = Promise.allSettled([killing, redis.hGetAll('h')]);
+        await assert.rejects(redis.multi().hSet('h', 'f1', 'lost').exec(), library.WatchError);
+        await earlier;
+        assert.equal(await new ShardedHash(deployment.redis, 'h').hget('f1'), 'v1');
+      },
+    );
+
+    test.both('a later call does not overtake a pipeline or a transaction', async (deployment) => {
+      await bigHash(deployment);
+      const redis = withSharding(await open(deployment), KEYS);
+      for (const key of ['h', '{h}:plain', 'outside']) {
+        for (const exec of ['exec', 'execAsPipeline']) {
+          await Promise.all([redis.multi().hSet(key, 'f', 'first')[exec](), redis.hSet(key, 'f', 'second')]);
+          assert.equal(await redis.hGet(key, 'f'), 'second', `${key} ${exec}`);
+        }
+      }
+    });
+
+    test.standalone(
+      'a client that is closing counts as closed, and can still be destroyed',
+      async (deployment) => {
+        const redis = withSharding(await open(deployment), KEYS);
+        const popping = assert.rejects(redis.bzPopMin('{h}:empty', 0));
+        const closing = redis.close();
+        assert.equal(redis.isOpen, false);
+        redis.destroy();
+        await Promise.all([popping, closing]);
+      },
+    );
+
+    test.standalone('a field may be called __proto__', async (deployment) => {
+      const redis = withSharding(await open(deployment, { RESP: 3 }), KEYS);
+      await deployment.redis.hset('h', '__proto__', 'x', 'apples', '2');
+      for (const shards of [1, 4]) {
+        if (shards > 1) await split(deployment.redis, 'h', shards);
+        const [inTransaction] = await redis.multi().hGetAll('h').exec();
+        for (const reply of [await redis.hGetAll('h'), inTransaction])
+          assert.deepEqual(Object.entries(reply).sort(), [
+            ['__proto__', 'x'],
+            ['apples', '2'],
+          ]);
+      }
+    });
+
+    test.standalone("a wrapper gives Redis's errors their code", async (deployment) => {
+      await bigHash(deployment);
+      await rejects(
+        new ShardedHash(await open(deployment), 'h').hincrby('f1', 1),
+        'REDIS_ERROR',
+        /not an integer/,
+      );
+    });
+
+    if (age === 'newest') {
+      test.standalone(
+        'limits end a transaction or a blocking pop as they do without keyshard',
+        async (deployment) => {
+          await bigHash(deployment);
+          const redis = withSharding(await open(deployment), KEYS);
+          for (const exec of ['exec', 'execAsPipeline']) {
+            const aborted = redis.withAbortSignal(AbortSignal.abort()).multi();
+            await assert.rejects(
+              aborted.hSet('h', 'never', 1).set('{h}:never', 1)[exec](),
+              library.AbortError,
+            );
+          }
+          assert.deepEqual([await redis.hExists('h', 'never'), await redis.exists('{h}:never')], [0, 0]);
+
+          await deployment.redis.call('CLIENT', 'PAUSE', 60_000, 'WRITE');
+          const impatient = redis.withCommandOptions({ timeout: 20, rejectInFlight: true });
+          await assert.rejects(
+            impatient.multi().hSet('h', 'a', 1).hLen('h').exec(),
+            /may have been executed/,
+          );
+          await deployment.redis.call('CLIENT', 'UNPAUSE');
+
+          const controller = new AbortController();
+          const popping = redis
+            .withCommandOptions({ abortSignal: controller.signal, rejectInFlight: true })
+            .bzPopMin('{h}:empty', 0);
+          await until('it waits', async () => (await deployment.servers[0]!.info('blocked_clients')) !== '0');
+          controller.abort();
+          await assert.rejects(popping, /aborted while waiting/);
+        },
+      );
+    }
+
     test.standalone('a pipeline takes effect in order across keys', async (deployment) => {
       await bigHash(deployment);
       const redis = withSharding(await open(deployment), KEYS);
@@ -208,7 +304,7 @@ for (const [age, library] of Object.entries(NODE_REDIS)) {
       'under Sentinel it lends wrapped clients, and follows a failover',
       async (deployment) => {
         await bigHash(deployment);
-        const raw = await open(deployment, { replicaPoolSize: 1 });
+        const raw = await open(deployment, { replicaPoolSize: 1, masterPoolSize: 2, reserveClient: true });
         const redis = withSharding(raw, KEYS);
         const hash = age === 'newest' ? new ShardedHash(redis, 'h') : undefined;
         await redis.use(async (lease: any) => {
@@ -247,7 +343,7 @@ for (const [age, library] of Object.entries(NODE_REDIS)) {
     test.both('HotCache and a counter are shared with an ioredis client', async (deployment) => {
       const clients = [await open(deployment), deployment.redis];
       const [ours, theirs] = clients.map(
-        (client) => new HotCache(client, 'c', { load: () => 'old', timeoutMs: 8000 }),
+        (client) => new HotCache(client, '名', { load: () => 'old', timeoutMs: 8000, localTtlMs: 200_000 }),
       );
       await until('it is kept locally', async () => (await ours!.getAnswer(1)).tier === 'local');
       await theirs!.set(1, 'new');

@@ -51,13 +51,13 @@ export class Diversion {
       return replies;
     }
     // The method makes the client forget its WATCH.
-    const isUnderWatch = isTransaction && link.client.isWatching;
+    const watchedOn = isTransaction && link.client.isWatching ? link.socket : undefined;
     const requests: NodeRedisRequest[] = [];
     const collect: Taker = (words, options) => {
       const request = new NodeRedisRequest(this.transport, commandIn(words), words, {
         link,
         options,
-        isUnderWatch,
+        watchedOn,
       });
       requests.push(request);
       return request.reply;
@@ -77,7 +77,7 @@ export class Diversion {
 
   private readonly takeCall: Taker = (words, options) => {
     const { link, interceptor } = this;
-    if (!isWellFormed(words) || options.abortSignal?.aborted) return link.enqueue(words, options);
+    if (!isWellFormed(words)) return link.enqueue(words, options);
     const command = commandIn(words);
     if (this.held === 0 && interceptor.letsPass(command)) {
       const reply = link.enqueue(words, options);
@@ -87,7 +87,7 @@ export class Diversion {
     const request = new NodeRedisRequest(this.transport, command, words, {
       link,
       options,
-      isUnderWatch: false,
+      watchedOn: undefined,
     });
     this.whenConnected([request], () => interceptor.take(request));
     return request.reply;
@@ -95,11 +95,17 @@ export class Diversion {
 
   /**
    * A call's timeout and signal can end it until it is written, but keyshard cannot stop a call that it has begun. So
-   * while the client is not connected, a PING waits in the queue in its place, and the call begins if that is answered.
+   * if the client could not write it now, a PING goes to the queue in its place, and the call begins if that is answered.
    */
-  private whenConnected(requests: readonly NodeRedisRequest[], begin: () => void): void {
-    const { isReady } = this.link.client;
-    if (isReady && this.held === 0) {
+  private whenConnected(requests: readonly NodeRedisRequest[], take: () => void): void {
+    const { options } = requests[0]!.origin;
+    const isWritable = this.link.client.isReady && !options.abortSignal?.aborted;
+    const begin = (): void => {
+      // A pipeline or a transaction waits for all its replies, so one listener does for it.
+      requests.at(-1)!.heedSignal();
+      take();
+    };
+    if (isWritable && this.held === 0) {
       this.begin(begin);
       return;
     }
@@ -109,9 +115,7 @@ export class Diversion {
       for (const request of requests) request.answer(error);
       return false;
     };
-    const ping = isReady
-      ? Promise.resolve()
-      : this.link.send(['PING'], undefined, requests[0]!.origin.options);
+    const ping = isWritable ? Promise.resolve() : this.link.send(['PING'], undefined, options);
     this.hold(
       ping.then(() => true, fail),
       begin,

@@ -6,6 +6,7 @@ import type { Endpoint } from '../../redis/transport';
 // documented. `checkInternals` refuses a version that lacks one.
 
 export type Word = string | Buffer;
+export type Method = (...args: unknown[]) => unknown;
 
 /** Which JavaScript type each kind of value in a reply gets, by the byte that begins that kind in RESP. */
 export type TypeMapping = Partial<Record<number, unknown>>;
@@ -87,11 +88,11 @@ export interface Client extends AnyClient, EventEmitter {
   _getQueue(): Queue;
   extendPubSubListeners(marker: unknown): Promise<unknown>;
   subscribe(
-    channel: Buffer,
+    channel: string,
     listener: (message: Buffer, channel: Buffer) => void,
     asBuffers: true,
   ): Promise<void>;
-  unsubscribe(channel: Buffer): Promise<void>;
+  unsubscribe(channel: string): Promise<void>;
   monitor(onLine: (line: Word) => void): Promise<void>;
   duplicate(overrides: object): Client;
   connect(): Promise<unknown>;

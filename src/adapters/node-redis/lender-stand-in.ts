@@ -1,6 +1,6 @@
-import type { AnyClient, Client, Cluster } from './internals';
-import { type Adapting, type Method, proxyOf } from './proxy-of';
-import { afterEarlierCalls } from './stand-in';
+import { CLOSES, closingAfterEarlierCalls } from './earlier-calls';
+import type { AnyClient, Client, Cluster, Method } from './internals';
+import { type Adapting, proxyOf } from './proxy-of';
 
 // A cluster client, a Sentinel client, its leases and a pool are all lenders: they have no connection, and give each
 // call the client of one. So their stand-in only has to lend stand-ins. Routing, retries and leases stay node-redis's.
@@ -17,7 +17,6 @@ export interface LenderHooks {
 const LENDS_TO_A_FUNCTION = new Set(['_execute', 'execute', 'use']);
 /** These resolve to what they lend. */
 const RESOLVES_TO_A_LOAN = new Set(['acquire', 'nodeclient', 'getnodeclientforkey']);
-const AFTER_EARLIER_CALLS = new Set(['close', 'quit']);
 
 /** An object that reads as `object` does, but for one member. */
 function withMember(object: object, name: string, value: unknown): object {
@@ -30,9 +29,14 @@ function withMember(object: object, name: string, value: unknown): object {
 function lendingSlots({ _slots: slots }: Cluster, hooks: LenderHooks): object {
   return {
     rediscover: (client: Client) => slots.rediscover(client),
-    async getClientAndSlotNumber(...args: unknown[]) {
-      const found = await slots.getClientAndSlotNumber(...args);
-      return { ...found, client: hooks.wrapLent(found.client) };
+    // It changes the result ahead of the caller's `await`. One more promise would let later calls overtake the pipeline.
+    getClientAndSlotNumber(...args: unknown[]) {
+      const finding = slots.getClientAndSlotNumber(...args);
+      const lendStandIn = (found: { client: unknown }): void => {
+        found.client = hooks.wrapLent(found.client as Client);
+      };
+      finding.then(lendStandIn, () => undefined);
+      return finding;
     },
   };
 }
@@ -56,7 +60,7 @@ export function lenderStandInFor<Lender extends AnyClient>(lender: Lender, hooks
       if (RESOLVES_TO_A_LOAN.has(name)) {
         return async (...args) => hooks.wrapLent((await onOriginal(...args)) as AnyClient);
       }
-      if (AFTER_EARLIER_CALLS.has(name)) return afterEarlierCalls((step) => hooks.whenIdle(step), onOriginal);
+      if (CLOSES.has(name)) return closingAfterEarlierCalls(view, (step) => hooks.whenIdle(step), onOriginal);
       if (name === 'duplicate') return (...args) => hooks.wrapDuplicate(onOriginal(...args) as AnyClient);
       if (isCluster && name === 'multi') {
         const self = withMember(selfStandIn, '_slots', lendingSlots(lender as unknown as Cluster, hooks));

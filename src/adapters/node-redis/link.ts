@@ -120,20 +120,35 @@ export class Link {
     limits: CommandOptions = this.client._commandOptions ?? NO_LIMITS,
     chainId?: symbol,
   ): Promise<unknown> {
-    const { client } = this;
-    const wouldRefuse = !client.isOpen || (!client.isReady && client.options.disableOfflineQueue);
-    // The client gives its own error for that.
-    if (wouldRefuse) return outsideAnyRequest(() => client.sendCommand(['PING']));
+    if (this.wouldRefuse) return this.refusal();
     const { timeout, abortSignal, rejectInFlight } = limits;
     const reply = this.enqueue(args, { typeMapping, timeout, abortSignal, rejectInFlight, chainId });
-    void client.extendPubSubListeners(ONLY_WRITE);
+    void this.client.extendPubSubListeners(ONLY_WRITE);
     return reply;
   }
 
-  /** Whether the queue would take so many commands. One that took only some could leave a transaction open. */
-  hasRoomFor(commands: number): boolean {
+  /** As `send`, for commands that must all be written, or none: a part of them could leave a transaction open. */
+  sendAll(
+    commands: readonly (readonly Word[])[],
+    typeMapping: TypeMapping,
+    limits: CommandOptions = this.client._commandOptions ?? NO_LIMITS,
+  ): Promise<unknown>[] {
     const { commandsQueueMaxLength: most } = this.client.options;
-    return !most || this.queue.pendingCount + commands <= most;
+    if (most && this.queue.pendingCount + commands.length > most) {
+      return commands.map(() => Promise.reject(new Error('The queue is full')));
+    }
+    const chainId = Symbol('keyshard');
+    const { addBatch } = this.queue;
+    // Without `addBatch`, a limit would end each command by itself.
+    if (!addBatch || this.wouldRefuse)
+      return commands.map((args) => this.send(args, typeMapping, NO_LIMITS, chainId));
+    const { timeout, abortSignal, rejectInFlight } = limits;
+    const batch = commands.map((args) => ({ args, typeMapping }));
+    const replies = this.diverting(undefined, () =>
+      addBatch(batch, { timeout, abortSignal, rejectInFlight, chainId }),
+    );
+    void this.client.extendPubSubListeners(ONLY_WRITE);
+    return replies;
   }
 
   isReplyError(error: Error): boolean {
@@ -145,6 +160,17 @@ export class Link {
     const failure = this.isReplyError(error) ? new ErrorFromRedis(error) : error;
     noteCommandFailure(failure);
     return failure;
+  }
+
+  /** A cluster's node may be connecting for the first time, only because keyshard needs it. */
+  private get wouldRefuse(): boolean {
+    const { isOpen, isReady, socketEpoch, options } = this.client;
+    return !isOpen || (!isReady && socketEpoch > 0 && options.disableOfflineQueue === true);
+  }
+
+  /** The client's own error for a command that it will not queue. */
+  private refusal(): Promise<unknown> {
+    return outsideAnyRequest(() => this.client.sendCommand(['PING']));
   }
 
   private standAtEntrance(): void {

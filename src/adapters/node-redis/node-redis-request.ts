@@ -1,3 +1,4 @@
+import { addAbortListener } from 'node:events';
 import { memoized } from '../../memoized';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import type { Keyword } from '../../redis/command';
@@ -5,9 +6,18 @@ import { keyFinder } from '../../redis/command-keys';
 import type { Words } from '../../redis/command-options';
 import { type Survival, survivingSpelling } from '../../redis/spelling';
 import type { CommandWords, Request } from '../../redis/transport';
-import type { Word } from './internals';
-import type { NodeRedisOutgoing, NodeRedisTransport, Origin } from './node-redis-transport';
+import type { TypeMapping, Word } from './internals';
+import {
+  LostWatch,
+  type NodeRedisOutgoing,
+  type NodeRedisTransport,
+  type Origin,
+} from './node-redis-transport';
 import { errorForApplication, forApplication } from './replies';
+
+const NO_MAPPING: TypeMapping = {};
+/** In node-redis's words. */
+const ABORTED_IN_FLIGHT = 'Command aborted while waiting for a reply; it may have been executed';
 
 const keyFinderOf = memoized((name: string) => keyFinder(name.toLowerCase()));
 
@@ -20,6 +30,7 @@ export class NodeRedisRequest implements Request<unknown>, NodeRedisOutgoing {
   private resolve!: (reply: unknown) => void;
   private reject!: (error: Error) => void;
   private isAnswered = false;
+  private abortListener: Disposable | undefined = undefined;
 
   constructor(
     private readonly transport: NodeRedisTransport,
@@ -41,6 +52,13 @@ export class NodeRedisRequest implements Request<unknown>, NodeRedisOutgoing {
     return key === undefined ? undefined : toBytes(key);
   }
 
+  /** Call it as the call begins. With `rejectInFlight`, its signal ends the wait, though not the work. */
+  heedSignal(): void {
+    const { abortSignal, rejectInFlight } = this.origin.options;
+    if (!abortSignal || !rejectInFlight) return;
+    this.abortListener = addAbortListener(abortSignal, () => this.answer(new Error(ABORTED_IN_FLIGHT)));
+  }
+
   markSurviving(survival: Survival): void {
     this.words = [survivingSpelling(this.name, survival), ...this.args];
   }
@@ -58,8 +76,21 @@ export class NodeRedisRequest implements Request<unknown>, NodeRedisOutgoing {
   answer(reply: unknown): void {
     if (this.isAnswered) return;
     this.isAnswered = true;
+    const { link } = this.origin;
+    this.abortListener?.[Symbol.dispose]();
+    // For an EXEC that gives nothing, node-redis throws its WatchError.
+    if (reply instanceof LostWatch) this.resolve(null);
+    else if (reply instanceof Error) this.reject(errorForApplication(reply, link));
+    else this.resolveWith(reply);
+  }
+
+  private resolveWith(reply: unknown): void {
     const { link, options } = this.origin;
-    if (reply instanceof Error) this.reject(errorForApplication(reply, link));
-    else this.resolve(forApplication(reply, options.typeMapping, link));
+    try {
+      this.resolve(forApplication(reply, options.typeMapping ?? NO_MAPPING, link));
+    } catch (error) {
+      // A text may be too long for a string.
+      this.reject(error as Error);
+    }
   }
 }

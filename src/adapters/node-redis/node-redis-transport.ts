@@ -1,6 +1,6 @@
 import { type Bytes, isAscii, toBuffer, toBytes, toName } from '../../redis/bytes';
 import type { Arg, Delivery, Keyword, Socket } from '../../redis/command';
-import { CommandError, noteCommandFailure, unreachableNode } from '../../redis/failures';
+import { CommandError, unreachableNode } from '../../redis/failures';
 import { IN_SEVERAL_SLOTS, redirectIn } from '../../redis/redirects';
 import { slotOf } from '../../redis/slots';
 import { ownSpelling } from '../../redis/spelling';
@@ -16,13 +16,13 @@ import type {
   SubscriberListener,
   Target,
 } from '../../redis/transport';
-import type { ClientOptions, CommandOptions, TypeMapping, Word } from './internals';
+import type { ClientOptions, CommandOptions, Word } from './internals';
 import { type Link, NO_LIMITS } from './link';
 import { OneServer } from './one-server';
 import {
   hasStringNumbers,
   NODE_REDIS_REPLIES,
-  OWN_MAPPING,
+  ownMappingFor,
   ownReply,
   readableMapping,
   withOwnErrors,
@@ -40,8 +40,12 @@ export interface Origin {
   /** The connection that node-redis chose for it. */
   readonly link: Link;
   readonly options: CommandOptions;
-  readonly isUnderWatch: boolean;
+  /** For a transaction: the socket that has its WATCH. */
+  readonly watchedOn: Socket | undefined;
 }
+
+/** A transaction was not sent, because the socket with its WATCH had gone by its turn. */
+export class LostWatch extends Error {}
 
 export interface NodeRedisOutgoing extends Outgoing<unknown> {
   readonly words: readonly Word[];
@@ -49,6 +53,8 @@ export interface NodeRedisOutgoing extends Outgoing<unknown> {
   readonly key: Bytes | undefined;
   readonly origin: Origin | undefined;
 }
+
+const ASKING: readonly Word[] = ['ASKING'];
 
 /** The messages of the errors with which node-redis turns a command away before it is written. */
 const NEVER_WRITTEN = /^The (client is closed|client is offline|queue is full)$/;
@@ -65,8 +71,29 @@ function wordsOf(spelling: string, args: readonly Arg[]): Word[] {
   return words;
 }
 
-function sendAsking(link: Link, chainId?: symbol): void {
-  link.send(['ASKING'], undefined, NO_LIMITS, chainId).catch(() => undefined);
+function sendAsking(link: Link): void {
+  link.send(ASKING, undefined, NO_LIMITS).catch(() => undefined);
+}
+
+/** Resolves to the reply or the error of each command. `call` has the options of the call that they are for. */
+async function writeTogether(
+  link: Link,
+  commands: readonly NodeRedisOutgoing[],
+  call: CommandOptions | undefined,
+  isAsking: boolean,
+): Promise<unknown[]> {
+  const multiAt = commands.findIndex(({ name }) => name === 'MULTI');
+  // An ASKING before the MULTI holds for all that is inside.
+  const written = commands.flatMap(({ words }, at) =>
+    isAsking && at <= multiAt ? [ASKING, words] : [words],
+  );
+  const outcomes = link.sendAll(written, readableMapping(call), call).map((reply) =>
+    reply.then(
+      (raw) => withOwnErrors(raw, link),
+      (error: Error) => link.failureOf(error),
+    ),
+  );
+  return (await Promise.all(outcomes)).filter((_, at) => written[at] !== ASKING);
 }
 
 /** The application's node-redis client, as a transport. */
@@ -112,7 +139,7 @@ export class NodeRedisTransport implements Relay<unknown> {
         throw link.failureOf(error);
       };
       if (isAsking) sendAsking(link);
-      return link.send(words, OWN_MAPPING).then(onReply, onFailure);
+      return link.send(words, ownMappingFor(name)).then(onReply, onFailure);
     });
   }
 
@@ -142,13 +169,14 @@ export class NodeRedisTransport implements Relay<unknown> {
     const commands = given as readonly NodeRedisOutgoing[];
     // The reply to EXEC holds all the results, so its mapping is the one that counts.
     const origin = commands.findLast((command) => command.origin)?.origin;
-    const typeMapping = readableMapping(origin?.options);
     const slot = key === undefined ? undefined : slotOf(key);
     // A WATCH holds only on its own connection, and does not move with a slot.
-    const staysWithOrigin = origin?.isUnderWatch === true;
+    const staysWithOrigin = origin?.watchedOn !== undefined;
     const destination = staysWithOrigin ? origin.link : (slot ?? origin?.link ?? 0);
     return this.servers.reach(destination, async (link, isAsking) => {
-      const replies = await this.writeTogether(link, commands, typeMapping, isAsking);
+      if (staysWithOrigin && (link.socket !== origin.watchedOn || !link.client.isReady))
+        throw new LostWatch();
+      const replies = await writeTogether(link, commands, origin?.options, isAsking);
       const isAborted = this.isCluster && replies.at(-1) instanceof Error;
       const redirected = isAborted && !staysWithOrigin ? replies.filter(redirectIn) : [];
       if (redirected.length === 0) return replies;
@@ -235,30 +263,5 @@ export class NodeRedisTransport implements Relay<unknown> {
     const links = this.servers.connectedLinks?.().map(([, link]) => link) ?? [0];
     const [reply] = await Promise.all(links.map((link) => this.sendAlone(outgoing, link)));
     return reply;
-  }
-
-  /** No timeout or signal may take one of them out of the queue and leave the others. */
-  private writeTogether(
-    link: Link,
-    commands: readonly NodeRedisOutgoing[],
-    typeMapping: TypeMapping,
-    isAsking: boolean,
-  ): Promise<unknown[]> {
-    const multiAt = commands.findIndex(({ name }) => name === 'MULTI');
-    if (!link.hasRoomFor(commands.length + (isAsking ? multiAt + 1 : 0))) {
-      const error = new Error('The queue is full');
-      noteCommandFailure(error);
-      return Promise.reject(error);
-    }
-    const chainId = Symbol('keyshard');
-    const replies = commands.map(({ words }, at) => {
-      // An ASKING before the MULTI holds for all that is inside.
-      if (isAsking && at <= multiAt) sendAsking(link, chainId);
-      return link.send(words, typeMapping, NO_LIMITS, chainId).then(
-        (reply) => withOwnErrors(reply, link),
-        (error: Error) => link.failureOf(error),
-      );
-    });
-    return Promise.all(replies);
   }
 }

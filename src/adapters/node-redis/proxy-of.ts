@@ -1,8 +1,7 @@
 import { EventEmitter } from 'node:events';
 import { ORIGINAL_CLIENT } from '../../redis/client';
-import type { AnyClient } from './internals';
-
-export type Method = (...args: unknown[]) => unknown;
+import { isClosing } from './earlier-calls';
+import type { AnyClient, Method } from './internals';
 
 /** Gives the method that a stand-in has in place of the original's. `name` is in lower case, as node-redis has most in two. */
 export type Adapting<Client> = (name: string, method: Method, standIn: Client) => Method;
@@ -54,6 +53,7 @@ export function proxyOf<Client extends AnyClient>(
   const standIn: Client = new Proxy(Object.create(original) as Client, {
     get(target, name) {
       if (name === ORIGINAL_CLIENT) return original;
+      if (name === 'isOpen' && isClosing(original)) return false;
       const member: unknown = Reflect.get(target, name, original);
       if (typeof name !== 'string') return member;
       const needsAdapting = typeof member === 'function' ? !CLASSES.has(name) : isNamespace(name, member);

@@ -16,19 +16,26 @@ const DOUBLE = kindOf(',');
 const MAP = kindOf('%');
 const SET = kindOf('~');
 
-/** For keyshard's own commands: one that loses no byte and no digit. See `ownReply`. */
-export const OWN_MAPPING: TypeMapping = {
+/** For keyshard's own commands. It loses no byte, and a score stays as Redis wrote it. See `ownReply`. */
+const OWN_MAPPING: TypeMapping = {
   [TEXT]: Buffer,
   [STATUS]: Buffer,
   [VERBATIM]: Buffer,
-  [INTEGER]: String,
   [DOUBLE]: String,
   [MAP]: Array,
 };
+const OWN_WITH_EXACT_INTEGERS: TypeMapping = { ...OWN_MAPPING, [INTEGER]: String };
 
-const TEXTS_AS_BUFFERS: TypeMapping = { [TEXT]: Buffer, [STATUS]: String };
+/** A number would round their replies, for a call that wants digits. */
+const MAY_GIVE_A_HUGE_INTEGER = new Set(['HINCRBY', 'TTL', 'PTTL', 'EXPIRETIME', 'PEXPIRETIME']);
 
-const WITH_EXACT_NUMBERS: TypeMapping = { ...TEXTS_AS_BUFFERS, [INTEGER]: String, [DOUBLE]: String };
+export function ownMappingFor(name: string): TypeMapping {
+  return MAY_GIVE_A_HUGE_INTEGER.has(name) ? OWN_WITH_EXACT_INTEGERS : OWN_MAPPING;
+}
+
+/** A map is no object yet, since a field called `__proto__` would make its Buffer the object's prototype. */
+const READABLE: TypeMapping = { [TEXT]: Buffer, [STATUS]: String, [MAP]: Map };
+const READABLE_AND_EXACT: TypeMapping = { ...READABLE, [INTEGER]: String, [DOUBLE]: String };
 
 const readableMappings = new WeakMap<TypeMapping, TypeMapping>();
 
@@ -37,12 +44,12 @@ const readableMappings = new WeakMap<TypeMapping, TypeMapping>();
  * call, keyshard makes its answer anew, and must not have lost a digit.
  */
 export function readableMapping(call: CommandOptions | undefined): TypeMapping {
-  if (!call) return WITH_EXACT_NUMBERS;
+  if (!call) return READABLE_AND_EXACT;
   const { typeMapping } = call;
-  if (!typeMapping) return TEXTS_AS_BUFFERS;
+  if (!typeMapping) return READABLE;
   let readable = readableMappings.get(typeMapping);
   if (!readable) {
-    readable = { ...typeMapping, ...TEXTS_AS_BUFFERS };
+    readable = { ...typeMapping, ...READABLE, [MAP]: typeMapping[MAP] === Array ? Array : Map };
     readableMappings.set(typeMapping, readable);
   }
   return readable;
@@ -52,13 +59,11 @@ export function hasStringNumbers(mapping: TypeMapping | undefined): boolean {
   return mapping?.[INTEGER] === String;
 }
 
-/** Of a reply under OWN_MAPPING. A number stays text unless it is an integer that a number holds exactly. */
+/** Of a reply to one of keyshard's own commands. Its texts become Bytes. */
 export function ownReply(reply: unknown, link: Link): unknown {
   if (reply instanceof Buffer) return reply.toString('latin1');
   if (Array.isArray(reply)) return reply.map((item) => ownReply(item, link));
-  if (typeof reply !== 'string') return reply instanceof Error ? link.failureOf(reply) : reply;
-  const number = Number(reply);
-  return Number.isSafeInteger(number) && reply !== '-0' ? number : reply;
+  return reply instanceof Error ? link.failureOf(reply) : reply;
 }
 
 /** The errors in a reply under a `readableMapping`, such as those of a transaction's commands, become keyshard's. */
@@ -94,10 +99,8 @@ function entriesOf(flat: unknown[]): [string, unknown][] {
   return Array.from({ length: flat.length / 2 }, (_, at) => [String(flat[2 * at]), flat[2 * at + 1]]);
 }
 
-function mapAs(type: unknown, flat: unknown[], { mapPrototype }: Link): unknown {
-  if (type === Array) return flat;
-  if (type === Map) return new Map(entriesOf(flat));
-  return Object.setPrototypeOf(Object.fromEntries(entriesOf(flat)), mapPrototype);
+function mapAs(type: unknown, entries: [string, unknown][], { mapPrototype }: Link): unknown {
+  return type === Map ? new Map(entries) : Object.setPrototypeOf(Object.fromEntries(entries), mapPrototype);
 }
 
 /** Makes values as node-redis's decoder does under `mapping`. */
@@ -111,7 +114,7 @@ function builderFor(mapping: TypeMapping, link: Link): ReplyBuilder<unknown> {
     double: mapping[DOUBLE] === String ? String : numberOfScore,
     list: (items) => items,
     set: (items) => (mapping[SET] === Set ? new Set(items) : items),
-    map: (flat) => mapAs(mapping[MAP], flat, link),
+    map: (flat) => (mapping[MAP] === Array ? flat : mapAs(mapping[MAP], entriesOf(flat), link)),
   };
 }
 
@@ -123,32 +126,27 @@ export function errorForApplication(error: Error, link: Link): Error {
   return 'code' in error ? Object.assign(replyError, { code: error.code }) : replyError;
 }
 
-/** What the application would have got from the server for a call with this mapping. */
-export function forApplication(raw: unknown, mapping: TypeMapping | undefined, link: Link): unknown {
-  if (typeof raw === 'string') {
-    // Under some mappings numbers are strings too.
-    const isStatusAsBuffer = mapping?.[STATUS] === Buffer && Number.isNaN(numberOfScore(raw));
-    return isStatusAsBuffer ? Buffer.from(raw) : raw;
-  }
-  if (typeof raw !== 'object' || raw === null) return raw;
-  if (raw instanceof Buffer) return mapping?.[TEXT] === Buffer ? raw : raw.toString();
-  if (raw instanceof Composed) {
-    return buildReply(raw.reply, raw.shape, link.protocol, builderFor(mapping ?? {}, link));
-  }
-  if (raw instanceof Error) return errorForApplication(raw, link);
-  return withItemsChanged(raw, (item) => forApplication(item, mapping, link));
+/** Under some mappings numbers are strings too. */
+function isStatus(text: string, mapping: TypeMapping): boolean {
+  const hasNumbersAsText = mapping[INTEGER] === String || mapping[DOUBLE] === String;
+  return !hasNumbersAsText || Number.isNaN(numberOfScore(text));
 }
 
-/** Of a list, a set or a map, in any of the forms that a mapping gives those. */
-function withItemsChanged(container: object, change: (item: unknown) => unknown): unknown {
-  if (Array.isArray(container)) return container.map(change);
-  if (container instanceof Set) return new Set(Array.from(container, change));
-  if (container instanceof Map) {
-    return new Map(Array.from(container, ([name, value]) => [name, change(value)]));
-  }
-  // A verbatim string.
-  if (container instanceof String) return container;
-  const fields = container as Record<string, unknown>;
-  for (const name of Object.keys(fields)) fields[name] = change(fields[name]);
-  return fields;
+/** What the application would have got from the server for a call with this mapping. */
+export function forApplication(raw: unknown, mapping: TypeMapping, link: Link): unknown {
+  if (raw instanceof Buffer) return mapping[TEXT] === Buffer ? raw : raw.toString();
+  if (raw instanceof Composed)
+    return buildReply(raw.reply, raw.shape, link.protocol, builderFor(mapping, link));
+  if (typeof raw === 'string')
+    return mapping[STATUS] === Buffer && isStatus(raw, mapping) ? Buffer.from(raw) : raw;
+  if (raw instanceof Error) return errorForApplication(raw, link);
+  const ofItem = (item: unknown): unknown => forApplication(item, mapping, link);
+  if (Array.isArray(raw)) return raw.map(ofItem);
+  if (raw instanceof Set) return new Set(Array.from(raw, ofItem));
+  if (!(raw instanceof Map)) return raw;
+  const entries = Array.from(raw as Map<string, unknown>, ([name, value]): [string, unknown] => [
+    name,
+    ofItem(value),
+  ]);
+  return mapAs(mapping[MAP], entries, link);
 }

@@ -45,8 +45,11 @@ export class SentinelServers implements Servers {
   reach<Result>(_: unknown, send: Sending<Result>): Promise<Result> {
     if (this.loan?.link.client.isReady) return this.sendOn(this.loan, send);
     if (this.hasEnded) return Promise.reject(closedError());
-    this.untilLent ??= this.borrow();
-    return this.untilLent.join(() => this.sendOn(this.loan!, send));
+    const isFirst = this.untilLent === undefined;
+    this.untilLent ??= new WaitingLine();
+    const reply = this.untilLent.join(() => this.sendOn(this.loan!, send));
+    if (isFirst) this.borrow(this.untilLent);
+    return reply;
   }
 
   linkAt(): Link | undefined {
@@ -81,8 +84,8 @@ export class SentinelServers implements Servers {
     this.closer?.close(this.sentinel);
   }
 
-  private borrow(): WaitingLine {
-    const line = new WaitingLine();
+  /** A client that is reserved is lent before this returns. */
+  private borrow(line: WaitingLine): void {
     const use = (client: Client): Promise<void> =>
       new Promise((giveBack) => {
         this.untilLent = undefined;
@@ -93,7 +96,6 @@ export class SentinelServers implements Servers {
       if (this.untilLent === line) this.untilLent = undefined;
       line.fail(closedError(cause));
     });
-    return line;
   }
 
   private linkTo(client: Client): Link {

@@ -1,6 +1,7 @@
+import { isUtf8 } from 'node:buffer';
 import { setMaxListeners } from 'node:events';
-import { toBuffer, toBytes } from '../../redis/bytes';
-import { noteCommandFailure } from '../../redis/failures';
+import { type Bytes, toBuffer, toBytes, toText } from '../../redis/bytes';
+import { CommandError, noteCommandFailure } from '../../redis/failures';
 import type { Endpoint, Monitor, Subscriber, SubscriberListener } from '../../redis/transport';
 import { outsideAnyRequest } from '../outside-any-request';
 import type { AnyClient, Client, ClientOptions } from './internals';
@@ -89,9 +90,15 @@ export function subscriberOn(node: Link, listener: SubscriberListener): Subscrib
   const fail = (error: Error): never => {
     throw link.failureOf(error);
   };
+  // node-redis finds a message's listeners by the channel's name as text.
+  const subscribe = async (channel: Bytes): Promise<void> => {
+    if (!isUtf8(toBuffer(channel)))
+      throw new CommandError('node-redis cannot listen to a name that is not UTF-8');
+    await client.subscribe(toText(channel), onMessage, true).then(letProcessExit, fail);
+  };
   return {
-    subscribe: (channel) => client.subscribe(toBuffer(channel), onMessage, true).then(letProcessExit, fail),
-    unsubscribe: (channel) => client.unsubscribe(toBuffer(channel)),
+    subscribe,
+    unsubscribe: (channel) => client.unsubscribe(toText(channel)),
     ping: () => link.send(['PING']).then(letProcessExit),
     close: () => side.close(),
   };

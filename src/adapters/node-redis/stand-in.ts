@@ -1,8 +1,9 @@
 import type { Diversion } from './diversion';
-import type { AnyClient, Client, QueuedCommand } from './internals';
-import { type Adapting, type Method, proxyOf } from './proxy-of';
+import { afterEarlierCalls, CLOSES, closingAfterEarlierCalls } from './earlier-calls';
+import type { AnyClient, Client, Method, QueuedCommand } from './internals';
+import { type Adapting, proxyOf } from './proxy-of';
 
-/** These go past the queue's entrance, or close the client, so earlier calls must have ended. */
+/** These go past the queue's entrance, so earlier calls must have ended. */
 const AFTER_EARLIER_CALLS = new Set([
   'subscribe',
   'psubscribe',
@@ -12,27 +13,11 @@ const AFTER_EARLIER_CALLS = new Set([
   'sunsubscribe',
   'monitor',
   'reset',
-  'quit',
-  'close',
 ]);
 
 /** These run the connection itself, or give a client with connections of its own. */
 const ON_THE_ORIGINAL = new Set(['destroy', 'disconnect']);
 const GIVES_ANOTHER_CLIENT = new Set(['duplicate', 'createpool']);
-
-/** Makes a method wait for earlier calls. */
-export function afterEarlierCalls(whenIdle: (step: () => void) => void, method: Method): Method {
-  return (...args) =>
-    new Promise((resolve, reject) => {
-      whenIdle(() => {
-        try {
-          resolve(method(...args));
-        } catch (error) {
-          reject(error);
-        }
-      });
-    });
-}
 
 /**
  * A client like `client`, on the same connection, whose commands go through `diversion`. node-redis's own methods run on
@@ -43,15 +28,15 @@ export function standInFor(
   diversion: Diversion,
   wrapAnother: (another: AnyClient) => unknown,
 ): Client {
+  const whenIdle = (step: () => void): void => diversion.whenIdle(step);
   const adapterFor =
     (view: Client): Adapting<Client> =>
     (name, method, standIn) => {
       const onOriginal: Method = (...args) => method.apply(view, args);
       if (ON_THE_ORIGINAL.has(name)) return onOriginal;
       if (GIVES_ANOTHER_CLIENT.has(name)) return (...args) => wrapAnother(onOriginal(...args) as AnyClient);
-      if (AFTER_EARLIER_CALLS.has(name)) {
-        return afterEarlierCalls((step) => diversion.whenIdle(step), onOriginal);
-      }
+      if (AFTER_EARLIER_CALLS.has(name)) return afterEarlierCalls(whenIdle, onOriginal);
+      if (CLOSES.has(name)) return closingAfterEarlierCalls(view, whenIdle, onOriginal);
       if (name === '_executemulti' || name === '_executepipeline') {
         const isTransaction = name === '_executemulti';
         return (...args) =>

@@ -1,0 +1,46 @@
+import type { AnyClient, Method } from './internals';
+
+// One call on a sharded key can be several commands in a row. So a method that would cut it short has to wait for it.
+
+/** Runs `step` once all the calls so far have been answered. */
+type WhenIdle = (step: () => void) => void;
+
+/** The methods that close a client once its commands have been answered. */
+export const CLOSES = new Set(['close', 'quit']);
+
+const closing = new WeakSet<AnyClient>();
+
+/** Such a client is still open for its earlier calls, and already closed for the application. */
+export function isClosing({ _self: client }: AnyClient): boolean {
+  return closing.has(client);
+}
+
+export function afterEarlierCalls(whenIdle: WhenIdle, method: Method): Method {
+  return (...args) =>
+    new Promise((resolve, reject) => {
+      whenIdle(() => {
+        try {
+          resolve(method(...args));
+        } catch (error) {
+          reject(error);
+        }
+      });
+    });
+}
+
+export function closingAfterEarlierCalls(
+  { _self: client }: AnyClient,
+  whenIdle: WhenIdle,
+  close: Method,
+): Method {
+  const closeUnlessDestroyed = afterEarlierCalls(whenIdle, () => {
+    closing.delete(client);
+    return client.isOpen ? close() : undefined;
+  });
+  return () => {
+    // The client's own answer to that depends on its kind.
+    if (!client.isOpen) return close();
+    closing.add(client);
+    return closeUnlessDestroyed();
+  };
+}
