@@ -51,7 +51,9 @@ export interface MigrationOutcome extends Effects, Details {
 export type Direction = 'up' | 'down' | 'cleanup';
 
 /** Writes a migration's new state to the ledger. Null removes its entry. */
-type RecordState = (change: Pick<Entry, 'state' | 'cleanup' | 'isFinal'> | null) => Promise<void>;
+type RecordState = (
+  change: Pick<Entry, 'state' | 'cleanup' | 'isFinal' | 'keptNothing'> | null,
+) => Promise<void>;
 
 /** Takes one migration in one direction, and keeps its entry in the ledger true at every moment. */
 type Step = (context: RunContext, one: Runnable, record: RecordState) => Promise<Effects>;
@@ -86,12 +88,13 @@ const apply: Step = async (context, { file, entry }, record) => {
     if (wasRefused && context.keysChanged === 0 && (await journal.isEmpty())) await record(entry ?? null);
     throw error;
   });
-  // The effects of a resumed run leave out the copies that the runs before it have kept.
-  if (file.migration.keepsNoCopy || (effects.keepsNoCopy && !entry)) {
+  if (file.migration.keepsNoCopy) {
     const isFinal = file.migration.isFinalAfterCleanup && !(await journal.isEmpty());
     await record({ state: 'applied', cleanup: 'done', isFinal });
   } else {
-    await record({ state: 'applied', cleanup: 'due' });
+    // The effects of a resumed run leave out the copies that the runs before it have kept.
+    const keptNothing = effects.keepsNoCopy && !entry;
+    await record({ state: 'applied', cleanup: 'due', ...(keptNothing && { keptNothing }) });
   }
   return effects;
 };

@@ -58,13 +58,17 @@ export function combine(files: MigrationFile[], entries: Map<string, Entry>): Kn
   return known;
 }
 
+function isCleanupDue(entry: Entry | undefined): boolean {
+  return (entry?.state === 'applied' || entry?.state === 'reverted') && entry.cleanup !== 'done';
+}
+
 export function statusOf({ name, file, entry }: Known): MigrationStatus {
   const state = !entry || entry.state === 'reverted' ? 'pending' : entry.state;
   return {
     name,
     kind: file?.migration.kind ?? entry!.kind,
     state,
-    awaitsCleanup: (entry?.state === 'applied' || entry?.state === 'reverted') && entry.cleanup !== 'done',
+    awaitsCleanup: isCleanupDue(entry) && !entry!.keptNothing,
     // One that failed halfway may be corrected and run again.
     edited: file !== undefined && state === 'applied' && entry!.checksum !== file.checksum,
     fileMissing: !file,
@@ -144,6 +148,6 @@ function hasBegun(one: Known): boolean {
 
 function mayHaveCleanup(one: Known): boolean {
   if (!one.file) return false;
-  if (statusOf(one).awaitsCleanup) return true;
+  if (isCleanupDue(one.entry)) return true;
   return one.entry?.state === 'applied' && one.file.migration.cleanupRepeats === true;
 }

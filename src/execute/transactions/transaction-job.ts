@@ -291,8 +291,9 @@ export class TransactionJob<Raw> implements Job {
     const { session, transaction, isUnderWatch, keysRead, looksAhead } = this;
     const whole = [transaction.multi, ...commands, transaction.exec];
     try {
-      if (expectation)
+      if (expectation) {
         return await sendIfExpected(session, expectation, whole, { isUnderWatch, keysRead, looksAhead });
+      }
       const replies = await session.relay.sendTogether(whole, this.keys[0]);
       const [result] = resultsIn(session.relay, replies) ?? [];
       if (isReplyError(result, RELOAD)) throw result;
