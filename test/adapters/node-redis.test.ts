@@ -267,6 +267,19 @@ for (const [age, library] of Object.entries(NODE_REDIS)) {
       },
     );
 
+    test.on(
+      startStandalone,
+      'a second connection logs in as the client did by a command',
+      async (deployment) => {
+        await bigHash(deployment);
+        const username = await deployment.addUser('~* &* +@all');
+        const redis = withSharding(await open(deployment, { RESP: 2 }), KEYS);
+        await redis.auth({ username, password: 'secret' });
+        await deployment.redis.call('ACL', 'SETUSER', 'default', 'resetpass', '>unknown');
+        assert.equal(await redis.copy('h', 'copy', { DB: 1 }), 1);
+      },
+    );
+
     test.standalone('a full queue leaves no transaction open', async (deployment) => {
       const redis = withSharding(await open(deployment, { commandsQueueMaxLength: 6 }), KEYS);
       await assert.rejects(

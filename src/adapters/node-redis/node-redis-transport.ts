@@ -6,6 +6,7 @@ import { slotOf } from '../../redis/slots';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
 import type {
+  Credentials,
   Endpoint,
   EndSpan,
   Monitor,
@@ -205,8 +206,8 @@ export class NodeRedisTransport implements Relay<unknown> {
     return this.servers.connectedLinks?.().find(([, link]) => link.socket === socket)?.[0];
   }
 
-  duplicate(database: number, usesReplicas: boolean): NodeRedisTransport {
-    return new NodeRedisTransport(this.servers.duplicate(database, usesReplicas), this.settings);
+  duplicate(database: number, usesReplicas: boolean, login?: Credentials): NodeRedisTransport {
+    return new NodeRedisTransport(this.servers.duplicate(database, usesReplicas, login), this.settings);
   }
 
   onEnd(listener: () => void): void {

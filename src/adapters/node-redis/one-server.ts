@@ -1,3 +1,4 @@
+import type { Credentials } from '../../redis/transport';
 import type { Link } from './link';
 import type { Sending, Servers } from './servers';
 import { openSideClient, type SideClient } from './side-clients';
@@ -32,8 +33,10 @@ export class OneServer implements Servers {
     return this.link;
   }
 
-  duplicate(database: number): OneServer {
-    const side = openSideClient(this.link, { database });
+  duplicate(database: number, _: boolean, login?: Credentials): OneServer {
+    // node-redis makes a provider of the name and the password, unless it has one.
+    const ofLogin = login && { ...login, credentialsProvider: undefined };
+    const side = openSideClient(this.link, { database, ...ofLogin });
     return new OneServer(side.link, side);
   }
 

@@ -1,4 +1,4 @@
-import type { Endpoint, Target } from '../../redis/transport';
+import type { Credentials, Endpoint, Target } from '../../redis/transport';
 import type { Link } from './link';
 
 /** Sends something on a link. After an ASK redirect, it has to send an ASKING first. */
@@ -24,7 +24,8 @@ export interface Servers {
   connectedLinks?(): [address: string, link: Link][];
   /** Where the client can reach the node that announces `node`. */
   reachedAt?(node: Endpoint): Endpoint;
-  duplicate(database: number, usesReplicas: boolean): Servers;
+  /** Only one server's client can log in by a command, and so have a `login`. */
+  duplicate(database: number, usesReplicas: boolean, login?: Credentials): Servers;
   onEnd(listener: () => void): void;
   close(): void;
 }
