@@ -140,8 +140,9 @@ export class Link {
     const chainId = Symbol('keyshard');
     const { addBatch } = this.queue;
     // Without `addBatch`, a limit would end each command by itself.
-    if (!addBatch || this.wouldRefuse)
+    if (!addBatch || this.wouldRefuse) {
       return commands.map((args) => this.send(args, typeMapping, NO_LIMITS, chainId));
+    }
     const { timeout, abortSignal, rejectInFlight } = limits;
     const batch = commands.map((args) => ({ args, typeMapping }));
     const replies = this.diverting(undefined, () =>

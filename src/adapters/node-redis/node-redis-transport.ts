@@ -175,8 +175,9 @@ export class NodeRedisTransport implements Relay<unknown> {
     const staysWithOrigin = origin?.watchedOn !== undefined;
     const destination = staysWithOrigin ? origin.link : (slot ?? origin?.link ?? 0);
     return this.servers.reach(destination, async (link, isAsking) => {
-      if (staysWithOrigin && (link.socket !== origin.watchedOn || !link.client.isReady))
+      if (staysWithOrigin && (link.socket !== origin.watchedOn || !link.client.isReady)) {
         throw new LostWatch();
+      }
       const replies = await writeTogether(link, commands, origin?.options, isAsking);
       const isAborted = this.isCluster && replies.at(-1) instanceof Error;
       const redirected = isAborted && !staysWithOrigin ? replies.filter(redirectIn) : [];

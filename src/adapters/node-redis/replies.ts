@@ -135,10 +135,12 @@ function isStatus(text: string, mapping: TypeMapping): boolean {
 /** What the application would have got from the server for a call with this mapping. */
 export function forApplication(raw: unknown, mapping: TypeMapping, link: Link): unknown {
   if (raw instanceof Buffer) return mapping[TEXT] === Buffer ? raw : raw.toString();
-  if (raw instanceof Composed)
+  if (raw instanceof Composed) {
     return buildReply(raw.reply, raw.shape, link.protocol, builderFor(mapping, link));
-  if (typeof raw === 'string')
+  }
+  if (typeof raw === 'string') {
     return mapping[STATUS] === Buffer && isStatus(raw, mapping) ? Buffer.from(raw) : raw;
+  }
   if (raw instanceof Error) return errorForApplication(raw, link);
   const ofItem = (item: unknown): unknown => forApplication(item, mapping, link);
   if (Array.isArray(raw)) return raw.map(ofItem);

@@ -92,8 +92,9 @@ export function subscriberOn(node: Link, listener: SubscriberListener): Subscrib
   };
   // node-redis finds a message's listeners by the channel's name as text.
   const subscribe = async (channel: Bytes): Promise<void> => {
-    if (!isUtf8(toBuffer(channel)))
+    if (!isUtf8(toBuffer(channel))) {
       throw new CommandError('node-redis cannot listen to a name that is not UTF-8');
+    }
     await client.subscribe(toText(channel), onMessage, true).then(letProcessExit, fail);
   };
   return {

@@ -71,8 +71,9 @@ export function addSplit(program: Command): void {
     }).catch((error: unknown) => showRefusedPlan(context, error));
     const planText = [...describeSplitPlan(plan), ...plan.notices];
     const staysOnOneNode = plan.action === 'none' && plan.shards > 1 && plan.together && client.isCluster;
-    if (staysOnOneNode && together === undefined)
+    if (staysOnOneNode && together === undefined) {
       planText.push('Its shards are together, on one node. --spread spreads them.');
+    }
     if (dryRun || plan.action === 'none') {
       context.result({ ...plan, moved: false }, planText);
       return;
