@@ -66,6 +66,7 @@ async function main() {
     WITH_IOREDIS,
     tarball,
     'ioredis@5.11.1',
+    'redis@6',
     'typescript@~6.0.3',
   );
   await deployment.redis.flushall();
