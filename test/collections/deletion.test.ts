@@ -195,7 +195,7 @@ suite('renaming', (test) => {
       const runner = await halfSplit(deployment, 'a', 4);
       assert.equal(await new ShardedHash(redis, 'a', { moveWaitMs: 0 }).rename('b'), 'OK');
       assert.deepEqual([await redis.exists('a'), await new ShardedHash(redis, 'b').hgetall()], [0, contents]);
-      assert.match((await cli(deployment.url, 'status')).stdout, /^b .*copying/m);
+      assert.match((await cli(deployment.url, 'status')).stdout, /^b .*moving/m);
       assert.deepEqual(await runner.finish(), { key: 'b', shards: 4, moved: true, copiesAwaitingCleanup: 0 });
       assert.equal((await split(redis, 'b', 4)).moved, false);
       assert.deepEqual(await new ShardedHash(redis, 'b').hgetall(), contents);

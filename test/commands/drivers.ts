@@ -111,8 +111,16 @@ function valueOf(outcome: PromiseSettledResult<any>) {
   return outcome.value;
 }
 
+/** A cluster client of version 6 splits these by slot, which lets later calls overtake them, with or without keyshard. */
+const SPLIT_BY_SLOT = ['DEL', 'UNLINK', 'EXISTS', 'TOUCH'];
+
 function nodeRedisDriver(redis: any): Driver {
-  return async (line) => valueOf(asInResp2(line, await sendTo(redis, line).catch((error: unknown) => error)));
+  let lastSplit: Promise<unknown> = Promise.resolve();
+  return async (line) => {
+    const reply = lastSplit.then(() => sendTo(redis, line)).catch((error: unknown) => error);
+    if (redis.masters && SPLIT_BY_SLOT.includes(line[0])) lastSplit = reply;
+    return valueOf(asInResp2(line, await reply));
+  };
 }
 
 function batchOf(redis: any, lines: CommandLine[]) {

@@ -98,6 +98,15 @@ const action = fc.oneof(
   },
 );
 
+function firstKeyOf([, ...args]: CommandLine) {
+  return args.find((arg) => COLLECTIONS.includes(arg));
+}
+
+function stateOf({ phase, home, drains }: any) {
+  if (phase !== 'rest') return drains ? 'draining' : 'moving';
+  return home ? (home.together ? 'together' : 'spread') : 'plain';
+}
+
 /**
  * Random calls from clients with layouts of any age must give the replies of a real Redis, while rival splits,
  * aborts and cleanups advance one Redis command at a time.
@@ -136,11 +145,17 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
   const transactions = new TransactionJudge(deployment.connect({ stringNumbers: true }), oracle);
   let run = 0;
   let draws = 0;
-  /** In an extra run: calls of some commands that have yet to meet a key in every state. */
-  const rareLines = () => {
-    const names = run > runs ? unmet().map((pair) => pair.split(' ')[0]!) : [];
-    const rare = [...new Set(names)].filter((name) => COMMANDS.has(name)).slice(0, 4);
-    return rare.flatMap((name) => fc.sample(lineOf(name), { numRuns: 1, seed: SEED + draws++ }));
+  /** For an extra run: a few calls that would meet their key in a state in which their command has yet to meet one. */
+  const rareLines = (states: Map<string | undefined, string>) => {
+    const wanted = unmet().map((pair) => pair.split(' ') as [string, string]);
+    const possible = wanted.filter(
+      ([name, state]) => COMMANDS.has(name) && [...states.values()].includes(state),
+    );
+    const lines = possible.flatMap(([name, state]) => {
+      const drawn = fc.sample(lineOf(name), { numRuns: 10, seed: SEED + draws++ });
+      return drawn.filter((line) => states.get(firstKeyOf(line)) === state).slice(0, 1);
+    });
+    return lines.slice(0, 4);
   };
 
   const property = fc.asyncProperty(
@@ -192,6 +207,8 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
           .filter(
             ([name, ...args]) => !(isBefore72 && name in RECENT && !hasArity(COMMANDS.get(name)!, args)),
           )
+          // node-redis 5 ignores the type mapping in a batch, and so rounds a huge integer, with or without keyshard.
+          .filter(([name]) => !(dropIn === dropIns[3] && kind && name === 'HINCRBY'))
           // The oracle is no cluster, and so takes a pattern.
           .filter((line) => !(redis.isCluster && line.includes('GET')))
           // A command that the server lacks aborts a transaction, and so would hide the others.
@@ -244,22 +261,35 @@ async function checkAgainstRedis(deployment: Deployment, runs: number, binary?: 
       };
       /** Records which command is about to meet its first key in which state. */
       const noteWhereKeysAre = async (lines: CommandLine[]) => {
-        const firstKeys = lines.map(([, ...args]) => args.find((arg) => COLLECTIONS.includes(arg)));
+        const firstKeys = lines.map(firstKeyOf);
         const distinct = COLLECTIONS.filter((key) => firstKeys.includes(key));
         const manifests = await Promise.all(distinct.map((key) => manifestOf(redis, named(key))));
         for (const [at, [name]] of lines.entries()) {
-          const { phase, home, drains } = manifests[distinct.indexOf(firstKeys[at]!)] ?? {};
-          const atRest = home ? (home.together ? 'together' : 'spread') : 'plain';
-          met.add(drains ? `${phase} in place` : `${phase}`);
-          met.add(`${name} ${phase === 'rest' ? atRest : drains ? 'draining' : 'moving'}`);
+          const manifest = manifests[distinct.indexOf(firstKeys[at]!)];
+          if (!manifest) continue;
+          met.add(manifest.drains ? `${manifest.phase} in place` : manifest.phase);
+          met.add(`${name} ${stateOf(manifest)}`);
         }
+      };
+      /** An extra run aims at what is unmet. An abort takes several steps before it turns a move round, and is rarely in time. */
+      const aim = async () => {
+        const manifests = await Promise.all(COLLECTIONS.map((key) => manifestOf(redis, named(key))));
+        const draining =
+          COLLECTIONS[manifests.findIndex(({ phase, drains }) => drains && phase === 'copying')];
+        if (draining && !met.has('reverting in place')) {
+          startOperator({ start: 'abort', key: draining });
+          const { stepper } = operators.at(-1)!;
+          const hasTurned = async () => (await manifestOf(redis, named(draining))).phase !== 'copying';
+          await stepper.stepUntil(async () => stepper.isDone || hasTurned());
+        }
+        return rareLines(new Map(COLLECTIONS.map((key, at) => [key, stateOf(manifests[at])])));
       };
 
       try {
         await perform(0, additions);
         for (const next of [...splits, ...actions] as any[]) {
           const given = (placement === 'together' && next.ifTogether) || next.lines;
-          const lines = given && next.batch !== 'multi' ? [...given, ...rareLines()] : given;
+          const lines = given && next.batch !== 'multi' && run > runs ? [...given, ...(await aim())] : given;
           await noteWhereKeysAre(lines ?? []);
           if (next.start) startOperator(next);
           else await Promise.all([lines && perform(next.client, lines, next.batch), advance(next)]);

@@ -228,16 +228,15 @@ export class Link {
   private askForDatabase(): number {
     const { client } = this;
     let database = client.options.database ?? 0;
-    if (!client.isReady) return database;
+    if (client.socketEpoch === 0) return database;
     const onCommand = (context: unknown): void => {
       ({ database } = context as { database: number });
     };
-    const ping = (): Promise<unknown> => client.sendCommand(['PING']);
+    const answerAtOnce: Taker = () => Promise.resolve('PONG');
+    const ping = (): Promise<unknown> => outsideAnyRequest(() => client.sendCommand(['PING']));
     commandChannel.start.subscribe(onCommand);
-    void this.diverting(
-      () => Promise.resolve('PONG'),
-      () => outsideAnyRequest(ping),
-    );
+    // A client that is closed refuses it, and still names its database.
+    this.diverting(answerAtOnce, ping).catch(() => undefined);
     commandChannel.start.unsubscribe(onCommand);
     return database;
   }

@@ -59,6 +59,12 @@ function unlessRefusal(error: unknown): void {
   if (!isRefusal(error)) throw error;
 }
 
+/** A decision may measure shards, and another runner may retire those meanwhile. */
+async function lookAgainIfMovedOn({ key, stored }: Layout, error: unknown): Promise<'look again'> {
+  if (!isRefusal(error) || (await key.load()).stored === stored) throw error;
+  return 'look again';
+}
+
 /** Drives one key through its phases. It keeps no state that matters, so any number may run or die. */
 export class Runner {
   /** Describes the callers whose failing calls made this runner abort the move, if any did. */
@@ -96,7 +102,7 @@ export class Runner {
           if (!isFirstLook && layout.manifest.phase === 'rest') await dropFinishedRecord(key);
           if (this.loss && layout.manifest.phase === 'rest') throw this.loss;
           await this.recallSize(layout.manifest);
-          const decision = await decide(layout);
+          const decision = await decide(layout).catch((error: unknown) => lookAgainIfMovedOn(layout, error));
           if (typeof decision === 'object') return decision.result;
           if (decision === 'advance') await this.advance(layout);
           this.failingSince = undefined;
