@@ -1,4 +1,3 @@
-import { createClient } from 'redis';
 import { firstValueAt } from '../demo/online-users';
 import { ShardedHash, withSharding } from '../src';
 import type { Deployment } from '../test/support/deployment';
@@ -9,7 +8,11 @@ import { type Case, describeInFlight, FLOORS, MANY_IN_FLIGHT, overLoopback, scat
 
 const VALUE = firstValueAt(0);
 
-const connect = (url: string) => quiet(createClient({ url })).connect();
+/** node-redis is loaded only here. A child's peak memory starts at its parent's, so it would show in other sections. */
+async function connect(url: string) {
+  const { createClient } = await import('redis');
+  return quiet(createClient({ url })).connect();
+}
 
 type Work = (redis: Awaited<ReturnType<typeof connect>>, key: string, index: number) => Promise<unknown>;
 
