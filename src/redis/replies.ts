@@ -44,6 +44,11 @@ export function numberOfScore(score: string): number {
   return Number(score.replace('inf', 'Infinity'));
 }
 
+/** Pairs up the flat list that a `ReplyBuilder` gets for a map. Each name becomes a string. */
+export function entriesOf(flat: unknown[]): [string, unknown][] {
+  return Array.from({ length: flat.length / 2 }, (_, at) => [String(flat[2 * at]), flat[2 * at + 1]]);
+}
+
 /** Builds a reply in the form that Redis gives it in version `protocol` of RESP. */
 export function buildReply<Built>(
   reply: Reply,

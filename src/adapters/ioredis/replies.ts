@@ -1,6 +1,13 @@
 import { ReplyError } from 'redis-errors';
 import { CommandError } from '../../redis/failures';
-import { buildReply, numberOfScore, type Reply, type ReplyBuilder, type Shape } from '../../redis/replies';
+import {
+  buildReply,
+  entriesOf,
+  numberOfScore,
+  type Reply,
+  type ReplyBuilder,
+  type Shape,
+} from '../../redis/replies';
 import { toBuffer, toBytes } from '../../redis/bytes';
 import type { RawReplies } from '../../redis/transport';
 import type { ReplyContext } from './internals';
@@ -13,11 +20,7 @@ export function asReplyError(error: Error): Error {
 }
 
 function objectOf(flat: unknown[]): unknown {
-  const entries = Array.from({ length: flat.length / 2 }, (_, at) => [
-    String(flat[2 * at]),
-    flat[2 * at + 1],
-  ]);
-  return Object.fromEntries(entries);
+  return Object.fromEntries(entriesOf(flat));
 }
 
 /** Replies as ioredis's parser gives them, before a command's own transformation. */

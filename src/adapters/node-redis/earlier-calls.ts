@@ -38,7 +38,7 @@ export function closingAfterEarlierCalls(
     return client.isOpen ? close() : undefined;
   });
   return () => {
-    // The client's own answer to that depends on its kind.
+    // Closing a closed client throws for some kinds of client and not for others, so node-redis decides.
     if (!client.isOpen) return close();
     closing.add(client);
     return closeUnlessDestroyed();

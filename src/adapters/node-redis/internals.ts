@@ -37,7 +37,7 @@ export interface Queue {
   readonly pendingCount: number;
   readonly decoder: { readonly constructor: DecoderClass };
   addCommand: (args: readonly Word[], options?: CommandOptions) => Promise<unknown>;
-  /** From 6.3 on, for a pipeline or a transaction. */
+  /** For a pipeline or a transaction. Version 6.2 and those before it lack it. */
   addBatch?: (commands: readonly QueuedCommand[], options: CommandOptions) => Promise<unknown>[];
   reset: (...args: unknown[]) => Promise<unknown>;
   extendPubSubListeners: (type: unknown, listeners: unknown) => Promise<unknown> | undefined;

@@ -3,7 +3,7 @@ import { ORIGINAL_CLIENT } from '../../redis/client';
 import { isClosing } from './earlier-calls';
 import type { AnyClient, Method } from './internals';
 
-/** Gives the method that a stand-in has in place of the original's. `name` is in lower case, as node-redis has most in two. */
+/** Gives the method that a stand-in has in place of the original's. `name` is in lower case, since most methods have two spellings, such as `quit` and `QUIT`. */
 export type Adapting<Client> = (name: string, method: Method, standIn: Client) => Method;
 
 /** These give another view of the same client. */
@@ -49,7 +49,7 @@ export function proxyOf<Client extends AnyClient>(
       ? inPlaceOfMethod(name, member as Method)
       : Object.create(member as object, { _self: { value: standIn } });
 
-  // What is set on it stays on a target of its own, as on any view.
+  // The Proxy has a target of its own, so that setting a member on the stand-in does not change the original.
   const standIn: Client = new Proxy(Object.create(original) as Client, {
     get(target, name) {
       if (name === ORIGINAL_CLIENT) return original;

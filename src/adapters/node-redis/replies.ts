@@ -1,6 +1,13 @@
 import { type Bytes, toBuffer, toBytes, toText } from '../../redis/bytes';
 import { CommandError } from '../../redis/failures';
-import { buildReply, numberOfScore, type Reply, type ReplyBuilder, type Shape } from '../../redis/replies';
+import {
+  buildReply,
+  entriesOf,
+  numberOfScore,
+  type Reply,
+  type ReplyBuilder,
+  type Shape,
+} from '../../redis/replies';
 import type { RawReplies } from '../../redis/transport';
 import type { CommandOptions, TypeMapping } from './internals';
 import { ErrorFromRedis, type Link } from './link';
@@ -26,22 +33,23 @@ const OWN_MAPPING: TypeMapping = {
 };
 const OWN_WITH_EXACT_INTEGERS: TypeMapping = { ...OWN_MAPPING, [INTEGER]: String };
 
-/** A number would round their replies, for a call that wants digits. */
+/** These can reply with an integer past 2^53. It is read as text, since the application may have asked for every digit. */
 const MAY_GIVE_A_HUGE_INTEGER = new Set(['HINCRBY', 'TTL', 'PTTL', 'EXPIRETIME', 'PEXPIRETIME']);
 
 export function ownMappingFor(name: string): TypeMapping {
   return MAY_GIVE_A_HUGE_INTEGER.has(name) ? OWN_WITH_EXACT_INTEGERS : OWN_MAPPING;
 }
 
-/** A map is no object yet, since a field called `__proto__` would make its Buffer the object's prototype. */
+/** Maps are read as Maps. In a plain object, node-redis would make the Buffer of a field called `__proto__` its prototype. */
 const READABLE: TypeMapping = { [TEXT]: Buffer, [STATUS]: String, [MAP]: Map };
 const READABLE_AND_EXACT: TypeMapping = { ...READABLE, [INTEGER]: String, [DOUBLE]: String };
 
 const readableMappings = new WeakMap<TypeMapping, TypeMapping>();
 
 /**
- * For a reply that keyshard may read before it answers `call` with it. Texts, and only texts, are Buffers. With no
- * call, keyshard makes its answer anew, and must not have lost a digit.
+ * The mapping for a reply that keyshard may have to read before the application gets it. It is that of the application's
+ * `call`, except that texts come as Buffers, which lose no byte. `forApplication` then gives them the call's own type.
+ * A command that stands for no call also gets its numbers as text, so that no digit is lost.
  */
 export function readableMapping(call: CommandOptions | undefined): TypeMapping {
   if (!call) return READABLE_AND_EXACT;
@@ -95,10 +103,6 @@ export const NODE_REDIS_REPLIES: RawReplies<unknown> = {
   itemsOf: (raw) => raw as unknown[] | null,
 };
 
-function entriesOf(flat: unknown[]): [string, unknown][] {
-  return Array.from({ length: flat.length / 2 }, (_, at) => [String(flat[2 * at]), flat[2 * at + 1]]);
-}
-
 function mapAs(type: unknown, entries: [string, unknown][], { mapPrototype }: Link): unknown {
   return type === Map ? new Map(entries) : Object.setPrototypeOf(Object.fromEntries(entries), mapPrototype);
 }
@@ -126,7 +130,7 @@ export function errorForApplication(error: Error, link: Link): Error {
   return 'code' in error ? Object.assign(replyError, { code: error.code }) : replyError;
 }
 
-/** Under some mappings numbers are strings too. */
+/** Whether a string in a reply is a status, such as OK. Under some mappings it may be a number instead. */
 function isStatus(text: string, mapping: TypeMapping): boolean {
   const hasNumbersAsText = mapping[INTEGER] === String || mapping[DOUBLE] === String;
   return !hasNumbersAsText || Number.isNaN(numberOfScore(text));

@@ -84,7 +84,7 @@ export class SentinelServers implements Servers {
     this.closer?.close(this.sentinel);
   }
 
-  /** A client that is reserved is lent before this returns. */
+  /** Starts `line` once a client has been lent. Under `reserveClient` that happens before this returns, so callers join the line first. */
   private borrow(line: WaitingLine): void {
     const use = (client: Client): Promise<void> =>
       new Promise((giveBack) => {

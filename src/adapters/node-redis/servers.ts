@@ -16,9 +16,9 @@ export interface Servers {
    * redirect that it rejects with leads.
    */
   reach<Result>(destination: Target | Link, send: Sending<Result>): Promise<Result>;
-  /** By a cluster node's address, or by any for another server. Undefined until it is known. */
+  /** The link to the cluster node at `address`, or to any primary if none is given. Other servers ignore the address. Undefined while no such link is known. */
   linkAt(address: string | undefined): Link | undefined;
-  /** These four are for a cluster. */
+  /** Only a cluster has this and the next three. */
   ownerOf?(slot: number): string | undefined;
   addresses?(): string[];
   connectedLinks?(): [address: string, link: Link][];

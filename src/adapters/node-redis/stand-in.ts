@@ -3,7 +3,7 @@ import { afterEarlierCalls, CLOSES, closingAfterEarlierCalls } from './earlier-c
 import type { AnyClient, Client, Method, QueuedCommand } from './internals';
 import { type Adapting, proxyOf } from './proxy-of';
 
-/** These go past the queue's entrance, so earlier calls must have ended. */
+/** node-redis queues these by a way that `Link` cannot divert. So they wait until the earlier calls have been answered. */
 const AFTER_EARLIER_CALLS = new Set([
   'subscribe',
   'psubscribe',
@@ -15,7 +15,7 @@ const AFTER_EARLIER_CALLS = new Set([
   'reset',
 ]);
 
-/** These run the connection itself, or give a client with connections of its own. */
+/** These end the connection at once, and send no command. */
 const ON_THE_ORIGINAL = new Set(['destroy', 'disconnect']);
 const GIVES_ANOTHER_CLIENT = new Set(['duplicate', 'createpool']);
 

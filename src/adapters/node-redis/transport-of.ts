@@ -25,7 +25,7 @@ const ONLY_WITH_SHARDING = {
     "node-redis 5's Sentinel client here, since that does not say which database it uses. Upgrade to node-redis 6.",
 };
 
-/** Those that it shows. A pool, a lease and version 5's Sentinel client show none. */
+/** The options that a client was made with. They are empty for a pool, a lease and version 5's Sentinel client, which hide theirs. */
 export function optionsOf(client: AnyClient): ClientOptions {
   const kind = checkInternals(client);
   if (kind === 'client') return (client as Client).options;
@@ -43,10 +43,10 @@ function serversOf(client: AnyClient): Servers {
 
 /** All views of a client share one. A client that has been lent has the prefix and the scripts of its `lender`. */
 export function nodeRedisTransportOf(view: AnyClient, lender = view): NodeRedisTransport {
-  checkInternals(view);
   const client = view._self;
   let transport = transports.get(client);
   if (!transport) {
+    checkInternals(view);
     const settings = { ...optionsOf(client), ...optionsOf(lender), keyPrefix: lender._keyPrefix };
     transport = new NodeRedisTransport(serversOf(client), settings);
     transports.set(client, transport);
