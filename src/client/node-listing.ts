@@ -1,6 +1,7 @@
 import { LISTS_KEYS } from '../commands/command-lists';
 import { listKeysAsPlain } from '../execute/key-listing';
 import type { Session } from '../execute/session';
+import { passThrough } from '../redis/pass-through';
 import type { CommandWords, Interceptor, Relay, Request } from '../redis/transport';
 
 /** For the client of one node of a cluster, where an application lists keys. It takes SCAN, KEYS and RANDOMKEY alone. */
@@ -23,7 +24,7 @@ export class NodeListing<Raw> implements Interceptor<Raw> {
 
   take(request: Request<Raw>): void {
     if (this.letsPass(request)) {
-      void request.passThrough();
+      void passThrough(request);
       return;
     }
     const answer = (reply: Raw | Error): void => request.answer(reply);

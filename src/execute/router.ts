@@ -4,6 +4,7 @@ import { reachOf, type Traits, traitsOf } from '../commands/traits';
 import { collectorOf } from '../protocol/collector/collector';
 import type { Bytes } from '../redis/bytes';
 import { Connection } from '../redis/connection';
+import { passThrough } from '../redis/pass-through';
 import type { CommandWords, Interceptor, Relay, Request } from '../redis/transport';
 import { CallOrder } from './call-order';
 import { CommandJob, tableCallFor } from './command-job';
@@ -125,7 +126,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const mayPass = sequence?.isIdle !== false && traitsOf(request.name).reach !== 'connection';
     if (!mayPass || !this.letsPass(request)) return false;
     sequence?.notePassed();
-    void request.passThrough();
+    void passThrough(request);
     this.notePassed(request);
     return true;
   }
@@ -185,7 +186,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const answer = (reply: Raw | Error): void => request.answer(reply);
     if (frontEnd?.runs(request)) return frontEnd.run(session, request).then(answer, answer);
     const refusal = frontEnd?.refusalOf(request);
-    if (!refusal) return request.passThrough();
+    if (!refusal) return passThrough(request);
     answer(refusal);
     return undefined;
   }

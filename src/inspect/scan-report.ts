@@ -62,6 +62,8 @@ export interface NodeRow {
   memoryBytes: number | null;
   opsPerSecond: number | null;
   connections: number | null;
+  /** Its `maxmemory`. Null if it has none, or does not say. */
+  memoryLimitBytes: number | null;
 }
 
 export interface SlowRow {

@@ -28,6 +28,7 @@ export function nodeRow({ address, info }: PrimaryInfo, keys: number): NodeRow {
     memoryBytes: figure('used_memory'),
     opsPerSecond: figure('instantaneous_ops_per_sec'),
     connections: figure('connected_clients'),
+    memoryLimitBytes: figure('maxmemory') || null,
   };
 }
 

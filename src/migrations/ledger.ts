@@ -24,7 +24,7 @@ export interface Entry {
   /** `reverted` is kept only until cleanup. */
   readonly state: 'applying' | 'applied' | 'reverting' | 'reverted';
   readonly cleanup: 'due' | 'done';
-  /** `up` kept no old copy. Cleanup still visits its keys, for what a deleted one may have left. */
+  /** `up` or `down` left no old copy. Cleanup still visits its keys, for what a deleted one may have left. */
   readonly keptNothing?: true;
   /** Cleanup has begun to free what `down` needs. */
   readonly isFinal?: boolean;

@@ -106,7 +106,9 @@ const revert: Step = async (context, { file, entry }, record) => {
     if (hasCode(error, 'IRREVERSIBLE')) await record(entry!);
     throw error;
   });
-  await record({ state: 'reverted', cleanup: 'due' });
+  const isResumed = entry!.state === 'reverting';
+  const keptNothing = (effects.keepsNoCopy ?? file.migration.keepsNoCopy) && !isResumed;
+  await record({ state: 'reverted', cleanup: 'due', ...(keptNothing && { keptNothing }) });
   return effects;
 };
 
@@ -315,7 +317,7 @@ export class Migrator {
         );
       }
     }
-    const files = (await this.files) ?? [];
+    const files = (await this.known(ledger)).flatMap(({ file }) => file ?? []);
     const named = files.flatMap(({ migration }) => namedKeyOf(migration) ?? []);
     const namedKeys = new Set(named.map((key) => connection.fullKey(key)));
     return {

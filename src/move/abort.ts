@@ -51,6 +51,7 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     if (manifest.phase !== 'rest' && place!.id === revertId(moveId)) return 'advance';
     // The source of a drain has the id that an abort leads to from the start.
     const isCopying = manifest.phase === 'copying' && manifest.target.id === moveId;
+    // Renames may have taken the move to other names. Their aborts must end too, even if this key's own has.
     const renamed = isCopying ? undefined : await finishUnderNewNames(key, { options, onlyAborts: true });
     if (!isCopying && mentions(manifest, revertId(moveId))) return endedIn(layout, { aborted: true });
     if (renamed) return endedIn(renamed.layout, { aborted: true });

@@ -77,7 +77,7 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     return mayFlow ? this.sendLettingFlow() : this.host.upstream.ask(this);
   }
 
-  passThrough(): Promise<void> | undefined {
+  forward(): Promise<void> | undefined {
     return this.host.forward(this);
   }
 

@@ -139,8 +139,8 @@ export interface CommandWords {
 
 /** A command of the application's, which waits for its answer. `send` does not answer it. */
 export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
-  /** Sends it and answers it. It gives a promise if later commands must wait for that, as they may for a SELECT. */
-  passThrough(): Promise<void> | undefined;
+  /** Does the work of `passThrough`, for a front end that has to follow what a SELECT or a SUBSCRIBE changes. A client does that by itself. */
+  forward?(): Promise<void> | undefined;
   /** Spells its name so that a rehearsal knows which shards would take it. See `survivingSpelling`. */
   markSurviving(survival: Survival): void;
   /** An error if the front end does not take it between MULTI and EXEC. The transaction is then discarded at its EXEC. */

@@ -25,10 +25,11 @@ suite('what the CLI says of old copies', (test) => {
     );
     const plan = await cli(url, 'migrate', 'plan', '--dir', dir, '--allow-direct-calls', '--step', 2);
     assert.match(plan.stdout, /Left untouched: none: it does not exist/);
+    const awaiting = async () =>
+      (await migrator(redis, dir).status()).map(({ awaitsCleanup }) => awaitsCleanup);
     await migrator(redis, dir).up();
-    assert.deepEqual(
-      (await migrator(redis, dir).status()).map(({ awaitsCleanup }) => awaitsCleanup),
-      [false, false, false, true, true],
-    );
+    assert.deepEqual(await awaiting(), [false, false, false, true, true]);
+    await migrator(redis, dir).down({ to: 0 });
+    assert.deepEqual(await awaiting(), [false, false, false, true, false]);
   });
 });

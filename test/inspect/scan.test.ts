@@ -221,6 +221,14 @@ suite('keyshard scan', (test) => {
     await rejects(scanKeys(await deployment.connectAs('~other* +@all')), 'REDIS_ERROR', /no report/);
   });
 
+  test.standalone("shows a node's share of maxmemory, if it has a limit", async (deployment) => {
+    assert.equal((await scanKeys(deployment.redis)).nodes[0]!.memoryLimitBytes, null);
+    const limit = 20 * Number(await deployment.servers[0]!.info('used_memory'));
+    await deployment.configure('maxmemory', limit);
+    assert.equal((await scanKeys(deployment.redis)).nodes[0]!.memoryLimitBytes, limit);
+    assert.match((await cli(deployment.url, 'scan')).stdout, /B \([4-6]% of maxmemory\)/);
+  });
+
   test.on(startCluster, 'an unreachable node is an error', async ({ url, servers }) => {
     await servers[2]!.crash();
     for (const command of ['scan', 'hot', 'scan', 'hot']) {

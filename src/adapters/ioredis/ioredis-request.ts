@@ -43,12 +43,6 @@ export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
     return this.transport.dispatch(this.makeCommand());
   }
 
-  /** ioredis notes what a SELECT or a SUBSCRIBE changes by itself, so nothing need wait for the reply. */
-  passThrough(): undefined {
-    const answer = (reply: unknown): void => this.answer(reply);
-    this.send().then(answer, answer);
-  }
-
   answer(reply: unknown): void {
     if (this.isAnswered) return;
     this.isAnswered = true;

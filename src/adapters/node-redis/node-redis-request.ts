@@ -67,12 +67,6 @@ export class NodeRedisRequest implements Request<unknown>, NodeRedisOutgoing {
     return this.transport.sendAlone(this);
   }
 
-  /** The link notes what a SELECT changes as it is sent, so nothing need wait for the reply. */
-  passThrough(): undefined {
-    const answer = (reply: unknown): void => this.answer(reply);
-    this.send().then(answer, answer);
-  }
-
   answer(reply: unknown): void {
     if (this.isAnswered) return;
     this.isAnswered = true;

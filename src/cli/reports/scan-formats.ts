@@ -1,5 +1,5 @@
 import { stringify } from 'csv-stringify/sync';
-import type { KeyRow, ScanReport } from '../../inspect/scan-report';
+import type { KeyRow, NodeRow, ScanReport } from '../../inspect/scan-report';
 import { toBytes } from '../../redis/bytes';
 import { show, table } from '../output';
 import { gauge, type Labels, prometheusText, type Sample, singleGauge, unixSeconds } from './prometheus';
@@ -74,7 +74,7 @@ export function scanPrometheus(report: ScanReport): string {
       labels: { template: show(row.template), ...databaseLabel(row.database) },
       value: row[figure],
     }));
-  const byNode = (figure: 'keys' | 'memoryBytes' | 'opsPerSecond' | 'connections'): Sample[] =>
+  const byNode = (figure: Exclude<keyof NodeRow, 'address'>): Sample[] =>
     report.nodes.map((node) => ({ labels: { node: node.address }, value: node[figure] }));
   return prometheusText([
     singleGauge('scan_timestamp_seconds', 'When the scan ended.', unixSeconds(report.at)),
@@ -92,6 +92,7 @@ export function scanPrometheus(report: ScanReport): string {
     gauge('template_keys', 'Keys by key template.', byTemplate('keys')),
     gauge('node_keys', 'Keys scanned on a primary.', byNode('keys')),
     gauge('node_memory_bytes', 'Memory used by a primary.', byNode('memoryBytes')),
+    gauge('node_memory_limit_bytes', 'The maxmemory of a primary that has one.', byNode('memoryLimitBytes')),
     gauge('node_ops_per_second', 'Commands a second on a primary.', byNode('opsPerSecond')),
     gauge('node_connections', 'Clients of a primary.', byNode('connections')),
   ]);

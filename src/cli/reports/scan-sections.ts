@@ -1,4 +1,4 @@
-import type { KeyRow, ScanReport } from '../../inspect/scan-report';
+import type { KeyRow, NodeRow, ScanReport } from '../../inspect/scan-report';
 import { describeCall } from '../../protocol/notes';
 import { formatBytes, formatCount, formatDuration, plural } from '../../quantities';
 import { orDash, show, suggest } from '../output';
@@ -109,11 +109,17 @@ function templateTable(report: ScanReport, most: number): string[][] {
   ]);
 }
 
+function describeMemory({ memoryBytes, memoryLimitBytes }: NodeRow): string {
+  const used = orDash(memoryBytes, formatBytes);
+  if (memoryBytes === null || memoryLimitBytes === null) return used;
+  return `${used} (${Math.round((100 * memoryBytes) / memoryLimitBytes)}% of maxmemory)`;
+}
+
 function nodeTable({ nodes, skew }: ScanReport): string[][] {
   const rows = tableOf(nodes, [
     { title: 'node', cell: ({ address }) => address },
     { title: 'keys', cell: ({ keys }) => formatCount(keys) },
-    { title: 'memory', cell: ({ memoryBytes }) => orDash(memoryBytes, formatBytes) },
+    { title: 'memory', cell: describeMemory },
     { title: 'ops/s', cell: ({ opsPerSecond }) => orDash(opsPerSecond, formatCount) },
     { title: 'connections', cell: ({ connections }) => orDash(connections, formatCount) },
   ]);

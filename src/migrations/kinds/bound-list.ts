@@ -175,7 +175,7 @@ class BoundList implements Migration {
         await context.journal.markUndone(name);
       }
     }
-    return effects;
+    return { ...effects, keepsNoCopy: effects.skippedCount === 0 };
   }
 
   async cleanup(context: MigrationContext): Promise<Effects> {

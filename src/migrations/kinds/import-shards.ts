@@ -150,9 +150,9 @@ class ImportShards implements Migration {
 
   async down(context: MigrationContext): Promise<Effects> {
     const key = this.targetKey(context);
-    if (!(await context.journal.get(key.name))) return noEffects();
-    await this.removeTarget(context);
-    return { ...noEffects(), changed: 1 };
+    const wasImported = Boolean(await context.journal.get(key.name));
+    if (wasImported) await this.removeTarget(context);
+    return { ...noEffects(), changed: Number(wasImported), keepsNoCopy: true };
   }
 
   /** A writer that was not stopped may have added to the old keys since, and that would be lost. */
@@ -303,6 +303,7 @@ class ImportShards implements Migration {
     if (shortage) throw refusal(key, shortage);
   }
 
+  /** A key whose fields expire changes by itself, so no fingerprint could show later that nobody has written to it. */
   private async refuseFieldTtls(context: MigrationContext, type: CollectionType): Promise<void> {
     const { connection } = context;
     if (!(await mayHaveFieldTtls(this.targetKey(context), type))) return;

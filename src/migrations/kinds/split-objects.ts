@@ -136,7 +136,7 @@ class SplitObjects implements Migration {
       earlier?.planner() ?? toOld(await this.returnToOldForm(context), this.hashFields, this.defaults);
     const effects = await (earlier ?? this).convertAll(context, planner, { onlySplit: true });
     const [first] = effects.skipped;
-    if (!first) return effects;
+    if (!first) return { ...effects, keepsNoCopy: true };
     throw new KeyshardError(
       'MOVE_STOPPED',
       `${plural(effects.skippedCount, 'object')} could not be converted back, such as ${quoted(toBytes(first.key))}: ${first.reason}. Correct the file or the objects, then run this again.`,
