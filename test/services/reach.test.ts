@@ -226,7 +226,7 @@ suite('addresses, replicas and databases', (test) => {
       [
         { a: '1' },
         [
-          ['pending', true],
+          ['pending', false],
           ['applied', false],
         ],
       ],
