@@ -43,10 +43,12 @@ export class DrainPass {
     const sizer = new BatchSizer(BATCH_ELEMENTS, queueFor(left, 'write'));
     const floor = new WriteFloor(left, [sizer]);
     let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
+    // A step moves only about as many elements as it was asked to. The next one makes up the difference against the rate.
+    let overshoot = 0;
     let sinceLook = 0;
     while (last.position.shard < manifest.source.shards) {
-      await pacer.untilDue(last.moved, checkpoint, needOfMove(manifest));
       const count = floor.isProbing ? 1 : pacer.sizeFrom(sizer);
+      await pacer.untilDue(count + overshoot, checkpoint, needOfMove(manifest));
       const mayBeLarge = last.bytes >= BATCH_BYTES;
       const step = { from: last.position, count, mayBeLarge };
       const send = (): Promise<DrainStep> => takeStep(layout, manifest, type, step);
@@ -54,6 +56,7 @@ export class DrainPass {
       const load = { elements: count, bytes: Math.min(last.bytes, BATCH_BYTES) };
       const timed = (): Promise<DrainStep> => pacer.timed(sizer, send, (taken) => taken.moved, checkpoint);
       last = await (manifest.cache ? timed() : pacer.sendWhenItFits(load, checkpoint, timed));
+      overshoot = last.moved - count;
       meter.add(last.moved);
       if (floor.isProbing) floor.noteProbe();
       sinceLook += last.moved;
