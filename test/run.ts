@@ -1,73 +1,49 @@
-// Runs the test files whose paths contain an argument, or all of them, a few processes at a time.
+// Runs the usual tests, or with --extended the others, or every test of the files whose paths contain an argument.
 // uvu alone exits 0 in several cases where no test ran, so success is "every declared test passed".
 import { execFileSync, fork } from 'node:child_process';
 import { once } from 'node:events';
 import { readdirSync } from 'node:fs';
 import { join } from 'node:path';
+import { parseArgs } from 'node:util';
 import { run } from 'uvu/run';
 import { adopt } from './support/children';
+import { chosen, type Selection, type Share } from './support/chosen';
 import { compiled } from './support/paths';
 import { IS_NODE_20, V8_FLAGS } from './support/quick-start/options';
 import { redisBinary } from './support/redis-binary';
-import { share } from './support/share';
 import { tally } from './support/tally';
 
 /** Tests wait for about half of their time, so this many keep two cores busy. More only slow each other down. */
 const PROCESSES = Number(process.env.PROCESSES ?? 5);
 
 /**
- * The slowest files, each with the number of parts that its tests are dealt into. They start first and in this order,
- * so that no process is left with a long one when the others have finished. Files that mostly wait stand among
- * those that mostly compute, to keep the cores evenly busy.
+ * The slowest files. They start first and in this order, so that no process is left with a long one when the others
+ * have finished. Files that mostly wait stand among those that mostly compute, to keep the cores evenly busy.
  */
-const SLOW_FILES: Record<string, number> = {
-  'faults/faults.test.ts': 2,
-  'structures/store.test.ts': 1,
-  'collections/lost-switch.test.ts': 1,
-  'move/old-code.test.ts': 1,
-  'move/rehearsal.test.ts': 1,
-  'commands/model.test.ts': 3,
-  'proxy/proxy.test.ts': 1,
-  'pacing/pacing.test.ts': 1,
-  'inspect/scan.test.ts': 1,
-  'cli/split.test.ts': 1,
-  'collections/collector.test.ts': 1,
-  'cache/partial-failure.test.ts': 1,
-  'migrations/migrator.test.ts': 1,
-  'services/imitations.test.ts': 1,
-  'structures/split-object.test.ts': 1,
-  'structures/contract.test.ts': 1,
-  'migrations/maintain.test.ts': 1,
-  'move/memory.test.ts': 1,
-  'move/freeing.test.ts': 1,
-  'cli/operations.test.ts': 1,
-  'client/node-redis-contract.test.ts': 1,
-  'client/contract.test.ts': 1,
-  'move/field-ttls.test.ts': 1,
-  'cache/fleet.test.ts': 1,
-  'cache/hot-cache.test.ts': 1,
-  'client/every-command.test.ts': 1,
-  'bench/bench.test.ts': 1,
-  'formats/released.test.ts': 1,
-  'proxy/clients.test.ts': 1,
-  'proxy/whole-reads.test.ts': 1,
-  'collections/lease.test.ts': 1,
-  'services/reach.test.ts': 1,
-  'move/preflight.test.ts': 1,
-  'structures/counter-life.test.ts': 1,
-};
+const SLOW_FILES =
+  `faults/faults commands/model structures/store collections/lost-switch move/old-code move/rehearsal
+move/freeing proxy/proxy pacing/pacing inspect/scan cli/split collections/collector collections/evicted-keys
+cache/partial-failure migrations/migrator services/imitations structures/split-object structures/contract
+proxy/whole-reads move/memory cli/operations collections/replica-reads move/field-ttls client/every-command
+adapters/node-redis structures/counter-life migrations/maintain client/node-redis-contract formats/released
+proxy/monitoring cache/fleet cache/hot-cache bench/bench together/drain collections/lease services/reach
+move/preflight redis/walks move/stuck-rebalance client/contract client/behaviour structures/sharded-hash`
+    .split(/\s+/)
+    .map((name) => `${name}.test.ts`);
 
-interface Job {
+/** The extended tests of these files are too slow for one process, and are dealt out to this many. */
+const PARTS: Record<string, number> = { 'faults/faults.test.ts': 3, 'commands/model.test.ts': 3 };
+
+interface Job extends Share {
   file: string;
-  part: number;
-  parts: number;
 }
 
-async function runJob({ file, part, parts }: Job) {
+async function runJob(job: Job) {
+  const { file, part, parts } = job;
   const path = join(__dirname, file);
   // This process may have run another part of the file.
   delete require.cache[path];
-  share.begin(part, parts);
+  chosen.begin(job);
   // uvu would run the earlier files again.
   Object.assign(globalThis, { UVU_QUEUE: [] });
   const name = parts > 1 ? `${file} (part ${part + 1} of ${parts})` : file;
@@ -103,22 +79,32 @@ async function runInChild(waiting: Job[]) {
   return counted;
 }
 
-function jobsFor(filters: string[]): Job[] {
-  const chosen = readdirSync(__dirname, { recursive: true, encoding: 'utf8' })
+function jobsFor(filters: string[], selection: Selection): Job[] {
+  const files = readdirSync(__dirname, { recursive: true, encoding: 'utf8' })
     .filter((file) => file.endsWith('.test.ts'))
     .filter((file) => filters.length === 0 || filters.some((filter) => file.includes(filter)));
-  const slow = Object.keys(SLOW_FILES).filter((file) => chosen.includes(file));
-  const others = chosen.filter((file) => !slow.includes(file)).sort();
+  const slow = SLOW_FILES.filter((file) => files.includes(file));
+  const others = files.filter((file) => !slow.includes(file)).sort();
   return [...slow, ...others].flatMap((file) => {
-    const parts = SLOW_FILES[file] ?? 1;
-    return Array.from({ length: parts }, (_, part) => ({ file, part, parts }));
+    const parts = selection === 'usual' ? 1 : (PARTS[file] ?? 1);
+    return Array.from({ length: parts }, (_, part) => ({ file, selection, part, parts }));
   });
 }
 
-async function runAll(filters: string[]) {
+/** Someone who names files wants all of their tests. */
+function selectionFor(filters: string[], { extended }: { extended?: boolean }): Selection {
+  if (extended) return 'extended';
+  return filters.length > 0 ? 'all' : 'usual';
+}
+
+async function runAll() {
+  const { values, positionals: filters } = parseArgs({
+    options: { extended: { type: 'boolean' } },
+    allowPositionals: true,
+  });
   redisBinary();
   if (IS_NODE_20) execFileSync(process.execPath, [...V8_FLAGS, compiled('test/support/quick-start/record')]);
-  const jobs = jobsFor(filters);
+  const jobs = jobsFor(filters, selectionFor(filters, values));
   const results = await Promise.all(
     Array.from({ length: Math.min(PROCESSES, jobs.length) }, () => runInChild(jobs)),
   );
@@ -128,4 +114,4 @@ async function runAll(filters: string[]) {
   process.exitCode = passed > 0 && failed === 0 ? 0 : 1;
 }
 
-void (process.send ? runJobs() : runAll(process.argv.slice(2)));
+void (process.send ? runJobs() : runAll());

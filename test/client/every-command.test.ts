@@ -136,42 +136,40 @@ const RENAMED = ['BITOP', 'BLPOP', 'EVAL_RO', 'GETSET', 'RPUSH'].map(
 );
 
 suite('every command', (test) => {
-  for (const server of ['Redis 8', 'Valkey 9'] as const) {
-    test.newer(server, 'keyshard finds the keys that the server finds', async (deployment) => {
-      for (const { title, namesKeys, isOfModule } of await commandsOf(deployment)) {
-        const [name = '', ...subcommand] = title;
-        const samples = samplesOf(title);
-        if (isOfModule && samples.length === 0) continue;
-        if (!namesKeys && traitsOf(name as any).isKnown)
-          assert.deepEqual(allKeysOf(callOf(name, [...subcommand, 'a', 'b'])), [], name);
-        if (!namesKeys) continue;
-        assert.ok(traitsOf(name as any).isKnown, `${name} is in no list`);
-        assert.ok(samples.length > 0, `${title.join(' ')} has no sample`);
-        for (const [, ...words] of samples) {
-          const args = words.map((word, at) => (typeIn(word) ? `k${at}` : word.replace(/^''$/, '')));
-          const expected = (
-            (await deployment.redis.call('COMMAND', 'GETKEYS', name, ...args)) as string[]
-          ).sort();
-          const lower = args.map((arg) => arg.toLowerCase());
-          for (const form of [args, lower, lower.map((arg) => Buffer.from(arg))])
-            assert.deepEqual(allKeysOf(callOf(name, form)).sort(), expected, `${name} ${args.join(' ')}`);
-        }
+  test.eachNewer('keyshard finds the keys that the server finds', async (deployment) => {
+    for (const { title, namesKeys, isOfModule } of await commandsOf(deployment)) {
+      const [name = '', ...subcommand] = title;
+      const samples = samplesOf(title);
+      if (isOfModule && samples.length === 0) continue;
+      if (!namesKeys && traitsOf(name as any).isKnown)
+        assert.deepEqual(allKeysOf(callOf(name, [...subcommand, 'a', 'b'])), [], name);
+      if (!namesKeys) continue;
+      assert.ok(traitsOf(name as any).isKnown, `${name} is in no list`);
+      assert.ok(samples.length > 0, `${title.join(' ')} has no sample`);
+      for (const [, ...words] of samples) {
+        const args = words.map((word, at) => (typeIn(word) ? `k${at}` : word.replace(/^''$/, '')));
+        const expected = (
+          (await deployment.redis.call('COMMAND', 'GETKEYS', name, ...args)) as string[]
+        ).sort();
+        const lower = args.map((arg) => arg.toLowerCase());
+        for (const form of [args, lower, lower.map((arg) => Buffer.from(arg))])
+          assert.deepEqual(allKeysOf(callOf(name, form)).sort(), expected, `${name} ${args.join(' ')}`);
       }
-    });
+    }
+  });
 
-    test.newer(server, 'on a sharded key each acts as on a plain one, or is refused', async (deployment) => {
-      const samples = (await commandsOf(deployment)).flatMap(({ title }) => samplesOf(title));
-      const target = await startStandalone();
-      try {
-        await withProxy(deployment.url, ['--keys', 'k:*'], async (proxy) => {
-          for (const redis of [withSharding(deployment.connect(), { keys: ['k:*'] }), proxy.connect()])
-            assert.deepEqual(await differences(deployment, redis, samples, target.site.ports[0]!), []);
-        });
-      } finally {
-        await target.stop();
-      }
-    });
-  }
+  test.eachNewer('on a sharded key each acts as on a plain one, or is refused', async (deployment) => {
+    const samples = (await commandsOf(deployment)).flatMap(({ title }) => samplesOf(title));
+    const target = await startStandalone();
+    try {
+      await withProxy(deployment.url, ['--keys', 'k:*'], async (proxy) => {
+        for (const redis of [withSharding(deployment.connect(), { keys: ['k:*'] }), proxy.connect()])
+          assert.deepEqual(await differences(deployment, redis, samples, target.site.ports[0]!), []);
+      });
+    } finally {
+      await target.stop();
+    }
+  });
 
   for (const [kind, start] of [
     ['standalone', () => startStandalone(RENAMED)],

@@ -340,27 +340,24 @@ suite('the command table', (test) => {
     assert.deepEqual(withoutMethod, ['TOUCH', 'TYPE']);
   });
 
-  for (const server of ['Redis 8', 'Valkey 9'] as const) {
-    test.newer(
-      server,
-      "it has all of the server's commands on these types, with their arity",
-      async ({ redis }) => {
-        for (const group of ['hash', 'set', 'sortedset', 'geo']) {
-          for (const name of (await redis.call('ACL', 'CAT', group)) as string[]) {
-            const [[, arity]]: any = await redis.call('COMMAND', 'INFO', name);
-            assert.equal(COMMANDS.get(name.toUpperCase())?.arity, arity, name);
-          }
+  test.eachNewer(
+    "it has all of the server's commands on these types, with their arity",
+    async ({ redis }) => {
+      for (const group of ['hash', 'set', 'sortedset', 'geo']) {
+        for (const name of (await redis.call('ACL', 'CAT', group)) as string[]) {
+          const [[, arity]]: any = await redis.call('COMMAND', 'INFO', name);
+          assert.equal(COMMANDS.get(name.toUpperCase())?.arity, arity, name);
         }
-      },
-    );
-  }
+      }
+    },
+  );
 
   test.both("it gives Redis's replies and errors through any move", (deployment) =>
     checkAgainstRedis(deployment, 25),
   );
 
   for (const server of ['Redis 8', 'Valkey 9'] as const) {
-    test.newer(server, "it gives Redis's replies and errors through any move", (deployment) =>
+    test.extended.newer(server, "it gives Redis's replies and errors through any move", (deployment) =>
       checkAgainstRedis(deployment, 25, newerBinary(server)),
     );
   }

@@ -43,7 +43,7 @@ suite('the checker', (test) => {
   });
 
   for (const mutation of Object.keys(MUTATIONS)) {
-    test(`catches it when ${mutation}`, async () => {
+    test.extended(`catches it when ${mutation}`, async () => {
       const scenario = {
         ...scenarioOf(0),
         subject: 'hash',
@@ -60,14 +60,14 @@ suite('the checker', (test) => {
   }
 
   for (const mutation of Object.keys(LIBRARY_MUTATIONS)) {
-    test(`catches it when ${mutation}`, async () => {
+    test.extended(`catches it when ${mutation}`, async () => {
       const scenario = { ...scenarioOf(1), subject: 'hash', job: 'split', step: 'step', passing: 0 } as const;
       await assert.rejects(runUntilItFails(mutation, scenario), Violation);
     });
   }
 
   for (const [mutation, [, , where]] of Object.entries(FREEING_MUTATIONS)) {
-    test(`catches it when ${mutation}`, async () => {
+    test.extended(`catches it when ${mutation}`, async () => {
       const scenario = {
         ...scenarioOf(2),
         subject: 'hash',
@@ -82,7 +82,7 @@ suite('the checker', (test) => {
   }
 
   for (const [mutation, [, , name]] of Object.entries(LIFE_MUTATIONS)) {
-    test(`catches it when ${mutation}`, async () => {
+    test.extended(`catches it when ${mutation}`, async () => {
       const scenario = {
         ...scenarioOf(0),
         name,
@@ -103,14 +103,17 @@ suite('the checker', (test) => {
 suite('faults', (test) => {
   let harness: Harness | undefined;
   const count = Object.keys(FAULTS).length;
+  /** `npm test` has only these, which kill the runner in each kind of move. */
+  const usualSeeds = KINDS.map((_, at) => 2 * count * KINDS.length + at);
+  const declare = (seed: number) =>
+    (usualSeeds.includes(seed) ? test : test.extended)(describeScenario(scenarioOf(seed)), async () => {
+      const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
+      assert.ok(calls > 400);
+    });
   // Each fault on a copy that keeps its source, and on one of the other kinds. `npm run test:faults` tries every pair.
-  for (let turn = count * 2; turn < count * 3; turn++) {
-    for (const seed of [turn * KINDS.length, turn * KINDS.length + 1 + (turn % 2)]) {
-      test(describeScenario(scenarioOf(seed)), async () => {
-        const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
-        assert.ok(calls > 400);
-      });
-    }
-  }
+  const seeds = new Set(usualSeeds);
+  for (let turn = count * 2; turn < count * 3; turn++)
+    seeds.add(turn * KINDS.length).add(turn * KINDS.length + 1 + (turn % 2));
+  seeds.forEach(declare);
   test.after(() => harness?.stop());
 });

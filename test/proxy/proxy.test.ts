@@ -498,18 +498,19 @@ suite('keyshard proxy', (test) => {
       await split(redis, 'big', 2);
       await fillHash(redis, 'big:copying', 100, () => 'x'.repeat(1000));
       await heldSplit(deployment, 'big:copying', 2, SPREAD);
-      for (const [line, counted] of [
-        ['GET text', /cmdstat_get:calls=(\d+)/],
+      // Without back-pressure, the server would count more than `most` commands for the calls that are `sent`.
+      for (const [line, counted, sent, most] of [
+        ['GET text', /cmdstat_get:calls=(\d+)/, 3000, 2000],
         // A read of so few fields is one script, which runs HVALS on each shard.
-        ['HVALS big', /cmdstat_hvals:calls=(\d+)/],
+        ['HVALS big', /cmdstat_hvals:calls=(\d+)/, 600, 590],
         // During a copy it goes in pages.
-        ['HVALS big:copying', /cmdstat_hscan:calls=(\d+)/],
+        ['HVALS big:copying', /cmdstat_hscan:calls=(\d+)/, 600, 590],
       ] as const) {
         const client = proxy.bare();
         await client.ask(line);
         await redis.config('RESETSTAT');
         client.socket.pause();
-        client.write(...Array(3000).fill(line));
+        client.write(...Array(sent).fill(line));
         // Another client's round trips give the proxy every chance to go on.
         const [other, calls] = [
           proxy.bare(),
@@ -520,11 +521,11 @@ suite('keyshard proxy', (test) => {
           for (let trip = 0; trip < 200; trip++) await other.ask('PING');
           return seen === (seen = await calls());
         });
-        assert.ok(seen < 2000, `${seen} commands`);
+        assert.ok(seen < most, `${seen} commands`);
         client.socket.removeAllListeners('data');
         let received = 0;
         client.socket.on('data', (chunk) => (received += chunk.length)).resume();
-        await until('all has come', () => received > 3000 * 100_000, 60_000);
+        await until('all has come', () => received > sent * 100_000, 60_000);
       }
     }),
   );

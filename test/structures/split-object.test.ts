@@ -479,30 +479,24 @@ suite('SplitObject', (test) => {
       await rejects(wrap(redis)[call]('12' as any), 'INVALID_ARGUMENT', /array/);
   });
 
-  for (const server of ['Redis 8', 'Valkey 9'] as const) {
-    test.newer(
-      server,
-      'splitObjects lists a hash with a per-field TTL, and leaves it',
-      async (deployment) => {
-        const { redis } = deployment;
-        const migrations = (client: any) => migrator(client, migrationFolder(MIGRATION));
-        const giveTtl = (key: string) => redis.call('HEXPIRE', key, 1000, 'FIELDS', 1, 'code');
-        for (const key of ['1', '2']) await storeOld(deployment, key, 'hash');
-        await giveTtl('p:1');
-        const [plan] = await migrations(redis).plan();
-        assert.deepEqual([plan!.changed, plan!.skipped.map(({ key }) => key)], [1, ['p:1']]);
+  test.eachNewer('splitObjects lists a hash with a per-field TTL, and leaves it', async (deployment) => {
+    const { redis } = deployment;
+    const migrations = (client: any) => migrator(client, migrationFolder(MIGRATION));
+    const giveTtl = (key: string) => redis.call('HEXPIRE', key, 1000, 'FIELDS', 1, 'code');
+    for (const key of ['1', '2']) await storeOld(deployment, key, 'hash');
+    await giveTtl('p:1');
+    const [plan] = await migrations(redis).plan();
+    assert.deepEqual([plan!.changed, plan!.skipped.map(({ key }) => key)], [1, ['p:1']]);
 
-        // The other gains its TTL between being read and being converted.
-        const client = deployment.connect();
-        const send = client.sendCommand.bind(client);
-        client.sendCommand = (command) =>
-          command.args.includes('RPUSH') ? giveTtl('p:2').then(() => send(command)) : send(command);
-        const [outcome] = await migrations(client).up();
-        assert.deepEqual([outcome!.changed, outcome!.skippedCount], [0, 2]);
-        assert.match(outcome!.skipped[0]!.reason, /TTL of its own/);
-        for (const key of ['p:1', 'p:2'])
-          assert.ok(((await redis.call('HTTL', key, 'FIELDS', 1, 'code')) as number[])[0]! > 900);
-      },
-    );
-  }
+    // The other gains its TTL between being read and being converted.
+    const client = deployment.connect();
+    const send = client.sendCommand.bind(client);
+    client.sendCommand = (command) =>
+      command.args.includes('RPUSH') ? giveTtl('p:2').then(() => send(command)) : send(command);
+    const [outcome] = await migrations(client).up();
+    assert.deepEqual([outcome!.changed, outcome!.skippedCount], [0, 2]);
+    assert.match(outcome!.skipped[0]!.reason, /TTL of its own/);
+    for (const key of ['p:1', 'p:2'])
+      assert.ok(((await redis.call('HTTL', key, 'FIELDS', 1, 'code')) as number[])[0]! > 900);
+  });
 });

@@ -1,9 +1,9 @@
 import { inspect } from 'node:util';
-import { suite as uvuSuite } from 'uvu';
+import { suite as uvuSuite, type Test as UvuTest } from 'uvu';
+import { chosen } from './chosen';
 import { type Deployment, startCluster, startStandalone } from './deployment';
 import { newerBinary, type NewerServer } from './newer-servers';
 import type { Binary } from './redis-binary';
-import { share } from './share';
 import { tally } from './tally';
 
 /** It only ends a hang, so it leaves the longest test room on a slow machine. */
@@ -36,13 +36,12 @@ async function guarded(name: string, body: Body) {
   }
 }
 
-export interface Test {
+interface Declarations {
   (name: string, body: Body): void;
   /** On the shared, emptied standalone server. */
   standalone(name: string, body: Body<Deployment>): void;
   /** On the shared, emptied cluster of three primaries. */
   cluster(name: string, body: Body<Deployment>): void;
-  both(name: string, body: Body<Deployment>): void;
   /** On the shared standalone server twice: for together shards, which move in place, and for spread ones, which are copied. */
   eachPlacement(name: string, body: (deployment: Deployment, placement: Placement) => unknown): void;
   /** On servers of its own. */
@@ -54,24 +53,31 @@ export interface Test {
     body: Body<Deployment>,
     start?: (binary: Binary) => Promise<Deployment>,
   ): void;
+}
+
+export interface Test extends Declarations {
+  /** For the tests of `npm run test:extended`. */
+  extended: Declarations;
+  /** On the standalone server, and as an extended test on the cluster. */
+  both(name: string, body: Body<Deployment>): void;
+  /** On Redis 8, and as an extended test on Valkey 9. */
+  eachNewer(name: string, body: Body<Deployment>): void;
   /** Runs once the suite's tests have. */
   after(body: Body): void;
 }
 
-export function skip(name: string, reason: string) {
-  if (!isChosen(name)) return;
+function noteSkipped(name: string, reason: string) {
   tally.skipped++;
   console.log(`Skipped, for want of ${reason}: ${name}`);
 }
 
-function isChosen(name: string) {
-  return new RegExp(process.env.ONLY ?? '').test(name) && share.takesNext();
+export function skip(name: string, reason: string) {
+  if (chosen.takes(name, { isExtended: false })) noteSkipped(name, reason);
 }
 
-export function suite(title: string, define: (test: Test) => void) {
-  const uvuTest = uvuSuite(title);
+function declarationsFor(uvuTest: UvuTest, { isExtended }: { isExtended: boolean }): Declarations {
   const test = (name: string, body: Body) => {
-    if (!isChosen(name)) return;
+    if (!chosen.takes(name, { isExtended })) return;
     tally.declared++;
     uvuTest(name, () => guarded(name, body));
   };
@@ -85,7 +91,6 @@ export function suite(title: string, define: (test: Test) => void) {
       }
     });
   const [standalone, cluster] = [shared('standalone'), shared('cluster')];
-  const both: Test['both'] = (name, body) => [standalone, cluster].forEach((on) => on(name, body));
   const eachPlacement: Test['eachPlacement'] = (name, body) => {
     standalone(`${name}, together`, (deployment) => body(deployment, { together: true }));
     standalone(`${name}, spread`, (deployment) => body(deployment, { together: false }));
@@ -102,9 +107,24 @@ export function suite(title: string, define: (test: Test) => void) {
   const newer: Test['newer'] = (server, name, body, start = (binary) => startStandalone([], binary)) => {
     const binary = newerBinary(server);
     if (binary) return on(() => start(binary), `${name} (${server})`, body);
-    skip(name, `${server} (\`npm run newer-servers\`)`);
+    if (chosen.takes(name, { isExtended })) noteSkipped(name, `${server} (\`npm run newer-servers\`)`);
+  };
+  return Object.assign(test, { standalone, cluster, eachPlacement, on, newer });
+}
+
+export function suite(title: string, define: (test: Test) => void) {
+  const uvuTest = uvuSuite(title);
+  const usual = declarationsFor(uvuTest, { isExtended: false });
+  const extended = declarationsFor(uvuTest, { isExtended: true });
+  const both: Test['both'] = (name, body) => {
+    usual.standalone(name, body);
+    extended.cluster(name, body);
+  };
+  const eachNewer: Test['eachNewer'] = (name, body) => {
+    usual.newer('Redis 8', name, body);
+    extended.newer('Valkey 9', name, body);
   };
   const after: Test['after'] = (body) => uvuTest.after(async () => void (await body()));
-  define(Object.assign(test, { standalone, cluster, both, eachPlacement, on, newer, after }));
+  define(Object.assign(usual, { extended, both, eachNewer, after }));
   uvuTest.run();
 }

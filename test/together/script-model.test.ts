@@ -122,7 +122,7 @@ suite('the command table in a script', (test) => {
   for (const [at, [when, layout]] of LAYOUTS.entries()) {
     const name = `each command gives the Lua value that Redis gives, ${when}`;
     test.standalone(name, (deployment) => compareScripts(deployment, layout, SEED + at));
-    test.newer(at === 1 ? 'Valkey 9' : 'Redis 8', name, (deployment) =>
+    test.extended.newer(at === 1 ? 'Valkey 9' : 'Redis 8', name, (deployment) =>
       compareScripts(deployment, layout, SEED + 10 + at),
     );
   }
