@@ -20,7 +20,7 @@ export interface Operand {
 export interface Combination {
   readonly operation: Operation;
   readonly operands: readonly Operand[];
-  /** Without it the result has no scores. */
+  /** How to combine a member's scores. If it is not given, the result has no scores. */
   readonly aggregate?: 'SUM' | 'MIN' | 'MAX';
 }
 
@@ -85,8 +85,10 @@ async function combinePage(
 }
 
 /**
- * The result in pages, in no order. A member may come again, with the same score. It holds one page at a time:
- * an intersection walks its smallest operand, a difference its first, and each page is looked up in the others.
+ * Yields the result in pages, in no order. A member may come again, with the same score.
+ *
+ * Only one page is in memory at a time. An intersection scans its smallest operand, a difference its first, and a union
+ * each in turn. Each page is then looked up in the other operands.
  */
 export async function* combine(combination: Combination): AsyncGenerator<Element[]> {
   const { operation } = combination;

@@ -24,11 +24,12 @@ import type { Connection } from '../redis/connection';
 import { fanOutOver } from '../redis/fan-out';
 import { whereaboutsIn } from './layout-cache';
 
-// A script that renames a sharded key cannot write a manifest. So the client makes one ready for each new name.
+// A script that renames a sharded key cannot write a manifest. So before the script runs, the client prepares an
+// *arrival* for each sharded key that may end up at a new name: the manifest that the new name would then have.
 
 export type Rename = readonly [from: Bytes, to: Bytes];
 
-/** A drain like this one, in new generations. Their ids follow from each other as those of any drain do. */
+/** A drain of the same shape in new generations. As in any drain, the ids of its two ends are related by `revertId`. */
 function drainLike({ phase, source, target }: Draining): Draining {
   const { id } = freshGeneration(1);
   const sourceId = phase === 'copying' ? revertId(id) : id;
@@ -42,7 +43,10 @@ function phaseLike(manifest: Manifest): Phase {
   return { phase: 'rest', home: freshGeneration(home!.shards, home!) };
 }
 
-/** The manifest of a new name, whose own is `replaced`, once the key of `arriving` is there. */
+/**
+ * The manifest that a name gets when a sharded key is renamed to it. `arriving` is the manifest of that key, and
+ * `replaced` is the one that the name has now.
+ */
 function manifestOnArrival(arriving: Manifest, replaced: Manifest): Manifest {
   return revise(replaced, phaseLike(arriving), {
     ...onDeletion(replaced),
@@ -69,14 +73,20 @@ function originsByName(keys: readonly ScriptKey[], renames: readonly Rename[]): 
   return origins;
 }
 
-/** Rejects with a refusal if the service turns out to hold scripts to one slot, so that the rename is planned again. */
+/**
+ * Finds out whether the service limits a script to one slot, unless that is known. If it turns out to, this rejects
+ * with a refusal, so that the rename is planned again.
+ */
 async function learnOfSlots({ connection, names }: StoredKey): Promise<void> {
   if (connection.obeysSlots) return;
   await isOneServer(connection, names);
   if (connection.obeysSlots) throw staleLayout();
 }
 
-/** Gives `keys` again, with the layouts that `renames` may bring them. It rejects with a refusal if one has changed. */
+/**
+ * Returns `keys`, with the arrivals added to each name that `renames` may bring a sharded key to. Rejects with a
+ * refusal if the layout of such a name has changed.
+ */
 export function withArrivals(
   connection: Connection,
   keys: readonly ScriptKey[],
@@ -91,7 +101,7 @@ export function withArrivals(
     await learnOfSlots(current.key);
     await listShardedKey(current.key, arriving[0]!.ttl?.deadline ?? null);
     const moving = arriving.filter(({ manifest }) => isDraining(manifest));
-    // The hint is not worth failing the application's call for.
+    // The new name is left as a hint for the move's runner. Failing to leave it must not fail the application's call.
     await fanOutOver(moving, (layout) => leaveNewName(layout.key, key.name).catch(() => undefined));
     const arrivals = arriving.map(({ stored, manifest }) => ({
       from: fenceStartFor(stored),

@@ -9,7 +9,7 @@ import { isReplyError } from '../redis/failures';
 // A shard that has moved refuses a stale client by its fence. But no fence survives a flush, and a raw DEL of the key
 // leaves its shards as they are. So calls also *check*, by a small read, that their key is still there.
 
-/** `changed` is the same key in a later layout, or another sharded key at its name. */
+/** What a check found. `changed` means the same key in a later layout, or another sharded key at its name. */
 export type Verdict = 'current' | 'changed' | 'gone';
 
 export interface Check {
@@ -17,7 +17,7 @@ export interface Check {
   verdict: Verdict | undefined;
   /** Why the check could not be made. Its verdict is then `changed`. */
   failure?: Error;
-  /** It never rejects. */
+  /** Resolves when the check has its verdict. It never rejects. */
   readonly request: Promise<unknown>;
   /** The connection's tick in which it was sent. */
   readonly tick: number;
@@ -51,7 +51,10 @@ export class TickChecks {
     return this.lastOfKey;
   }
 
-  /** Where shards are on several nodes it reads the shard's gate, since a check of the key itself would bring all the traffic back to one node. */
+  /**
+   * The check for a call on one shard. For spread shards on a cluster it reads the shard's gate, since reading the
+   * key's fence would bring all the traffic back to one node. Otherwise it is `ofKey`.
+   */
   ofShard(home: Generation, shard: number): Check {
     const { key } = this.layout;
     if (!key.connection.isCluster || home.together) return this.ofKey();
@@ -69,7 +72,7 @@ export class TickChecks {
     return start.startsWith(FENCE) ? 'changed' : 'gone';
   }
 
-  /** Such a check has not left yet, so it is as good for a new call as one of its own. */
+  /** Whether a check was made in this tick. It has then not left the client yet, so a new call can share it. */
   private isOfThisTick(check: Check | undefined): check is Check {
     return (
       check !== undefined && check.verdict === undefined && check.tick === this.layout.key.connection.ticks

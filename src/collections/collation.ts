@@ -8,8 +8,10 @@ import { ascending, sortInSlices } from './in-slices';
 // SORT with ALPHA orders texts by the server's locale. Only the server knows that order, and Lua's comparison follows it.
 
 /**
+ * Sorts texts in the server's locale.
  * KEYS: 1 any key, which is not used: some services run no script without one.
- * ARGV: texts.  Reply: the place of each among them, counted from 1, in the server's order.
+ * ARGV: 1… the texts.
+ * Reply: the texts' positions in ARGV, counted from 1, listed in sorted order.
  */
 const collate = defineScript(
   'reads',
@@ -19,7 +21,7 @@ table.sort(places, function(a, b) return ARGV[a] < ARGV[b] or (a < b and not (AR
 return places`,
 );
 
-/** In bytes a capital comes first, and in any language's locale the earlier letter does. */
+/** Two texts that show how the server sorts. By bytes 'B' comes first, and in any language's locale 'a' does. */
 const PROBE = ['B', 'a'] as Bytes[];
 
 type SortBatch = (texts: Bytes[]) => Promise<Bytes[]>;
@@ -40,7 +42,10 @@ async function merge(one: Bytes[], other: Bytes[], sortBatch: SortBatch): Promis
   return merged.concat(...lists.map(({ texts, at }) => texts.slice(at)));
 }
 
-/** Puts distinct texts in the order of the server that has `key`. It is asked in batches, and only if that is not the order of bytes. */
+/**
+ * Sorts distinct texts as the server that has `key` would. If that server sorts by bytes, the client does the work.
+ * Otherwise the server does, in batches.
+ */
 export async function inServerOrder(connection: Connection, key: Bytes, texts: Bytes[]): Promise<Bytes[]> {
   const { slot, absent } = new KeyNames(key);
   const sortBatch: SortBatch = async (batch) => {

@@ -25,7 +25,10 @@ export type Attempt<Result> = (placement: Placement) => Promise<Result>;
 const reverts = joiningRuns<void>();
 const lengthCounts = sharingNextRun<number>();
 
-/** A write waits for the check that the key still has this layout. A read goes in the same round trip. */
+/**
+ * Makes an attempt, with a check that the key still has this layout. A write waits for the check to pass. A read goes
+ * in the same round trip as the check.
+ */
 async function attemptIfCurrent<Result>(
   layout: Layout,
   effect: Effect,
@@ -74,7 +77,7 @@ export class Collection extends LiveKey {
     return this.follow(effect, attemptAt, options);
   }
 
-  /** It visits every shard, so concurrent callers share the visits. */
+  /** The number of elements. Counting visits every shard, so concurrent callers share one count. */
   length(): Promise<number> {
     const typeAndName = `${this.type.name} ${this.name}` as Bytes;
     const count = (): Promise<number> =>
@@ -82,7 +85,10 @@ export class Collection extends LiveKey {
     return lengthCounts(this.connection, typeAndName, count);
   }
 
-  /** For callers that removed elements by `send`. `apply` sees to this itself. */
+  /**
+   * Deletes the key if it has a TTL and is now empty. Call it after removing elements by a placement's `send`. A
+   * placement's `apply` sees to this itself.
+   */
   async deleteIfEmptied(): Promise<void> {
     const known = this.peek();
     if (known === null) return;
@@ -90,8 +96,9 @@ export class Collection extends LiveKey {
   }
 
   /**
-   * Finishes a revert, and then makes the call. Counting a key's elements in the middle of a revert costs about as much
-   * as finishing it, and would again for each call. A replica cannot finish it, so a read there does pay that.
+   * Finishes a revert, and then makes the call. Counting a key's elements during a revert costs about as much as
+   * finishing the revert, and every call would pay that again. A replica cannot finish a revert, so a read there goes
+   * ahead during the revert, at that cost.
    */
   private async afterRevert<Result>(
     layout: Layout,
@@ -107,7 +114,7 @@ export class Collection extends LiveKey {
     return this.runWhole(effect, attempt, { fresh: true });
   }
 
-  /** One client at a time, since all would do the same work. */
+  /** Finishes the revert, unless another client is doing so: all would do the same work. */
   private async helpRevert({ key }: Layout): Promise<void> {
     await unlessLocked(this.connection, key.names.companion('reverter'), async () => {
       const layout = await this.reload();

@@ -25,7 +25,10 @@ export function isAbsent(layout: Layout): boolean {
   return layout.keyType === 'none' && restsOnPlain(layout.manifest);
 }
 
-/** A deleted key comes back with the shards that it had, placed as they were. The server was checked when it first got them. */
+/**
+ * How to make a deleted sharded key again: with as many shards as it had, placed as they were. Undefined for any other
+ * key. The server's eviction policy is not checked again, since it was when the key first got its shards.
+ */
 export function recreationOf(layout: Layout): Recreation | undefined {
   const { lastShards, type, cache, ended } = layout.manifest;
   if (lastShards === null || !isAbsent(layout)) return undefined;
@@ -42,7 +45,7 @@ export async function createSharded(key: StoredKey, type: CollectionType, creati
   await refuseUnfitCreation(layout, type.name, home);
   const { manifest } = layout;
   await listShardedKey(key, null);
-  // A horizon that is not applied has whoever loads the key next give each shard its gate.
+  // Marking the horizon as not applied makes the next client that loads the key give each shard its gate.
   const horizon = { ...NO_HORIZON, number: manifest.horizon.number, isApplied: false };
   const cache = creation.cache ?? false;
   const changes = { type: type.name, cache, fieldTtls: undefined, horizon, lastShards: null };

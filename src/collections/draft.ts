@@ -10,15 +10,15 @@ import { quoted } from '../redis/quoting';
 import { defineScript } from '../redis/script';
 import { HASH } from '../protocol/collection-types';
 
-/** A draft's TTL, so that one which a killed caller leaves goes by itself. */
+/** A draft's TTL, so that the draft of a caller that was killed expires. */
 const DRAFT_MS = 600_000;
 
 /**
  * Adds to a draft, unless it has lost elements.
  * KEYS: 1 the draft.
- * ARGV: 1 its type's command for a length, 2 how many elements it must have, 3 a command, or ENTRIES for pairs of a
- * field and an entry, 4… what follows its key.
- * Reply: its new length, or nil if it had too few.
+ * ARGV: 1 the command that gives its length, 2 how many elements it must have at least, 3 the command that adds, or
+ * ENTRIES for pairs of a field and an entry, 4… what follows the key in that command.
+ * Reply: the draft's new length, or nil if it had too few elements.
  */
 const extend = defineScript(
   'grows',
@@ -67,7 +67,7 @@ export interface Placing {
 export class Draft {
   readonly name: Bytes;
   size = 0;
-  /** Its fields have TTLs, so it may shrink with no loss. */
+  /** Set if the draft's fields have TTLs. It may then get shorter without having been evicted or lost. */
   mayShrink = false;
   private readonly slot: number;
 
@@ -82,7 +82,7 @@ export class Draft {
     this.name = names.companion(`draft.${randomBytes(6).toString('hex')}`);
   }
 
-  /** `args` follow the command's key, and are within the size of a batch. */
+  /** Adds elements by `command`. `args` follow the command's key, and must fit in one batch. */
   async add(command: Keyword, args: Arg[]): Promise<void> {
     const size = await this.connection.run(
       extend,
@@ -94,14 +94,14 @@ export class Draft {
     this.size = Number(size);
   }
 
-  /** Throws if it has lost elements, and keeps it for a while longer. */
+  /** Renews the draft's TTL, and throws if the draft has lost elements. */
   async assertWhole(): Promise<void> {
     await this.connection.call('PEXPIRE', this.name, DRAFT_MS);
     const size = Number(await this.connection.call(this.length, this.name));
     if (size < this.size && !this.mayShrink) throw this.lost();
   }
 
-  /** It does nothing to a destination that is sharded. */
+  /** Renames the draft to its destination. A destination that is sharded is left as it is. */
   async putInPlace({ deadline = -1, ifAbsent = false }: Placing = {}): Promise<
     'placed' | 'sharded' | 'taken'
   > {

@@ -29,7 +29,8 @@ import { reloadLayout } from './layout-cache';
 import { MovingParts } from './moving-parts';
 import type { Effect } from './placement';
 
-// Redis deletes a key when its last element goes. A sharded key's fence outlives its elements, so keyshard has to.
+// Redis deletes a key when its last element goes. A sharded key's fence outlives its elements, so keyshard has to
+// delete the key itself.
 
 const deletions = sharingNextRun<Layout>();
 const looksBeforeWrites = sharingNextRun<void>();
@@ -68,7 +69,7 @@ async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
   if (isDraining(manifest)) {
     if (!(await beginDeletionIfEmpty(layout, manifest))) return 'again';
   } else if (manifest.phase === 'rest') {
-    // A renewal turns all writers away for a moment, and only then can the key be known to be empty.
+    // A renewal renames the shards, which turns all writers away for a moment. Only then is the key surely empty.
     if (!(await beginRenewal(layout, manifest.home!, { unlessEmpty: true }))) return 'again';
   } else {
     await stepToRest(layout, manifest);
@@ -98,7 +99,10 @@ export function deleteIfEmpty(key: StoredKey, { onlyWithTtl = false } = {}): Pro
   });
 }
 
-/** Follows a removal that may have taken the last element. It never rejects, because that removal has been applied. */
+/**
+ * Deletes the key if it has a TTL and a removal has just taken its last element. It never rejects, because that removal
+ * has been applied.
+ */
 export async function deleteIfEmptied(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
   if (restsOnPlain(manifest)) return;
@@ -108,12 +112,18 @@ export async function deleteIfEmptied(layout: Layout): Promise<void> {
   if (mayBeEmpty) await deleteIfEmpty(key, { onlyWithTtl: true }).catch(() => undefined);
 }
 
-/** Whether a write has to make sure first that the key has not lost its last field to a TTL, and with it its own TTL. */
+/**
+ * Whether the key has a TTL, and may have been emptied by its fields' TTLs. Redis would have deleted such a key, so a
+ * write must check first: otherwise the new fields would inherit the old key's TTL.
+ */
 export function mayHaveExpiredAway({ manifest, ttl }: Layout): boolean {
   return manifest.fieldTtls === true && ttl !== null;
 }
 
-/** What a call has to wait for, if anything, so that it does not fill such a key again. Calls go on in the order in which they asked. */
+/**
+ * Before a write that may add elements: deletes the key if its fields' TTLs have emptied it. Undefined if the call has
+ * nothing to wait for. The calls that do wait go on in the order in which they asked.
+ */
 export function deletingIfExpiredAway(layout: Layout, effect: Effect): Promise<void> | undefined {
   if (effect !== 'grow' || !mayHaveExpiredAway(layout)) return undefined;
   return looksBeforeWrites(layout.key.connection, layout.key.name, () => deleteIfEmptied(layout));
@@ -151,8 +161,11 @@ export async function makeWay(key: StoredKey, { writes }: { writes: boolean }): 
 }
 
 /**
- * For the wrappers of other types: runs `work` again if it failed on a sharded key that turns out to be empty. A read
- * passes `ifAbsent`, which answers instead on a replica. That is given a name at which there is no key.
+ * For the wrappers of other types. Runs `work`, and if that fails on a sharded key that turns out to be empty, deletes
+ * the key and runs `work` again.
+ *
+ * A replica cannot delete the key, so a read passes `ifAbsent`, which gives the result there. `ifAbsent` is called with
+ * a name at which there is no key.
  */
 export function onceNameIsFree<Result>(
   connection: Connection,

@@ -6,8 +6,10 @@ import { beginDeletion } from '../protocol/switching';
 import { reloadLayout } from './layout-cache';
 
 /**
- * Frees the shards of a key whose fence was deleted or replaced on purpose. Another client may have noticed first,
- * and kept them as it does after a raw DEL, which could be a mistake. `ended` is the manifest that the fence had.
+ * Frees the shards of a key whose fence was deleted or replaced on purpose. `ended` is the manifest that the fence had.
+ *
+ * Another client may have noticed the missing fence first. That client takes it for a raw DEL, which could be a
+ * mistake, and keeps the shards as remains. Those are freed too.
  */
 export async function freeShards(key: StoredKey, ended: StoredManifest): Promise<void> {
   const endedIds = new Set(generationsInUse(ended as Manifest).map(({ id }) => id));

@@ -53,7 +53,10 @@ export class HomeShards extends Shards {
     return this.prepare(shard, 'read')?.then(send) ?? send();
   }
 
-  /** Shards in one slot are looked at by one command, which matters to a pop that waits. A fence counts as a key too. */
+  /**
+   * If the shards are together, one EXISTS covers a whole batch of them, which matters to a waiting pop that keeps
+   * looking. EXISTS counts a shard's fence too, so if it finds any key the lengths decide.
+   */
   protected override async hasNoElements(): Promise<boolean> {
     const { connection, layout, home } = this;
     if (!home.together) return super.hasNoElements();
@@ -67,8 +70,9 @@ export class HomeShards extends Shards {
   /**
    * Makes a shard ready for native commands, just after a move or a rename. Undefined if it is ready.
    *
-   * A shard has all its data before it is closed, so a read on a replica can do without that. Elsewhere a read takes
-   * the very steps that a write does, down to the number of promises, so that neither overtakes the other.
+   * A replica cannot close a shard. A read goes on regardless, since a shard has all its data before it is closed. On a
+   * primary a read takes the same steps as a write, down to the number of promises, so that neither overtakes the
+   * other.
    */
   protected prepare(shard: number, effect: Effect): Promise<unknown> | undefined {
     const { key, manifest } = this.layout;

@@ -39,7 +39,7 @@ export async function flatInSlices(elements: Iterable<Element>, withValues: bool
   return items;
 }
 
-/** Of equal items, those of `earlier` come first. */
+/** Merges two sorted lists. Of equal items, those of `earlier` come first. */
 async function merge<Item>(earlier: Item[], later: Item[], compare: Compare<Item>): Promise<Item[]> {
   const merged = new Array<Item>(earlier.length + later.length);
   let inEarlier = 0;

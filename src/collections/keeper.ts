@@ -14,7 +14,8 @@ import { defineScript } from '../redis/script';
 import { deleteIfEmpty } from './emptiness';
 import { placementOf } from './placement-of';
 
-// The collector's keeper for hashes, sets and sorted sets: it looks at one key, and frees what is left if that has ended.
+// The collector's keeper for hashes, sets and sorted sets. It looks at one key, and frees what is left of the key if
+// the key has ended.
 
 /**
  * Lets a manifest expire soon, unless it has changed.
@@ -27,7 +28,7 @@ const expireManifest = defineScript(
   `if redis.call('GET', KEYS[2]) == ARGV[1] then redis.call('PEXPIRE', KEYS[2], ${LINGER_MS}, 'LT') end`,
 );
 
-/** The next manifest on the way to giving up what is due, if anything is. */
+/** The manifest after the next step towards dropping the key's remains or old copies. Undefined if no step is due. */
 function withNextDropped({ manifest, keyType }: Layout, now: number): Manifest | undefined {
   const { remains, retired } = manifest;
   if (remains && remains.freeAt === undefined) {
@@ -64,8 +65,10 @@ async function isEmptyAtRest(layout: Layout): Promise<boolean> {
 }
 
 /**
- * When to look at the key again. An empty key with no TTL is deleted at the second look that finds it so. A client that
- * uses the key lists it again each hour, so an entry that still says 'empty' a day later is that of an idle key.
+ * Decides when to look at the key again, and deletes an idle key that is empty and has no TTL.
+ *
+ * The first look that finds such a key empty notes 'empty' in the index. A client that uses the key lists it again each
+ * hour, which clears that note. So if the note is still there a day later, the key is idle.
  */
 async function verdictOnLife(layout: Layout, entry: Entry, now: number): Promise<Verdict> {
   const { key, manifest, ttl } = layout;
@@ -84,7 +87,8 @@ async function look(connection: Connection, entry: Entry, now: number): Promise<
   const found = await key.load();
   const conclude = async (layout: Layout): Promise<Verdict> => {
     if (found.unfinished && namesNothing(layout.manifest)) {
-      // A manifest stays for a day so that a key in use comes back sharded. No client noticed this key's end, so it was not in use.
+      // A manifest normally stays for a day, so that a key in use comes back sharded. No client noticed that this key
+      // had ended, so it was not in use, and its manifest can go soon.
       await key.run(expireManifest, [layout.stored]);
       return 'freed';
     }

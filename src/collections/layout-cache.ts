@@ -12,9 +12,9 @@ import { countReload } from '../redis/counters';
 import { type Creation, type Recreation, recreationOf } from './creation';
 
 const MAX_CACHED_KEYS = 10_000;
-/** A layout that is older than this is loaded again beside the next call, so that a busy key's lease never ends. */
+/** A layout older than this is reloaded in the background at the next call, so a busy key's lease never ends. */
 const REFRESH_MS = 1000;
-/** No call goes by a layout that was asked for longer than this before the call was made. */
+/** How long a cached layout may be used: from when its load was sent, to when a call is made. */
 export const LEASE_MS = 2000;
 
 /** Where a client takes a key's data to be. Null means that it is plain; if that is wrong, the fence refuses the command. */
@@ -29,8 +29,8 @@ export function whereaboutsIn(layout: Layout): Whereabouts {
 }
 
 /**
- * Whether a cached layout can stand for a newer one. Keeping it keeps all that was worked out from it. So the `ttl` of a
- * cached layout says only whether the key has one.
+ * Whether a cached layout can be kept in place of a newer one, which saves rebuilding its placement. Deadlines are not
+ * compared, so the `ttl` of a cached layout says only whether the key has a TTL.
  */
 function isAlike(one: Layout | undefined, other: Layout | undefined): boolean {
   return one?.stored === other?.stored && !one?.ttl === !other?.ttl;
@@ -40,7 +40,7 @@ function endOfTick(): Promise<void> {
   return new Promise((resolve) => process.nextTick(resolve));
 }
 
-// With `max`, the cache would take room for all its entries at once, for each client of the proxy.
+// `maxSize` is used since `max` would allocate room for all entries at once, for each client of the proxy.
 const trackersOf = perDatabase(
   () => new LRUCache<Bytes, LayoutTracker>({ maxSize: MAX_CACHED_KEYS, sizeCalculation: () => 1 }),
 );
@@ -112,7 +112,10 @@ class LayoutTracker {
     }
   }
 
-  /** Takes in the answer to a load, unless a later one has been answered. No `layout` means that it cannot be read. */
+  /**
+   * Caches the answer to load `number`, unless a later load has been answered. `layout` is undefined if the manifest is
+   * damaged or of a newer format.
+   */
   private keep(number: number, layout: Layout | undefined): void {
     if (number < this.newestAnswered) return;
     this.newestAnswered = number;

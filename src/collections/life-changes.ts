@@ -27,15 +27,15 @@ async function followChange(
   } else if (layout && fence === fenceStartOf(layout)) {
     await followTtlChange(new LiveKey(connection, name), layout, [0, ttlBefore, ttl, deadline]);
   } else {
-    // Another key was renamed to it. Loading the layout gives its shards their gates.
+    // Another key was renamed to this name. Loading the layout gives the shards their gates.
     const { manifest } = await reloadLayout(connection, name);
     if (awaitsReplicas(manifest)) collectorOf(connection).collectSoon(leftoversOf(key));
   }
 }
 
 /**
- * Tidies up after a script that has deleted, emptied, replaced or renamed keys, or changed their TTLs. It never rejects,
- * because the script has been applied. What it leaves undone, the key's next user or the collector does.
+ * Tidies up after a script that has deleted, emptied, replaced or renamed keys, or changed their TTLs. It never
+ * rejects, because the script has been applied. The key's next user, or the collector, finishes whatever fails here.
  */
 export async function followChanges(
   connection: Connection,

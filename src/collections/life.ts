@@ -33,7 +33,10 @@ function collectionIn({ key, manifest }: Layout): Collection {
   return new Collection(key.connection, key.name, collectionType(manifest.type)!);
 }
 
-/** Whether a sharded key has no elements. It rejects with a refusal if the layout has changed, since the type may have too. */
+/**
+ * Whether a sharded key has no elements. Rejects with a refusal if the layout has changed, since the key may then be of
+ * another type.
+ */
 export async function isEmptyKey(layout: Layout): Promise<boolean> {
   const [looksEmpty] = await Promise.all([placementOf(layout).isEmpty(), assertCurrent(layout)]);
   if (!looksEmpty || !isUndoingACopy(layout.manifest)) return looksEmpty;
@@ -99,9 +102,11 @@ async function fenceOldShards(layout: Layout, manifest: MovingManifest): Promise
 }
 
 /**
- * Makes every other client load the layout again, since each goes by the TTL that it last saw for up to LEASE_MS. A client
- * that knows of a move checks the key with each call, so during one only those that do not know of it need turning away.
- * A drain has done that as it began.
+ * Makes every other client load the layout again. Otherwise each would go by the TTL that it last saw, for up to
+ * LEASE_MS.
+ *
+ * At rest, a renewal gives the shards new names. During a move, clients that know of the move check the key with each
+ * call, so it is enough to fence the old shards against the clients that do not. A drain fenced them as it began.
  */
 async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
   for (;;) {
@@ -119,8 +124,8 @@ async function turnAwayCachedLayouts(key: LiveKey): Promise<void> {
 }
 
 /**
- * After a command has changed the fence's TTL, with the `outcome` of `onFence`. Extending a TTL needs nothing more. Resolves
- * to false if the key was empty, and so has been deleted instead of keeping its new TTL.
+ * Does what has to follow a change of the fence's TTL. `outcome` is the reply of `onFence`. Extending a TTL needs no
+ * work on the shards. Resolves to false if the key was empty, and so has been deleted instead of keeping its new TTL.
  */
 export async function followTtlChange(key: LiveKey, layout: Layout, outcome: number[]): Promise<boolean> {
   const [, before, leftMs, deadline] = outcome as [number, number, number, number];
@@ -140,7 +145,10 @@ export async function followTtlChange(key: LiveKey, layout: Layout, outcome: num
   return !(await deleteInsteadOfExpiring(layout.key));
 }
 
-/** Follows a command that has given a field a TTL. It never rejects, because that command has been applied. */
+/**
+ * Records in a sharded key's manifest that a field has just been given a TTL. It never rejects, because the command
+ * that gave the TTL has been applied.
+ */
 export async function noteFieldTtls(key: StoredKey): Promise<void> {
   const { connection, name } = key;
   const known = peekLayout(connection, name);
@@ -170,7 +178,7 @@ export async function freeIfReplaced(key: StoredKey): Promise<void> {
 export function changeTtl(key: LiveKey, change: TtlChange): Promise<number> {
   return key.follow('shrink', async (layout) => {
     if (!layout) return Number(await key.sendIfPlain(change.name, change.args));
-    // A key with a TTL is deleted when it is emptied, unless it was its fields' own TTLs that did that.
+    // A key with a TTL is deleted as soon as a command empties it. So it can be empty only if its fields expired.
     const mayBeEmpty = !layout.ttl || layout.manifest.fieldTtls;
     if (mayBeEmpty && (await isEmptyKey(layout))) return 0;
     return changeFenceTtl(key, layout, change);

@@ -92,7 +92,10 @@ export class LiveKey {
     );
   }
 
-  /** Where to try next, after a call that went by `refused` was refused. It rejects if no change of layout explains that. */
+  /**
+   * Where to try next, after Redis has refused a call that went by the whereabouts `refused`. Rejects if no change of
+   * layout explains the refusal.
+   */
   async afterRefusal(refused: Whereabouts, effect: Effect): Promise<Whereabouts> {
     const { connection, name, expected } = this;
     const layout = await this.reload();
@@ -105,7 +108,7 @@ export class LiveKey {
     if (!expected || keyType === expected.name) return null;
     if (keyType !== 'none') throw wrongType(name, keyType, expected.noun);
 
-    // The key does not exist. A write that would create it plain is refused if it should be sharded.
+    // The key does not exist. If it is meant to be sharded, the write was refused so that it can be created here.
     const { creation } = this;
     if (effect !== 'grow' || !creation) return null;
     await creations(connection, name, () => createSharded(key, expected, creation));

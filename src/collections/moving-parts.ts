@@ -48,8 +48,11 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
   }
 
   /**
-   * A few random fields nearly always show that the key is not empty. If they do not, its length decides. In the abort of
-   * a copy that kept its source, counting is too costly, so true means only that those fields did not show it.
+   * Looks up a few random fields, which nearly always shows that the key is not empty. If none exists, the key's length
+   * decides.
+   *
+   * The exception is the abort of a copy that kept its source, where counting is too costly. There, true means only
+   * that none of the random fields exists.
    */
   async isEmpty(): Promise<boolean> {
     const { source, target, frees } = this.reader;
@@ -64,7 +67,7 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
     return this.isBaseTheTarget || (await this.length()) === 0;
   }
 
-  /** A field that is at both ends of the move when it expires is taken off `length` twice. */
+  /** Counts by a scan if fields have TTLs: `length` subtracts a field twice if it expires at both ends of the move. */
   countElements(): Promise<number> {
     return carriesFieldTtls(this.reader.manifest) ? this.countByScan(Infinity) : this.length();
   }
@@ -103,7 +106,7 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
     return fanOut(this.parts, (part) => (this.isBase(part) ? this.baseUrn(part) : this.overlayUrn(part)));
   }
 
-  /** It stops once it has found `enough`. */
+  /** Counts the distinct fields that a scan finds, and stops once it has `enough`. */
   private async countByScan(enough: number): Promise<number> {
     const found = new Set<Bytes>();
     const walk = startWalk(this);
@@ -135,7 +138,7 @@ export class MovingParts implements Omit<Placement, 'apply' | 'stage'> {
     return { size, draw };
   }
 
-  /** `fields` share a route. */
+  /** Those of `fields` that the base lacks. They must share a route. */
   private async notInBase(fields: Bytes[]): Promise<Bytes[]> {
     if (this.isBaseTheTarget) {
       const values = await this.reader.readTarget(fields);

@@ -16,7 +16,10 @@ function asUserWrite({ name, effect }: FieldCommand): UserWrite {
   return { name, grows: effect === 'grow' };
 }
 
-/** A key on the move. A call on fields asks their source shard first, and hands its answers to their target shard. */
+/**
+ * A key during a move by a copy. A call on fields asks their source shard first, and hands the answers to their target
+ * shard.
+ */
 export class Moving extends MovingParts implements Placement {
   private readonly move: Move;
   private readonly checks: TickChecks;
@@ -53,8 +56,8 @@ export class Moving extends MovingParts implements Placement {
   }
 
   /**
-   * The source is asked ahead of the transaction, so even a read freezes it: its answers must still hold when the
-   * transaction runs. A replica cannot freeze it, and gives the answers of a moment earlier.
+   * The source shard is asked ahead of the transaction, and its answers must still hold when the transaction runs. So
+   * even a read freezes that shard. A replica cannot freeze it, so there the answers are those of a moment earlier.
    */
   async stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece> {
     const { move, reader } = this;

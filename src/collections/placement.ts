@@ -21,8 +21,9 @@ export type FieldCommand =
       readonly name: Keyword;
       readonly effect: 'read';
       /**
-       * What Redis would reply, given the fields' values, for a move in which no single key can run the command. Without
-       * it the command runs at both ends of the move, and must reply with an item for each field.
+       * Builds Redis's reply from the fields' values. It is used during a copy, when no single Redis key can run the
+       * command. Without `replyFrom` the command runs at both ends of the move, and must reply with an item for each
+       * field.
        */
       readonly replyFrom?: (values: (Bytes | null)[]) => unknown;
     }
@@ -47,8 +48,8 @@ export interface Placement {
   /** How many parts there are. */
   readonly parts: number;
   /**
-   * Elements may pass from the first so many parts to the later ones, at any time. So whatever is read of those must
-   * have been read of these before.
+   * How many of the first parts may hand elements to the later parts at any time, as in a move that frees its source. A
+   * reader must read these parts before the later ones, or it could miss an element that passes between them.
    */
   readonly shrinkingParts?: number;
   /** Differs between placements whose parts differ. A position in a scan is good only under the tag that it was taken under. */
@@ -60,7 +61,7 @@ export interface Placement {
   /** The command that does what `apply` would, for a transaction that makes sure of the layout itself. */
   stage(command: FieldCommand, fields: readonly Bytes[], args: readonly Arg[]): Promise<Piece>;
   length(): Promise<number>;
-  /** Given only where `length` may be too low. It has to visit every element. */
+  /** An exact count, for a placement whose `length` may be too low. It may have to visit every element. */
   countElements?(): Promise<number>;
   isEmpty(): Promise<boolean>;
   /** Runs a read-only command on a part. */

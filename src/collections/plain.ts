@@ -13,7 +13,10 @@ import { Shards } from './shards';
 export class Plain extends Shards {
   readonly isPlain = true;
   readonly parts = 1;
-  /** A cursor stays good after a split and a merge: one server process walks every table in the same order. */
+  /**
+   * The same for every plain key, since a cursor stays good even after a split and a merge: one server process walks
+   * every hash table in the same order.
+   */
   readonly tag = 'plain';
 
   /** With `mustExist`, a write that would create the key is refused, so that the caller can create it sharded. */

@@ -19,7 +19,10 @@ export class PartialPop extends Error {
   }
 }
 
-/** Repeats `takeSome`, which adds to `popped` and answers whether any may be left. */
+/**
+ * Calls `takeSome` until `count` elements are popped. Each call adds to `popped`, and resolves to whether any may be
+ * left.
+ */
 export async function popUpTo(
   count: number,
   takeSome: (left: number, popped: Element[]) => Promise<boolean>,
@@ -67,7 +70,10 @@ async function popAtRest(
   return sum(shares) > 0;
 }
 
-/** Draws members and removes each by itself: it belongs to the caller whose removal finds it. Answers whether any may be left. */
+/**
+ * Draws members, and removes each by a command of its own. Callers may draw the same member, and the one whose removal
+ * finds it has popped it. Resolves to whether any may be left.
+ */
 async function popDuringMove(set: Collection, count: number, popped: Element[]): Promise<boolean> {
   const members = await randomFields(set, Math.min(count, BATCH_ELEMENTS));
   await fanOutOver(members, async (member) => {

@@ -17,7 +17,10 @@ export interface ReadLimit {
   readonly memory?: ReadMemory | undefined;
 }
 
-/** For elements that are gathered on the way to a result, and so count only as memory. */
+/**
+ * A limit that allows any size, but still waits for `memory`. It is for elements that are gathered on the way to a
+ * result, and are not the result themselves.
+ */
 export function onlyOnMemory(memory: ReadMemory | undefined): ReadLimit {
   const anyResult = (): void => undefined;
   anyResult.memory = memory;
@@ -75,14 +78,14 @@ async function* readingAhead(
   while (request) {
     const items: Bytes[] = await request;
     request = walk.isDone || shouldStop() ? undefined : nextItems();
-    // If the caller throws, nobody awaits it.
+    // If the caller throws, nobody awaits this request, and its failure must not be an unhandled rejection.
     request?.catch(() => undefined);
     await yieldToIo();
     yield items;
   }
 }
 
-/** Each field with its value. It misses no element that was there throughout, whatever happens to its value. */
+/** Reads each field with its value. It misses no field that was there throughout, even if the value changes. */
 export async function readInPages(
   placement: Placement,
   { limit, withValues, firstCount }: PagedRead,
@@ -90,7 +93,7 @@ export async function readInPages(
   const size = await placement.length();
   limit(size, 0);
   await limit.memory?.begin(size);
-  // Parts that are read side by side could pass an element from one that is yet to be read to one that has been.
+  // Parts that shrink need a single walk. With several, an element could pass from an unread part to a read one.
   const walks = placement.shrinkingParts ? 1 : Math.min(placement.parts, MAX_WALKS);
   const largestPage = Math.min(MAX_PAGE, (2 * MAX_PAGE) / walks);
   const pageSize = Math.ceil(Math.min(Math.max(size / PAGES_PER_READ, BATCH_ELEMENTS), largestPage));

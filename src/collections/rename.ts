@@ -61,19 +61,19 @@ async function renameSharded(
   const isTaken = (await typeOfKey(to)) !== 'none';
   if (ifAbsent && isTaken) return 'taken';
 
-  const [source, target] = await Promise.all([tendedLayoutOf(from), tendedLayoutOf(to)]);
-  if (ifAbsent && !isAbsent(target)) {
-    if (restsOnPlain(target.manifest)) return 'taken';
-    // The new name is a sharded key that looked empty. Only deleting it can show that it is.
-    return isAbsent(await deleteIfEmpty(target.key)) ? 'again' : 'taken';
+  const [fromLayout, toLayout] = await Promise.all([tendedLayoutOf(from), tendedLayoutOf(to)]);
+  if (ifAbsent && !isAbsent(toLayout)) {
+    if (restsOnPlain(toLayout.manifest)) return 'taken';
+    // The new name is a sharded key that looked empty. Only a successful `deleteIfEmpty` proves that it is empty.
+    return isAbsent(await deleteIfEmpty(toLayout.key)) ? 'again' : 'taken';
   }
 
-  const { manifest } = source;
+  const { manifest } = fromLayout;
   if (manifest.phase !== 'rest') return 'moving';
-  if (!manifest.home && restsOnPlain(target.manifest)) return 'again';
+  if (!manifest.home && restsOnPlain(toLayout.manifest)) return 'again';
   const hasBegun = manifest.home
-    ? await beginRenaming(source, manifest.home, target, { ifAbsent })
-    : await beginReplacing(target, from.name);
+    ? await beginRenaming(fromLayout, manifest.home, toLayout, { ifAbsent })
+    : await beginReplacing(toLayout, from.name);
   if (!hasBegun) return 'again';
   // Loading each layout finishes its side of the rename.
   await to.reload();
@@ -89,7 +89,7 @@ function stillMoving({ connection, name }: LiveKey): KeyshardError {
   );
 }
 
-/** As RENAME, or with `ifAbsent` as RENAMENX. A source that is on the move is waited for, for up to `waitMs`. */
+/** As RENAME, or with `ifAbsent` as RENAMENX. If `from` is on the move, it waits up to `waitMs` for the move to end. */
 export async function renameKey(
   from: LiveKey,
   to: LiveKey,

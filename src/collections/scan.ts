@@ -14,12 +14,13 @@ export function isOwnCursor(cursor: string): boolean {
   return /^\d{16}$/.test(cursor) && BigInt(cursor) >= OWN_CURSOR;
 }
 
+/** Makes the cursor that the application gets. protocol/cursors.ts describes its parts. */
 function packCursor({ shard, cursor, stamp }: Required<WalkPosition>, parts: number): Bytes {
   const place = BigInt(cursor) * BigInt(parts) + BigInt(shard);
   return String(OWN_CURSOR + place * STAMPS + BigInt(stamp)) as Bytes;
 }
 
-/** A cursor of Redis's own gives the start, with a stamp that no layout has. */
+/** The inverse of `packCursor`. One of Redis's own cursors unpacks as the start, with a stamp that no layout has. */
 function unpackCursor(packed: string, parts: number): Required<WalkPosition> {
   const number = BigInt(packed) < OWN_CURSOR ? 0n : BigInt(packed) - OWN_CURSOR;
   const place = number / STAMPS;
@@ -42,7 +43,7 @@ async function nextPage(placement: Placement, walk: CursorWalk, wanted: number):
 
 /** A scan that follows the layout: it starts again whenever that changes, so it may repeat elements but misses none. */
 export class Scan {
-  /** If so, elements may have come twice. */
+  /** Set once the scan has started again, after which elements may have come twice. */
   hasStartedAgain = false;
   private walk: CursorWalk | undefined;
   private tag: string | undefined;
@@ -79,7 +80,7 @@ function stampFor({ tag }: Placement, server: string): string {
   return String(1n + (checksum % (STAMPS - 1n)));
 }
 
-/** What a script needs to read and make such cursors. `server` is the process that will run it. */
+/** What a script needs to unpack and pack keyshard's cursors. `server` is the process that will run the script. */
 export function cursorStamps(placement: Placement, server: string): CursorStamps {
   return { parts: placement.parts, atStart: stampFor(placement, ''), inside: stampFor(placement, server) };
 }
@@ -90,8 +91,9 @@ interface CursorTranslation {
 }
 
 /**
- * Translates cursors for a scan by the library, whose own cursor is the place that one of ours packs. `server` is the
- * process that will run it. A cursor that is no longer good starts the scan again.
+ * Translates between the application's cursors and those of a scan by the library. The library's cursor is only the
+ * position, with no stamp. `server` is the process that will run the scan. A cursor whose stamp is no longer good
+ * starts the scan again.
  */
 export function libraryCursors(placement: Placement, server: string): CursorTranslation {
   const { parts, atStart, inside } = cursorStamps(placement, server);

@@ -66,7 +66,10 @@ export class Sharded extends HomeShards {
     return effect === 'shrink' ? this.afterRemoval(shard, request) : request;
   }
 
-  /** Redis deletes a key that is emptied, and its TTL with it. Only a removal that empties its shard can call for that. */
+  /**
+   * Waits for a removal, and then deletes the key if it has a TTL and is empty, as Redis would. The key can have been
+   * emptied only if the removal emptied its own shard, so an EXISTS on that shard goes with it.
+   */
   private async afterRemoval<Reply>(shard: number, removal: Promise<Reply>): Promise<Reply> {
     const { slot, data } = this.address(shard);
     const shardExists = this.connection.send<number>(slot, 'EXISTS', [data]).catch(() => 0);
@@ -75,7 +78,10 @@ export class Sharded extends HomeShards {
     return reply;
   }
 
-  /** Resolves to a shard's `reply` if the command counts, once its check is in. Otherwise it rejects with a refusal. */
+  /**
+   * Decides whether a shard's `reply` stands, when the check beside the command has not passed, or not yet. Resolves to
+   * the reply if it does. Otherwise it rejects with a refusal, so that the command is repeated.
+   */
   private async confirm<Reply>(shard: number, check: Check, effect: Effect, reply: Reply): Promise<Reply> {
     await check.request;
     if (check.verdict === 'current') return reply;
@@ -87,14 +93,17 @@ export class Sharded extends HomeShards {
       await this.mendGate(shard, layout);
       return reply;
     }
-    // A shard that the manifest still names, or will once its chores are done, is no stray.
+    // A stray shard is one that the manifest does not name, and will not name once its unfinished work is done.
     const isStray = !isInUse && layout.unfinished === undefined;
     const cameInTime = isStray && effect !== 'read' && (await this.dropIfStray(shard));
     if (check.verdict === 'gone' || !cameInTime) throw staleLayout();
     return reply;
   }
 
-  /** Without the layout, nobody can say whether a write that its shard took will last. */
+  /**
+   * Reloads the layout after a command. If that fails after a write, the write's outcome is unknown: only the layout
+   * says whether the shard that took it is still in use.
+   */
   private async reloadAfter(effect: Effect): Promise<Layout> {
     const { name } = this.layout.key;
     try {
@@ -104,12 +113,18 @@ export class Sharded extends HomeShards {
     }
   }
 
-  /** A client that reconnects may reach a replica that is further behind, where the move to these shards has not ended. */
+  /**
+   * Whether the move to these shards is still under way in the given layout. A client that reconnects may reach a
+   * replica that is further behind than the server it left.
+   */
   private isStillBeingFilled({ manifest }: Layout): boolean {
     return isMoving(manifest) && manifest.target.id === this.home.id;
   }
 
-  /** Resolves to true if the shard was fenced after the write, so that its data went wherever the key's did. */
+  /**
+   * Removes a shard that only late writes can have made. Resolves to true if the shard was instead fenced after the
+   * write: the write then came in time, and went wherever the key's data did.
+   */
   private async dropIfStray(shard: number): Promise<boolean> {
     const { slot, data, gate } = this.layout.key.names.shardKeys(this.home, shard);
     return Number(await this.connection.run(dropStray, slot, [data, gate])) === 1;
@@ -119,7 +134,8 @@ export class Sharded extends HomeShards {
   private async mendGate(shard: number, { key, manifest }: Layout): Promise<void> {
     const shardsHaveTtl = typeof manifest.horizon.at === 'number';
     if (!this.connection.isCluster || promisesGates(manifest) || shardsHaveTtl) return;
-    // A cluster is flushed node by node. Only a key that outlasts its missing gate for a while is known not to be going too.
+    // A cluster is flushed node by node, so a missing gate may mean that the key is about to go too. The gate is made
+    // only once the key has outlasted it for a while.
     this.firstMissedGateAt ??= performance.now();
     if (performance.now() - this.firstMissedGateAt < LEASE_MS) return;
     // Should this fail, the next call tries again.

@@ -26,15 +26,15 @@ function bytesIn([field, value]: Element): number {
 
 /** Makes the destination equal to the draft, in batches. It adds first and removes after, so that a member which stays is never missing. */
 async function copyDraft(draft: Draft, destination: Collection): Promise<void> {
-  const source = new Collection(destination.connection, draft.name, destination.type);
-  for await (const page of new Scan(source).pages()) {
-    if (draft.mayShrink) await addEntries(destination, await withEntries(source, page));
+  const drafted = new Collection(destination.connection, draft.name, destination.type);
+  for await (const page of new Scan(drafted).pages()) {
+    if (draft.mayShrink) await addEntries(destination, await withEntries(drafted, page));
     else await addElements(destination, page);
     await draft.assertWhole();
   }
   for await (const page of new Scan(destination).pages()) {
     const members = page.map(fieldOf);
-    const inDraft = await valuesOf(source, members);
+    const inDraft = await valuesOf(drafted, members);
     await draft.assertWhole();
     const unwanted = members.filter((_, at) => inDraft[at] === null);
     await removeFields(destination, unwanted);
@@ -85,7 +85,7 @@ export async function store(
   };
   try {
     await fill(add);
-    // Two at once would each remove the other's members.
+    // Two stores into one key at the same time would each remove the other's members.
     const lock = new KeyNames(name).companion('store');
     const isStored = await withLock(connection, lock, () => replaceWithDraft(destination, draft, options));
     return isStored ? draft.size : 0;

@@ -6,8 +6,8 @@ import type { Collection } from './collection';
 import { addElements, removeFields, valuesOf } from './fields';
 
 /**
- * As SMOVE. It adds before it removes and never takes that back, so a caller that dies leaves the member in both sets and not in neither.
- * Those who move the same member go one at a time.
+ * As SMOVE. It adds before it removes, and never undoes the addition. So a caller that dies in between leaves the
+ * member in both sets, and does not lose it. Callers that move the same member go one at a time.
  */
 export function transfer(from: Collection, to: Collection, member: Bytes): Promise<number> {
   const attempt = async (): Promise<number> => {

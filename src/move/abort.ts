@@ -49,7 +49,8 @@ export function abortStoredKey(key: StoredKey, options: AbortOptions): Promise<A
     if (moveId === undefined) return endedIn(layout, { aborted: false });
 
     if (manifest.phase !== 'rest' && place!.id === revertId(moveId)) return 'advance';
-    // The source of a drain has the id that an abort leads to from the start.
+    // A drain's source has the id `revertId(moveId)` from the start. So that id in the manifest shows an abort only if
+    // the move is no longer copying.
     const isCopying = manifest.phase === 'copying' && manifest.target.id === moveId;
     // Renames may have taken the move to other names. Their aborts must end too, even if this key's own has.
     const renamed = isCopying ? undefined : await finishUnderNewNames(key, { options, onlyAborts: true });

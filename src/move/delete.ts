@@ -42,8 +42,8 @@ export interface DeleteResult {
   deleted: boolean;
 }
 
-/** Empties one Redis key in paced batches. A deletion that goes by UNLINK alone has none. */
-type Drain = (name: Bytes) => Promise<void>;
+/** Empties one Redis key in paced batches. It is undefined for a deletion that goes by UNLINK alone. */
+type Emptier = (name: Bytes) => Promise<void>;
 
 /** Removes a key of any type or layout, with its old copies, without blocking the server. */
 export function deleteKey(
@@ -64,22 +64,22 @@ export async function deleteStoredKey(
 ): Promise<boolean> {
   const pacer = new Pacer(key.connection, { rate, ignoreMemory: true });
   const checkpoint = stopOn(signal, `${key.label} is partly deleted; run the same command again.`);
-  const drainKey: Drain | undefined =
+  const emptyInBatches: Emptier | undefined =
     batches || rate !== undefined ? (name) => drain(key.connection, name, pacer, checkpoint) : undefined;
 
   const { stored, inFence, keyType } = await key.snapshot();
   const manifestText = stored ?? inFence;
-  if (manifestText === null) return deleteUnsharded(key, drainKey, { purge });
+  if (manifestText === null) return deleteUnsharded(key, emptyInBatches, { purge });
   // A purge has to work on a damaged key too, so it asks nothing of the protocol.
-  if (purge) await purgeSharded(key, decodeManifest(manifestText, key.name), drainKey);
-  else await deleteSharded(key, drainKey);
+  if (purge) await purgeSharded(key, decodeManifest(manifestText, key.name), emptyInBatches);
+  else await deleteSharded(key, emptyInBatches);
   return purge || keyType !== 'none';
 }
 
 /** Deletes a plain key, or a counter, chunked string or split object with all its pieces. Resolves to whether it existed. */
 async function deleteUnsharded(
   key: StoredKey,
-  drainKey: Drain | undefined,
+  emptyInBatches: Emptier | undefined,
   { purge }: Pick<DeleteOptions, 'purge'> = {},
 ): Promise<boolean> {
   const { connection } = key;
@@ -89,7 +89,7 @@ async function deleteUnsharded(
   let existed = false;
   for (const name of names) {
     existed ||= Number(await connection.call('EXISTS', name)) === 1;
-    await drainKey?.(name);
+    await emptyInBatches?.(name);
     await connection.call('UNLINK', name);
   }
   // Even a plain key may be in the collector's index: a move that could not start has listed it, and left no manifest.
@@ -102,27 +102,27 @@ async function unlist({ connection }: StoredKey, subjects: Subject[]): Promise<v
   for (const subject of subjects) await indexOf(connection).remove(subject);
 }
 
-async function drainGenerations(
+async function emptyGenerations(
   key: StoredKey,
   generations: readonly Generation[],
-  drainKey: Drain,
+  emptyInBatches: Emptier,
 ): Promise<void> {
   for (const generation of generations) {
-    for (const name of dataKeysOf(key, generation)) await drainKey(name);
+    for (const name of dataKeysOf(key, generation)) await emptyInBatches(name);
   }
 }
 
-async function deleteSharded(key: StoredKey, drainKey: Drain | undefined): Promise<void> {
-  if (drainKey) {
-    // A move would take the draining for a fault.
+async function deleteSharded(key: StoredKey, emptyInBatches: Emptier | undefined): Promise<void> {
+  if (emptyInBatches) {
+    // A move is aborted first, since it would take the vanishing elements for a fault.
     await abortStoredKey(key, {}).catch((error: unknown) => {
       if (!hasCode(error, 'MOVE_REFUSED')) throw error;
     });
     const { manifest } = await tended(key);
-    await drainGenerations(key, allGenerations(manifest), drainKey);
+    await emptyGenerations(key, allGenerations(manifest), emptyInBatches);
   }
   const { manifest } = await tended(key);
-  if (restsOnPlain(manifest)) await deleteUnsharded(key, drainKey);
+  if (restsOnPlain(manifest)) await deleteUnsharded(key, emptyInBatches);
   else await removeKey(new LiveKey(key.connection, key.name));
   await cleanupStoredKey(key);
 }
@@ -131,11 +131,11 @@ async function deleteSharded(key: StoredKey, drainKey: Drain | undefined): Promi
 async function purgeSharded(
   key: StoredKey,
   manifest: StoredManifest | undefined,
-  drainKey: Drain | undefined,
+  emptyInBatches: Emptier | undefined,
 ): Promise<void> {
   const { connection, names } = key;
   const generations = manifest ? allGenerations(manifest) : [];
-  if (drainKey) await drainGenerations(key, generations, drainKey);
+  if (emptyInBatches) await emptyGenerations(key, generations, emptyInBatches);
   // These have no data left, but their fences and gates may not have expired yet.
   const emptied = manifest ? [...manifest.cleaned, ...manifest.ended] : [];
   for (const generation of [...generations, ...emptied]) {
@@ -145,7 +145,7 @@ async function purgeSharded(
     };
     await fanOut(generation.shards, unlink, STEPS_IN_FLIGHT);
   }
-  await drainKey?.(key.name);
+  await emptyInBatches?.(key.name);
   await connection.send(names.slot, 'UNLINK', [key.name, names.progress, names.refused, names.manifest]);
   await unlist(key, [lifeOf(key), leftoversOf(key)]);
 }

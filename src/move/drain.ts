@@ -35,8 +35,9 @@ return { cursor, fields }`,
 }
 
 /**
- * Reads pages of fields. A reply full of values could make Redis evict keys, so where it evicts, a script leaves them
- * out. That more than doubles the server's work for a deletion, so other servers get a plain scan.
+ * Reads pages of fields. A reply full of values could make Redis evict keys, so on a server that evicts, a script
+ * leaves the values out. The script more than doubles the server's work for a deletion, so other servers get a plain
+ * scan.
  */
 async function fieldReader(connection: Connection, name: Bytes, type: CollectionType): Promise<ReadPage> {
   const slot = slotOf(name);

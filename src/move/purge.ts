@@ -38,7 +38,11 @@ const SHARD = /^[0-9a-f]{12}r?:\d+$/;
 /** The keys that never hold an element. */
 const BOOKKEEPING = /^([0-9a-f]{12}r?:\d+:(gate|count)|kept\..+|manifest|progress|refused|renamed)$/;
 
-/** KEYS: 1 a shard.  Reply: 1 if it was a fence, and is gone. */
+/**
+ * Removes the fence that a shard has left, and never a shard with data.
+ * KEYS: 1 a shard.
+ * Reply: 1 if it was a fence and has been removed, otherwise 0.
+ */
 const removeFence = defineScript(
   'frees',
   `if redis.pcall('GETRANGE', KEYS[1], 0, ${FENCE.length - 1}) ~= '${FENCE}' then return 0 end
@@ -105,8 +109,11 @@ async function freedIfPlain(key: StoredKey, result: PurgeResult): Promise<Layout
 }
 
 /**
- * Resolves to how many keys it removed, or to undefined if the key has changed since it had `layout`. If it has not, then
- * none of `companions`, which were found in between, belongs to a later move: that would have names of its own.
+ * Removes a plain key's `companions` and its manifest. Resolves to how many keys it removed, or to undefined if the key
+ * no longer has `layout`.
+ *
+ * The companions were found after `layout` was loaded. So if the key still has that layout, none of them belongs to a
+ * later move, which would have names of its own.
  */
 async function removeCompanions(
   layout: Layout,
@@ -126,7 +133,11 @@ async function removeCompanions(
   return sum(removed.map(Number));
 }
 
-/** A split lists its key before it writes the manifest, and every client that uses a sharded key lists it again. */
+/**
+ * Takes a key with no manifest out of the collector's index. A split lists its key before it writes the manifest, so
+ * this may remove the listing of a split that is just starting. That is safe, since every client that uses a sharded
+ * key lists it again.
+ */
 async function unlistIfPlain(key: StoredKey): Promise<void> {
   if ((await key.load()).stored !== '') return;
   for (const subject of [lifeOf(key), leftoversOf(key)]) await indexOf(key.connection).remove(subject);
@@ -147,7 +158,7 @@ async function purge(
   result.left = candidates.filter((_, at) => !layouts[at]).map(toName);
   if (only !== undefined && result.left.length > 0) return result;
 
-  // The fences turn away a client that still goes by the old layout. None does for longer than its lease.
+  // The fences must stay while a client may still go by the old layout, which is for one lease at most.
   if (layouts.some(Boolean)) await sleep(LEASE_MS);
   const { byKey, notes } = await findCompanions(connection, start, signal);
   const purgeOne = async (layout: Layout): Promise<void> => {

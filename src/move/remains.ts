@@ -13,7 +13,7 @@ import { defineScript } from '../redis/script';
 
 // A raw DEL or SET removes only a sharded key's fence. The shards that it leaves are the key's "remains".
 
-/** A key whose deadline has passed comes back for this long, so that it can be given another. */
+/** A restored key that had a TTL lives for at least this long, so that there is time to give it another. */
 const LEAST_TTL_MS = 60_000;
 
 /**

@@ -78,7 +78,7 @@ return 1`,
 interface Finding extends Diagnosis {
   /** The arguments of `rewriteManifest`, if the fence and the manifest disagree. */
   rewriteArgs?: Arg[];
-  /** No repair can bring their elements back. */
+  /** Some shards are missing, and no repair can bring their elements back. */
   hasLostShards?: boolean;
 }
 

@@ -104,8 +104,8 @@ export async function tryPlan(key: StoredKey, plan: SplitPlan): Promise<void> {
 }
 
 /**
- * Whether the plan puts a fence in place of a plain key. Only that breaks code which calls the key directly, so only
- * that has anything to rehearse: on a key that is sharded already, such code is failing already.
+ * Whether the plan puts a fence in place of a plain key. Only such a plan needs a rehearsal, since only it breaks code
+ * that calls the key directly. On a key that is sharded already, such code is failing already.
  */
 export function raisesFence({ action, fromShards, shards }: SplitPlan): boolean {
   return (action === 'move' || action === 'create') && fromShards === 1 && shards > 1;
@@ -138,7 +138,7 @@ export async function planStoredKey(key: StoredKey, goal: MoveRequest): Promise<
   }
 }
 
-function onlyRefusal(error: unknown): void {
+function rethrowIfMoveRefused(error: unknown): void {
   if (hasCode(error, 'MOVE_REFUSED')) throw error;
 }
 
@@ -151,7 +151,7 @@ export async function splitKey(
   checkOptions(options);
   const stored = StoredKey.of(client, key);
   // Only an open slot stops the split here. If the check itself fails, the runner meets that failure too, and deals with it.
-  await checkNotRebalancing(stored, { onlyOwn: true }).catch(onlyRefusal);
+  await checkNotRebalancing(stored, { onlyOwn: true }).catch(rethrowIfMoveRefused);
   return new Split(stored, options).run();
 }
 

@@ -13,10 +13,12 @@ import { Collection } from '../collection';
 import { typeOfKey } from '../life';
 import { LiveKey } from '../live-key';
 
-// Redis cannot block a client on a sharded key. So a waiting pop blocks on the key's *bell*, a sorted set that is nearly
-// always absent, and a second connection looks at the key and *rings* that when there is something to pop. Redis still
-// keeps the timeout, and the order of those who wait. A waiter that is woken for nothing loses its place, so a count
-// beside the bell keeps all those who look from ringing more often than the key has elements.
+// Redis cannot block a client on a sharded key. So a waiting pop blocks on the key's *bell*, a sorted set that is
+// nearly always absent. A second connection looks at the key, and *rings* the bell when there is something to pop.
+// Redis still keeps the timeout, and the order of the waiting clients.
+//
+// A client that is woken for nothing loses its place in that order. So the rings are counted in a key beside the bell,
+// and all clients together ring no more often than the key has elements.
 
 /** A waiter wakes about this long after its element has come, at most. */
 const LOOK_EVERY_MS = 60;
@@ -60,7 +62,7 @@ async function wakeOne(connection: Connection, bell: Bytes): Promise<boolean> {
 async function ringIfFilled(connection: Connection, key: Bytes, bell: Bytes): Promise<boolean> {
   if ((await typeOfKey(new LiveKey(connection, key))) !== 'zset') return false;
   const rings = await addRings(connection, bell, 1);
-  // It is read after the count, so it shows the pop of each ring that has been taken off that.
+  // The length is read after the count. So if a ring has been taken off the count, its pop shows in the length.
   const length = await new Collection(connection, key, SORTED_SET).length();
   const hasWoken = rings <= length && (await wakeOne(connection, bell));
   if (!hasWoken) await addRings(connection, bell, -1);
@@ -98,7 +100,10 @@ export class Lookout {
     this.timer = undefined;
   }
 
-  /** For a client that `bell` has woken, once it has tried to pop. There may be more, for the next in line. */
+  /**
+   * Call it once a client that `bell` woke has tried to pop. It takes that ring off the count, and looks again, since
+   * there may be elements for the next client in line.
+   */
   async passOn(bell: Bytes): Promise<void> {
     const connection = this.side.get();
     if (connection) await addRings(connection, bell, -1).catch(() => undefined);

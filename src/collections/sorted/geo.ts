@@ -38,9 +38,9 @@ export interface Search {
   readonly isAny: boolean;
 }
 
-/** A search can take long in each part, so few run at once. */
 /** What a hit's distance and position take in memory. */
 const BYTES_BESIDE_A_MEMBER = 200;
+/** A search can take long in each part, so few run at once. */
 const PARTS_IN_FLIGHT = 8;
 
 /** Arguments: a search's area, and perhaps its COUNT.  Reply: its hits. */
@@ -52,9 +52,10 @@ local function own(key, ...) return addHits({}, key, searchIn({ ... }, 1)) end`,
 };
 
 /**
+ * Has the server work out the distances of some hits.
  * KEYS: 1 a key that exists only during the script.
- * ARGV: 1 n, 2 to n + 1 a search's area, and then a score and a member for each of some hits.
- * Reply: what STOREDIST would store for each.
+ * ARGV: 1 a count n, 2 to n + 1 a search's area, and then a score and a member for each hit.
+ * Reply: what STOREDIST would store for each hit.
  */
 const scoreByDistance = defineScript(
   'grows',
@@ -74,11 +75,14 @@ export async function positionsOf(set: Collection, members: Bytes[]): Promise<(P
   return positions;
 }
 
-/** The position of the member that a search starts from. Undefined if the set is empty; if not, a missing member is an error. */
+/**
+ * The position of the member that a search starts from. Undefined if the set is empty. If the set has elements but
+ * lacks the member, it rejects as Redis would.
+ */
 export async function centreAt(set: Collection, member: Bytes): Promise<Position | undefined> {
   const [position] = await positionsOf(set, [member]);
   if (position) return position;
-  // A part that has elements gives that error in the server's own words.
+  // Searching from the missing member in a part that has elements gives the error in the server's own words.
   await set.runWhole('read', async (placement) => {
     for (let part = 0; part < placement.parts; part++) {
       await placement.query(part, 'GEOSEARCH', ['FROMMEMBER', member, 'BYRADIUS', 0, 'M']);
@@ -87,7 +91,7 @@ export async function centreAt(set: Collection, member: Bytes): Promise<Position
   return undefined;
 }
 
-/** Along a great circle of the sphere that Redis takes the Earth for. */
+/** The distance along a great circle of the sphere that Redis takes the Earth for. */
 export function metersBetween(one: Position, other: Position): number {
   const inRadians = (degrees: Bytes): number => Number(degrees) * (Math.PI / 180);
   const across = Math.sin((inRadians(other[0]) - inRadians(one[0])) / 2);
@@ -109,7 +113,7 @@ function hitOf([member, distance, score, position, cell, meters]: HitReply): Hit
   return { member, distance, score: Number(score), position, cell: Number(cell), meters: Number(meters) };
 }
 
-/** Of a part that may be out of date, only those hits that are still where it has them. */
+/** Searches one part. If the part may be out of date, a hit whose member has since moved or gone is left out. */
 async function hitsOfPart(placement: Placement, part: number, search: Search): Promise<Hit[]> {
   const { area, order, count, isAny } = search;
   const mayBeStale = placement.mayBeStale(part);

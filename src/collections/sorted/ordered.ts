@@ -132,7 +132,11 @@ export class Ordered {
     await fanOutOver(runningLow, (reader) => this.refill(reader, size - reader.buffer.length));
   }
 
-  /** As `topUp`, where the first parts shrink. What is read of the others counts only as far as those had been read. */
+  /**
+   * As `topUp`, for a placement whose first parts hand elements to the later ones. The shrinking parts are read first.
+   * The growing parts may still gain elements beyond that point, so what is read of them beyond it is dropped, and read
+   * again later.
+   */
   private async topUpInTurn(readers: PartReader[], shrinkingParts: number, size: number): Promise<void> {
     const shrinking = readers.slice(0, shrinkingParts);
     const growing = readers.slice(shrinkingParts);
@@ -247,10 +251,12 @@ export class Ordered {
   }
 
   /**
-   * Finds a place shortly before `offset`, without reading all that comes before it. Undefined if the offset is past the end.
+   * Finds a place shortly before `offset`, without reading all that comes before it. Undefined if the offset is past
+   * the end.
    *
-   * Shards are alike, so an element at the matching depth of one shard is a good guess, and counting in all of them shows
-   * how good. It counts from the start of the window, so that removals at the far end cannot mislead it.
+   * Members are dealt to the shards at random, so the element at the matching depth of one shard is a good guess.
+   * Counting the elements up to the guess in all shards shows how good it is. That count runs from the start of the
+   * window, so that removals at the far end cannot mislead it.
    */
   private async seek(offset: number): Promise<Place | undefined> {
     const isFar = ({ skip }: Place): boolean => this.isCountable && skip > SEEK_UNTIL * this.placement.parts;
@@ -258,7 +264,7 @@ export class Ordered {
     if (!isFar(place)) return place;
 
     let counts = await this.counts(undefined);
-    // Doubles after each guess that is no use, and makes the next one nearer.
+    // The distance of the next guess is divided by this. It doubles after each guess that overshoots or gains nothing.
     let caution = 1;
     while (isFar(place)) {
       const remaining = counts.map((part) => part.remaining);

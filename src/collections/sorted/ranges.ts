@@ -41,7 +41,7 @@ function fromStart(rank: number, size: number): number {
 }
 
 /** An extent as an offset and a count, in a window of `size` elements. */
-function positionsOf(extent: Range['extent'], size: number): { offset: number; count: number } {
+function offsetAndCountOf(extent: Range['extent'], size: number): { offset: number; count: number } {
   if ('offset' in extent) return extent;
   const offset = Math.max(0, fromStart(extent.start, size));
   return { offset, count: Math.max(0, fromStart(extent.stop, size) - offset + 1) };
@@ -57,11 +57,14 @@ export async function* pagesOf(placement: Placement, { window, extent }: Range):
   const { start, stop } = extent;
   // A range that runs to the end needs no count.
   const size = start < 0 || stop < -1 ? await placement.length() : Infinity;
-  const { offset, count } = positionsOf(extent, size);
+  const { offset, count } = offsetAndCountOf(extent, size);
   yield* ordered.slice(offset, count);
 }
 
-/** What follows the key in a ZRANGE that gives the range and more, up to one element over what a small key has. */
+/**
+ * The arguments, after the key, of a ZRANGE that covers the range if the key is small. It asks for SMALL_KEY + 1
+ * elements, so that a full reply shows that there may be more.
+ */
 function boundedRangeArgs({ window, extent }: Range, withScores: boolean): Arg[] {
   const { by, min, max, isReversed } = window;
   const args: Arg[] = [];
@@ -95,7 +98,10 @@ async function readIfSmall(
   return items.slice(first * width, end * width);
 }
 
-/** The last few elements in one direction are the first few in the other, which can be read without counting the set. */
+/**
+ * If both ranks count from the end, gives the same elements as a range in the other direction. That range counts from
+ * the start, so it can be read without counting the set.
+ */
 function flippedIfAtEnd({ window, extent }: Range): Range | undefined {
   if ('offset' in extent || extent.start >= 0 || extent.stop >= 0) return undefined;
   return {
@@ -115,7 +121,7 @@ async function sizeIfWorthAScan(placement: Placement, range: Range): Promise<num
     placement.length(),
     window.by === 'rank' ? undefined : new Ordered(placement, window).count(),
   ]);
-  const { offset, count } = positionsOf(extent, size);
+  const { offset, count } = offsetAndCountOf(extent, size);
   const elements = Math.min(count, (inWindow ?? size) - offset);
   return elements > SMALL_KEY && elements >= size * SHARE_WORTH_A_SCAN ? elements : undefined;
 }
@@ -139,7 +145,7 @@ async function readByScan(
   });
   const inWindow = await sortInSlices(unsorted, compareScored);
   if (window.isReversed) inWindow.reverse();
-  const { offset, count } = positionsOf(extent, inWindow.length);
+  const { offset, count } = offsetAndCountOf(extent, inWindow.length);
   return mapInSlices(inWindow.slice(offset, offset + count), ({ element }) => element);
 }
 

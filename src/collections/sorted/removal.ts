@@ -13,8 +13,8 @@ import { REMOVE_IF_FEW, REMOVE_IF_UNCHANGED } from './scripts';
 const REMOVE: FieldCommand = { name: REMOVE_IF_UNCHANGED, effect: 'shrink' };
 /** A plain key loses up to this many in one native command. */
 const FEW = 2000;
-/** A caller that has lost a race picks among this many times more of the lowest. */
-const SPREAD = 3;
+/** Each time that a pop loses a race, its pool of candidates grows by this factor. */
+const POOL_GROWTH = 3;
 
 /** The first and the last element of a range of ranks. Either is undefined where the range runs to the end of the set. */
 interface Ends {
@@ -89,8 +89,10 @@ async function elementAt(placement: Placement, rank: number): Promise<Element | 
 }
 
 /**
- * The ends of a range of ranks, or 'empty' if it lies outside the set. Each is counted from the end that its rank names,
- * which is the end that a trim keeps: so a trim that runs beside this one cannot make it cut deeper.
+ * The elements at the two ends of a range of ranks, or 'empty' if the range lies outside the set.
+ *
+ * A negative rank is counted from the end of the set, and any other from the start. That is the side which a trim
+ * keeps, so another trim that runs at the same time cannot make this one cut deeper.
  */
 async function endsOf(placement: Placement, start: number, stop: number): Promise<Ends | 'empty'> {
   const from = start === 0 ? undefined : await elementAt(placement, start);
@@ -117,7 +119,7 @@ export function removeRanks(collection: Collection, [min, max]: [Bytes, Bytes]):
     const isInside = (element: Element): boolean => !to || ordered.compare(element, to) <= 0;
     let left = most - removed;
     if (left <= 0 || (from && !isInside(from))) return;
-    // The pages start after `from`, so it goes by itself.
+    // The pages start after `from`, so `from` is removed as a page of its own.
     if (from && removed === 0) {
       yield [from];
       left--;
@@ -138,22 +140,26 @@ async function firstElements(collection: Collection, count: number, isReversed: 
 }
 
 /**
- * As ZPOPMIN or ZPOPMAX. Callers race for the first members. If all who lost one went for the next, n callers would
- * need n² tries. So with each loss a caller picks at random among more of the first.
+ * As ZPOPMIN or ZPOPMAX. Callers race for the first members. If every loser went for the very next member, n callers
+ * would need n² tries. So after each loss a caller picks at random from a larger pool of the first members.
  */
 export async function popEnd(collection: Collection, count: number, isReversed: boolean): Promise<Element[]> {
   // How many times more candidates the caller picks among than it wants.
-  let spread = 1;
+  let poolFactor = 1;
   let candidates: Element[] = [];
 
   const takeSome = async (left: number, popped: Element[]): Promise<boolean> => {
     const wanted = Math.min(left, BATCH_ELEMENTS);
     if (candidates.length === 0) {
-      candidates = await firstElements(collection, spread === 1 ? wanted : 2 * BATCH_ELEMENTS, isReversed);
+      candidates = await firstElements(
+        collection,
+        poolFactor === 1 ? wanted : 2 * BATCH_ELEMENTS,
+        isReversed,
+      );
     }
     if (candidates.length === 0) return false;
 
-    const pool = candidates.slice(0, wanted * spread);
+    const pool = candidates.slice(0, wanted * poolFactor);
     const isPoolAll = pool.length === candidates.length;
     const chosen = new Set(shuffled(pool).slice(0, wanted));
     candidates = isPoolAll ? [] : candidates.filter((candidate) => !chosen.has(candidate));
@@ -161,8 +167,8 @@ export async function popEnd(collection: Collection, count: number, isReversed: 
     const before = popped.length;
     await removeIfUnchanged(collection, [...chosen], (element) => popped.push(element));
     const hasLostSome = popped.length - before < chosen.size;
-    // Candidates that are read afresh are less contested, so the spread starts low again for them.
-    if (hasLostSome) spread = isPoolAll && spread > 1 ? SPREAD : spread * SPREAD;
+    // Candidates that are read afresh are less contested, so the pool starts small again for them.
+    if (hasLostSome) poolFactor = isPoolAll && poolFactor > 1 ? POOL_GROWTH : poolFactor * POOL_GROWTH;
     return true;
   };
 

@@ -5,7 +5,10 @@ const INFINITE = /^[+-]?inf(inity)?$/i;
 export const DECIMAL = /^[+-]?(\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?$/i;
 const HEX = /^[+-]?0x(?=\.?[\da-f])([\da-f]*)(?:\.([\da-f]*))?(?:p([+-]?\d+))?$/i;
 
-/** As C's strtod reads it; NaN if it would not. With `mustFit`, also NaN if it is too large or too small for a double. */
+/**
+ * Parses a number as C's strtod does, or gives NaN. With `mustFit`, a number that is too large or too small for a
+ * double gives NaN too.
+ */
 export function parseFloatAsRedis(text: string, mustFit = false): number {
   const sign = text.startsWith('-') ? -1 : 1;
   if (INFINITE.test(text)) return sign * Infinity;

@@ -10,7 +10,7 @@ import { bucketScan } from './bucket-scan';
 
 // Whether the fields of a hash have TTLs of their own. Such a hash changes by itself, so its move can keep no old copy.
 
-/** False when it is certain that no field has one, which saves asking about each. */
+/** False if it is certain that no field has a TTL, which saves asking about each field. */
 export async function mayHaveFieldTtls(key: StoredKey, type: CollectionType): Promise<boolean> {
   if (type.name !== 'hash' || !(await knowsFieldTtls(key))) return false;
   const { connection } = key;

@@ -29,7 +29,7 @@ export interface Forecast {
   elements: number;
   fullestShard: number;
   bytesNow: number;
-  /** The most that it takes during the move. If the old copy is kept, that is both copies, until cleanup. */
+  /** The most that the key takes during the move. If the old copy is kept, that is both copies, until cleanup. */
   bytesDuring: number;
   bytesAfter: number;
   nodes: NodeForecast[];
@@ -115,7 +115,10 @@ function hasLargeBatches({ inPlace, shape }: Outlook): boolean {
   return !inPlace && shape.largest.bytes > BATCH_BYTES;
 }
 
-/** The most that a node of a cache has to find room for. Even one that gets room back holds some of the key twice, for a moment. */
+/**
+ * The most memory that a node has to find for the move of a cache. Even a node that ends up with more room needs some,
+ * since it has each round's elements twice for a moment.
+ */
 function needOfCache(outlook: Outlook, node: PrimaryInfo): number {
   const { key, target, shape } = outlook;
   const round = shareOn(node, key, target) > 0 ? Number(node.info?.maxmemory) * LEAST_SHARE_FOR_A_ROUND : 0;

@@ -13,7 +13,10 @@ export interface Library {
 /** What gives a key away as a library's. */
 interface Sign extends Library {
   readonly pattern: RegExp;
-  /** Where the name alone does not tell: keys of which one must exist too. `$1` is the pattern's first group. */
+  /**
+   * Given where the pattern alone is no proof: at least one of these keys must exist too. `$1` is the pattern's first
+   * group.
+   */
   readonly beside?: readonly string[];
 }
 
@@ -49,7 +52,7 @@ const SPRING = {
   remedy: 'Shorten the session timeout, keep less in each session, and let its clean-up task run.',
 };
 
-/** The first that fits counts. A namespace may come before any of these names. */
+/** The first sign that fits decides. A namespace may come before any of these names. */
 const SIGNS: Sign[] = [
   { ...BULLMQ, pattern: BULL_KEY, beside: ['$1meta'] },
   { ...BULL, pattern: BULL_KEY, beside: ['$1stalled-check'] },

@@ -9,7 +9,7 @@ export interface Shape {
   readonly elements: number;
   readonly keyBytes: number;
   readonly sample: readonly Element[];
-  /** The large elements, if all were counted. A sample may miss them, or make them seem common. */
+  /** The large elements, if the whole key was measured. A sample alone may miss them, or make them seem common. */
   readonly large?: { readonly elements: number; readonly bytes: number };
 }
 
@@ -19,7 +19,7 @@ export function isLarge(fieldBytes: number, valueBytes: number): boolean {
   return fieldBytes + valueBytes > LARGE_ELEMENT_BYTES;
 }
 
-/** Up to these, Redis packs a collection into one allocation. No entries means that it never does. */
+/** The limits up to which Redis packs a collection into one allocation. If `entries` is 0, it never does. */
 export interface PackingLimits {
   readonly entries: number;
   readonly valueBytes: number;
@@ -105,16 +105,16 @@ export function packableShare({ type, sample }: Shape, limits: PackingLimits): n
 export function fullestShard(elements: number, shards: number): number {
   if (shards === 1) return elements;
   const average = elements / shards;
-  const spread = Math.log(shards);
-  return Math.min(elements, Math.ceil(average + Math.sqrt(2 * average * spread) + spread / 3));
+  const logShards = Math.log(shards);
+  return Math.min(elements, Math.ceil(average + Math.sqrt(2 * average * logShards) + logShards / 3));
 }
 
 /** Shard sizes from -2 to +2 standard deviations, with their weights. */
-const SIZE_SPREAD = [-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2].map((z) => ({
+const WEIGHTED_SIZES = [-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2].map((z) => ({
   z,
   weight: Math.exp((-z * z) / 2),
 }));
-const SIZE_SPREAD_WEIGHT = sum(SIZE_SPREAD.map(({ weight }) => weight));
+const TOTAL_WEIGHT = sum(WEIGHTED_SIZES.map(({ weight }) => weight));
 
 /** The memory that a collection takes in `shards` shards, on Redis 7 with jemalloc. */
 export function forecastBytes(shape: Shape, shards: number, limits: PackingLimits): number {
@@ -167,9 +167,9 @@ function forecastFromSample(shape: Shape, shards: number, limits: PackingLimits)
   if (shards === 1) return Math.round(shardBytes(shape.elements));
 
   const average = shape.elements / shards;
-  const weighted = SIZE_SPREAD.map(
+  const weighted = WEIGHTED_SIZES.map(
     ({ z, weight }) => weight * shardBytes(Math.max(0, average + z * Math.sqrt(average))),
   );
   const gate = keyOverhead + 64;
-  return Math.round(shards * (gate + sum(weighted) / SIZE_SPREAD_WEIGHT));
+  return Math.round(shards * (gate + sum(weighted) / TOTAL_WEIGHT));
 }

@@ -29,7 +29,10 @@ function adviceOn({ command, renamedTo }: Note): string {
     : 'No sharded key takes that: see "What stays refused" in docs/with-sharding.md.';
 }
 
-/** A note that counts only under a migration's pattern is found by its own likeness, and not by the key's name. */
+/**
+ * Says how to remove a note. `forget` finds notes by the likeness of the name that it is given. A note that applies
+ * only through a migration's pattern is not like the key's name, so the command names the note's own likeness.
+ */
 function howToForget({ name }: StoredKey, note: Note): string {
   const like = toBytes(note.like);
   return `Once no code makes that call, run \`${commandLine('forget', isLike(name, like) ? name : like)}\`.`;
@@ -40,7 +43,10 @@ export function isRefusedByNotes(error: unknown): error is Error {
   return hasCode(error, 'MOVE_REFUSED') && 'notes' in (error as Error);
 }
 
-/** Throws if a noted call works on the key now, and would not once its shards are, or are not, `together`. */
+/**
+ * Throws if a noted call works on the key now, and would fail after the move. `together` says how the new shards will
+ * be placed.
+ */
 export function refuseIfNoted(
   key: StoredKey,
   notes: readonly Note[],

@@ -68,7 +68,10 @@ export function openSlots(connection: Connection): Promise<OpenSlot[] | undefine
   });
 }
 
-/** A node that is being filled may own no slot yet, so the client may not know it. */
+/**
+ * Lists the slot's keys on one node. It opens a connection of its own, since a node that is being filled may own no
+ * slot yet, and the client may then not know that node.
+ */
 async function keysOn(connection: Connection, { slot, via }: OpenSlot, node: Endpoint): Promise<Bytes[]> {
   const direct = Connection.over(connection.transport.openNode!(via.address, node));
   try {
@@ -94,7 +97,11 @@ async function describeBiggest(connection: Connection, names: Bytes[]): Promise<
   return ` The biggest key left in it is an old copy of ${quoted(own.key)}, of about ${size}, which \`${commandLine('cleanup', own.key)}\` frees once the slot is back.`;
 }
 
-/** A key that both nodes have is one whose MIGRATE timed out after it had arrived. Clients use the owner's, so the other goes. */
+/**
+ * The shell commands that put an open slot back. `moved` are the keys that only the new node has. `doubles` are on both
+ * nodes, because their MIGRATE timed out after they had arrived. Clients use the owner's copy of a double, so the new
+ * node's copy is removed.
+ */
 function commandsFor({ slot, from, to }: OpenSlot, moved: Bytes[], doubles: Bytes[]): string[] {
   const cli = ({ host, port }: Endpoint): string => `redis-cli -h ${shellWord(host)} -p ${port}`;
   const migrate = [

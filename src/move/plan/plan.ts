@@ -34,7 +34,10 @@ import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
 
 export interface Goal {
-  /** 1 to 65,536, where 1 is a plain key; or the fewest under the limits, or the fewest that stay listpacks. */
+  /**
+   * A count from 1 to 65,536, where 1 is a plain key. Or a rule: `auto` for the fewest shards under the size limits,
+   * and `compact` for the fewest that stay listpacks.
+   */
   shards: number | ShardRule;
   /**
    * True keeps the shards in one slot, and false spreads them over all. By default they are together on one server. On a
@@ -54,9 +57,9 @@ export interface SplitPlan {
   action: 'move' | 'resume' | 'create' | 'none';
   fromShards: number;
   shards: number;
-  /** One script will reach all its shards. True for a plain key too, unless it gets there by a copy. */
+  /** Whether one script will reach all the shards. For a merge to a plain key it is true unless the merge is a copy. */
   together: boolean;
-  /** Only if they would have been spread, but for the calls that clients have noted: those calls. */
+  /** The noted calls that need the shards together. Given only if the shards would otherwise have been spread. */
   whyTogether?: string;
   /** Each step of the move is atomic, since all its shards are within one script's reach. */
   inPlace: boolean;
@@ -71,7 +74,7 @@ export interface SplitPlan {
   cache: boolean;
   /** Why `auto` or `compact` chose this count. */
   reason?: string;
-  /** What each of the two would give. A length sends one command to each shard. */
+  /** What `auto` and `compact` would each give. Reading the key's length sends one command to each shard. */
   choices?: Record<ShardRule, { shards: number; bytes: number }>;
   /** Only for a new move. */
   forecast?: Forecast;
@@ -133,7 +136,7 @@ function satisfies(manifest: Manifest, place: Generation | null, goal: Goal): bo
   return !mustBecomeCache && !isPlacedOtherwise;
 }
 
-/** Of the move that is under way. */
+/** What the move that is under way does with its old copy. */
 export function oldCopyOf(manifest: Manifest): OldCopy {
   return isDraining(manifest) || isFreeing(manifest) ? 'free' : 'keep';
 }
@@ -159,11 +162,14 @@ function refuseOtherMove({ key, manifest }: Layout, goal: Goal): void {
 export interface MoveRequest extends Goal {
   /** The move may break the calls that clients have noted. */
   allowDirectCalls?: boolean;
-  /** The pattern of the migration that asks for the move. */
+  /** Tests a name against the pattern of the migration that asks for the move. Notes about such keys count too. */
   isOfItsKind?: IsOfOneKind;
 }
 
-/** Where the shards of a new move from `home` go, and whether that move can be in place. It throws if a noted call would then fail. */
+/**
+ * Decides where the shards of a new move from `home` go, and whether the move can be in place. Throws if the move would
+ * break a noted call.
+ */
 export async function placementFor(
   key: StoredKey,
   type: CollectionType,
@@ -173,7 +179,8 @@ export async function placementFor(
   const isOne = await isOneServer(key.connection, key.names).catch((error: unknown) => {
     throw isReplyError(error, 'NOPERM') ? missingRight(key, 'EVAL', farProbe(key.names)) : error;
   });
-  // A plain key takes every call, and spread shards have nothing left to lose.
+  // Notes do not matter to a merge, since a plain key takes every call. Nor do they if the shards are spread already,
+  // since the noted calls are then refused already.
   const isHarmless = shards === 1 || (home !== null && !home.together);
   const { notes, doubts } = isHarmless
     ? { notes: [], doubts: [] }
@@ -191,8 +198,12 @@ export async function placementFor(
   };
 }
 
-/** A sharded key's manifest says so. A plain one has to be read. */
-async function findFieldTtls(layout: Layout, type: CollectionType, beforePage: Pause): Promise<boolean> {
+/** Whether any field has a TTL. A sharded key's manifest records that, and a plain key has to be scanned. */
+async function findFieldTtls(
+  layout: Layout,
+  type: CollectionType,
+  beforePage: WaitForPage,
+): Promise<boolean> {
   const { key, manifest } = layout;
   if (!restsOnPlain(manifest)) return manifest.fieldTtls === true;
   // A key that is no longer plain is found out when the move is published.
@@ -203,10 +214,14 @@ async function findFieldTtls(layout: Layout, type: CollectionType, beforePage: P
 }
 
 /** Resolves when the next page of a key may be read. */
-type Pause = () => Promise<void>;
+type WaitForPage = () => Promise<void>;
 
-/** Writes nothing. Throws if the move would be refused. */
-export async function planMove(layout: Layout, goal: MoveRequest, beforePage: Pause): Promise<SplitPlan> {
+/** Works out what a split would do. It writes nothing, and throws if the move would be refused. */
+export async function planMove(
+  layout: Layout,
+  goal: MoveRequest,
+  beforePage: WaitForPage,
+): Promise<SplitPlan> {
   const { key, manifest } = layout;
   const type = typeOfLayout(layout);
   const home = destination(manifest);
@@ -225,7 +240,7 @@ export async function planMove(layout: Layout, goal: MoveRequest, beforePage: Pa
   };
   refuseOtherMove(layout, goal);
   if (manifest.phase === 'copying' && !manifest.drains && !manifest.frees) {
-    // A copy that is being kept is given up only on request.
+    // A move that has kept its old copy so far starts to free it only on request.
     plan.oldCopy = goal.oldCopy ?? 'keep';
     await checkRoomToResume(key, manifest, type, plan.oldCopy);
   }
@@ -234,7 +249,7 @@ export async function planMove(layout: Layout, goal: MoveRequest, beforePage: Pa
   if (layout.keyType === 'none') throw missingKey(key);
   const rebalancing = await checkNotRebalancing(key);
   if (rebalancing !== undefined) plan.notices.push(rebalancing);
-  // After a move, nothing would show any more that a shard had been lost.
+  // A lost shard has to be found now: a move would erase every sign of the loss.
   await assertNoShardMissing(layout);
 
   const shape = await surveyShape(new ObservedCollection(key.connection, key.name, type));
@@ -294,7 +309,7 @@ function chooseOldCopy(
   return whyNotKept === undefined ? { oldCopy: 'keep' } : { oldCopy: 'free', whyNotKept };
 }
 
-/** Throws `error` again. If it is a refusal it gets the plan, in a property that is not logged with it. */
+/** Throws `error` again. An error that refuses the move gets the plan as a hidden property, which is not logged. */
 function refuseWith(plan: SplitPlan, error: unknown): never {
   if (hasCode(error, 'MOVE_REFUSED', 'MAY_EVICT')) Object.defineProperty(error, 'plan', { value: plan });
   throw error;

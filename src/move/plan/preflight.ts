@@ -12,7 +12,7 @@ import { printable } from '../../redis/quoting';
 import { defineScript } from '../../redis/script';
 import { adviceOn, openSlots } from './open-slots';
 
-// Each check throws a refusal with its remedy, and returns a notice if it could not be made.
+// The checks before a move. Each throws MOVE_REFUSED with a remedy, or returns a notice if it could not be made.
 
 export function refusal(key: StoredKey, reason: string): KeyshardError {
   return new KeyshardError('MOVE_REFUSED', `${key.label} was not moved: ${reason}`);
@@ -26,7 +26,7 @@ export function freeMemory(info: Info | undefined, ceiling = MEMORY_CEILING): nu
   return limit > 0 && !Number.isNaN(used) ? limit * ceiling - used : undefined;
 }
 
-/** The numbers of the shards that a node would get, if the key had so many, placed so. */
+/** The numbers of the shards that a node would get, with the given shard count and placement. */
 export function shardsOn(
   node: Primary,
   { names }: StoredKey,
@@ -40,9 +40,9 @@ export function shardsOn(
 /** What needs the memory, and what it may take. */
 export interface MemoryTerms {
   readonly what: string;
-  /** The share of maxmemory that it may fill. */
+  /** The share of maxmemory up to which the node may be filled. */
   readonly ceiling?: number;
-  /** The share of maxmemory that it may take however full the node is, unless that would evict keys. */
+  /** The share of maxmemory that may be taken however full the node is, unless the node evicts keys. */
   readonly alwaysAllowed?: number;
 }
 
@@ -54,8 +54,8 @@ export const FREEING: MemoryTerms = {
 };
 
 /**
- * Why `bytesKept` more do not fit on a node, and what would be enough. Undefined if they fit, or INFO does not say.
- * A node that evicts must also have room for the `largest` batch on its way, even if it keeps nothing.
+ * Says why a node has no room for `bytesKept` more bytes, and what would be enough. Undefined if it has room, or INFO
+ * does not say. A node that evicts must also have room for the `largest` batch in transit, even if it keeps nothing.
  */
 export function memoryShortage(
   node: PrimaryInfo,
@@ -198,7 +198,10 @@ export function missingRight(
   );
 }
 
-/** Turns a denial by the ACL into a refusal with its remedy. A user may lack even the rights that come before `checkRights`. */
+/**
+ * Turns a denial by the ACL into MOVE_REFUSED with a remedy. A user may be denied a command that is sent before
+ * `checkRights` can run.
+ */
 export function explainDenial(key: StoredKey, error: unknown): unknown {
   const cause = error instanceof KeyshardError ? error.cause : error;
   const isDenied = isReplyError(cause) && /^NOPERM|ACL|can't (run|access)/.test(cause.message);

@@ -35,7 +35,7 @@ export async function checkRoomToResume(
     connection.call<Bytes | null>('GET', names.shardKeys(target, shard).count),
   );
   const left = shape.elements - sum(counts.map(Number));
-  // It has copied all, or frozen nothing yet.
+  // The move has copied everything, or has frozen nothing yet.
   if (left <= 0) return;
 
   const limits = await packingLimits(connection, type.name);
@@ -54,7 +54,10 @@ export async function checkRoomToResume(
   throw refusal(key, `the rest of ${shortage}${orFree} Or go back, with ${key.command('abort')}.`);
 }
 
-/** For a move that frees its source, in place or not: why what it has moved would not fit where it came from. Undefined if it would. */
+/**
+ * Says why there is no room to abort a move that frees its source, in place or not: the elements that have moved would
+ * not fit back on their old nodes. Undefined if they would.
+ */
 export async function shortageOfAbort(
   key: StoredKey,
   { source, target, cache, drains }: Common & (Copying | Draining),

@@ -94,8 +94,10 @@ async function* outlines(readers: readonly OutlineReader[]): AsyncGenerator<Outl
 }
 
 /**
- * A scan goes in hash order, so its first pages are a fair sample. A sampled item has its true length, and repeats its
- * first bytes. Where Redis evicts, one large value that the sample missed could stall the move, so all are measured.
+ * Samples a collection from the first pages of a scan, which are a fair sample since a scan goes in hash order. Only
+ * the first bytes of an item are read, and they are repeated to its true length.
+ *
+ * On a server that evicts, one large value that the sample missed could stall the move, so every element is measured.
  */
 async function measure(
   connection: Connection,

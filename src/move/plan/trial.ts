@@ -23,7 +23,7 @@ import type { SplitPlan } from './plan';
 import { refusal } from './preflight';
 
 const SCRATCH_TTL_MS = 600_000;
-/** For how long a trial that went well spares a client's later moves another. */
+/** For how long a successful trial also counts for the same client's later moves. */
 const GOOD_FOR_MS = 600_000;
 
 interface Trial {
@@ -65,7 +65,8 @@ async function moveAndAbort(key: StoredKey, type: CollectionType, kind: Kind, ca
   const { connection, name, names } = key;
   const collection = new Collection(connection, name, type);
   const [first, second] = ['1', '2'] as [Bytes, Bytes];
-  // The other kinds may begin on a full server, which takes a removal.
+  // Only a move that keeps its source is sure of room for a write. The others may begin on a full server, so their call
+  // is a removal.
   const call = (): Promise<unknown> =>
     kind === 'keeping' ? addElements(collection, [[second, second]]) : removeFields(collection, [second]);
   await connection.run(seed, names.slot, [name], [type.add, ...type.addArgs(first, first)]);
@@ -101,8 +102,9 @@ function startTrial(beside: StoredKey, type: CollectionType, kind: Kind, cache: 
 }
 
 /**
- * Takes a scratch key beside `key` through a move that is aborted and one that ends, since a server may refuse a step
- * that no question reveals. Shards that will be together need all that a move in place does.
+ * Takes a scratch key beside `key` through a move that is aborted and one that ends, since only trying a step shows
+ * whether the server allows it. If the shards will be together, a move in place is tried even when this move is a copy:
+ * such shards need all that a move in place needs.
  */
 export async function tryOnScratchKey(
   key: StoredKey,
@@ -113,7 +115,7 @@ export async function tryOnScratchKey(
   if (!inPlace) await tryKind(key, type, oldCopy === 'free' ? 'freeing' : 'keeping', cache);
 }
 
-/** One trial serves a client's moves for a while. */
+/** Runs a trial of one kind, unless this client has a recent one whose outcome it can use. */
 async function tryKind(key: StoredKey, type: CollectionType, kind: Kind, cache: boolean): Promise<void> {
   const { isAssumed, byKind } = trialsOf(key.connection);
   if (isAssumed) return;

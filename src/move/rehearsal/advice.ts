@@ -48,7 +48,7 @@ function remedyFor({ command, upgraded, needs, renamedTo }: DirectCaller): strin
   return remedies;
 }
 
-/** Who they are, and what to do. It ends with a full stop. */
+/** Says who the callers are, and what to do about them. The text ends with a full stop. */
 export function describeCallers(callers: readonly DirectCaller[]): string {
   const named = callers
     .slice(0, CALLERS_NAMED)

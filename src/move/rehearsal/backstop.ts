@@ -22,7 +22,7 @@ const QUIET_MS_AFTER_A_CALL = 5000;
  * a reason to look, for a moment, at whose commands they are.
  */
 export class Backstop {
-  /** Those whose failed calls it saw last. */
+  /** The callers that were found by the last look that found any. */
   callers: DirectCaller[] = [];
   private readonly startedAt = performance.now();
   private readonly ending = new AbortController();
@@ -52,7 +52,7 @@ export class Backstop {
     return !this.canTell || (!this.look && this.polledAt >= quietAt);
   }
 
-  /** Cheap to call often. True once such calls keep coming. */
+  /** Starts a look if one is called for. Resolves to true once failing calls keep coming. It is cheap to call often. */
   async poll(): Promise<boolean> {
     const now = performance.now();
     if (!this.canTell || now - this.polledAt < POLL_MS) return false;
@@ -81,7 +81,8 @@ export class Backstop {
       }
       const errors = await this.countRefusals(node, info);
       const counts = errors && `${errors} ${await this.countSorts(node)}`;
-      // Any change will do, since the statistics may have been reset or turned off. With no counts, it looks anyway.
+      // Any change counts, not only a rise, since the statistics may have been reset or turned off. A node that gives
+      // no counts is looked at regardless.
       const hasChanged = lastCounts.has(node.address) && counts !== lastCounts.get(node.address);
       lastCounts.set(node.address, counts);
       if ((hasChanged || counts === undefined) && !this.look) {
@@ -93,8 +94,8 @@ export class Backstop {
   }
 
   /**
-   * A text that changes with each WRONGTYPE error. Past 128 kinds of error Redis stops counting by kind, and Valkey
-   * may add no new kind. Some services never count by kind. The total of all errors then has to do.
+   * A text that changes with each WRONGTYPE error. It falls back on the total of all errors where they are not counted
+   * by kind: Redis stops doing so past 128 kinds, Valkey may add no new kind, and some services never do.
    */
   private async countRefusals(node: Primary, errors: Info): Promise<string | undefined> {
     if (errors.errorstat_WRONGTYPE !== undefined) return errors.errorstat_WRONGTYPE;

@@ -40,7 +40,10 @@ export interface Watched {
   readonly types: readonly string[];
   /** True for collections, which `withSharding` and the proxy go on serving. */
   readonly staysNative: boolean;
-  /** For those: whether their shards will be together. By default they will on one server, and wherever a note asks for it. */
+  /**
+   * For collections: whether their shards will be together. By default they will be on a single server, and wherever a
+   * note asks for it.
+   */
   readonly together?: boolean;
 }
 
@@ -60,7 +63,7 @@ export interface DirectCaller {
   renamedTo?: string | Buffer;
 }
 
-/** They mean the same before and after, or only look at a key from outside. */
+/** Commands that mean the same on a key before and after its change, or that only look at it from outside. */
 const HARMLESS = new Set([
   ...DELETIONS,
   ...EXPIRIES.keys(),
@@ -139,8 +142,11 @@ function commandInGuard(words: string[]): string | undefined {
   return words[1]?.startsWith(GUARD_MARK) ? words[3 + Number(words[2])] : undefined;
 }
 
-/** The call that an upgraded client says it has refused, if `field` of its HEXISTS is such a mark. */
-function refusalIn(field = ''): Breakage | undefined {
+/**
+ * An upgraded client reports a call that it has refused by an HEXISTS with a marked `field`. This reads the mark.
+ * Undefined if `field` is no such mark.
+ */
+function refusedCallIn(field = ''): Breakage | undefined {
   if (!field.startsWith(REFUSAL_MARK)) return undefined;
   const [command, needs] = field.slice(REFUSAL_MARK.length).split(NEEDS_MARK);
   return { command: command!, upgraded: true, needs: needs === 'together' ? needs : 'plain' };
@@ -148,7 +154,7 @@ function refusalIn(field = ''): Breakage | undefined {
 
 /** Picks the direct calls out of one server's MONITOR lines. It keeps names of keys and commands, and no value. */
 export class DirectCalls {
-  /** Calls on keys that match, of whatever type, and sorts that may read such keys. */
+  /** How many calls it has seen on matching keys of any type, and sorts that may read such keys. */
   seen = 0;
   hasLeftSomeOut = false;
   private readonly admitted = new Map<string, number>();
@@ -158,7 +164,7 @@ export class DirectCalls {
   private readonly newNames = new Map<string, Bytes>();
   private readonly inTransaction = new Set<string>();
   private readonly sorts: SeenSorts<Breakage>;
-  /** A script's own commands follow its line, and do not say whose they are. */
+  /** The script that was seen last. MONITOR shows a script's commands after it, without saying whose they are. */
   private script: SeenCall | undefined;
 
   constructor(
@@ -182,7 +188,10 @@ export class DirectCalls {
     if (call) this.count(call, database, words);
   }
 
-  /** A script that survives a split does so only on the keys that it declares. */
+  /**
+   * A script that comes through keyshard survives a split only on the keys that it declares. This gives the call under
+   * which its commands on any other key are counted.
+   */
   private undeclaredUseBy(client: string, name: string, words: string[]): SeenCall | undefined {
     if (spellerOf(words[0]!) !== 'shards that are together') return undefined;
     const breakage: Breakage = { command: name + UNDECLARED, upgraded: true, needs: 'plain' };
@@ -202,21 +211,25 @@ export class DirectCalls {
   /** Undefined if the change would do the command no harm. */
   private breakageIn(client: string, name: string, words: string[]): Breakage | undefined {
     const speller = spellerOf(words[0]!);
-    if (speller === 'keyshard') return name === 'HEXISTS' ? refusalIn(words[2]) : undefined;
+    if (speller === 'keyshard') return name === 'HEXISTS' ? refusedCallIn(words[2]) : undefined;
     const needs = this.needOf(speller);
     if (needs === undefined) return undefined;
     // A replica's writes come from its primary, which spells some in its own way, and is watched itself.
     if (this.isOnReplica && effectOf(name) === 'writes') return undefined;
 
     const meant = (SCRIPTS.has(name) ? commandInGuard(words) : undefined) ?? name;
-    // keyshard refuses some of these for an upgraded client, such as a DEL in a transaction on spread shards.
+    // This covers only raw commands, and the keys of typed wrappers. keyshard refuses some of the same commands to an
+    // upgraded client, such as a DEL in a transaction on spread shards.
     if (HARMLESS.has(meant) && (needs === 'keyshard' || needs === 'wrapper')) return undefined;
     // keyshard puts a script of the application's into a transaction of its own.
     const command = this.inTransaction.has(client) && !SCRIPTS.has(meant) ? meant + IN_MULTI : meant;
     return { command, upgraded: speller !== 'other', needs };
   }
 
-  /** What a command that was spelt so will lack after the change, if anything. */
+  /**
+   * What a command will lack after the change, if anything. `speller` is the mark that keyshard leaves in the case of a
+   * command's name: see redis/spelling.ts.
+   */
   private needOf(speller: Survival | 'other'): DirectCaller['needs'] | undefined {
     const { staysNative, together = !this.connection.obeysSlots } = this.watched;
     if (!staysNative) return 'wrapper';
@@ -233,7 +246,10 @@ export class DirectCalls {
     return notes.some((note) => note.needs === 'together');
   }
 
-  /** `isChanged` says whether to count the keys that have been changed already, or those that have not. `node` knows their names. */
+  /**
+   * The callers that have been seen. With `isChanged` only calls on keys that have been changed already count, and
+   * without it only calls on keys that are yet to be. `node` is asked for the clients' names.
+   */
   async callers(isChanged: boolean, node?: Primary): Promise<DirectCaller[]> {
     const { connection, watched } = this;
     const tallies = [...this.tallies.values()];
@@ -241,7 +257,7 @@ export class DirectCalls {
     const kinds = new Map(
       await fanOutOver(keys, async (key) => [key, await kindOf(connection, key)] as const),
     );
-    const counts = (key: Bytes, command: string): boolean => {
+    const isCounted = (key: Bytes, command: string): boolean => {
       const kind = kinds.get(key)!;
       if (isChanged) return isChangedKind(kind);
       if (kind !== 'none') return watched.types.includes(kind);
@@ -250,7 +266,7 @@ export class DirectCalls {
       );
     };
     const found = tallies.flatMap(({ address, breakage, calls }) => {
-      const own = [...calls].filter(([key]) => counts(key, breakage.command));
+      const own = [...calls].filter(([key]) => isCounted(key, breakage.command));
       if (own.length === 0) return [];
       return [{ address, breakage, calls: sum(own.map(([, count]) => count)), key: own[0]![0] }];
     });
@@ -280,7 +296,10 @@ export class DirectCalls {
     return callers.filter((_, at) => !areServed[at]);
   }
 
-  /** Each command has a quota, so that calls on look-alikes of other types crowd out no real caller. */
+  /**
+   * Starts a tally for a new caller. Each command has its own quota of callers, so that calls on matching keys of other
+   * types cannot crowd out a real caller.
+   */
   private admit(id: string, address: string, breakage: Breakage): void {
     const { command } = breakage;
     const admitted = this.admitted.get(command) ?? 0;

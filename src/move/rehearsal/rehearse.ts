@@ -21,7 +21,10 @@ const ENOUGH_OF_THE_TIME = 0.8;
 export interface RehearsalOptions {
   /** How long to watch for callers that the change would break. Default 3,000; 0 leaves only the watch during the move. */
   rehearseMs?: number;
-  /** Neither rehearse, nor stop for code that calls a key directly, or that has left a note of a call that would be refused. */
+  /**
+   * Skip the rehearsal, and go on even if code calls the key directly, or has left a note of a call that would then be
+   * refused.
+   */
   allowDirectCalls?: boolean;
   signal?: AbortSignal;
 }
@@ -49,7 +52,7 @@ export async function nodesOf(connection: Connection, watched: readonly Watched[
   );
 }
 
-/** Reads that go to a replica do not show on its primary. */
+/** A primary and its replicas. All are watched, since reads that go to a replica do not show on its primary. */
 async function withReplicas(connection: Connection, node: Primary): Promise<MonitorTarget[]> {
   const info = await readInfo(connection, node, 'REPLICATION');
   const replicas = replicasIn(info ?? {}).map(({ ip, port }) => ({
@@ -136,7 +139,8 @@ export async function rehearse(
 
 export function refuseCallers({ callers }: Rehearsal): void {
   if (callers.length === 0) return;
-  // A direct caller may be a tool that can fail for a while. An upgraded one is the application itself.
+  // The override is offered only if every caller is direct: those may be tools that can fail for a while. An upgraded
+  // caller is the application itself.
   const override = callers.some(({ upgraded }) => upgraded)
     ? ''
     : ' To move regardless, pass --allow-direct-calls.';

@@ -60,7 +60,9 @@ export class SeenSorts<Breakage> {
     return patterns.length > 0;
   }
 
-  /** `counts` says whether a key of some kind is one of those in question. */
+  /**
+   * The callers whose sorts read a changing key. `counts` says whether a key of some kind is one of the changing keys.
+   */
   async readers(counts: (kind: string) => boolean): Promise<SortReader<Breakage>[]> {
     const found = await fanOutOver([...this.sorts.values()], async (sort) => {
       const { address, breakage, calls } = sort;
@@ -71,8 +73,8 @@ export class SeenSorts<Breakage> {
   }
 
   /**
-   * A pattern such as `cart:*->total` is written for the changing keys, whatever elements are being sorted just now.
-   * A bare star fits every key, and so says nothing.
+   * The changing key that a pattern is plainly written for, whatever elements are being sorted just now: for example
+   * `cart:*->total` when the carts are changing. A bare star fits every key, and so shows nothing.
    */
   private evidentKey({ start, end, reads }: SortPattern): Bytes | undefined {
     const { key, matches, types } = this.changing;

@@ -30,7 +30,7 @@ end)
 if size > mostBytes then return size end
 return { cursor, page }`;
 
-/** Carries the size of a page that was not sent out of a CursorWalk, which then stays where it was. */
+/** Thrown through a CursorWalk when a page was too big to send. It gives the size, and the walk stays where it was. */
 class PageTooBig extends Error {
   constructor(readonly bytes: number) {
     super(`The next page has ${bytes} bytes.`);

@@ -17,8 +17,8 @@ const CONTENT = 12;
 const NONE = -1;
 
 /**
- * Elements that wait for their target shards. They are kept in one Buffer, as a linked list per shard:
- * as strings, so many would double the runner's memory and make its garbage collection take both cores.
+ * Elements that wait for their target shards. They are kept in one Buffer, as a linked list per shard. Kept as strings,
+ * they would double the runner's memory, and its garbage collection would take two cores.
  */
 export class CopyBuffer {
   elements = 0;

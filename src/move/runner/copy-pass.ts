@@ -26,7 +26,7 @@ export function elementsPerRound({ target }: Move, { rate }: Pacer): number {
   return Math.min(target.shards * ELEMENTS_PER_SHARD, rate / 2);
 }
 
-/** Sends a batch to its target, and resolves to how many of its elements that lacked. */
+/** Sends a batch to its target shard, and resolves to how many of the elements that shard lacked. */
 export async function copyBatch(move: Move, { shard, fields, values }: Batch): Promise<number> {
   const { missing, different } = await move.copy(shard, fields, values);
   if (different === 0 || move.manifest.cache) return missing;

@@ -14,7 +14,10 @@ import type { Meter } from './meter';
 import { needOfMove } from './pacing';
 import { queueFor } from './wave-writer';
 
-/** An abort was never planned, and may fill a server faster than the pacer looks. So it looks again after so many elements. */
+/**
+ * During an abort, the pacer reads the servers' health again after this many elements. No plan has made sure of room
+ * for an abort, and it may fill a server between two of the pacer's usual readings.
+ */
 const ELEMENTS_PER_LOOK = 2000;
 
 /** The runner's work in a move in place, either way round: it takes steps until the source is empty. */

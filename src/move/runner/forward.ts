@@ -19,7 +19,11 @@ function startOf(stage: Bookmark['stage']): Bookmark {
   return { stage, done: 0, position: { shard: 0, cursor: START } };
 }
 
-/** The collector may have revised the manifest meanwhile. The counts stay true as long as it names the same move, of the same kind. */
+/**
+ * Commits the move on a freshly loaded manifest, since the collector may have revised the manifest meanwhile. The
+ * move's counts still hold if the manifest names the same move, and `frees` has not changed. Resolves to whether it
+ * committed.
+ */
 export async function commitIfCurrent(move: Move): Promise<boolean> {
   const layout = await tended(move.key);
   const { manifest } = layout;
@@ -63,7 +67,7 @@ export async function copyForward(
     const resumed = round === 1 ? supervisor.bookmark : undefined;
     const first = resumed ?? startOf('copy');
     const missing = await runFrom(first);
-    // What a pass has to insert is not verified until the next. In a cache that may never end.
+    // What one pass inserts is verified only by the next. In a cache, evictions could keep that going for ever.
     const maxPasses = move.manifest.cache ? 1 : MAX_VERIFY_PASSES;
     let needsVerifying = first.stage === 'copy' || missing > 0;
     for (let passes = 0; needsVerifying && passes < maxPasses; passes++) {

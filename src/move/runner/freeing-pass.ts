@@ -47,7 +47,10 @@ async function roomForRound({ key }: Move): Promise<number> {
   return Math.min(...limits);
 }
 
-/** Whether a node has a larger share of the move's target than of its source. No other is worth waiting for. */
+/**
+ * Whether a node has a larger share of the move's target than of its source. The move waits for memory only on such
+ * nodes.
+ */
 function gainsFrom({ key, source, target }: Move, node: Primary): boolean {
   return shareOn(node, key, target) > shareOn(node, key, source);
 }
@@ -130,7 +133,8 @@ export class FreeingPass {
   private async gather(shares: readonly NodeShare[], { toCopy, toFree }: Round): Promise<void> {
     const { move, pacing } = this;
     const room = await roomForRound(move);
-    // A round's writes run when memory is full, so only this keeps a quick series of them from overfilling a node.
+    // A round's writes run even when memory is full. Only a fresh reading of the servers' health before each round
+    // keeps a quick series of rounds from overfilling a node.
     pacing.pacer.lookAgain();
     const most = Math.ceil(Math.min(elementsPerRound(move, pacing.pacer), room / OVERHEAD_PER_ELEMENT));
     const isFull = (): boolean => {

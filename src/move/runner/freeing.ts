@@ -22,7 +22,7 @@ function lengthsOf(sizes: readonly SourceSize[]): number[] {
   return sizes.map(({ length }) => length);
 }
 
-/** Of a copy's sources: what they held at first. */
+/** How many elements a copy's sources held when the move began. */
 function balanceOf(sizes: readonly SourceSize[]): number {
   return sum(sizes.map(({ balance }) => balance));
 }
@@ -50,7 +50,7 @@ export async function freeForward(
   return lossOfMove(move, atStart, { expected: balanceOf(sizes), tallies });
 }
 
-/** Takes its abort to the commit. `atStart` is the most elements that the key is known to have had. */
+/** Takes the move's abort to its commit. `atStart` is the most elements that the key is known to have had. */
 export async function freeBack(
   layout: Layout,
   move: Move,

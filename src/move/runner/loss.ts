@@ -25,7 +25,8 @@ export function lossOfMove(
   }
   // Clients can have deleted only fields that they touched, so a shard that lacks more than those has lost some.
   const isShardShort = tallies.some((tally) => tally.length < tally.settled - tally.touched);
-  // Too few arrivals prove a loss only if a copy is short too. Otherwise it was just their counter that was evicted.
+  // Too few arrivals prove a loss only if the source or the target is short too. Otherwise only the counter of arrivals
+  // was evicted.
   const isIncomplete = arrived < atStart && (expected < atStart || length < atStart);
   return isShardShort || isIncomplete ? shrunk(move, atStart, length) : undefined;
 }
@@ -36,7 +37,7 @@ export function lossOfAbort(
   { expected, tallies }: Sums,
 ): KeyshardError | undefined {
   const length = sum(tallies.map((tally) => tally.length));
-  // An abort expects the fields that clients have touched, and they may have deleted each.
+  // In an abort, `expected` is how many fields clients have touched. Clients may have deleted every one of them.
   return length < atStart - expected ? shrunk(move, atStart, length) : undefined;
 }
 
@@ -60,14 +61,18 @@ async function evictedKeys({ key }: Layout): Promise<number | undefined> {
   return Number.isNaN(count) ? undefined : count;
 }
 
-/** A drain keeps no counts of its own. So a cache may have lost data if it has shrunk while its node evicted keys. */
+/**
+ * Starts to watch the drain of a cache for evictions. A drain keeps no counts of its own, so the only sign of a loss is
+ * that the key has shrunk while its node evicted keys.
+ */
 export async function watchForLoss(layout: Layout): Promise<LossWatch> {
   const { key, manifest } = layout;
   if (!manifest.cache) return () => Promise.resolve(undefined);
   const before = await evictedKeys(layout);
   return async (type, { atStart, atPass }, count) => {
     const evicted = await evictedKeys(layout);
-    // If it shrank before this watch began, then any eviction may have been the cause.
+    // The count of evictions that rules out a loss. If the key shrank before this watch began, any eviction may have
+    // been the cause.
     const harmless = atPass < atStart ? 0 : before;
     if (evicted === undefined || evicted === harmless) return undefined;
     const length = await count();

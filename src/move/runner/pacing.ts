@@ -8,7 +8,7 @@ export interface Pacing {
   readonly pacer: Pacer;
   readonly checkpoint: Checkpoint;
   readonly need: MemoryNeed;
-  /** The addresses of the only nodes on which it has that need. */
+  /** If given, `need` applies only to the nodes at these addresses. */
   readonly addresses?: readonly string[];
 }
 

@@ -19,7 +19,10 @@ async function deadlinesIn(move: Move, { shard, items }: Page): Promise<number[]
   return replies.flat().map(Number);
 }
 
-/** For a hash that got its first per-field TTL after the move was planned. */
+/**
+ * Makes the move carry per-field TTLs, and so free its source. It is for a hash that got its first such TTL after the
+ * move was planned.
+ */
 async function beginCarryingTtls({ key, target }: Move): Promise<void> {
   await markFieldTtls(key);
   const layout = await tended(key);
@@ -29,8 +32,9 @@ async function beginCarryingTtls({ key, target }: Move): Promise<void> {
 }
 
 /**
- * Looks up the TTLs of a page's fields, which no longer change. If the move carries TTLs, it gives the page with entries in
- * place of values. Otherwise a TTL makes it such a move, and the runner starts its pass again.
+ * Looks up the TTLs of a page's fields. The source is frozen, so they no longer change. If the move carries TTLs, it
+ * returns the page with entries in place of values. If it does not and a field has a TTL, the move is changed to carry
+ * them, and MoveChanged makes the runner start its pass again.
  */
 export async function withDeadlines(move: Move, page: Page): Promise<Page> {
   const deadlines = await deadlinesIn(move, page);

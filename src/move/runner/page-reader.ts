@@ -14,7 +14,7 @@ export interface ReaderTerms {
   readonly shards: readonly number[];
   /** The length of every source shard. */
   readonly lengths: readonly number[];
-  /** A big reply could make Redis evict keys. */
+  /** Whether the server evicts keys, so that a big reply could make it do so. */
   readonly isEvicting: boolean;
   /** It must be set for a move that carries per-field TTLs, and for one that may meet any. */
   readonly readsFieldTtls: boolean;

@@ -59,7 +59,10 @@ function unlessRefusal(error: unknown): void {
   if (!isRefusal(error)) throw error;
 }
 
-/** A decision may measure shards, and another runner may retire those meanwhile. */
+/**
+ * Handles an error from a decision. A decision may measure shards that another runner retires meanwhile, so a refusal
+ * is no failure if the manifest has changed.
+ */
 async function lookAgainIfMovedOn({ key, stored }: Layout, error: unknown): Promise<'look again'> {
   if (!isRefusal(error) || (await key.load()).stored === stored) throw error;
   return 'look again';
@@ -266,7 +269,10 @@ export class Runner {
     });
   }
 
-  /** Redis may have evicted a part of a cache since an earlier runner counted it. */
+  /**
+   * Takes a cache's size from an earlier runner's progress record, since Redis may have evicted a part of the key after
+   * that count.
+   */
   private async recallSize(manifest: Manifest): Promise<void> {
     if (manifest.phase !== 'copying' || !manifest.cache) return;
     const record = await readRecord(this.key, manifest.target.id);

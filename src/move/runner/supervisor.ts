@@ -97,7 +97,10 @@ export class Supervisor {
     return this.lease.release();
   }
 
-  /** Looks now and then whether a raw command has deleted the key or changed its TTL, or the move has been told to free its source, since there may be no client to notice. */
+  /**
+   * Loads the layout now and then, since there may be no client to notice a raw command that deletes the key or changes
+   * its TTL. Throws MoveChanged if the move has ended, or has been told to free its source.
+   */
   private async tendKey(): Promise<void> {
     if (performance.now() - this.tendedAt < TEND_MS) return;
     this.tendedAt = performance.now();

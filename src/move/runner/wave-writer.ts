@@ -59,7 +59,7 @@ export class WaveWriter {
     return total;
   }
 
-  /** Sends the waves that measure the floor, one at a time. */
+  /** Sends the first waves one at a time, to measure how long the smallest write takes: see WriteFloor. */
   private async probe(waves: Generator<Wave>): Promise<number> {
     let total = 0;
     while (this.floor.isProbing) {
