@@ -26,7 +26,7 @@ export function wholeNumber(
   throw invalidArgument(`${name} must be a whole number ${range}, not ${describe(value)}.`);
 }
 
-/** A safe integer given as ioredis takes it: a number, or its digits. */
+/** Reads a safe integer that is given as a number or as a string of digits, since ioredis takes both. */
 export function integer(name: string, value: unknown): number {
   const parsed = typeof value === 'string' && /^-?\d+$/.test(value) ? Number(value) : value;
   if (Number.isSafeInteger(parsed)) return parsed as number;

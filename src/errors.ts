@@ -34,11 +34,14 @@ export type ErrorCode =
 
 export class KeyshardError extends Error {
   override readonly name: string = 'KeyshardError';
-  /** Only from a pop that failed halfway: what it had removed, as it would have returned it. */
+  /** Set only when a pop fails halfway: the elements that it had already removed, in the form of its usual result. */
   declare popped?: unknown[];
-  /** Only from a split or a scan that is refused while a cluster slot is half moved: shell commands that put the slot back. */
+  /**
+   * Set only when a split or a scan is refused because a cluster slot is half migrated: shell commands that put the
+   * slot back.
+   */
   declare commands?: string[];
-  /** Only from a split that is refused once its plan has been made: that plan, a `SplitPlan`. */
+  /** Set only when a split is refused after its plan was made: that plan, a `SplitPlan`. */
   declare plan?: object;
 
   constructor(

@@ -3,8 +3,9 @@ import type * as tools from './tools';
 type Tools = typeof tools;
 
 /**
- * Stands for a function or a class whose code is loaded when it is first used, so that an application pays
- * only for the wrappers. A getter would not do: `import` reads every export of a CommonJS module.
+ * A stand-in for a function or a class in tools.ts, which loads that code on first use. An application that uses only
+ * the wrappers then never loads the tools. A getter would not be lazy, because `import` reads every export of a
+ * CommonJS module.
  */
 export function lazyTool<Name extends keyof Tools>(name: Name): Tools[Name] {
   const load = (): (() => unknown) => {
@@ -15,7 +16,7 @@ export function lazyTool<Name extends keyof Tools>(name: Name): Tools[Name] {
   const standIn: unknown = new Proxy(function () {}, {
     apply: (_, self, args): unknown => Reflect.apply(load(), self, args),
     construct(_, args, newTarget): object {
-      // The target is another class when the user has extended this one.
+      // `newTarget` is a subclass if the user has extended the stand-in.
       const classToMake = newTarget === standIn ? load() : newTarget;
       return Reflect.construct(load(), args, classToMake) as object;
     },

@@ -2,8 +2,8 @@ const MAX_REMEMBERED = 1000;
 const MAX_NAME_LENGTH = 100;
 
 /**
- * Remembers the results of a function of a name, such as a command's. A client may send any number of made-up names, so only
- * the first short ones are remembered.
+ * Caches the results of a function that takes a name, such as a command's. The cache has limits on the number and the
+ * length of its names, because a client may send any number of made-up ones.
  */
 export function memoized<Name extends string, Result>(
   compute: (name: Name) => Result,

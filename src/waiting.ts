@@ -1,4 +1,6 @@
-/** Waits for `work`, but for no longer than `ms`. It goes on by itself after that, and must not reject. */
+/**
+ * Waits for `work`, but for no longer than `ms`. The work is not cancelled when the time is up. It must never reject.
+ */
 export function atMost(ms: number, work: Promise<unknown>): Promise<void> {
   return new Promise((resolve) => {
     const timer = setTimeout(resolve, ms);

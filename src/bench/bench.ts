@@ -97,12 +97,15 @@ export class Bench {
     return this.workload.size;
   }
 
-  /** The most memory that it will take. The scratch key is removed after each count, so they do not add up. */
+  /**
+   * The most memory that the bench will take in Redis. The scratch key is removed after each shard count, so this is
+   * the largest forecast and not their sum.
+   */
   get peakBytes(): number {
     return Math.max(...this.counts.map((count) => this.forecast(count)));
   }
 
-  /** Removes all that it wrote, also when it fails or `signal` stops it. */
+  /** Measures each shard count in turn. The scratch data is removed even if the run fails or `signal` stops it. */
   async run({
     signal,
     onTrial,

@@ -122,7 +122,7 @@ export async function runTrial(
   conditions: Conditions,
 ): Promise<Trial> {
   const { workload } = conditions;
-  // It is created as a cache, since scratch data is fine on a server that may evict it.
+  // The key is marked as a cache, so that a server which evicts keys is not refused. Losing scratch data does no harm.
   const creation = count > 1 ? { shards: count, cache: true, assumeNoEviction: true } : undefined;
   const collection = new Collection(key.connection, key.name, HASH, creation);
   await fill(collection, conditions);

@@ -21,7 +21,7 @@ export interface WorkloadOptions {
   size?: number;
   /** A hash whose fields and values are sampled, and imitated. */
   like?: string | Buffer;
-  /** Without `like`. Default 55. */
+  /** The size of each value. It cannot be combined with `like`. Default 55. */
   valueBytes?: number;
 }
 
@@ -55,7 +55,10 @@ export class Workload {
     return new Workload(wholeNumber('size', size ?? elements, 1, MAX_BENCH_SIZE), sample);
   }
 
-  /** A sampled field that ends in `index` instead, so that it is unique, about as long, and a number if it was one. */
+  /**
+   * The field with this index: a sampled field whose last characters are replaced by `index`. That makes it unique, and
+   * keeps it about as long as the sample, and numeric if the sample was.
+   */
   fieldAt(index: number): Bytes {
     const [field] = this.sample[index % this.sample.length]!;
     // At least one character comes first, since a number that began with zeros would be stored as text.

@@ -26,7 +26,7 @@ const REDIS_PORT = 6379;
 const SENTINEL_PORT = 26_379;
 const SENTINEL_PARAMETERS = ['sentinelUsername', 'sentinelPassword'];
 
-/** The error never repeats the address, which may have a password in it. */
+/** The error for a bad Redis URL. It never quotes the URL, which may have a password in it. */
 function malformed(problem: string): Error {
   return invalidArgument(
     `The Redis URL ${problem}. Use redis[s]://host[:port][/db], unix:///path or redis[s]+sentinel://host:port,host:port/name[/db], with any user and password before the host.`,
@@ -49,7 +49,7 @@ function parseEndpoint(text: string, defaultPort: number): Endpoint {
   return { host, port };
 }
 
-/** Not URLSearchParams, which takes a + for a space. */
+/** Reads a URL's query, and refuses any parameter that is not `known`. URLSearchParams would turn a + into a space. */
 function parseQuery(query: string | undefined, known: string[]): Partial<Record<string, string>> {
   const pairs = (query ?? '')
     .split('&')
@@ -66,7 +66,7 @@ function parseLogin(credentials: string | undefined): Pick<Address, 'username' |
   return { username: decode(username), password: decode(password.join(':')) };
 }
 
-/** A URL may name its database in the path, in the query, or alike in both. */
+/** Reads the database number. A URL may give it in the path, in the query, or in both if they agree. */
 function parseDatabase(...given: (string | undefined)[]): number | undefined {
   const named = given.filter(Boolean) as string[];
   if (!named.every((text) => /^\d{1,9}$/.test(text))) throw malformed('has a database that is not a number');
@@ -118,7 +118,10 @@ export function describeAddress({ endpoints, path }: Pick<Address, 'endpoints' |
   return path ?? endpoints.map(describeEndpoint).join(',');
 }
 
-/** For text that may repeat the command line, such as a usage error. */
+/**
+ * Masks the logins and passwords of any URLs in `text`. Use it on text that may quote the command line, such as a usage
+ * error.
+ */
 export function hideCredentials(text: string): string {
   return text.replace(/(:\/\/).*@/g, '$1***@').replace(/(password=)[^&\s']*/gi, '$1***');
 }

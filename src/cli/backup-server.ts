@@ -59,7 +59,7 @@ async function launch(programs: string[], folder: string): Promise<ChildProcess>
       await once(child, 'spawn');
       return child;
     } catch {
-      // The next one may be there.
+      // This program could not be started, so try the next.
     }
   }
   throw invalidArgument(

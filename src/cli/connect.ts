@@ -12,7 +12,7 @@ const CLUSTER_RECONNECTS = 120;
 
 export interface ConnectOptions {
   keyPrefix?: string;
-  /** Accept the address of a replica, as a command that only reads can. */
+  /** Accept the address of a replica. Set it for a command that only reads. */
   takesReplica?: boolean;
 }
 
@@ -36,7 +36,10 @@ function nodeOptions(
   };
 }
 
-/** It reconnects only once `isConnected`, so that a wrong address fails at once. */
+/**
+ * A client for one server, directly or through Sentinels. It retries a connection only after `isConnected` has become
+ * true, so that a wrong address fails at once.
+ */
 function singleServer(address: Address, keyPrefix: string, isConnected: () => boolean): Redis {
   const { sentinel, endpoints, tls } = address;
   const reconnect = (): number | null => (isConnected() ? RECONNECT_MS : null);
@@ -88,7 +91,8 @@ async function open(client: Client): Promise<void> {
     cause ??= error;
   });
   if (!cause) return;
-  // A refused SELECT is only an event too, and leaves the client ready, but in database 0.
+  // ioredis reports a refused SELECT only as an event too, and leaves the client ready in database 0. So an error reply
+  // fails the connection even if the client is ready.
   if (client.status !== 'ready' || cause.name === 'ReplyError') throw cause;
 }
 
@@ -128,7 +132,7 @@ function reasonFor(error: unknown): string {
   return message.replace(/\.$/, '');
 }
 
-/** Connects within five seconds, and finds out whether the address is a cluster. */
+/** Connects, or fails after CONNECT_MS. If the address is a node of a cluster, the result is a cluster client. */
 export async function connect(
   address: Address,
   { keyPrefix = '', takesReplica = false }: ConnectOptions = {},

@@ -38,7 +38,7 @@ export class Context<Flags extends object = object> {
     return this.client !== undefined;
   }
 
-  /** A client with no keyPrefix, for commands on one key, whose full name `key` gives. */
+  /** A client with no keyPrefix, for commands on one key. They get its full name from the method `key`. */
   async connect(): Promise<Client> {
     this.client ??= await connect(this.address);
     return this.client;
@@ -50,13 +50,19 @@ export class Context<Flags extends object = object> {
     return this.client;
   }
 
-  /** The full name of the key in an argument. Output shows it, so a command that is suggested needs no --key-prefix. */
+  /**
+   * The full name of the key in a command-line argument, with any --key-prefix. The output shows full names, so the
+   * commands that it suggests need no --key-prefix.
+   */
   key(argument: string): string | Buffer {
     const { escaped, keyPrefix = '' } = this.flags;
     return escaped ? toName((toBytes(keyPrefix) + unescapeName(argument)) as Bytes) : keyPrefix + argument;
   }
 
-  /** Once this has been read, the first Ctrl-C fires it to stop the work cleanly, and the second ends the process. */
+  /**
+   * Fires at the first SIGINT or SIGTERM, so that the work can stop cleanly. A second Ctrl-C ends the process. Reading
+   * this property installs the handlers, so a command that never reads it is ended by the first.
+   */
   get signal(): AbortSignal {
     for (const name of ['SIGINT', 'SIGTERM'] as const) {
       if (!process.listeners(name).includes(this.interrupt)) process.once(name, this.interrupt);

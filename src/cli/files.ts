@@ -9,7 +9,9 @@ function cannotWrite(path: string): (error: Error) => never {
   };
 }
 
-/** So that a mistyped folder is found before a long run, not after it. */
+/**
+ * Throws unless the file's folder is writable, so that a mistyped folder is found before a long run and not after it.
+ */
 export async function checkWritable(path: string | undefined): Promise<void> {
   if (path !== undefined) await access(dirname(path), constants.W_OK).catch(cannotWrite(path));
 }
@@ -18,7 +20,7 @@ export function saveFile(path: string, text: string): Promise<void> {
   return writeFile(path, text).catch(cannotWrite(path));
 }
 
-/** For a file that another program may read at any moment. */
+/** Replaces a file atomically, for one that another program may read at any moment. */
 export async function replaceFile(path: string, text: string): Promise<void> {
   const draft = `${path}.${process.pid}.tmp`;
   await saveFile(draft, text);

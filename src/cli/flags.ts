@@ -12,7 +12,10 @@ const MS_IN: Units = { ms: 1, '': 1000, s: 1000, m: 60_000, min: 60_000, h: 3_60
 const BYTES_IN: Units = { '': 1, b: 1, kb: 1e3, mb: 1e6, gb: 1e9, kib: 2 ** 10, mib: 2 ** 20, gib: 2 ** 30 };
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
-/** Reads a number with a unit, such as `1.5 h`, and rounds the result. NaN if the text is none, or the unit unknown. */
+/**
+ * Reads a number with a unit, such as `1.5 h`, and rounds the result. NaN if the text has another form, or the unit is
+ * unknown.
+ */
 function parseQuantity(text: string, units: Units): number {
   const [, amount, unit] = /^(\d+(?:\.\d+)?) ?([a-z]*)$/.exec(text) ?? [];
   return Math.round(Number(amount) * Number(units[unit!]));
@@ -28,7 +31,7 @@ export function parseShards(text: string): number {
   throw new InvalidArgumentError(`A shard count is a whole number from 1 to ${formatCount(MAX_SHARDS)}.`);
 }
 
-/** Gives milliseconds. A bare number is seconds. */
+/** Reads a duration such as `10m`, and returns milliseconds. A bare number means seconds. */
 export function parseDuration(text: string): number {
   const ms = parseQuantity(text, MS_IN);
   if (ms <= LONGEST_TIMER_MS) return ms;
@@ -71,7 +74,7 @@ export function addPlacementFlags(command: Command): void {
     .option('--spread', 'spread the shards over all slots (default on a cluster)');
 }
 
-/** The option `together` that those flags stand for. */
+/** The library's option `together` for the flags --together and --spread. Undefined if neither was given. */
 export function togetherIn({ together, spread }: PlacementFlags): boolean | undefined {
   return spread ? false : together;
 }

@@ -65,7 +65,7 @@ function createProgram(): Command {
   return program;
 }
 
-/** An error that was foreseen gets one line, and any other its stack. */
+/** Prints an error: one line if it is of an expected kind, and otherwise its stack. */
 function report(error: unknown): void {
   // Commander has printed its own already.
   if (error instanceof CommanderError) return;

@@ -14,8 +14,8 @@ export interface MigratorFlags {
 }
 
 /**
- * A Migrator that follows the flags and shows its progress. `totals` has how many keys each migration will change, for
- * that progress. The caller may fill it later, once it has a plan.
+ * A Migrator that follows the flags and shows its progress. `totals` gives, by migration name, how many keys will
+ * change, so that the progress can say "3 of 10". The caller may fill it in later, once it has a plan.
  */
 export async function migratorFor(
   context: Context<MigratorFlags>,

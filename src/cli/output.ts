@@ -25,7 +25,10 @@ export function printLines(stream: NodeJS.WriteStream, lines: readonly string[])
   if (lines.length > 0) stream.write(`${lines.map(neutralize).join('\n')}\n`);
 }
 
-/** A name that is not UTF-8 appears escaped, with its exact bytes beside it as `<field>Base64`. */
+/**
+ * A replacer for JSON.stringify. A Buffer, which is a name that is not UTF-8, is written as escaped text, with its
+ * exact bytes beside it as `<field>Base64`.
+ */
 function spellOutBuffers(_: string, value: unknown): unknown {
   if (typeof value !== 'object' || value === null || Array.isArray(value)) return value;
   const entries: [string, unknown][] = [];
@@ -43,12 +46,17 @@ export function toJson(value: unknown): string {
 /** A number with an optional unit, such as `1,200` or `+3.5 MB`; or a dash or nothing in its place. */
 const FIGURE_OR_BLANK = /^([+-]?\d[\d.,]*( ?[\wµ%/]+)?|-|)$/;
 const STARTS_WITH_NUMBER = /^[+-]?\d/;
-const MOST_CELLS = 0.6;
+const MIN_SHARE_OF_FIGURES = 0.6;
 
-/** Whether most cells are figures. One more may be text, for the header. */
+/**
+ * Whether a column is mostly figures or blanks, with at least one number. One cell of text is not counted against it,
+ * for the header.
+ */
 function isColumnOfFigures(cells: string[]): boolean {
   const figures = cells.filter((cell) => FIGURE_OR_BLANK.test(cell)).length;
-  return figures > cells.length * MOST_CELLS - 1 && cells.some((cell) => STARTS_WITH_NUMBER.test(cell));
+  return (
+    figures > cells.length * MIN_SHARE_OF_FIGURES - 1 && cells.some((cell) => STARTS_WITH_NUMBER.test(cell))
+  );
 }
 
 /** Lines up the cells in columns. A column of figures is aligned to the right, unless it is the first. */

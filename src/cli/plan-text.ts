@@ -11,12 +11,15 @@ export function layoutName(shards: number): string {
   return shards === 1 ? 'a plain key' : plural(shards, 'shard');
 }
 
-/** What follows "The key is". */
+/** The words that complete "The key is ...": "a plain key", or "in 8 shards". */
 export function inLayout(shards: number): string {
   return shards === 1 ? layoutName(shards) : `in ${layoutName(shards)}`;
 }
 
-/** Compares `auto` with `compact`, if the count came from one of them and they differ. */
+/**
+ * A table that compares the shard counts of the rules `auto` and `compact`. It is empty if the user gave a number, or
+ * if the two rules agree.
+ */
 function describeChoices({ choices, reason, type }: SplitPlan): string[] {
   if (!choices || reason === undefined || choices.auto.shards === choices.compact.shards) return [];
   const length = collectionType(type)!.length.toLowerCase();
@@ -53,7 +56,10 @@ function describeOldCopy({ inPlace, oldCopy, whyNotKept, fieldTtls }: SplitPlan)
   return `freed as the move goes${whyNotKept === undefined ? '' : ' (no room to keep it)'}, ${COST_OF_FREEING}`;
 }
 
-/** A kept copy is as big a key as before, so MIGRATE can still time out on it. */
+/**
+ * A warning for a move on a cluster that keeps a big old copy. That copy is as big as the key was, so MIGRATE can still
+ * time out on it.
+ */
 export function rebalanceWarning({ oldCopy, fromShards, forecast }: SplitPlan): string[] {
   if (oldCopy === 'free' || !forecast || forecast.nodes.length <= 1) return [];
   const isBig =
@@ -102,7 +108,7 @@ function describeFullness({ usedBytes, maxmemory, bytes, bytesNow, bytesEvicted 
   return `${percent(usedBytes)} to ${percent(after)}${evicted}`;
 }
 
-function describeSpread({ nodes }: Forecast): string[] {
+function describeNodes({ nodes }: Forecast): string[] {
   if (nodes.length <= 1) return [];
   const rows = nodes.map((node) => [
     node.address,
@@ -136,7 +142,7 @@ export function describeSplitPlan(plan: SplitPlan): string[] {
     `Move the ${subject} from ${layoutName(fromShards)} to ${layoutName(shards)}${changesOnlyPlacement ? placement : ''}.`,
     ...facts(factsOfMove(plan, forecast)),
     ...describeChoices(plan),
-    ...describeSpread(forecast),
+    ...describeNodes(forecast),
     ...rebalanceWarning(plan),
   ];
 }

@@ -17,7 +17,7 @@ export function describeProgress({ stage, done, total, rate, timeLeftMs, waiting
 
 /** Progress on stderr: a bar on a terminal, plain lines elsewhere. */
 export class ProgressDisplay {
-  /** For a command whose output is a log. */
+  /** Starts each line with the time, for a command whose output is a log. */
   showsTimes = false;
   private bar: SingleBar | undefined;
   private stage: string | undefined;
@@ -30,14 +30,18 @@ export class ProgressDisplay {
       this.draw(progress, text);
       return;
     }
-    // A new stage is printed at once, but not for each of many keys.
+    // A new stage is printed at once, unless several keys are being moved: that would print a line for each stage of
+    // each key.
     const isNewStage = !subject && progress.stage !== this.stage;
     if (!isNewStage && !this.isLineDue) return;
     this.stage = progress.stage;
     this.printLine(text);
   };
 
-  /** For work whose size is not known. The first call only starts the clock, so that quick work prints nothing. */
+  /**
+   * Prints a line of status now and then, for work whose size is not known. The first call only starts the clock, so
+   * that quick work prints nothing.
+   */
   onStatus(text: string): void {
     this.printedAt ||= performance.now();
     if (this.isLineDue) this.printLine(text);

@@ -7,7 +7,7 @@ import { toJson } from './output';
 const TIMEOUT_MS = 10_000;
 const MAX_KEYS_SENT = 100;
 
-/** No message repeats the address: a webhook's path is its password. */
+/** Checks the URL of a webhook. No error quotes the whole URL, because a webhook's path acts as its password. */
 export function parseWebhook(text: string): URL {
   const url = URL.parse(text);
   if (url && /^https?:$/.test(url.protocol) && !url.username && !url.password) return url;
@@ -33,7 +33,10 @@ async function post(url: URL, body: string): Promise<string | undefined> {
   return response.ok ? undefined : `it answered ${response.status}`;
 }
 
-/** The body's `text` is for chat services. It has no key names, in which they would read mentions and links. */
+/**
+ * Posts a scan's findings as JSON. The field `text` is a summary for chat services. It names no keys, since a chat
+ * service could take a key's name for a mention or a link.
+ */
 export async function sendWebhook(
   url: URL,
   { at, bigKeyCount, bigKeys, damagedKeys, refusingKeys }: ScanReport,

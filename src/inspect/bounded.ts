@@ -29,7 +29,7 @@ export class Top<Item> {
   }
 }
 
-/** A map that drops its lighter half when it is full. */
+/** A map of at most `limit` items. When it is full, it drops the half with the lowest weights. */
 export class HeavyMap<Key, Value> extends Map<Key, Value> {
   hasDropped = false;
 

@@ -9,12 +9,15 @@ import { Templates } from './templates';
 
 export const MAX_FINDINGS = 10_000;
 const MAX_GROUPS = 50_000;
-/** The rankings keep this many more keys than are shown, since members of a family leave them at the end. */
+/**
+ * The rankings keep this many more keys than are shown. Keys that turn out to belong to a family are removed from them
+ * after the scan, and others must take their places.
+ */
 const SPARE_RANKS = 1000;
 
 /** The suffix of a shard's key: its generation, its number, and a role unless it is the data. */
 const SHARD_SUFFIX = /^(\w+):\d+(?::(\w+))?$/;
-/** The other kinds of companion that always count towards the row of the user's key. */
+/** Besides shards, these kinds of companion are always added to the group of their user key, whatever their size. */
 const KINDS_IN_ROW = ['manifest', 'cut', 'chunk', 'chunks', 'counter'];
 
 export function plainRow(key: Located, limits: Limits, database: number): KeyRow {
@@ -31,7 +34,7 @@ export function plainRow(key: Located, limits: Limits, database: number): KeyRow
   };
 }
 
-/** Sorts the keys of a scan as they come, keeping only what the report needs. */
+/** Classifies and counts the keys of a scan as they arrive, keeping only what the report needs. */
 export class Census {
   keys = 0;
   memory = 0;
@@ -42,12 +45,12 @@ export class Census {
   readonly notices: Top<Located>;
   readonly byBytes: Top<Located>;
   readonly byElements: Top<Located>;
-  /** By the stem of their names. */
+  /** The groups of keys whose names end in a number, by the part before the number. */
   readonly numbered = new HeavyMap<Bytes, NumberedGroup>(
     MAX_GROUPS,
     (group) => group.elements + group.memory,
   );
-  /** By the user's key. */
+  /** The keys that keyshard keeps beside each user key, by the name of that user key. */
   readonly companions = new HeavyMap<Bytes, Companions>(MAX_GROUPS, ({ weight }) => weight);
 
   constructor(
@@ -92,9 +95,13 @@ export class Census {
     if (isOver) group.findings.push(number);
   }
 
-  /** A companion is a key that keyshard keeps beside a key of the user's, its `owner`, whose memory it counts as. */
+  /**
+   * Counts a companion: a key that keyshard keeps beside the user's key `owner`. Its memory counts towards the owner's
+   * template.
+   */
   private addCompanion(key: Located, owner: Bytes, suffix: string): void {
-    // The index and the notes belong to no one key, and are named after only the start of a name.
+    // The collector's index and the notes of calls each serve many keys. Their `owner` is only the start of a name, so
+    // they count towards no template.
     const isOfManyKeys = suffix.startsWith(INDEX_SUFFIX) || suffix === NOTES_SUFFIX;
     if (!isOfManyKeys) this.templates.add(owner, 0, key.memory);
     if (this.isIgnored(owner)) return;

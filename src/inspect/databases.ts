@@ -48,7 +48,10 @@ export function biggest<Row extends Pick<KeyRow, 'bytes'> & Partial<KeyRow>>(
     .slice(0, count);
 }
 
-/** One report for several databases of the same servers. What concerns the servers is taken from the first. */
+/**
+ * Merges the reports of several databases on the same servers. Facts about the servers themselves are taken from the
+ * first report.
+ */
 export function mergeReports(reports: ScanReport[], top: number, mostTemplates: number): ScanReport {
   const first = reports[0]!;
   const total = (figureOf: (report: ScanReport) => number): number => sum(reports.map(figureOf));

@@ -36,7 +36,10 @@ export interface GroupedRows {
   refusing: ScanReport['refusingKeys'];
 }
 
-/** The generations whose shards give the key's size. During a copy that keeps the old one, that has everything. */
+/**
+ * The generations whose shards add up to the key's size. During a copy that keeps its old copy, that is the old
+ * generation alone, since it still has every element that the move began with.
+ */
 function measuredGenerations(manifest: Manifest): Generation[] {
   if (manifest.phase === 'closing') return [manifest.home];
   if (!isMoving(manifest) || manifest.drains || manifest.frees) return generationsInUse(manifest);
@@ -55,7 +58,7 @@ function generationsLeftBehind({ manifest, unfinished }: Layout): Generation[] {
 /** The shards that were found, but whose generation the layout does not know. */
 function unnamedShards(layout: Layout, companions: Companions): Group[] {
   const { manifest, unfinished } = layout;
-  // A switch under way may be about to name any of them.
+  // A deletion or a rename is half done, and its next step may put any of these generations in the manifest.
   if (unfinished?.phase === 'switching') return [];
   const alsoNamed = [...generationsLeftBehind(layout), ...manifest.dropped].map(({ id }) => id);
   return [...companions.byGeneration]
@@ -95,7 +98,7 @@ class RowMaker implements GroupedRows {
       const [refused] = await refusalsWithRemedies(layout);
       if (refused) this.refusing.push({ database: this.connection.database, key: toName(name), ...refused });
       await assertNoShardMissing(layout);
-      // Unnamed shards that have a TTL go by themselves.
+      // Shards that no manifest names are damage only if they have no TTL. With one, they expire by themselves.
       if (await this.anyLacksTtl(unnamedShards(layout, companions))) {
         this.addDamage(name, `${key.label} has shards that no manifest names.`);
       }
@@ -105,7 +108,10 @@ class RowMaker implements GroupedRows {
     }
   }
 
-  /** The parts of a split object, or the chunks of a string. If the key itself is gone, they wait to be freed. */
+  /**
+   * Adds the row of a split object or a chunked string. If the key itself is gone, its parts or chunks are listed as
+   * awaiting cleanup instead.
+   */
   private async addPieces(name: Bytes, { byKind }: Companions): Promise<void> {
     const parts = byKind.get('part');
     const chunks = byKind.get('chunk');

@@ -32,14 +32,17 @@ export interface HotKey {
   node: string;
   readsPerSecond?: number;
   writesPerSecond?: number;
-  /** Of its node's accesses in the MONITOR sample. */
+  /** The key's share, from 0 to 1, of its node's accesses in the MONITOR sample. */
   shareOfNode?: number;
-  /** These two are from the server's HOTKEYS. The share is of its node's time in commands. */
+  /**
+   * This and `bytesPerSecond` come from the server's HOTKEYS. This is the key's share of the time that its node spent
+   * in commands.
+   */
   shareOfCpu?: number;
   bytesPerSecond?: number;
   /** Redis's logarithmic counter, from 0 to 255. */
   lfuCounter?: number;
-  /** What HotCache processes report. Replicas spread these over the nodes. */
+  /** The reads that HotCache processes report. If the entry has replicas, those reads are spread over several nodes. */
   cacheReadsPerSecond?: number;
   isOverLimit: boolean;
 }
@@ -81,7 +84,10 @@ function settingsOf(options: HotOptions): Settings {
   };
 }
 
-/** Lets the window pass, with HOTKEYS running where there is one, and MONITOR if it was asked for. */
+/**
+ * Watches the nodes for the length of the window: with HOTKEYS on the servers that have it, and with MONITOR if that
+ * was asked for.
+ */
 async function watch(connection: Connection, nodes: PrimaryInfo[], settings: Settings): Promise<Watched> {
   const { top, monitorMs, windowMs, signal } = settings;
   const onNodes = <Result>(visit: (node: PrimaryInfo) => Promise<Result>): Promise<Result[]> =>
@@ -96,7 +102,10 @@ async function watch(connection: Connection, nodes: PrimaryInfo[], settings: Set
   return { windowSeconds, tracked, samples };
 }
 
-/** Reading the counters takes a scan of all keys, so it is left out if HOTKEYS has covered every node. */
+/**
+ * The highest LFU counters of each node. Reading them takes a scan of all keys, so it is skipped if HOTKEYS has covered
+ * every node.
+ */
 async function countersByNode(
   connection: Connection,
   nodes: PrimaryInfo[],
@@ -128,13 +137,13 @@ function hotKeysIn({ nodes, samples, tracked, counters, cacheReads }: Evidence, 
       isOverLimit: false,
     };
   };
-  const note = (name: Bytes, facts: Partial<HotKey>): void => {
+  const addFacts = (name: Bytes, facts: Partial<HotKey>): void => {
     const row = rows.get(name) ?? newRow(name);
     rows.set(name, { ...row, ...facts });
   };
   for (const { byKey, seconds, accesses } of samples.filter((sample) => sample !== undefined)) {
     for (const [name, { reads, writes }] of byKey) {
-      note(name, {
+      addFacts(name, {
         readsPerSecond: reads / seconds,
         writesPerSecond: writes / seconds,
         shareOfNode: (reads + writes) / accesses,
@@ -142,9 +151,9 @@ function hotKeysIn({ nodes, samples, tracked, counters, cacheReads }: Evidence, 
       });
     }
   }
-  for (const [name, facts] of tracked.flatMap((run) => run?.keys ?? [])) note(name, facts);
-  for (const [name, lfuCounter] of counters.flatMap((found) => found ?? [])) note(name, { lfuCounter });
-  for (const [name, cacheReadsPerSecond] of cacheReads) note(name, { cacheReadsPerSecond });
+  for (const [name, facts] of tracked.flatMap((run) => run?.keys ?? [])) addFacts(name, facts);
+  for (const [name, lfuCounter] of counters.flatMap((found) => found ?? [])) addFacts(name, { lfuCounter });
+  for (const [name, cacheReadsPerSecond] of cacheReads) addFacts(name, { cacheReadsPerSecond });
   return [...rows.values()];
 }
 

@@ -4,10 +4,16 @@ import type { Measured } from './measure';
 const MIN_FAMILY_KEYS = 4;
 /** An empty shard has no key, so a family may have gaps. */
 const MIN_FAMILY_DENSITY = 0.9;
-/** Nobody shards what is small. A number of keys that is a power of two is a sign in itself, so less will do then. */
+/**
+ * The least mean size of a family's keys, since nobody shards a small collection. The bar is lower when the shard count
+ * is a power of two, which is itself a sign of sharding.
+ */
 const MIN_MEAN_ELEMENTS = 50;
 const MIN_MEAN_ELEMENTS_IN_POWER_OF_TWO = 10;
-/** A hash function fills shards evenly, while keys that are numbered by user vary widely. */
+/**
+ * The most that a family's fullest key may exceed the mean by. A hash function fills shards evenly, while keys that are
+ * numbered by user id vary widely.
+ */
 const MAX_FULLEST_OVER_MEAN = 1.5;
 
 const NUMBERED = /^(.*:)(0|[1-9]\d{0,4})$/s;
@@ -66,7 +72,7 @@ export class NumberedGroup extends Group {
     );
   }
 
-  /** Its keys that are over a limit are reported together, and not each by its name. */
+  /** Whether the group's keys that are over a limit are reported as one row, and not each by its own name. */
   get isOneFinding(): boolean {
     return this.isFamily && this.findings.length > 0;
   }
@@ -88,7 +94,10 @@ export class NumberedGroup extends Group {
     return this.elements >= this.keys * minMean && isEven;
   }
 
-  /** A few big keys among many are findings by their own names. */
+  /**
+   * Whether some keys are over a limit, but only a few. The group is then not taken for a family, so that those keys
+   * are reported by their own names.
+   */
   private get hasFewFindings(): boolean {
     return this.findings.length > 0 && this.findings.length < Math.max(MIN_FAMILY_KEYS, this.keys / 2);
   }
@@ -102,7 +111,10 @@ function addTo(groups: Map<string, Group>, name: string, key: Located): void {
 
 /** The keys that keyshard keeps beside one key of the user's. */
 export class Companions {
-  /** How much they matter to the report. The lightest are dropped when a scan meets too many. */
+  /**
+   * How much these keys matter to the report. When a scan meets too many user keys with companions, it drops those of
+   * the lowest weight.
+   */
   weight = 0;
   /** The shards' keys, by the id of their generation and then by their role, such as 'data' or 'frozen'. */
   readonly byGeneration = new Map<string, Map<string, Group>>();

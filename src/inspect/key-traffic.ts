@@ -33,7 +33,8 @@ export async function sampleNode(
   const count = ({ database, words }: SeenCommand): void => {
     const keys = database === connection.database ? keysOf(words) : [];
     if (keys.length === 0) return;
-    // A script has no known effect, and is not counted: MONITOR shows the commands that it runs too.
+    // A script neither reads nor writes by itself, so it is not counted. MONITOR also shows each command that it runs,
+    // and those are.
     const effect = effectOf(words[0]!);
     if (!effect) return;
     for (const key of keys) {

@@ -11,13 +11,19 @@ export interface Measured {
   readonly elements: number | null;
   /** A string's length, or a collection's memory. Null where MEMORY is blocked. */
   readonly bytes: number | null;
-  /** What the key takes in all. */
+  /** The key's memory, by MEMORY USAGE. Where that is blocked, it is a string's length, and 0 for other types. */
   readonly memory: number;
 }
 
-/** With this many samples a size is exact up to the default limit on elements. A bigger key is a finding anyway. */
+/**
+ * The default for MEMORY USAGE's SAMPLES. It makes the size exact for a key within the default limit on elements. A
+ * bigger key gets an estimate, but is reported as too big anyway.
+ */
 export const DEFAULT_SAMPLES = 10_000;
-/** Commands in one pipeline run back to back, so together they may sample only this many: about a millisecond. */
+/**
+ * About how many elements the MEMORY USAGE commands of one pipeline may sample together. They run back to back on the
+ * server, and this many take about a millisecond.
+ */
 const SAMPLES_PER_PIPELINE = 10_000;
 
 const LENGTH: Partial<Record<string, Keyword>> = {
@@ -97,7 +103,7 @@ export class Measurer {
     await Promise.all(keys.map(readLength));
   }
 
-  /** Parts the keys into runs, each of which ends once it has used up the samples of one pipeline. */
+  /** Divides the keys into pipelines. Each ends with the key that brings its samples up to SAMPLES_PER_PIPELINE. */
   private *pipelinesOf(keys: Measuring[]): Generator<Measuring[]> {
     let pipeline: Measuring[] = [];
     let samples = 0;

@@ -17,7 +17,10 @@ const SHARDED_BY: Partial<Record<string, Remedy['migration']>> = {
   zset: 'shardSortedSet',
 };
 
-/** A guess from the first byte and the last, which may be white space. */
+/**
+ * Guesses from its first and last byte whether a string is a JSON object. The last may be white space, such as a final
+ * newline.
+ */
 async function isJsonObject(connection: Connection, key: Bytes): Promise<boolean> {
   const [first, last] = await Promise.all([bytesOf(connection, key, 0, 0), bytesOf(connection, key, -1, -1)]);
   const ends = (first + last).trim();
@@ -36,7 +39,10 @@ async function isOneOfJsonObjects(
   return areObjects.includes(true);
 }
 
-/** The name of a real key of the row. A family's row has only the stem, so it is that of its first member. */
+/**
+ * The name of a Redis key that stands for the row. A family's row has only the stem of its names, so its member 0 is
+ * used.
+ */
 function exampleKeyOf({ key, layout }: KeyRow): Bytes {
   return layout === 'family' ? (`${toBytes(key)}0` as Bytes) : toBytes(key);
 }
@@ -110,7 +116,7 @@ async function remedyFor(connection: Connection, row: KeyRow, templates: Templat
     : remedyForCollection(connection, row);
 }
 
-/** A finding, with its TTL and its remedy. */
+/** Adds to the row of a key that is over a limit its TTL, its remedy and its template. */
 export async function diagnosed(connection: Connection, row: KeyRow, templates: Templates): Promise<KeyRow> {
   const key = exampleKeyOf(row);
   const [ttl, remedy] = await Promise.all([

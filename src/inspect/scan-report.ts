@@ -39,19 +39,19 @@ export interface KeyRow extends Size {
   layout: 'plain' | 'sharded' | 'family' | 'object' | 'chunked';
   /** Null if its keys are on several nodes. */
   node: string | null;
-  /** Which limits its biggest key passes. */
+  /** The limits that are exceeded. A row of several keys is judged by the biggest of them. */
   over: ('elements' | 'bytes')[];
   shards?: number;
-  /** Of a family that is over a limit: the numbers of the keys that are. */
+  /** Only for a family that is over a limit: the numbers of its keys that are too big. */
   bigShards?: number[];
   fullestShard?: Size;
   /** The fullest shard's elements over the mean: 1 is even. */
   balance?: number;
-  /** These three are only for a finding. */
+  /** `ttlMs`, `remedy` and `template` are set only for a key that is over a limit. */
   ttlMs?: number | null;
   remedy?: Remedy;
   template?: string | Buffer;
-  /** Since an earlier report. Null if that did not list this key. */
+  /** The growth since an earlier report. Null if that report did not list this key. */
   growth?: Size | null;
 }
 
@@ -80,12 +80,12 @@ export interface Advice {
   reason: string;
 }
 
-/** It has names and sizes, and never a stored value. */
+/** The result of a scan. It has names and sizes, and never a stored value. */
 export interface ScanReport {
   /** ISO 8601. */
   at: string;
   limits: Limits;
-  /** Those that were scanned. */
+  /** The numbers of the databases that were scanned. */
   databases: number[];
   keysScanned: number;
   bytesScanned: number;
@@ -110,7 +110,7 @@ export interface ScanReport {
   }[];
   templates: (TemplateRow & { database: number; growthBytes?: number | null })[];
   nodes: NodeRow[];
-  /** The busiest node over the mean: 1 is even. */
+  /** For each figure, the highest node's value divided by the mean: 1 is even. */
   skew: Record<'memoryBytes' | 'opsPerSecond' | 'connections', number | null>;
   slowKeys: SlowRow[];
   advice: Advice[];

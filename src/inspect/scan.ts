@@ -55,7 +55,10 @@ function settingsOf(options: ScanOptions): Settings {
   return { ...options, limits, top: wholeNumber('top', options.top ?? 20, 1, MAX_FINDINGS) };
 }
 
-/** Finds the big keys on every primary. It reads only a big string's first and last byte, and changes nothing. */
+/**
+ * Finds the big keys on every primary, and changes nothing. It reads a few short samples of a big string to suggest a
+ * remedy, but no stored value goes into the report.
+ */
 export async function scanKeys(client: RedisClient, options: ScanOptions = {}): Promise<ScanReport> {
   const settings = settingsOf(options);
   const connection = connectionOf(client);
@@ -67,7 +70,9 @@ export async function scanKeys(client: RedisClient, options: ScanOptions = {}): 
   return scanServers(toReplicas, settings).finally(() => toReplicas.close());
 }
 
-/** Keys pass between nodes while a slot is open, and no layout can be loaded in it. */
+/**
+ * Throws if a cluster slot is being migrated. Its keys pass between nodes meanwhile, and no layout can be loaded in it.
+ */
 async function assertNoSlotOpen(connection: Connection): Promise<void> {
   const [open] = (await openSlots(connection)) ?? [];
   if (!open) return;

@@ -32,7 +32,7 @@ export function nodeRow({ address, info }: PrimaryInfo, keys: number): NodeRow {
   };
 }
 
-/** For each figure, the highest node's over the mean. */
+/** For each figure, the highest node's value divided by the mean. Null if some node does not give the figure. */
 export function skewOf(nodes: NodeRow[]): ScanReport['skew'] {
   const skew = (figure: keyof ScanReport['skew']): number | null => {
     const values = nodes.map((node) => node[figure]);
@@ -53,9 +53,11 @@ export async function slowKeys(
   nodes: PrimaryInfo[],
   isBig: (name: Bytes) => boolean,
 ): Promise<SlowRow[] | undefined> {
-  type Entry = [id: number, at: number, micros: number, words: Bytes[]];
+  type SlowLogRecord = [id: number, at: number, micros: number, words: Bytes[]];
   const logs = await unlessBlocked(
-    Promise.all(nodes.map((node) => connection.send<Entry[]>(node, 'SLOWLOG', ['GET', SLOW_ENTRIES]))),
+    Promise.all(
+      nodes.map((node) => connection.send<SlowLogRecord[]>(node, 'SLOWLOG', ['GET', SLOW_ENTRIES])),
+    ),
   );
   if (!logs) return undefined;
   const rows = new Map<Bytes, SlowRow>();
@@ -80,7 +82,7 @@ export async function slowKeys(
   return [...rows.values()].sort((a, b) => b.worstMs - a.worstMs);
 }
 
-/** The settings that make a big key more harmful than it need be. It changes none. */
+/** Advice on the server settings that make a big key more harmful than it need be. It changes none of them. */
 export async function settingsAdvice(
   connection: Connection,
   nodes: PrimaryInfo[],

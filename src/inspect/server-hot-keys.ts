@@ -28,7 +28,7 @@ async function readRun(connection: Connection, node: Primary): Promise<Run | nul
   return runs && Object.fromEntries(entriesOf(runs[0]));
 }
 
-/** False if the server refuses. */
+/** Starts a HOTKEYS run on a node. Resolves to false if the server refuses. */
 async function startRun(
   connection: Connection,
   node: Primary,
@@ -58,7 +58,7 @@ async function removeRun(connection: Connection, node: Primary): Promise<void> {
   ]);
 }
 
-/** What tells one run from another. */
+/** When a run started, which is what tells one run from another. */
 function startOf(run: Run | null): unknown {
   return run?.['collection-start-time-unix-ms'];
 }
@@ -78,8 +78,9 @@ function keysIn(run: Run): Tracked['keys'] {
 }
 
 /**
- * Starts the server's own tracking, and resolves to the function that ends it; or to undefined where there is no
- * HOTKEYS. A run that someone else started, ended or not, is only read.
+ * Starts a HOTKEYS run on a node, and resolves to a function that reads its results and removes it. Resolves to
+ * undefined if the server lacks or blocks HOTKEYS.
+ * If the node has someone else's run, whether or not that has ended, the function reads it and leaves it as it is.
  */
 export async function trackHotKeys(
   connection: Connection,

@@ -46,25 +46,34 @@ export interface KeyStatus {
   key: string | Buffer;
   type: string;
   phase: Manifest['phase'];
-  /** Now, or at the end of the move under way. 1 is a plain key. Of other structures: chunks, parts or buckets. */
+  /**
+   * The shard count now, or at the end of the move under way. 1 is a plain key. For other structures, the number of
+   * chunks, parts or buckets.
+   */
   shards: number;
   /** Only for a sharded hash, set or sorted set: its shards are in one slot, or will be at the end of the move under way. */
   together?: boolean;
   /** Only for a chunked string. */
   bytes?: number;
-  /** It has a TTL. */
+  /** Whether the key has a TTL. */
   expiring: boolean;
   cache: boolean;
   /** Only for a cache that has lost shards, which Redis may evict: how many are known to be missing. */
   missingShards?: number;
-  /** Epoch milliseconds. */
+  /** When the key expires, in epoch milliseconds. Null if it has no TTL. */
   deadline: number | null;
   copiesAwaitingCleanup: number;
-  /** Only if one of those copies is what a raw DEL or SET left, which `repairKey` can restore. */
+  /**
+   * Set if one of the copies that await cleanup is the shards that a raw DEL or SET left behind. `repairKey` can
+   * restore the key from them.
+   */
   restorable?: true;
   /** Only if there are any: the calls that its shards have refused in the last week, newest first. */
   refusals?: Refusal[];
-  /** Only from `keyStatus`, for a plain key: calls on keys like it that some sharded keys would refuse. */
+  /**
+   * The calls that clients have noted on keys like this one, and that some sharded keys would refuse. Only `keyStatus`
+   * gives them, and only for a plain key.
+   */
   notes?: Note[];
   /** Only at rest. */
   size?: { elements: number; emptiestShard: number; fullestShard: number };
@@ -128,7 +137,10 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
   };
 }
 
-/** Whatever a key that has ended left behind counts as one copy. */
+/**
+ * Whether the key has ended but its shards are still there. However many they are, they count as one copy that awaits
+ * cleanup.
+ */
 async function isRestorable({ key, manifest, unfinished }: Layout): Promise<boolean> {
   const hasShardsOfEndedKey = unfinished !== undefined && unfinished.phase !== 'switching';
   return hasShardsOfEndedKey || hasRemains(key, manifest);
@@ -179,7 +191,10 @@ async function moveOf({ key, manifest }: Layout): Promise<KeyStatus['move']> {
 export interface ListOptions {
   /** Read the index in place of scanning the keyspace. It lacks keys that only an earlier release has used. */
   fromIndex?: boolean;
-  /** Only keys whose names start with this. With `fromIndex`, a user who has rights to only those must give it. */
+  /**
+   * List only the keys whose names start with this. With `fromIndex`, it is required of a Redis user whose ACL covers
+   * only such keys.
+   */
   start?: string;
 }
 
@@ -206,7 +221,7 @@ export async function listKeys(
   onlyKnownOptions('listKeys', options, ['fromIndex', 'start']);
   const connection = connectionOf(client);
   const start = connection.fullKey(options.start ?? '');
-  // Only the index knows of a key that has lost its manifest.
+  // A scan of the keyspace misses a key that has lost its manifest, so the index is read as well.
   const found = options.fromIndex
     ? await namesInIndex(connection, start)
     : [
@@ -228,7 +243,7 @@ export async function countAwaitingCollection(client: RedisClient, start = ''): 
   return unlessDenied(countDue(connection, connection.fullKey(start)));
 }
 
-/** For a read of the index. */
+/** Resolves to the result of a read of the index, or to null if this user has no access to the index. */
 async function unlessDenied<Result>(reading: Promise<Result>): Promise<Result | null> {
   try {
     return await reading;
@@ -238,7 +253,7 @@ async function unlessDenied<Result>(reading: Promise<Result>): Promise<Result | 
   }
 }
 
-/** Undefined if the key is gone. */
+/** A key's status, or why it cannot be read. Undefined if the key is gone. */
 async function statusOrProblem(key: StoredKey): Promise<KeyStatus | UnreadableKey | undefined> {
   try {
     return await statusOf(key);

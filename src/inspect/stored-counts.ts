@@ -12,10 +12,15 @@ import { walkNodes, type WalkOptions } from './walk';
 
 export type KeyCount = [name: Bytes, count: number];
 
-/** A new key's counter starts at 5, and a few accesses take it this far. */
+/** LFU counters up to this are ignored. A new key's counter starts at 5, and just a few accesses take it this far. */
 const LFU_NOISE = 7;
 
-/** KEYS: 1 a cache's reads of the last second.  ARGV: 1 how many ids.  Reply: the most read ids and their counts. */
+/**
+ * Reads the most read ids of a HotCache.
+ * KEYS: 1 the sorted set of the cache's reads in the last second.
+ * ARGV: 1 how many ids.
+ * Reply: a flat list of ids and their counts, highest first.
+ */
 const topReads = defineScript(
   'reads',
   `return redis.call('ZRANGE', KEYS[1], 0, ARGV[1] - 1, 'REV', 'WITHSCORES')`,

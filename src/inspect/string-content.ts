@@ -7,10 +7,13 @@ import { slotOf } from '../redis/slots';
 
 // A chunked string is read and written whole. So a bitmap, a HyperLogLog or a text that is changed in place must not be chunked.
 
-/** Only a `document` is safe to chunk. A bitmap and a log have no mark to know them by. */
+/**
+ * What a string seems to hold. Only a `document` is safe to chunk. A bitmap and a log have no header that identifies
+ * them, so those are guesses.
+ */
 export type StringContent = 'document' | 'HyperLogLog' | 'maybe a bitmap' | 'maybe a log';
 
-/** As INFO names them. */
+/** The commands that use a string as a bitmap, and those that edit one in place, spelt as in INFO COMMANDSTATS. */
 const BIT_COMMANDS = ['bitcount', 'bitfield', 'bitfield_ro', 'bitop', 'bitpos', 'getbit', 'setbit'];
 const TEXT_EDITS = ['append', 'setrange'];
 
@@ -32,7 +35,7 @@ const HYPERLOGLOG_STARTS = ['48594c4c00000000', '48594c4c01000000'];
 /** At either end of a sample: the bytes of a character that may have been cut in two. */
 const CUT_CHARACTERS = /^[\x80-\xbf]{1,3}|[\xc0-\xf7][\x80-\xbf]{0,2}$/g;
 
-/** Empty if the server refuses, as it does when the key is no longer a string. */
+/** A range of a string's bytes. Empty if the server refuses GETRANGE, as it does when the key is no longer a string. */
 export async function bytesOf(
   connection: Connection,
   key: Bytes,
@@ -56,7 +59,10 @@ function isText(sample: Bytes): boolean {
   return !hasControls && isUtf8(toBuffer(withWholeCharacters(sample)));
 }
 
-/** An array of numbers may well be all printable, but it does not form characters of several bytes. */
+/**
+ * Whether a sample of text has multi-byte UTF-8 characters. That tells real text from a bitmap or a packed array of
+ * numbers, whose bytes may all be printable by chance, but do not form such characters.
+ */
 function hasWideCharacters(sample: Bytes): boolean {
   return /[\x80-\xff]/.test(withWholeCharacters(sample));
 }
@@ -68,11 +74,14 @@ function isEnclosed(samples: Bytes[]): boolean {
   return ['{}', '[]', '<>'].includes(ends) && !/[}\]]\r?\n[{[]/.test(text);
 }
 
-/** Tells whether the key's server may have run any of some commands, on any key, since its counts were last reset. */
+/**
+ * Resolves to a test of whether the key's server may have run any of the given commands, on any key, since its
+ * statistics were last reset. If the server gives no statistics, the test is always true.
+ */
 async function historyAt(connection: Connection, key: Bytes): Promise<(commands: string[]) => boolean> {
   const nodes = await infoOfPrimaries(connection, 'COMMANDSTATS');
   const counts = nodes.find((node) => owns(node, slotOf(key)))?.info ?? {};
-  // A server that counts commands has at least counted those that took the samples.
+  // The samples were just read with GETRANGE, so a server that has no count for it gives no statistics.
   const isUnknown = counts.cmdstat_getrange === undefined;
   const hasRun = (command: string): boolean => Number(infoFields(counts[`cmdstat_${command}`]).calls) > 0;
   return (commands) => isUnknown || commands.some(hasRun);

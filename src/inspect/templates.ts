@@ -7,12 +7,15 @@ export interface TemplateRow {
   bytes: number;
 }
 
-/** Part of the tree of names, which has a level for each segment between colons. It counts names that end in it. */
+/**
+ * A node in the tree of key names, which has a level for each segment between colons. `keys` and `bytes` are the totals
+ * of the names that end at this node.
+ */
 interface Branch {
   keys: number;
   bytes: number;
   children: Map<string, Branch>;
-  /** A few of the strings whose last segment follows this one. */
+  /** The names of a few string keys that end one level below this branch. */
   strings?: Bytes[];
   /** So many different segments have followed this one that they are all taken for ids. */
   isCollapsed: boolean;
@@ -56,7 +59,7 @@ export class Templates {
     if (parent.strings.length < EXAMPLES) parent.strings.push(name);
   }
 
-  /** For a name that has been added. */
+  /** The template that a name was counted under. The name must have been added. */
   templateOf(name: Bytes): Bytes {
     const segments = this.pathTo(name).map(({ segment }) => segment);
     return segments.join(':') as Bytes;
@@ -88,7 +91,10 @@ export class Templates {
     });
   }
 
-  /** The branch for a segment, which is made if need be. Where there is no room for it, that is the branch for ids. */
+  /**
+   * The child of `parent` for a segment, which is created if need be. If a limit leaves no room for a new one, it
+   * returns the child `*`, which stands for any id.
+   */
   private child(parent: Branch, wanted: string): Branch {
     const isRoot = parent === this.root;
     const isNew = !parent.children.has(wanted);

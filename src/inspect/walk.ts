@@ -45,7 +45,7 @@ async function* pacedNames(
   }
 }
 
-/** Undefined if every key is wanted. */
+/** The pattern for full key names, with the client's keyPrefix. Undefined if every key is wanted. */
 function patternOf({ prefix }: Connection, match: string | undefined): KeyPattern | undefined {
   if (match === undefined && prefix === '') return undefined;
   return new KeyPattern((escapeGlob(prefix) + toBytes(match ?? '*')) as Bytes);
@@ -80,7 +80,10 @@ export async function walkNodes(
   return orNoReport(visitAll());
 }
 
-/** Makes a node's failure that of the whole report, since a node that was left out would seem to have no problems. */
+/**
+ * Turns a Redis error in `work` into an error that says there is no report. A report that left the node out would
+ * suggest that the node has no problems.
+ */
 export async function orNoReport<Result>(work: Promise<Result>, node?: Primary): Promise<Result> {
   try {
     return await work;

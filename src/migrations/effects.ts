@@ -34,7 +34,10 @@ export interface Effects {
   skippedCount: number;
   /** About how much memory a cleanup freed. */
   bytesFreed: number;
-  /** Given where it depends on the keys whether anything is left for cleanup. */
+  /**
+   * Whether this run left nothing for cleanup. A migration sets it if that depends on the keys that it met, and not
+   * just on its kind.
+   */
   keepsNoCopy?: boolean;
 }
 
@@ -42,7 +45,7 @@ export interface Effects {
 export interface Details {
   splits: SplitPlan[];
   lists: ListPlan[];
-  /** Strings that are chunked, and families that are imported. */
+  /** A line for each key of the other kinds: strings that are chunked, streams that are trimmed, and imports. */
   others: { key: string | Buffer; summary: string }[];
   /** The total size of each part, over all objects. */
   bytesByPart: Record<string, number>;

@@ -41,7 +41,10 @@ function literal(name: string | Buffer): string {
     : `Buffer.from('${name.toString('hex')}', 'hex')`;
 }
 
-/** The source code of `shards`: 'auto', which `maintain` keeps up to date; or a higher count, where the scan's own limits need one. */
+/**
+ * The source code for the option `shards`. It is 'auto' where possible, since `maintain` keeps that up to date. It is a
+ * number if 'auto' would give too few shards: for the scan's own limits, or to be more than the key has now.
+ */
 async function shardCount(connection: Connection, row: KeyRow, limits: Limits): Promise<string> {
   const type = collectionType(row.type)!;
   const { elements, bytes } = row;
@@ -57,7 +60,10 @@ async function shardCount(connection: Connection, row: KeyRow, limits: Limits): 
   return count === auto ? "'auto'" : String(count);
 }
 
-/** Turns the row of a family that was sharded by hand into one for each big member. A pattern would also match keys that only start like them. */
+/**
+ * Turns the row of a family that was sharded by hand into a row for each member that is over a limit. One migration
+ * with a pattern would not do, because it would also match other keys whose names start the same way.
+ */
 function oneByOne(row: KeyRow): KeyRow[] {
   const member = (number: number): KeyRow => ({
     ...row,
@@ -68,7 +74,7 @@ function oneByOne(row: KeyRow): KeyRow[] {
   return row.bigShards?.map(member) ?? [row];
 }
 
-/** A migration, or why there is none. */
+/** The migration for one finding, or a sentence that says why there is none. */
 async function draftFor(connection: Connection, row: KeyRow, limits: Limits): Promise<Draft | string> {
   const { migration: kind, text } = row.remedy!;
   if (!kind) return text;
@@ -140,7 +146,7 @@ export async function emitMigrations(
   const usualDatabase = databases.length === 1 ? bigKeys[0]?.database : 0;
   const databaseAtTop = (await databaseOf(folder, present)) ?? usualDatabase;
   for (const database of new Set(bigKeys.map((row) => row.database))) {
-    // Each database has a ledger of its own, and so a folder.
+    // Each database has a ledger of its own, so its files need a folder of their own.
     const subfolder = `db${database}`;
     const isAtTop = database === databaseAtTop && !present.includes(subfolder);
     const ownFolder = isAtTop ? folder : join(folder, subfolder);
@@ -192,7 +198,8 @@ async function emitInto(
     }
     const file = `${stamp}-${name}`;
     existing.push(file);
-    emitted.push({ key, path: await writeMigration(folder, file, sourceOf(draft, row)), note: draft.note });
+    const path = await writeMigration(folder, file, sourceOf(draft, row));
+    emitted.push({ key, path, note: draft.note });
   }
   return emitted;
 }

@@ -33,7 +33,10 @@ function broken(path: string, problem: string, cause?: unknown): KeyshardError {
   return new KeyshardError('BAD_MIGRATION', neutralize(`${path}: ${oneLine}. Nothing was run.`), { cause });
 }
 
-/** Line endings and a byte order mark differ between checkouts of the same file, so they do not count. */
+/**
+ * Reads a file as UTF-8, with its line endings normalized and no byte order mark. Those differ between checkouts of the
+ * same file, and must not change its checksum.
+ */
 async function readSource(path: string): Promise<string> {
   const bytes = await readFile(path);
   try {
@@ -44,10 +47,11 @@ async function readSource(path: string): Promise<string> {
 }
 
 async function evaluate(source: string, filename: string): Promise<unknown> {
-  // Loaded late: jiti is slow to load, and the library's index imports this file.
+  // jiti is slow to load, so it is loaded only when there is a file to evaluate.
   const load = createRequire(__filename);
   const { createJiti } = load('jiti') as typeof import('jiti');
-  // A global CLI is not in the project's node_modules, so the running library stands in for the import.
+  // A file's import of 'keyshard' is given the running library, since a CLI that is installed globally is not in the
+  // project's node_modules.
   const jiti = createJiti(filename, {
     virtualModules: { keyshard: load('../index') },
     fsCache: false,

@@ -13,7 +13,10 @@ export class Fingerprint {
   /** Two sums of the elements' hashes, with different seeds. They wrap around at 32 bits. */
   private readonly sums = new Uint32Array(2);
 
-  /** Reads all of `collection`, paced. */
+  /**
+   * Computes the fingerprint by a paced scan of `collection`, and gives each page to `onPage`. Throws if the scan had
+   * to start again, since it may then have counted elements twice.
+   */
   static async of(
     { pacer, checkpoint }: MigrationContext,
     collection: Collection,
@@ -42,7 +45,7 @@ export class Fingerprint {
     for (const [at, part] of sums.entries()) this.sums[at]! += part;
   }
 
-  /** As it is stored in the journal. It starts with the count. */
+  /** The form that is stored in the journal. It starts with the count of elements. */
   toString(): string {
     return `${this.count} ${this.sums.join(' ')}`;
   }

@@ -12,7 +12,10 @@ import { CursorWalk } from '../redis/cursor-walk';
  */
 const BUCKETS = 128;
 
-/** The keys that a migration has changed, each noted before the change with what `down` has to know. */
+/**
+ * The list, in Redis, of the keys that a migration has changed. Each key has a note: a short text with what `down`
+ * needs to know, which is written before the key is changed.
+ */
 export class Journal {
   constructor(
     private readonly connection: Connection,
@@ -20,7 +23,10 @@ export class Journal {
     private readonly migrationId: string,
   ) {}
 
-  /** Notes a key, unless it has a note already. A resumed run finds the key changed, so only the first note is true. */
+  /**
+   * Writes a key's note, unless it has one already. The first note must stand, because a resumed run may find the key
+   * already changed, and would note the wrong starting state.
+   */
   async note(key: Bytes, text: string): Promise<void> {
     if (!(await this.get(key))) await this.set(key, text);
   }
@@ -34,12 +40,15 @@ export class Journal {
     await this.connection.call('HSET', this.bucket(shardOf(key, BUCKETS)), key, text as Bytes);
   }
 
-  /** The key stays listed, with an empty note, so that cleanup still finds it. */
+  /**
+   * Records that a key's change has been undone. The key stays listed, with an empty note, so that cleanup still finds
+   * it.
+   */
   async markUndone(key: Bytes): Promise<void> {
     await this.set(key, '');
   }
 
-  /** For a key that is gone, with all that it had. */
+  /** Removes a key from the journal. Use it only once the key is gone, with everything that keyshard kept for it. */
   async forget(key: Bytes): Promise<void> {
     await this.connection.call('HDEL', this.bucket(shardOf(key, BUCKETS)), key);
   }

@@ -21,12 +21,18 @@ export interface Entry {
   readonly format: number;
   readonly kind: string;
   readonly checksum: string;
-  /** `reverted` is kept only until cleanup. */
+  /** A migration that is `reverted` stays in the ledger only until its cleanup. */
   readonly state: 'applying' | 'applied' | 'reverting' | 'reverted';
   readonly cleanup: 'due' | 'done';
-  /** `up` or `down` left no old copy. Cleanup still visits its keys, for what a deleted one may have left. */
+  /**
+   * Set if `up` or `down` left no old copy. Cleanup still visits the migration's keys, because one that has been
+   * deleted since may have left shards behind.
+   */
   readonly keptNothing?: true;
-  /** Cleanup has begun to free what `down` needs. */
+  /**
+   * The migration can no longer be reverted: cleanup has begun to free what `down` needs, or `up` discarded data and
+   * kept no copy.
+   */
   readonly isFinal?: boolean;
   /** Epoch milliseconds of the last change of state. */
   readonly at: number;
@@ -35,8 +41,9 @@ export interface Entry {
 const STATES = ['applying', 'applied', 'reverting', 'reverted'];
 
 /**
- * Reads the ledger. It looks at one entry first, since a mistyped name may be that of a big key.
- * KEYS: 1 the ledger.  No ARGV.  Reply: names and entries, as from HGETALL; or nil if the key is not a ledger.
+ * Reads the ledger. It checks one field before it reads them all, since a mistyped name may be that of a big hash.
+ * KEYS: 1 the ledger.  No ARGV.
+ * Reply: names and entries, as from HGETALL; or nil if the key is not a ledger.
  */
 const readAll = defineScript(
   'reads',
@@ -51,11 +58,13 @@ return redis.call('HGETALL', ledger)`,
 );
 
 /**
- * Takes or renews the lock, and only then writes. The lock key names its last owner even after its time
- * is up, so a run that stalled may go on, but only if no other has come in between.
+ * Takes, renews or releases the ledger's lock. If the caller has the lock, it can write one migration's entry in the
+ * same step.
+ * The lock key still names its last owner after its time is up. So a run that stalled may go on, provided that no other
+ * run has taken the lock meanwhile.
  * KEYS: 1 the ledger, 2 its lock.
- * ARGV: 1 'TAKE' or 'KEEP', 2 the caller's id, 3 for how many milliseconds (0 releases the lock), and to write an entry,
- * 4 the migration's name, 5 the entry ('' deletes it).
+ * ARGV: 1 'TAKE' or 'KEEP', 2 the caller's id, 3 for how many milliseconds (0 releases the lock), and to write an
+ * entry, 4 the migration's name, 5 the entry ('' deletes it).
  * Reply: 0 if the lock is not the caller's, otherwise 1.
  */
 const underLock = defineScript(
@@ -121,7 +130,7 @@ export class Ledger {
     return true;
   }
 
-  /** Costs nothing while renewals succeed. */
+  /** Throws if this run has lost the lock. It sends nothing to Redis while the renewals succeed. */
   async assertLocked(): Promise<void> {
     if (performance.now() <= this.lockedUntil) return;
     if (!(await this.locked('KEEP', LOCK_MS))) throw lockLost();

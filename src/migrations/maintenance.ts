@@ -6,7 +6,15 @@ import { addListed } from './effects';
 export interface MaintenanceAction {
   migration: string;
   key: string | Buffer | null;
-  /** `moved` had passed `minSize`, `resplit` had outgrown its shards, `finished` had lost its runner, and `undone` had refused a call since `maintain` split it. */
+  /**
+   * What happened to the key.
+   * - `moved`: it had passed `minSize`, and was sharded or chunked.
+   * - `resplit`: it had outgrown its shards, and was given more.
+   * - `finished`: its move had lost its runner, and was taken to its end.
+   * - `undone`: it had refused a call since `maintain` split it, and was made plain again.
+   * - `freed`: old data was removed.
+   * - `left`, `failed`: it was left alone, or has a problem. `detail` says why.
+   */
   action: 'moved' | 'resplit' | 'finished' | 'undone' | 'freed' | 'left' | 'failed';
   detail: string;
 }
@@ -19,7 +27,7 @@ export interface MaintenanceReport {
   /** How many of each action there were. */
   counts: Record<MaintenanceAction['action'], number>;
   bytesFreed: number;
-  /** The first 1,000. */
+  /** The first 1,000 actions. */
   actions: MaintenanceAction[];
   notices: string[];
 }
@@ -27,7 +35,10 @@ export interface MaintenanceReport {
 /** What `maintain` gives each migration, beside its context. */
 export interface Maintenance {
   readonly retentionMs: number;
-  /** False for a migration that has not ended. Only its moves that are under way are finished. */
+  /**
+   * False while the migration is only partly applied or reverted. `maintain` then finishes its moves that are under
+   * way, and starts no new ones.
+   */
   readonly isApplied: boolean;
   /** Whether a later migration selects this key too. That one then decides what becomes of it. */
   isSuperseded(key: Bytes, type: string): boolean;
@@ -47,8 +58,10 @@ export function addAction(report: MaintenanceReport, action: MaintenanceAction):
 }
 
 /**
- * Makes a handler that puts a failure in the report, so that the other keys are still looked after. `key` is null for
- * the failure of a whole migration. What ends the whole run is thrown on, and a key that has just gone is no failure.
+ * Makes an error handler that puts a failure in the report, so that the other keys are still looked after. `key` is
+ * null for the failure of a whole migration.
+ * The handler rethrows what must end the whole run: an interruption, Redis being unavailable, or any error that is not
+ * a KeyshardError. It ignores a key that has just been deleted.
  */
 export function reportingFailure(maintenance: Maintenance, key: Bytes | null): (error: unknown) => void {
   return (error) => {

@@ -11,13 +11,16 @@ import type { Maintenance } from './maintenance';
 /** What a migration works with. */
 export interface MigrationContext {
   readonly connection: Connection;
-  /** Short, and the same in every run of this migration. */
+  /** A short id for the names of the migration's own Redis keys. It is the same in every run of this migration. */
   readonly id: string;
   readonly ledgerKey: Bytes;
   readonly journal: Journal;
   /** The applied migrations that come before this one. */
   readonly earlier: readonly Migration[];
-  /** A plan changes nothing, so a key that it met twice would count twice. */
+  /**
+   * True when only a plan is being made. A walk must then give each key only once: a plan changes nothing, so a key
+   * that came twice would be counted twice.
+   */
   readonly isPlan: boolean;
   readonly pacer: Pacer;
   readonly checkpoint: Checkpoint;
@@ -25,11 +28,14 @@ export interface MigrationContext {
   runnerOptions(key: Bytes): RunnerOptions & RehearsalOptions;
   /** Whether some migration in the folder names this very key. */
   isNamed(key: Bytes): boolean;
-  /** Call it before each change that would break code without keyshard. It rehearses once, and throws if it saw such code. */
+  /**
+   * Call it before each change that would break code which does not use keyshard. The first call runs the rehearsal,
+   * and every call throws if that saw such code.
+   */
   beforeFence(): Promise<void>;
   /** Tells the user, once, of something that could not be checked. */
   notice(text: string): void;
-  /** For progress over the whole migration. */
+  /** Counts a changed key towards the progress of the whole migration. */
   onKeyChanged(key: Bytes): void;
 }
 

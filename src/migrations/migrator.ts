@@ -36,15 +36,15 @@ export interface MigrationOutcome extends Effects, Details {
   name: string;
   kind: string;
   summary: string;
-  /** Cleanup frees what `down` needs. */
+  /** Whether cleanup frees what `down` needs, so that the migration cannot be reverted afterwards. */
   isFinalAfterCleanup: boolean;
-  /** It leaves nothing for cleanup. */
+  /** Whether the migration leaves nothing for cleanup. */
   keepsNoCopy: boolean;
   /** Only in a plan: why it would be refused, as things stand now. */
   refusal?: string;
   /** Only in a plan. */
   warnings?: string[];
-  /** Only in the plan of a migration that old code could not live with. */
+  /** Only in the plan of a migration that would break code which does not use keyshard. */
   rehearsal?: Rehearsal;
 }
 
@@ -92,7 +92,7 @@ const apply: Step = async (context, { file, entry }, record) => {
     const isFinal = file.migration.isFinalAfterCleanup && !(await journal.isEmpty());
     await record({ state: 'applied', cleanup: 'done', isFinal });
   } else {
-    // The effects of a resumed run leave out the copies that the runs before it have kept.
+    // If there was an entry already, earlier runs may have kept copies that these effects do not show.
     const keptNothing = effects.keepsNoCopy && !entry;
     await record({ state: 'applied', cleanup: 'due', ...(keptNothing && { keptNothing }) });
   }
@@ -102,7 +102,7 @@ const apply: Step = async (context, { file, entry }, record) => {
 const revert: Step = async (context, { file, entry }, record) => {
   await record({ state: 'reverting', cleanup: 'due' });
   const effects = await file.migration.down(context).catch(async (error: unknown) => {
-    // It refused before it changed anything.
+    // `down` throws IRREVERSIBLE before it changes anything, so the entry goes back to what it was.
     if (hasCode(error, 'IRREVERSIBLE')) await record(entry!);
     throw error;
   });
@@ -120,7 +120,8 @@ const cleanUp: Step = async (context, one, record) => {
   const freesWhatDownNeeds = !isReverted && migration.isFinalAfterCleanup;
   const isFinal = entry.isFinal || (freesWhatDownNeeds && !(await journal.isEmpty()));
   await migration.checkCleanup?.(context);
-  // Recorded before anything is freed, so that a killed cleanup cannot pass for none.
+  // `isFinal` is recorded before anything is freed. Otherwise, after a cleanup that was killed halfway, `down` would
+  // take the old data to be whole.
   await record({ ...entry, isFinal });
   const effects = await migration.cleanup(context);
   if (isReverted || isFinal) await journal.erase();
@@ -146,7 +147,10 @@ async function takeStep(step: Step, run: Run, one: Runnable): Promise<MigrationO
   }
 }
 
-/** A refusal is a part of the plan. Only an interruption, or Redis being away, fails it. */
+/**
+ * Plans one migration. If it would be refused, the reason goes into the outcome. An interruption, Redis being
+ * unavailable, and any error that is not a KeyshardError are thrown.
+ */
 async function planOne(run: Run, one: Runnable): Promise<MigrationOutcome> {
   const context = new RunContext(run, one);
   let outcome: MigrationOutcome;
@@ -228,12 +232,14 @@ export class Migrator {
         const known = await this.known(ledger);
         refuseEdited(known);
         const begun = begunMigrations(known);
-        // From cron, the wrong ledger must not look like a quiet night.
+        // A ledger with none of the files is probably the wrong one. That counts as a failure, or a scheduled run would
+        // look as if it had nothing to do.
         if (known.length > 0 && known.every(({ entry }) => !entry)) {
           const detail = `The ledger ${quoted(ledger.key)} has none of these migrations. Run them, or check the database and --key-prefix.`;
           addAction(report, { migration: known[0]!.name, key: null, action: 'failed', detail });
         }
-        await maintainAll(await this.startRun(ledger, 'maintain', begun), begun, retentionMs, report);
+        const run = await this.startRun(ledger, 'maintain', begun);
+        await maintainAll(run, begun, retentionMs, report);
         return { ...report, ran: true };
       } finally {
         this.rehearsals.forgetAll();
@@ -244,7 +250,8 @@ export class Migrator {
 
   private run(direction: Direction, range: Range, step: Step): Promise<MigrationOutcome[]> {
     return this.withLedger(async (ledger) => {
-      // Chosen before the wait too, so that two runs of `down` at once revert one migration, not two.
+      // The migrations are chosen before the wait for the lock as well as after it, so that two runs of `down` at once
+      // revert one migration, not two.
       const intended = (await this.choose(ledger, direction, range)).map(({ name }) => name);
       if (intended.length === 0 && !this.options.acceptEdits) return [];
       await this.lock(ledger);
@@ -270,7 +277,11 @@ export class Migrator {
     return explained(ledger.key, 'read', () => use(ledger));
   }
 
-  /** With no folder and an empty ledger, the user has no migrations. For `up` the likelier cause is the wrong directory. */
+  /**
+   * The migrations in the folder and in the ledger. If the default folder is missing and the ledger is empty, the user
+   * simply has none. For `up` a missing folder is still an error, since the likelier cause is the wrong working
+   * directory.
+   */
   private async known(ledger: Ledger, direction?: Direction): Promise<Known[]> {
     const { dir = DEFAULT_FOLDER } = this.options;
     const entries = await ledger.entries();

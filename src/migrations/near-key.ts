@@ -6,11 +6,12 @@ import { escapeGlob, KeyspaceWalk } from '../redis/keyspace';
 import { quoted } from '../redis/quoting';
 import type { MigrationContext } from './migration';
 
-// A migration whose key does not exist would succeed and change nothing. In an empty environment that is as it should
-// be. Beside a key of nearly that name, it is a typo or a missing prefix, and these checks refuse it.
+// A migration whose key does not exist would succeed and change nothing. In an empty environment that is right. But if
+// a key with nearly the same name exists, the cause is probably a typo or a missing prefix, and these checks refuse the
+// migration.
 
 const MAX_KEYS_SEARCHED = 2_000_000;
-/** Among shorter names, one letter is the whole difference. */
+/** Shorter names are not checked for typos, since two of them often differ by one letter on purpose. */
 const SHORTEST_WITH_TYPOS = 5;
 const SEPARATORS = /[:/_.|}-]/g;
 
@@ -24,7 +25,10 @@ function differingParts(name: string, other: string): [string, string] {
   return [name.slice(start, name.length - end), other.slice(start, other.length - end)];
 }
 
-/** Whether `other` has one character more, fewer or different, or two swapped. Digits do not count: the next day's key is no typo. */
+/**
+ * Whether `other` is `name` with one character added, removed or changed, or with two neighbours swapped. A difference
+ * in digits alone does not count: the next day's key is no typo.
+ */
 function isTypo(name: string, other: string): boolean {
   if (name.length < SHORTEST_WITH_TYPOS || Math.abs(name.length - other.length) > 1) return false;
   const [own, theirs] = differingParts(name, other);
@@ -34,7 +38,7 @@ function isTypo(name: string, other: string): boolean {
 }
 
 /** Whether `name` is `rest` behind a prefix that ends in neither a letter nor a digit, such as `app:`. */
-function hasPrefix(name: string, rest: string): boolean {
+function isPrefixedFormOf(name: string, rest: string): boolean {
   if (name.length <= rest.length || !name.endsWith(rest)) return false;
   const endOfPrefix = name[name.length - rest.length - 1]!;
   return /[^a-zA-Z\d]/.test(endOfPrefix);
@@ -46,11 +50,11 @@ function loosely(name: string): string {
 }
 
 function remedyFor(key: Bytes, near: Bytes): string {
-  if (hasPrefix(near, key)) {
+  if (isPrefixedFormOf(near, key)) {
     const prefix = near.slice(0, -key.length) as Bytes;
     return `If its client has a keyPrefix, pass --key-prefix ${quoted(prefix)}.`;
   }
-  return hasPrefix(key, near)
+  return isPrefixedFormOf(key, near)
     ? 'Name the key without the keyPrefix that its client adds.'
     : 'Correct the name.';
 }
@@ -74,7 +78,9 @@ export async function refuseIfNearKey(context: MigrationContext, key: Bytes): Pr
 
   const looseKey = loosely(key);
   const isNear = (name: Bytes): boolean =>
-    hasPrefix(name, key) || isTypo(key, name) || (name.length === key.length && loosely(name) === looseKey);
+    isPrefixedFormOf(name, key) ||
+    isTypo(key, name) ||
+    (name.length === key.length && loosely(name) === looseKey);
   await search(context, (names) => {
     for (const name of names) {
       if (name !== key && isNear(name)) refuse(name);
@@ -82,7 +88,10 @@ export async function refuseIfNearKey(context: MigrationContext, key: Bytes): Pr
   });
 }
 
-/** For a pattern that matches nothing: throws if it would match a key, but for that key's prefix. */
+/**
+ * Call it when a pattern matches no key. Throws if some key would match once a prefix such as `app:` was taken off its
+ * name.
+ */
 export async function refuseIfPrefixed(context: MigrationContext, glob: Bytes): Promise<void> {
   const full = (escapeGlob(context.connection.prefix) + glob) as Bytes;
   const startsWithWildcard = /^[*?[]/.test(full);

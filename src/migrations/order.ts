@@ -69,7 +69,7 @@ export function statusOf({ name, file, entry }: Known): MigrationStatus {
     kind: file?.migration.kind ?? entry!.kind,
     state,
     awaitsCleanup: isCleanupDue(entry) && !entry!.keptNothing,
-    // One that failed halfway may be corrected and run again.
+    // Only an applied migration counts as edited. One that failed halfway may be corrected and run again.
     edited: file !== undefined && state === 'applied' && entry!.checksum !== file.checksum,
     fileMissing: !file,
     at: entry?.at ?? null,
@@ -137,7 +137,10 @@ export function toCleanUp(known: Known[], range: Range): Runnable[] {
   return within(known, known.filter(mayHaveCleanup), range, Infinity).map(withFile);
 }
 
-/** The migrations that `maintain` looks after. A missing file is an error, since it might overrule an earlier one on some key. */
+/**
+ * The migrations that `maintain` looks after. A missing file is an error, because that migration might overrule an
+ * earlier one on some key.
+ */
 export function begunMigrations(known: Known[]): Runnable[] {
   return known.filter(hasBegun).map(withFile);
 }

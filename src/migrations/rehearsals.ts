@@ -5,7 +5,10 @@ import type { Migration } from './migration';
 /** How long a rehearsal stays valid: enough for an operator to read a plan and agree to it. */
 const GOOD_FOR_MS = 60_000;
 
-/** One look at the traffic serves all the migrations of a run. */
+/**
+ * The rehearsals of a run's migrations. They share one watch of the traffic, so that the run does not wait for each in
+ * turn.
+ */
 export class Rehearsals {
   private readonly done = new Map<Migration, { rehearsal: Promise<Rehearsal>; validUntil: number }>();
 
@@ -15,8 +18,8 @@ export class Rehearsals {
   ) {}
 
   /**
-   * The rehearsal of `migration`, or undefined if there is to be none. If it has to be made now, it covers `others` too:
-   * the migrations that the run will come to.
+   * The rehearsal of `migration`, or undefined if rehearsals are turned off. If there is no valid one yet, a new one
+   * starts, and also covers `others`: the other migrations of the run.
    */
   of(migration: Migration, others: readonly Migration[]): Promise<Rehearsal> | undefined {
     const ms = rehearsalMs(this.options);
@@ -32,7 +35,10 @@ export class Rehearsals {
     this.done.clear();
   }
 
-  /** For the end of a plan: the rehearsals that saw no caller serve the run that follows it. */
+  /**
+   * Call it at the end of a plan. It keeps the rehearsals that saw no caller, for the run that follows, and forgets the
+   * others.
+   */
   async keepOnlyClean(): Promise<void> {
     for (const [migration, { rehearsal }] of this.done) {
       const result = await rehearsal.catch(() => undefined);

@@ -14,7 +14,10 @@ import type { Runnable } from './order';
 import type { Rehearsals } from './rehearsals';
 import { namedKeyOf } from './selection';
 
-/** How many of a pattern's keys are checked for belonging to a library. They are much alike, so a few will do. */
+/**
+ * How many of a pattern's keys are checked for belonging to a third-party library, such as a job queue. A pattern's
+ * keys are much alike, so a few will do.
+ */
 const KEYS_ASKED_ABOUT = 50;
 
 /** What the migrations of one command share. */
@@ -31,7 +34,7 @@ export interface Run {
   readonly namedKeys: ReadonlySet<Bytes>;
 }
 
-/** One migration's part in a command. */
+/** The context of one migration during one command. */
 export class RunContext implements MigrationContext {
   readonly connection: Connection;
   readonly id: string;
@@ -42,7 +45,7 @@ export class RunContext implements MigrationContext {
   readonly pacer: Pacer;
   rehearsal: Rehearsal | undefined;
   keysChanged = 0;
-  /** The first few keys that it changed. */
+  /** The first few keys that the migration changed, or in a plan would change. */
   private readonly examples: Bytes[] = [];
   private readonly noticesGiven = new Set<string>();
   /** Resolves once the rehearsal has found no caller, and rejects if it has found one. */
@@ -108,7 +111,7 @@ export class RunContext implements MigrationContext {
     if (!this.isPlan) this.run.options.onKeys?.(this.keysChanged, this.one.name);
   }
 
-  /** For a plan: what the rehearsal could not see, and the keys that are a library's. */
+  /** The warnings for a plan: keys that belong to a third-party library, and what the rehearsal could not see. */
   async warnings(): Promise<string[]> {
     const { connection, examples } = this;
     const named = namedKeyOf(this.one.file.migration);

@@ -11,7 +11,7 @@ import type { Migration, MigrationContext } from './migration';
 import { refuseIfNearKey, refuseIfPrefixed } from './near-key';
 
 export interface InDatabase {
-  /** Refuse to run against any other. */
+  /** The number of the database that the migration is for. It refuses to run against any other. */
   database?: number;
 }
 
@@ -74,8 +74,8 @@ async function* paced(
 }
 
 /**
- * Pages of the selected keys' full names. If there is no such key but one with nearly that name, it takes that for a
- * mistake and throws, unless `refusesNearKeys` is false.
+ * Pages of the selected keys' full names. If nothing is selected but a key with nearly that name exists, it throws,
+ * since that is probably a mistake. `refusesNearKeys: false` turns the check off.
  */
 export async function* selected(
   context: MigrationContext,
@@ -113,7 +113,10 @@ export function matcherOf(
   return { matches: (name) => pattern.test(name) && !parseCompanion(name) };
 }
 
-/** Pages of the selected keys, and of those that are gone and have left a manifest. It takes one walk. */
+/**
+ * Pages of the selected keys' names, including keys that are gone but have left a manifest behind. One walk of the
+ * keyspace finds both.
+ */
 export async function* selectedOrLeft(
   context: MigrationContext,
   { key, match }: Selection,
@@ -127,9 +130,9 @@ export async function* selectedOrLeft(
   const keyToVisit = async (name: Bytes): Promise<Bytes[]> => {
     const companion = parseCompanion(name);
     if (!companion) return name === context.ledgerKey ? [] : [name];
-    const isLeft =
+    const isManifestOfGoneKey =
       companion.suffix === 'manifest' && Number(await connection.call('EXISTS', companion.key)) === 0;
-    return isLeft ? [companion.key] : [];
+    return isManifestOfGoneKey ? [companion.key] : [];
   };
   for await (const page of paced(context, pattern.coarse)) {
     const names = page.filter((name) => pattern.matches(name));

@@ -30,7 +30,7 @@ const BLANK_OPTIONS = {
 export type Kind = keyof typeof BLANK_OPTIONS;
 export const KINDS = Object.keys(BLANK_OPTIONS) as Kind[];
 
-/** `optionLines` are source code. */
+/** The text of a migration file. `optionLines` are source code, and go in unescaped. */
 export function migrationSource(kind: Kind, optionLines: readonly string[]): string {
   const options = optionLines.map((line) => `  ${line}\n`).join('');
   return `import { ${kind} } from 'keyshard';\n\nexport default ${kind}({\n${options}});\n`;
@@ -41,7 +41,7 @@ export function timestamp(): string {
   return new Date().toISOString().replace(/\D/g, '').slice(0, 14);
 }
 
-/** Never overwrites a file. Resolves to the path. */
+/** Writes a migration file, and resolves to its path. It fails rather than overwrite a file. */
 export async function writeMigration(folder: string, file: string, source: string): Promise<string> {
   const path = join(folder, file);
   try {

@@ -17,9 +17,11 @@ import type { MigrationContext } from './migration';
 // What `maintain` does for keys that have been sharded.
 
 const WEEK_MS = 7 * DAY_MS;
-/** Ends the journal's note of a key that was merged, or whose move was aborted. */
+/** The suffix that marks, in the journal, a key that was merged or whose move was aborted. */
 const ROLLED_BACK = ' rolled back';
-/** In the note of a key that was plain until `maintain` split it. The number of shards that it gave the key follows. */
+/**
+ * Marks, in the journal, a key that was plain until `maintain` split it. The shard count that it got follows the mark.
+ */
 const SPLIT_BY_MAINTAIN = ' split by maintain into ';
 
 /** Finishes a move whose runner has died. Resolves to undefined if it did, or else to why it left the move alone. */
@@ -28,8 +30,8 @@ export async function finishAbandoned(
   context: MigrationContext,
   beforeResuming: () => Promise<void>,
 ): Promise<string | undefined> {
-  const place = destination(manifest)!;
-  const record = await readRecord(key, place.id);
+  const target = destination(manifest)!;
+  const record = await readRecord(key, target.id);
   if (record?.paused) return 'its move is paused';
   if (record?.runner) return 'another runner is moving it';
   const options = context.runnerOptions(key.name);
@@ -37,21 +39,23 @@ export async function finishAbandoned(
     await abortStoredKey(key, options);
   } else {
     await beforeResuming();
-    await new Split(key, { ...options, shards: place.shards }).run();
+    await new Split(key, { ...options, shards: target.shards }).run();
   }
   return undefined;
 }
 
 /**
- * Frees old copies once they have been kept for `retentionMs`, and resolves to their size. A manifest does not say
- * when a move ended, so the time counts from the first call that saw them.
+ * Frees a key's old copies once they have been kept for `retentionMs`, and resolves to their size in bytes, or to
+ * undefined if none is due. A manifest does not say when a move ended, so the time counts from the first call that saw
+ * the copies.
  */
 export async function freeWhenDue(
   { key, manifest }: Layout,
   retentionMs: number,
 ): Promise<number | undefined> {
   const newest = manifest.retired.at(-1);
-  // What a raw DEL left can be restored for its day, and a cleanup would free that too.
+  // The shards that a raw DEL left can be restored for a day. A cleanup would free those too, so it waits until they
+  // are gone.
   if (!newest || manifest.remains) return undefined;
   const { connection, names } = key;
   const firstSeenKey = names.companion(`kept.${newest.id}`);
@@ -65,13 +69,16 @@ export async function freeWhenDue(
   return bytesFreed ?? 0;
 }
 
-/** Puts a key in the collector's index, which may lack one of an earlier release, or not know of a TTL that a raw command set. */
+/**
+ * Makes sure that a key is in the collector's index. The index may lack a key that an earlier release sharded, or not
+ * know of a TTL that a raw command set.
+ */
 export async function keepListed({ key, manifest, ttl }: Layout): Promise<void> {
   if (!namesNothing(manifest)) await listIfUnknown(key.connection, lifeOf(key), ttl?.deadline ?? null);
   if (hasLeftovers(manifest)) await listIfUnknown(key.connection, leftoversOf(key), null);
 }
 
-/** Runs the collector on the index of the keys that start with `start`, without the client's prefix. */
+/** Runs the collector on the index of the keys whose names begin with `start`. The client's keyPrefix is added here. */
 export function collectFor({ connection, pacer, checkpoint }: MigrationContext, start: Bytes): Promise<void> {
   const betweenBatches = (): Promise<void> => pacer.untilDue(0, checkpoint);
   return collectDue(connection, (connection.prefix + start) as Bytes, { betweenBatches });
@@ -105,8 +112,10 @@ export async function pruneJournal(
 }
 
 /**
- * Resolves to whether a key is plain because it was merged, or its move aborted, and not because it is new. Its
- * manifest shows that only for a while, so this marks the key's note, and takes the mark off once it is sharded again.
+ * Resolves to whether a key has been rolled back: it is plain because it was merged or its move was aborted, and not
+ * because it is new.
+ * The manifest shows a rollback only for a while, so this also marks the key's note in the journal. It removes the mark
+ * once the key is sharded again.
  */
 export async function syncRollback(
   { key, manifest, stored, keyType }: Layout,
@@ -120,7 +129,8 @@ export async function syncRollback(
     return false;
   }
   if (isNoted) return true;
-  // An empty note is that of `down`, after which `up` has run again.
+  // A key with no note or no manifest shows no rollback. An empty note counts as none: `down` left it, and `up` has run
+  // again since.
   if (note === '' || stored === '') return false;
   // Shards that have been freed are a sign of a merge only if the key has not been deleted since.
   const freed = manifest.ended.length === 0 ? manifest.cleaned : [];
@@ -130,7 +140,10 @@ export async function syncRollback(
   return true;
 }
 
-/** The note of a key that `maintain` has given so many shards. Such a key had one, whatever an earlier life of it had. */
+/**
+ * The journal's note for a plain key that `maintain` has split into `shards` shards. It starts with 1, the count that
+ * `down` goes back to, even if an earlier key of the same name had more.
+ */
 function ownNote(shards: number): string {
   return `1${SPLIT_BY_MAINTAIN}${shards}`;
 }
@@ -140,7 +153,10 @@ export async function isOwnSplit({ key, manifest }: Layout, journal: Journal): P
   return (await journal.get(key.name)) === ownNote(destination(manifest)?.shards ?? 1);
 }
 
-/** Call it before `maintain` moves a key to `shards` shards. */
+/**
+ * Records in the journal that `maintain` is giving a key `shards` shards, so that it may undo the split later. It does
+ * nothing if someone else sharded the key. Call it before the move.
+ */
 export async function noteIfOwnSplit(layout: Layout, shards: number, journal: Journal): Promise<void> {
   const isOwn = restsOnPlain(layout.manifest) || (await isOwnSplit(layout, journal));
   if (isOwn) await journal.set(layout.key.name, ownNote(shards));

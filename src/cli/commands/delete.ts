@@ -32,7 +32,7 @@ function describeDeletion(status: KeyStatus, { purge }: Flags): string[] {
   return lines;
 }
 
-/** Undefined if there is no such key. */
+/** The lines that the operator is asked to confirm. Undefined if there is no such key. */
 async function planFor(
   client: RedisClient,
   key: string | Buffer,

@@ -73,7 +73,7 @@ function commandTable({ commands }: HotReport): string[][] {
   return [['command', 'calls/s', 'share', 'mean server time'], ...rows];
 }
 
-/** Nothing, if the table has only its header. */
+/** A table under its title, or no lines at all if the table has only its header. */
 function section(title: string, rows: string[][]): string[] {
   return rows.length > 1 ? [title, ...table(rows, '  '), ''] : [];
 }

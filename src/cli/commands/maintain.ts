@@ -41,7 +41,7 @@ function describe(report: MaintenanceReport): string[] {
   return [...report.actions.map(describeAction), ...report.notices, describeTotals(report)];
 }
 
-/** `report` is undefined for a run that ended with an error. */
+/** The Prometheus text for one run. `report` is undefined if the run ended with an error. */
 function metrics(startedAt: string, report: MaintenanceReport | undefined): string {
   const { ran, counts, bytesFreed } = report ?? emptyReport();
   const byAction = Object.entries(counts).map(([action, value]) => ({ labels: { action }, value }));
@@ -55,7 +55,10 @@ function metrics(startedAt: string, report: MaintenanceReport | undefined): stri
   ]);
 }
 
-/** One run. It writes its metrics however it ends, since the last run's would go on saying that all is well. */
+/**
+ * Runs `maintain` once. The metrics are written even if the run fails, because those of the previous run would
+ * otherwise go on saying that all is well.
+ */
 async function runOnce(context: Context<Flags>): Promise<MaintenanceReport> {
   const { retention, prometheus, metricsFile } = context.flags;
   const startedAt = new Date().toISOString();
@@ -66,14 +69,17 @@ async function runOnce(context: Context<Flags>): Promise<MaintenanceReport> {
     if (!prometheus) context.result(report, describe(report).map(withTime));
     return report;
   } finally {
-    // A run that was told to stop has not failed.
+    // An interrupted run has not failed, so it writes no metrics.
     const text = report || !context.signal.aborted ? metrics(startedAt, report) : '';
     if (prometheus) process.stdout.write(text);
     if (metricsFile !== undefined && text !== '') await replaceFile(metricsFile, text);
   }
 }
 
-/** Runs again and again until it is interrupted. A failure that may pass is only a notice, but a wrong address ends it at once. */
+/**
+ * Repeats the run until it is interrupted. An error that may be temporary is printed as a notice, and the loop goes on.
+ * If Redis has never been reached, any error ends the loop, since the address is probably wrong.
+ */
 async function keepRunning(context: Context<Flags>, everyMs: number): Promise<void> {
   const { signal } = context;
   let collecting: NodeJS.Timeout | undefined;
@@ -90,7 +96,10 @@ async function keepRunning(context: Context<Flags>, everyMs: number): Promise<vo
   }
 }
 
-/** The collector works only in a client that is in use. This keeps it going, so expired keys need not wait for a run. */
+/**
+ * Keeps the collector going between runs, so that the shards of expired keys are freed without waiting for the next
+ * run. The collector works only in a client that is in use, so a timer reports a call to it once a round.
+ */
 async function keepCollecting(context: Context<Flags>): Promise<NodeJS.Timeout> {
   const connection = connectionOf(await context.connectAsApplication());
   return setInterval(() => collectorOf(connection).noteCall(connection.prefix), ROUND_MS).unref();

@@ -84,7 +84,7 @@ async function runDirection(context: Context<Flags>, direction: Direction): Prom
 
   const intent = intended.flatMap((outcome) => describeIntent(direction, outcome));
   await context.confirm(last ? intent : ['Record the edited files as they are now.']);
-  // It stops at the last one that was agreed to, even if another run has changed the ledger since.
+  // The run stops at the last migration that the operator agreed to, even if another run has changed the ledger since.
   const migrations = await migrator[direction](last ? { to: last.name } : range);
   context.result({ migrations }, describeResults(direction, migrations));
 }

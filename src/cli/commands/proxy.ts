@@ -81,7 +81,8 @@ function tlsOptions({ tlsCert, tlsKey, tlsCa }: Flags): TlsOptions | undefined {
     const cert = readFileSync(tlsCert);
     const key = readFileSync(tlsKey);
     const ca = tlsCa === undefined ? undefined : readFileSync(tlsCa);
-    // These two are made only because they throw on a bad file, which is better now than at the first connection.
+    // These two objects are made only to check the files, so that a bad one fails at start-up and not at the first
+    // connection.
     createSecureContext({ cert, key, ca });
     if (ca) new X509Certificate(ca);
     return { cert, key, ca, requestCert: ca !== undefined };
@@ -100,7 +101,10 @@ function log(line: string): void {
   printLines(process.stderr, [withTime(line)]);
 }
 
-/** The library reports some troubles as process warnings. Node's own listener would print them with no time. */
+/**
+ * Sends process warnings to the log, since the library reports some problems that way. Node's own listener would print
+ * them without a timestamp.
+ */
 function logWarnings(): void {
   process.removeAllListeners('warning');
   process.on('warning', ({ code, name, message }: NodeJS.ErrnoException) =>
@@ -159,7 +163,8 @@ async function serve(context: Context<Flags>): Promise<void> {
     toBytes(flags.keyPrefix ?? ''),
   );
   const listening = { host, port, tls: tlsOptions(flags), announced: flags.announce };
-  // By default the heap may grow to four times what is in use before it is collected, so each big read would leave its garbage for long.
+  // By default V8 lets the heap grow to four times what is in use before it collects garbage. The garbage of each big
+  // read would then stay for a long time.
   setFlagsFromString('--heap-growing-percent=30');
   logWarnings();
   const servers = await findServers(context);

@@ -41,7 +41,8 @@ export function addRepair(program: Command): void {
       return;
     }
 
-    // If the repair needs a choice and has none, there is nothing to confirm: it refuses, and says what to choose from.
+    // If the repair needs a choice and none was given, there is nothing to confirm: `repairKey` will refuse, and list
+    // the choices.
     if (choice || !diagnosis.needsChoice) {
       const action =
         choice === 'accept-delete'

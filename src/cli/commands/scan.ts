@@ -40,7 +40,10 @@ interface Outcome {
   migrations?: Emitted[];
 }
 
-/** A backup's server has this machine's settings and no traffic, so those parts would mislead. */
+/**
+ * Removes the traffic figures, the slow log and the advice on settings from the report of a backup. They describe the
+ * throwaway server that loaded the file, and would mislead.
+ */
 function asOfBackup(report: ScanReport): ScanReport {
   const nodes = report.nodes.map((node) => ({ ...node, opsPerSecond: null, connections: null }));
   const notice =
@@ -75,7 +78,10 @@ function scanOptionsOf(context: Context<Flags>): ScanOptions {
   };
 }
 
-/** Scans the server or the backup, and writes any migration files while it can still be read. */
+/**
+ * Scans the server or the backup, and writes any migration files. Writing them samples the keys, so it has to happen
+ * before a backup's server is stopped.
+ */
 async function scanAndEmit(context: Context<Flags>): Promise<Outcome> {
   const { rdb, db = 0, redisServer, keyPrefix, emitMigrations: folder } = context.flags;
   const options = scanOptionsOf(context);
@@ -104,7 +110,7 @@ function print(context: Context<Flags>, { report, migrations }: Outcome): void {
   }
   context.display.stop();
   process.stdout.write(csv ? scanCsv(report) : scanPrometheus(report));
-  // These formats have no place for sentences.
+  // CSV and Prometheus text have no place for sentences, so these go to stderr.
   const problems = report.damagedKeys.map(({ problem }) => problem);
   const refusals = report.refusingKeys.map((row) => `${show(row.key)} refused ${describeRefusal(row)}`);
   printLines(process.stderr, [...problems, ...refusals, ...report.notices, ...emitted]);
@@ -115,7 +121,7 @@ async function runScan(context: Context<Flags>): Promise<void> {
   if (flags.db !== undefined && flags.rdb === undefined) {
     throw invalidArgument('--db goes with --rdb. For a server, put the database in the URL.');
   }
-  // What is needed after the scan is checked before it, since it may take long.
+  // A scan may take long, so the flags that are used only after it are checked first.
   const webhook = flags.webhook ? parseWebhook(flags.webhook) : undefined;
   const earlier = flags.since === undefined ? undefined : await readReport(flags.since);
   await checkWritable(flags.html);

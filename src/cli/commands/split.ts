@@ -26,7 +26,10 @@ interface Flags extends PlacementFlags {
   dryRun?: boolean;
 }
 
-/** A plan that is refused still shows what the move would take. */
+/**
+ * Prints the plan of a refused split, if the error has one, so that the operator still sees what the move would take.
+ * Then it rethrows.
+ */
 function showRefusedPlan(context: Context<Flags>, error: unknown): never {
   if (error instanceof KeyshardError && error.plan) {
     const plan = error.plan as SplitPlan;

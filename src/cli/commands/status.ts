@@ -33,12 +33,12 @@ function piecesOf({ type, shards }: KeyStatus): string {
   return PIECES[type] ? plural(shards, PIECES[type]) : layoutName(shards);
 }
 
-/** With this many elements a shard, chance leaves none empty. */
+/** When shards have this many elements on average, none is empty by chance. */
 const WELL_FILLED = 50;
 
 /**
- * Whether a shard is empty although the others are well filled. That is only a warning: its key may have been deleted,
- * but ordinary calls can empty one too, such as a scan that deletes as it goes.
+ * Whether a shard is empty although the others are well filled. The shard's Redis key may have been deleted. That earns
+ * only a warning, because ordinary calls can empty a shard too, such as a scan that deletes as it goes.
  */
 function hasOddlyEmptyShard({ size, shards, missingShards }: KeyStatus): boolean {
   if (missingShards) return false;
@@ -65,7 +65,7 @@ function sizeFacts(status: KeyStatus): Fact[] {
   return rows;
 }
 
-/** A move in place has the same stored phase as a copy, though it copies nothing. */
+/** The phase to show. A move in place is stored as 'copying' too, but it copies nothing, so it is shown as 'moving'. */
 function phaseName({ phase, move }: KeyStatus): string {
   return phase === 'copying' && move?.inPlace ? 'moving' : phase;
 }

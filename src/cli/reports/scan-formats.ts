@@ -54,7 +54,10 @@ export function scanCsv(report: ScanReport): string {
   return stringify([Object.keys(CSV_COLUMNS), ...rows], { quoted_string: true, bom: true });
 }
 
-/** Database 0 has no label, so that a server with only that one has none at all. */
+/**
+ * The label for a database. Database 0 gets none, so that the metrics of a server which uses no other never mention
+ * databases.
+ */
 function databaseLabel(database: number): Labels {
   return database === 0 ? {} : { database: String(database) };
 }

@@ -3,12 +3,15 @@ import { sum } from '../../quantities';
 import { show } from '../output';
 import { gauge, prometheusText, type Sample, singleGauge, unixSeconds } from './prometheus';
 
-/** A pattern may shard a million keys, so only the highest values of a gauge get a series for their key. */
+/**
+ * The most series in a gauge that is labelled by key. A pattern may shard a million keys, so only the highest values
+ * are listed.
+ */
 const MOST_SERIES = 100;
 
 type Figure = (status: KeyStatus) => number | undefined;
 
-/** A move that nobody has paused is stuck if it has no runner, or if that is waiting for the server. */
+/** A move is stuck if it is not paused, and either has no runner or has one that is waiting for the server. */
 const isStuck: Figure = ({ move }) =>
   move && Number(!move.paused && (!move.runner || Boolean(move.progress?.waitingFor)));
 

@@ -14,7 +14,7 @@ interface Box {
   readonly height: number;
 }
 
-/** It has the proportions of `.treemap` in the page's style. */
+/** The box of the whole treemap. Its proportions must match those of `.treemap` in the style in html.ts. */
 const WHOLE: Box = { left: 0, top: 0, width: 12, height: 5 };
 /** A tile must be bigger than this to show its label. */
 const LABEL = { width: 0.7, height: 0.4 };
@@ -23,7 +23,9 @@ function bytesOf(tiles: Tile[]): number {
   return sum(tiles.map(({ bytes }) => bytes));
 }
 
-/** Parts two or more tiles, in their order, where the sizes on both sides are most nearly equal. */
+/**
+ * Divides two or more tiles into two runs, keeping their order, so that the sizes of the runs are as equal as possible.
+ */
 function halve(tiles: Tile[]): [Tile[], Tile[]] {
   const half = bytesOf(tiles) / 2;
   let count = 1;

@@ -28,9 +28,11 @@ const LISTS_AT_ONCE = 4;
 const RESTORE_BATCH = 1000;
 
 /**
- * The head of the three scripts below. If the key is not a list, it replies with the name of its kind.
- * KEYS: 1 the list, 2 the list of the elements that were cut, 3 the digests of the first and the last that were kept.
- * ARGV: 1 how many to keep, 2 the kept end: 'LEFT' or 'RIGHT'.
+ * The start of the three scripts below. If the key exists and is not a list, the script replies with the name of its
+ * kind.
+ * KEYS: 1 the list, 2 the list of the elements that were cut, 3 a string with the SHA1 digests of the first and the
+ * last element that were kept.
+ * ARGV: 1 how many elements to keep, 2 the kept end: 'LEFT' or 'RIGHT'.
  */
 const LISTS = `${KIND_OF}
 local list, cut, ends, max, kept = KEYS[1], KEYS[2], KEYS[3], tonumber(ARGV[1]), ARGV[2]
@@ -44,8 +46,10 @@ local function keepDeadline()
 end`;
 
 /**
- * Describes a list.  KEYS and ARGV: as for LISTS.
- * Reply: its length, a Sample of its first three elements, one of its last three, and 1 if there is a cut already.
+ * Describes a list.
+ * KEYS and ARGV: as for LISTS.
+ * Reply: an Inspection, which is the length, a Sample of the first three elements, a Sample of the last three, and 1 if
+ * there is a cut already or else 0. The samples are empty if the list is within its bound.
  */
 const inspect = defineScript(
   'reads',
@@ -75,11 +79,12 @@ return 1`,
 );
 
 /**
- * Puts the cut elements back. If the list is still short, it is moved onto them in one step. Otherwise one batch of
- * them is moved onto the list.
+ * Puts the cut elements back. If the live list is short enough, its elements are moved onto the cut ones and the result
+ * takes its name, all in one call. Otherwise each call moves one batch of cut elements onto the live list.
  *
- * A list has no identity. But pushes drop its elements only while it is full, so one that is short, and has neither end
- * of what was kept, has been deleted or emptied since.
+ * The cut must not be added to a list that has been deleted or emptied and then filled again. Redis gives a list no
+ * identity, so the script infers that case: the list is under its bound, and has neither the first nor the last element
+ * that was kept. Pushes cannot have dropped those two, because they drop elements only from a full list.
  *
  * KEYS and ARGV: as for LISTS.
  * Reply: how many elements are left to put back, 'none' if the list is gone, or 'new' if it has been made again.
@@ -128,7 +133,10 @@ function cutKey(context: MigrationContext, name: Bytes): Bytes {
   return new KeyNames(name).companion(`cut.${context.id}`);
 }
 
-/** What a list is known again by. A cut of an earlier release has none. */
+/**
+ * The key with the digests of a list's first and last kept element, by which `down` recognizes the list. A cut that an
+ * earlier release made has no such key.
+ */
 function endsKey(context: MigrationContext, name: Bytes): Bytes {
   return new KeyNames(name).companion(`kept.${context.id}`);
 }
@@ -193,13 +201,15 @@ class BoundList implements Migration {
     const { connection, journal, pacer, checkpoint } = context;
     const { max, keep, match } = this.options;
     await pacer.untilDue(max, checkpoint);
-    // What `down` could not put back belonged to a list that is gone.
+    // An empty note means that `down` has run. A cut that it could not put back belongs to a list that is gone, so it
+    // makes way for the new one.
     if (note === '') await connection.call('UNLINK', cutKey(context, name));
     const noteAndCut = async (): Promise<void> => {
       if (!note) await journal.set(name, keep);
       await this.run(context, cutOff, name);
     };
-    // A cut copies no element. It takes two keys and a note until cleanup, which only add up over many lists.
+    // A cut copies no element, and adds only two keys and a journal note until cleanup. That memory matters only over
+    // many lists, so only a pattern waits for room.
     if (match === undefined) await noteAndCut();
     else await pacer.sendWhenItFits({ elements: 3, bytes: name.length }, checkpoint, noteAndCut);
   }
@@ -237,7 +247,10 @@ class BoundList implements Migration {
     return effects;
   }
 
-  /** Undefined if there is nothing to cut. If that is for want of a named key, it says so in `effects`. */
+  /**
+   * Inspects one list, and resolves to undefined if there is nothing to cut. If the migration names a key that does not
+   * exist, that key is added to the skipped ones in `effects`.
+   */
   private async examine(
     context: MigrationContext,
     name: Bytes,
@@ -254,7 +267,7 @@ class BoundList implements Migration {
     }
     if (Number(length) <= this.options.max) return undefined;
     const note = await context.journal.get(name);
-    // A list is cut only once. It may have grown again since an earlier run.
+    // A list that this migration has cut already is left alone, even if it has grown again since that run.
     if (Number(hasCut) === 1 && note !== '') return undefined;
     return { name, note, plan: this.planOf(name, Number(length), head, tail) };
   }

@@ -47,7 +47,7 @@ export type ChunkStringOptions = Selection & {
   minSize?: number;
   /** The data may be lost: run even on a server that evicts keys. */
   cache?: boolean;
-  /** Move the bytes there, as for ChunkedString. */
+  /** A store outside Redis to move the bytes to, as for ChunkedString. */
   store?: ValueStore;
 };
 
@@ -64,7 +64,10 @@ async function nodesOf(key: StoredKey): Promise<PrimaryInfo[]> {
   return (await infoOfPrimaries(key.connection, 'MEMORY')).filter((node) => owns(node, key.names.slot));
 }
 
-/** Tells wrappers in which form to create new values: those of one key, or of all the keys of a template. */
+/**
+ * Records in Redis whether wrappers are to create new strings plain or chunked. The choice is stored for one key, or
+ * for a template of names such as page:*.
+ */
 class FormSetter {
   private readonly settled = new Set<Bytes>();
   private readonly matches: (key: Bytes) => boolean;
@@ -91,7 +94,8 @@ class FormSetter {
   private async settle(name: Bytes): Promise<void> {
     const subject = this.selection.match === undefined ? name : siblingsName(this.connection, name);
     if (this.settled.has(subject)) return;
-    // A template may have keys that the pattern leaves out, and that code without keyshard still reads.
+    // A template is switched to chunks only if the pattern covers it. Otherwise it may have keys that the pattern
+    // leaves out, and that code without keyshard still reads.
     if (this.form === 'new' && !this.matches(subject)) return;
     this.settled.add(subject);
     await rolloutOfKey(this.connection, subject).settle(this.form);
@@ -111,7 +115,10 @@ class ChunkString implements Migration {
   readonly needsMemory: boolean;
   readonly keepsNoCopy: boolean;
 
-  /** Without the store, whose settings are no part of what the migration means. */
+  /**
+   * The options without `store`. They go into the file's checksum, and a change to a store's settings does not change
+   * what the migration means.
+   */
   readonly options: ChunkStringOptions;
   private readonly store: ValueStore | undefined;
   private readonly minSize: number;
@@ -163,7 +170,10 @@ class ChunkString implements Migration {
     return effects;
   }
 
-  /** A string that an earlier chunkString selects too goes back only as far as that one left it. */
+  /**
+   * Makes the selected strings plain again. A string that an earlier chunkString migration also selects goes back only
+   * to the form which that migration gave it.
+   */
   async down(context: MigrationContext): Promise<Effects> {
     const earlier = context.earlier
       .filter((other) => other instanceof ChunkString)
@@ -182,7 +192,7 @@ class ChunkString implements Migration {
     return effects;
   }
 
-  /** No old copy is kept, but old versions stay in a store for a while. */
+  /** Removes old versions from the store, where they stay for a while. In Redis a conversion keeps no old copy. */
   async cleanup(context: MigrationContext): Promise<Effects> {
     const { connection } = context;
     const barrier = new Barrier(new StoredKey(connection, fullNameOf(connection, this.options)));
@@ -190,7 +200,7 @@ class ChunkString implements Migration {
     return { ...noEffects(), changed };
   }
 
-  /** Makes wrappers create plain strings again, and waits until all have heard of it. */
+  /** Makes wrappers create plain strings again, and waits until no client can still be going by the earlier choice. */
   private async returnToPlainForm(
     context: MigrationContext,
     staysChunked: (name: Bytes) => boolean,
@@ -205,7 +215,10 @@ class ChunkString implements Migration {
     await Rollout.untilHeard();
   }
 
-  /** Resolves to whether it changed the string. `earlier` are the applied migrations that select it too. */
+  /**
+   * Undoes the conversion of one string, and resolves to whether that changed it. `earlier` are the earlier applied
+   * migrations that also select this string.
+   */
   private async convertBack(
     context: MigrationContext,
     name: Bytes,
@@ -215,7 +228,8 @@ class ChunkString implements Migration {
     const { form, size } = await stored.readState();
     if (form !== 'chunked') return false;
     const stillApplying = earlier.filter(({ minSize }) => size >= minSize);
-    // All that is left to undo after one of those is a move from chunks into a store.
+    // If an earlier migration still applies, the string stays chunked. The only thing to undo then is a move from
+    // chunks into a store.
     const movedIntoStore = this.store !== undefined && stillApplying.every(({ store }) => !store);
     if (stillApplying.length > 0 && !movedIntoStore) return false;
 
@@ -245,7 +259,10 @@ class ChunkString implements Migration {
     await collectFor(context, startOfSelection(this.options));
   }
 
-  /** Removes from the store the parts that are no selected key's value any more, and resolves to their number. */
+  /**
+   * Removes from the store the parts that no longer belong to the value of a selected key, and resolves to their
+   * number.
+   */
   private async sweepStore(context: MigrationContext, terms?: Partial<Sweep>): Promise<number> {
     if (!this.store) return 0;
     const { match } = this.options;
@@ -254,13 +271,14 @@ class ChunkString implements Migration {
     const sweep = (buckets: Bytes[]): Promise<number> =>
       stored.sweepStore(buckets, { ...terms, includes: matches });
     if (match === undefined) return sweep([stored.parts!.ownPartList]);
-    // A pattern's keys may have several templates, and a key that has expired is found only by its template's index.
-    // So this looks at every index whose name starts with the same letters as the pattern.
+    // The parts in a store are listed by template. A pattern's keys may have several templates, and an expired key can
+    // be found only in its template's list. So this sweeps every list whose name starts with the same letters as the
+    // pattern.
     const [leadingLetters] = /^[a-zA-Z]*/.exec(toBytes(match))!;
     let removed = 0;
     for await (const page of companionsMatching(context, `${leadingLetters}*` as Bytes)) {
-      const indexes = page.filter(({ suffix }) => isPartListSuffix(suffix));
-      removed += await sweep(indexes.map(({ key, suffix }) => new KeyNames(key).companion(suffix)));
+      const partLists = page.filter(({ suffix }) => isPartListSuffix(suffix));
+      removed += await sweep(partLists.map(({ key, suffix }) => new KeyNames(key).companion(suffix)));
     }
     return removed;
   }
@@ -307,7 +325,10 @@ class ChunkString implements Migration {
     return `${formatBytes(size)} into ${place}. Direct calls will get WRONGTYPE.`;
   }
 
-  /** Checks each selected string, and calls `change` for those that are due. `forms` is told of every one that passes the checks. */
+  /**
+   * Checks each selected string, and calls `change` for those that need converting. With `forms`, it also sets the form
+   * of new values for each string that passes the checks.
+   */
   private async forEachDue(
     context: MigrationContext,
     change: (stored: StoredString) => Promise<void>,
@@ -358,7 +379,7 @@ class ChunkString implements Migration {
     if (this.store) return;
     const key = new StoredKey(connection, stored.key);
     const nodes = await nodesOf(key);
-    // Chunks have a TTL while they are written, so a volatile policy counts too.
+    // Chunks have a TTL while they are being written, so even a volatile-* policy could evict them.
     const evicting = evictingNode(nodes, true);
     if (evicting && !this.options.cache) {
       throw mayEvict(evicting, stored.label, '`cache: true`', memoryShortage(evicting, size, ONE_CHUNK));

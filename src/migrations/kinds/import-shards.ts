@@ -53,8 +53,8 @@ interface Survey {
 }
 
 /**
- * The journal's note for the new key, before it has been verified. Afterwards its note is its fingerprint, and each old
- * key's note is the fingerprint that it had when it was copied.
+ * The journal's note for the new key until the import has been verified. From then on, the new key's note is its
+ * fingerprint, and each old key's note is the fingerprint that it had when it was copied.
  */
 const UNDER_WAY = 'importing';
 
@@ -92,7 +92,10 @@ function commonType(key: StoredKey, typeNames: string[]): CollectionType {
 /** A page of a scan joins up to this many replies. */
 const REPLIES_PER_PAGE = 8;
 
-/** An import reads by plain scans, so at worst one page has as many of the large elements as it can hold. */
+/**
+ * The most that one page of the import may hold. The import reads by ordinary scans, so at worst a page is filled with
+ * the largest elements.
+ */
 function largestPage({ large, largest }: SurveyedShape, totalBytes: number): Load {
   const elements = 2 * BATCH_ELEMENTS;
   const largeBytes = Math.min(large?.bytes ?? 0, elements * largest.bytes);
@@ -155,7 +158,10 @@ class ImportShards implements Migration {
     return { ...noEffects(), changed: Number(wasImported), keepsNoCopy: true };
   }
 
-  /** A writer that was not stopped may have added to the old keys since, and that would be lost. */
+  /**
+   * Throws if freeing the old keys would lose data. That is so if the new key is gone, or if a writer that was not
+   * stopped has changed an old key since the import.
+   */
   async checkCleanup(context: MigrationContext): Promise<void> {
     const key = this.targetKey(context);
     const imported = await context.journal.get(key.name);
@@ -251,7 +257,7 @@ class ImportShards implements Migration {
 
     const { count } = this.options;
     if (count === undefined) return;
-    // The first name ends in :0, so this is the one after the last.
+    // Check that `count` is not too low. The first old key's name ends in :0, so this is the name after the last.
     const next = (connection.prefix + this.sources[0]!.replace(/0$/, String(count))) as Bytes;
     if (Number(await connection.call('EXISTS', next)) === 1) {
       throw refusal(key, `${quoted(next)} exists too. Raise count.`);
@@ -303,7 +309,10 @@ class ImportShards implements Migration {
     if (shortage) throw refusal(key, shortage);
   }
 
-  /** A key whose fields expire changes by itself, so no fingerprint could show later that nobody has written to it. */
+  /**
+   * Throws if an old key has per-field TTLs. Such a key changes by itself, so its fingerprint could not show later that
+   * nobody has written to it.
+   */
   private async refuseFieldTtls(context: MigrationContext, type: CollectionType): Promise<void> {
     const { connection } = context;
     if (!(await mayHaveFieldTtls(this.targetKey(context), type))) return;

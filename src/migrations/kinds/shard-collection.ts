@@ -140,10 +140,12 @@ class ShardCollection implements Migration {
     const { key, manifest } = layout;
     const options = context.runnerOptions(key.name);
     if (manifest.phase === 'copying' && manifest.target.shards !== shards) await abortStoredKey(key, options);
-    // Unless this migration made keys plain, a plain key has been made again since, and is not its to shard.
+    // If the key is plain although this migration sharded it, it has been made anew since, and `down` must not shard
+    // it. A migration to 1 shard is the exception: its keys are meant to be plain.
     const wasMadeAgain = restsOnPlain(manifest) && this.options.shards !== 1;
     if (isAbsent(layout) || wasMadeAgain) return undefined;
-    // A migration that spreads shards goes back by a copy too, and so keeps an old copy both ways.
+    // If the migration asked for spread shards, so does the move back. It is then a copy too, and keeps an old copy as
+    // `up` did.
     const together = this.options.together === false ? false : undefined;
     return new Split(key, { ...options, shards, together, onlyType: this.type }).run().catch(unlessDeleted);
   }
@@ -158,7 +160,8 @@ class ShardCollection implements Migration {
     const visit = async (candidate: Candidate): Promise<void> => {
       const { key, layout, elements } = candidate;
       const isTooSmall = elements < this.sharding.minSize && layout.manifest.phase === 'rest';
-      // One key of many is left alone for the sake of a noted call. For a named key that is the whole migration.
+      // If a noted call forbids the split, a pattern skips this key and goes on. A migration of one named key fails
+      // instead.
       const skipIfNoted = (error: unknown): undefined => {
         if (isNamed || !isRefusedByNotes(error)) throw error;
         skip(effects, { key: toName(key.name), reason: error.message });
@@ -183,7 +186,10 @@ class ShardCollection implements Migration {
     return effects;
   }
 
-  /** A named key that does not exist is created empty, so that a new environment ends up like an old one. */
+  /**
+   * Plans the move of one key. If a named key does not exist, the plan is to create it empty, so that a new environment
+   * ends up like an old one.
+   */
   private async planKey(context: MigrationContext, layout: Layout): Promise<SplitPlan | undefined> {
     const goal = requestFor(context, this.sharding, layout.key);
     if (layout.keyType !== 'none') return planStoredKey(layout.key, goal).catch(unlessDeleted);
@@ -221,7 +227,7 @@ class ShardCollection implements Migration {
         if (refusesOtherTypes) throw wrongType(name, actual, this.type.noun);
         return undefined;
       }
-      // Counting a key that is on the move would take steps of that move, and a plan writes nothing.
+      // A moving key is not counted. Counting it would carry out steps of its move, and a plan must write nothing.
       const elements = layout.manifest.phase === 'rest' ? await countElements(key, this.type) : Infinity;
       return { key, layout, elements };
     };

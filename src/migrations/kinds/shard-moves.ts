@@ -29,7 +29,7 @@ export interface Candidate {
   readonly elements: number;
 }
 
-// A move of a small key is mostly round trips, so those go side by side.
+// The move of a small key is mostly waiting for round trips, so many small keys are moved at the same time.
 const SMALL_KEY_ELEMENTS = 10_000;
 export const SMALL_KEYS_AT_ONCE = 64;
 /** How many keys have their old copies freed at the same time. */
@@ -66,7 +66,7 @@ export function noteShards({ journal }: MigrationContext, { key, manifest }: Lay
   return journal.note(key.name, String(before?.shards ?? 1));
 }
 
-/** What to plan one of the migration's keys by. */
+/** The request from which the move of one of the migration's keys is planned. */
 export function requestFor(
   context: MigrationContext,
   { goal, selection }: Sharding,
@@ -97,7 +97,8 @@ export async function moveKey(
   };
   const isOneOfMany = selection.match !== undefined && isSmall(candidate);
   if (isOneOfMany) {
-    // A runner's own watch for direct calls takes seconds, so the migration's watch over all its keys has to do.
+    // A runner's own watch for direct calls takes seconds, which is too long for each of many small keys. The
+    // migration's one watch over all its keys is used instead.
     options.isWatched = true;
     options.onProgress = undefined;
   }

@@ -73,7 +73,10 @@ export class ShardUpkeep {
     await visitAll(candidates, (candidate) => this.moveIfGrown(candidate));
   }
 
-  /** Takes a step for each key. It reports and leaves out the keys that fail, and leaves out those with no result. */
+  /**
+   * Runs `step` for each key, and resolves to the results that are not undefined. A key whose step fails is reported,
+   * and left out.
+   */
   private async mapKeys<Item extends { key: StoredKey }, Result>(
     items: Item[],
     step: (item: Item) => Promise<Result | undefined>,
@@ -108,12 +111,16 @@ export class ShardUpkeep {
     return key.load();
   }
 
-  /** Resolves to the layout if the key refuses no call. Otherwise it makes the key plain again, if `maintain` has split it. */
+  /**
+   * Deals with a key whose shards have refused a call. If `maintain` split the key, it is made plain again, and the
+   * result is undefined. If someone else did, the refusal is only reported. Every key that is left as it was resolves
+   * to its layout.
+   */
   private async unlessRefusing(layout: Layout): Promise<Layout | undefined> {
     const { context, maintenance, sharding } = this;
     const { key, manifest } = layout;
-    const isOurs = manifest.phase === 'rest' && manifest.type === sharding.type.name;
-    const [refused] = isOurs ? await refusalsWithRemedies(layout) : [];
+    const isAtRestWithOurType = manifest.phase === 'rest' && manifest.type === sharding.type.name;
+    const [refused] = isAtRestWithOurType ? await refusalsWithRemedies(layout) : [];
     if (!refused) return layout;
     if (!(await isOwnSplit(layout, context.journal))) {
       maintenance.report(key.name, 'failed', `it refused ${describeRefusal(refused)}`);
@@ -126,7 +133,7 @@ export class ShardUpkeep {
     return undefined;
   }
 
-  /** Undefined if the key needs no move. A command or two shows that for most keys, and saves planning them. */
+  /** A cheap test of whether a key may need a move, which spares most keys a full plan. Undefined if it needs none. */
   private async growthCandidate(layout: Layout): Promise<Candidate | undefined> {
     const { type, minSize } = this.sharding;
     const { key, manifest, stored } = layout;
@@ -137,11 +144,16 @@ export class ShardUpkeep {
     }
     const length = await unlessWrongType(key.connection.call(type.length, key.name));
     const elements = Number(length ?? 0);
-    // A plain key with a manifest may have been merged, which the journal must learn while the manifest lasts.
+    // A plain key that has a manifest is a candidate however small it is. It may have been merged, and `syncRollback`
+    // must record that in the journal before the manifest expires.
     return elements >= minSize || stored !== '' ? { key, layout, elements } : undefined;
   }
 
-  /** Shards fill evenly, so one that is under half the limits speaks for all. */
+  /**
+   * Whether a sharded key may have outgrown its shards. That never holds for a fixed count, and always may for
+   * 'compact'. For 'auto' it measures one shard: shards fill evenly, so if that one is under half the limits, all are
+   * within them.
+   */
   private async mayBeOutgrown({ connection, names }: StoredKey, home: Generation): Promise<boolean> {
     const { type, goal } = this.sharding;
     if (!isShardRule(goal.shards)) return false;
@@ -184,7 +196,10 @@ export class ShardUpkeep {
     }
   }
 
-  /** The move that a key needs, if any. A sharded key keeps its count, whoever chose it, until it outgrows a rule. */
+  /**
+   * The move that a key needs, if any. A sharded key keeps its count, whoever chose it, unless the migration asks for
+   * 'auto' or 'compact' and the key has outgrown that rule.
+   */
   private async planGrowth({ key, layout, elements }: Candidate): Promise<SplitPlan | undefined> {
     const { goal, minSize } = this.sharding;
     const { manifest } = layout;

@@ -40,7 +40,7 @@ export interface SplitObjectsOptions extends InDatabase {
   cache?: boolean;
 }
 
-/** What the parts add to the server for good, and the largest object on its way there. */
+/** The memory that a migration needs: what the parts add for good, and the load of converting the largest object. */
 interface MemoryNeed {
   readonly extraBytes: number;
   readonly largest: Load;
@@ -132,8 +132,13 @@ class SplitObjects implements Migration {
     const earlier = context.earlier.findLast(
       (other): other is SplitObjects => other instanceof SplitObjects && other.prefix === this.prefix,
     );
-    const planner =
-      earlier?.planner() ?? toOld(await this.returnToOldForm(context), this.hashFields, this.defaults);
+    let planner: Planner;
+    if (earlier) {
+      planner = earlier.planner();
+    } else {
+      const fallbackForm = await this.returnToOldForm(context);
+      planner = toOld(fallbackForm, this.hashFields, this.defaults);
+    }
     const effects = await (earlier ?? this).convertAll(context, planner, { onlySplit: true });
     const [first] = effects.skipped;
     if (!first) return { ...effects, keepsNoCopy: true };
@@ -143,7 +148,10 @@ class SplitObjects implements Migration {
     );
   }
 
-  /** A conversion keeps no copy. This frees the parts of objects that are gone, and lists those of an earlier release. */
+  /**
+   * Frees the parts of objects that are gone, and puts objects that an earlier release split in the collector's index.
+   * There is no old copy to free, since a conversion keeps none.
+   */
   async cleanup(context: MigrationContext): Promise<Effects> {
     const effects = noEffects();
     const family = this.family(context);
@@ -162,9 +170,10 @@ class SplitObjects implements Migration {
   /** Resolves to 1 if it freed the part, or else to 0. */
   private async cleanUpPart(object: StoredObject, part: string): Promise<number> {
     const freed = await object.sweep([part]);
-    // What follows is needed once for each object that still exists, so it is done at its cold part.
+    // The rest is needed once for each object that still exists, so it runs only for the cold part.
     if (freed > 0 || part !== COLD) return freed;
-    // Asking for the TTL finds out whether the parts' TTLs agree with it. The key may have become something else since.
+    // As a side effect, `timeLeft` sets `isOutOfStep` if the parts' TTLs disagree with the object's. WRONG_TYPE means
+    // that the key has become something else since.
     await object.timeLeft().catch((error: unknown) => {
       if (!hasCode(error, 'WRONG_TYPE')) throw error;
     });
@@ -174,7 +183,10 @@ class SplitObjects implements Migration {
 
   private readonly ttlOfPart = (part: string): number | undefined => this.options.parts?.[part]?.ttlMs;
 
-  /** Makes wrappers create new objects whole again. Resolves to the form that objects get which were created split. */
+  /**
+   * Makes wrappers create new objects whole again. Resolves to the form that `down` gives to objects which were created
+   * split, and so have no earlier form.
+   */
   private async returnToOldForm(context: MigrationContext): Promise<OldForm> {
     const { revertAs } = this.options;
     const rollout = rolloutOf(this.family(context));
@@ -197,7 +209,10 @@ class SplitObjects implements Migration {
     return this.convertAll(context, this.planner(), { dryRun });
   }
 
-  /** Parts are hashes, even those of a JSON string, and their names start as their object's does. */
+  /**
+   * Throws if the server is unfit for split objects. The check is told where new hashes will appear: every part is a
+   * hash, even that of a JSON string, and its name starts as its object's does.
+   */
   private async checkFitness(context: MigrationContext): Promise<void> {
     const family = this.family(context);
     const hasHashesUnder = (prefix: Bytes): boolean =>
@@ -207,8 +222,9 @@ class SplitObjects implements Migration {
   }
 
   /**
-   * Where Redis evicts keys, the parts must fit, and so must the largest object on its way. Only a dry run shows exactly
-   * what that takes. It reads each object whole, so their sizes are checked first.
+   * On a server that evicts keys, throws unless `cache` is set and there is room for the parts and for converting the
+   * largest object. Only a dry run shows exactly how much that is. But a dry run reads each object whole, so an
+   * estimate from their sizes is checked first.
    */
   private async checkEviction(context: MigrationContext): Promise<void> {
     const nodes = await infoOfPrimaries(context.connection, 'MEMORY');
@@ -304,7 +320,8 @@ class SplitObjects implements Migration {
     const skipped = new Set<Bytes>();
     const writeWhenItFits: WritePacer = (members, write) =>
       pacer.sendWhenItFits(this.loadOf(members), checkpoint, write);
-    // Where Redis evicts, objects go one by one, so the room that a read waited for is still there when it is sent.
+    // Where Redis evicts keys, objects are converted one at a time. Otherwise another object could use up the room that
+    // a read has waited for.
     const mayEvictKeys = await isEvicting(context.connection);
     const visit = async (name: Bytes): Promise<void> => {
       await pacer.untilDue(1, checkpoint);

@@ -21,9 +21,10 @@ export type TrimStreamOptions = Selection &
   );
 
 /**
- * Finds the oldest entries that may go. A consumer group still needs those from its first pending entry on, and all
- * that it has not been given. Ids are padded with zeros so that they compare as strings; with a '1' added, a padded id
- * sorts just after itself.
+ * Finds the oldest entries that may be trimmed. It stops at the first entry that a consumer group still needs: the
+ * group's first pending entry, or the first that it has not been given.
+ * Ids are padded with zeros so that they compare as strings. A padded id with a '1' appended sorts after that id and
+ * before the next.
  * KEYS: 1 the stream.
  * ARGV: 1 the length to keep, 2 the oldest id to keep or '', 3 the most entries to find, 4 the id to start after or ''.
  * Reply, for both scripts that start with this: a DueReply.
@@ -60,7 +61,11 @@ for _, entry in ipairs(entries) do
 end`;
 
 const REPLY = `return { count, lastId, stoppedBy, 'stream' }`;
+
+/** Counts the entries that may be trimmed, and changes nothing. KEYS, ARGV and reply: as for FIND_DUE. */
 const findDue = defineScript('reads', FIND_DUE, REPLY);
+
+/** Trims the entries that it finds. KEYS, ARGV and reply: as for FIND_DUE, but ARGV 4 must be ''. */
 const trimDue = defineScript(
   'frees',
   FIND_DUE,
@@ -145,8 +150,8 @@ class TrimStream implements Migration {
   }
 
   /**
-   * Trims one stream, or in a plan only counts by the same steps. It takes no more than the stream had too many at the
-   * start, so it ends however fast entries are added.
+   * Trims one stream in batches. In a plan it goes through the same batches, and only counts. It removes no more
+   * entries than were in excess at the start, so it ends however fast new ones are added.
    */
   private async trim(
     { connection, pacer, checkpoint, journal, isPlan }: MigrationContext,
@@ -185,7 +190,7 @@ class TrimStream implements Migration {
     }
   }
 
-  /** Empty if the stream is trimmed by its length. */
+  /** The lowest id that is young enough for `maxAgeMs`. Empty if the stream is trimmed by its length. */
   private async oldestIdToKeep(connection: Connection, name: Bytes): Promise<Bytes> {
     const { maxAgeMs } = this.options;
     if (maxAgeMs === undefined) return NO_BYTES;
