@@ -29,7 +29,10 @@ export function ioredisTransportOf(client: RedisClient): IoredisTransport {
   return transport;
 }
 
-/** The transport of one of the application's clients. A client from `withSharding` shares that of its original. */
+/**
+ * The transport of one of the application's clients. A client from `withSharding` shares the transport of the client
+ * that it wraps.
+ */
 function transportOf(given: RedisClient): Transport {
   const client = originalOf(given) ?? given;
   return isNodeRedis(client) ? nodeRedisTransportOf(client) : ioredisTransportOf(client);

@@ -5,8 +5,9 @@ import { type Frame, frameOf } from './request-framer';
 // The subcommands of CLIENT that the proxy does not pass on as they are.
 
 /**
- * To a client that has sent CLIENT CAPA redirect, a Valkey replica answers with its primary's address, which would
- * lead the client past the proxy. Valkey ignores a capability that it does not know, so it is sent one instead.
+ * Replaces `redirect` in a CLIENT CAPA. A Valkey replica would answer such a client with its primary's address, which
+ * would lead the client past the proxy. The word becomes `none`, since Valkey ignores a capability that it does not
+ * know.
  */
 export function withoutRedirects(frame: Frame): Frame {
   const { name, words } = frame;

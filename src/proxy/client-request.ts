@@ -32,7 +32,7 @@ export interface Host {
   readonly outbox: Outbox;
   readonly memory: ClientMemory;
   readonly tally: Tally;
-  /** Its connection to Redis has broken. */
+  /** Whether the session's connection to Redis has broken. */
   readonly isLost: boolean;
   forward(request: ClientRequest): Promise<void> | undefined;
 }
@@ -50,7 +50,7 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     private readonly host: Host,
     private readonly frame: Frame,
     readonly place: ReplyPlace,
-    /** For an EXEC: whether its transaction does. */
+    /** Whether the command writes. For an EXEC, whether a command of its transaction does. */
     private readonly writes: boolean,
   ) {
     if (writes) host.memory.writesOwed++;
@@ -71,7 +71,10 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     return this.claim;
   }
 
-  /** A fence makes most commands fail, and shows at the start of the reply to a GET. So their long replies need not be held. */
+  /**
+   * Sends the command. A long reply flows to the client as it comes, if the rest of it cannot reveal a fence: a fence
+   * makes most commands fail, and shows at the start of the reply to a GET. Any other reply is held until it is whole.
+   */
   send(): Promise<Buffer> {
     const mayFlow = this.name === 'GET' || traitsOf(this.name).guard === 'error';
     return mayFlow ? this.sendLettingFlow() : this.host.upstream.ask(this);
@@ -98,7 +101,8 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     if (this.writes) host.memory.writesOwed--;
     const reply = this.refusal ?? given;
     const isError = reply instanceof Error;
-    // An error cannot follow half a reply. And a client whose command may have been applied must see its connection break.
+    // The client's connection is cut in two cases. An error cannot follow half a reply. And if the link to Redis broke,
+    // the command may have been applied, so the client must see a broken connection too.
     if (isError && (place.hasBegun || (host.isLost && !isReplyError(reply)))) {
       outbox.close(place, 'cut');
       return;
@@ -121,15 +125,18 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
     }
   }
 
-  /** A reply that has to wait for an earlier one piles up in memory, since Redis cannot be told to hold it back. */
+  /**
+   * Passes on a piece of a long reply. One that has to wait for an earlier reply piles up in memory, since Redis cannot
+   * be told to hold it back. It is dropped if there is no room for it.
+   */
   onPiece(piece: Buffer): void {
     const { place } = this;
     const { outbox, memory } = this.host;
     if (this.refusal) return;
     const isPilingUp = place !== outbox.first && memory.used > FREE_BACKLOG_BYTES;
-    const refusal = isPilingUp ? this.errorIfNoRoomFor(piece) : undefined;
-    if (refusal) {
-      this.refusal = asDropped(refusal);
+    const noRoom = isPilingUp ? this.errorIfNoRoomFor(piece) : undefined;
+    if (noRoom) {
+      this.refusal = asDropped(noRoom);
       outbox.empty(place);
     } else {
       outbox.add(place, piece);
@@ -179,7 +186,8 @@ export class ClientRequest implements Request<Buffer>, Framed, Receiver {
   private async answerInSlices(items: Reply[], shape: Shape): Promise<void> {
     const { outbox, upstream } = this.host;
     const { protocol } = upstream;
-    // A list that repeats its items takes more once it is encoded. What a pop has removed must not be refused.
+    // The encoded size is counted, since a list that repeats its items takes more memory once it is encoded. A write
+    // other than SORT is exempt: its reply may be all that is left of what a pop has removed.
     const { writes, isSort } = traitsOf(this.name);
     if (!writes || isSort) this.memory.take(0, await sizeOfList(items));
     for (const slice of encodeInSlices(items, shape, protocol)) {

@@ -29,9 +29,15 @@ import { Tracking } from './tracking';
 /** How many commands of one client are under way at once. A whole read of a sharded key counts for many. */
 const WINDOW = 1024;
 const WHOLE_READ_WEIGHT = 512;
-/** Some clients write a whole pipeline before they read, so input is taken in well past the window. */
+/**
+ * How many bytes of a client's input may wait to be run. It is far more than the window needs, since some clients write
+ * a whole pipeline before they read.
+ */
 const MAX_BACKLOG = 64 * 1024 * 1024;
-/** A client that neither reads nor can write would wait for ever. */
+/**
+ * How long a client may stay unable to write while it reads no replies, before it is closed. It would otherwise wait
+ * for ever.
+ */
 const STALEMATE_MS = 30_000;
 /** A command that may block, and has no reply after this long, is taken to be blocked. */
 const BLOCKED_MS = 50;
@@ -62,7 +68,7 @@ export class ClientSession implements Host, Downstream {
   private readonly router: Router<Buffer>;
   private readonly sequence: Sequence | undefined;
   private readonly scripts: SentScripts;
-  /** In front of a cluster, CLIENT TRACKING is refused. */
+  /** Undefined in front of a cluster, where CLIENT TRACKING is not offered. */
   private readonly tracking: Tracking | undefined;
   private readonly framer = new RequestFramer();
   private readonly muting = new Muting();
@@ -115,7 +121,7 @@ export class ClientSession implements Host, Downstream {
     return this.shared.announced ?? { host: localAddress.replace(/^::ffff:(?=\d+\.)/, ''), port: localPort };
   }
 
-  /** Runs and answers what has been received, but for commands that block, and closes. */
+  /** Runs and answers the commands that have been received, except those that block, and then closes the session. */
   finish(): void {
     if (this.input === 'open') this.input = 'ending';
     this.isLeaving = true;
@@ -143,14 +149,17 @@ export class ClientSession implements Host, Downstream {
   }
 
   forward(request: ClientRequest): Promise<void> | undefined {
-    const refusal = errorIfNotOffered(request, this.upstream.isCluster);
-    if (!refusal && CHANGES_THE_CONNECTION.has(request.name)) return this.changeConnection(request);
-    if (refusal) request.answer(refusal);
+    const notOffered = errorIfNotOffered(request, this.upstream.isCluster);
+    if (!notOffered && CHANGES_THE_CONNECTION.has(request.name)) return this.changeConnection(request);
+    if (notOffered) request.answer(notOffered);
     else this.upstream.forward(request, request);
     return undefined;
   }
 
-  /** How later replies are read depends on its outcome, so it is sent once no other reply is owed. */
+  /**
+   * Runs a command such as HELLO or SUBSCRIBE, once no earlier reply is owed. How later replies are read depends on its
+   * outcome.
+   */
   private changeConnection(request: ClientRequest): Promise<void> {
     return new Promise((resolve) => {
       const answer = (reply: Buffer | Error = NOTHING): void => {
@@ -168,13 +177,16 @@ export class ClientSession implements Host, Downstream {
     this.pump();
   }
 
-  /** A client that has read something is not stalled, even if it stays behind. */
+  /** Restarts the time for which the client counts as stalled: it has read something, even if it is still behind. */
   private onDrain(): void {
     this.memory.setSlow(this.isCongested);
     this.pump();
   }
 
-  /** Call it whenever something may have become possible. */
+  /**
+   * Writes the replies that are ready, starts more commands, and closes the session if it is done. Call it whenever one
+   * of those may have become possible.
+   */
   private pump(): void {
     if (this.isPumping || this.isClosed) return;
     this.isPumping = true;
@@ -200,7 +212,11 @@ export class ClientSession implements Host, Downstream {
     return isCongested;
   }
 
-  /** `isDry` says that no whole command is waiting. A single request may be far longer than the backlog. */
+  /**
+   * Stops reading from a client whose backlog is too long, and closes one that then reads no replies either. `isDry`
+   * says that no whole command is waiting. Reading then goes on, since a single request may be far longer than
+   * MAX_BACKLOG.
+   */
   private limitInput(isDry: boolean): void {
     const { socket } = this;
     if (!isDry && this.input === 'open' && this.framer.backlog > MAX_BACKLOG) socket.pause();
@@ -213,7 +229,7 @@ export class ClientSession implements Host, Downstream {
     }
   }
 
-  /** For a session that takes no more input. */
+  /** Closes a session that takes no more input, once it owes no reply that can still come. */
   private closeIfDone(isDry: boolean): void {
     const owed = this.outbox.first;
     const hasRunAll = this.input === 'ended' || (isDry && !this.isProbing);
@@ -222,7 +238,8 @@ export class ClientSession implements Host, Downstream {
       return;
     }
     if (owed?.blocksSince === undefined || !this.isLeaving) return;
-    // A pop for a client that has gone would lose its element. Only commands behind it are a reason to wait.
+    // A blocked pop would lose its element if the client has gone, so the links are ended. If commands are behind it,
+    // it first gets BLOCKED_MS to be answered, so that they can still run.
     const hasMoreBehind = owed.next !== undefined || !isDry;
     const waitMs = hasMoreBehind ? owed.blocksSince + BLOCKED_MS - performance.now() : 0;
     if (waitMs <= 0) this.upstream.end();
@@ -277,16 +294,21 @@ export class ClientSession implements Host, Downstream {
     return name !== 'MULTI' && traitsOf(name).writes;
   }
 
-  /** The first key of a whole read is its first argument, or follows a count. */
+  /**
+   * What a command counts for against WINDOW. Only two arguments are looked at, since the first key of a whole read is
+   * its first argument or follows a count.
+   */
   private weightOf({ name, words }: Frame): number {
     const isSharded = (key: Buffer): boolean => peekLayout(this.connection, toBytes(key)) !== null;
     return READS_MANY.has(name) && words.slice(1, 3).some(isSharded) ? WHOLE_READ_WEIGHT : 1;
   }
 
-  /** Only the server knows whether this client may send a big request, or must log in first. */
-  private probe(refusal: ProtocolError): void {
+  /**
+   * Sends a PING to learn whether the client may send a big request or must log in first, which only the server knows.
+   */
+  private probe(errorBeforeLogin: ProtocolError): void {
     const decide = (outcome: unknown): void => {
-      if (isReplyError(outcome, 'NOAUTH')) this.refuseInput(refusal);
+      if (isReplyError(outcome, 'NOAUTH')) this.refuseInput(errorBeforeLogin);
       this.framer.isTrusted = true;
       this.isProbing = false;
       this.pump();

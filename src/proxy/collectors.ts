@@ -7,8 +7,9 @@ import type { Upstream } from '../adapters/sockets/upstream';
 const MOST_LOGINS = 64;
 
 /**
- * Collects on a timer, since a client of the proxy may stay for only one command. The proxy's own user may lack the
- * rights, so each user and database that a client has used gets a collector, on a connection like that client's.
+ * Runs the collector on a timer, since a client of the proxy may stay for only one command. The proxy's own user may
+ * lack the rights to collect, so each user and database that a client has used gets a collector, on a connection with
+ * that client's login.
  */
 export class Collectors {
   private readonly upstreams = new LRUCache<string, Upstream>({ max: MOST_LOGINS, dispose: close });
@@ -32,7 +33,7 @@ export class Collectors {
     return collectorOf(Connection.over(upstream));
   }
 
-  /** After a failover their connections lead to the old primary. */
+  /** Closes the collectors that were made for clients. After a failover, their connections lead to the old primary. */
   reset(): void {
     this.upstreams.clear();
   }
@@ -43,8 +44,8 @@ export class Collectors {
   }
 
   private round(): void {
-    const shared = [...this.upstreams.values()].map((upstream) => Connection.over(upstream));
-    for (const connection of [this.own, ...shared]) {
+    const ofClients = [...this.upstreams.values()].map((upstream) => Connection.over(upstream));
+    for (const connection of [this.own, ...ofClients]) {
       collectorOf(connection).noteCall(this.scope.literalStarts);
     }
   }

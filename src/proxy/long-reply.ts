@@ -7,7 +7,10 @@ import type { Reply, Shape } from '../redis/replies';
 const SLICE_BYTES = 200_000;
 /** What the protocol adds to a value, roughly. */
 const FRAMING_BYTES = 10;
-/** Lists whose items are all of one kind, or come in pairs. Each even part of one is such a list too. */
+/**
+ * The shapes of lists whose items are all of one kind, or come in pairs. A slice with an even number of items has the
+ * same shape as the whole list.
+ */
 const PLAIN_LISTS: ReadonlySet<Shape> = new Set([
   'hits',
   'integers',

@@ -2,7 +2,7 @@ import { collectDefaultMetrics, Counter, Gauge, Registry } from 'prom-client';
 import type { ProxyServer } from './proxy-server';
 import type { RedisHealth } from './redis-health';
 
-/** A metric's value, or for one with a label, the value for each of that label's. */
+/** A metric's value. For a metric with a label, a value for each text of that label. */
 type Reading = number | Iterable<[label: string, value: number]>;
 
 interface Definition {

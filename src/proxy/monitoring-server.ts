@@ -36,7 +36,7 @@ export class MonitoringServer {
   async listen({ host, port }: Endpoint): Promise<AddressInfo> {
     const { listener } = this;
     await once(listener.listen({ host, port }), 'listening');
-    // Such as a lack of file descriptors, which costs only that request.
+    // An error here, such as a lack of file descriptors, costs only one request and must not end the process.
     listener.on('error', () => undefined);
     return listener.address() as AddressInfo;
   }

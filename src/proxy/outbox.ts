@@ -11,10 +11,13 @@ const MAX_UNSENT = 256 * 1024;
 export class ReplyPlace {
   next: ReplyPlace | undefined = undefined;
   onFirst: (() => void) | undefined = undefined;
-  /** What has come of it and has not been written, because an earlier reply is owed or the client is slow. */
+  /**
+   * The pieces of the reply that have come but have not been written, because an earlier reply is owed or the client is
+   * slow.
+   */
   pieces: Buffer[] | undefined = undefined;
   heldBytes = 0;
-  /** Messages that came after it had begun, and go out behind it. */
+  /** Messages that came after the reply had begun. They go out behind it. */
   messages: Buffer[] | undefined = undefined;
   postscript: Postscript | undefined = undefined;
   hasBegun = false;
@@ -22,7 +25,7 @@ export class ReplyPlace {
   state: 'open' | 'whole' | 'cut' = 'open';
 
   constructor(
-    /** What it counts for against the limit on replies that are owed. */
+    /** What the reply counts for against the limit on replies that are owed. */
     readonly weight: number,
     /** For a command that may block: when it came. */
     readonly blocksSince: number | undefined,
@@ -84,7 +87,10 @@ export class Outbox {
     if (isNext) this.writePieces(place);
   }
 
-  /** Forgets what has come of a reply. Only one that is not first can be replaced by another. */
+  /**
+   * Forgets the pieces that are held of a reply. Another reply can take its place only if it is not first in the order,
+   * since part of the first may have been written.
+   */
   empty(place: ReplyPlace): void {
     this.count(place, -place.heldBytes);
     place.pieces = undefined;
@@ -98,7 +104,10 @@ export class Outbox {
     this.onProgress();
   }
 
-  /** For what the client has not asked for. It neither splits a reply nor overtakes one that is ready to go. */
+  /**
+   * Sends a message that the client has not asked for. The message neither splits a reply nor overtakes one that is
+   * ready to go.
+   */
   addMessage(message: Buffer): void {
     let last = this.places.first;
     if (!last?.hasBegun) {

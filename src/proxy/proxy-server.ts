@@ -49,7 +49,7 @@ export class ProxyServer {
     this.collectors = new Collectors(servers.control, scope);
     const { collectors, tally } = this;
     this.shared = { servers, scope, collectors, memory, tally, announced: listening.announced };
-    // Under Sentinel, every connection leads to the old primary.
+    // After a failover under Sentinel, every connection still leads to the old primary, so all are closed.
     servers.onPrimariesChange(() => {
       if (servers.isCluster) return;
       this.sessions.forEach((session) => session.destroy());
@@ -64,7 +64,7 @@ export class ProxyServer {
   async listen(): Promise<AddressInfo> {
     const { listener, listening } = this;
     await once(listener.listen({ host: listening.host, port: listening.port, backlog: 4096 }), 'listening');
-    // Such as a lack of file descriptors, which costs only that connection.
+    // An error here, such as a lack of file descriptors, costs only one connection and must not end the process.
     listener.on('error', () => undefined);
     return listener.address() as AddressInfo;
   }

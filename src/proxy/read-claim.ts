@@ -6,17 +6,23 @@ import type { Leave, Turnstile } from './turnstile';
 
 /** About what an element takes in Node's heap beside its own bytes, while it is being gathered. */
 const BYTES_PER_ELEMENT = 150;
-/** A read that takes more than this is a big one, and needs its turn. */
+/** A read that takes more than this is a big one. Big reads go one at a time. */
 const SMALL_READ_BYTES = 2_000_000;
-/** A read that has not ended by then gives its place to the next, since it may be waiting for a node that hangs. */
+/**
+ * How long a read keeps a place that all clients share. It then lets the next read in, since it may be waiting for a
+ * node that hangs.
+ */
 const TURN_MS = 5000;
 /** How long a big read waits for other clients to take their replies. */
 const ROOM_WAIT_MS = 10_000;
 const LOOK_AGAIN_MS = 20;
 
 /**
- * The memory of one command whose reply the proxy puts together, such as an HGETALL of a sharded key. It may need three
- * places, always in this order: as its client's one read, among all reads of unknown size, and as the one big read.
+ * The memory of one command whose reply the proxy puts together, such as an HGETALL of a sharded key.
+ *
+ * The command may need a place in three turnstiles, always in this order: its client's `reads`, which admits one read
+ * of that client; `begunReads`, which limits the reads whose size is not known yet; and `bigReads`, which admits one
+ * big read in the whole proxy.
  */
 export class ReadClaim implements ReadMemory {
   private held = 0;
@@ -32,7 +38,10 @@ export class ReadClaim implements ReadMemory {
     private readonly onlyReads: boolean,
   ) {}
 
-  /** A read holds nothing while it waits to begin. Otherwise those in the queue could take the room of the one at its head. */
+  /**
+   * Waits until a read in pages may begin. No memory is counted during the wait, or the reads in the queue could take
+   * the room that the first of them needs.
+   */
   async begin(elements: number): Promise<void> {
     if (elements * BYTES_PER_ELEMENT <= SMALL_READ_BYTES && !this.turn) {
       await this.reserve(0, 0);
@@ -64,8 +73,8 @@ export class ReadClaim implements ReadMemory {
   take(elements: number, bytes: number): void {
     if (this.isAbandoned) throw new KeyshardError('INTERRUPTED', 'The client has gone.');
     const total = elements * BYTES_PER_ELEMENT + bytes;
-    const refusal = this.errorIfNoRoomFor(total);
-    if (refusal) throw refusal;
+    const noRoom = this.errorIfNoRoomFor(total);
+    if (noRoom) throw noRoom;
     this.count(total);
   }
 
@@ -99,7 +108,10 @@ export class ReadClaim implements ReadMemory {
     return leave;
   }
 
-  /** Nothing is read from Redis for a client that is behind with its replies, so it would only keep the others waiting. */
+  /**
+   * Takes a place in a shared turnstile, at a time when the client is not behind with its replies. Nothing is read from
+   * Redis for a client that is behind, so its read would only keep the others waiting.
+   */
   private async enter(turnstile: Turnstile): Promise<Leave> {
     for (;;) {
       while (this.client.isSlow) await sleep(LOOK_AGAIN_MS);
@@ -111,6 +123,9 @@ export class ReadClaim implements ReadMemory {
     }
   }
 
+  /**
+   * Makes sure that a place is given back after TURN_MS. That is put off while this read is queued for its next place.
+   */
   private leavingInTime(leave: Leave): Leave {
     const leaveNow = (): void => {
       clearInterval(timer);
@@ -123,8 +138,9 @@ export class ReadClaim implements ReadMemory {
   }
 
   /**
-   * It waits only for what other clients hold. Its own client has caught up before the turn began, so what that still
-   * holds is behind a reply that is not ready, such as this one.
+   * Waits, up to ROOM_WAIT_MS, for other clients to free memory. Waiting for this client's own memory would not help.
+   * The client had caught up when this read was admitted, so whatever it still holds is queued behind a reply that is
+   * not ready, such as this one.
    */
   private async waitForRoom(total: number): Promise<void> {
     const giveUpAt = performance.now() + ROOM_WAIT_MS;

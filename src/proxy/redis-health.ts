@@ -7,7 +7,9 @@ import { withDeadline } from '../waiting';
 
 const ROUND_MS = 1000;
 const ANSWER_MS = 3000;
-/** A cluster is asked for its primaries in every so many rounds, and in each while one cannot be reached. */
+/**
+ * A cluster is asked for its primaries once in this many rounds, and in every round while a primary cannot be reached.
+ */
 const ROUNDS_PER_REFRESH = 5;
 const PING = encodeRequest(['PING']);
 
@@ -24,7 +26,10 @@ class Probe implements LinkOwner {
   readonly memory = undefined;
   hasLeft = false;
   isUp = true;
-  /** An outage counts from here, since a server that hangs is missed only after some seconds. */
+  /**
+   * When the server last answered. An outage counts from then, since it takes some seconds to notice a server that
+   * hangs.
+   */
   private lastAnswerAt = performance.now();
   private link: Link | undefined;
   private isAsking = false;

@@ -5,14 +5,20 @@ import { optionAt, titleOf, trackingSwitchIn } from '../redis/command-options';
 import { CommandError, isReplyError } from '../redis/failures';
 import type { CommandWords } from '../redis/transport';
 
-/** The name under which a command concerns only the node that gets it, if it does. */
+/**
+ * If a command concerns only the node that gets it: its name, with the subcommand where that decides. Otherwise
+ * undefined.
+ */
 function ofOneNode({ name, args }: CommandWords): string | undefined {
   const title = titleOf(name, args);
   if (OF_ONE_NODE.has(title)) return title;
   return OF_ONE_NODE.has(name) && !SUBCOMMANDS_FOR_ANY_NODE.has(title) ? name : undefined;
 }
 
-/** For a command that was still being redirected when the proxy gave up. A redirect would lead the client past the proxy. */
+/**
+ * Turns a MOVED or an ASK into TRYAGAIN, for a command that was still being redirected when the proxy gave up. A
+ * redirect would lead the client past the proxy.
+ */
 export function withoutRedirect(frame: Buffer): Buffer {
   if (!isReplyError(orError(frame), 'MOVED ', 'ASK ')) return frame;
   return encodeError(
@@ -20,7 +26,10 @@ export function withoutRedirect(frame: Buffer): Buffer {
   );
 }
 
-/** The invalidations of sharded keys are the proxy's own, and it can send those only behind the reply that they concern. */
+/**
+ * The error for CLIENT TRACKING with REDIRECT. The proxy makes the invalidations of sharded keys itself, and can send
+ * each only on the same connection, behind the reply that it concerns.
+ */
 function errorIfRedirecting(command: CommandWords): Error | undefined {
   const { args } = command;
   const isRedirecting =
@@ -42,7 +51,10 @@ export function errorIfNotOffered(command: CommandWords, isCluster: boolean): Er
   return new CommandError(`ERR keyshard proxy does not offer ${what} in front of a cluster: ${why}`);
 }
 
-/** The same between MULTI and EXEC. A transaction runs on one node, which cannot answer for the whole cluster. */
+/**
+ * As `errorIfNotOffered`, for a command between MULTI and EXEC. A transaction runs on one node, which cannot answer for
+ * the whole cluster.
+ */
 export function errorIfNotOfferedInMulti(command: CommandWords, isCluster: boolean): Error | undefined {
   const what = isCluster ? ofWholeCluster(command) : undefined;
   if (what === undefined) return errorIfNotOffered(command, isCluster);

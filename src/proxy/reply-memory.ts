@@ -7,9 +7,12 @@ import { Turnstile } from './turnstile';
 const DEFAULT_LIMIT = 512_000_000;
 /** A client that holds memory, and has read nothing for this long, is closed when another needs that memory. */
 const STALLED_MS = 5000;
-/** Closing a client that holds less would not help. */
+/** A stalled client is closed only if it holds more than this. Closing one that holds less would not help. */
 const WORTH_CLOSING_BYTES = 1_000_000;
-/** A read holds a few pages by the time that it turns out to be big. So one may begin for each part of the limit of this size. */
+/**
+ * One read of unknown size may be under way for each this many bytes of the limit. Such a read already holds a few
+ * pages by the time that it turns out to be big.
+ */
 const LIMIT_PER_BEGUN_READ = 32_000_000;
 
 /** The most that Node's heap is sure to have room for. */
@@ -22,7 +25,7 @@ export class ReplyMemory {
   used = 0;
   /** Big reads go one at a time. The proxy has one thread, so side by side they would end no sooner. */
   readonly bigReads = new Turnstile(1);
-  /** The reads in pages that have begun, and are either small or waiting for their turn. */
+  /** Limits the reads in pages that have begun, and are either still small or waiting for `bigReads`. */
   readonly begunReads: Turnstile;
   /** The clients that are behind with their replies, and since when. */
   readonly slowClients = new Map<ClientMemory, number>();
@@ -42,11 +45,14 @@ export class ReplyMemory {
 /** One client's part of that memory. */
 export class ClientMemory implements FrameMemory {
   used = 0;
-  /** Its connection has closed. */
+  /** Whether the client's connection has closed. */
   isGone = false;
-  /** How many of its commands that write have yet to be answered. */
+  /** How many of the client's writes have yet to be answered. */
   writesOwed = 0;
-  /** Its commands gather elements one at a time, so that none lacks room because another is half done. */
+  /**
+   * Lets only one of the client's commands gather elements at a time, so that none lacks room because another is half
+   * done.
+   */
   readonly reads = new Turnstile(1);
 
   constructor(
@@ -73,7 +79,10 @@ export class ClientMemory implements FrameMemory {
     this.shared.used += bytes;
   }
 
-  /** For a reply that is on its way from Redis. That of a write may be all that is left of what a pop has removed, so it may pass the limit. */
+  /**
+   * The error for a reply from Redis that there is no room for. While the client is owed the reply to a write, the
+   * limit may be passed, up to `largestReplyMemory`: that reply may be all that is left of what a pop has removed.
+   */
   reasonToDrop(total: number, more: number): KeyshardError | undefined {
     const isKept = this.writesOwed > 0 && this.shared.used + more <= largestReplyMemory();
     return isKept ? undefined : this.errorIfOverLimit(total, more);

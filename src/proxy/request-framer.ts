@@ -24,7 +24,7 @@ export interface Frame {
   readonly name: Keyword;
   /** The command's name first, as the client spelled it. */
   readonly words: Buffer[];
-  /** As it was received, unless it came in pieces or as a line. */
+  /** The whole request as it was received. Undefined if it came in pieces or as an inline command. */
   readonly bytes: Buffer | undefined;
 }
 
@@ -34,16 +34,22 @@ export function frameOf(words: Buffer[], bytes?: Buffer): Frame {
 
 /** Cuts a client's bytes into commands, in time linear in their length however they arrive. */
 export class RequestFramer {
-  /** Until this is set, it stops at a request that Redis would take only from a client that has logged in. */
+  /**
+   * Until this is set, the framer stops at a request so big that Redis would take it only from a client that has logged
+   * in.
+   */
   isTrusted = false;
-  /** Set while it is stopped so: Redis's error for that request. */
+  /**
+   * Set while the framer is stopped at such a request. It is the error that Redis gives if the client has not logged
+   * in.
+   */
   needsTrust: ProtocolError | undefined;
-  /** Bytes that it has not begun on. */
+  /** How many bytes have arrived that the framer has not begun to read. */
   backlog = 0;
   private chunks: Buffer[] = [];
   private buffer: Buffer = Buffer.alloc(0);
   private at = 0;
-  /** How many bytes from `at` on it must have before it can go on. */
+  /** How many bytes are needed, from `at` on, before reading can go on. */
   private wanted = 1;
   /** Where the request began in `buffer`, or -1. */
   private start = -1;
@@ -106,7 +112,7 @@ export class RequestFramer {
     return undefined;
   }
 
-  /** As Redis's errors call it. */
+  /** What Redis's errors call the line that is being read. */
   private nameOfLine(isInline: boolean): string {
     if (isInline) return 'inline request';
     return this.wordsLeft === 0 ? 'mbulk count string' : 'bulk count string';

@@ -5,8 +5,8 @@ import type { Relay } from '../redis/transport';
 import { type Frame, frameOf } from './request-framer';
 
 /**
- * The scripts that one client has sent by their text. It takes the proxy for one node, and so sends their SHA1 from then
- * on, but only one node of a cluster has had the text.
+ * The scripts that one client has sent by their text, in front of a cluster. The client takes the proxy for one node,
+ * and may send only the SHA1 from then on. But only one node has had the text, so the proxy puts the text back in.
  */
 export class SentScripts {
   private readonly sent = new WeakSet<UserScript>();

@@ -1,6 +1,9 @@
 import type { Keyword } from '../redis/command';
 
-/** Clients choose the names of commands, so the number of those that are counted apart has a limit. */
+/**
+ * How many command names are counted separately. The rest count as OTHER, since a client can make up any number of
+ * names.
+ */
 const MOST_COMMAND_NAMES = 200;
 const REFUSED_REPLY = /^-ERR keyshard (TOO_LARGE|OVERLOADED):/;
 
@@ -21,13 +24,19 @@ export class Tally {
     ['OVERLOADED', 0],
   ]);
 
-  /** For an error as it goes to the client. The refusal of a reply may have passed for one of Redis's on its way there. */
+  /**
+   * Counts an error that goes to the client, if it says that there was no memory for a reply. It is recognised by its
+   * text, since on its way here it may have been encoded as if Redis had sent it.
+   */
   noteErrorFrame(frame: Buffer): void {
     const [, code] = REFUSED_REPLY.exec(frame.toString('latin1', 0, 32)) ?? [];
     if (code !== undefined) countOne(this.refusedReplies, code);
   }
 
-  /** For an error that answers `command`. The refusal of a transaction names the command inside that caused it. */
+  /**
+   * Counts an error that answers `command`, if its code is UNSUPPORTED. The error of a transaction names the command
+   * inside that caused it, and is counted under that name.
+   */
   noteError(error: Error, command: Keyword): void {
     const { code, commandName = command } = error as { code?: string; commandName?: string };
     if (code !== 'UNSUPPORTED') return;

@@ -14,13 +14,15 @@ const INVALIDATE = Buffer.from('>2\r\n$10\r\ninvalidate\r\n');
 export type Postscript = () => Buffer | undefined;
 
 /**
- * Keeps a client's own cache true, once it has sent CLIENT TRACKING ON. Redis reports a change of a sharded key under a
- * shard's name. So each reply that has read such a key is followed by its invalidation, and is never kept.
+ * Keeps a client's own cache from going stale, once it has sent CLIENT TRACKING ON. Redis reports a change of a sharded
+ * key under a shard's name, which the client does not know. So each reply that has read a sharded key is followed by an
+ * invalidation of that key, and the client never keeps the reply.
  */
 export class Tracking {
   /**
-   * `by request` is OPTIN or OPTOUT. CLIENT CACHING then concerns the very next command, which on a key in scope may be
-   * one of keyshard's own. So not even the plain ones among those keys may be kept.
+   * `by request` is OPTIN or OPTOUT. CLIENT CACHING then applies to the very next command that Redis gets, and for a
+   * key in scope that may be one of keyshard's own. So in that mode every key in scope is invalidated, even a plain
+   * one.
    */
   private mode: 'off' | 'on' | 'by request' = 'off';
   /** The keys that an open transaction has read. Their values come with its EXEC. */
@@ -46,14 +48,18 @@ export class Tracking {
     const { invalidationsSeen } = this;
     const untrackedBefore = new Set(keys.filter((key) => this.isUntracked(key)));
     return () => {
-      // A message goes out at once, while a reply may be held. So one of those may have overtaken this reply.
+      // Redis's invalidations go out at once, while a reply may be held. One that has come since this command may have
+      // overtaken its reply.
       const mayBeOvertaken = this.invalidationsSeen !== invalidationsSeen;
       const stale = keys.filter((key) => mayBeOvertaken || untrackedBefore.has(key) || this.isUntracked(key));
       return stale.length > 0 ? Buffer.concat([INVALIDATE, encodeRequest(stale)]) : undefined;
     };
   }
 
-  /** A spare invalidation does no harm. So an ON counts even if it fails, and an OFF only if it cannot be discarded. */
+  /**
+   * Follows the tracking mode and the open transaction. A spare invalidation does no harm, so an ON counts even if it
+   * fails. An OFF counts only outside a transaction, since a transaction may be discarded.
+   */
   private follow(command: CommandWords): void {
     const { name, args } = command;
     const switched = trackingSwitchIn(command);

@@ -14,7 +14,7 @@ export function perClient<State extends object>(
   };
 }
 
-/** For what a client knows of keys: `select()` changes which keys those are. */
+/** As `perClient`, with a separate state for each database. It is for facts about keys, which a SELECT makes untrue. */
 export function perDatabase<State extends object>(
   create: (connection: Connection) => State,
 ): (connection: Connection) => State {

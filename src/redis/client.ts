@@ -21,10 +21,13 @@ export interface NodeRedisClient {
 
 export type RedisClient = IoredisClient | NodeRedisClient;
 
-/** On a client from `withSharding`: the one that it stands for. Registered, since there may be two copies of keyshard. */
+/**
+ * The property under which a client from `withSharding` keeps the client that it wraps. The symbol is a registered one,
+ * since a process may have two copies of keyshard.
+ */
 export const ORIGINAL_CLIENT: unique symbol = Symbol.for('keyshard.client');
 
-/** Undefined unless the client comes from `withSharding`. */
+/** The client that `withSharding` has wrapped. Undefined if `client` does not come from `withSharding`. */
 export function originalOf(client: RedisClient): RedisClient | undefined {
   return (client as { [ORIGINAL_CLIENT]?: RedisClient } | undefined)?.[ORIGINAL_CLIENT];
 }

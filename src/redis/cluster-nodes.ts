@@ -4,15 +4,18 @@ import type { Endpoint } from './transport';
 export interface ClusterNode {
   readonly id: string;
   readonly endpoint: Endpoint;
-  /** It is the node that gave the reply. Only that one lists its migrations. */
+  /** Whether this is the node that gave the reply. Only that node's line lists migrations. */
   readonly isSelf: boolean;
   readonly epoch: string;
-  /** Its ranges and its migrations, as they are written. */
+  /** The node's slot ranges and migrations, as the reply spells them. */
   readonly slots: string[];
   readonly migrations: { readonly slot: number; readonly isOutgoing: boolean; readonly peerId: string }[];
 }
 
-/** A slot on its way out shows as [slot->-node], and one on its way in as [slot-<-node]. */
+/**
+ * Parses a reply of CLUSTER NODES. A slot on its way out shows as [slot->-node], and one on its way in as
+ * [slot-<-node].
+ */
 export function clusterNodesIn(table: string): ClusterNode[] {
   return table.split('\n').flatMap((line) => {
     const [id, address = '', flags, , , , epoch, , ...slots] = line.trim().split(' ');

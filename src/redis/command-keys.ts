@@ -27,7 +27,9 @@ function migrateKeys(args: Words): number[] {
   return [2];
 }
 
-/** Of several destinations, Redis writes to the last. */
+/**
+ * Finds the keys of GEORADIUS or GEORADIUSBYMEMBER. If several STORE options are given, Redis writes only to the last.
+ */
 function radiusKeys(firstOptionAt: number): KeyFinder {
   return (args) => {
     let keys = [0];
@@ -52,8 +54,8 @@ function streamKeys(args: Words): number[] {
 }
 
 /**
- * For the commands that `@ioredis/commands` lacks or misreads. It overlooks an option in a Buffer, and takes a value
- * that is spelt like an option for one.
+ * Key finders for the commands that `@ioredis/commands` lacks or misreads. That package overlooks an option that is
+ * given as a Buffer, and mistakes a value for an option if it is spelt like one.
  */
 const OWN_FINDERS = new Map<string, KeyFinder>([
   ['delifeq', () => [0]],
@@ -66,15 +68,15 @@ const OWN_FINDERS = new Map<string, KeyFinder>([
   ['xreadgroup', streamKeys],
 ]);
 
-/** For a command's name in lower case. Undefined if nothing is known of the command. */
+/** The key finder of a command, whose name must be in lower case. Undefined if nothing is known of the command. */
 export function keyFinder(command: string): KeyFinder | undefined {
   const own = OWN_FINDERS.get(command);
   if (own || !exists(command)) return own;
-  // Their "keys" are channels.
+  // What the package lists as the keys of a pub/sub command are channels.
   if (hasFlag(command, 'pubsub')) return () => [];
   const mayCountKeys = hasFlag(command, 'movablekeys');
   return (args) => {
-    // The library lists as many places as a count says, even billions.
+    // The package lists as many places as a command's count of keys says, even billions, so the count is capped.
     const capped = mayCountKeys
       ? args.map((arg, at) => (at < 2 && Number(arg) > args.length ? args.length : arg))
       : args;
@@ -92,7 +94,7 @@ export function keysOf([name = '', ...args]: string[]): Bytes[] {
   return places.flatMap((at) => (args[at] as Bytes | undefined) ?? []);
 }
 
-/** Undefined for a script, which may do either, and for an unknown command. */
+/** Whether a command reads or writes. Undefined for a script, which may do either, and for an unknown command. */
 export function effectOf(name: string): 'reads' | 'writes' | undefined {
   const command = name.toLowerCase();
   if (command === 'delifeq') return 'writes';

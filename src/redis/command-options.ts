@@ -5,7 +5,7 @@ import type { Bytes } from './bytes';
 /** A command's arguments, without its name. */
 export type Words = readonly (string | Buffer)[];
 
-/** No option's name is this long, so no more of a big value is read. */
+/** Longer than any option's name. No more of an argument is read than this, since it may be a big value. */
 const LONGEST_OPTION = 16;
 
 /** Redis reads options and patterns as C strings, which end at a zero byte. */
@@ -66,7 +66,7 @@ export function sortPatternOf(option: SortPattern['option'], pattern: Bytes): So
   return { option, start, end, reads: hasField ? 'hash' : 'string', field };
 }
 
-/** Those of a SORT's patterns that read keys. */
+/** The BY and GET patterns of a SORT that read keys. */
 export function sortPatternsIn(args: readonly Bytes[]): SortPattern[] {
   return sortOptionsIn(args).flatMap(({ name, at }) =>
     name === 'STORE' ? [] : (sortPatternOf(name, args[at + 1]!) ?? []),

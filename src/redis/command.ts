@@ -11,15 +11,15 @@ export interface Socket {
 
 /** Where a command was written. The caller passes an empty one, and the transport fills it in. */
 export interface Delivery {
-  /** The last socket that it was written to, and so the one that answered. */
+  /** The last socket that the command was written to, which is the one that answered. */
   socket?: Socket;
-  /** It went to another socket before, so a copy may still be on its way. */
+  /** Whether the command went to another socket first. If it did, that copy may still be on its way. */
   wasResent?: boolean;
-  /** Every socket that it was written to, if the caller gives a list to fill. */
+  /** Every socket that the command was written to. It is filled in only if the caller supplies the list. */
   sockets?: Socket[];
 }
 
-/** A short string is cheaper to hand to a socket than a Buffer is to make. */
+/** An ASCII request shorter than this is written as a string, which costs less than making a Buffer of it. */
 const SHORT_REQUEST = 1024;
 
 /** What goes ahead of a word of this length: the end of the line before, and a line with the length. */
@@ -34,7 +34,7 @@ function encodeWord(word: string): string {
   return (WORD_STARTS[word.length] ?? wordStart(word.length)) + word;
 }
 
-/** A command in Redis's protocol. A string is ASCII. */
+/** Encodes a command in Redis's protocol. The result is a string only if it is short and all ASCII. */
 export function encodeCommand(name: string, args: readonly Arg[]): string | Buffer {
   let request = `*${args.length + 1}${encodeWord(name)}`;
   for (const arg of args) request += encodeWord(typeof arg === 'string' ? arg : String(arg));

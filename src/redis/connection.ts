@@ -23,17 +23,23 @@ export class Connection {
   readonly isCluster: boolean;
   readonly prefix: Bytes;
   readonly stringNumbers: boolean;
-  /** A command or a transaction must stay in one slot. Some services hold a plain client to that too. */
+  /**
+   * Whether the keys of a command or a transaction must share a slot. That is so on a cluster, and some services demand
+   * it of a standalone client too.
+   */
   obeysSlots: boolean;
   /** For a scan of a cluster, on a connection of its own: every command goes to a replica. */
   usesReplicas = false;
-  /** How the application has logged in, if that was by a command, which its client does not remember. */
+  /**
+   * The credentials of a login that the application made by a command. Its client does not remember those, and
+   * `duplicate` needs them.
+   */
   login: Credentials | undefined = undefined;
-  /** See `perClient`. */
+  /** The states that `perClient` keeps for this connection. */
   readonly states: unknown[] = [];
   /**
-   * The command for scripts that only read. Redis takes the keys of an EVAL for written, and so denies it to a user who
-   * may only read them. Another user may have been granted EVAL alone.
+   * The command by which scripts that only read are sent. Redis counts the keys of an EVAL as written, so a user who
+   * may only read them needs EVAL_RO. But another user may have been granted EVAL and not EVAL_RO.
    */
   private evalOfReads: EvalName = 'EVAL';
 
@@ -67,7 +73,7 @@ export class Connection {
     return this.transport.hasEnded;
   }
 
-  /** Rises with each new socket, so a change means that something may have been missed. */
+  /** How many sockets have been used. A change means a new connection, so something may have been missed meanwhile. */
   get socketsSeen(): number {
     return this.transport.traffic.socketsSeen;
   }
@@ -76,7 +82,7 @@ export class Connection {
     return this.transport.traffic.bytesSent;
   }
 
-  /** Rises whenever a tick's commands leave. */
+  /** A count that rises each time the commands of one event-loop tick are written out. */
   get ticks(): number {
     return this.transport.traffic.ticks;
   }
@@ -119,7 +125,9 @@ export class Connection {
     return outlastingSlotMigration(() => transport.send(target, name, args, delivery) as Promise<Reply>);
   }
 
-  /** For a function that sends a command and its check, and does nothing else. They leave together. */
+  /**
+   * Runs `send`, which must only send a command and its check. Where the transport can, it joins them into one write.
+   */
   inOneWrite<Result>(send: () => Result): Result {
     const { transport } = this;
     return transport.inOneWrite ? transport.inOneWrite(send) : send();
@@ -165,8 +173,9 @@ export class Connection {
   }
 
   /**
-   * Has `send` send a script, before it returns. One that only reads and is denied goes again by the other command, and
-   * so do later ones if that is allowed. `onFailure` gets the error that stands.
+   * Sends a script through `send`, which is first called before this returns. If a script that only reads is denied, it
+   * is sent again by the other of EVAL and EVAL_RO. If that works, later reads use that command too. `onFailure` gets
+   * the final error.
    */
   sendScript<Reply>(
     script: Pick<Script, 'onlyReads'>,

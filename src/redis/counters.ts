@@ -10,7 +10,7 @@ const DESCRIPTIONS = {
 
 type Name = keyof typeof DESCRIPTIONS;
 
-/** An SDK may start at any time, so the counters are made for each provider. */
+/** The counters of each provider. An OpenTelemetry SDK may start at any time, and then replaces the provider. */
 const countersOf = new WeakMap<MeterProvider, Partial<Record<Name, Counter>>>();
 
 function count(name: Name, attributes?: Attributes): void {

@@ -9,7 +9,10 @@ import { serverBehind } from './server-identity';
 export const START = '0' as Bytes;
 
 export type ScanReply = [cursor: Bytes, items: Bytes[]];
-/** It must hand `delivery` to the command that takes the cursor. */
+/**
+ * Reads one page of a shard. It must pass `delivery` with the command that takes the cursor, so that the walk can tell
+ * which server answered.
+ */
 export type ReadPage = (
   shard: number,
   cursor: Bytes,
@@ -20,7 +23,7 @@ export type ReadPage = (
 export interface WalkPosition {
   readonly shard: number;
   readonly cursor: Bytes;
-  /** Of the server process that gave the cursor. */
+  /** Identifies the server process that gave the cursor. */
   readonly stamp?: string;
 }
 
@@ -29,7 +32,7 @@ export interface WalkOptions {
   firstCount?: number;
   /** About how many bytes a reply may have. */
   pageBytes?: number;
-  /** This shard, and those after it, are read only once all before it have been. */
+  /** No read of this shard or a later one is sent until all the shards before it have been read. */
   breakAt?: number;
   /** Shortens a server's identity, for a position that is handed out. */
   stampOf?: (server: string) => string;
@@ -54,7 +57,7 @@ const MAX_RESTARTS = 10;
  */
 export class CursorWalk {
   position: WalkPosition;
-  /** If it is above 0, elements may have come twice. */
+  /** How often a shard has been started again. If it is above 0, elements may have come twice. */
   restarts = 0;
   private restartsOfShard = 0;
   /** How many shards are read at once. */

@@ -3,7 +3,10 @@ import type { Bytes } from './bytes';
 import type { Delivery } from './command';
 import { neutralize, quoted } from './quoting';
 
-/** An error that Redis itself would have given, under the name that ioredis gives those. Its cause may say more. */
+/**
+ * An error that keyshard makes where Redis itself would have given one. It has the name that ioredis gives Redis's
+ * errors, and its `cause` may say more.
+ */
 export class CommandError extends Error {
   override readonly name = 'ReplyError';
 }
@@ -11,7 +14,7 @@ export class CommandError extends Error {
 /** An error that Redis gave one of the commands in a script. */
 export class ErrorInScript extends CommandError {}
 
-/** Redis answered with an error. With `prefixes`, one that starts with any of them. */
+/** Whether it is an error reply from Redis. If `prefixes` are given, its message must start with one of them. */
 export function isReplyError(error: unknown, ...prefixes: string[]): error is Error {
   if (!(error instanceof Error) || error.name !== 'ReplyError') return false;
   return prefixes.length === 0 || prefixes.some((prefix) => error.message.startsWith(prefix));
@@ -123,7 +126,10 @@ export function explained<Result>(
   });
 }
 
-/** Redis 6 takes a script's first line for a syntax error. */
+/**
+ * Throws UNSUPPORTED_SERVER if a script's error shows that the server is too old or lacks EVAL, and rethrows any other
+ * error. Redis 6 takes a script's `#!lua` line for a syntax error.
+ */
 export function refuseOldServer(error: unknown): never {
   if (!isReplyError(error) || !/unexpected symbol near '#'|^ERR unknown command .eval/i.test(error.message)) {
     throw error;
@@ -134,7 +140,13 @@ export function refuseOldServer(error: unknown): never {
   );
 }
 
-/** For a command whose node could not be reached. Each socket that it went to is still open, and so has turned it away. */
+/**
+ * Whether a command that failed is sure not to have been applied, because its node could not be reached.
+ *
+ * The error must be CLUSTERDOWN, or a failure of the connection other than a timeout. And every socket that the command
+ * was written to must still be open, which shows that its server answered by turning the command away. The delivery
+ * must have been given a `sockets` list.
+ */
 export function neverArrived(error: unknown, { sockets }: Delivery): boolean {
   if (isReplyError(error, 'CLUSTERDOWN')) return !sockets!.some(({ destroyed }) => destroyed);
   return (

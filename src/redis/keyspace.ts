@@ -29,13 +29,16 @@ async function viewOf(connection: Connection, node: Primary): Promise<View> {
   return { node, info, self: clusterNodesIn(table ?? '').find(({ isSelf }) => isSelf) };
 }
 
-/** Keys may be going to a node that owns no slot yet, and so is not walked. Without INFO, none can be counted. */
+/**
+ * Whether a node has a slot migration whose keys could move unnoticed. That is so if the other node owns no slot yet,
+ * and so is not walked. It is also so if INFO is blocked, since the keys that arrive cannot then be counted.
+ */
 function mayMoveKeysUnseen({ info, self }: View, views: readonly View[]): boolean {
   const isWalked = (id: string): boolean => views.some((view) => view.self?.id === id);
   return self?.migrations.some(({ peerId }) => !info || !isWalked(peerId)) ?? false;
 }
 
-/** By address, text that changes whenever a primary may have been handed keys by another. */
+/** A mark for each primary, by address. The mark changes whenever another node may have handed keys to that primary. */
 async function arrivalMarks(connection: Connection, nodes: Primary[]): Promise<Map<string, string>> {
   if (!connection.isCluster) return new Map(nodes.map(({ address }) => [address, '']));
   const views = await Promise.all(nodes.map((node) => viewOf(connection, node)));
@@ -50,7 +53,7 @@ async function arrivalMarks(connection: Connection, nodes: Primary[]): Promise<M
 
 export interface KeyspaceOptions {
   match?: Bytes;
-  /** For a caller that counts: fail, where otherwise a node would be walked again. */
+  /** Fail instead of walking a node again. It is for a caller that counts keys, and so must not get them twice. */
   onlyOnce?: boolean;
 }
 

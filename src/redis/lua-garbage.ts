@@ -14,7 +14,10 @@ collectgarbage('step', 512)`;
 
 const tidyScripts = new WeakMap<Script, Script>();
 
-/** The same script, but it frees its arguments and all that it read before it replies. */
+/**
+ * Wraps a script so that it frees its arguments, and all that it read, before it replies. KEYS, ARGV and the reply are
+ * those of `script`, whose first line must be its `#!lua` line.
+ */
 export function leavingNoGarbage(script: Script): Script {
   let tidy = tidyScripts.get(script);
   if (!tidy) {

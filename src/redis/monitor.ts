@@ -8,22 +8,22 @@ export interface SeenCommand {
   readonly database: number;
   /** An address, or 'lua' inside a script. */
   readonly client: string;
-  /** As they were spelt, and still escaped. */
+  /** The command's name and arguments as the client spelt them, with MONITOR's escapes. See `unescapeWord`. */
   readonly words: string[];
 }
 
 export interface MonitorLimits {
   readonly ms: number;
-  /** MONITOR can halve a busy server's throughput. */
+  /** The watch stops after this many commands, since MONITOR can halve a busy server's throughput. */
   readonly commands: number;
   readonly bytes?: number;
   readonly signal?: AbortSignal;
 }
 
 export interface MonitorTarget {
-  /** A primary's. */
+  /** The address of a primary. */
   readonly address: string;
-  /** To watch this one instead. */
+  /** A replica to watch in place of that primary. */
   readonly replica?: Endpoint;
 }
 
@@ -49,7 +49,7 @@ function parseLine(line: string): SeenCommand {
 
 /** Reads MONITOR's lines for as long as `limits` allow. Resolves as `monitor` does. */
 async function readLines(
-  source: Monitor,
+  feed: Monitor,
   { ms, commands, bytes = Infinity, signal }: MonitorLimits,
   stop: AbortController,
   onCommand: (command: SeenCommand) => void,
@@ -64,7 +64,7 @@ async function readLines(
     if (linesSeen === commands || bytesSeen > bytes) stop.abort();
     onCommand(parseLine(line));
   };
-  if (!(await source.start(onLine))) return undefined;
+  if (!(await feed.start(onLine))) return undefined;
 
   const startedAt = performance.now();
   const stopped = AbortSignal.any(signal ? [stop.signal, signal] : [stop.signal]);
@@ -80,16 +80,16 @@ export async function monitor(
   limits: MonitorLimits,
   onCommand: (command: SeenCommand) => void,
 ): Promise<number | undefined> {
-  const source = connection.transport.openMonitor!(node.address, node.replica);
+  const feed = connection.transport.openMonitor!(node.address, node.replica);
   const stop = new AbortController();
-  const failure = source.loss.then((cause): never => {
+  const failure = feed.loss.then((cause): never => {
     const message = `There is no report, because the MONITOR connection to ${node.address} failed: ${messageOf(cause)}.`;
     throw new KeyshardError('UNAVAILABLE', message);
   });
   try {
-    return await Promise.race([readLines(source, limits, stop, onCommand), failure]);
+    return await Promise.race([readLines(feed, limits, stop, onCommand), failure]);
   } finally {
     stop.abort();
-    source.close();
+    feed.close();
   }
 }

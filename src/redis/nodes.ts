@@ -35,7 +35,7 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
   const reply = await askForSlots(connection);
   const byAddress = new Map<string, Primary>();
   for (const [first, last, primary, ...replicas] of reply.sort((a, b) => a[0] - b[0])) {
-    // Each node lists them in an order of its own.
+    // The replicas are sorted because each node lists them in an order of its own.
     const [host, port] = (connection.usesReplicas ? replicas.sort()[0] : primary) ?? noReplica(primary!);
     const address = `${host ?? ''}:${port}`;
     if (!byAddress.has(address)) {
@@ -46,7 +46,10 @@ export async function primaries(connection: Connection): Promise<Primary[]> {
   return [...byAddress.values()];
 }
 
-/** Any node knows the topology, so one that is dead or hangs is passed over. They are tried from a random start. */
+/**
+ * Asks for CLUSTER SLOTS. Any node can answer, so they are tried from a random start, and one that is dead or hangs is
+ * passed over.
+ */
 async function askForSlots(connection: Connection): Promise<SlotsReply> {
   // Until it is ready, a cluster client has only the addresses that it was given.
   const addresses = connection.isReady ? connection.transport.nodeAddresses() : [];
@@ -96,7 +99,9 @@ export interface PrimaryInfo extends Primary {
 
 const infoReads = sharingNextRun<PrimaryInfo[]>();
 
-/** Callers at the same time, such as many keys on the move, share a reading. */
+/**
+ * Reads INFO from every primary. Callers that ask at the same time, as the moves of many keys do, share one reading.
+ */
 export function infoOfPrimaries(connection: Connection, section?: Keyword): Promise<PrimaryInfo[]> {
   return infoReads(connection, (section ?? '') as Bytes, async () =>
     Promise.all(

@@ -1,6 +1,9 @@
 import type { Request } from './transport';
 
-/** Sends a command as it is, and answers it. It gives a promise if later commands must wait for that, as they may for a SELECT. */
+/**
+ * Sends a request unchanged, and answers it with the reply. If later commands must wait for that reply, as they may
+ * after a SELECT, it returns a promise to wait on.
+ */
 export function passThrough<Raw>(request: Request<Raw>): Promise<void> | undefined {
   if (request.forward) return request.forward();
   const answer = (reply: Raw | Error): void => request.answer(reply);

@@ -39,7 +39,7 @@ export interface ReplyBuilder<Built> {
   map(flat: Built[]): Built;
 }
 
-/** Of a score as Redis writes it. */
+/** Parses a score as Redis writes it, including `inf` and `-inf`. */
 export function numberOfScore(score: string): number {
   return Number(score.replace('inf', 'Infinity'));
 }

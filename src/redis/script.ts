@@ -20,7 +20,7 @@ const SHEBANG: Record<MemoryUse, string> = {
  */
 export interface Script {
   readonly source: Bytes;
-  /** It writes nothing, and so may go by EVAL_RO too. */
+  /** Whether the script writes nothing, and so may also be sent by EVAL_RO. */
   readonly onlyReads?: boolean;
 }
 
@@ -37,7 +37,7 @@ export function relayScript(...parts: string[]): Script {
   return { source: parts.join('\n') as Bytes };
 }
 
-/** A relay script, for one call in which it passes on `command`. */
+/** A script from `relayScript`, marked as only reading if the `command` that it is to pass on only reads. */
 export function relaying({ source }: Script, command: string): Script {
   return { source, onlyReads: effectOf(command) === 'reads' };
 }
@@ -51,7 +51,10 @@ export interface Piece {
 }
 
 /**
- * Some services refuse TIME in scripts, so the clock is read off a TTL of `key`, which is left as it was. It may write.
+ * Lua that defines `nowMs(key)`, the server's time in epoch milliseconds. Some services refuse TIME in scripts, so the
+ * clock is read off the TTL of `key`. A key that has none gets one for a moment and is then left as it was, so the
+ * function may write.
+ *
  * Call it once per script: two readings can fall on both sides of a deadline.
  */
 export const NOW_MS = `
@@ -64,5 +67,6 @@ local function nowMs(key)
   return now
 end`;
 
+/** Lua that defines `typeOf(key)`, which gives the reply of TYPE as a string. */
 export const TYPE_OF = `
 local function typeOf(key) return redis.call('TYPE', key).ok end`;

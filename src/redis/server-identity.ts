@@ -6,7 +6,10 @@ import { slotOf } from './slots';
 
 const identities = new WeakMap<Socket, Promise<string>>();
 
-/** Undefined if the question went by another socket, which may lead to another process. */
+/**
+ * The `run_id` of the server behind a socket. Undefined if the INFO went by another socket, which may lead to another
+ * process.
+ */
 async function runIdBehind(connection: Connection, socket: Socket): Promise<string | undefined> {
   const address = connection.transport.addressOf(socket);
   const target = address === undefined ? 0 : { address, slot: 0 };
@@ -16,8 +19,8 @@ async function runIdBehind(connection: Connection, socket: Socket): Promise<stri
 }
 
 /**
- * Names the server process that answered a command. It is asked once for each socket. One that will not
- * say is named after the socket, so that a reconnect counts as another process.
+ * Names the server process that answered a command, by its `run_id`. The server is asked once for each socket. If it
+ * does not tell, the socket gets a random name, so that a reconnect counts as another process.
  */
 export function serverBehind(connection: Connection, { socket }: Delivery): Promise<string> {
   let identity = identities.get(socket!);

@@ -4,7 +4,10 @@ import type { Connection } from './connection';
 
 type Sharing<Result> = (connection: Connection, key: Bytes, work: () => Promise<Result>) => Promise<Result>;
 
-/** One client's callers join the run that is under way on a key. For work that any of them could have done. */
+/**
+ * Makes a function that runs `work` for a key, unless the same client has a run under way for that key. The caller then
+ * gets that run's result. It is for work that any of the callers could have done.
+ */
 export function joiningRuns<Result>(): Sharing<Result> {
   const runsOf = perDatabase(() => new Map<Bytes, Promise<Result>>());
   return (connection, key, work) => {
@@ -19,7 +22,10 @@ export function joiningRuns<Result>(): Sharing<Result> {
   };
 }
 
-/** One client's callers share a run that starts after each of them called. For reads, which must be fresh. */
+/**
+ * As `joiningRuns`, but callers share only a run that has not started yet. That run starts once the one before it has
+ * ended. It is for reads, whose result must not be older than the call.
+ */
 export function sharingNextRun<Result>(): Sharing<Result> {
   const runsOf = perDatabase(() => new Map<Bytes, { hasStarted: boolean; result: Promise<Result> }>());
   return (connection, key, work) => {

@@ -3,10 +3,10 @@ import { memoized } from '../memoized';
 // MONITOR shows a command's name as it was spelt, and Redis ignores the case of its letters. So keyshard leaves a
 // mark in the case, by which a rehearsal tells its calls from those of code that has not been upgraded.
 
-/** For keyshard's own commands: `hGET`. */
+/** Spells the name of one of keyshard's own commands, as in `hGET`. */
 export const ownSpelling = memoized((name: string) => name[0]!.toLowerCase() + name.slice(1).toUpperCase());
 
-/** Which shards would take a command of the application's that goes to a plain key. */
+/** For an application's command on a plain key: the kind of shards on which it would still work after a split. */
 export type Survival = 'any shards' | 'shards that are together' | 'no shards';
 
 const SURVIVING_SPELLINGS = {
@@ -17,12 +17,18 @@ const SURVIVING_SPELLINGS = {
   'no shards': memoized((name: string) => name.slice(0, 2).toLowerCase() + name.slice(2).toUpperCase()),
 };
 
-/** `HgET` for a command that any shards would take, `EVaL` for one that needs them together, and `duMP` for one that none would. */
+/**
+ * Spells an application's command so as to show its `Survival`: `HgET` would work on any shards, `EVaL` only on shards
+ * that are together, and `duMP` on none.
+ */
 export function survivingSpelling(name: string, survival: Survival = 'any shards'): string {
   return SURVIVING_SPELLINGS[survival](name);
 }
 
-/** Whether keyshard sent a command, or else what it would survive, by the case of its name. */
+/**
+ * Reads the mark in the case of a name: one of keyshard's own commands, the `Survival` of an application's command, or
+ * `other` if there is no mark.
+ */
 export function spellerOf(name: string): 'keyshard' | Survival | 'other' {
   if (/^[a-z][A-Z_]+$/.test(name)) return 'keyshard';
   if (/^[A-Z][a-z][A-Z_]+$/.test(name)) return 'any shards';

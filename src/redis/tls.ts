@@ -2,8 +2,8 @@ import { isIP } from 'node:net';
 import { checkServerIdentity, type ConnectionOptions } from 'node:tls';
 
 /**
- * A cluster may have one certificate for the name that the user gave, or one for each node's own name. So any of
- * `names` will do.
+ * TLS options for a connection to `host`, which also accept a certificate for any of `names`. A cluster may have one
+ * certificate for the name that the user gave, or one for each node's own name.
  */
 export function tlsFor(host: string, names: () => string[]): ConnectionOptions {
   return {

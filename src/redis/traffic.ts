@@ -27,7 +27,10 @@ class Gatherer {
     this.inThisTick++;
   }
 
-  /** Under sustained load the first half of a tick's commands goes ahead, or client and server would take turns to be idle. */
+  /**
+   * Whether to write out the commands gathered so far, which are about half as many as the last tick had. Under
+   * sustained load, client and server would otherwise take turns to be idle.
+   */
   private get isHalfway(): boolean {
     const { inThisTick, inLastTick } = this;
     return inLastTick >= SMALLEST_SHARE / 2 && inThisTick === Math.max(SMALLEST_SHARE, inLastTick >> 1);
@@ -43,10 +46,10 @@ class Gatherer {
 
 /** What keyshard has written through one transport. */
 export class Traffic {
-  /** Rises with each new socket, so a change means that something may have been missed. */
+  /** How many sockets have been used. A change means a new connection, so something may have been missed meanwhile. */
   socketsSeen = 0;
   bytesSent = 0;
-  /** Rises whenever a tick's commands leave. */
+  /** A count that rises each time the commands of one event-loop tick are written out. */
   ticks = 0;
   private readonly gatherers = new WeakMap<Writable, Gatherer>();
   private readonly answering = new WeakSet<Socket>();
@@ -70,7 +73,9 @@ export class Traffic {
     process.nextTick(this.endTick);
   }
 
-  /** Such a client's transport calls this for the reply. */
+  /**
+   * A transport that uses `beforeQueueing` calls this for each reply, with an object that stands for the hidden socket.
+   */
   noteAnswer(socket: Socket, delivery: Delivery | undefined): void {
     if (delivery) delivery.socket = socket;
     if (this.answering.has(socket)) return;

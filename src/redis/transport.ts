@@ -7,7 +7,10 @@ import type { Traffic } from './traffic';
 
 // All that keyshard needs of a Redis client. Each folder of src/adapters/ implements it.
 
-/** A slot stands for the primary that owns it. A command with no key needs the address too: nothing redirects it. */
+/**
+ * Where a command goes. A slot stands for the primary that owns it. A command with no key needs the node's address too,
+ * since a cluster never redirects such a command.
+ */
 export type Target = number | { readonly address: string; readonly slot: number };
 
 /** A way to one server or one cluster. */
@@ -33,8 +36,8 @@ export interface Transport {
   /** The cluster node that a socket leads to. */
   addressOf(socket: Socket): string | undefined;
   /**
-   * A second connection to the same servers, as the same user, or else by `login`. With `usesReplicas`, a cluster's
-   * replicas get every command.
+   * Opens a second connection to the same servers. It logs in with `login` if that is given, and otherwise as this one
+   * did. With `usesReplicas`, a cluster's replicas get every command.
    */
   duplicate(database: number, usesReplicas: boolean, login?: Credentials): Transport;
   onEnd(listener: () => void): void;
@@ -46,11 +49,14 @@ export interface Transport {
   startSpan?(name: string, key: Bytes): EndSpan | undefined;
   /** Under Sentinel, tells `listener` the primary's address: at once, and after each reconnect. It must be connected. */
   followSentinel?(listener: (address: string) => void): void;
-  /** For HotCache. Undefined while no node is known. */
+  /** Opens a connection for HotCache's subscriptions. Undefined while no node is known. */
   openSubscriber?(listener: SubscriberListener): Subscriber | undefined;
-  /** A connection to one node of a cluster, known to the client or not, with the settings of the primary at `address`. */
+  /**
+   * Opens a connection to `node`, which the client need not know of. It takes the settings of the cluster's primary at
+   * `address`.
+   */
   openNode?(address: string, node: Endpoint): Transport;
-  /** A connection to the primary at `address`, or else to `replica`. */
+  /** Opens a connection for MONITOR to the primary at `address`, or to `replica` if that is given. */
   openMonitor?(address: string, replica?: Endpoint): Monitor;
 }
 
@@ -83,7 +89,7 @@ export interface Subscriber {
 export interface Monitor {
   /** Resolves once the lines have begun to come, or to false if the server refuses. */
   start(onLine: (line: string) => void): Promise<boolean>;
-  /** Resolves, to the cause, when it fails or is closed. */
+  /** Resolves to the cause when the connection fails or is closed. */
   readonly loss: Promise<unknown>;
   close(): void;
 }
@@ -98,18 +104,21 @@ export interface Relay<Raw> extends Transport {
   prepare(name: Keyword, args: Arg[], options?: OutgoingOptions): Outgoing<Raw>;
   /** Sends commands to the node of `key` with nothing in between, and resolves to the reply or error of each. */
   sendTogether(commands: readonly Outgoing<Raw>[], key: Bytes | undefined): Promise<(Raw | Error)[]>;
-  /** The same for keys whose commands share a socket, and so share a WATCH. */
+  /** A value that is equal for keys whose commands share a socket, and so share a WATCH. */
   nodeOf(key: Bytes): unknown;
   /** A script that the application has given to its client, which sends it by its SHA1. */
   definedScript?(sha: string): { name: string; text: Bytes } | undefined;
 }
 
 export interface OutgoingOptions {
-  /** By which a cluster routes it when it is sent alone. */
+  /** The key by which a cluster routes the command when it is sent alone. */
   readonly key?: Bytes;
-  /** How its name is written. See `spelling.ts`. */
+  /** How the command's name is written. See `spelling.ts`. */
   readonly spelling?: string;
-  /** The call that its reply will answer, whose own settings may decide the reply's form and the node. */
+  /**
+   * The application's call that this command's reply will answer. That call's settings may decide the form of the
+   * reply, and the node.
+   */
   readonly inPlaceOf?: CommandWords;
 }
 
@@ -117,7 +126,7 @@ export interface OutgoingOptions {
 export interface RawReplies<Raw> {
   encode(reply: Reply, shape: Shape): Raw;
   decode(raw: Raw): Reply;
-  /** Whether it is a string that starts so. */
+  /** Whether the reply is a string that begins with `start`. */
   startsWith(raw: Raw, start: string): boolean;
   list(items: (Raw | Error)[] | null): Raw;
   itemsOf(raw: Raw): (Raw | Error)[] | null;
@@ -137,29 +146,40 @@ export interface CommandWords {
   readonly args: Words;
 }
 
-/** A command of the application's, which waits for its answer. `send` does not answer it. */
+/** A command of the application's that waits for its answer. `send` only fetches a reply; `answer` hands one over. */
 export interface Request<Raw> extends CommandWords, Outgoing<Raw> {
-  /** Does the work of `passThrough`, for a front end that has to follow what a SELECT or a SUBSCRIBE changes. A client does that by itself. */
+  /**
+   * Does the work of `passThrough`, for a front end that has to follow what a SELECT or a SUBSCRIBE changes. The proxy
+   * has to; a client library follows that by itself.
+   */
   forward?(): Promise<void> | undefined;
-  /** Spells its name so that a rehearsal knows which shards would take it. See `survivingSpelling`. */
+  /**
+   * Changes the case of the command's name, to tell a rehearsal on which shards it would work. See `survivingSpelling`.
+   */
   markSurviving(survival: Survival): void;
-  /** An error if the front end does not take it between MULTI and EXEC. The transaction is then discarded at its EXEC. */
+  /**
+   * The error for a command that the front end does not allow between MULTI and EXEC. The transaction is then discarded
+   * at its EXEC.
+   */
   errorInTransaction?(): Error | undefined;
   /** Only the first answer counts. */
   answer(reply: Raw | Error): void;
-  /** Answers with a reply that keyshard has put together. With this, a long one need not be encoded all at once. */
+  /**
+   * Answers with a reply that keyshard has put together. A front end has this method so that it need not encode a long
+   * reply all at once.
+   */
   answerWith?(reply: Reply, shape: Shape): void;
-  /** Set if what is gathered for it counts against a limit. It is given back with the answer. */
+  /** Set if the elements gathered for this request count against a limit on memory. Answering releases that memory. */
   readonly memory?: ReadMemory;
 }
 
 /** The memory for what one call gathers. Amounts are the call's totals so far. Past the limit, a method fails. */
 export interface ReadMemory {
-  /** Before a read in pages, whose bytes are not known yet. */
+  /** Call it before a read in pages, when only the number of elements is known. */
   begin(elements: number): Promise<void>;
-  /** For a call that can wait until there is room. */
+  /** Counts memory for a call that can wait until there is room. */
   reserve(elements: number, bytes: number): Promise<void>;
-  /** For one that cannot. */
+  /** Counts memory at once, for a call that cannot wait. */
   take(elements: number, bytes: number): void;
 }
 
@@ -167,14 +187,14 @@ export interface ReadMemory {
 export interface Interceptor<Raw> {
   /** Whether a command may go straight to the server. If not, `take` must get it at once. */
   letsPass(command: CommandWords): boolean;
-  /** As `letsPass`, for a pipeline or a transaction, and `takeAll`. */
+  /** Whether a whole pipeline or transaction may go straight to the server. If not, `takeAll` must get it. */
   letsAllPass(commands: readonly CommandWords[]): boolean;
-  /** For a command, or the last of a pipeline, that has gone straight to the server. */
+  /** Call it for a command that has gone straight to the server. Of a pipeline, it gets only the last command. */
   notePassed?(command: CommandWords): void;
-  /** For when the server has ended the application's WATCHes unasked, as a reconnect does. */
+  /** Call it when the server has ended the application's WATCHes unasked, as a reconnect does. */
   noteWatchesLost?(): void;
   take(request: Request<Raw>): void;
-  /** For commands that came together. Those of one pipeline depend on each other, whatever their keys. */
+  /** Takes commands that came together. Those of one pipeline depend on each other, whatever their keys. */
   takeAll(requests: readonly Request<Raw>[], origin: 'one pipeline' | 'separate calls'): void;
   /** Runs `step` once all the commands so far have been answered. */
   whenIdle(step: () => void): void;

@@ -9,18 +9,18 @@ import type { Command, CommandClass, ReplyContext } from './internals';
 /** What a command tells its transport. */
 export interface Sender {
   readonly traffic: Traffic;
-  /** What the server and ioredis agreed on the socket that a command last went to. */
+  /** The protocol and reply mapping of the socket that a command last went to. */
   replyContext: ReplyContext | undefined;
 }
 
 /** One of keyshard's own commands. It names keys in full, and goes to its slot whatever its arguments are. */
 export interface OwnCommandSpec {
-  /** As it is written. */
+  /** The command's name as it is sent. See `spelling.ts`. */
   readonly spelling: string;
   readonly args: Arg[];
   readonly slot: number;
   readonly delivery: Delivery | undefined;
-  /** Its reply stays as ioredis's parser gave it. Otherwise strings become Bytes. */
+  /** If true, the reply stays as ioredis's parser gave it. Otherwise its strings become Bytes. */
   readonly isRaw: boolean;
 }
 
@@ -28,8 +28,8 @@ export interface CommandClasses {
   /** `name` is the one that ioredis and tracers see. */
   readonly Own: new (sender: Sender, name: string, spec: OwnCommandSpec) => Command;
   /**
-   * Goes in the place of a command of the application's, which stays untouched until it is answered. So the
-   * application's can be sent again, and its transformers and tracers see only the final outcome.
+   * Is sent in place of a command of the application's, which stays untouched until it is answered. The application's
+   * command can thus be sent more than once, and its transformers and tracers see only the final outcome.
    */
   readonly Forwarded: new (sender: Sender, original: Command, spelling: string) => Command;
 }
@@ -43,7 +43,7 @@ function extend(Base: CommandClass): CommandClasses {
       name: string,
       args: unknown[],
     ) {
-      // The name and arguments come afterwards, or ioredis would transform them.
+      // The name and arguments are set after the constructor has run, since it would transform them.
       super('', [], REPLY_AS_BYTES);
       this.name = name;
       this.args = args;
@@ -100,8 +100,9 @@ function extend(Base: CommandClass): CommandClasses {
     }
 
     /**
-     * The original writes itself, since one from `defineCommand` chooses between EVAL and EVALSHA as it does. That one
-     * also wraps its `reject`, to hear of a NOSCRIPT, which must now come from this command.
+     * Has the original command encode itself, since a script from `defineCommand` chooses between EVAL and EVALSHA at
+     * that point. Such a script also wraps its own `reject` there, to hear of a NOSCRIPT. That error will come to this
+     * command, so the wrapper is moved here.
      */
     override toWritable(socket: Writable): string | Buffer {
       const { original, spelling } = this;
@@ -121,7 +122,10 @@ function extend(Base: CommandClass): CommandClasses {
   return { Own, Forwarded };
 }
 
-/** Gives a script's request the mark that `spelling` has. That is in the first four letters, which are EVAL in any case. */
+/**
+ * Changes the case of the name in an encoded EVAL or EVALSHA, to carry the mark that `spelling` has. The mark is in the
+ * first four letters, which the two names share.
+ */
 function respelt(request: string | Buffer, spelling: string): Buffer {
   const bytes = Buffer.from(request);
   const nameAt = bytes.indexOf('\n', bytes.indexOf('$')) + 1;
@@ -130,7 +134,7 @@ function respelt(request: string | Buffer, spelling: string): Buffer {
   return bytes;
 }
 
-/** It reuses the reply's lists and maps. */
+/** Turns the Buffers in a reply into Bytes. It changes the reply's lists in place. */
 function asBytes(reply: unknown): unknown {
   if (typeof reply !== 'object' || reply === null || reply instanceof Error) return reply;
   if (reply instanceof Buffer) return reply.toString('latin1');

@@ -30,13 +30,13 @@ export interface Command {
   name: string;
   args: unknown[];
   promise: Promise<unknown>;
-  /** Functions of the instance. ioredis and tracers replace them with wrappers. */
+  /** `resolve` and `reject` are properties of each instance. ioredis and tracers replace them with wrappers. */
   resolve: (reply: unknown) => unknown;
   reject: (error: Error) => void;
   isReadOnly?: boolean;
-  /** Set, it keeps the command off ioredis's tracing channel. */
+  /** If true, ioredis does not publish the command on its tracing channel. */
   isTraced: boolean;
-  /** After a reconnect, ioredis goes by these two to drop what is left of a transaction. */
+  /** After a reconnect, ioredis uses this and `pipelineIndex` to drop what is left of a transaction. */
   inTransaction: boolean;
   pipelineIndex?: number;
   getKeys(): unknown[];
@@ -53,7 +53,7 @@ export interface Command {
 export type CommandClass = new (name: string, args: unknown[], options?: object) => Command;
 
 export interface Pipeline {
-  /** What it sends its commands through. */
+  /** The client through which the pipeline sends its commands. */
   redis: Client;
   isCluster: boolean;
   readonly _queue: Command[];
@@ -78,14 +78,17 @@ export interface Client extends IoredisClient {
   duplicate(...overrides: unknown[]): Client;
   pipeline(...args: unknown[]): Pipeline;
   on(event: string, listener: (...args: never[]) => void): unknown;
-  /** A Redis has these two once it has begun to connect. */
+  /** A Redis has this and `condition` once it has begun to connect. */
   readonly stream?: Writable;
   readonly condition?: (ReplyContext & { readonly select: number }) | null;
   /** From ioredis 6.1 on, a client hears of a service's maintenance, and meanwhile gives its commands more time. */
   readonly maintenanceManager?: {
     commandTimeoutPolicy(): { readonly timeout: number; readonly createTimeoutError: () => Error } | null;
   } | null;
-  /** What ioredis tells its tracing channel of a command, with values masked. A Cluster's nodes have it, and iovalkey has no such channel. */
+  /**
+   * Describes a command for ioredis's tracing channel, with values masked. In a Cluster only the nodes have this
+   * method. iovalkey has no such channel.
+   */
   _buildCommandContext?(command: Command): object;
 }
 
@@ -125,7 +128,10 @@ function sampleCommand(client: Client): Command {
   return ping.call({ options: {}, sendCommand: (command: Command) => command });
 }
 
-/** A Command from another copy of ioredis does not work, and a client does not expose its class. */
+/**
+ * The Command class of the client's own copy of ioredis. A Command from another copy does not work, and a client does
+ * not expose the class, so it is taken from a sample.
+ */
 export function commandClassOf(client: Client): CommandClass {
   return sampleCommand(client).constructor as CommandClass;
 }
@@ -142,7 +148,10 @@ function missingFrom(object: object, owner: string, members: readonly string[]):
   return members.filter((member) => !(member in object)).map((member) => `${owner}.${member}`);
 }
 
-/** Without one of these, commands could go past keyshard with no error. */
+/**
+ * Throws if the client lacks a member that this adapter relies on. Commands could otherwise bypass keyshard with no
+ * error.
+ */
 export function checkInternals(client: Client): void {
   const ofItsKind = client.isCluster ? OF_A_CLUSTER : OF_A_REDIS;
   // A Redis gets its condition as it begins to connect.

@@ -53,7 +53,8 @@ export class IoredisRequest implements Request<unknown>, IoredisOutgoing {
       return;
     }
     const error = asReplyError(reply);
-    // Inside keyshard's transaction, a script from `defineCommand` has not heard that it must be sent whole again.
+    // A script from `defineCommand` learns from a rejection that it must be sent whole again. Inside keyshard's
+    // transaction, the NOSCRIPT has not rejected the command that was sent, so that is done here.
     if (isReplyError(error, 'NOSCRIPT')) this.lastSent?.reject(error);
     if (isReplyError(error)) Object.assign(error, { command: { name: command.name, args: command.args } });
     command.reject(error);

@@ -33,12 +33,12 @@ import { IoredisReplies } from './replies';
 import { monitorOn, subscriberOn } from './side-connections';
 import { Tracing } from './tracing';
 
-/** A second connection is for commands that wait, so it must outlast a short `commandTimeout`. */
+/** The least `commandTimeout` of a second connection. Its commands may wait, and a short timeout would cut them off. */
 const LEAST_TIMEOUT_MS = 15_000;
 
 const OF_ONE_NODE = { lazyConnect: true, enableOfflineQueue: true, retryStrategy: null };
 
-/** What ioredis must be told that some of keyshard's commands are called. */
+/** The names under which some of keyshard's commands are given to ioredis. They do not change what is sent. */
 const SPECIAL_NAMES = new Map([
   // ioredis knows a transaction only by these, in lower case.
   ['MULTI', 'multi'],
@@ -52,14 +52,17 @@ const SPECIAL_NAMES = new Map([
 
 const nameOnOneServer = memoized((name: string) => SPECIAL_NAMES.get(name) ?? name.toLowerCase());
 
-/** A Cluster sends a read to a replica, under `scaleReads`, only if it knows the name. It knows none in upper case. */
+/**
+ * The name under which a command is given to a Cluster. Upper case keeps a read on the primary: under `scaleReads` a
+ * Cluster sends a read to a replica only if it knows the name, and it knows none in upper case.
+ */
 function nameOnACluster(name: string): string {
   return SPECIAL_NAMES.get(name) ?? name;
 }
 
-/** Each sending takes a new ioredis Command. */
+/** A command that makes a new ioredis Command each time that it is sent. */
 export interface IoredisOutgoing extends Outgoing<unknown> {
-  /** It is the application's, and not keyshard's own. */
+  /** Whether the command is the application's, and not keyshard's own. */
   readonly isForwarded: boolean;
   makeCommand(): Command;
 }
@@ -73,12 +76,12 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   readonly replies: IoredisReplies;
   readonly tracing: Tracing;
   readonly classes: CommandClasses;
-  /** For a cluster, those of its nodes. */
+  /** The client's settings. For a cluster, they are the settings of its nodes. */
   readonly settings: Settings;
   replyContext: ReplyContext | undefined;
   private readonly ofCheckedCommand: JoinedWrite;
   private readonly ofTransaction: JoinedWrite;
-  /** Whichever of those is open. */
+  /** Whichever of the two joined writes above is open. */
   private joinedWrite: JoinedWrite | undefined = undefined;
 
   constructor(
@@ -110,7 +113,9 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     return this.client.status === 'end';
   }
 
-  /** What was agreed with the server, or what will be asked of it if it has not been reached. */
+  /**
+   * The protocol and reply mapping that were agreed with the server. Before it has been reached, those of the settings.
+   */
   get currentContext(): ReplyContext {
     return this.client.condition ?? this.replyContext ?? this.settings;
   }
@@ -248,7 +253,10 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     client.on('ready', tell);
   }
 
-  /** A message reaches every node of a cluster, and ioredis's own cluster subscriber hides its reconnects. */
+  /**
+   * Subscribes on a random node, since a message reaches every node of a cluster. ioredis's own cluster subscriber is
+   * not used, because it hides its reconnects.
+   */
   openSubscriber(listener: SubscriberListener): Subscriber | undefined {
     const nodes = nodesOf(this.client);
     const node = nodes[Math.floor(Math.random() * nodes.length)];
@@ -289,13 +297,17 @@ export class IoredisTransport implements Relay<unknown>, Sender {
     }
   }
 
-  /** A Cluster's own pipeline follows redirects as a whole. It picks its node by the keys of its commands. */
+  /**
+   * Sends commands in a pipeline of the Cluster's, which follows a redirect as a whole. The pipeline picks its node by
+   * the keys of its commands.
+   */
   private async sendToOneNode(
     outgoing: readonly IoredisOutgoing[],
     commands: readonly Command[],
     key: Bytes | undefined,
   ): Promise<unknown[]> {
-    // ioredis misreads some braces in keys, so it is shown only the application's own, or else one of the same slot.
+    // ioredis misreads some braces in keys, so it is not shown the keys of keyshard's own commands. If the
+    // application's commands have no keys either, it is shown a made-up key in the slot of `key`.
     const hasOwnKeys = commands.some(
       (command, at) => outgoing[at]!.isForwarded && command.getKeys().length > 0,
     );

@@ -1,12 +1,14 @@
 import type { Client, PipelineStream } from './internals';
 
-/** A string has a limit on its length, and a long one gains nothing from being joined. */
+/** Joining stops at this length. A string's length has a limit, and a long one gains nothing from being joined. */
 const MOST_JOINED = 65_536;
 
 /**
  * Joins the commands that are sent while it is open into one write, as ioredis does for a pipeline. Node sends one
- * string much faster than the same bytes in pieces. ioredis keeps the stream of a command that it has to queue, and
- * writes to it later, so a closed one passes each write on at once.
+ * string much faster than the same bytes in pieces.
+ *
+ * If ioredis has to queue a command, it keeps this stream and writes to it later. So while it is closed, it passes each
+ * write on at once.
  */
 export class JoinedWrite implements PipelineStream {
   readonly isPipeline = true;
@@ -15,8 +17,9 @@ export class JoinedWrite implements PipelineStream {
   isOpen = false;
 
   /**
-   * When a handoff to another endpoint has cost the application its WATCH, ioredis rejects every command of a stream
-   * that `containsMulti`. Otherwise it would reject the MULTI alone, and run the commands after it.
+   * `containsMulti` must be true for a transaction. When a handoff to another endpoint has cost the application its
+   * WATCH, ioredis rejects every command of a stream that has this flag. Without the flag it would reject the MULTI
+   * alone, and run the commands after it.
    */
   constructor(
     client: Client,

@@ -40,8 +40,9 @@ export function reachedAt(client: Client, node: Endpoint): Endpoint {
 }
 
 /**
- * The client of the node that announces `address`. ioredis forgets a node that it cannot reach, and would
- * give a command for it to any other, whose answer would pass for the right one.
+ * The client of the node that announces `address`. It throws if ioredis has forgotten that node, as it does with one
+ * that it cannot reach. The Cluster would give the command to any other node, whose answer would pass for the right
+ * one.
  */
 export function nodeAt(client: Client, address: string): Client {
   // A node that announces no host is reached through the address that the cluster was given.

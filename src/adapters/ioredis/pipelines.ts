@@ -10,7 +10,7 @@ export function wordsOf({ name, args }: Command): CommandWords {
   return { name: keywordOf(name), args: args as Words };
 }
 
-/** ioredis rejects a cluster's pipeline whose commands belong to several nodes. */
+/** Whether the commands belong to several nodes of a cluster. ioredis rejects such a pipeline. */
 function spansNodes(client: Client, commands: readonly Command[]): boolean {
   const slots = commands.map((command) => command.getSlot()).filter((slot) => typeof slot === 'number');
   return new Set(slots.map((slot) => ownerOf(client, slot) ?? slot)).size > 1;
@@ -56,7 +56,7 @@ export class PipelineInterception {
     }
     const sendCommand = (command: Command, stream?: unknown): Promise<unknown> => {
       const request = new IoredisRequest(transport, command);
-      // A script that the server has forgotten comes again by itself, with no stream.
+      // ioredis resends a script that the server has forgotten by itself, outside the pipeline and so with no stream.
       if (!stream) interceptor.take(request);
       else collected.push(request);
       // ioredis may send the commands only after `exec` has returned.

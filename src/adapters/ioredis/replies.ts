@@ -12,7 +12,7 @@ import { toBuffer, toBytes } from '../../redis/bytes';
 import type { RawReplies } from '../../redis/transport';
 import type { ReplyContext } from './internals';
 
-/** An error in Redis's words becomes ioredis's own class for those. */
+/** Turns a CommandError into ioredis's own class for Redis's errors. Any other error stays as it is. */
 export function asReplyError(error: Error): Error {
   if (!(error instanceof CommandError)) return error;
   const replyError = new ReplyError(error.message);

@@ -56,8 +56,9 @@ export function subscriberOn(node: Client, listener: SubscriberListener): Subscr
 }
 
 /**
- * ioredis only opens the socket and logs in. Its own `monitor` will not do: in version 5 that throws where nothing
- * can catch it, if lines come just as it starts or ends. `ping` sends a PING on the new client.
+ * A MONITOR connection with the settings of `node`. ioredis only opens the socket and logs in, and the lines are read
+ * from the socket here. ioredis 5's own `monitor` throws where nothing can catch it, if lines come just as it starts or
+ * ends. `ping` sends a PING on the new client.
  */
 export function monitorOn(
   node: Client,
@@ -77,7 +78,7 @@ export function monitorOn(
   });
   const start = async (onLine: (line: string) => void): Promise<boolean> => {
     await new Promise<void>((resolve) => client.on('ready', resolve));
-    // The replies to the handshake come first.
+    // Once the PING is answered, so is the handshake, and ioredis needs no more of the socket's data.
     await unlessBlocked(ping(client));
     const socket = (client.stream as Socket).removeAllListeners('data');
     const lines = createInterface({ input: socket, crlfDelay: Infinity }).on('error', () => undefined);

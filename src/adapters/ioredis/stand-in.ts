@@ -8,7 +8,7 @@ import { PipelineInterception, wordsOf } from './pipelines';
 type Members = Record<PropertyKey, unknown>;
 type Method = (...args: unknown[]) => unknown;
 
-/** These run the connection itself, which sends commands of its own that must not be intercepted. */
+/** Methods that run on the original client. They manage the connection, whose own commands must not be intercepted. */
 const ON_THE_ORIGINAL = ['connect', 'disconnect', 'end', 'monitor', 'refreshSlotsCache'];
 
 /** What a stand-in does differently, besides its commands. */
@@ -19,7 +19,10 @@ export interface StandInHooks {
   wrapNode?(node: Client): unknown;
 }
 
-/** ioredis keeps here the pipelines that it is filling with separate calls. This one also says which those are. */
+/**
+ * Replaces the map in which ioredis keeps the pipelines that it is filling with separate calls. It adds each such
+ * pipeline to `automatic`.
+ */
 class AutoPipelines extends Map<string, Pipeline> {
   constructor(private readonly automatic: WeakSet<Pipeline>) {
     super();
@@ -101,7 +104,7 @@ export function standInFor(
 
   const standIn: unknown = new Proxy(client, {
     get(original, member) {
-      // Each call reads this several times.
+      // A fast path: each call reads `options` several times.
       if (member === 'options') return original.options;
       // This getter counts the auto-pipelines of whichever client it runs on.
       if (member === 'autoPipelineQueueSize') return Reflect.get(original, member, standIn) as unknown;

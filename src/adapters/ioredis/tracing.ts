@@ -20,7 +20,10 @@ function redisPrototypeOf(node: object): RedisPrototype {
   return 'recoverFromFatalError' in parent ? redisPrototypeOf(parent) : (node as RedisPrototype);
 }
 
-/** A Redis with the address of `node` that is for ever connecting, and drops what it would queue. */
+/**
+ * A fake Redis with the address of `node`. A command that it is given passes through the tracers' wrappers and is never
+ * sent: the fake is for ever connecting, and drops what it would queue.
+ */
 function decoyFor(prototype: RedisPrototype, { options }: Client): Client {
   const { host, port, connectionName } = options;
   return Object.assign(Object.create(prototype) as Client, {
@@ -85,7 +88,10 @@ export class Tracing {
   }
 }
 
-/** dd-trace passes over a command that has no promise. A Cluster needs the promise until it has wrapped `reject`. */
+/**
+ * Hides a command's promise, since dd-trace makes no span for a command that has none. A Cluster needs the promise
+ * while it routes the command, so for a Cluster it stays visible until that has wrapped `reject`.
+ */
 function hidePromise(command: Command, isForCluster: boolean): void {
   const { promise, reject } = command;
   Object.defineProperty(command, 'promise', {

@@ -18,8 +18,9 @@ interface Side {
 }
 
 /**
- * The nodes of a cluster client. It finds them in the client's table of slots, and sends to them at once. The client's
- * own methods would first wait a few steps, which differ from command to command, so that a later one could get ahead.
+ * The nodes of a cluster client. This class looks a node up in the client's table of slots, and sends to it at once.
+ * The client's own methods first await a number of promises that differs from command to command, so a later command
+ * could get ahead.
  */
 export class ClusterServers implements Servers {
   readonly isCluster = true;
@@ -120,7 +121,10 @@ export class ClusterServers implements Servers {
     return (this.side?.usesReplicas ? nodes?.replicas?.[0] : undefined) ?? nodes?.master;
   }
 
-  /** A node's client keeps commands in their order while it connects. If it cannot, they fail. */
+  /**
+   * The link to a node, which starts to connect if it has no client yet. The client queues commands in their order
+   * while it connects, and fails them if it cannot connect.
+   */
   private linkTo(node: ClusterNode): Link {
     if (!node.client) outsideAnyRequest(() => this.cluster.nodeClient(node)).catch(() => undefined);
     return Link.to(node.client!);
@@ -130,6 +134,7 @@ export class ClusterServers implements Servers {
     return outsideAnyRequest(() => this.cluster._slots.rediscover(client)).catch(() => undefined);
   }
 
+  /** Runs `send` on `link`, and again wherever a MOVED or an ASK leads. */
   private following<Result>(
     link: Link,
     send: Sending<Result>,
@@ -144,7 +149,7 @@ export class ClusterServers implements Servers {
       const { address, slot, isAsk } = redirect;
       const isKnown = isAsk ? this.cluster.nodeByAddress.has(address) : this.ownerOf(slot) === address;
       if (!isKnown) await this.rediscover(link);
-      // A node that is being filled owns no slot yet, so node-redis cannot reach it until the first has arrived.
+      // A new node owns no slot while its first one migrates to it, and until then node-redis cannot reach it.
       const next = this.linkAt(address);
       if (!next) throw error;
       return this.following(next, send, isAsk, redirects + 1);

@@ -13,7 +13,9 @@ function commandIn(words: readonly Word[]): CommandWords {
   return { name: keywordOf(String(words[0])), args: words.slice(1) };
 }
 
-/** node-redis rejects any other command as it comes to write it. */
+/**
+ * Whether there are words, and each is a string or a Buffer. node-redis rejects any other command when it writes it.
+ */
 function isWellFormed(words: readonly unknown[]): boolean {
   return words.length > 0 && words.every((word) => typeof word === 'string' || word instanceof Buffer);
 }
@@ -50,7 +52,7 @@ export class Diversion {
       interceptor.notePassed?.(body.at(-1) ?? EXEC);
       return replies;
     }
-    // The method makes the client forget its WATCH.
+    // This is read before `method` runs, since that makes the client forget its WATCH.
     const watchedOn = isTransaction && link.client.isWatching ? link.socket : undefined;
     const requests: NodeRedisRequest[] = [];
     const collect: Taker = (words, options) => {
@@ -94,14 +96,17 @@ export class Diversion {
   };
 
   /**
-   * A call's timeout and signal can end it until it is written, but keyshard cannot stop a call that it has begun. So
-   * if the client could not write it now, a PING goes to the queue in its place, and the call begins if that is answered.
+   * Runs `take`, which hands the requests to the interceptor, once the client is connected. Calls keep their order.
+   *
+   * node-redis lets a call's timeout or signal end it until it is written, but keyshard cannot stop a call that it has
+   * begun. So if the client could not write the call now, a PING with the call's options waits in the queue in its
+   * place. The call begins if the PING is answered, and otherwise fails with the PING's error.
    */
   private whenConnected(requests: readonly NodeRedisRequest[], take: () => void): void {
     const { options } = requests[0]!.origin;
     const isWritable = this.link.client.isReady && !options.abortSignal?.aborted;
     const begin = (): void => {
-      // A pipeline or a transaction waits for all its replies, so one listener does for it.
+      // A pipeline or a transaction waits for all its replies, so only its last request has to heed the signal.
       requests.at(-1)!.heedSignal();
       take();
     };
@@ -109,7 +114,7 @@ export class Diversion {
       this.begin(begin);
       return;
     }
-    const fail = (error: Error): boolean => {
+    const mayBeginDespite = (error: Error): boolean => {
       // A user who may not send PING is connected all the same.
       if (this.link.isReplyError(error)) return true;
       for (const request of requests) request.answer(error);
@@ -117,7 +122,7 @@ export class Diversion {
     };
     const ping = isWritable ? Promise.resolve() : this.link.send(['PING'], undefined, options);
     this.hold(
-      ping.then(() => true, fail),
+      ping.then(() => true, mayBeginDespite),
       begin,
     );
   }
@@ -132,7 +137,7 @@ export class Diversion {
 
   private begin(step: () => void): void {
     const { socket } = this.link;
-    // On a cluster, another node may still have a WATCH.
+    // A new socket has no WATCH. That is not reported on a cluster, where another node may still have one.
     if (socket !== this.lastSocket && !this.transport.isCluster) this.interceptor.noteWatchesLost?.();
     this.lastSocket = socket;
     step();

@@ -1,6 +1,7 @@
 import type { AnyClient, Method } from './internals';
 
-// One call on a sharded key can be several commands in a row. So a method that would cut it short has to wait for it.
+// One call on a sharded key can be several commands in a row. A method that would cut it short, such as `close`, has to
+// wait until the call has been answered.
 
 /** Runs `step` once all the calls so far have been answered. */
 type WhenIdle = (step: () => void) => void;
@@ -10,7 +11,10 @@ export const CLOSES = new Set(['close', 'quit']);
 
 const closing = new WeakSet<AnyClient>();
 
-/** Such a client is still open for its earlier calls, and already closed for the application. */
+/**
+ * Whether a close is waiting for earlier calls. The client is still open for those, but looks closed to the
+ * application.
+ */
 export function isClosing({ _self: client }: AnyClient): boolean {
   return closing.has(client);
 }

@@ -13,13 +13,16 @@ import { standInFor } from './stand-in';
 import { nodeRedisTransportOf, optionsOf } from './transport-of';
 
 export interface InterceptHooks {
-  /** It is asked once for a cluster, and otherwise for each connection. */
+  /** Makes an interceptor. It is called once for a whole cluster, and otherwise once for each connection. */
   readonly interceptorOn: (relay: Relay<unknown>) => Interceptor<unknown>;
   /** Wraps a duplicate of the client, or a pool that it has made. */
   readonly wrapAnother: (another: AnyClient) => unknown;
 }
 
-/** Redis would report a change under the name of a shard, so what is cached under the key's own name would never go. */
+/**
+ * Throws for a client with client-side caching. Redis would report a change under the name of a shard, so what is
+ * cached under the key's own name would never be invalidated.
+ */
 function refuseTracking(client: AnyClient): void {
   const options = optionsOf(client);
   const ofNodes = options.defaults ?? options.nodeClientOptions ?? {};
@@ -31,11 +34,14 @@ function refuseTracking(client: AnyClient): void {
   );
 }
 
-/** The stand-ins for what one lender lends: one for each connection, for as long as that lasts. */
+/**
+ * The stand-ins for the clients that one lender lends (see `lender-stand-in.ts`). Each connection has one, for as long
+ * as it lasts.
+ */
 class Loans implements LenderHooks {
   private readonly standIns = new WeakMap<AnyClient, Client>();
   private readonly diversions = new Set<Diversion>();
-  /** A call on one node of a cluster may need the others, so they all share this. */
+  /** The interceptor that all the nodes of a cluster share, since a call on one node may need the others. */
   private readonly ofCluster: Interceptor<unknown> | undefined;
 
   constructor(

@@ -13,11 +13,14 @@ export type TypeMapping = Partial<Record<number, unknown>>;
 
 export interface CommandOptions {
   readonly typeMapping?: TypeMapping | undefined;
-  /** This and `abortSignal` end a command that has not been written. With `rejectInFlight`, one that has too. */
+  /**
+   * This and `abortSignal` end a command that has not been written yet. With `rejectInFlight`, they also end one that
+   * waits for its reply.
+   */
   readonly timeout?: number | undefined;
   readonly abortSignal?: AbortSignal | undefined;
   readonly rejectInFlight?: boolean | undefined;
-  /** If a socket breaks among commands that share one, node-redis drops the rest of them. */
+  /** Groups commands. If the socket breaks partway through a group, node-redis drops the rest of the group. */
   readonly chainId?: symbol | undefined;
 }
 
@@ -46,14 +49,14 @@ export interface Queue {
 export interface ClientOptions {
   readonly socket?: object;
   readonly database?: number;
-  /** On a cluster, it is a replica's client. */
+  /** True for the client of a cluster's replica. */
   readonly readonly?: boolean;
   readonly disableOfflineQueue?: boolean;
   readonly commandsQueueMaxLength?: number;
   readonly emitInvalidate?: boolean;
   readonly clientSideCache?: object;
   readonly commandOptions?: CommandOptions;
-  /** A cluster's options for each connection, and Sentinel's. */
+  /** The options of each connection: a cluster has them in `defaults`, and a Sentinel client in `nodeClientOptions`. */
   readonly defaults?: ClientOptions;
   readonly nodeClientOptions?: ClientOptions;
   readonly scripts?: Record<string, { readonly SHA1: string; readonly SCRIPT: Word }>;
@@ -184,7 +187,10 @@ export function checkInternals(client: AnyClient): Kind {
   return kind;
 }
 
-/** A Sentinel client shows its options only to the constructor of a duplicate. This one keeps them, and makes no client. */
+/**
+ * The options of a Sentinel client, which shows them only to the constructor of a duplicate. So `duplicate` is called
+ * on an object whose constructor keeps the options and makes no client.
+ */
 export function optionsOfSentinel(sentinel: Sentinel): ClientOptions {
   class Options {
     constructor(readonly options: ClientOptions) {}
@@ -194,7 +200,10 @@ export function optionsOfSentinel(sentinel: Sentinel): ClientOptions {
   return options;
 }
 
-/** The version of RESP that a client speaks. Its default differs between releases, and only RESP2 needs HGETALL's reply reshaped. */
+/**
+ * The version of RESP that a client speaks. The default differs between releases, so the options cannot tell. Instead
+ * `hGetAll` runs on a stub, to see whether it would reshape its reply, which only RESP2 needs.
+ */
 export function protocolOf(client: Client): 2 | 3 {
   let isReshaped = false;
   const _executeCommand = (...[, , , reshape]: unknown[]): void => {
@@ -204,7 +213,9 @@ export function protocolOf(client: Client): 2 | 3 {
   return isReshaped ? 2 : 3;
 }
 
-/** What the application's own copy of node-redis makes of a reply. It shows the classes that this copy uses. */
+/**
+ * Decodes `frame` with the application's own copy of node-redis, to find out which classes that copy uses in replies.
+ */
 export function decodedSample(queue: Queue, frame: string): object {
   let sample: object | undefined;
   const keep = (value: object): void => {

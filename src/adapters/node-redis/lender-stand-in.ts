@@ -2,8 +2,9 @@ import { CLOSES, closingAfterEarlierCalls } from './earlier-calls';
 import type { AnyClient, Client, Cluster, Method } from './internals';
 import { type Adapting, proxyOf } from './proxy-of';
 
-// A cluster client, a Sentinel client, its leases and a pool are all lenders: they have no connection, and give each
-// call the client of one. So their stand-in only has to lend stand-ins. Routing, retries and leases stay node-redis's.
+// A cluster client, a Sentinel client, a Sentinel lease and a pool are all lenders: they have no connection of their
+// own, and lend each call a client that has one. So a lender's stand-in only has to wrap each client that is lent.
+// Routing, retries and leases stay node-redis's.
 
 export interface LenderHooks {
   /** Gives the stand-in for a client that has been lent, or for a lease. */
@@ -13,9 +14,9 @@ export interface LenderHooks {
   whenIdle(step: () => void): void;
 }
 
-/** These lend to a function among their arguments. */
+/** Methods that lend a client by passing it to a function among their arguments. */
 const LENDS_TO_A_FUNCTION = new Set(['_execute', 'execute', 'use']);
-/** These resolve to what they lend. */
+/** Methods that resolve to the client or the lease that they lend. */
 const RESOLVES_TO_A_LOAN = new Set(['acquire', 'nodeclient', 'getnodeclientforkey']);
 
 /** An object that reads as `object` does, but for one member. */
@@ -25,11 +26,15 @@ function withMember(object: object, name: string, value: unknown): object {
   });
 }
 
-/** A cluster's pipeline takes its node's client straight from the table of slots. */
+/**
+ * A view of a cluster's `_slots` that gives stand-ins. A cluster's pipeline takes its node's client straight from
+ * there.
+ */
 function lendingSlots({ _slots: slots }: Cluster, hooks: LenderHooks): object {
   return {
     rediscover: (client: Client) => slots.rediscover(client),
-    // It changes the result ahead of the caller's `await`. One more promise would let later calls overtake the pipeline.
+    // This changes the result in place, before the caller's `await` resumes. Returning a further promise would let
+    // later calls overtake the pipeline.
     getClientAndSlotNumber(...args: unknown[]) {
       const finding = slots.getClientAndSlotNumber(...args);
       const lendStandIn = (found: { client: unknown }): void => {
@@ -52,7 +57,8 @@ export function lenderStandInFor<Lender extends AnyClient>(lender: Lender, hooks
       : arg;
 
   const adapterFor = (view: Lender): Adapting<Lender> => {
-    // Commands ask `this._self` for a client. Other methods need the true `_self`, for its private members.
+    // Commands ask `this._self` for a client, so theirs must be a stand-in too. Other methods need the true `_self`,
+    // for its private members.
     let forCommands: object | undefined;
     return (name, method, standIn) => {
       const onOriginal: Method = (...args) => method.apply(view, args);

@@ -21,13 +21,14 @@ export type Taker = (args: readonly Word[], options: CommandOptions) => Promise<
 const commandChannel = tracingChannel('node-redis:command');
 
 /**
- * A client writes its queue only when one of its methods asks for that. `extendPubSubListeners` asks whenever the queue
- * gives it a promise, and no tracer watches it. Given this marker, it does nothing else.
+ * A marker for `extendPubSubListeners`, which makes the client write its queue and do nothing else. A client writes its
+ * queue only when one of its methods asks for that. This method asks whenever the queue gives it a promise, and no
+ * tracer watches it.
  */
 const ONLY_WRITE = Symbol('only write');
 const DONE = Promise.resolve();
 
-/** With no timeout and no signal. */
+/** The options of a command that has no timeout and no abort signal. */
 export const NO_LIMITS: CommandOptions = {};
 
 /** An error that Redis gave, under the name by which keyshard knows those. */
@@ -42,23 +43,26 @@ export class ErrorFromRedis extends Error {
 const links = new WeakMap<Client, Link>();
 
 /**
- * keyshard's hold on one connection of node-redis's. It stands at the entrance to the client's queue, where it can
- * divert the commands of a call. node-redis has by then done all that it does with a call of its own accord: built the
- * words, checked its state, and told the tracers. The queue takes every other command as it did before.
+ * keyshard's access to one connection of node-redis's. It wraps the methods that add to the client's queue, where it
+ * can divert the commands of a call. By that point node-redis has done its own part of the call: it has built the
+ * words, checked its state, and told the tracers. Commands that are not diverted enter the queue as before.
  */
 export class Link {
   readonly protocol: 2 | 3;
   /** node-redis knows an error of Redis's by this class. */
   readonly ReplyError: ErrorConstructor;
-  /** Of a map in a reply. Version 5 gives it none. */
+  /** The prototype that node-redis gives a map in a reply. In version 5 it is null. */
   readonly mapPrototype: object | null;
-  /** Puts a command in the queue. It is for a taker, after which the client writes by itself. */
+  /**
+   * Puts a command in the queue, without asking the client to write it. That is enough inside a taker, since the
+   * client's method that is running asks by itself.
+   */
   readonly enqueue: Taker;
   private readonly queue: Queue;
   private taker: Taker | undefined = undefined;
   private epoch: number;
   private currentSocket: Socket = { destroyed: false };
-  /** Undefined if node-redis has to be asked. */
+  /** The selected database. Undefined if node-redis has to be asked for it. */
   private selected: number | undefined = undefined;
 
   private constructor(readonly client: Client) {
@@ -83,7 +87,10 @@ export class Link {
     return link;
   }
 
-  /** It stands for the client's socket, which is out of reach. A reconnect, a handoff or a RESET makes another. */
+  /**
+   * An object that stands for the client's socket, which node-redis hides. A reconnect, a handoff or a RESET makes a
+   * new one.
+   */
   get socket(): Socket {
     if (this.client.socketEpoch !== this.epoch) this.startAnew(undefined);
     return this.currentSocket;
@@ -99,7 +106,10 @@ export class Link {
     return commandChannel.start.hasSubscribers || this.client.sendCommand.__wrapped === true;
   }
 
-  /** Whatever commands `call` gives to the client before it returns go to `taker`, or without one, to the queue. */
+  /**
+   * Runs `call`. The commands that it gives to the client before it returns go to `taker`, or to the queue if there is
+   * no taker.
+   */
   diverting<Result>(taker: Taker | undefined, call: () => Result): Result {
     const before = this.taker;
     this.taker = taker;
@@ -111,8 +121,8 @@ export class Link {
   }
 
   /**
-   * Puts a command straight into the queue, so that no tracer sees it. It has the client's `limits` unless it is given
-   * others. It rejects with node-redis's own errors. See `failureOf`.
+   * Puts a command straight into the queue, so that no tracer sees it. `limits` are its timeout and its signal, by
+   * default the client's. It rejects with node-redis's own errors: see `failureOf`.
    */
   send(
     args: readonly Word[],
@@ -139,7 +149,7 @@ export class Link {
     }
     const chainId = Symbol('keyshard');
     const { addBatch } = this.queue;
-    // Without `addBatch`, a limit would end each command by itself.
+    // Without `addBatch` the commands go with no limits, since a timeout or a signal could end only some of them.
     if (!addBatch || this.wouldRefuse) {
       return commands.map((args) => this.send(args, typeMapping, NO_LIMITS, chainId));
     }
@@ -163,7 +173,10 @@ export class Link {
     return failure;
   }
 
-  /** A cluster's node may be connecting for the first time, only because keyshard needs it. */
+  /**
+   * Whether the client would reject a command instead of queueing it. `disableOfflineQueue` is ignored while it
+   * connects for the first time, since a cluster's node may be connecting only because keyshard needs it.
+   */
   private get wouldRefuse(): boolean {
     const { isOpen, isReady, socketEpoch, options } = this.client;
     return !isOpen || (!isReady && socketEpoch > 0 && options.disableOfflineQueue === true);
@@ -189,7 +202,9 @@ export class Link {
     };
   }
 
-  /** Neither of these changes the client's `socketEpoch`. */
+  /**
+   * Notices a RESET and a handoff to another socket. Both start the connection anew, and neither changes `socketEpoch`.
+   */
   private listenForNewStarts(): void {
     const { client, queue } = this;
     const reset = queue.reset.bind(queue);
@@ -210,7 +225,10 @@ export class Link {
     this.selected = database;
   }
 
-  /** The commands behind a SELECT go to its database, unless it fails. */
+  /**
+   * Follows the selected database. A SELECT counts as soon as it is queued, since the commands behind it go to its
+   * database. If it fails, the database is unknown again.
+   */
   private notingSelect(args: readonly Word[], reply: Promise<unknown>): Promise<unknown> {
     if (args.length !== 2 || keywordOf(String(args[0])) !== 'SELECT') return reply;
     const select = (): void => {
@@ -224,7 +242,10 @@ export class Link {
     return reply;
   }
 
-  /** The client names its database only to tracers. So it is given a PING, which is never sent. */
+  /**
+   * Finds out the selected database, which the client tells only to tracers. So this listens as a tracer, and gives the
+   * client a PING that is never sent.
+   */
   private askForDatabase(): number {
     const { client } = this;
     let database = client.options.database ?? 0;

@@ -52,7 +52,10 @@ export class NodeRedisRequest implements Request<unknown>, NodeRedisOutgoing {
     return key === undefined ? undefined : toBytes(key);
   }
 
-  /** Call it as the call begins. With `rejectInFlight`, its signal ends the wait, though not the work. */
+  /**
+   * Call it as the call begins. With `rejectInFlight`, the call's abort signal then rejects this request, though
+   * keyshard's work on it goes on.
+   */
   heedSignal(): void {
     const { abortSignal, rejectInFlight } = this.origin.options;
     if (!abortSignal || !rejectInFlight) return;
@@ -72,7 +75,7 @@ export class NodeRedisRequest implements Request<unknown>, NodeRedisOutgoing {
     this.isAnswered = true;
     const { link } = this.origin;
     this.abortListener?.[Symbol.dispose]();
-    // For an EXEC that gives nothing, node-redis throws its WatchError.
+    // A null reply to EXEC makes node-redis throw its WatchError.
     if (reply instanceof LostWatch) this.resolve(null);
     else if (reply instanceof Error) this.reject(errorForApplication(reply, link));
     else this.resolveWith(reply);

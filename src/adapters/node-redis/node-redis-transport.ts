@@ -38,7 +38,7 @@ export interface Settings extends Pick<ClientOptions, 'commandOptions' | 'script
 
 /** The application's call that a command is sent for. */
 export interface Origin {
-  /** The connection that node-redis chose for it. */
+  /** The connection that node-redis chose for the call. */
   readonly link: Link;
   readonly options: CommandOptions;
   /** For a transaction: the socket that has its WATCH. */
@@ -50,7 +50,7 @@ export class LostWatch extends Error {}
 
 export interface NodeRedisOutgoing extends Outgoing<unknown> {
   readonly words: readonly Word[];
-  /** By which a cluster routes it when it is sent alone. */
+  /** The key by which a cluster routes the command when it is sent alone. */
   readonly key: Bytes | undefined;
   readonly origin: Origin | undefined;
 }
@@ -185,7 +185,8 @@ export class NodeRedisTransport implements Relay<unknown> {
       const slots = new Set(redirected.map((reply) => redirectIn(reply)!.slot));
       if (slot !== undefined) slots.add(slot);
       if (slots.size === 1) throw redirected[0];
-      // Each node would send it on to the other. One that had all the keys would give this error.
+      // The keys are in several slots, so each node would redirect the transaction to another. It gets the error that a
+      // node with all the keys would give.
       return replies.map((reply) => (redirectIn(reply) ? new CommandError(IN_SEVERAL_SLOTS) : reply));
     });
   }
@@ -219,7 +220,7 @@ export class NodeRedisTransport implements Relay<unknown> {
     this.servers.close();
   }
 
-  /** The client is given the call as a command, which never enters its queue. */
+  /** Starts a span by giving the client the call as a command. The command is diverted, and so is never sent. */
   startSpan(name: string, key: Bytes): EndSpan | undefined {
     const link = this.servers.linkAt(this.servers.ownerOf?.(slotOf(key)));
     if (!link?.isTraced) return undefined;
@@ -232,7 +233,7 @@ export class NodeRedisTransport implements Relay<unknown> {
     return endSpan;
   }
 
-  /** A message reaches every node of a cluster. */
+  /** Subscribes on any primary, since a message reaches every node of a cluster. */
   openSubscriber(listener: SubscriberListener): Subscriber | undefined {
     const link = this.servers.linkAt(undefined);
     return link && subscriberOn(link, listener);
@@ -260,7 +261,7 @@ export class NodeRedisTransport implements Relay<unknown> {
     return origin?.link.client.options.readonly ? origin.link : slotOf(key);
   }
 
-  /** On a cluster, the WATCH may be on any node. */
+  /** Sends an UNWATCH to every connected node, since on a cluster any of them may have the WATCH. */
   private async sendToAll(outgoing: NodeRedisOutgoing): Promise<unknown> {
     const links = this.servers.connectedLinks?.().map(([, link]) => link) ?? [0];
     const [reply] = await Promise.all(links.map((link) => this.sendAlone(outgoing, link)));

@@ -34,7 +34,7 @@ export class OneServer implements Servers {
   }
 
   duplicate(database: number, _: boolean, login?: Credentials): OneServer {
-    // node-redis makes a provider of the name and the password, unless it has one.
+    // node-redis uses a name and a password only if it has no `credentialsProvider`.
     const ofLogin = login && { ...login, credentialsProvider: undefined };
     const side = openSideClient(this.link, { database, ...ofLogin });
     return new OneServer(side.link, side);

@@ -6,7 +6,7 @@ import type { AnyClient, Method } from './internals';
 /** Gives the method that a stand-in has in place of the original's. `name` is in lower case, since most methods have two spellings, such as `quit` and `QUIT`. */
 export type Adapting<Client> = (name: string, method: Method, standIn: Client) => Method;
 
-/** These give another view of the same client. */
+/** Methods that give another view of the same client. */
 const MAKES_A_VIEW = new Set([
   'withCommandOptions',
   'withTypeMapping',
@@ -17,14 +17,17 @@ const MAKES_A_VIEW = new Set([
 
 const CLASSES = new Set(['constructor', 'Multi']);
 
-/** The commands of a module or of a library of functions, such as `client.json`. They send through its `_self`. */
+/**
+ * Whether a member holds the commands of a module or of a function library, as `client.json` does. Those commands send
+ * through the member's `_self`.
+ */
 function isNamespace(name: string, member: unknown): member is object {
   return typeof member === 'object' && member !== null && name !== '_self' && Object.hasOwn(member, '_self');
 }
 
 /**
- * An object that reads as `original` does, with methods from `adapt`. A view of it, such as `withTypeMapping` gives,
- * is one too. `adapterFor` is asked for the original and for each view.
+ * A stand-in that reads as `original` does, but has adapted methods. The views that it makes, as by `withTypeMapping`,
+ * are stand-ins too. `adapterFor` is called for the original and for each view.
  */
 export function proxyOf<Client extends AnyClient>(
   original: Client,

@@ -12,7 +12,8 @@ import type { RawReplies } from '../../redis/transport';
 import type { CommandOptions, TypeMapping } from './internals';
 import { ErrorFromRedis, type Link } from './link';
 
-// In node-redis each call can have a type mapping of its own. So a reply takes its last form only as it answers a call.
+// In node-redis each call can have a type mapping of its own. So a reply gets its final types only when it answers a
+// call.
 
 const kindOf = (firstByte: string): number => firstByte.charCodeAt(0);
 const TEXT = kindOf('$');
@@ -23,7 +24,7 @@ const DOUBLE = kindOf(',');
 const MAP = kindOf('%');
 const SET = kindOf('~');
 
-/** For keyshard's own commands. It loses no byte, and a score stays as Redis wrote it. See `ownReply`. */
+/** The mapping for keyshard's own commands. It loses no byte, and a score stays as Redis wrote it. See `ownReply`. */
 const OWN_MAPPING: TypeMapping = {
   [TEXT]: Buffer,
   [STATUS]: Buffer,
@@ -33,7 +34,10 @@ const OWN_MAPPING: TypeMapping = {
 };
 const OWN_WITH_EXACT_INTEGERS: TypeMapping = { ...OWN_MAPPING, [INTEGER]: String };
 
-/** These can reply with an integer past 2^53. It is read as text, since the application may have asked for every digit. */
+/**
+ * Commands that can reply with an integer past 2^53. The integer is read as text, since the application may have asked
+ * for every digit.
+ */
 const MAY_GIVE_A_HUGE_INTEGER = new Set(['HINCRBY', 'TTL', 'PTTL', 'EXPIRETIME', 'PEXPIRETIME']);
 
 export function ownMappingFor(name: string): TypeMapping {
@@ -67,7 +71,7 @@ export function hasStringNumbers(mapping: TypeMapping | undefined): boolean {
   return mapping?.[INTEGER] === String;
 }
 
-/** Of a reply to one of keyshard's own commands. Its texts become Bytes. */
+/** Converts the reply to one of keyshard's own commands: texts become Bytes, and errors become keyshard's. */
 export function ownReply(reply: unknown, link: Link): unknown {
   if (reply instanceof Buffer) return reply.toString('latin1');
   if (Array.isArray(reply)) return reply.map((item) => ownReply(item, link));
@@ -122,7 +126,9 @@ function builderFor(mapping: TypeMapping, link: Link): ReplyBuilder<unknown> {
   };
 }
 
-/** An error in Redis's words gets node-redis's class for those. */
+/**
+ * Gives an error from Redis, or a CommandError, node-redis's own class for Redis's errors. Any other stays as it is.
+ */
 export function errorForApplication(error: Error, link: Link): Error {
   if (error instanceof ErrorFromRedis) return error.original;
   if (!(error instanceof CommandError)) return error;

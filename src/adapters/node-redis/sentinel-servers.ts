@@ -54,7 +54,7 @@ export class SentinelServers implements Servers {
 
   linkAt(): Link | undefined {
     if (this.lastLink?.client.isOpen) return this.lastLink;
-    // So that the primary is known the next time.
+    // Borrows a client with nothing to send, so that the next call finds a link to the primary.
     this.reach(0, () => Promise.resolve()).catch(() => undefined);
     return undefined;
   }
@@ -75,7 +75,7 @@ export class SentinelServers implements Servers {
     return new SentinelServers(copy, closer);
   }
 
-  /** It is also called after a failover, when the client of the old primary ends. */
+  /** The listener is also called after a failover, when the client of the old primary ends. */
   onEnd(listener: () => void): void {
     this.endListeners.push(listener);
   }
@@ -84,7 +84,10 @@ export class SentinelServers implements Servers {
     this.closer?.close(this.sentinel);
   }
 
-  /** Starts `line` once a client has been lent. Under `reserveClient` that happens before this returns, so callers join the line first. */
+  /**
+   * Starts `line` once a client has been lent. Under `reserveClient` that happens before this returns, so a caller must
+   * join the line first.
+   */
   private borrow(line: WaitingLine): void {
     const use = (client: Client): Promise<void> =>
       new Promise((giveBack) => {

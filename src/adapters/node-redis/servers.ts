@@ -12,8 +12,8 @@ export interface Servers {
   readonly hasEnded: boolean;
 
   /**
-   * Runs `send` on the link to `destination`, after those of earlier calls. On a cluster it runs it again wherever the
-   * redirect that it rejects with leads.
+   * Runs `send` on the link to `destination`, in the order of the calls to this method. On a cluster, if `send` rejects
+   * with a redirect, it is run again on the node that the redirect names.
    */
   reach<Result>(destination: Target | Link, send: Sending<Result>): Promise<Result>;
   /** The link to the cluster node at `address`, or to any primary if none is given. Other servers ignore the address. Undefined while no such link is known. */
@@ -24,7 +24,7 @@ export interface Servers {
   connectedLinks?(): [address: string, link: Link][];
   /** Where the client can reach the node that announces `node`. */
   reachedAt?(node: Endpoint): Endpoint;
-  /** Only one server's client can log in by a command, and so have a `login`. */
+  /** `login` applies only to a single server's client, since no other kind can log in by a command. */
   duplicate(database: number, usesReplicas: boolean, login?: Credentials): Servers;
   onEnd(listener: () => void): void;
   close(): void;

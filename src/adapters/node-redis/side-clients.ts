@@ -9,18 +9,21 @@ import { Link } from './link';
 
 // The connections that keyshard opens for itself, beside the application's and with its settings.
 
-/** A second connection is for commands that wait, so it must outlast a short timeout. */
+/** The least timeout of a second connection. Its commands may wait, and a short timeout would cut them off. */
 const LEAST_TIMEOUT_MS = 15_000;
 const REPLICA_CONNECT_MS = 1000;
 
-/** For what is sent to a client that has ended, or has not begun. */
+/** The error for a command that is given to a client that has ended, or has not begun to connect. */
 export function closedError(cause?: unknown): Error {
   const error = new Error('The client is closed', { cause });
   noteCommandFailure(error);
   return error;
 }
 
-/** Ends the sockets of one client of keyshard's own. Its `destroy` would miss a socket that is still connecting. */
+/**
+ * Ends the sockets of one client of keyshard's own. The client's `destroy` would miss a socket that is still
+ * connecting.
+ */
 export class SocketCloser {
   private readonly controller = new AbortController();
 
@@ -29,12 +32,12 @@ export class SocketCloser {
     setMaxListeners(0, this.controller.signal);
   }
 
-  /** The options of a connection like one that has `original`. */
+  /** Options for a connection of keyshard's own, based on the application's `original`. `close` ends its socket. */
   optionsLike(original: ClientOptions = {}, socket: object = {}): object {
     const { timeout } = original.commandOptions ?? {};
     return {
       ...original,
-      // What the URL says is among the options by now, and it would override them.
+      // node-redis has already copied the URL's parts into the options, and the URL would override any change to them.
       url: undefined,
       socket: { ...original.socket, ...socket, signal: this.controller.signal },
       commandOptions: timeout ? { timeout: Math.max(timeout, LEAST_TIMEOUT_MS) } : {},
@@ -53,7 +56,7 @@ export class SocketCloser {
 
 export interface SideClient {
   readonly link: Link;
-  /** It rejects if the client gives up. Commands may be sent before that. */
+  /** Rejects if the client gives up connecting. Commands may be sent before it has settled. */
   readonly connected: Promise<unknown>;
   close(): void;
 }
@@ -68,7 +71,9 @@ export function openSideClient({ client: original }: Link, overrides: object, so
   return { link: Link.to(client), connected, close: () => closer.close(client) };
 }
 
-/** With no reconnecting and no handoff, under which a gap could pass unseen. */
+/**
+ * Opens a side client that neither reconnects nor follows a handoff, since either could hide a gap in what it receives.
+ */
 export function openOnce(node: Link, socket?: object): SideClient {
   const overrides = { maintNotifications: 'disabled', pingInterval: undefined };
   return openSideClient(node, overrides, { ...socket, reconnectStrategy: false });

@@ -3,7 +3,10 @@ import { afterEarlierCalls, CLOSES, closingAfterEarlierCalls } from './earlier-c
 import type { AnyClient, Client, Method, QueuedCommand } from './internals';
 import { type Adapting, proxyOf } from './proxy-of';
 
-/** node-redis queues these by a way that `Link` cannot divert. So they wait until the earlier calls have been answered. */
+/**
+ * Methods whose commands node-redis queues in a way that `Link` cannot divert. To keep their place in the order, they
+ * wait until the earlier calls have been answered.
+ */
 const AFTER_EARLIER_CALLS = new Set([
   'subscribe',
   'psubscribe',

@@ -17,7 +17,7 @@ import type { Servers } from './servers';
 
 const transports = new WeakMap<AnyClient, NodeRedisTransport>();
 
-/** Why some clients serve `withSharding`, and nothing else. */
+/** For each kind of client that works only with `withSharding`: the end of the error for any other use. */
 const ONLY_WITH_SHARDING = {
   pool: 'a pool here, since calls on it do not keep their order. Give it a client from createClient.',
   lease: 'a lease here, since that ends. Give it the Sentinel client itself.',
@@ -41,7 +41,10 @@ function serversOf(client: AnyClient): Servers {
   throw unsupportedClient(ONLY_WITH_SHARDING[kind]);
 }
 
-/** All views of a client share one. A client that has been lent has the prefix and the scripts of its `lender`. */
+/**
+ * The transport of a client, which all its views share. A client that has been lent takes the key prefix and the
+ * scripts of its `lender`.
+ */
 export function nodeRedisTransportOf(view: AnyClient, lender = view): NodeRedisTransport {
   const client = view._self;
   let transport = transports.get(client);

@@ -16,9 +16,12 @@ import { type Framed, type OwnCommand, Upstream } from './upstream';
 
 const MAX_REDIRECTS = 16;
 const TRY_AGAIN_MS = 50;
-/** How long the reply to a login waits for the other nodes to take it too. One that hangs must not hold it up. */
+/**
+ * How long the reply to a login waits for the other nodes to accept the login too. A node that hangs must not hold the
+ * reply up.
+ */
 const LOGIN_WAIT_MS = 500;
-/** A busy client's connections are each used this many times within Redis's `timeout`. */
+/** How often, within Redis's `timeout`, the idle links of a busy client are sent a PING. */
 const PINGS_PER_TIMEOUT = 4;
 const PING = encodeRequest(['PING']);
 const ASKING = encodeRequest(['ASKING']);
@@ -66,7 +69,9 @@ function askTogether(link: Link, commands: readonly Framed[], isAsking = false):
 /** One proxy client's way to a cluster: a connection to each node that it uses. */
 export class ClusterUpstream extends Upstream implements ClusterLinks {
   override readonly isCluster = true;
-  /** A WATCH holds only on the connection that its EXEC goes through. */
+  /**
+   * The slot and the link of the client's WATCH. Its EXEC must go through the same link, or the WATCH would not hold.
+   */
   private watch: { slot: number; link: Link } | undefined;
   private events: KeyspaceEvents | undefined;
   /** The client's name, and the link that has been given it. */
@@ -106,7 +111,10 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     this.follow({ node: this.servers.ownerOf(slot) }, writing, receiver);
   }
 
-  /** Redis's `timeout` would close the links that a busy client happens not to use. */
+  /**
+   * Pings the client's links now and then. Redis's `timeout` would otherwise close those that a busy client happens not
+   * to use.
+   */
   override noteActivity(): void {
     const { idleLimitMs } = this.servers;
     if (idleLimitMs === Infinity || performance.now() - this.pingedAt < idleLimitMs / PINGS_PER_TIMEOUT) {
@@ -129,7 +137,7 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
       super.changeConnection(command, end);
       return;
     }
-    // The home's confirmation goes to the client, so every node must be listening by then.
+    // The client gets the confirmation from the home link, so the other nodes are subscribed to first.
     this.events ??= new KeyspaceEvents(this, this.downstream!);
     void this.events.subscribe(command).then((failure) => {
       if (failure) end(failure);
@@ -147,11 +155,14 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
       this.naming = undefined;
     }
     if (this.login !== before) this.spreadLogin(command);
-    // Events would go on coming in the protocol of before.
+    // The links for keyspace events would stay in the old protocol, so a client that subscribes to events is closed.
     if (this.login.protocol !== before.protocol) this.events?.onClose();
   }
 
-  /** A link is made again when it is next needed, unless the client has to know that it was lost. */
+  /**
+   * Forgets a lost link, which is made again when it is next needed. If the client has to know of the loss, as when the
+   * link had its WATCH, the client is closed instead.
+   */
   override onClose(link: Link): void {
     this.servers.refresh();
     const isInUse = this.links.get(link.node) === link;
@@ -181,7 +192,7 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     this.events?.close();
   }
 
-  /** What never reached a node goes to the next. */
+  /** Writes to the home link. If that cannot connect, another primary becomes the home, and the command goes there. */
   writeHome(bytes: Buffer, receiver: Receiver, triesLeft = this.servers.primaries.length): void {
     const { home: link, naming } = this;
     if (naming && naming.link !== link) {
@@ -197,7 +208,7 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     });
   }
 
-  /** Keyspace events come through `events`, those of the home's own node too. */
+  /** Leaves out keyspace events, since `events` delivers those of every node, including the home link's node. */
   protected override deliver(message: Buffer): void {
     if (!this.events || !isEvent(message)) super.deliver(message);
   }
@@ -218,7 +229,10 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     link.write(writing(link), receiver);
   }
 
-  /** A redirect aborts a transaction, so it can be sent again whole. */
+  /**
+   * Sends a transaction, and follows redirects. A redirect aborts the transaction, so it is safe to send it again
+   * whole.
+   */
   protected override async askOneNode(
     commands: readonly Framed[],
     key: Bytes | undefined,
@@ -238,7 +252,8 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
       const wasAborted = replies.at(-1) instanceof Error;
       const ways = wasAborted ? replies.flatMap((reply) => this.wayAfter(reply, way) ?? []) : [];
       for (const { slot: named } of ways) if (named !== undefined) slotsNamed.add(named);
-      // Each node would send it on to the other. One that had all the keys would give this error.
+      // The keys are in several slots, so each node would redirect the transaction to another. It gets the error that a
+      // node with all the keys would give.
       if (slotsNamed.size > 1) return endingIn(replies, new CommandError(IN_SEVERAL_SLOTS));
       const [next] = ways;
       if (!next || redirects === MAX_REDIRECTS) return replies;
@@ -253,9 +268,9 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
   private endsClient(link: Link): boolean {
     if (!this.downstream) return false;
     const hadSubscriptions = link === this.home && this.subscriptions.isActive;
-    // Its password has changed since, and only by connecting again can the client give the new one.
+    // The client's password has changed since it logged in, and it can give the new one only by connecting again.
     const isLoginStale = link.greeted === 'refused' && link.wasUsed;
-    // Redis has closed all its links, as it does for a client that is idle or has been killed.
+    // No other link is open. Redis closes all the links of a client that is idle or has been killed.
     const isLastLink = [...this.links.values()].every((other) => other === link || !other.stream);
     return this.isEnding || hadSubscriptions || isLoginStale || (isLastLink && this.downstream.isIdle);
   }
@@ -323,7 +338,7 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     });
   }
 
-  /** Undefined unless the reply is a redirect. */
+  /** Where to send a command next, after a MOVED, an ASK or a TRYAGAIN. Undefined for any other reply. */
   private wayAfter(reply: Buffer | Error, way: Way): Way | undefined {
     if (!(reply instanceof Error)) return undefined;
     if (reply.message.startsWith('TRYAGAIN ')) return { ...way, mustWait: true };

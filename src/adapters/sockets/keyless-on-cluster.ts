@@ -19,13 +19,13 @@ export interface ClusterLinks {
   readonly proxyAddress: Endpoint;
   /** In slot order. */
   readonly primaryLinks: Link[];
-  /** To the node that has the client's subscriptions and name. */
+  /** Writes to the node that has the client's subscriptions and name. */
   writeHome(bytes: Buffer, receiver: Receiver): void;
 }
 
 type Run = (links: ClusterLinks, command: Framed) => Promise<Buffer>;
 
-/** Where there are several primaries, a cursor's lowest digits say which one it is for. */
+/** With several primaries, the last three digits of a SCAN cursor say which primary it is for. */
 const NODES_IN_CURSOR = 1000n;
 /** A node's own cursor has up to 20 digits, and those three follow. */
 const CURSOR = /^\d{1,23}$/;
@@ -59,7 +59,10 @@ async function askHome(links: ClusterLinks, bytes: Buffer): Promise<Buffer> {
   return reply;
 }
 
-/** A node is asked first, so that it judges the client's rights and the arguments. */
+/**
+ * Answers with a description of the proxy as a cluster. The command first goes to a real node, which checks the
+ * client's rights and the arguments.
+ */
 function described(describe: Description): Run {
   return async (links, { bytes }) => {
     await askHome(links, bytes);
@@ -67,7 +70,10 @@ function described(describe: Description): Run {
   };
 }
 
-/** For what a cluster client sends to steer its commands. The proxy follows redirects itself, and uses no replica. */
+/**
+ * Answers OK to ASKING, READONLY and READWRITE, by which a cluster client steers its commands. They are not passed on:
+ * the proxy follows redirects itself, and uses no replica.
+ */
 const ignored: Run = async (links) => {
   await askHome(links, PING);
   return OK;
@@ -94,7 +100,10 @@ function existsOnAll(lists: number[][]): number[] {
   return lists[0]!.map((_, at) => Math.min(...lists.map((list) => list[at]!)));
 }
 
-/** By a command's name, or by that and its subcommand. Any other command goes to one node. */
+/**
+ * The commands that the proxy answers for the whole cluster, by name or by name and subcommand. Any other command
+ * without a key goes to one node.
+ */
 const OWN_WAYS = new Map<string, Run>([
   ...Array.from(DESCRIPTIONS, ([title, describe]): [string, Run] => [title, described(describe)]),
   ['ASKING', ignored],
@@ -115,7 +124,10 @@ const OWN_WAYS = new Map<string, Run>([
   ['SCRIPT LOAD', onEveryPrimary],
 ]);
 
-/** The name under which the proxy answers a command for the whole cluster, if it does. One node's answer would be wrong. */
+/**
+ * If the proxy answers a command for the whole cluster, because one node's answer would be wrong: its name, with the
+ * subcommand where that decides. Otherwise undefined.
+ */
 export function ofWholeCluster({ name, args }: CommandWords): string | undefined {
   return [name, titleOf(name, args)].find((title) => OWN_WAYS.has(title));
 }

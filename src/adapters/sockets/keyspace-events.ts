@@ -5,8 +5,8 @@ import type { FrameMemory } from './partial-reply';
 import { decode, encodeRequest } from './resp';
 import type { Downstream, Upstream } from './upstream';
 
-// A cluster passes what is published to all its nodes, but each node tells only its own subscribers of keyspace
-// events. So a subscription to those is also made on each primary, by a connection of its own.
+// A cluster passes a published message to all its nodes, but a node sends keyspace events only to its own subscribers.
+// So a client's subscription to such events is also made on each primary, on a separate connection.
 
 const CHANNEL_STARTS = ['__keyspace@', '__keyevent@'];
 const MESSAGE = /^[*>][34]\r\n\$[78]\r\np?message\r\n/;
@@ -89,7 +89,7 @@ export class KeyspaceEvents implements LinkOwner {
     return replies.find((reply) => reply instanceof Error);
   }
 
-  /** Ends the subscriptions that the client no longer has at home. */
+  /** Ends the subscriptions that the client no longer has on its home link. */
   prune(): void {
     for (const kind of ['', 'p'] as const) {
       for (const name of this.names[kind]) {
@@ -99,11 +99,13 @@ export class KeyspaceEvents implements LinkOwner {
         for (const link of this.links) void link.ask(request);
       }
     }
-    // One may have been lost while the home was still confirming.
+    // A link may have been lost before the home link confirmed the subscription, and `onClose` did nothing then.
     if (this.links.some(({ isLost }) => isLost)) this.onClose();
   }
 
-  /** Other messages that match a pattern reach the client from its home too, and are left out here. */
+  /**
+   * Delivers keyspace events only. Any other message that matches a pattern reaches the client through its home link.
+   */
   takeMessage(frame: Buffer, isUnasked: boolean): boolean {
     const start = frame.toString('latin1', 0, 32);
     if (!MESSAGE.test(start)) return isUnasked && !CONFIRMATION.test(start);
@@ -112,7 +114,10 @@ export class KeyspaceEvents implements LinkOwner {
     return true;
   }
 
-  /** The client would miss events from now on. Closing it tells it so, and has it subscribe again. */
+  /**
+   * Closes the client if it subscribes to events, since it would miss some from now on. That tells it to subscribe
+   * again.
+   */
   onClose(): void {
     const { subscriptions } = this.client;
     const isSubscribed = (kind: Kind): boolean =>

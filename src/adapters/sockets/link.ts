@@ -23,27 +23,32 @@ const INPUT = Buffer.allocUnsafe(64 * 1024);
 /** Waits for one reply. */
 export interface Receiver {
   next?: Receiver | undefined;
-  /** If it has this, a long reply comes in pieces, and `onReply` gets the last. An error never does. */
+  /** With this method, a long reply comes in pieces, and `onReply` gets the last piece. An error always comes whole. */
   readonly onPiece?: (piece: Buffer) => void;
   onReply(frame: Buffer): void;
   onLoss(error: Error): void;
 }
 
 export interface LinkOwner {
-  /** Commands that make a new connection the client's own. */
+  /** The commands that give a new connection the owner's user, protocol and database. */
   readonly greeting: Buffer[];
   /** The client has not logged in, so the server may turn the greeting down for now. */
   readonly mayLogInLater: boolean;
   /** Where long replies are counted while they are held. */
   readonly memory: FrameMemory | undefined;
-  /** In RESP2 nothing but its words marks a message that was not asked for. */
+  /** Whether any frame may be a message and not a reply. In RESP2 only a frame's content tells the two apart. */
   readonly expectsMessages: boolean;
   readonly isPaused: boolean;
-  /** Work that outlasts a client must not leave a connection open in its name. */
+  /**
+   * Whether the owner has closed. A link is then destroyed as it opens, so that work which outlasts a client leaves no
+   * connection open in its name.
+   */
   readonly hasLeft: boolean;
-  /** True if it has taken the frame for such a message. */
+  /**
+   * Offers a frame that may be a message. True if the owner has taken it, and false if it is the reply to a command.
+   */
   takeMessage(frame: Buffer, isUnasked: boolean): boolean;
-  /** Before those who were waiting hear of it. */
+  /** Called when a link has closed, before the receivers that wait on it are told. */
   onClose(link: Link): void;
 }
 
@@ -52,7 +57,7 @@ export class Link {
   private socket: Socket | undefined;
   private writer: SocketWriter | undefined;
   hasConnected = false;
-  /** It has been given a command other than its greeting. */
+  /** Whether the link has been given a command other than its greeting. */
   wasUsed = false;
   /** What the server has made of the latest greeting. */
   greeted: 'not yet' | 'accepted' | 'put off' | 'refused' = 'not yet';
@@ -142,8 +147,8 @@ export class Link {
   }
 
   /**
-   * Sends commands that set the user, the protocol or the database of an open link. Nothing else goes out until the
-   * server has agreed, or it would run under other ones.
+   * Sends commands that set the user, the protocol or the database of an open link. Later commands are held back until
+   * the server has accepted these, since they would otherwise run with the wrong settings.
    */
   greet(greeting: Buffer[]): void {
     if (this.loss) return;
@@ -195,7 +200,10 @@ export class Link {
     }
   }
 
-  /** What has to be looked at first, an error or a possible message, is not passed on in pieces. */
+  /**
+   * Whether the present reply may be passed on in pieces. An error or a possible message may not, since it has to be
+   * looked at first.
+   */
   private mayStream(firstByte: number): boolean {
     if (firstByte === ERROR || firstByte === PUSH || this.owner.expectsMessages) return false;
     return this.waiting.first?.onPiece !== undefined;
@@ -231,30 +239,33 @@ export class Link {
     if (!mayBeMessage || !owner.takeMessage(frame, isUnasked)) waiting.shift()!.onReply(frame);
   }
 
-  /** An error can stand in for a reply, but not for a message. A subscriber that would miss one is cut off. */
-  private refuseReply(refusal: Error, firstByte: number): void {
+  /**
+   * Handles a frame that was dropped for lack of memory. If it was a reply, its receiver gets the error instead. If it
+   * may have been a message, the link is closed, since a subscriber must not miss one unawares.
+   */
+  private refuseReply(noRoom: Error, firstByte: number): void {
     const { owner, waiting } = this;
     if (firstByte !== PUSH && !owner.expectsMessages && waiting.first) {
-      waiting.shift()!.onReply(encodeError(refusal));
+      waiting.shift()!.onReply(encodeError(noRoom));
       return;
     }
     this.isGarbled = true;
     this.socket!.destroy();
   }
 
-  /** Redis answers what it has been sent, unless that blocks, and closes. */
+  /** Closes the sending side. Redis then answers what it has been sent, except a command that blocks, and closes. */
   end(): void {
     this.writer?.flush();
     this.socket?.end();
   }
 
-  /** While it is paused, Redis keeps the replies. */
+  /** Stops or resumes reading. While the link is paused, the replies wait in Redis. */
   setPaused(isPaused: boolean): void {
     if (isPaused) this.socket?.pause();
     else this.socket?.resume();
   }
 
-  /** For a command that is answered by messages alone. */
+  /** Drops the first receiver. It is for a command such as SUBSCRIBE, which is answered by messages alone. */
   stopWaiting(): void {
     this.waiting.shift();
   }

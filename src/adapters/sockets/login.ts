@@ -9,7 +9,7 @@ export class Login {
   private knownIdentity: string | undefined;
 
   constructor(
-    /** The arguments of its AUTH. */
+    /** The arguments of the client's AUTH. */
     readonly credentials: readonly Buffer[] = [],
     readonly protocol = 2,
     readonly database = 0,
@@ -19,7 +19,7 @@ export class Login {
     return CHANGES_THE_LOGIN.has(name);
   }
 
-  /** It has sent neither AUTH nor HELLO. */
+  /** Whether the client has neither given credentials nor switched to RESP3. */
   get isUntouched(): boolean {
     return this.credentials.length === 0 && this.protocol === 2;
   }
@@ -33,13 +33,16 @@ export class Login {
     return commands;
   }
 
-  /** The same for clients that act as one user on one database. */
+  /** A text that is equal for clients that have the same credentials and the same database. */
   get identity(): string {
     this.knownIdentity ??= `${this.database} ${encodeRequest(this.credentials).toString('latin1')}`;
     return this.knownIdentity;
   }
 
-  /** The login after a command that the server has accepted. It is this one, unless the command concerns it. */
+  /**
+   * The login after a command that the server has accepted. It is this same object if the command does not concern the
+   * login. RESET goes back to `atStart`.
+   */
   after({ name, args }: CommandWords, atStart: Login): Login {
     const { credentials, protocol, database } = this;
     switch (name) {
@@ -59,7 +62,9 @@ export class Login {
   }
 }
 
-/** A slice would keep a whole chunk of input alive. */
+/**
+ * Copies words that are to be kept. Each is a slice of the client's input, and would keep a whole chunk of it alive.
+ */
 function copiesOf(words: CommandWords['args']): Buffer[] {
   return words.map((word) => Buffer.from(word));
 }

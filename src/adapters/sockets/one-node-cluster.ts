@@ -36,7 +36,8 @@ const shards: Description = (own, protocol) => {
     health: 'online',
   };
   const node = encode(Object.entries(facts).flat() as (Bytes | number)[], 'map', protocol);
-  // One shard, which is a map of its slots and its nodes. The list of nodes is left open for the one node.
+  // The reply has one of Redis's shards: a map of its slots and its nodes. `encode` cannot nest maps, so the list of
+  // nodes is encoded empty, its count is changed to 1, and the node is appended.
   const shard = toBytes(encode([toBytes('slots'), [0, LAST_SLOT], toBytes('nodes'), []], 'map', protocol));
   const upToNode = `*1\r\n${shard.replace(/\*0\r\n$/, '*1\r\n')}` as Bytes;
   return Buffer.concat([toBuffer(upToNode), node]);
@@ -45,7 +46,10 @@ const shards: Description = (own, protocol) => {
 const nodes: Description = (own) =>
   text(`${idOf(own)} ${own.host}:${own.port}@0 myself,master - 0 0 1 connected 0-${LAST_SLOT}\n`);
 
-/** A dead node costs only its own keys, so the state is never one that would keep a client from connecting. */
+/**
+ * CLUSTER INFO always says `ok`. Any other state could keep a client from connecting, though a dead node affects only
+ * its own keys.
+ */
 const info: Description = () => {
   const facts = {
     state: 'ok',

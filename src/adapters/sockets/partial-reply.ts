@@ -1,4 +1,7 @@
-/** A reply that is shorter than this is not counted. So the pages of a read in steps are not, and that can wait for room. */
+/**
+ * A reply up to this length does not count against the limit on memory. That leaves out the pages of a read in steps,
+ * which can wait for room and so need not be dropped.
+ */
 const UNCOUNTED_BYTES = 4_000_000;
 /** About what a value takes in Node's heap beside its bytes, once the reply has been decoded. */
 const BYTES_PER_VALUE = 75;
@@ -11,10 +14,10 @@ export interface FrameMemory {
   reasonToDrop(total: number, more: number): Error | undefined;
 }
 
-/** For a reply that there was no room for. */
-export function asDropped(refusal: Error): Error {
-  refusal.message = `Redis has run the command, but its reply was dropped. ${refusal.message}`;
-  return refusal;
+/** Adds to an error about memory that Redis has run the command all the same, and only its reply was dropped. */
+export function asDropped(noRoom: Error): Error {
+  noRoom.message = `Redis has run the command, but its reply was dropped. ${noRoom.message}`;
+  return noRoom;
 }
 
 /** What has come of a reply that is not whole yet. Past the limit on memory, the rest of it is thrown away. */
@@ -25,12 +28,12 @@ export class PartialReply {
   private refusal: Error | undefined;
 
   constructor(
-    /** It tells the reply's kind. */
+    /** The reply's first byte, which tells its kind. */
     readonly firstByte: number,
     private readonly memory: FrameMemory | undefined,
   ) {}
 
-  /** `values` is how many the reply has had so far. */
+  /** Adds a piece. `values` is how many values the reply has had so far. */
   add(piece: Buffer, values: number): void {
     if (this.refusal) return;
     this.pieces.push(piece);
@@ -55,9 +58,9 @@ export class PartialReply {
   private count(memory: FrameMemory, values: number): void {
     // Joining the pieces makes a second copy.
     const total = 2 * this.length + values * BYTES_PER_VALUE;
-    const refusal = memory.reasonToDrop(total, total - this.counted);
-    if (refusal) {
-      this.refusal = asDropped(refusal);
+    const noRoom = memory.reasonToDrop(total, total - this.counted);
+    if (noRoom) {
+      this.refusal = asDropped(noRoom);
       this.discard();
       return;
     }

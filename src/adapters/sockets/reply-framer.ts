@@ -2,7 +2,10 @@ const LF = '\n'.charCodeAt(0);
 const MINUS = '-'.charCodeAt(0);
 const ZERO = '0'.charCodeAt(0);
 
-/** By a value's first byte: how many values follow for each that its header counts, or -1 for bytes. */
+/**
+ * By a value's first byte: how many values follow for each item that its header counts, or -1 if the header counts
+ * bytes.
+ */
 const FOLLOWING = new Int8Array(256);
 for (const [kinds, following] of [
   ['$=!', -1],
@@ -15,11 +18,11 @@ const ATTRIBUTES = '|'.charCodeAt(0);
 
 /** Finds where a server's replies end. It keeps none of their bytes, so a reply of any size can pass through. */
 export class ReplyFramer {
-  /** How many values it has passed since this was last set. */
+  /** How many values have been passed since the caller last reset this count. */
   valuesSeen = 0;
   private valuesLeft = 1;
   private bytesLeft = 0;
-  /** The first byte of the line that it is in, or 0. */
+  /** The first byte of the line that is being read, or 0 between lines. */
   private kind = 0;
   private count = 0;
   private isNull = false;
@@ -47,7 +50,7 @@ export class ReplyFramer {
     return -1;
   }
 
-  /** True if that ends a value. A list's header counts as one, and adds its items to those that are left. */
+  /** True if the byte ends a value. A list's header counts as a value, and adds the list's items to `valuesLeft`. */
   private takeByteOfLine(byte: number): boolean {
     if (byte === LF) return this.endLine();
     if (this.kind === 0) this.kind = byte;

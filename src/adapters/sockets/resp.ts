@@ -25,7 +25,10 @@ export function orError(frame: Buffer): Buffer | ServerError {
   return frame[0] === MINUS ? new ServerError(frame) : frame;
 }
 
-/** NaN unless it is written as Redis requires: no plus sign, space or leading zero. */
+/**
+ * Parses the integer between `start` and `end`. NaN unless it is written as Redis requires: no plus sign, space or
+ * leading zero.
+ */
 export function integerAt(buffer: Buffer, start: number, end: number): number {
   const first = buffer[start] === MINUS ? start + 1 : start;
   if (first === end || end - first > 18 || (buffer[first] === ZERO && end - start > 1)) return NaN;
@@ -43,7 +46,9 @@ class Reader {
 
   constructor(private readonly frame: Buffer) {}
 
-  /** A map is flat. A double, and an integer that a number would round, are text. */
+  /**
+   * Reads the next value. A map becomes a flat list. A double, and an integer that a number would round, become text.
+   */
   value(): unknown {
     const { frame, at: start } = this;
     const kind = String.fromCharCode(frame[start]!);
@@ -151,7 +156,7 @@ export class FrameReplies implements RawReplies<Buffer> {
 
   list(items: (Buffer | Error)[] | null): Buffer {
     for (const item of items ?? []) if (item instanceof Error) this.onError(item);
-    // In RESP2 this shape has the nil of a list.
+    // An aborted EXEC gives the nil of a list in RESP2, and `poppedFrom` is a shape that has that nil.
     return items ? encodeList(items) : this.encode(null, 'poppedFrom');
   }
 }

@@ -5,7 +5,10 @@ import { SLOT_COUNT } from '../../redis/slots';
 import { atMost } from '../../waiting';
 
 const REFRESH_PAUSE_MS = 200;
-/** For a cluster that does not say what its `timeout` is. A shorter one costs a busy client only a new connection. */
+/**
+ * The `timeout` that is assumed of a cluster that does not tell its own. If the real one is shorter, a busy client only
+ * has to get a new connection.
+ */
 const ASSUMED_TIMEOUT_S = 20;
 const TIMEOUT_KNOWN_MS = 4000;
 
@@ -39,7 +42,7 @@ export class Servers {
   private constructor(
     readonly control: Connection,
     private readonly first: Node,
-    /** Where each client starts. */
+    /** The database in which each client starts. */
     readonly database: number,
   ) {
     this.isCluster = control.isCluster;
@@ -60,7 +63,7 @@ export class Servers {
     return () => this.listeners.delete(listener);
   }
 
-  /** A node that announces no host is reached where the first one is. */
+  /** The node at `host:port`. A node that announces no host is reached at the host that the proxy was given. */
   at(address: string): Node {
     const colon = address.lastIndexOf(':');
     const host = address.slice(0, colon) || this.first.host;

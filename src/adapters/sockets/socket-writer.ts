@@ -22,15 +22,15 @@ function joined(pieces: (Buffer | string)[]): Buffer | string {
 }
 
 /**
- * Writes once all input of this turn of the event loop has been read. Waking a peer costs more than a write does, and
- * a burst of writes wakes it once.
+ * Gathers writes to a socket, and sends them once all the input of this turn of the event loop has been read. Waking a
+ * peer costs more than a write does, and a burst of writes wakes it only once.
  */
 export class SocketWriter {
   private pieces: (Buffer | string)[] = [];
   private length = 0;
   private isPaused = false;
 
-  /** Strings are ASCII. */
+  /** Strings that are written must be ASCII. `onFull` is called after a write has filled the socket's buffer. */
   constructor(
     private readonly socket: Socket,
     private readonly onFull?: () => void,

@@ -2,7 +2,10 @@ import type { Bytes } from '../../redis/bytes';
 import type { Keyword } from '../../redis/command';
 import { decode } from './resp';
 
-/** The commands that Redis answers by confirmations alone, with the letter that starts those: for patterns, for shard channels, or none. */
+/**
+ * The commands that Redis answers by confirmations alone, each with its kind of subscription: `p` for patterns, `s` for
+ * shard channels, and none for ordinary channels. A confirmation's name starts with that letter.
+ */
 const KIND_BY_COMMAND = new Map([
   ['PSUBSCRIBE', 'p'],
   ['PUNSUBSCRIBE', 'p'],
@@ -36,7 +39,10 @@ export class Subscriptions {
     return this.channels.get(kind)!.has(name);
   }
 
-  /** Redis confirms each channel, and for an unsubscription from none it still confirms once. */
+  /**
+   * Calls `done` once a command that names this many `channels` has all its confirmations. Redis confirms each channel.
+   * An unsubscription that names none is confirmed for each that it ends, and at least once.
+   */
   expect(name: Keyword, channels: number, done: () => void): void {
     const all = this.channels.get(KIND_BY_COMMAND.get(name)!)!.size;
     this.awaited = { left: channels || Math.max(1, all), done };

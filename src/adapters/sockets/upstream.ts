@@ -15,17 +15,17 @@ import { changesSubscriptions, Subscriptions } from './subscriptions';
 /** A command in Redis's protocol, on its way to the server. */
 export interface Framed extends CommandWords, Outgoing<Buffer> {
   readonly bytes: Buffer;
-  /** By which a cluster routes it. */
+  /** The key by which a cluster routes the command. */
   readonly key: Bytes | undefined;
 }
 
 /** The proxy's client. */
 export interface Downstream {
   readonly isCongested: boolean;
-  /** It waits for no reply. */
+  /** Whether the client waits for no reply. */
   readonly isIdle: boolean;
   readonly memory: FrameMemory;
-  /** Where it reaches the proxy. */
+  /** Where the client reaches the proxy. */
   readonly proxyAddress: Endpoint;
   deliver(message: Buffer): void;
   /** For an error among the results of a transaction. */
@@ -40,8 +40,9 @@ export interface OwnCommand {
 }
 
 /**
- * Redis Cloud and Redis Enterprise push these notices to name the address that a client should go to next. The
- * proxy's client would then reach Redis directly. It stays, and connects again once Redis closes the old connection.
+ * Matches the notices by which Redis Cloud and Redis Enterprise name the address that a client should go to next. They
+ * are not passed on, since the proxy's client would then reach Redis directly. The client stays with the proxy, and
+ * connects again once Redis closes the old connection.
  */
 const NAMES_A_NEW_ADDRESS = /^>\d+\r\n(\+|\$\d+\r\n)(MOVING|SMIGRATING|SMIGRATED)\r\n/;
 
@@ -53,7 +54,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
   readonly isCluster: boolean = false;
   readonly prefix = NO_BYTES;
   readonly stringNumbers = false;
-  /** A link connects as it is used, and tells of its failure through its commands. */
+  /** Always true: a link connects when it is first used, and a failure to connect shows in its commands. */
   readonly isReady = true;
   readonly hasEnded = false;
   readonly traffic = new Traffic();
@@ -63,7 +64,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
   );
   readonly subscriptions = new Subscriptions();
   login: Login;
-  /** It has what is not tied to a key: subscriptions and the client's name. */
+  /** The link that has whatever is not tied to a key: the client's subscriptions and its name. */
   home: Link;
   hasLeft = false;
   protected readonly links = new Map<Node, Link>();
@@ -145,7 +146,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     key: Bytes | undefined,
   ): Promise<(Buffer | Error)[]> {
     const commands = given as Framed[];
-    // Redis would run such a login at once, and leave the client in database 0.
+    // A first login inside a transaction would leave the client in database 0, and not in that of the proxy's URL.
     const isFirstLogin =
       this.login.isUntouched && commands.some(({ name }) => name === 'AUTH' || name === 'HELLO');
     if (isFirstLogin && this.servers.database > 0) {
@@ -156,7 +157,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     return replies;
   }
 
-  /** Any EXEC ends a client's WATCH here. */
+  /** The same for every key, since behind the proxy any EXEC ends the client's WATCH. */
   nodeOf(): undefined {
     return undefined;
   }
@@ -188,7 +189,10 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     for (const { stream } of this.links.values()) stream?.destroy();
   }
 
-  /** Connects to every primary now. Redis keeps a connection logged in after its password has changed, but takes no new one. */
+  /**
+   * Connects to every primary now, while the client's password is known to work. After a change of password, Redis
+   * keeps open connections logged in, but accepts no new login with the old one.
+   */
   logInEverywhere(): void {
     if (this.login.credentials.length === 0) return;
     for (const node of this.servers.primaries) this.linkTo(node).open();
@@ -196,7 +200,7 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
 
   /** The client has sent something. */
   noteActivity(): void {
-    // Redis sees that by itself, on the client's one connection.
+    // There is nothing to keep alive: Redis sees the activity on the client's one connection.
   }
 
   /**
@@ -245,7 +249,10 @@ export class Upstream implements Relay<Buffer>, LinkOwner {
     for (const link of this.links.values()) link.setPaused(isPaused);
   }
 
-  /** Redis answers what it has been sent, unless that blocks, and closes. */
+  /**
+   * Closes the sending side of each link. Redis then answers what it has been sent, except a command that blocks, and
+   * closes.
+   */
   end(): void {
     for (const link of this.links.values()) link.end();
   }
