@@ -22,7 +22,7 @@ export interface ReplicaAudit {
 
 export interface Audit {
   replicas: ReplicaAudit[];
-  /** Those with a problem. A write that is under way can put one here for a moment. */
+  /** The replicas that have a problem. A write that is under way can put one here for a moment. */
   faulty: ReplicaAudit[];
   bytes: number;
 }

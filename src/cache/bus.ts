@@ -25,7 +25,10 @@ const SILENCE_MS = 2000;
 export const busOf = perClient((connection) => new Bus(connection));
 const forgetter = new FinalizationRegistry<() => void>((forget) => forget());
 
-/** One subscribing connection for all caches of a client. It is made, checked and remade only by their use. */
+/**
+ * The one Pub/Sub connection that all caches of a client share. It has no timer: it is opened, checked and reopened
+ * only when a cache is used.
+ */
 export class Bus {
   private subscriber: Subscriber | undefined;
   private readonly channels = new Map<Bytes, Channel>();
@@ -37,7 +40,7 @@ export class Bus {
     connection.onEnd(() => this.drop());
   }
 
-  /** Returns the function that ends it. */
+  /** Adds a listener to a channel, without subscribing yet. Returns a function that removes the listener. */
   listen(name: Bytes, listener: Listener): () => void {
     const channel = this.channels.get(name) ?? { listeners: new Set(), isLive: false };
     const reference = new WeakRef(listener);
@@ -52,7 +55,10 @@ export class Bus {
     return this.channels.get(name)?.isLive ?? false;
   }
 
-  /** Settles when the present attempt does. Undefined if the last one failed a moment ago. */
+  /**
+   * Subscribes to a channel that has a listener, or joins the attempt that was already made. Undefined if no attempt
+   * can be made now, as when the last one failed a moment ago or the client has not connected.
+   */
   subscribe(name: Bytes): Promise<void> | undefined {
     const channel = this.channels.get(name);
     if (!channel || channel.subscribing) return channel?.subscribing;
@@ -72,7 +78,10 @@ export class Bus {
     return channel.subscribing;
   }
 
-  /** Called while a cache is in use: a connection can die without closing. */
+  /**
+   * Pings the connection, and drops it if it has been silent for too long, since a connection can die without closing.
+   * It is called now and then while a cache is in use.
+   */
   check(): void {
     const now = performance.now();
     if (this.awaitsAnswerSince !== undefined && now - this.awaitsAnswerSince > SILENCE_MS) this.drop();
@@ -81,7 +90,10 @@ export class Bus {
     void this.answered(this.subscriber, this.subscriber.ping());
   }
 
-  /** The function must not refer to the listener itself, which could then never be collected. */
+  /**
+   * Makes the function that removes a listener. It is made here, outside `listen`, so that its closure does not hold
+   * the listener, which could then never be garbage-collected.
+   */
   private forgetting(name: Bytes, channel: Channel, reference: WeakRef<Listener>): () => void {
     return () => {
       if (!channel.listeners.delete(reference) || channel.listeners.size > 0) return;

@@ -10,7 +10,10 @@ export interface Place {
 export const ROUTES_SUFFIX = 'cache.routes';
 export const READS_SUFFIX = 'cache.reads';
 
-/** The names that one cache uses. They start as `<name>:<id>` does, but are never that key. */
+/**
+ * The names of one cache's keys and channel. An id's keys start with `<name>:<id>`, but none is exactly that key, which
+ * the application may be using.
+ */
 export class CacheKeys {
   readonly channel: Bytes;
   /** Makes the names of the keys that belong to the whole cache, and not to one id. */

@@ -40,7 +40,10 @@ export class Coherence<Result> implements Listener {
     return this.bus?.isLive(this.channel) ?? false;
   }
 
-  /** Lets callers share one read of an id. They do so only while a write that overtook the read would be heard of. */
+  /**
+   * Lets concurrent callers share one read of an id. A caller must not join a read that began before a write, so reads
+   * are shared only while the subscription, which tells of writes, is live or just starting.
+   */
   join(id: string, start: () => Promise<Result>): Promise<Result> {
     this.subscribe();
     if (!this.isLive && !this.firstSubscription) return start();
@@ -102,7 +105,10 @@ export class Coherence<Result> implements Listener {
     for (const read of this.reading.get(id) ?? []) read.isOvertaken = true;
   }
 
-  /** A copy may be kept only if its read was sent after the subscription began, so the first reads wait briefly. */
+  /**
+   * Subscribes to the announcements of writes, if this cache keeps local copies. A copy may be kept only if its read
+   * was sent after the subscription began, so the first reads wait briefly.
+   */
   private subscribe(): void {
     const { channel, tuning } = this;
     const keepsCopies = tuning.localTtlMs > 0 || tuning.staleIfErrorMs > 0;

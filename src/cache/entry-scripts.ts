@@ -25,7 +25,7 @@ end`;
  * the fields of the replicas that may still exist. Versions follow the clock, so they go on rising even if the entry is
  * evicted. The version is written first: a script may not touch a key that it has emptied while the slot migrates.
  *
- * Reply: the version, when the value expires, the slots that may have a replica, 1 if there was no entry.
+ * Reply: the version, when the value expires, the slots that may have a replica, 1 if the entry had no version.
  */
 const REPLACE = `
 local function replace(value, ttl)
@@ -52,13 +52,14 @@ local function replace(value, ttl)
 end`;
 
 /**
- * Reads an entry. If it has no value that will do, the caller gets the lease, unless another has it. A replica that the
- * caller will make is noted in the same step that reads the version, so every later writer knows of it.
+ * Reads an entry. If its value is absent, expired or too old, the caller gets the lease, unless another caller has it.
+ * If the caller will copy the value to a replica, that slot is noted in the same step, so that every later writer knows
+ * of the replica.
  *
  * KEYS: 1 the entry.
  * ARGV: 1 a lease token, 2 the greatest age to accept or '', 3 a slot that the caller will copy the value to or ''.
  * Reply: 'hit', the version, the value, the milliseconds left and when a replica must expire; or 'lease' and the token
- * of whoever has the lease.
+ *   of whoever has the lease.
  */
 export const read = defineScript(
   'frees',
@@ -135,8 +136,8 @@ return value and { version, value, redis.call('PTTL', KEYS[1]) }`,
 );
 
 /**
- * Fills a replica, or with no value marks it as out of date. It never goes back to an older version, so the mark
- * refuses a copy that comes late.
+ * Fills a replica. Given no value, it empties the replica and leaves only the version, as a mark that it is out of
+ * date. A replica never goes back to an older version, so that mark stops a copy of the old value that arrives late.
  * KEYS: 1 a replica.  ARGV: 1 the version, 2 the value or '', 3 the latest expiry time, 4 the longest TTL.
  * Reply: nothing of use.
  */

@@ -51,7 +51,8 @@ export class HeavyKeeper {
   /** Each unit of `weight` is one try at lowering the bucket's count by one. Gives the weight left after a success. */
   private wearDown(bucket: number, count: number, weight: number): number {
     const chance = DECAY_CHANCE[count] ?? 0;
-    // The number of tries up to the first success is geometric, so it is drawn at once. With no chance it may be NaN.
+    // The number of tries up to the first success is geometric, so it is drawn at once. If `chance` is 0, `tries` is
+    // Infinity or NaN, and the comparison below is false.
     const tries = Math.floor(Math.log(1 - Math.random()) / Math.log1p(-chance)) + 1;
     const succeeds = tries <= weight;
     if (!succeeds) return 0;

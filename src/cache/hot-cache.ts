@@ -51,7 +51,10 @@ interface Obtained<T> extends LocalValue<T> {
   readonly tier: Tier;
 }
 
-/** How many reads `getMany` runs at once without `loadMany`. Each may need a load, and only so many loads may wait. */
+/**
+ * How many reads `getMany` runs at once without `loadMany`. Each may need a load of its own, and the queue of loads is
+ * limited by `maxQueuedLoads`.
+ */
 const READS_AT_ONCE = 256;
 const DEFAULT_PIN_MS = 3_600_000;
 const DEFAULT_SAMPLE_RATE = 0.01;
@@ -244,7 +247,8 @@ export class HotCache<T = unknown> {
       skipsReplicas: fresh,
       stickTo: options.stickTo === undefined ? undefined : idText(options.stickTo),
     };
-    // A read that began earlier may give an older value, so it is shared only where a local copy would be allowed.
+    // Joining a read that began earlier may give a slightly older value. That is allowed only where a local copy would
+    // be too.
     const mayJoin = !fresh && this.tuning.localTtlMs > 0;
     let answer: Answer<T> | undefined;
     try {
@@ -267,7 +271,8 @@ export class HotCache<T = unknown> {
   /** Checks that the cache is open and the id valid, and gives the id as text. */
   private checkedId(id: unknown): string {
     if (this.isClosed) throw invalidArgument(`The cache ${quoted(this.name)} has been closed.`);
-    // Through UTF-8 and back, so that it equals the id in an announcement even if it has a lone surrogate.
+    // The id goes through UTF-8 and back, as the id in an announcement of a write does. The two then match even if the
+    // id has a lone surrogate.
     return toText(toBytes(idText(id)));
   }
 
@@ -291,7 +296,7 @@ export class HotCache<T = unknown> {
       let fetched = await this.source.fetch(id, { ...fetchOptions, giveUpAt });
       const value = await this.codec.decode(id, fetched.stored).catch(async (error: unknown) => {
         if (fetched.tier === 'loader') throw error;
-        // As after a deploy that changes the schema: an entry that cannot be read is a miss.
+        // An entry that cannot be decoded, as after a deploy that changes the schema, counts as a miss.
         fetched = await this.source.fetch(id, { ...fetchOptions, maxAgeMs: 0, skipsReplicas: true });
         return this.codec.decode(id, fetched.stored);
       });
@@ -305,7 +310,7 @@ export class HotCache<T = unknown> {
     });
   }
 
-  /** With no `stored`, it removes the value. */
+  /** Sets the value in Redis, or removes it if there is no `stored`. This process's copies go whatever the outcome. */
   private async write(id: string, stored: Stored | undefined, ttlMs: number): Promise<void> {
     try {
       await this.shared.write(id, stored, ttlMs);
@@ -335,7 +340,7 @@ export class HotCache<T = unknown> {
     if (lastGood) return { value: await this.valueOf(id, lastGood), tier: 'stale', degraded: true };
     const snapshot = await this.options.fallback?.(id);
     if (snapshot === undefined) throw failure;
-    // Through the codec, so that it has the form that a stored value would have.
+    // The fallback goes through the codec, so that it has the form that a stored value would have.
     const stored = await this.codec.encode(id, snapshot);
     return { value: await this.codec.decode(id, stored), tier: 'fallback', degraded: true };
   }

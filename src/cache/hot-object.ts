@@ -74,7 +74,7 @@ export class HotObject<T extends object, Hot extends Field<T>, Parts extends Par
     return this.caches.get(part);
   }
 
-  /** It waits for the writes under way, which have yet to tell the other processes. */
+  /** Closes the caches. It first waits for the writes under way, which have yet to tell the other processes. */
   async close(): Promise<void> {
     await Promise.allSettled(this.writes);
     await Promise.all(Array.from(this.caches.values(), (cache) => cache.close()));
@@ -87,16 +87,16 @@ export class HotObject<T extends object, Hot extends Field<T>, Parts extends Par
 
   /** Follows a write with its invalidation, and keeps track of both for `close`. No `fields` means all of them. */
   private writing<Result>(id: Id, write: Promise<Result>, fields?: string[]): Promise<Result> {
-    const whole = this.thenInvalidate(id, write, fields).finally(() => this.writes.delete(whole));
-    this.writes.add(whole);
-    return whole;
+    const tracked = this.thenInvalidate(id, write, fields).finally(() => this.writes.delete(tracked));
+    this.writes.add(tracked);
+    return tracked;
   }
 
   private async thenInvalidate<Result>(id: Id, write: Promise<Result>, fields?: string[]): Promise<Result> {
     const partsWritten = fields?.map((field) => this.partition.partOf(field)) ?? this.partition.parts;
     const touched = [...this.caches].filter(([part]) => partsWritten.includes(part));
-    // Failures are ignored: one that passed for a failed write could get an increment repeated. The copies that are
-    // missed still expire within `staleMs`.
+    // A failed invalidation is ignored. If it rejected the call, the caller might repeat an increment that was applied.
+    // The copies that it missed still expire within `staleMs`.
     const invalidate = (): Promise<unknown> =>
       Promise.allSettled(touched.map(([, cache]) => cache.invalidate(id)));
     try {

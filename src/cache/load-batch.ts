@@ -43,7 +43,10 @@ export class LoadBatch {
     return { ids, start, loaded: started.then(() => this.loadMany(ids)) };
   }
 
-  /** It waits for an immediate, by which time the reads that have just ended have added their ids. */
+  /**
+   * Starts the pending load unless a read is still under way. It waits for `setImmediate`, by which time the reads that
+   * have just ended have added their ids.
+   */
   private startSoon(): void {
     setImmediate(() => {
       if (this.reading > 0) return;

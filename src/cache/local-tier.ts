@@ -8,7 +8,7 @@ export interface LocalValue<T> {
   readonly frozen: Promise<T | null> | undefined;
 }
 
-/** Its times are on the clock of performance.now(). */
+/** One local copy. Its times are on the clock of performance.now(). */
 export interface LocalEntry<T> extends LocalValue<T> {
   readonly id: string;
   /** Until then it answers reads. */
@@ -27,14 +27,15 @@ export function deepFreeze(value: unknown): boolean {
   return Object.values(Object.freeze(value)).every(deepFreeze);
 }
 
-/** This process's copies. An entry outstays its freshness only to stand in for a read that fails. */
+/** This process's copies. One that is no longer fresh is used only to stand in for a read that fails. */
 export class LocalTier<T> {
   readonly entries: LRUCache<string, LocalEntry<T>>;
   /** The entries with hits that the telemetry has yet to collect. */
   readonly entriesHit: LocalEntry<T>[] = [];
 
   constructor(private readonly tuning: Tuning) {
-    // An entry counts as at least this size, which bounds their number: a `max` would allocate all its room up front.
+    // Each entry counts as at least this size, so `maxSize` bounds their number too. The LRU's own `max` option is not
+    // used, since it would allocate all its room up front.
     const smallest = Math.max(1, Math.floor(tuning.maxLocalBytes / tuning.maxLocalEntries));
     const maxSize = Math.min(tuning.maxLocalBytes, smallest * tuning.maxLocalEntries);
     this.entries = new LRUCache({

@@ -79,7 +79,10 @@ export class NodeLimit {
     return allowance;
   }
 
-  /** Blocks start small and double, so that a quiet process does not sit on what a busy one needs. */
+  /**
+   * Asks Redis for another block of reads. Blocks start small and double, so that a quiet process does not sit on what
+   * a busy one needs.
+   */
   private async ask(slot: number, allowance: Allowance, waitMs: number): Promise<void> {
     const smallestBlock = Math.max(this.perSecond / 100, 2);
     const largestBlock = this.perSecond / 10;

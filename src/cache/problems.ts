@@ -6,7 +6,9 @@ import type { Telemetry } from './telemetry';
 
 const MAX_CAUSES = 20;
 
-/** Reports the failures between one cache and Redis. Reads go on without Redis, so these would pass unseen. */
+/**
+ * Reports the failures between one cache and Redis. Reads go on without Redis, so nobody would otherwise notice them.
+ */
 export class Problems {
   /** What has been warned of, so that each cause gives one warning. */
   private readonly causes = new Set<string>();
@@ -18,7 +20,10 @@ export class Problems {
     private readonly telemetry: Telemetry,
   ) {}
 
-  /** Give a `consequence` if no caller gets the error. Without a listener, a permanent one then becomes a warning. */
+  /**
+   * Counts an error and tells the listener. Pass a `consequence` if no caller will get the error: with no listener, an
+   * error that is permanent then becomes a process warning.
+   */
   onError(error: unknown, consequence?: string): void {
     const { cache, listener, causes } = this;
     const isPermanent = !isTransient(error);

@@ -56,7 +56,10 @@ export class Refresher {
     });
   }
 
-  /** While Redis is away, the last value stands in until a reload is due. */
+  /**
+   * Reads the id, which renews the local copy. If Redis is away, the last value that was read stands in for a load,
+   * until a reload is due.
+   */
   private async fetch(fetchOptions: FetchOptions): Promise<void> {
     const { last } = this;
     const standIn = last && performance.now() - last.at < this.everyMs ? last.stored : undefined;

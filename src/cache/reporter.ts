@@ -48,7 +48,7 @@ export class Reporter {
     if (this.isExchanging || !isDue) return;
     this.isExchanging = true;
     this.exchangedAt = performance.now();
-    // Reads do not depend on this, and meet any failure themselves.
+    // A failure is ignored. Reads work without new routes, and they report any trouble with Redis themselves.
     void this.routes
       .exchange({ reads, usage: this.shared.takeUsage() })
       .catch(() => undefined)

@@ -72,8 +72,9 @@ if secondsPassed ~= 0 then
 end`;
 
 /**
- * An id's rate is over a sliding second: this second's reads, and a share of the last one's. At the threshold it gets
- * all replicas, and at half of that it keeps those that it has.
+ * Adds the report's reads to the counts. An id's rate is over a sliding second: this second's reads, and a share of the
+ * last one's. An id that reaches the threshold gets all its replicas. One that reaches half of it keeps the replicas
+ * that it has.
  */
 const ADD_READS = `
 for _, read in ipairs(report.reads) do
@@ -90,6 +91,7 @@ for _, read in ipairs(report.reads) do
 end
 redis.call('PEXPIRE', counting, ${IDLE_TTL_MS})`;
 
+/** Adds the report's hits and misses on each replica to its route, for `HotCache.audit`. */
 const ADD_USAGE = `
 for _, used in ipairs(report.usage) do
   local id, slot, hits, misses = unpack(used)

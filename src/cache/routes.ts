@@ -70,7 +70,7 @@ export class Routes {
     return this.possibleSlotsOf(id).slice(0, route.replicas);
   }
 
-  /** The slots that its replicas would have if there were as many as allowed. */
+  /** The slots that an id's replicas would have if it had as many as allowed. */
   possibleSlotsOf(id: string): number[] {
     const { key, slot } = this.keys.entry(id);
     return this.nodeCaller.topology.replicaSlots(key, slot, this.tuning.maxReplicas);

@@ -55,7 +55,10 @@ interface ReplicaUsage {
 
 /** A replica gets this share of `timeoutMs`, which leaves time to ask the primary copy. */
 const REPLICA_SHARE_OF_WAIT = 1 / 3;
-/** The primary copy gets at least this share, even if the read's time is up: this process may be what was slow. */
+/**
+ * The primary copy gets at least this share of `timeoutMs`, even if the read's time is up. The delay may have been in
+ * this process, and not in Redis.
+ */
 const LEAST_SHARE_OF_WAIT = 1 / 2;
 const VERSIONS_REMEMBERED = 10_000;
 
@@ -70,7 +73,7 @@ function chooseReplica(slots: number[], stickTo: string | undefined): number | u
 /** The tier that all processes share: a cache's entries in Redis, and their replicas. */
 export class SharedTier {
   private readonly limit: NodeLimit | undefined;
-  /** The newest version that this process has heard of. A replica behind it is passed over. */
+  /** By id, the newest version that this process has heard of. A replica with an older one counts as a miss. */
   private readonly newest = new LRUCache<string, number>({
     maxSize: VERSIONS_REMEMBERED,
     sizeCalculation: () => 1,
@@ -123,12 +126,12 @@ export class SharedTier {
     return this.readPrimary(id, request, { slotToFill, hasReplicas: slots.length > 0 });
   }
 
-  /** It never rejects. A lease that lapses costs no more than a second load. */
+  /** It never rejects: if the lease lapses, the worst outcome is a second load. */
   renewLease(id: string, token: Bytes): Promise<unknown> {
     return this.run(scripts.renewLease, this.keys.entry(id), [token]).catch(() => undefined);
   }
 
-  /** It never rejects. A lease that is not released soon lapses. */
+  /** It never rejects: a lease that could not be released lapses within LEASE_MS. */
   releaseLease(id: string, token: Bytes): Promise<unknown> {
     return this.run(scripts.releaseLease, this.keys.entry(id), [token]).catch(() => undefined);
   }
@@ -180,10 +183,12 @@ export class SharedTier {
 
   private async outdateAfterWrite(id: string, [version, , listedSlots, isNew]: Written): Promise<void> {
     this.sawVersion(id, Number(version));
-    // A new entry may follow one that was evicted with its list of replicas. Only the route can name those.
+    // An entry that seems new may have been evicted, along with its list of replicas. Then only the route tells where
+    // those replicas are.
     const needsRoute = isNew && this.connection.isCluster;
     if (needsRoute && !(await this.routes.ensureRecent())) {
-      // Every slot that could have a replica is told. Few of them do, so one that fails is no reason to reject.
+      // The route could not be fetched, so every slot that could have a replica is told. Few of them have one, so a
+      // failure here is no reason to reject the write.
       const possibleSlots = this.routes.possibleSlotsOf(id);
       await Promise.allSettled(possibleSlots.map((slot) => this.outdateReplica(id, slot, version)));
     }
@@ -238,7 +243,8 @@ export class SharedTier {
     const timeLeftMs = (): number =>
       Math.max(this.tuning.timeoutMs * LEAST_SHARE_OF_WAIT, request.giveUpAt - performance.now());
     if (this.limit) await this.limit.take(place.slot, timeLeftMs());
-    // A late read may have taken the lease for a caller who has left, and others would wait until it lapsed.
+    // A read that timed out may still get the lease. Nobody would load under it, and other readers would wait until it
+    // lapsed, so it is released.
     const ifLate = async ([kind]: PrimaryRead): Promise<void> => {
       if (kind !== 'lease') return;
       await this.connection.runOnce(scripts.releaseLease, place.slot, [place.key], [request.token]);

@@ -17,8 +17,11 @@ import type { Telemetry } from './telemetry';
 
 export interface Fetched extends Copy {
   /**
-   * Whether the process may keep a local copy. 'yes': as long as it hears of writes. 'no': a write overtook the load.
-   * 'blindly': even if it hears of none, because Redis has failed and no write could be announced anyway.
+   * Whether the process may keep a local copy.
+   *
+   * - 'yes': it may, as long as it hears of writes.
+   * - 'no': a write overtook the load.
+   * - 'blindly': it may even without a subscription, because Redis has failed and no write could be announced anyway.
    */
   readonly mayKeep: 'yes' | 'no' | 'blindly';
 }
@@ -26,7 +29,7 @@ export interface Fetched extends Copy {
 export type FetchOptions = Omit<ReadRequest, 'token' | 'giveUpAt'> & {
   readonly giveUpAt?: number;
   readonly ttlMs?: number;
-  /** Marks the fetch as background work, which keeps no process alive, and ends it when it fires. */
+  /** Marks the fetch as background work: its polls keep no process alive, and it stops when the signal fires. */
   readonly signal?: AbortSignal;
   readonly batch?: LoadBatch;
   /** Given instead of a load if Redis is away. */
@@ -94,10 +97,12 @@ export class Source {
     let copyOrLease: Copy | Bytes;
     try {
       const read = this.shared.read(id, { ...fetchOptions, token, giveUpAt });
-      // A poll must not delay the batch: the load that it waits for may be in a batch that is waiting for this one.
+      // The batch's load waits for first reads, but not for polls. A poll may be waiting for an id in another batch,
+      // which in turn is waiting for an id in this one.
       copyOrLease = await (batch && !awaited ? batch.whileReading(read) : read);
     } catch (error) {
-      // The limit protects Redis; sending its overflow to the database would be worse.
+      // A read over `nodeLimit` fails. That limit protects Redis, and sending the excess to the loader's database would
+      // be worse.
       if (hasCode(error, 'RATE_LIMITED')) throw error;
       this.noteError(error);
       return this.fetchWithoutRedis(id, fetchOptions);
@@ -156,7 +161,7 @@ export class Source {
     }
   }
 
-  /** It never rejects, since the reader has its value whether or not Redis takes it. */
+  /** Stores a loaded value in Redis. It never rejects, since the reader has its value whether or not Redis takes it. */
   private async store(id: string, token: Bytes, stored: Stored, ttlMs: number): Promise<Fetched['mayKeep']> {
     try {
       const isStored = await this.shared.storeLoaded(id, token, stored, ttlMs);

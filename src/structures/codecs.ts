@@ -105,7 +105,7 @@ export function json<T = unknown>(schema?: StandardSchemaV1<unknown, T>): Codec<
   if (!schema) return UNCHECKED_JSON as Codec<T>;
   const decode = (stored: string): MaybePromise<T> => validate(schema, parseJson(stored));
   return {
-    // The text is what gets checked, so nothing is stored that could not be read back.
+    // The schema checks the value as it would be read back from the text, so nothing unreadable is stored.
     encode(value: T) {
       const text = stringifyJson(value, { allowDates: true });
       return andThen(decode(text), () => text);

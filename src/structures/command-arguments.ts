@@ -16,7 +16,10 @@ export function toArguments(...given: unknown[]): Bytes[] {
   return flat.map(toArgument);
 }
 
-/** Whether the options of a scan ask it to leave the values out. A pattern may be spelt like that option. */
+/**
+ * Whether the options of a scan ask it to leave the values out, as NOVALUES does. The word after MATCH is a pattern,
+ * even if it is spelt like that option.
+ */
 export function scansOnlyFields(given: unknown[], { onlyFields }: CollectionType): boolean {
   const options = toArguments(...given);
   return options.some((option, at) => isWord(option, onlyFields!) && !isWord(options[at - 1], 'MATCH'));

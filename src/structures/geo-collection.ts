@@ -23,12 +23,12 @@ function isAmong(arg: unknown, ...words: string[]): boolean {
   return typeof arg === 'string' && words.includes(arg.toUpperCase());
 }
 
-/** These two commands may be given no member at all. */
+/** The members for GEOPOS or GEOHASH. Unlike other commands, these may be given none at all. */
 function membersIn(method: string, given: readonly unknown[]): readonly unknown[] {
   return given.length === 0 ? given : listFrom(method, given);
 }
 
-/** Where the member is among the options of a search, or -1. */
+/** The index of the member that follows FROMMEMBER in the options of a search, or -1. */
 function centreAmong(options: unknown[]): number {
   const at = options.findIndex((option) => isAmong(option, 'FROMMEMBER'));
   return at < 0 ? at : at + 1;
@@ -103,16 +103,18 @@ export abstract class GeoCollection<T> extends MemberCollection<T> {
     return this.search('GEORADIUSBYMEMBER_RO', [member, ...args], 0) as Found<T, Args>;
   }
 
-  /** `memberAt` is where `given` has a member, which the codec has to encode, or -1. */
+  /**
+   * Runs a search and decodes the members that it finds. `memberAt` is the index in `given` of a member that the codec
+   * has to encode, or -1.
+   */
   private async search(name: Keyword, given: unknown[], memberAt: number): Promise<unknown> {
     const hasMember = memberAt >= 0 && memberAt < given.length;
     const args = this.argumentsAcross(name, hasMember ? given.with(memberAt, '') : given, 0);
     const whole = hasMember
       ? andThen(this.codec.encode(given[memberAt]), (member) => args.with(memberAt + 1, member))
       : args;
-    const reply = await (whole instanceof Promise
-      ? this.callOn(name, args, whole)
-      : this.callOn(name, whole));
+    const request = whole instanceof Promise ? this.callOn(name, args, whole) : this.callOn(name, whole);
+    const reply = await request;
     if (!Array.isArray(reply)) return reply;
     const hits = reply.map((hit): Reply[] => (Array.isArray(hit) ? hit : [hit]));
     const members = await this.codec.decodeAll(hits.map(([member]) => member as Bytes));

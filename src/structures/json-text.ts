@@ -5,7 +5,7 @@ import { describe } from '../arguments';
 /** The kinds of object that JSON gives back as they were. */
 const KEPT_KINDS = ['Object', 'Array'];
 
-/** Text without a match cannot hold a number that JavaScript would round, or read as Infinity. */
+/** Matches text that may hold a number which JavaScript would round, or read as Infinity. Other text needs no check. */
 const LONG_NUMBER = /\d{16}|\d[eE]\+?\d{3}/;
 
 /** Such as 'Object', 'Date' or 'Map'. */
@@ -73,12 +73,15 @@ function parseLoosely(text: string): unknown {
   try {
     return JSON.parse(text);
   } catch {
-    // The parser's own message quotes the value.
+    // The parser's own message is dropped, since it quotes the stored value.
     throw new Error('it is not JSON');
   }
 }
 
-/** As JSON.parse, but a 64-bit id is an error instead of another id. */
+/**
+ * As JSON.parse, but it throws for an integer that would be rounded, such as a 64-bit id, and for a number that would
+ * become Infinity.
+ */
 export function parseJson(text: string): unknown {
   const value = parseLoosely(text);
   if (!LONG_NUMBER.test(text)) return value;

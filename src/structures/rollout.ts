@@ -21,7 +21,10 @@ import { slotOf } from '../redis/slots';
 export type OldForm = 'string' | 'hash';
 /** The form to give a new key. 'new' is split, or chunked. */
 export type NewForm = OldForm | 'new';
-/** 'unseen' says that the survey found no key. It means 'new' until somebody meets an old form. */
+/**
+ * The stored decision on the form of new keys. 'unseen' says that the survey found no key. It counts as 'new' until a
+ * wrapper meets a key of an old form.
+ */
 type Verdict = NewForm | 'unseen';
 
 /** What the survey found at one key. Only a split object has an earlier form. */
@@ -65,7 +68,8 @@ return { kind }`,
 );
 
 /**
- * Stores a verdict if there is none but 'unseen', and renews an equal one that has a TTL.
+ * Proposes a verdict. It is stored if there is none yet, or only 'unseen'. If the same verdict is there with a TTL,
+ * that TTL is renewed. Any other verdict stays.
  * KEYS: 1 the verdict's key.  ARGV: 1 the verdict, 2 its TTL.  Reply: the verdict that stands.
  */
 const propose = defineScript(
@@ -90,7 +94,7 @@ export function isOldForm(form: unknown): form is OldForm {
   return form === 'string' || form === 'hash';
 }
 
-/** Of forms that are equally common, the one that comes first. */
+/** The most common form. A tie goes to the one that comes first. */
 function commonest<Form>(forms: Form[]): Form | undefined {
   const count = (form: Form): number => forms.filter((other) => other === form).length;
   const mostFirst = [...new Set(forms)].sort((a, b) => count(b) - count(a));
@@ -122,7 +126,10 @@ export class Rollout {
     return 'new';
   }
 
-  /** Tells of an old form that a wrapper has met, since a survey may have missed them all. It never rejects. */
+  /**
+   * Reports that a wrapper has met a key of an old form, since the survey's sample may have missed all such keys. It
+   * never rejects.
+   */
   reportOldForm(form: OldForm): Promise<unknown> {
     const { reports } = memoryOf(this.connection);
     let report = reports.get(this.key);

@@ -250,9 +250,9 @@ export abstract class ShardedCollection {
   /**
    * Sends a PEXPIRETIME for each key ahead of a pop, in case the pop has to be undone.
    *
-   * It cannot wait until a decode has failed: a pop that empties a key deletes it, and then nothing in Redis has
-   * its deadline. Nor will a deadline from an earlier call do, since any client may change it. So only a codec
-   * that cannot fail saves the command.
+   * Asking only after a decode has failed would be too late: a pop that empties a key deletes it, along with its
+   * deadline. A deadline from an earlier call will not do either, since any client may change it. So the command is
+   * left out only for a codec that cannot fail.
    */
   private askForDeadlines(keys: readonly Bytes[]): Map<Bytes, Promise<number>> {
     const keysAtRisk = this.decodingMayFail ? keys : [];

@@ -177,7 +177,10 @@ export class ShardedSortedSet<T = string> extends GeoCollection<T> {
     return this.pop('ZPOPMAX', count);
   }
 
-  /** `numkeys` counts this sorted set too, here and below. It is the first to be tried. */
+  /**
+   * `numkeys` counts this sorted set too, which is the first key to be tried. The same goes for `bzmpop`. `zinter`,
+   * `zunion`, `zdiff` and `zintercard` also count it.
+   */
   zmpop(numkeys: number | string, ...args: KeysAndOptions): Promise<PoppedFrom<T> | null> {
     return this.popFromAny('ZMPOP', [numkeys, ...args], 1);
   }
@@ -222,7 +225,7 @@ export class ShardedSortedSet<T = string> extends GeoCollection<T> {
     return this.callAcross('ZINTERCARD', [numkeys, ...args], { keyAt: 1 });
   }
 
-  /** Replaces this sorted set. `numkeys` counts only the sources, here and in the other two. */
+  /** Replaces this sorted set. `numkeys` counts only the sources. The same goes for `zunionstore` and `zdiffstore`. */
   zinterstore(numkeys: number | string, ...args: KeysAndOptions): Promise<number> {
     return this.callAcross('ZINTERSTORE', [numkeys, ...args]);
   }
@@ -284,7 +287,10 @@ export class ShardedSortedSet<T = string> extends GeoCollection<T> {
     });
   }
 
-  /** This wrapper's key is inserted among `given` at `keyAt`. */
+  /**
+   * Runs a pop that takes from the first of several keys that has members. This wrapper's key is inserted among `given`
+   * at `keyAt`.
+   */
   private async popFromAny(name: Keyword, given: unknown[], keyAt: number): Promise<PoppedFrom<T> | null> {
     const command = this.argumentsAcross(name, given, keyAt);
     let from = this.key;

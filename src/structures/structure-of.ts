@@ -19,7 +19,10 @@ export interface Structure {
   /** How many parts, chunks or buckets it has. */
   readonly pieces: number;
   readonly bytes?: number;
-  /** The keys that hold its data. One that names the others comes last, so that a killed delete can go on. */
+  /**
+   * The keys that hold its data, in the order in which to delete them. The key that names the others comes last, so
+   * that a delete which was killed can be run again.
+   */
   readonly keys: Bytes[];
   /** The keys that describe it. Clients cache what these say, so only a purge may remove them. */
   readonly layoutKeys?: Bytes[];
@@ -45,15 +48,15 @@ function lostPiece({ label }: StoredKey, piece: string): KeyshardError {
   );
 }
 
-async function assertNoChunkLost(key: StoredKey, text: StoredString): Promise<void> {
+async function assertNoChunkLost(key: StoredKey, stored: StoredString): Promise<void> {
   try {
-    await text.assertWhole();
+    await stored.assertWhole();
   } catch (error) {
     throw hasCode(error, 'VERSION_GONE') ? lostPiece(key, 'at least one of its chunks') : error;
   }
 }
 
-/** Any part but the hot and the cold one may have a TTL of its own, and so be gone by right. */
+/** Checks only the hot and the cold part. Any other may have a TTL of its own, so its absence is no damage. */
 async function assertNoPartLost(key: StoredKey, { parts, marker }: Partition): Promise<void> {
   const { connection, names } = key;
   for (const part of parts.filter((name) => name === HOT || name === COLD)) {
@@ -81,14 +84,14 @@ async function counterAt({ connection, names }: StoredKey): Promise<Structure | 
   };
 }
 
-function chunkedStringAt(key: StoredKey, text: StoredString, chunks: Chunks): Structure {
+function chunkedStringAt(key: StoredKey, stored: StoredString, chunks: Chunks): Structure {
   return {
     type: 'chunked string',
-    subject: text.subject,
+    subject: stored.subject,
     pieces: chunks.count,
     bytes: chunks.size,
-    keys: [key.name, ...text.chunkKeys(chunks), text.registry],
-    assertWhole: () => assertNoChunkLost(key, text),
+    keys: [key.name, ...stored.chunkKeys(chunks), stored.registry],
+    assertWhole: () => assertNoChunkLost(key, stored),
   };
 }
 
@@ -105,9 +108,9 @@ function splitObjectAt(key: StoredKey, partition: Partition): Structure {
 
 /** The chunked string, split object or counter at a key. Undefined if it is none of these. */
 export async function structureOf(key: StoredKey): Promise<Structure | undefined> {
-  const text = new StoredString(key.connection, key.name);
-  const { chunks, otherKind } = await text.readState();
-  if (chunks) return chunkedStringAt(key, text, chunks);
+  const stored = new StoredString(key.connection, key.name);
+  const { chunks, otherKind } = await stored.readState();
+  if (chunks) return chunkedStringAt(key, stored, chunks);
   if (otherKind === 'split object') {
     const marker = await key.connection.call<Bytes | null>('LINDEX', key.name, 0);
     if (marker) return splitObjectAt(key, Partition.fromMarker(marker, key.label));

@@ -13,7 +13,10 @@ export function checkCodec<T>(codec: Codec<T>): Codec<T> {
   throw invalidArgument(`codec must have encode and decode, as json() does; it is ${describe(codec)}.`);
 }
 
-/** Returns its argument. A promise that will be awaited only later may then reject first, without ending the process. */
+/**
+ * Returns its argument. If that is a promise, it is marked as handled, so that it may reject before it is awaited
+ * without ending the process.
+ */
 export function observed<Value>(value: Value): Value {
   if (value instanceof Promise) value.catch(() => undefined);
   return value;
@@ -64,7 +67,7 @@ export class Values<T> {
     }
   }
 
-  /** As `encode`, for a huge value, of which a string of Bytes would be one more copy. */
+  /** As `encode`, for a huge value. It gives a Buffer, since a string of Bytes would be one more copy. */
   async encodeBuffer(value: unknown): Promise<Uint8Array> {
     try {
       const encoded = this.codec.encode(value as T);
@@ -86,7 +89,10 @@ export class Values<T> {
     }
   }
 
-  /** For what a failed pop has to hand over: values, or Buffers if the codec cannot read them all. */
+  /**
+   * Decodes the elements that a failed pop hands over in its error. If the codec cannot read them all, they stay
+   * Buffers.
+   */
   async decodeOrBytes(stored: Bytes[]): Promise<unknown[]> {
     try {
       return await this.decodeAll(stored);

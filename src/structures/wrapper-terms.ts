@@ -69,8 +69,8 @@ export class WrapperTerms implements Caller {
 
   explain(name: Keyword, error: unknown): unknown {
     const call = `${name.toLowerCase()} on ${quoted(this.key)}`;
-    const isRefusedHere = error instanceof CommandError && !(error instanceof ErrorInScript);
-    if (isRefusedHere) return error.cause ?? invalidArgument(`${error.message} (${call})`);
+    const isRejectedByClient = error instanceof CommandError && !(error instanceof ErrorInScript);
+    if (isRejectedByClient) return error.cause ?? invalidArgument(`${error.message} (${call})`);
     if (isReplyError(error, 'WRONGTYPE')) {
       return new KeyshardError('WRONG_TYPE', `${WRONG_TYPE} (${call}). Check the names of the keys.`, {
         cause: error,

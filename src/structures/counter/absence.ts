@@ -4,7 +4,7 @@ import { perClient } from '../../redis/client-state';
 import { isTransient } from '../../redis/failures';
 import { withDeadline } from '../../waiting';
 
-/** A node that has answered nothing for this long counts as away, until it does. */
+/** A node that has answered nothing for this long counts as away, until it answers. */
 const SILENCE_MS = 250;
 const AWAY_AFTER_A_FAILURE_MS = 5000;
 
@@ -12,7 +12,10 @@ function tooSlow(): KeyshardError {
   return new KeyshardError('UNAVAILABLE', `Redis did not answer within ${SILENCE_MS} ms.`);
 }
 
-/** Undefined if `request` takes longer than SILENCE_MS, or fails as one to a node that is down does. */
+/**
+ * The result of `request`. Undefined if it takes longer than SILENCE_MS, or fails with a transient error, as when the
+ * node is down.
+ */
 export async function unlessSlowOrFailing<Result>(request: Promise<Result>): Promise<Result | undefined> {
   try {
     return await withDeadline(request, SILENCE_MS, tooSlow);

@@ -107,7 +107,10 @@ export class Adding {
     throw new Outdated();
   }
 
-  /** Clients of 0.2.0 book nothing, so while they may share the counter, only its total can tell. */
+  /**
+   * Whether an add fits in a counter of the old form. Clients of 0.2.0 may share that counter and book nothing, so this
+   * has to add up the buckets.
+   */
   private async fitsOldForm(amount: number): Promise<boolean> {
     const { connection, names } = this;
     const { total } = await tally(connection, names, this.buckets);
@@ -116,7 +119,10 @@ export class Adding {
     return Number.isSafeInteger(total + amount);
   }
 
-  /** Opens the bucket first if this life has not used it yet. */
+  /**
+   * Adds a share to one bucket, and first opens the bucket if this life has not used it yet. If the life has ended, the
+   * share is dropped.
+   */
   private async addShare(chosen: Bucket, share: number): Promise<void> {
     const { connection, names } = this;
     let bucket = chosen;
@@ -136,7 +142,8 @@ export class Adding {
       if (!isReplyError(error, 'WRONGTYPE')) throw error;
       // The old form's first bucket is the user's key, which may have been converted or replaced.
       if (key === this.names.key) return false;
-      // After a WRONGTYPE the whole add would be repeated, although other shares may be in already.
+      // The WRONGTYPE must not be passed on: the caller would repeat the whole add, although other shares may be in
+      // already.
       return unreadable(quoted(this.names.key), 'bucket');
     }
   }

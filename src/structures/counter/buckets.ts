@@ -13,7 +13,7 @@ export interface Bucket {
   readonly key: Bytes;
   /** A hash with the id of the bucket's life, what was taken from it, and its transfers. */
   readonly account: Bytes;
-  /** The life that it is wanted for. Its stock counts only if its account has this id. */
+  /** The id of the life that the caller is working on. The stock counts only if the account has this id. */
   readonly lifeId: Bytes;
   /** The id to assume for an account that has none. It is `lifeId` if the life inherits buckets, and else empty. */
   readonly idIfNone: Bytes;
@@ -24,7 +24,10 @@ export function firstBucketKeys(names: KeyNames): [key: Bytes, account: Bytes] {
   return [names.companion('bucket.0'), names.companion('inbox')];
 }
 
-/** The names do not depend on the life, so that a take can guess them while the key's node is down. */
+/**
+ * The buckets that a record lists. Their names do not depend on the life, so that a take can guess them while the key's
+ * node is down.
+ */
 export function bucketsOf(names: KeyNames, record: CounterRecord): Bucket[] {
   const lifeId = (record.id ?? '') as Bytes;
   const idIfNone = inheritsBuckets(record) ? lifeId : NO_BYTES;

@@ -10,9 +10,11 @@ import * as scripts from './scripts';
 import { type CounterRecord, type CounterState, readState } from './state';
 
 /**
- * A bucket has two halves, its stock and its account. The first bucket gets both when the counter is spread. Any other
- * gets both with its first share, so it is known to be lost only if just one half is left. Even that proves
- * nothing for a bucket inherited from 0.1.0 or 0.2.0, which may always have lacked one.
+ * Whether a bucket is known to be lost. A bucket has two halves: its stock and its account.
+ *
+ * - The first bucket gets both when the counter is spread, so it is lost if either is missing.
+ * - Any other gets both with its first share. With neither it may just be unused, so it is lost only if one is left.
+ * - Another bucket that was inherited from 0.1.0 or 0.2.0 may always have lacked a half, so it never counts as lost.
  */
 async function isLost(connection: Connection, life: CounterRecord, bucket: Bucket): Promise<boolean> {
   const { index, slot, key, account, lifeId } = bucket;
@@ -29,7 +31,10 @@ function lostBuckets({ key }: KeyNames, lost: Bucket[], buckets: Bucket[]): Keys
   );
 }
 
-/** Rejects with LAYOUT_DAMAGED if a counter is known to have lost a bucket or its record. A cache may lose any. */
+/**
+ * Rejects with LAYOUT_DAMAGED if a counter is known to have lost a bucket or its record. One that was made with
+ * `cache: true` is not checked, since its keys may be evicted.
+ */
 export async function assertCounterWhole(
   connection: Connection,
   names: KeyNames,
@@ -42,6 +47,6 @@ export async function assertCounterWhole(
   const lost = buckets.filter(({ index }) => areLost[index]);
   if (lost.length === 0) return;
   // The counter may have ended meanwhile, and its buckets been freed.
-  const now = await readState(connection, names);
-  if (now.atKey === atKey && now.stored === stored) throw lostBuckets(names, lost, buckets);
+  const latest = await readState(connection, names);
+  if (latest.atKey === atKey && latest.stored === stored) throw lostBuckets(names, lost, buckets);
 }

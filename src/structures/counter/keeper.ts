@@ -7,7 +7,10 @@ import { COUNTER, type CounterState, isOldForm, nextDuty, readState } from './st
 // What the collector does with a counter in its index: it frees the buckets of one that has ended. It also converts one
 // of the old form whose day of grace is over, since until then a SET of the key reaches only the first bucket.
 
-/** The key may only have been renamed by a raw command. If it is renamed back, the counter needs its buckets again. */
+/**
+ * Whether a counter that seems to have ended could come back. A raw command may only have renamed its key, and if the
+ * key is renamed back, the counter needs its buckets again.
+ */
 function mayReturn({ record, hasEnded }: CounterState): boolean {
   return record !== undefined && hasEnded && !record.ended && !isOldForm(record);
 }

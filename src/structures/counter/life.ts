@@ -93,7 +93,7 @@ export async function createCounter(
   }
   const hasTtl = state.expiresAt !== Infinity;
   if (slots.length === 1) {
-    // The record would outlive the key.
+    // A key with a TTL gets no record, since the record would outlive it.
     if (hasTtl) return 'unrecorded';
     await beginLife(connection, names, state, lifeScripts.recordOneBucket, { format: KEY_IS_BUCKET, slots });
     return 'recorded';
@@ -101,7 +101,7 @@ export async function createCounter(
   try {
     await refuseEviction(connection, quoted(names.key), options);
   } catch (error) {
-    // A key with a TTL is not refused: it stays in one piece, and so is evicted whole.
+    // On a server that may evict, a key with a TTL is not an error. It stays a plain integer, which is evicted whole.
     if (hasTtl && hasCode(error, 'MAY_EVICT')) return 'unrecorded';
     throw error;
   }
@@ -112,7 +112,7 @@ export async function createCounter(
   return 'recorded';
 }
 
-/** For the first use of a counter of the old form: gives its life an id, and starts its day of grace. 0.2.0 ignores both. */
+/** Meets a counter of the old form: gives its life an id, and starts its day of grace. Clients of 0.2.0 ignore both. */
 export async function meetOldCounter(
   connection: Connection,
   names: KeyNames,
@@ -147,9 +147,13 @@ export function removeKey(connection: Connection, names: KeyNames, state: Counte
 }
 
 /**
- * Makes a bucket the given life's. A client may stall between any two commands, so it claims the bucket, then checks
- * that the life goes on, and only then opens it. A later life's opening voids the claim, and so does freeing.
- * Resolves to the life's present record, or to undefined if it has ended. The caller checks that the bucket is open.
+ * Opens a bucket for the life in `bucket.lifeId`, so that its stock counts for that life.
+ *
+ * A client may stall between any two commands, and must not then take the bucket from a later life. So it claims the
+ * bucket, checks that its life goes on, and only then opens it. Opening or freeing a bucket voids all claims to it.
+ *
+ * Resolves to the life's present record, or to undefined if the life has ended. The claim may have been void, so the
+ * caller still has to check that the bucket is open.
  */
 export async function openBucket(
   connection: Connection,
@@ -202,9 +206,11 @@ export async function freeBuckets(
 }
 
 /**
- * Frees all that a counter left, if its key is gone or replaced. It is safe beside any other call, and can be run
- * again after a crash. Resolves to the state after that, in which a record remains if the counter is in use, has
- * been created anew, or is of the old form and in its day of grace. A caller that has just read the state passes it.
+ * Frees all that a counter left, if its key is gone or replaced. It is safe beside any other call, and can be run again
+ * after a crash. A caller that has just read the state passes it as `justRead`.
+ *
+ * Resolves to the state afterwards. That still has a record if the counter is in use, has been created anew, or is of
+ * the old form and in its day of grace.
  */
 export async function freeEndedCounter(
   connection: Connection,

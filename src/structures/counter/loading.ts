@@ -26,7 +26,10 @@ export type Counter = PlainCounter | SpreadCounter;
 /** What the counter is wanted for. Only an add begins a life, and a total works without the right to write. */
 export type Purpose = 'add' | 'take' | 'total';
 
-/** How long a client remembers that a counter has one bucket. Its calls read no state, and so would not see that change. */
+/**
+ * How long a client remembers that a counter has one bucket. Calls on such a counter do not read its record, so only
+ * this limit makes the client look at the record again.
+ */
 const PLAIN_KNOWN_MS = 1000;
 
 const knownCounters = perDatabase(() => new LRUCache<Bytes, Counter>({ max: 10_000, ttl: PLAIN_KNOWN_MS }));
@@ -58,7 +61,7 @@ function counterIn(connection: Connection, names: KeyNames, state: CounterState)
     return spread;
   }
   const plain = new PlainCounter(connection, names);
-  // Until an add has settled on one bucket, the next add may spread it.
+  // It is remembered only if a record says that it has one bucket. Otherwise the next add may have to spread it.
   if (state.record?.slots.length === 1) counters.set(names.key, plain);
   else counters.delete(names.key);
   return plain;
@@ -78,8 +81,8 @@ function upkeepFor(
   return undefined;
 }
 
-/** Resolves to false if Redis refuses the write. A client that may not write, or is on a replica, can still count. */
-async function unlessRefused(write: Promise<unknown>): Promise<boolean> {
+/** Resolves to false if Redis rejects the write. A client that may not write, or is on a replica, can still count. */
+async function isAcceptedByRedis(write: Promise<unknown>): Promise<boolean> {
   try {
     await write;
     return true;
@@ -103,19 +106,25 @@ async function doUpkeep(
     await run;
     return true;
   }
-  // The answer of a take or a total does not depend on it, so a bucket's node that is down must not hold the call up.
-  const isDone = await unlessSlowOrFailing(unlessRefused(run));
+  // A take or a total is right without the upkeep, so it must not wait for a bucket's node that is down.
+  const isDone = await unlessSlowOrFailing(isAcceptedByRedis(run));
   return isDone ?? false;
 }
 
-/** For a marker with no record: whether the counter is a cache that lost it. Otherwise the marker was copied here. */
+/**
+ * For a marker that has no living record: whether the counter was made with `cache: true` at this very key, and its
+ * record has been evicted. If not, the marker is a stray one, as after a RENAME or a COPY.
+ */
 function wasEvicted(names: KeyNames, { marker, record }: CounterState): boolean {
   return marker !== undefined && !record && marker.cache && marker.keyHash === hashField(names.key);
 }
 
-/** Waits for a write that prepares the counter. Only a total goes on without it, and then this resolves to false. */
-async function prepared(purpose: Purpose, write: Promise<unknown>): Promise<boolean> {
-  if (purpose === 'total') return unlessRefused(write);
+/**
+ * Waits for a write that prepares the counter, and resolves to true. If Redis rejects the write, a total goes on
+ * without it and gets false. For an add or a take it rejects.
+ */
+async function awaitPreparation(purpose: Purpose, write: Promise<unknown>): Promise<boolean> {
+  if (purpose === 'total') return isAcceptedByRedis(write);
   await write;
   return true;
 }
@@ -138,10 +147,10 @@ export async function loadCounter(
 
     if (state.marker && !state.life) {
       if (!wasEvicted(names, state)) throw strayMarker(names);
-      const isRemoved = await prepared(purpose, removeKey(connection, names, state));
+      const isRemoved = await awaitPreparation(purpose, removeKey(connection, names, state));
       if (!isRemoved) return new EvictedCounter(connection, names);
     } else if (isUnmet(state) || (purpose === 'add' && isKeptForOldClients(state))) {
-      const isMet = await prepared(purpose, meetOldCounter(connection, names, state, options));
+      const isMet = await awaitPreparation(purpose, meetOldCounter(connection, names, state, options));
       if (!isMet) return counter;
     } else if (purpose === 'add' && !state.record) {
       const outcome = await createCounter(connection, names, state, options);

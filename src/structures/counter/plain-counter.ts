@@ -22,7 +22,7 @@ export class PlainCounter {
     return this.change(scripts.takePlain, amount);
   }
 
-  /** It may be past the largest safe integer. */
+  /** The count, which may be past the largest safe integer. */
   async total(): Promise<number> {
     const count = (await this.connection.call<Bytes | null>('GET', this.names.key)) ?? '0';
     if (!/^-?\d+$/.test(count)) throw await notACounter(this.connection, this.names);
@@ -39,7 +39,10 @@ export class PlainCounter {
   }
 }
 
-/** A cache's counter whose record was evicted, for a reader that cannot remove the marker which is left. */
+/**
+ * A counter with `cache: true` whose record was evicted. It counts as 0 for a reader that may not remove the marker
+ * which is left.
+ */
 export class EvictedCounter extends PlainCounter {
   override total(): Promise<number> {
     return Promise.resolve(0);

@@ -33,7 +33,10 @@ export type Right = keyof typeof ARGUMENTS;
 
 export const ALL_RIGHTS = Object.keys(ARGUMENTS) as Right[];
 
-/** What `remember` of ONCE runs, after the change that it records. */
+/**
+ * The commands that `remember` of ONCE runs. It runs after the change that it records, so a script asks for these
+ * beforehand.
+ */
 export const TO_REMEMBER: Right[] = ['ZADD', 'ZREMRANGEBYSCORE', 'PEXPIRE'];
 
 /** Lua that ends the script with NOPERM unless the user may run all of `commands`. EVAL has checked the keys. */

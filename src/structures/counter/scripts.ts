@@ -16,7 +16,10 @@ export const NOT_A_COUNT = 'NOTCOUNT';
 /** The TTL of a claim. A client that takes longer to open a bucket has to start again. */
 const CLAIM_MS = 60_000;
 
-/** What `claim` and `open` run. Every share of an add asks for these, so that none goes in if one could not. */
+/**
+ * The commands that `claim` and `open` run. Every script of an add asks for these too, so that an add cannot stop
+ * halfway at a bucket that the user may not open.
+ */
 const TO_OPEN: Right[] = ['SADD', 'PEXPIRE', 'SISMEMBER', 'HSET', 'HDEL', 'EXISTS', 'SET', 'UNLINK'];
 
 /** Defines `available`, the stock as a number of 0 or more. Needs `stored`, the bucket's text. */
@@ -81,7 +84,8 @@ end`;
 const OUTBOX = `redis.call('HMGET', account, 'id', 'sent', 'arrived')`;
 
 /**
- * Books an add before any of it is applied. The count never exceeds what was booked less what was taken.
+ * Books an add before any of it is applied. The count is at most what was booked less what was taken, so this one step
+ * can tell that the count will stay a safe integer.
  * KEYS: 1 the user's key, 2 the first bucket's account.
  * ARGV: 1 the marker, 2 the life's id, 3 the amount, 4 how much is known to have been taken in this life.
  * Reply: 1; 0 if it might not fit; nil if the marker is gone or the first bucket is not open.
@@ -126,8 +130,9 @@ if available >= tonumber(amount) then
 end`;
 
 /**
+ * Takes from a bucket other than the first.
  * KEYS: 1 the bucket, 2 its account.  ARGV: 1 and 2 as for IF_OPEN, 3 the amount.
- * Reply: 1; or 0, the stock and the outbox; or nil if it is not open.
+ * Reply: [1] if it took the amount; [0, the stock, the outbox] if it has too little; nil if it is not open.
  */
 export const take = defineScript(
   'frees',
@@ -143,7 +148,7 @@ export const take = defineScript(
  * Credits transfers to the first bucket, and then takes from it.
  * KEYS: 1 the first bucket, 2 its account.
  * ARGV: 1 and 2 as for IF_OPEN, 3 the amount, from 4 the id, sent and arrived of each outbox.
- * Reply: 1; or 0 and the stock; or nil if it is not open.
+ * Reply: [1] if it took the amount; [0, the stock] if it has too little; nil if it is not open.
  */
 export const takeFromFirst = defineScript(
   'frees',
@@ -238,8 +243,8 @@ redis.call('UNLINK', claims)`,
 );
 
 /**
- * Removes a bucket of a life that has ended, unless a later life has it. Either way all claims to it are void.
- * One that has lost its account goes too, since no later life would count it.
+ * Removes a bucket of a life that has ended, unless a later life has opened it. A bucket whose account names no life is
+ * removed too, since no later life would count it. In every case the claims to the bucket are voided.
  * KEYS: 1 the bucket, 2 its account, 3 its claims.  ARGV: 1 the life's id.  Reply: nil.
  */
 export const release = defineScript(

@@ -84,7 +84,7 @@ export class ShardedCounter {
       const adds = earlierAdds(connection, names.key);
       const isTaken = await takeNow();
       if (isTaken || !adds) return isTaken;
-      // It may have overtaken an add that this client made before it.
+      // The take found too little, but it may have overtaken an add that this client made before it.
       await adds;
       return takeNow();
     });
@@ -97,7 +97,8 @@ export class ShardedCounter {
       const state = await freshState(connection, names);
       await assertIsCounter(connection, names, state);
       if (isUnmet(state)) {
-        // A counter of 0.1.0 may live without its key, so deleting that ends it only once it has been met.
+        // A counter of 0.1.0 may live without its key, so deleting the key would not end it. It is met first, after
+        // which an absent key means that it has ended. Outdated starts the next attempt.
         await meetOldCounter(connection, names, state, this.options);
         throw new Outdated();
       }
@@ -140,7 +141,9 @@ export class ShardedCounter {
     return known instanceof SpreadCounter && !known.isCurrent ? undefined : known;
   }
 
-  /** A failure here has applied nothing of the call, so it is explained as a read's. */
+  /**
+   * Loads the counter. If that fails, nothing has been added or taken yet, so the error is explained as that of a read.
+   */
   private async load(purpose: Purpose): Promise<Counter> {
     const { connection, names } = this;
     try {

@@ -19,7 +19,7 @@ export function freshState(connection: Connection, names: KeyNames): Promise<Cou
   return stateReads(connection, names.key, async () => {
     const state = await absenceOf(connection).watching(names.slot, readState(connection, names));
     const { record, hasEnded, deadline } = state;
-    // A counter gets its TTL from a raw command, so only a read can bring the index that news.
+    // A counter's TTL is set by a raw command, so the collector's index learns of it only from a read like this one.
     if (record && !hasEnded) {
       const sighting = { life: record.id ?? '', deadline: nextDuty(record, deadline) };
       void listerOf(connection).noteAlive(counterSubject(names), sighting);
@@ -50,13 +50,19 @@ export class SpreadCounter {
     return this.state.life !== undefined && performance.now() < this.state.expiresAt;
   }
 
-  /** False once the state has to be loaded before a call, and not just checked beside it. */
+  /**
+   * Whether a call may use this object as it is, and check the state alongside. If not, the counter has to be loaded
+   * first.
+   */
   get isCurrent(): boolean {
     const { life } = this.state;
     return this.mayLast && life?.id !== undefined && !isDueForConversion(life);
   }
 
-  /** Takes note of a later reading. False if that is not of this life in this form. */
+  /**
+   * Takes note of a newer state. False if its record is not that of this life in this form, and then this object counts
+   * as ended.
+   */
   follow(state: CounterState): boolean {
     const isSame = state.life !== undefined && state.stored === this.state.stored;
     if (isSame) this.state = state;
@@ -73,7 +79,7 @@ export class SpreadCounter {
     return this.adding.add(amount);
   }
 
-  /** It may be past the largest safe integer. */
+  /** The count, which may be past the largest safe integer. */
   async total(): Promise<number> {
     const { total } = await tally(this.connection, this.names, this.buckets);
     await this.assertLasts();
@@ -96,7 +102,8 @@ export class SpreadCounter {
     }
     let state = reading && (await absence.unlessSilent(names.slot, reading));
     if (!state) {
-      // Without the key's node the take stands, but only while the key cannot have expired.
+      // The key's node has not answered. The take counts anyway, unless the key may have expired or the life is known
+      // to be over. In that case the answer has to be waited for.
       if (this.mayLast) return true;
       try {
         state = await (reading ?? this.read());

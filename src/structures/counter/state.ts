@@ -26,7 +26,7 @@ export interface CounterRecord extends Versioned {
   readonly slots: number[];
   /** The id of the life. A record of format 1 has none until this version has met it. */
   readonly id?: string;
-  /** The life took over from format 1, so a bucket with no id is its own. */
+  /** The life was converted from format 1, so a bucket with no id belongs to it. */
   readonly inherits?: boolean;
   /** Until then, in epoch milliseconds, a counter of format 1 keeps that form, for clients of 0.2.0. */
   readonly convertsAt?: number;

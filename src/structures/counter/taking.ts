@@ -45,8 +45,10 @@ function attemptTake(
 }
 
 /**
- * For a client that cannot read the record. It takes from a bucket other than the first that is in one of `slots`.
- * Resolves to the id of that bucket's life, which is empty if it has none, or to undefined if nothing was taken.
+ * A take for a client that cannot read the record. It guesses that the buckets are in `slots`, and tries all but the
+ * first.
+ * Resolves to undefined if nothing was taken. Otherwise it resolves to the life's id in the bucket that it took from,
+ * which is empty if that bucket has none.
  */
 export async function takeByGuess(
   connection: Connection,
@@ -177,7 +179,10 @@ export class Taking {
     return isTaken(attempt) ? 0 : amount - Number(stock);
   }
 
-  /** This only saves later takes some work, so it is not waited for, and must not fail a take that has its stock. */
+  /**
+   * Tells an outbox that its transfer has arrived. That only saves later takes some work, so it is not waited for, and
+   * its failure must not fail a take that has its stock.
+   */
   private acknowledge({ slot, account }: Bucket, [id, sent]: Outbox): void {
     this.connection.run(scripts.acknowledge, slot, [account], [id, sent]).catch(() => undefined);
   }
@@ -194,7 +199,7 @@ export class Taking {
     try {
       return new Map(await fanOutOver(sharesOf(amount, stocks), send));
     } catch (error) {
-      // What was sent stays visible, so a failure here has taken nothing.
+      // Stock that was sent still counts, in its outbox, so a failure here has taken nothing.
       throw isTransient(error) ? outOfReach(this.names) : error;
     }
   }

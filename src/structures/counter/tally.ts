@@ -17,7 +17,7 @@ export function isUnderWay(outbox: OutboxReply): outbox is Outbox {
 
 /** What the buckets of one life hold. It is exact if no write overlaps the reading. */
 export interface Tally {
-  /** With stock that is on its way to the first bucket. It may be past the largest safe integer. */
+  /** The count, including stock that is on its way to the first bucket. It may be past the largest safe integer. */
   readonly total: number;
   readonly inFirstBucket: number;
   /** All that was ever taken in this life. */

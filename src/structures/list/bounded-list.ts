@@ -219,7 +219,7 @@ export class BoundedList<T = string> {
     throw withPopped(error, await this.codec.decodeOrBytes(popped));
   }
 
-  /** A whole call that is one script. */
+  /** Runs a call that needs only one script, in its turn. */
   private step<Reply>(method: string, effect: 'read' | 'write', script: Script, args: Arg[]): Promise<Reply> {
     return inTurn(this.connection, this.key, method, ONE_STEP, () => this.run<Reply>(effect, script, args));
   }

@@ -61,8 +61,9 @@ export const push = pushScript(`pushAll(ARGV, 4)
 length = length + #ARGV - 3`);
 
 /**
- * For a unique list. The old copies of a value are removed after the push, since a list that was empty in between would
- * lose its TTL. The new copy goes by another name meanwhile, so that LREM spares it.
+ * The push of a unique list. The old copies of a value are removed after the push, since a list that was empty in
+ * between would lose its TTL. Meanwhile a placeholder stands for the new copy, so that LREM spares it.
+ * KEYS, ARGV and the reply are as for `pushScript`.
  */
 export const pushUnique = pushScript(`local newest = keepsHead and 0 or -1
 for i = 4, #ARGV do
@@ -92,9 +93,11 @@ return redis.call('LRANGE', key, offset + start, offset + stop)`,
 );
 
 /**
- * LREM within the window. From the far end of a list that is over its bound, it removes by index, and so only a batch.
- * Each removal brings an element from beyond the window into it. Later batches leave those alone, except with
- * a count of 0, which goes on until the window has no such value.
+ * LREM within the window. From the far end of a list that is over its bound, it has to remove by index, and so removes
+ * only one batch in a call.
+ *
+ * In such a list each removal brings an element from beyond the window into it. Later batches leave these newcomers
+ * alone. The exception is a count of 0, which goes on until the window has no such value.
  *
  * KEYS: 1 the list.
  * ARGV: 1 and 2 as for WINDOW, 3 a tombstone, 4 how many earlier batches removed, 5 the count as for LREM, 6 the value.

@@ -41,7 +41,10 @@ export function pairsInPart(partition: Partition, part: string, members: Members
     .map(([field, json]) => [nameInPart(field), toBytes(json)]);
 }
 
-/** A part always gets a field with the empty name, so that it exists even if the object has none of its fields. */
+/**
+ * The commands that create a part. A part always gets a field with the empty name, so that it exists even if the object
+ * has none of its fields.
+ */
 export function createPart(
   part: string,
   pairs: [Bytes, Bytes][],
@@ -55,7 +58,10 @@ export function createPart(
   return commands;
 }
 
-/** Removes the parts of the `stored` form, and those of the caller's `own` partition, which a raw DEL or SET may have left. */
+/**
+ * Removes the parts of the `stored` form. It removes those of the caller's `own` partition too, since a raw DEL or SET
+ * of the object may have left them behind.
+ */
 export function removeParts(stored: Form, own: Partition): Command[] {
   const storedParts = stored instanceof Partition ? stored.parts : [];
   const parts = new Set([...storedParts, ...own.parts]);

@@ -17,7 +17,10 @@ import type { Change, Outcome, StoredObject } from './stored-object';
 
 // How a migration rewrites one object in another form.
 
-/** `done` includes an object that needs nothing. `busy` is one that old code never stops changing. */
+/**
+ * The outcome for one object. 'done' means that it needed nothing. 'busy' means that old code changed it during every
+ * attempt.
+ */
 export type Conversion =
   | { status: 'converted'; bytesByPart: Map<string, number> }
   | { status: 'done' | 'busy' }
@@ -28,7 +31,7 @@ export interface ConversionPlan {
   readonly members: Members;
 }
 
-/** Undefined if the object needs nothing. Throws if it cannot be converted exactly. */
+/** Plans one object's conversion. Undefined if the object needs nothing. Throws if it cannot be converted exactly. */
 export type Planner = (found: Reading, object: StoredObject) => Promise<ConversionPlan | undefined>;
 
 const MAX_ATTEMPTS = 100;
@@ -123,7 +126,7 @@ async function attemptConversion(
   object: StoredObject,
   planner: Planner,
   dryRun: boolean,
-  whenFit: WritePacer,
+  paceWrite: WritePacer,
 ): Promise<Conversion | undefined> {
   const found = await object.readAll({ withDigest: true });
   const plan = await planner(found, object).catch((error: unknown) => {
@@ -136,7 +139,7 @@ async function attemptConversion(
     if (commands.includes(LISTED)) await object.listAsNew(await object.deadline());
     const { form, digest } = found;
     const change: Change = { expects: [form], digest, commands, keepsTtl: true, passesHold: true };
-    const outcome = await whenFit(members, () => object.write(change));
+    const outcome = await paceWrite(members, () => object.write(change));
     if (outcome.status !== 'done') return undefined;
   }
   return { status: 'converted', bytesByPart: bytesByPart(object.family.partition, members) };
@@ -147,13 +150,13 @@ export async function convert(
   object: StoredObject,
   planner: Planner,
   dryRun = false,
-  whenFit: WritePacer = (_, write) => write(),
+  paceWrite: WritePacer = (_, write) => write(),
 ): Promise<Conversion> {
   let hasLostARace = false;
   try {
     for (let attempt = 1; attempt <= MAX_ATTEMPTS; attempt++) {
       if (hasLostARace) await object.hold();
-      const conversion = await attemptConversion(object, planner, dryRun, whenFit);
+      const conversion = await attemptConversion(object, planner, dryRun, paceWrite);
       if (conversion) return conversion;
       hasLostARace = true;
     }

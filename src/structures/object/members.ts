@@ -8,8 +8,8 @@ import { parseJson, stringifyJson } from '../json-text';
 import { checkCodec } from '../values';
 
 /**
- * An object's fields, each as JSON text. Text that came from an old hash with no codec to type it is kept
- * as it was, behind UNTYPED, so that each reader's own field codecs still apply.
+ * An object's fields, each as JSON text. The exception is a field of an old hash that no codec has typed yet. That is
+ * UNTYPED followed by its text as it was stored, so that each reader can still apply its own field codecs.
  */
 export type Members = Map<string, string>;
 
@@ -24,7 +24,7 @@ export function membersOf(fields: object, options?: { allowDates: boolean }): Me
   return new Map(Object.entries(fields).map(([field, value]) => [field, stringifyJson(value, options)]));
 }
 
-/** As `toText`, but it throws for bytes that are not UTF-8, which being read as text would change. */
+/** As `toText`, but it throws for bytes that are not UTF-8, since decoding would change them. */
 export function strictText(bytes: Bytes): string {
   const text = toText(bytes);
   if (text.includes('\ufffd') && !isUtf8(toBuffer(bytes))) throw new Error('it is not UTF-8 text');
@@ -32,7 +32,7 @@ export function strictText(bytes: Bytes): string {
 }
 
 /** Puts the field's name into the error of `work`. */
-async function naming<Result>(field: string, work: () => Promise<Result>): Promise<Result> {
+async function withFieldInErrors<Result>(field: string, work: () => Promise<Result>): Promise<Result> {
   try {
     return await work();
   } catch (cause) {
@@ -56,7 +56,9 @@ export class HashFields {
       if (!member.startsWith(UNTYPED)) continue;
       const codec = this.codecs.get(field);
       const text = member.slice(UNTYPED.length);
-      const json = codec ? await naming(field, () => decodeToJson(codec, text)) : JSON.stringify(text);
+      const json = codec
+        ? await withFieldInErrors(field, () => decodeToJson(codec, text))
+        : JSON.stringify(text);
       members.set(field, json);
     }
     return members;
@@ -68,7 +70,7 @@ export class HashFields {
       const codec = this.codecs.get(field);
       if (!codec || !member.startsWith(UNTYPED)) continue;
       const text = member.slice(UNTYPED.length);
-      const json = await naming(field, () => this.decodeExactly(field, codec, text));
+      const json = await withFieldInErrors(field, () => this.decodeExactly(field, codec, text));
       members.set(field, json);
     }
     return members;
@@ -78,7 +80,7 @@ export class HashFields {
   async toHash(members: Members): Promise<[Bytes, Bytes][]> {
     const pairs: [Bytes, Bytes][] = [];
     for (const [field, member] of members) {
-      const text = await naming(field, () => this.encode(field, member));
+      const text = await withFieldInErrors(field, () => this.encode(field, member));
       pairs.push([toBytes(field), toBytes(text)]);
     }
     return pairs;

@@ -46,7 +46,10 @@ export class Partition {
   readonly marker: Bytes;
   private readonly partByField = new Map<string, string>();
 
-  /** Scripts compare markers byte for byte, so one that was stored is kept as it is, whatever its format. */
+  /**
+   * `stored` is the marker that was read from an object, if any. It is kept as it is, whatever its format, since
+   * scripts compare markers byte for byte.
+   */
   private constructor(
     private readonly fieldsByPart: Readonly<Record<string, readonly string[]>>,
     stored?: Bytes,

@@ -26,14 +26,17 @@ export interface Reading {
   readonly hasRepeats?: boolean;
 }
 
-/** In a part, a field's name is its JSON text, which leaves the empty name to show that the part exists. */
+/**
+ * A field's name as a part stores it: as a JSON string. That is never empty, so the empty name is free to show that the
+ * part exists.
+ */
 export function nameInPart(field: string): Bytes {
   return toBytes(JSON.stringify(field));
 }
 
 /**
- * Adds to a reading's members the defaults for the parts that are gone, or only for the `wanted` fields of those.
- * Returns the name of a part that the defaults do not cover, if there is one.
+ * Fills in the defaults for the fields of each part that is gone, in the reading's `members`. With `wanted`, it fills
+ * in only those fields. Returns the name of the first part that the defaults do not cover, if there is one.
  */
 export function fillMissingParts(
   { form, members, missingParts }: Reading,
@@ -72,7 +75,7 @@ export function someMembersOf(form: Form, contents: unknown[], fields: readonly 
   }
   const members: Members = new Map();
   if (form === 'none') return members;
-  // A part's values start with that of the empty name.
+  // A part's reply starts with its note, the field with the empty name.
   const firstValue = form === 'hash' ? 0 : 1;
   for (const values of contents as (Bytes | null)[][]) {
     fields.forEach((field, index) => {

@@ -159,8 +159,8 @@ while at <= #ARGV - 2 do
 end`;
 
 /**
- * The last step of WRITE. A TTL that only got longer leaves the object in step, with no new entry in the index:
- * the collector moves the old entry on when it falls due.
+ * The last step of WRITE: it runs the commands. If they only extend the object's TTL, the object stays in step and
+ * needs no new entry in the index. The collector puts the old entry off when it falls due.
  */
 const RUN_COMMANDS = `
 local cold = KEYS[#KEYS - 1]
@@ -212,9 +212,10 @@ export const remove = defineScript('frees', ...WRITE);
 
 /**
  * Adds to a number in a part or an old hash. A part's value keeps its UNTYPED mark, if it has one. The sum is written
- * with the fewest digits that give it back; adding 0 turns -0 into 0.
+ * with the fewest digits that give it back. The `+ 0` in the script turns -0 into 0.
  *
- * A refusal at the floor is remembered too, behind a '<'. Otherwise its resend could succeed after later increments.
+ * ONCE also remembers a decrease that the floor stopped, as '<' and the value. Otherwise a resend of that call could
+ * succeed after later increments.
  *
  * KEYS: 1 the object, 2 its hold, 3 the hash that has the field, 4 the cold part, 5 that of ONCE.
  * ARGV: 1 the expected form, 2 the field, 3 the amount, 4 the floor or '', 5 and 6 those of ONCE.

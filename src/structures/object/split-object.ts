@@ -52,11 +52,11 @@ const FORM_TO_CREATE: Record<string, NewForm> = { split: 'new', json: 'string', 
 /** What a call does. An increment is a write that, on a split object, takes only one command. */
 type Effect = 'read' | 'increment' | 'write';
 
-/** The markers of the objects that were split, by the caller's own partition, when this client last saw them. */
+/** By key, the marker of each object that this client last saw split by the calling wrapper's own partition. */
 const knownMarkersOf = perDatabase(() => new LRUCache<Bytes, Bytes>({ max: 1000 }));
 
 /** Turns a failure of `encode` into an error which says that nothing was written to the object. */
-async function encoding<Result>(
+async function failingAsInvalidValue<Result>(
   object: StoredObject,
   encode: () => Result | Promise<Result>,
 ): Promise<Result> {
@@ -149,7 +149,7 @@ export class SplitObject<
     return this.on(id, 'set', 'write', async (object) => {
       onlyKnownOptions('set', options, ['ttlMs']);
       const ttlMs = optionalTtl(options.ttlMs) ?? this.ttlMs;
-      const members = await encoding(object, () => encoded);
+      const members = await failingAsInvalidValue(object, () => encoded);
       const writer = new ObjectWriter(object, this.rules);
       await collectorOf(this.family.connection).withRoom(() => writer.set(members, ttlMs));
     });
@@ -163,7 +163,7 @@ export class SplitObject<
       new Promise<Members>((resolve) => resolve(membersOf(patch, { allowDates: isChecked }))),
     );
     return this.on(id, 'update', 'write', async (object) => {
-      const members = await encoding(object, () => encoded);
+      const members = await failingAsInvalidValue(object, () => encoded);
       if (isChecked) await this.checkPatch(object, members);
       await new ObjectWriter(object, this.rules).update(members);
     });
@@ -303,12 +303,13 @@ export class SplitObject<
   ): Promise<Result> {
     const { family } = this;
     const object = new StoredObject(family, key);
-    // A call of a group must guess rightly at once, or its second attempt would fall behind later calls.
+    // A call in a group does not make later calls wait, so a second attempt would be overtaken by them. Its first guess
+    // at the form must therefore be the one that this object is known to have.
     if (manner.group) family.lastForm = family.partition;
     try {
       const ifAbsent = manner.writes ? undefined : (name: Bytes) => work(new StoredObject(family, name));
       const result = await onceNameIsFree(family.connection, key, () => work(object), ifAbsent);
-      // The call has its answer, so if this fails it is left to the next call.
+      // The call already has its answer, so a failure of this upkeep is ignored. The next call tries it again.
       if (object.isOutOfStep) await object.bringIntoStep(this.rules.ttlOf).catch(() => undefined);
       return result;
     } finally {
@@ -357,14 +358,17 @@ export class SplitObject<
     const missing = fillMissingParts(found, new Map([...this.rules.defaults, ...members]));
     if (found.form === 'none' || missing !== undefined) throw notFound(object, missing);
     const whole = new Map([...found.members, ...members]);
-    await encoding(object, async () => {
+    await failingAsInvalidValue(object, async () => {
       const typed = await this.rules.hashFields.typed(whole);
       const patched = await this.decodeWhole(typed);
       await this.encodeWhole(patched);
     });
   }
 
-  /** A read of one part does not run the codec, so this refuses a codec that would change any but a cold field. */
+  /**
+   * Encodes a whole object. It throws if the codec would change a field outside the cold part, since a read of one part
+   * does not run the codec.
+   */
   private async encodeWhole(value: T): Promise<Members> {
     const text = await encodeText(this.codec, value);
     const members = new Map(splitMembers(text));

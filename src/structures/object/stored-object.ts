@@ -22,7 +22,7 @@ import * as scripts from './scripts';
 /** All objects of one prefix, as one wrapper or migration sees them. */
 export interface Family {
   readonly connection: Connection;
-  /** Of the prefix, with its colon. */
+  /** The key names that derive from the prefix, with its colon. */
   readonly names: KeyNames;
   readonly partition: Partition;
   /** The form of the last object seen: the best guess for the next. */
@@ -57,7 +57,9 @@ export interface Change {
   readonly onlyRemoves?: boolean;
   /** It is the conversion's own write, which does not wait for the hold. */
   readonly passesHold?: boolean;
-  /** Makes the change apply once, however often it is sent. */
+  /**
+   * What the call answers. Redis remembers it, so that a change which has one applies once, however often it is sent.
+   */
   readonly result?: string;
 }
 
@@ -123,7 +125,10 @@ function argumentsOf(change: Change, parts: string[]): Arg[] {
 export class StoredObject {
   /** What a read or an increment last found. */
   formSeen: Form | undefined;
-  /** The index lacks its deadline, or its parts have a TTL from an earlier release. See `bringIntoStep`. */
+  /**
+   * A script has found that the collector's index lacks the object's deadline, or that its parts have a TTL from an
+   * earlier release. See `bringIntoStep`.
+   */
   isOutOfStep = false;
   private readonly names: KeyNames;
 
@@ -139,7 +144,7 @@ export class StoredObject {
   }
 
   async readAll({ withDigest = false } = {}): Promise<Reading> {
-    // To make a digest, the script copies the object several times.
+    // To make a digest, the script copies the object several times, which leaves much garbage in Lua's memory.
     const script = withDigest ? leavingNoGarbage(scripts.readAll) : scripts.readAll;
     for (;;) {
       const guess = this.guessPartition();
@@ -218,14 +223,14 @@ export class StoredObject {
     return exactlyOnce(this.family.connection, this.family.names, this.names.slot, keeping, send);
   }
 
-  /** The parts that it has, if it is split. */
+  /** The partition by which the object is stored. Undefined if it is not split. */
   async partition(): Promise<Partition | undefined> {
     return (await this.readMarker())?.partition;
   }
 
   /**
-   * Lists it in the collector's index. Call this before the write that makes its parts, so that none is left unlisted.
-   * That write need not wait for the answer.
+   * Lists the object in the collector's index. Call this before the write that makes its parts, so that none is left
+   * unlisted. That write need not wait for the answer.
    */
   listAsNew(deadline: number | null): Promise<void> {
     const { connection, partition } = this.family;
@@ -236,7 +241,7 @@ export class StoredObject {
     return deadlineIn(await this.family.connection.call('PEXPIRETIME', this.key));
   }
 
-  /** Lets the collector drop its entry soon. */
+  /** Tells the collector that the object has been deleted, so that its entry in the index goes soon. */
   noteGone(partition: Partition): Promise<void> {
     return listerOf(this.family.connection).noteGone(objectSubject(this.key, partition));
   }
@@ -254,7 +259,10 @@ export class StoredObject {
     return Number(left);
   }
 
-  /** Lists it with the deadline that it has now, and leaves its parts no TTL but their own. */
+  /**
+   * Lists the object in the collector's index with the deadline that it has now. It also takes the object's TTL off its
+   * parts, where an earlier release put it. A part's own TTL stays.
+   */
   async bringIntoStep(ttlOf: (part: string) => number | undefined): Promise<void> {
     const found = await this.readMarker();
     if (!found) return;

@@ -111,7 +111,7 @@ export class ObjectWriter {
     }
   }
 
-  /** For commands that need no memory. Resolves to the form that the object had. */
+  /** Runs commands that need no memory, and so work on a full server. Resolves to the form that the object had. */
   private async writeWithoutGrowing(commandsFor: (form: Form) => Command[]): Promise<Form> {
     let lastTried: Form = 'none';
     await this.untilApplied((form) => {
@@ -121,7 +121,10 @@ export class ObjectWriter {
     return lastTried;
   }
 
-  /** The object's own key is kept if it exists, since it records the old form. Only the marker in it is replaced. */
+  /**
+   * Stores the object as a split one. If the list at its own key exists, only the marker in it is replaced, since the
+   * list also records the old form.
+   */
   private async setSplit(form: Form, members: Members, ttlMs: number | undefined): Promise<Outcome> {
     const { object } = this;
     const { connection, partition } = object.family;
@@ -138,7 +141,10 @@ export class ObjectWriter {
     return outcome;
   }
 
-  /** The same commands create a split object and replace one, so a wrong guess between the two need not cost a retry. */
+  /**
+   * The forms that `setSplit` accepts. The same commands create a split object and replace one, so a wrong guess
+   * between absent and split need not cost a retry.
+   */
   private formsToSetSplit(guess: Form): Change['expects'] {
     if (guess === 'none') return [this.object.family.partition, 'none'];
     const { createAs, rollout } = this.rules;
@@ -147,8 +153,8 @@ export class ObjectWriter {
   }
 
   /**
-   * `build` rejects for a value that the old form cannot hold. But the form is only a guess, so that is an error only
-   * once a write with no commands has confirmed the guess.
+   * Writes to an old form. `build` rejects for a value that this form cannot hold. But the form is only a guess, so a
+   * write with no commands first confirms it, and only then is the value an error.
    */
   private async writeOld(form: Form, build: () => Promise<Command[]>): Promise<Outcome> {
     const { object } = this;
@@ -163,7 +169,10 @@ export class ObjectWriter {
     return object.write({ expects: [form], commands });
   }
 
-  /** A part that has expired comes back only whole: from the patch, and from defaults for the rest. */
+  /**
+   * The commands that apply a patch to a split object. A part that has expired is made again only if the patch and the
+   * defaults have all its fields. Otherwise the write requires that part to exist.
+   */
   private patchParts(partition: Partition, patch: Members): Command[] {
     const { defaults, ttlOf } = this.rules;
     return partition.parts.flatMap((part) => {

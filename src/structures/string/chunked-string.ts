@@ -112,7 +112,8 @@ export class ChunkedString<T = string> {
           const value = await this.decodePieces(pinned?.pieces() ?? this.stored.read(chunks!));
           return { value, version: chunks!.version };
         } catch (error) {
-          // A version that lacks a chunk twice has not been replaced. It is damaged.
+          // A chunk is gone if the version was replaced meanwhile, and then the read starts again. But if the same
+          // version fails twice, it is still the present one, and so is damaged.
           if (!hasCode(error, 'VERSION_GONE') || lostId === chunks!.id) throw error;
           if (!pinned && attempt >= MAX_UNPINNED_READS) throw error;
           lostId = chunks!.id;
@@ -171,7 +172,7 @@ export class ChunkedString<T = string> {
     source: Iterable<string | Uint8Array> | AsyncIterable<string | Uint8Array>,
     options?: { ttlMs?: number },
   ): Promise<'OK'> {
-    // It is read only after some round trips, and an error with no listener would end the process.
+    // The stream is read only after some round trips. Until then, an error with no listener would end the process.
     if (source instanceof Readable) source.on('error', () => undefined);
     const earlierUploads = this.uploads.underWay;
     const upload = this.uploads.begin();
@@ -228,8 +229,8 @@ export class ChunkedString<T = string> {
     if (!pinned) return byteStreamOf(this.stored.read(chunks));
     let isPinnedInTime = false;
     try {
-      const now = await this.readState();
-      isPinnedInTime = now.form === 'chunked' && now.chunks!.id === chunks.id;
+      const latest = await this.readState();
+      isPinnedInTime = latest.form === 'chunked' && latest.chunks!.id === chunks.id;
     } finally {
       if (!isPinnedInTime) pinned.release();
     }
@@ -297,7 +298,10 @@ export class ChunkedString<T = string> {
     return form !== 'new';
   }
 
-  /** Only a migration changes a key's form. If one has done so since the value was staged, it is staged again. */
+  /**
+   * Makes a staged value the key's value. If it now belongs in another place, as after a migration has changed the
+   * key's form, it is first staged again there.
+   */
   private async commit(staged: Staged, ttlMs: number | undefined): Promise<void> {
     for (;;) {
       const state = await this.readState();
@@ -309,7 +313,10 @@ export class ChunkedString<T = string> {
     }
   }
 
-  /** Reads the state, and does the upkeep that it calls for. That never fails the call, so a replica can be read. */
+  /**
+   * Reads the state, and does the upkeep that it calls for. A failure of the upkeep never fails the call, so this works
+   * on a replica too.
+   */
   private async readState({ withPlainValue = false } = {}): Promise<StringState> {
     const { connection, stored } = this;
     const state = await stored.readState({ withPlainValue });

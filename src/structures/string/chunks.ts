@@ -6,10 +6,16 @@ import type { KeyNames } from '../../layout/names';
 import type { Bytes } from '../../redis/bytes';
 import { quoted } from '../../redis/quoting';
 
-/** One script names all old and new chunks of a value. At this size that is possible even for the longest string. */
+/**
+ * The size of a chunk. The `commit` script is passed the names of all old and new chunks of a value, and at this size
+ * they are few enough even for the longest string.
+ */
 export const CHUNK_BYTES = 300_000;
 
-/** Only a value in a store needs format 2, so older clients go on reading the others. */
+/**
+ * The format of a value whose bytes are in Redis. Only a value in a store needs format 2, so older clients can still
+ * read all others.
+ */
 export const IN_REDIS_FORMAT = 1;
 
 /** One version of the value. Its chunks never change. */
@@ -22,7 +28,10 @@ export interface Chunks {
   readonly size: number;
   readonly chunkBytes: number;
   readonly count: number;
-  /** For a value in a store: how many parts it has there. Its one chunk holds their digests, and they live as long as that does. */
+  /**
+   * For a value in a store: how many parts it has there. Its one chunk holds the parts' digests, and the parts are kept
+   * for as long as that chunk exists.
+   */
   readonly parts?: number;
 }
 
@@ -32,7 +41,7 @@ export function placeOf({ parts }: Chunks): ValuePlace {
   return parts === undefined ? 'chunks' : 'store';
 }
 
-/** For a version's chunks, or for a reader. */
+/** A random id, for a version's chunks or for a reader. */
 export function freshId(): string {
   return randomBytes(8).toString('hex');
 }

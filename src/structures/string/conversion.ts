@@ -29,8 +29,8 @@ async function rewrite(
     );
   } catch (error) {
     if (!hasCode(error, 'VERSION_GONE')) throw error;
-    const now = await stored.readState();
-    const wasReplaced = now.chunks?.id !== chunks.id;
+    const latest = await stored.readState();
+    const wasReplaced = latest.chunks?.id !== chunks.id;
     if (!wasReplaced) throw error;
     return false;
   }
@@ -47,7 +47,10 @@ export function needsChunking({ form, chunks }: StringState): boolean {
   return form === 'plain' || (form === 'chunked' && chunks!.chunkBytes > CHUNK_BYTES);
 }
 
-/** Once the string is adopted, wrappers write chunks, so a write that overtakes this does its job. */
+/**
+ * Cuts a plain string into chunks. Once the string is adopted, wrappers write chunks, so a write that overtakes the
+ * conversion also completes it.
+ */
 export async function toChunked(stored: StoredString, pace?: Pace): Promise<void> {
   await stored.stopMerging();
   for (;;) {
@@ -58,7 +61,10 @@ export async function toChunked(stored: StoredString, pace?: Pace): Promise<void
   }
 }
 
-/** Meanwhile wrappers write a plain string too. False if a writer got in the way of every attempt all the same. */
+/**
+ * Makes a chunked string plain. While it runs, wrappers write a plain string, so a write that overtakes the conversion
+ * also completes it. False if writers still got in the way of every attempt.
+ */
 export async function toPlain(stored: StoredString, pace?: Pace): Promise<boolean> {
   try {
     for (let attempt = 0; attempt < MAX_RETRIES; attempt++) {

@@ -61,14 +61,19 @@ for i = 3, #KEYS do redis.call('PERSIST', KEYS[i]) end`,
 );
 
 /**
- * Replaces the value in one step. The new chunks lose their short TTL. The old ones go at once, or with their pin if
- * they have a reader.
+ * Replaces the value in one step. The new chunks lose their short TTL. The old ones are removed at once, unless a
+ * reader has pinned them: then they expire with the pin.
  *
  * KEYS: 1 the key, 2 the registry, 3 the old version's pin, from 4 its chunks, then the new chunks, last that of ONCE.
- * ARGV: 1 the expected form, 2 the expected registry or '', 3 the number of old chunks, 4 a TTL, 'KEEP' or '',
- *   5 what is to be at the key, 6 and 7 those of ONCE. Argument 5 is a pointer; or 'PLAIN', for the one new chunk as
- *   a plain string; or 'NOTHING'; or 'SWEEP', which leaves the key as it is.
+ * ARGV: 1 the expected form, 2 the expected registry or '', 3 the number of old chunks, 4 a TTL, 'KEEP' or '', 5 the
+ *   outcome, 6 and 7 those of ONCE.
  * Reply: 1; 0 if the key has changed; -1 if a new chunk has expired.
+ *
+ * The outcome says what is to be at the key:
+ * - a pointer to the new chunks;
+ * - 'PLAIN': the one new chunk, as a plain string;
+ * - 'NOTHING': the key is deleted;
+ * - 'SWEEP': the key stays as it is, and only the old chunks and the registry go.
  */
 export const commit = defineScript(
   'frees',

@@ -9,8 +9,8 @@ function isId(word: string, at: number): boolean {
 }
 
 /**
- * The words between a name's colons, with * for those that look like an id, or else for the last. The first always
- * stays. So page:42:html gives page:*:html, and page:home gives page:*.
+ * A name's *template*, as the words between its colons. Each word that looks like an id becomes *. If none does, the
+ * last word becomes *. The first word always stays. So page:42:html gives page:*:html, and page:home gives page:*.
  */
 function templateOf(name: string): string[] {
   const words = name.split(':');
@@ -18,7 +18,7 @@ function templateOf(name: string): string[] {
   return words.length > 1 ? words.with(-1, '*') : words;
 }
 
-/** For the verdict of a migration that names this one key. */
+/** The rollout of one key by itself. It holds the verdict of a migration that names just this key. */
 export function rolloutOfKey(connection: Connection, key: Bytes): Rollout {
   return new Rollout(connection, { name: key, structure: 'chunked string' });
 }
@@ -28,7 +28,7 @@ export function rolloutOfSiblings(connection: Connection, key: Bytes): Rollout {
   const { prefix } = connection;
   const template = templateOf(key.slice(prefix.length));
   if (template.length === 1) return rolloutOfKey(connection, key);
-  const glob = template.map((part) => (part === '*' ? part : escapeGlob(part as Bytes))).join(':');
+  const glob = template.map((word) => (word === '*' ? word : escapeGlob(word as Bytes))).join(':');
   return new Rollout(connection, {
     name: siblingsName(connection, key),
     structure: 'chunked string',
@@ -44,7 +44,7 @@ export function siblingsName({ prefix }: Connection, key: Bytes): Bytes {
   return (prefix + templateOf(key.slice(prefix.length)).join(':')) as Bytes;
 }
 
-/** A verdict on this very key goes before the one on its siblings. */
+/** The form to give a new string. A verdict on this very key overrides the one on its siblings. */
 export async function formOfNewString(connection: Connection, key: Bytes): Promise<NewForm> {
   const isItsOwnTemplate = siblingsName(connection, key) === key;
   if (!isItsOwnTemplate) {

@@ -15,7 +15,10 @@ import { digestOffset, PART_BYTES, type StoredParts } from './stored-parts';
 /** Writes one new version beside a string's value. Its keys have a TTL of `graceMs` until a commit takes that off. */
 export class Staging {
   readonly id = freshId();
-  /** How many keys it has begun to write in Redis, and how many parts in a store. A failure has these to clean up. */
+  /**
+   * How many chunks it has begun to write in Redis, and how many parts in a store. After a failure, these are what has
+   * to be cleaned up.
+   */
   chunkCount = 0;
   partCount = 0;
   private size = 0;
@@ -54,8 +57,9 @@ export class Staging {
 
   /** Puts the bytes in a store, and their digests in one chunk. */
   async writeToStore(parts: StoredParts, source: Source, pin: Pin, version = this.id): Promise<Chunks> {
-    // A sweep removes the parts of a version whose chunk is absent, so the chunk is made first. Since it starts with
-    // a space, no digest goes at offset 0, and so none can create the chunk again after it has expired.
+    // A sweep removes the parts of a version whose chunk is absent, so the chunk is made first. It starts with a space,
+    // so that no digest goes at offset 0. An append at offset 0 would create the chunk again after it had expired, and
+    // hide that loss.
     await this.append(0, 0, ' ' as Bytes);
     for await (const piece of inPieces(source, PART_BYTES, this.label)) {
       await pin.keepAlive();

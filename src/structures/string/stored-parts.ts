@@ -31,7 +31,7 @@ const DIGEST_LENGTH = 64;
  * keys, and the list must not become a big key itself. This is part of the stored format.
  */
 const BUCKETS = 64;
-const INDEX_SUFFIX = 'stored.';
+const PART_LIST_SUFFIX = 'stored.';
 /** The fraction that a part's score gains once its version has been found gone. This is part of the stored format. */
 const FOUND_GONE = 0.5;
 /** The longest time between two looks at a part. */
@@ -87,7 +87,7 @@ function templateFor(connection: Connection, key: Bytes): Bytes {
 
 /** Whether a key with this suffix is a bucket of some template's list. */
 export function isPartListSuffix(suffix: string): boolean {
-  return suffix.startsWith(INDEX_SUFFIX);
+  return suffix.startsWith(PART_LIST_SUFFIX);
 }
 
 /** How to decide which parts are to be removed from a store. */
@@ -100,14 +100,16 @@ export interface Sweep {
   includes?(key: Bytes): boolean;
   /** Called when a part's grace begins. */
   onGone?(): void;
-  /** With one it looks at every part, due or not, and waits for the replicas in place of the grace. */
+  /**
+   * With a barrier, the sweep looks at every part, due or not. It then waits for the replicas instead of for `graceMs`.
+   */
   readonly barrier?: Barrier;
 }
 
 /** One entry of a bucket. */
 interface ListedPart {
   readonly entry: Bytes;
-  /** Its version's. */
+  /** The id of the part's version. */
   readonly id: string;
   readonly index: string;
   readonly key: Bytes;
@@ -125,7 +127,10 @@ async function partsOfGoneVersions(parts: ListedPart[], sweep: Sweep): Promise<L
   return parts.filter((_, at) => timesLeft[at] === GONE);
 }
 
-/** Those whose versions no failover can bring back. The barrier vouches only for what is read within it. */
+/**
+ * The parts whose versions are gone for good, so that no failover can bring them back. They are checked a second time
+ * inside the barrier, which vouches only for what is read within it.
+ */
 async function goneOnEveryReplica(
   parts: ListedPart[],
   sweep: Sweep,
@@ -136,7 +141,10 @@ async function goneOnEveryReplica(
   return barrier.after(() => partsOfGoneVersions(gone, sweep));
 }
 
-/** What to add to the present time for the score of a part that stays, and whose version has `leftMs`. */
+/**
+ * How far from now to score a part that is not removed yet. `leftMs` is how long its version has left, as PTTL would
+ * say it.
+ */
 function untilNextLook(leftMs: number, graceMs: number): number {
   if (leftMs === GONE) return graceMs + FOUND_GONE;
   const wait = leftMs === NO_TTL ? LOOK_AGAIN_MS : Math.min(leftMs, LOOK_AGAIN_MS);
@@ -144,8 +152,9 @@ function untilNextLook(leftMs: number, graceMs: number): number {
 }
 
 /**
- * The parts of one key's versions in a store. Each is listed in Redis before it is written, scored by when to look at
- * it next. Keys of one template share that list, so that the use of any of them removes what an expired one has left.
+ * The parts of one key's versions in a store. Each part is listed in Redis before it is written, scored by when to look
+ * at it next. All keys of one template share that list, so using any of them also removes the parts that an expired one
+ * has left.
  */
 export class StoredParts {
   readonly template: Bytes;
@@ -166,7 +175,7 @@ export class StoredParts {
     return Array.from({ length: BUCKETS }, (_, index) => this.bucket(index));
   }
 
-  /** Resolves to its digest. */
+  /** Lists a part and writes it to the store. Resolves to the part's digest. */
   async put(id: string, index: number, bytes: Uint8Array): Promise<Bytes> {
     await this.connection.call('ZADD', this.ownPartList, 0, this.entry(id, index));
     await this.asking(() => this.store.put(nameOf(id, index), bytes));
@@ -220,7 +229,10 @@ export class StoredParts {
     return entries.map((entry, at) => parseEntry(entry, scores[at]!));
   }
 
-  /** Of parts that are due, those whose versions are found gone for the second time. The others get a later score. */
+  /**
+   * Looks at parts that are due, and resolves to those whose versions are found gone for the second time. The others
+   * get a later score.
+   */
   private async goneAfterGrace(
     bucket: Bytes,
     parts: ListedPart[],
@@ -270,6 +282,6 @@ export class StoredParts {
   }
 
   private bucket(index: number): Bytes {
-    return new KeyNames(this.template).companion(`${INDEX_SUFFIX}${index}`);
+    return new KeyNames(this.template).companion(`${PART_LIST_SUFFIX}${index}`);
   }
 }

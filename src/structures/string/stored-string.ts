@@ -42,7 +42,7 @@ export interface StringState {
   readonly size: number;
   /** Only if it was asked for. */
   readonly plainValue?: Bytes;
-  /** A migration is making it plain, and a write does that job too. */
+  /** A migration is making the string plain, so a write is to store a plain string too. */
   readonly isMerging: boolean;
   /** Set if the key is neither a string nor chunked. */
   readonly otherKind?: string;
@@ -77,7 +77,7 @@ export interface PinnedVersion {
   release(): void;
 }
 
-/** The reader's id that the writer of a version gives when it pins it. */
+/** What the writer of a version passes in place of a reader's id, when it pins that version. */
 const NO_READER = '';
 
 /** The stores that have had their one warning. */
@@ -158,8 +158,8 @@ export class StoredString {
     const found = await this.connection.send<number>(this.names.slot, 'EXISTS', this.chunkKeys(chunks!));
     if (found >= chunks!.count) return;
     // The version may just have been replaced.
-    const now = await this.readState();
-    if (now.chunks?.id === chunks!.id) throw chunkGone(this.key);
+    const latest = await this.readState();
+    if (latest.chunks?.id === chunks!.id) throw chunkGone(this.key);
   }
 
   /** The bytes of a version. Rejects with VERSION_GONE if a chunk is missing. */
@@ -200,7 +200,7 @@ export class StoredString {
     });
   }
 
-  /** Undefined on a replica, since a pin is a write. */
+  /** Pins a version, so that it stays while it is read. Undefined on a replica, since a pin is a write. */
   async pinForReading(chunks: Chunks): Promise<PinnedVersion | undefined> {
     const { id, count } = chunks;
     const reader = freshId();
@@ -224,8 +224,9 @@ export class StoredString {
   }
 
   /**
-   * Writes `source` beside the value, in that place, and passes it to `use`. Unless `use` commits it, it is removed again.
-   * It is a new version, or else the same `version` in other chunks.
+   * Writes `source` beside the present value, in the form that `place` asks for, and passes the result to `use`. Unless
+   * `use` commits it, it is removed again. It becomes a new version, unless `version` names the one that it is a copy
+   * of.
    */
   async stage<Result>(
     source: Source,
@@ -320,12 +321,18 @@ export class StoredString {
     return reply > 0;
   }
 
-  /** The commit has been applied, so a failure here is left to a later sweep. */
+  /**
+   * Sweeps the store for the parts of the version that a commit has removed. The commit has been applied, so a failure
+   * here is left to a later sweep.
+   */
   private async afterReplacing({ chunks }: StringState): Promise<void> {
     if (chunks) await this.sweepPartsOf(chunks).catch(() => undefined);
   }
 
-  /** Chunks that were not committed would expire by themselves, but until then they could keep the server full. */
+  /**
+   * Removes the chunks of a staging that was not committed, and has its parts in a store looked at. The chunks would
+   * expire by themselves, but until then they could keep the server full.
+   */
   private async tidyUpAfter(
     { id, chunkCount, partCount }: Staging,
     staged: Staged | undefined,
