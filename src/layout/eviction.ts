@@ -30,8 +30,8 @@ export function evictingNode(nodes: readonly PrimaryInfo[], hasTtl: boolean): Pr
 }
 
 /**
- * The error for data, named by `label`, that `node` may evict. `override` is the option or flag that accepts the
- * risk. `shortage` describes a lack of memory that would get the work refused even with that.
+ * The error for data, named by `label`, that `node` may evict. `override` is the option or flag that accepts the risk.
+ * `shortage` describes a lack of memory, if that would stop the work even with the override.
  */
 export function mayEvict(
   node: PrimaryInfo,
@@ -56,7 +56,10 @@ export interface EvictionOptions {
 
 const lastRead = perClient(() => ({ at: -Infinity, nodes: [] as PrimaryInfo[] }));
 
-/** The primaries' memory settings. A remembered answer that would refuse is read again, so a remedy works at once. */
+/**
+ * The primaries' memory settings, at most a second old. A cached answer by which Redis may evict any key is always read
+ * again, so that a corrected policy counts at once.
+ */
 async function recentPolicies(connection: Connection): Promise<PrimaryInfo[]> {
   const known = lastRead(connection);
   if (performance.now() - known.at >= POLICY_FRESH_MS || evictingNode(known.nodes, false)) {
@@ -70,14 +73,20 @@ function evictsOnlyKeysWithTtl(node: PrimaryInfo): boolean {
   return evicts(node, true) && !evicts(node, false);
 }
 
-/** Whether the server may evict a key that has a TTL, and leave the keys beside it. Where INFO does not say, it may. */
+/**
+ * Whether some primary may evict a key that has a TTL, and keep the keys that have none. That would take a fence and
+ * leave its shards. It is true too if INFO does not show the policy.
+ */
 export async function mayEvictKeysWithTtl(connection: Connection): Promise<boolean> {
   const { at, nodes } = lastRead(connection);
   const recent = performance.now() - at < POLICY_FRESH_MS ? nodes : await recentPolicies(connection);
   return recent.some((node) => !reportsEviction(node) || evictsOnlyKeysWithTtl(node));
 }
 
-/** Whether any primary has evicted a key, or will not say. If so, a key that is gone early may not have been deleted. */
+/**
+ * Whether any primary has evicted a key, or its INFO does not say. If so, a key that is gone before its deadline may
+ * have been evicted and not deleted.
+ */
 export async function mayHaveEvicted(connection: Connection): Promise<boolean> {
   const nodes = await infoOfPrimaries(connection, 'STATS');
   return nodes.some(({ info }) => info?.evicted_keys !== '0');

@@ -1,6 +1,6 @@
 import { KeyshardError } from '../errors';
 
-/** The version that each stored format is written in. Each rises by itself, and every lower one still opens. */
+/** The newest format of each kind of stored record. Each kind is numbered separately, and its older formats still open. */
 export const FORMATS = { collection: 3, object: 1, string: 2, counter: 2, ledger: 1 };
 
 export interface Versioned {

@@ -7,7 +7,7 @@ import { SLOT_COUNT } from '../redis/slots';
 import type { KeyNames } from './names';
 
 /**
- * Looks at a key that it has not declared.
+ * Finds out what a script may reach: it declares keys in two slots, and reads a key that it has not declared.
  * KEYS: 1 and 2, any two names, which it does not touch.  ARGV: 1 a third name.  Reply: 0 or 1.
  */
 const reachFar = defineScript('reads', `return redis.call('EXISTS', ARGV[1])`);
@@ -40,7 +40,7 @@ async function tryReach(connection: Connection, names: KeyNames): Promise<Reach>
   }
 }
 
-/** It is tried once for a client, or until there has been an answer. */
+/** What a script may reach, cached for each client. A probe that fails is not cached, so the next call tries again. */
 function reachOf(connection: Connection, names: KeyNames): Promise<Reach> {
   const state = stateOf(connection);
   state.reach ??= tryReach(connection, names).catch((error: unknown) => {

@@ -48,8 +48,8 @@ export function globToRegExp(glob: Bytes): RegExp {
 }
 
 /**
- * A SCAN pattern that also takes in keyshard's own keys for the user keys that match. Redis cannot do that
- * itself, since their names have a tag inserted and a suffix added.
+ * A SCAN pattern that matches the user's keys, and also keyshard's own keys for each of those. No single glob can do
+ * that, since keyshard's names have a tag inserted and a suffix added.
  */
 export class KeyPattern {
   /** The pattern to give to SCAN. It lets through all that `matches` may accept, and more. */

@@ -5,7 +5,8 @@ import { quoted } from '../redis/quoting';
 import { defineScript, TYPE_OF } from '../redis/script';
 import { slotOf } from '../redis/slots';
 
-// keyshard's structures stand at the user's key as a string or a list. These marks tell them from real ones.
+// Each of keyshard's structures leaves a string or a list at the user's key. These marks tell such a value from the
+// user's own strings and lists.
 
 /** The value of a shard's fence. The fence at the user's key adds a space and a copy of the manifest. */
 export const FENCE = 'keyshard:fence';

@@ -1,8 +1,8 @@
 import { memoized } from '../memoized';
 import type { Bytes } from '../redis/bytes';
 
-// Keys are *alike* if their names differ only in an id, as cart:1 and cart:2 do. The same code is taken to use them all.
-// A *likeness* is such a name with a star for each id, as in cart:*. It is stored format.
+// Keys are *alike* if their names differ only in an id, as cart:1 and cart:2 do. keyshard assumes that the same code
+// uses them all. A *likeness* is such a name with a star for each id, as in cart:*. It is part of the stored format.
 
 /** Numbers, UUIDs, hashes, dates and addresses; but not words such as v2 or oauth2. */
 export const LOOKS_LIKE_ID = /^\{?\d|\d.*\d|@|^.{32}/s;
@@ -10,19 +10,22 @@ export const LOOKS_LIKE_ID = /^\{?\d|\d.*\d|@|^.{32}/s;
 /** Stands in a name for an id that is not known. */
 export const SOME_ID = '0' as Bytes;
 
-/** The segments of a name after these are not compared. */
+/** Names are compared by their segments, the parts between colons. Only this many are compared. */
 const MOST_SEGMENTS = 12;
 
 export interface Likeness {
   readonly like: Bytes;
-  /** False if its stars stand for no digit, as in cart:count. Such a name may be that of another kind of key. */
+  /** False if no star stands for text with a digit, as in cart:count. Such a name may belong to another kind of key. */
   readonly isSure: boolean;
 }
 
 /** The texts between a glob's stars. */
 const piecesOf = memoized((glob: string): readonly string[] => glob.split('*'));
 
-/** What each star of `glob` stands for in `text`. Undefined if it does not match. Its other characters are themselves. */
+/**
+ * What each star of `glob` stands for in `text`, or undefined if the text does not match. The star is the only
+ * wildcard.
+ */
 function gapsIn(text: string, glob: string): string[] | undefined {
   const [first, ...pieces] = piecesOf(glob) as [string, ...string[]];
   if (!text.startsWith(first)) return undefined;
@@ -37,7 +40,10 @@ function gapsIn(text: string, glob: string): string[] | undefined {
   return at === text.length ? gaps : undefined;
 }
 
-/** For the text that a star of the application's pattern stands for. With no id in it, as in alice:cart, any segment may be one. */
+/**
+ * The likeness of `gap`, the text that one star of the application's pattern stands for. Each segment that looks like
+ * an id becomes a star. If none does, as in alice:cart, any of them may be the id, so all become stars.
+ */
 function withStars(gap: string): string {
   if (!gap.includes(':')) return '*';
   const segments = gap.split(':', MOST_SEGMENTS);
@@ -45,14 +51,20 @@ function withStars(gap: string): string {
   return segments.map((segment) => (hasId && !LOOKS_LIKE_ID.test(segment) ? segment : '*')).join(':');
 }
 
-/** For a pattern that is a star alone, and so says nothing. A name's first word is then taken to say what the key is. */
+/**
+ * The likeness of a name that matches no pattern more exact than a lone star. Its first word is kept, since that
+ * usually says what kind of key it is.
+ */
 function withStarsAfterFirstWord(name: string): string {
   const [first] = name.split(':', 1) as [string];
   const head = LOOKS_LIKE_ID.test(first) ? `${/^[A-Za-z]*/.exec(first)![0]}*` : first;
   return first === name ? head : `${head}:${withStars(name.slice(first.length + 1))}`;
 }
 
-/** `globs` are the application's patterns, with no wildcard but the star. The longest that matches says where the ids are. */
+/**
+ * The likeness of `key`. `globs` are the application's patterns, with no wildcard but the star, and without the
+ * client's key `prefix`. The longest pattern that matches says where the ids are.
+ */
 export function likenessOf(key: Bytes, globs: readonly string[], prefix: Bytes): Likeness {
   const name = key.slice(prefix.length);
   if (globs.includes(name)) return { like: key, isSure: true };
@@ -69,7 +81,7 @@ export function likenessOf(key: Bytes, globs: readonly string[], prefix: Bytes):
   return { like: (prefix + like) as Bytes, isSure: gaps.some((gap) => /\d/.test(gap)) };
 }
 
-/** A star of a likeness stands for any text within one segment. */
+/** Whether `key` matches the likeness. A star stands for any text within one segment. */
 export function isLike(key: Bytes, like: Bytes): boolean {
   const segments = key.split(':', MOST_SEGMENTS);
   const wanted = like.split(':', MOST_SEGMENTS);
@@ -77,8 +89,8 @@ export function isLike(key: Bytes, like: Bytes): boolean {
 }
 
 /**
- * The likeness with a star for each word after its first and before its last id, as cart:*:* is for cart:acme:*. Such a word
- * may be a tenant's name, or may say what the key is, and the name alone does not tell which.
+ * The likeness with a star for each segment between its first one and its last id: cart:acme:* becomes cart:*:*. Such a
+ * segment may be a tenant's name, or may say what kind of key it is, and the name alone does not tell which.
  */
 export function widened(like: Bytes): Bytes {
   const segments = like.split(':');

@@ -19,16 +19,16 @@ export interface Generation extends ShardSet {
   readonly gated?: true;
 }
 
-/** A generation of a key that was deleted or has expired. The collector frees it once the replicas know of that. */
+/** A generation of a key that was deleted or has expired. The collector frees it once the replicas have the deletion. */
 export interface Dropped extends Generation {
   /** How long the fences that then replace its shards stay. */
   readonly fenceMs: number;
 }
 
 /**
- * Whether the shards expire by themselves, which each shard's gate records too. Earlier releases gave each shard a
- * TTL a little past the key's own, called its horizon. This release only takes such a TTL off, in a way that they
- * understand.
+ * Whether the shards expire by themselves. Each shard's gate records this too. Earlier releases gave each shard a TTL a
+ * little past the key's own, called its horizon. This release sets no such TTL. It only takes one off, in a way that
+ * clients of those releases understand.
  */
 export interface Horizon {
   /** Null or 'held' if the shards have no TTL. Otherwise when they expire, in epoch milliseconds. */
@@ -77,7 +77,7 @@ export interface Common {
   readonly unconfirmed: readonly Transfer[];
   /** The last few generations that were freed, for a runner that wakes up late. */
   readonly cleaned: readonly ShardSet[];
-  /** The last few that were in use when the key was deleted. */
+  /** The last few generations that were in use when the key was deleted. */
   readonly ended: readonly ShardSet[];
   /** A deleted key's shard count, for when it is made again. */
   readonly lastShards: number | null;
@@ -151,7 +151,7 @@ export interface Switching {
 
 export type Phase = Resting | Copying | Reverting | Draining | Closing;
 export type Manifest = Common & Phase;
-/** Of a move that makes a second copy. */
+/** The manifest of a move by a copy, or of its abort. It leaves out a move in place. */
 export type MovingManifest = Common & (Copying | Reverting);
 export type StoredManifest = Manifest | (Common & Switching);
 
@@ -159,6 +159,7 @@ export const PLAIN: Resting = { phase: 'rest', home: null };
 export const NO_HORIZON: Horizon = { at: null, number: 0, isApplied: true, safeUntil: null, deadline: null };
 /** How many generations `cleaned` and `ended` keep. */
 const REMEMBERED = 8;
+/** The format that 0.2.0 writes. It has no shards that are together, no freeing and no per-field TTLs. */
 const SPREAD_FORMAT = 2;
 
 export const NEVER_MOVED: Manifest = {
@@ -328,7 +329,10 @@ export function allGenerations(manifest: StoredManifest): Generation[] {
   return [...inUse, ...manifest.retired, ...manifest.dropped, ...remains];
 }
 
-/** A key that needs nothing new is stored in the format before, which clients of 0.2.0 can still use. */
+/**
+ * The format to store a manifest in. A key that uses no newer feature gets format 2, so that clients of 0.2.0 can use
+ * it.
+ */
 function formatFor(manifest: StoredManifest): number {
   const phases = [
     manifest.phase === 'switching' ? manifest.then : manifest,
@@ -365,7 +369,10 @@ interface Format1 {
   readonly retired: readonly Generation[];
 }
 
-/** Reads a manifest of 0.1.0. One that could have a deadline comes with a horizon that is yet to be applied. */
+/**
+ * Reads a manifest of 0.1.0. If its shards may have a TTL, its horizon is marked as not applied, so that a load
+ * upgrades it.
+ */
 function fromFormat1(parsed: object): Manifest {
   const { deadline, deadlineNumber, cleaned, retired, ...rest } = parsed as Format1;
   const old = rest as Manifest;
@@ -421,7 +428,7 @@ export function decodeManifest(stored: Bytes, key: Bytes): StoredManifest | unde
   );
 }
 
-/** Whether a generation is part of this key, or was lately and came to its proper end. */
+/** Whether the generation with this id is in use, is an old copy, or is among the last few that were `cleaned`. */
 export function mentions(manifest: Manifest, id: string): boolean {
   return [...generationsWithData(manifest), ...manifest.cleaned].some((generation) => generation.id === id);
 }

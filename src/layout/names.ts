@@ -54,12 +54,12 @@ export class KeyNames {
     return this.companion('scratch');
   }
 
-  /** The calls that the key has refused since it was split. */
+  /** The hash that records the calls which the key could not take since it was split. */
   get refused(): Bytes {
     return this.companion('refused');
   }
 
-  /** The names that the key may have been given during a move in place. */
+  /** The set of names that the key may have been renamed to during a move in place. */
   get renamed(): Bytes {
     return this.companion('renamed');
   }
@@ -78,7 +78,10 @@ export class KeyNames {
     return `${this.head}{${tagFor(slot)}}${this.tail}:ks:${suffix}` as Bytes;
   }
 
-  /** For shards in the key's own slot: each one's name is this and its index. */
+  /**
+   * What the names of a generation's shards start with, if they are in the key's own slot. The shard's index follows
+   * it.
+   */
   prefixOf({ id }: ShardSet): Bytes {
     return this.companion(`${id}:`);
   }

@@ -40,7 +40,7 @@ local function remember(result)
   return result
 end`;
 
-/** Runs a script that includes ONCE, and adds its last key and arguments. All runs count as one call. */
+/** Runs a script that includes ONCE, and appends the key and the arguments that ONCE takes. All runs count as one call. */
 export type Ticket = <Reply>(script: Script, keys: Bytes[], args: Arg[]) => Promise<Reply>;
 
 /** What a client knows about one of its records in Redis. */
@@ -58,7 +58,7 @@ class Calls {
   /** When each unanswered call was made, by its number, oldest first. */
   private readonly awaitedSince = new Map<number, number>();
   private readonly records = new Map<Bytes, RecordUse>();
-  /** Records of calls that may still arrive once more. They are left to expire. */
+  /** Records that were used by a resent or failed call, which may still reach Redis once more. They are left to expire. */
   private readonly inDoubt = new LRUCache<Bytes, true>({ max: 10_000, ttl: MEMORY_MS });
   private lastCall = 0;
   private timer: NodeJS.Timeout | undefined;

@@ -5,7 +5,7 @@ import { isReplyError, isTransient } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
 import type { Primary } from '../redis/nodes';
 
-/** A search index takes each hash whose name starts with one of its prefixes for a document. */
+/** A search index on hashes. It treats each hash whose name starts with one of its prefixes as a document. */
 export interface HashIndex {
   readonly name: Bytes;
   readonly prefixes: readonly Bytes[];
@@ -17,26 +17,29 @@ export interface HashIndexes {
   readonly isComplete: boolean;
 }
 
-/** One entry of a map, which RESP2 gives as a flat array. */
-function entryOf(map: unknown, name: string): unknown {
+/** The value under `name` in a map reply, which RESP2 gives as a flat array. */
+function valueIn(map: unknown, name: string): unknown {
   if (!Array.isArray(map)) return (map as Record<string, unknown> | null | undefined)?.[name];
   const at = map.findIndex((item, index) => index % 2 === 0 && item === name);
   return at < 0 ? undefined : map[at + 1];
 }
 
-/** The prefixes of an index on hashes, from its FT.INFO. One on JSON has none, and one that names none takes all hashes. */
+/**
+ * The key prefixes of an index, from its FT.INFO. The list is empty for an index on JSON. An index on hashes that names
+ * no prefix covers every hash, so it gets the empty prefix.
+ */
 function hashPrefixesIn(info: unknown): Bytes[] {
   // MemoryDB has no index_definition, and its name for the prefixes is key_prefixes. Dragonfly may give one prefix.
-  const definition = entryOf(info, 'index_definition') ?? info;
-  if (entryOf(definition, 'key_type') !== 'HASH') return [];
-  const listed = ['prefixes', 'key_prefixes', 'prefix'].flatMap((name) => entryOf(definition, name) ?? []);
+  const definition = valueIn(info, 'index_definition') ?? info;
+  if (valueIn(definition, 'key_type') !== 'HASH') return [];
+  const listed = ['prefixes', 'key_prefixes', 'prefix'].flatMap((name) => valueIn(definition, name) ?? []);
   return listed.length > 0 ? (listed as Bytes[]) : [NO_BYTES];
 }
 
 /** Asks one node about its search indexes, as RediSearch, Redis 8 and Valkey's search module report them. */
 export async function readHashIndexes(connection: Connection, node: Primary): Promise<HashIndexes> {
   let isComplete = true;
-  // The search modules' errors have no common prefix, so any lasting error counts as a refusal to answer.
+  // The search modules' errors have no common prefix, so any error that is not transient counts as no answer.
   const ask = <Reply>(command: Keyword, args: Arg[]): Promise<Reply | undefined> =>
     connection.send<Reply>(node, command, args).catch((error: unknown) => {
       if (!isReplyError(error) || isTransient(error)) throw error;

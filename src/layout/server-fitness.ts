@@ -64,7 +64,7 @@ function objectionTo({ label, hasHashesUnder }: Spread, facts: Facts): KeyshardE
 export async function refuseUnfitServer(connection: Connection, spread: Spread): Promise<string[]> {
   const known = lastRead(connection);
   const isStale = performance.now() - known.at >= FACTS_FRESH_MS;
-  // A refusal never rests on an old answer, so that its remedy works at once.
+  // Cached facts that would give an error are read again, so that a corrected server counts at once.
   if (!known.facts || isStale || objectionTo(spread, known.facts)) {
     known.facts = await factReads(connection, NO_BYTES, () => readFacts(connection));
     known.at = performance.now();
@@ -75,7 +75,7 @@ export async function refuseUnfitServer(connection: Connection, spread: Spread):
   return isUnchecked ? ['Search indexes could not be checked: FT._LIST or FT.INFO is blocked.'] : [];
 }
 
-/** As `refuseUnfitServer`, for a key that is to have shards like those of `example`. A plain key is fine anywhere. */
+/** As `refuseUnfitServer`, for a key that is to have shards like those of `example`. One shard is fine on any server. */
 export function refuseUnfitSharding(key: StoredKey, type: string, example: ShardSet): Promise<string[]> {
   if (example.shards === 1) return Promise.resolve([]);
   const hasHashesUnder = (prefix: Bytes): boolean => {

@@ -70,7 +70,10 @@ type LoadReply = [
 
 const RESTORE_ATTEMPTS = 10;
 
-/** When a manifest expires, as the swap scripts take it. One that names any data never does, or that would be lost. */
+/**
+ * When a manifest expires, as the swap scripts take it. One that names any data never expires, or that data would be
+ * lost.
+ */
 function expiryOf(manifest: StoredManifest): Arg {
   return namesNothing(manifest) ? 'DAY' : '';
 }
@@ -155,7 +158,7 @@ export class StoredKey {
       try {
         await this.run(scripts.restoreManifest, []);
       } catch (error) {
-        // A replica cannot put it back, nor can a user who may only read. They go by the copy in the fence.
+        // Neither a replica nor a read-only user can put the manifest back, so use the copy in the fence.
         if (!isReplyError(error, 'READONLY', 'NOPERM')) throw error;
         return this.layoutOf({ ...snapshot, stored: surviving }, manifest);
       }

@@ -1,4 +1,4 @@
-/** How long the cheapest batches should take, which leaves the dearer ones near 1 ms. */
+/** How long the cheapest batches should take, which leaves the slower ones near 1 ms. */
 const TARGET_MS = 0.8;
 const MIN_SIZE = 16;
 /** How many recent batches the size is worked out from. */
@@ -11,7 +11,10 @@ export type BatchQueue = 'read' | 'write' | 'second write' | 'tiny key';
 export class BatchSizer {
   /** How many elements the next batch should have. */
   size = MIN_SIZE * 2;
-  /** What even the smallest batch takes, if that is more than the round trip. That time is no load on the server. */
+  /**
+   * How long the server takes over the smallest batch. It is taken off each batch's time, in place of the round trip if
+   * it is longer, since that wait is no load on the server. `WriteFloor` measures it.
+   */
   floorMs = 0;
   /** How long the last batch took, with its round trip. */
   lastMs = 0;

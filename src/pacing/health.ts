@@ -6,11 +6,20 @@ import { primaries, type Primary, type PrimaryInfo, readInfo, replicaOffsets } f
 /** Bulk work fills no more than this share of maxmemory. The rest is left for the application's own writes. */
 export const MEMORY_CEILING = 0.9;
 
-/** A move that frees its source takes only a little more, and gives it back at its end, so it may be planned to go this far. */
+/**
+ * The share of maxmemory that a move which frees its source may plan to reach. It is higher than MEMORY_CEILING,
+ * because such a move takes only a little extra memory, and gives that back at its end.
+ */
 export const CEILING_IF_FREEING = 0.97;
-/** Waiting frees nothing, so it waits only once its forecast has been wrong by this much. */
+/**
+ * The share of maxmemory above which a move that frees its source waits. Waiting frees nothing, so this lies above the
+ * planned ceiling, and is reached only if the forecast was wrong.
+ */
 export const WAITS_AT = 0.99;
-/** Above that it still goes on, while memory is within this share of maxmemory of where it was at first. */
+/**
+ * Even above WAITS_AT such a move goes on, while memory has grown by no more than this share of maxmemory since the
+ * first reading.
+ */
 export const DRIFT_IF_FREEING = 0.01;
 
 /** On a node with no room at all, what a move has copied and not yet freed may still take this share of maxmemory. */
@@ -25,13 +34,19 @@ const TRAFFIC_WINDOW_MS = 500;
 /** A server that gets less than this from other clients counts as idle. It is a few hundred commands. */
 const IDLE_BYTES_PER_SECOND = 20_000;
 
-/** What a batch does to memory. One that `moves data` takes it out of one key and puts it in another. One that `may evict` does so in a cache. */
+/**
+ * What a batch does to memory, which decides when it must wait:
+ * - `adds data`: it needs new memory, and waits above MEMORY_CEILING.
+ * - `moves data`: it takes data out of one key and puts it in another, and waits above WAITS_AT.
+ * - `may evict`: it moves the data of a cache, for which Redis may evict keys to make room.
+ * - `none`: it never waits for memory.
+ */
 export type MemoryNeed = 'adds data' | 'moves data' | 'may evict' | 'none';
 
 /** Reasons to wait. */
 export interface Concerns {
   readonly lag?: string;
-  /** By a node's address. */
+  /** By a node's address: why a batch with each need must wait. */
   readonly memory?: ReadonlyMap<string, Partial<Record<MemoryNeed, string>>>;
 }
 

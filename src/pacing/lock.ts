@@ -35,7 +35,7 @@ export async function withLock<Result>(
   }
 }
 
-/** Runs `work` unless another process is at it; then it waits a moment instead, and resolves to undefined. */
+/** Runs `work` under the lock. If another process has the lock, it waits a moment instead, and resolves to undefined. */
 export async function unlessLocked<Result>(
   connection: Connection,
   lock: Bytes,

@@ -46,7 +46,7 @@ const SHARED_REST_MS = 1;
 export const TINY_KEY_ELEMENTS = 20;
 /** So many batches of tiny keys may be under way at once. Together they are still less than one full batch. */
 const TINY_KEY_QUEUES = 4;
-/** A server whose batches take longer than this on average is slow, until they take half as long. */
+/** A server counts as slow once its batches take longer than this on average, and until they are down to half of it. */
 const SLOW_MS = 8;
 /** A slow server gets this many milliseconds of rest for each one of work. */
 const REST_PER_SLOW_MS = 3;
@@ -93,7 +93,10 @@ export class Pacer {
     return Math.min(sizer.size, Math.ceil(this.rate / BATCHES_PER_SECOND_AT_LEAST));
   }
 
-  /** Waits until a batch may go. `elements` is what it counts against the rate. It has that `need` on the nodes at `addresses`, or on all. */
+  /**
+   * Waits until the servers' health and the rate allow a batch. `elements` is what the batch counts against the rate.
+   * `need` is what it does to memory on the nodes at `addresses`, or on every node if none are given.
+   */
   async untilDue(
     elements: number,
     checkpoint: Checkpoint,

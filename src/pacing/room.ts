@@ -26,13 +26,19 @@ const RESERVED_SHARE = 0.05;
 /** Even work that may fill the server leaves this much, for its own reads and scripts. */
 const RESERVED_BYTES = 1_000_000;
 const READING_FRESH_MS = 250;
-/** Others write too, so a reading is trusted for no more than this share of maxmemory, or for one batch. */
+/**
+ * Other clients write too, so INFO is read again once batches have claimed this share of maxmemory since the last
+ * reading.
+ */
 const SHARE_PER_READING = 0.01;
 
 /** A forecast can be a tenth low, and the server's own use varies, so advice asks for this much more. */
 const ADVICE_MARGIN = 1.25;
 
-/** A volatile policy evicts only keys with a TTL, so without any it is like noeviction. */
+/**
+ * Whether the node would evict keys when full. A volatile policy evicts only keys with a TTL, so without any it evicts
+ * none.
+ */
 function hasKeysToEvict(node: PrimaryInfo): boolean {
   const databases = Object.entries(node.info ?? {}).filter(([name]) => /^db\d+$/.test(name));
   const hasTtls = databases.some(([, counts]) => infoFields(counts).expires !== '0');
@@ -44,7 +50,10 @@ export async function isEvicting(connection: Connection): Promise<boolean> {
   return (await infoOfPrimaries(connection)).some(hasKeysToEvict);
 }
 
-/** The room that Room will ask for the biggest batch of some work. A plan adds it to what the work leaves in Redis. */
+/**
+ * The memory that `Room` will claim for the largest batch of some work. A plan adds it to what the work leaves in
+ * Redis.
+ */
 export function workingBytes(largest: Load = { elements: 0, bytes: 0 }): number {
   return costOf({
     elements: Math.max(largest.elements, 2 * BATCH_ELEMENTS),

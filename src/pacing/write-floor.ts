@@ -14,7 +14,10 @@ const MAX_FLOOR_MS = 30;
 export class WriteFloor {
   private probesLeft = 0;
 
-  /** `elements` are all that there are to write. The probes go by the first of `sizers`, and all of them learn the floor. */
+  /**
+   * `elements` is how many there are to write in all. The probes are timed by the first of `sizers`, and every sizer
+   * gets the floor.
+   */
   constructor(
     elements: number,
     private readonly sizers: readonly BatchSizer[],

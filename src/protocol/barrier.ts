@@ -10,7 +10,7 @@ const WAIT_MS = 2000;
 
 /**
  * Makes a write that leaves nothing behind. WAIT covers only what came before its own connection's last write.
- * KEYS: 1 a scratch key.
+ * KEYS: 1 a scratch key.  ARGV: none.
  * Reply: nil.
  */
 const emptyWrite = defineScript('frees', `redis.call('SET', KEYS[1], '') redis.call('DEL', KEYS[1])`);
@@ -31,7 +31,7 @@ function failed(reason: string): KeyshardError {
 }
 
 export interface BarrierOptions {
-  /** Hears, once, that a blocked command keeps the barrier from waiting. */
+  /** Is called, at most once, if a blocked command keeps the barrier from waiting. */
   readonly onNotice?: (notice: string) => void;
   /** The barrier waits for nothing. */
   readonly isWaived?: boolean | undefined;
@@ -46,7 +46,10 @@ export class Barrier {
   private hasGivenUpOnSync = false;
   private hasWarned = false;
   private countsStandbys = false;
-  /** The most replicas that each server has had. One that drops out still counts, or a primary that is cut off would pass with none. */
+  /**
+   * The most replicas that each server has had. A replica that drops out still counts. Otherwise a primary that is cut
+   * off from all its replicas would pass the barrier at once.
+   */
   private readonly replicasSeen = new Map<string, number>();
 
   constructor(

@@ -10,8 +10,8 @@ import { leftoversOf, lifeOf, whenLeftoversAreDue } from './listing';
 import { CLOCK_SKEW_MS } from './old-expiry';
 import { beginDeletion, dropping } from './switching';
 
-// What to do when a sharded key's fence is found gone. If it expired or was evicted, its shards go too. If a raw command
-// removed it, that may have been a mistake, so they stay for a day, as the key's *remains*.
+// What to do when a sharded key's fence is found gone. If the fence expired or was evicted, the shards are deleted too.
+// If a raw command removed it, that may have been a mistake, so the shards stay for a day, as the key's *remains*.
 
 /** The key's deadline as last noted: null if it had no TTL, and 0 if it is to count as expired. */
 async function lastKnownDeadline({ key }: Layout, { horizon }: Manifest): Promise<number | null> {

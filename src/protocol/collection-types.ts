@@ -7,7 +7,7 @@ export interface CollectionType {
   readonly name: CollectionName;
   readonly noun: string;
   readonly elementNoun: string;
-  /** This, and each `Keyword` below, is the type's command for that job. */
+  /** The type's command that counts its elements. Each `Keyword` below is likewise the type's command for that job. */
   readonly length: Keyword;
   readonly scan: Keyword;
   /** Items per element in a scan reply: the field, then perhaps its value. */
@@ -22,7 +22,7 @@ export interface CollectionType {
   /** What follows the key in `add`, for one element. */
   addArgs(field: Bytes, value: Bytes): Bytes[];
   /**
-   * Defines fetch(key, fields), which gives each field's value or false, and store(key, pairs), which sets
+   * Lua that defines fetch(key, fields), which gives each field's value or false, and store(key, pairs), which sets
    * field, value, field, value. Values stay strings throughout: Lua rounds numbers above 2^53.
    * It may replace same(a, b), which compares two values.
    */

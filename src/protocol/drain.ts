@@ -43,7 +43,10 @@ export interface DrainStep {
 
 export const START_OF_DRAIN: DrainPosition = { shard: 0, cursor: START };
 
-/** A generation in the key's slot, like `home` or for a plain key, with the id that an abort of the move to `target` leads to. */
+/**
+ * The source of a drain into `target`: a generation in the key's slot, with as many shards as `home`, or with one for a
+ * plain key. It has the id that an abort goes back to, so an abort only has to swap the two ends.
+ */
 function sourceFor(home: Generation | null, target: Generation): Generation {
   const id = revertId(target.id);
   if (!home) return { id, shards: 1, plain: true, gated: true };

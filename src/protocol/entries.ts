@@ -1,8 +1,8 @@
 // An *entry* is what a move carries for one field: '=' and the value, after '@' and the deadline if the field has a TTL.
 
 /**
- * Defines deadlinesOf(hash, fields), which is what HPEXPIRETIME gives, or an empty list on a server that lacks it. Asking
- * the ACL is the one way to find that out that adds nothing to the server's count of errors.
+ * Defines deadlinesOf(hash, fields), which is what HPEXPIRETIME gives, or an empty list on a server that lacks that
+ * command. It asks the ACL whether the command exists, since any other test would add to the server's count of errors.
  *
  * In the very millisecond of its deadline, Redis may still give a field's value, and yet say that there is no such field.
  * That must not pass for a field with no TTL, so an absent field gets a deadline that is long past.

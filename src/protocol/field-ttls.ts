@@ -21,7 +21,7 @@ export async function knowsFieldTtls({ connection, names }: StoredKey): Promise<
   return true;
 }
 
-/** As `entries` in entries.ts gives it. `deadline` is a reply of HPEXPIRETIME. */
+/** The entry for a value, in the form that entries.ts describes. `deadline` is a reply of HPEXPIRETIME. */
 export function entryOf(value: Bytes, deadline: number): Bytes {
   return (deadline >= 0 ? `@${deadline}=${value}` : `=${value}`) as Bytes;
 }

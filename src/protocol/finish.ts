@@ -120,8 +120,8 @@ export async function hasClosedShard(layout: Layout, target: Generation): Promis
 }
 
 /**
- * For when shards refuse a manifest that has not changed: a failover lost a swap that they have seen.
- * Repeats that swap, and answers false if there is none that could explain it.
+ * Repeats a swap of the manifest that a failover has lost. Call it when shards refuse a manifest that has not changed,
+ * which shows that they have seen such a swap. Resolves to false if no lost swap could explain the refusal.
  */
 export async function repeatLostSwap(layout: Layout, move: Move): Promise<boolean> {
   const { manifest } = move;

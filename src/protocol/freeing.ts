@@ -22,7 +22,10 @@ export function beginFreeing(layout: Layout, manifest: Common & Copying): Promis
   return layout.key.swap(layout, revise(manifest, { phase: 'copying', source, target, frees: true }));
 }
 
-/** Repeats `pass` until the sources are empty, since a failover can bring back what one has freed. */
+/**
+ * Repeats `pass` until the sources are empty. One pass is not enough, since a failover can bring back what it has
+ * freed.
+ */
 export async function untilSourcesAreEmpty(
   move: Move,
   barrier: Barrier,
@@ -65,7 +68,7 @@ function sweepElements(move: Move, barrier: Barrier): Promise<void> {
 
 /**
  * Carries everything back from the target of an aborted move, and commits. The runner gives a paced `pass` for the
- * elements. A client gives none, since it does this only for a key that is empty.
+ * elements. A client gives none, since a client finishes a revert only for a key that is empty.
  */
 export async function finishFreeingRevert(
   layout: Layout,

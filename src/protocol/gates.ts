@@ -7,8 +7,8 @@ import { BASICS, FENCE_MS } from './lua';
 import { mayHaveLostShards } from './old-expiry';
 import { repeatLostTransfers } from './shard-transfer';
 
-// A *gate* is a small hash beside each shard. It shows that the shard exists even while it is empty. On a cluster it also
-// tells a writer whether the key still does, by its *mark*. Stored format has the mark in a field named `deadline`.
+// A *gate* is a small hash beside each shard. It shows that the shard exists even while the shard is empty. On a
+// cluster its *mark* also tells a writer whether the key still exists. The mark is stored in a field named `deadline`.
 
 /** The mark of a key whose fence has been found missing. */
 export const GONE = 'gone';
@@ -20,8 +20,8 @@ export interface Mark {
 }
 
 /**
- * Marks a shard's gate, making it if need be, and takes off any TTL that an earlier release gave the shard. Of a shard
- * that is only a fence, it makes sure that the fence expires.
+ * Marks a shard's gate, making the gate if need be, and takes off any TTL that an earlier release gave the shard. If
+ * only a fence is left of the shard, it just makes sure that the fence expires.
  * KEYS: 1 data, 2 gate; unless the shard is at rest, also 3 frozen, 4 touched, 5 count.
  * ARGV: 1 the mark's text, 2 its number.
  * Reply: nothing of use.
@@ -43,7 +43,7 @@ export function liveMark({ horizon }: Manifest): Mark {
   return { text: horizon.at === null ? '' : 'held', number: horizon.number };
 }
 
-/** A shard that is not at rest has more keys, which lose their TTL too. */
+/** Marks one shard's gate, and takes off its TTL. A shard that is not at rest has more keys, which lose their TTL too. */
 export function markGate(
   key: StoredKey,
   generation: Generation,
@@ -56,7 +56,10 @@ export function markGate(
   return key.connection.run(setMark, slot, keys, [text as Bytes, number]);
 }
 
-/** Marks every gate of a key. Sources come first, since an abort renames them to targets, which could otherwise be missed. */
+/**
+ * Marks every gate of a key. Sources come before targets: an abort renames a source's data into a target, so in the
+ * other order that data could be missed.
+ */
 export async function markGates(key: StoredKey, manifest: Manifest, mark: Mark): Promise<void> {
   // A missing gate is how a lost rename is noticed, so those are repeated before any gate is made.
   await repeatLostTransfers(key.connection, manifest.unconfirmed);
@@ -66,7 +69,10 @@ export async function markGates(key: StoredKey, manifest: Manifest, mark: Mark):
   }
 }
 
-/** Marks every gate as live, and notes that in the manifest. It is due after a key is created, renamed or restored, and to take off old TTLs. */
+/**
+ * Marks every gate as live, and notes that in the manifest. This is needed after a key is created, renamed or restored,
+ * and to take off the TTLs that an earlier release gave its shards.
+ */
 export async function openGates(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
   await markGates(key, manifest, liveMark(manifest));

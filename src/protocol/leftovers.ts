@@ -18,12 +18,13 @@ function nameOf(leftover: Leftover): string {
 }
 
 /**
- * Frees what `before` had dropped, and forgets the transfers that it had yet to confirm. A barrier must have been
- * passed since `before` was loaded. Resolves to the layout after that.
+ * Frees the generations that `before` lists as dropped, and takes its unconfirmed transfers off the manifest. A barrier
+ * must have been passed since `before` was loaded. Resolves to the layout after that.
  */
 export async function confirmLeftovers(before: Layout): Promise<Layout> {
   const { key } = before;
-  // Only what both manifests name is safe: a failover may have undone some, and others came after the barrier.
+  // Only leftovers that both manifests name are safe: a failover may have undone an older one, and a newer one came
+  // after the barrier.
   const layout = await tended(key);
   const known = new Set(leftoversIn(before).map(nameOf));
   const dropped = layout.manifest.dropped.filter((generation) => known.has(nameOf(generation)));

@@ -18,8 +18,8 @@ setDeadline(key, deadline)
 return 1`;
 
 /**
- * Publishes a move from a plain key, and freezes the key. The fence takes over its TTL. The second runs when memory is
- * full, for a move that will free its source.
+ * Publishes a move from a plain key, and freezes the key. The fence takes over its TTL. `publishFreeingFromPlain` is
+ * for a move that will free its source, and runs even when memory is full.
  * KEYS: 1 the key, 2 its manifest, the source's 3 data, 4 gate, 5 frozen.
  * ARGV: 1-4 the swap's, 5 the key's type.
  * Reply: 1 if swapped, otherwise 0.
@@ -47,7 +47,7 @@ return store(false)`,
 
 /**
  * Closes a target shard, so that it refuses the move's scripts and is ready for native commands.
- * KEYS: 1 data, 2 gate, 3 touched, 4 count.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count.  ARGV: none.
  * Reply: nil.
  */
 export const close = defineScript(
@@ -106,7 +106,7 @@ return store(true)`,
 );
 
 /**
- * Starts to rename a sharded key: two swaps in one. The new name gets its TTL.
+ * Starts to rename a sharded key: two swaps in one. The new name gets the key's TTL.
  * KEYS: 1 the old name, 2 its manifest, 3 the new name, 4 its manifest.
  * ARGV: 1-4 the old name's swap, 5-8 the new name's, 9 the old name's next deadline or -1, 10 '1' if the new name must be free.
  * Reply: 1 if swapped, otherwise 0.

@@ -3,8 +3,8 @@ import { type Layout, namesNothing, type StoredKey } from '../layout/stored-key'
 import { collectorOf, listerOf } from './collector/collector';
 import type { Appointment, Subject } from './collector/entries';
 
-// A sharded key's entries in the collector's index. It has one for its *life*, the time from its creation to its end, and
-// another for as long as an earlier life has left something to free.
+// A sharded key's entries in the collector's index. The key has one entry for its *life*, the time from its creation to
+// its end. It has a second for as long as an earlier life has left something to free.
 
 /** The kinds of those two entries. They are stored format. */
 export const COLLECTION = 'collection';
@@ -25,7 +25,10 @@ export function whenLeftoversAreDue({ manifest }: Layout): Appointment | null {
   return { at: manifest.remains!.freeAt ?? 0, reason: 'overdue' };
 }
 
-/** Lists a key in the index. It must come before the key's first shard is written, or a killed caller could leak that. */
+/**
+ * Lists a key in the index. Call it before the key's first shard is written, or a caller that is killed could leak the
+ * shard.
+ */
 export function listShardedKey(key: StoredKey, deadline: number | null): Promise<void> {
   return collectorOf(key.connection).listNew(lifeOf(key), deadline);
 }

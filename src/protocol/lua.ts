@@ -51,7 +51,7 @@ export interface LuaCommand {
   readonly onlyReads?: boolean;
   /** Defines own(key, ...). It may use all that `typedScript` defines. */
   readonly lua: string;
-  /** The command of the library that does the same on a whole key, if that is ever needed during a drain. */
+  /** The command of the library that does the same on a whole key. Only a step that may run during a drain needs one. */
   readonly inLibrary?: Keyword;
 }
 
@@ -65,8 +65,8 @@ export function wordFor(command: ShardCommand): Keyword {
 /**
  * Defines two ways to run ARGV, from `first` on, as a command on `key`:
  * - command(key, first) throws if the command fails.
- * - userCommand(key, first) returns the error instead, since a script does not roll back what it wrote before. It also
- *   gives an integer that Lua would round as text, by reading the field again.
+ * - userCommand(key, first) returns the error instead, since a script does not roll back what it wrote before. If the
+ *   reply is an integer that Lua would round, it reads the field again and gives that text.
  */
 const COMMAND = `
 local function command(key, first)

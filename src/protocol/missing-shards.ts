@@ -6,7 +6,7 @@ import type { Bytes } from '../redis/bytes';
 import { fanOut, fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
 
-// Redis keeps no empty hash, so a shard that is empty has no key, like one that is lost. Its gate tells them apart.
+// Redis keeps no empty hash, so an empty shard has no key, just like a lost one. Only the empty one still has its gate.
 
 /** The generation of a key at rest, if its gates can be relied on. They cannot while they are being made, or in a cache. */
 function gatedHome(manifest: StoredManifest): Generation | undefined {

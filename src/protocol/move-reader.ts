@@ -21,7 +21,10 @@ interface LengthChanges {
   readonly deleted: Set<Bytes>;
 }
 
-/** One shard's reply to a read, with an item for each field. `marks` says of each whether that shard decides it. */
+/**
+ * One shard's reply to a read, with an item for each field. A source marks with 1 each field that it answers for, and a
+ * target each field that is touched.
+ */
 type MarkedReply = [marks: number[], items: unknown[]];
 
 /** What a source has said to a read of some fields. `words` are what its script was given. */
@@ -137,8 +140,9 @@ export class MoveReader extends MoveShards {
   }
 
   /**
-   * Where the source was kept, no counter says what a revert has yet to carry back, so this visits every field that was written during the copy.
-   * Each target shard then allows for its share in one script, so that none is counted twice as the revert goes on.
+   * The length during a revert that keeps its source. No counter says what the revert has yet to carry back, so this
+   * visits every field that was written during the copy. Each target shard then corrects its own length in one script,
+   * so that no field is counted twice as the revert goes on.
    */
   private async lengthDuringRevert(): Promise<number> {
     const changes = await this.findLengthChanges();
@@ -150,7 +154,7 @@ export class MoveReader extends MoveShards {
     return Math.max(0, sum(lengths));
   }
 
-  /** For each target shard: the fields that the revert's source has and it lacks, and the other way round. */
+  /** For each target shard: the touched fields that only the revert's source has, and those that only the target has. */
   private async findLengthChanges(): Promise<LengthChanges[]> {
     const changes = Array.from({ length: this.target.shards }, (): LengthChanges => ({
       added: new Set(),

@@ -65,7 +65,10 @@ export class Move extends MoveShards {
     await this.withAnswers(leavingNoGarbage(targets.settle(this.type)), answers);
   }
 
-  /** Inserts the untouched fields that are missing, and compares the others. A move that carries TTLs gives entries as `values`. */
+  /**
+   * Inserts the untouched fields that a target shard lacks, and compares the other untouched ones. In a move that
+   * carries per-field TTLs, `values` are entries.
+   */
   async copy(shard: number, fields: Bytes[], values: Bytes[]): Promise<CopyResult> {
     const args = ([fields.length] as Arg[]).concat(fields, values);
     const carry = carriesFieldTtls(this.manifest) ? targets.carryEntries : targets.carry;
@@ -75,7 +78,10 @@ export class Move extends MoveShards {
     return { missing: Number(missing), different: Number(different) };
   }
 
-  /** Removes fields from a source shard. Call it only after their targets have taken them, and a barrier has been passed. Resolves to how many it had. */
+  /**
+   * Removes fields from a source shard, and resolves to how many of them it had. Call it only after their targets have
+   * taken them, and a barrier has been passed.
+   */
   free(shard: number, fields: readonly Bytes[]): Promise<number> {
     const script = this.isReverting ? freeing.freeSealed : freeing.freeFrozen;
     return this.onSource(leavingNoGarbage(script(this.type)), shard, fields).then(Number);

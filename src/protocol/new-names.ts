@@ -3,8 +3,8 @@ import type { StoredKey } from '../layout/stored-key';
 import type { Bytes } from '../redis/bytes';
 import { defineScript } from '../redis/script';
 
-// A key that is renamed during a move in place takes its move along, but not its runner. So the client first leaves the
-// new name beside the old one. That is only a hint: the rename may never be applied.
+// A key that is renamed during a move in place takes its move along, but its runner knows only the old name. So the
+// client first records the new name beside the old one. That is only a hint: the rename may never be applied.
 
 /** KEYS: 1 the set of new names.  ARGV: 1 a name.  Reply: nil. */
 const add = defineScript(

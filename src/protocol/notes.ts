@@ -13,14 +13,14 @@ import { defineScript, relayScript } from '../redis/script';
 import { slotOf } from '../redis/slots';
 import { indexOf, possibleStartsOf } from './collector/key-index';
 
-// Clients leave *notes* in Redis of the calls that a sharded key would refuse, so that no split breaks a rare one. A call
-// that a sharded key has refused is recorded in the same form, beside that key. docs/format.md describes both.
+// Clients leave *notes* in Redis of the calls that a sharded key would not take, so that no split breaks a rare call. A
+// call that a sharded key has rejected is recorded in the same form, beside that key. docs/format.md describes both.
 
 export const NOTES_SUFFIX = 'notes';
 /** Long enough for a job that runs once a month. */
 const NOTE_MS = 35 * DAY_MS;
 const REFUSAL_MS = 7 * DAY_MS;
-/** So that the notes are never a big key. */
+/** The most notes in one hash, so that it never becomes a big key itself. */
 const MOST_NOTES = 1000;
 
 /** The type in a note about a key that did not exist. */
@@ -29,13 +29,13 @@ export const ANY_TYPE = 'any';
 /** What a call needs of a key: that its shards are together, or that it has none. */
 export type Need = 'together' | 'plain';
 
-/** A call that some sharded keys do not take. It never has a value. */
+/** A call that some sharded keys do not take. None of the user's values is recorded. */
 export interface NotedCall {
   command: string;
   needs: Need;
   /** A script's name from `defineCommand`, or else its SHA1; or a function's name. */
   script?: string;
-  /** For a rename: a name that it gave to such a key, and that is not among the client's `keys`. */
+  /** For a rename: a new name that the call gave to such a key, and that the client's `keys` option does not cover. */
   renamedTo?: string;
   /** As set by CLIENT SETNAME, or ''. */
   client: string;
@@ -48,8 +48,8 @@ export interface Note extends NotedCall {
   like: string | Buffer;
 }
 
-/** One field of a hash of notes. `about` is a type and a likeness; for a refusal, the id of the key's generation. */
-interface Entry {
+/** One field of a hash of notes. `about` is a type and a likeness; for a rejected call, the id of the key's generation. */
+interface StoredNote {
   readonly hash: Bytes;
   readonly field: Bytes;
   readonly about: Bytes[];
@@ -57,10 +57,11 @@ interface Entry {
 }
 
 /**
- * Writes an entry, unless the hash is full of entries that still count. It declares no flags, so that a replica gives no
- * error, which the application's `reconnectOnError` would hear of. After the first write, a full server takes the others.
+ * Writes a note, unless the hash is full of notes that still count. The script declares no flags, so that a replica
+ * gives no error, which would reach the application's `reconnectOnError`. It starts with a PEXPIRE, since a full server
+ * lets a script go on once it has made a write.
  * KEYS: 1 the hash.
- * ARGV: 1 the field, 2 its value, which starts with the time, 3 for how long an entry counts, 4 the time now.
+ * ARGV: 1 the field, 2 its value, which starts with the time, 3 for how long a note counts, 4 the time now.
  * Reply: nil.
  */
 const write = relayScript(
@@ -78,27 +79,27 @@ redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
 redis.call('PEXPIRE', KEYS[1], ARGV[3])`,
 );
 
-/** KEYS: 1 the hash.  Reply: its fields and values in one list, whatever the client's protocol. */
+/** KEYS: 1 the hash.  ARGV: none.  Reply: its fields and values in one list, whatever the client's protocol. */
 const readAll = defineScript('reads', `return redis.call('HGETALL', KEYS[1])`);
 
 function notesNamedAfter(start: Bytes): Bytes {
   return new KeyNames(start).companion(NOTES_SUFFIX);
 }
 
-async function writeEntry(
+async function storeNote(
   connection: Connection,
-  { hash, about, call }: Omit<Entry, 'field'>,
+  { hash, about, call }: Omit<StoredNote, 'field'>,
   lastsMs: number,
 ): Promise<void> {
   const { command, needs, script = null, renamedTo = null, client, at } = call;
-  // A string of Bytes is one in JSON too.
+  // JSON.stringify leaves characters from 128 to 255 as they are, so the JSON of Bytes is Bytes too.
   const field = JSON.stringify([toBytes(command), needs, ...about]) as Bytes;
   const value = toBytes(JSON.stringify([at, client, script, renamedTo]));
   await connection.run(write, slotOf(hash), [hash], [field, value, lastsMs, at]);
 }
 
-/** Empty for a field that a later release, or someone else, has written in another form. */
-function decodeEntry(hash: Bytes, field: Bytes, value: Bytes): Entry[] {
+/** Gives the note as a list of one, or an empty list if a later release or someone else has written it in another form. */
+function decodeNote(hash: Bytes, field: Bytes, value: Bytes): StoredNote[] {
   try {
     const [command, needs, ...about] = JSON.parse(field) as [Bytes, Need, ...Bytes[]];
     const [at, client, script, renamedTo] = JSON.parse(toText(value)) as [
@@ -124,15 +125,15 @@ function decodeEntry(hash: Bytes, field: Bytes, value: Bytes): Entry[] {
 
 /** What some hashes of notes hold. */
 interface Found {
-  /** Those that still count, newest first. */
-  readonly entries: Entry[];
-  /** Why there may be calls that they do not show. */
+  /** The notes that still count, newest first. */
+  readonly stored: StoredNote[];
+  /** Why there may be calls that the notes do not show. */
   readonly doubts: string[];
 }
 
-async function entriesIn(connection: Connection, hashes: Bytes[], lastsMs: number): Promise<Found> {
+async function notesIn(connection: Connection, hashes: Bytes[], lastsMs: number): Promise<Found> {
   const doubts = new Set<string>();
-  const read = async (hash: Bytes): Promise<Entry[]> => {
+  const read = async (hash: Bytes): Promise<StoredNote[]> => {
     try {
       if (Number(await connection.call('EXISTS', hash)) === 0) return [];
       const words = await connection.run<Bytes[]>(readAll, slotOf(hash), [hash]);
@@ -141,7 +142,7 @@ async function entriesIn(connection: Connection, hashes: Bytes[], lastsMs: numbe
           `Clients have left ${formatCount(MOST_NOTES)} notes, and can leave no more, so a rare call may be missed. Rehearse for longer.`,
         );
       }
-      return words.flatMap((field, at) => (at % 2 === 0 ? decodeEntry(hash, field, words[at + 1]!) : []));
+      return words.flatMap((field, at) => (at % 2 === 0 ? decodeNote(hash, field, words[at + 1]!) : []));
     } catch (error) {
       if (!isReplyError(error, 'NOPERM')) throw error;
       doubts.add(
@@ -150,13 +151,14 @@ async function entriesIn(connection: Connection, hashes: Bytes[], lastsMs: numbe
       return [];
     }
   };
-  const entries = (await fanOutOver(hashes, read))
-    .flat()
-    .filter(({ call }) => call.at > Date.now() - lastsMs);
-  return { entries: entries.sort((a, b) => b.call.at - a.call.at), doubts: [...doubts] };
+  const stored = (await fanOutOver(hashes, read)).flat().filter(({ call }) => call.at > Date.now() - lastsMs);
+  return { stored: stored.sort((a, b) => b.call.at - a.call.at), doubts: [...doubts] };
 }
 
-/** Notes a call on `key` for all keys of its type that are `like` it. The notes are named as this user's index is. */
+/**
+ * Notes a call on a key, for all keys of its type that are `like` it. The hash of notes is named after the same start
+ * of the key's name as the collector's index, so that the Redis user has the right to it.
+ */
 export function writeNote(
   { connection, name }: StoredKey,
   { type, like }: { type: string; like: Bytes },
@@ -164,19 +166,19 @@ export function writeNote(
 ): Promise<void> {
   const about = [type as Bytes, like];
   return indexOf(connection).onStart(name, (start) =>
-    writeEntry(connection, { hash: notesNamedAfter(start), about, call }, NOTE_MS),
+    storeNote(connection, { hash: notesNamedAfter(start), about, call }, NOTE_MS),
   );
 }
 
-/** Whether a name, or a likeness, is under a pattern by which an operator has said that the same code uses many keys. */
+/** Whether a name, or a likeness, matches a pattern whose keys the operator has declared to be used by the same code. */
 export type IsOfOneKind = (name: Bytes) => boolean;
 
-async function entriesLike({ connection, name }: StoredKey, isOfItsKind?: IsOfOneKind): Promise<Found> {
+async function notesLike({ connection, name }: StoredKey, isOfItsKind?: IsOfOneKind): Promise<Found> {
   const starts = new Set([connection.prefix, ...possibleStartsOf(name)]);
-  const { entries, doubts } = await entriesIn(connection, [...starts].map(notesNamedAfter), NOTE_MS);
+  const { stored, doubts } = await notesIn(connection, [...starts].map(notesNamedAfter), NOTE_MS);
   const concernsKey = (like: Bytes): boolean => isLike(name, isOfItsKind?.(like) ? widened(like) : like);
   return {
-    entries: entries.filter(({ about: [, like] }) => like !== undefined && concernsKey(like)),
+    stored: stored.filter(({ about: [, like] }) => like !== undefined && concernsKey(like)),
     doubts,
   };
 }
@@ -187,8 +189,8 @@ export async function readNotes(
   type: string,
   isOfItsKind?: IsOfOneKind,
 ): Promise<{ notes: Note[]; doubts: string[] }> {
-  const { entries, doubts } = await entriesLike(key, isOfItsKind);
-  const ofType = entries.filter(({ about }) => about[0] === type || about[0] === ANY_TYPE);
+  const { stored, doubts } = await notesLike(key, isOfItsKind);
+  const ofType = stored.filter(({ about }) => about[0] === type || about[0] === ANY_TYPE);
   return { notes: ofType.map(({ about, call }) => ({ ...call, like: toName(about[1]!) })), doubts };
 }
 
@@ -196,27 +198,30 @@ export async function notesOn(key: StoredKey, type: string): Promise<Note[]> {
   return (await readNotes(key, type)).notes;
 }
 
-/** It counts only while the key has these shards. */
+/**
+ * Records a call that a sharded key has rejected. The record counts only while the key has the same generation of
+ * shards.
+ */
 export async function writeRefusal({ key, manifest }: Layout, call: NotedCall): Promise<void> {
   const about = [destination(manifest)!.id as Bytes];
-  await writeEntry(key.connection, { hash: key.names.refused, about, call }, REFUSAL_MS);
+  await storeNote(key.connection, { hash: key.names.refused, about, call }, REFUSAL_MS);
 }
 
-/** The calls that a key's present shards have refused, newest first. */
+/** The calls that the key has rejected since it got its present shards, newest first. */
 export async function refusalsBy({ key, manifest }: Layout): Promise<NotedCall[]> {
   const home = destination(manifest);
   if (!home || home.plain) return [];
-  const { entries } = await entriesIn(key.connection, [key.names.refused], REFUSAL_MS);
-  return entries.filter(({ about }) => about[0] === home.id).map(({ call }) => call);
+  const { stored } = await notesIn(key.connection, [key.names.refused], REFUSAL_MS);
+  return stored.filter(({ about }) => about[0] === home.id).map(({ call }) => call);
 }
 
-/** Removes a key's refusals, and the notes about keys like it. Resolves to their number. */
+/** Removes the records of a key's rejected calls, and the notes about keys like it. Resolves to how many it removed. */
 export async function forgetNotes(key: StoredKey): Promise<number> {
   const { connection, names } = key;
-  const found = await Promise.all([entriesLike(key), entriesIn(connection, [names.refused], REFUSAL_MS)]);
-  const entries = found.flatMap((one) => one.entries);
-  await fanOutOver(entries, ({ hash, field }) => connection.call('HDEL', hash, field));
-  return entries.length;
+  const found = await Promise.all([notesLike(key), notesIn(connection, [names.refused], REFUSAL_MS)]);
+  const stored = found.flatMap((one) => one.stored);
+  await fanOutOver(stored, ({ hash, field }) => connection.call('HDEL', hash, field));
+  return stored.length;
 }
 
 /** Such as: EVAL (script reserve), by api at 2027-01-05T09:30:00Z. It is safe to print. */

@@ -23,7 +23,10 @@ export async function mayHaveLostShards(layout: Layout): Promise<boolean> {
   return now + CLOCK_SKEW_MS > manifest.horizon.safeUntil!;
 }
 
-/** Sets the horizon to 'held', which tells 0.2.0 to give the shards no TTL. `openGates` then takes off the one that they have. */
+/**
+ * Sets the horizon to 'held', which tells 0.2.0 to give the shards no TTL. `openGates` then takes off the TTL that they
+ * have.
+ */
 export async function liftHorizon(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
   const horizon = {
@@ -36,8 +39,8 @@ export async function liftHorizon(layout: Layout): Promise<void> {
 }
 
 /**
- * Upgrades a manifest of format 1, which has the key's deadline, by giving that deadline to the fence. One that has passed
- * is dropped: in that format, what was written after the deadline has no TTL.
+ * Upgrades a manifest of format 1, which has the key's deadline, by giving that deadline to the fence. A deadline that
+ * has passed is dropped: in that format, what was written after the deadline has no TTL.
  */
 export async function upgradeDeadline(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
@@ -50,8 +53,8 @@ export async function upgradeDeadline(layout: Layout): Promise<void> {
 }
 
 /**
- * What TTL, PTTL, EXPIRETIME or PEXPIRETIME will answer once `upgradeDeadline` has run, which it cannot on a replica.
- * Undefined if that step would give the fence no deadline.
+ * What TTL, PTTL, EXPIRETIME or PEXPIRETIME would answer once `upgradeDeadline` had run. It is for a replica, where
+ * that step cannot run. Undefined if the step would give the fence no deadline.
  */
 export async function replyAfterUpgrade(
   { key, manifest, ttl }: Layout,

@@ -8,7 +8,11 @@ import { defineScript, NOW_MS, type Script } from '../redis/script';
 // A move's *progress record* says which runner has the lease, whether the move is paused, and how far it has come.
 // All of it is a hint: losing it costs only repeated work.
 
-/** `move` is all of a move that frees its source. The others are those of one that keeps it, and `revert` that of any abort. */
+/**
+ * What a runner is doing. A copy that keeps its source goes through `copy` and `verify`. A move in place, or a copy
+ * that frees its source, has the one stage `move` instead. `revert` is any abort, and `close` is the closing of the new
+ * shards.
+ */
 export type Stage = 'move' | 'copy' | 'verify' | 'revert' | 'close';
 
 export interface Progress {

@@ -5,9 +5,9 @@ import { BASICS, RELOAD, typedScript } from './lua';
 // Scripts on a key that is plain, on a sharded key's fence, or on a shard at rest.
 
 /**
- * Follows a write to a generation that turned out to be no longer in use. A shard with no fence and no gate can only
+ * Cleans up after a write to a generation that turned out to be out of use. A shard with no fence and no gate can only
  * have been made by such writes, so it is removed.
- * KEYS: 1 data, 2 gate.
+ * KEYS: 1 data, 2 gate.  ARGV: none.
  * Reply: 1 if the shard has been fenced since, which shows that the write came in time; otherwise 0.
  */
 export const dropStray = defineScript(
@@ -31,7 +31,8 @@ return { reply, before, redis.call('PTTL', key), redis.call('PEXPIRETIME', key) 
  * Runs a command of the EXPIRE or TTL families on a sharded key's fence.
  * KEYS: 1 the key.
  * ARGV: 1 how its fence must start, 2 the command, 3… what follows its key.
- * Reply: the command's, the PTTL before it, the PTTL after it, the PEXPIRETIME after it.
+ * Reply: 1 the command's, 2 the PTTL before it, 3 the PTTL after it, 4 the PEXPIRETIME after it. Or the command's
+ * error.
  */
 export const onFence = relayScript(EXPECT_FENCE, TTL_COMMAND);
 
@@ -48,7 +49,7 @@ return redis.pcall(ARGV[1], KEYS[1], unpack(ARGV, 2))`,
 );
 
 /**
- * As `unlessFence`, for a typed wrapper. It refuses any key of another type than the caller's, which a fence is too.
+ * As `unlessFence`, for a typed wrapper. It refuses a key of any type but the caller's, and so refuses a fence too.
  * KEYS: 1 the key.
  * ARGV: 1 its type, 2 the command, 3… what follows its key.
  * Reply: the command's.

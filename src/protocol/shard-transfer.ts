@@ -9,8 +9,9 @@ import { fanOut } from '../redis/fan-out';
 import { defineScript } from '../redis/script';
 import { BASICS, DELETED_FENCE_MS, FENCE_MS } from './lua';
 
-// Renaming and deleting shards. A cluster's nodes fail over one by one, so any of these steps may be lost while the others are
-// kept. Each therefore leaves a fence that says where the data went, by which the step can be repeated or undone.
+// Renaming and deleting shards. A cluster's nodes fail over one by one, so any of these steps may be lost while the
+// others are kept. Each step therefore leaves a fence that says where the data went, so that it can be repeated or
+// undone.
 
 /** The start of such a fence. The name that the data went to follows it, or nothing if the data was freed. */
 const FORWARDS = `${FENCE}>`;
@@ -111,13 +112,19 @@ async function transferShard(
   shard: number,
   { followsFences }: TransferOptions,
 ): Promise<void> {
-  const target = shardAt(connection, to, shard);
+  const next = shardAt(connection, to, shard);
   const fenceMs = mayBeLostAlone(connection, { from, to }) ? FENCE_MS : fenceMsAfter({ from, to });
-  let source: Bytes | null = shardAt(connection, from, shard).data;
+  let currentName: Bytes | null = shardAt(connection, from, shard).data;
   do {
-    const keys = [source, `${source}:gate`, `${source}:frozen`, target.data, target.gate] as Bytes[];
-    source = await connection.run<Bytes | null>(renameShard, target.slot, keys, [fenceMs]);
-  } while (followsFences && source);
+    const keys = [
+      currentName,
+      `${currentName}:gate`,
+      `${currentName}:frozen`,
+      next.data,
+      next.gate,
+    ] as Bytes[];
+    currentName = await connection.run<Bytes | null>(renameShard, next.slot, keys, [fenceMs]);
+  } while (followsFences && currentName);
 }
 
 /** Renames each shard of one generation to its place in another. */
@@ -137,7 +144,7 @@ export function unconfirmedInto(
   return unconfirmed.find(({ to }) => to.generation.id === id);
 }
 
-/** Renames a shard again if a failover has lost that. Resolves to whether it had. */
+/** Renames a shard again if a failover has lost its rename. Resolves to whether the rename was lost. */
 export async function repeatIfLost(
   connection: Connection,
   transfer: Transfer,

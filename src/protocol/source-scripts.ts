@@ -92,9 +92,10 @@ export const answerSealed = typedScript('frees', SEAL, ANSWER_FROM_ABORTED);
 export const peekAbortedAnswers = typedScript('reads', FIND_ABORTED, ANSWER_FROM_ABORTED);
 
 /**
- * During a revert: as `peekReply`.
+ * During a revert: runs a read-only command on some fields of the source, without sealing it.
  * KEYS: 1 data, 2 gate, 3 touched, 4 count.
  * ARGV: 1 '1' if the move frees its source, 2 n, 3… n fields, the command and what follows its key.
+ * Reply: for each field 1 if the source answers for it, and otherwise 0; then the command's reply.
  */
 export const peekAbortedReply = typedScript(
   'reads',

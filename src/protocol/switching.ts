@@ -40,8 +40,8 @@ import { freeGenerations } from './transitions';
 // `switching`, and whoever meets that finishes it before going on. So it takes effect at one instant for all clients.
 
 /**
- * How long the fences of a deleted key's shards stay. Several generations mean that it had a move. A move's scripts check
- * nothing but its shards, so those need their fences for as long as a process may stall.
+ * How long the fences of a deleted key's shards stay. Several generations mean that the key had a move. A move's
+ * scripts check only the shards, and not whether the key exists, so their fences must outlast any process that stalls.
  */
 function fenceMsFor(ended: readonly Generation[]): number {
   return ended.length > 1 ? FENCE_MS : DELETED_FENCE_MS;
@@ -71,7 +71,10 @@ function successorOf({ id, shards, together }: Generation): Generation {
   return { id: nextId, shards, plain: false, gated: true, together };
 }
 
-/** A horizon that makes the next client mark every gate again, with a number higher than its own and that of `above`. */
+/**
+ * A copy of `horizon` that makes the next client mark every gate again. Its number is higher than that of either
+ * argument.
+ */
 export function toBeApplied(horizon: Horizon, above = horizon): Horizon {
   return { ...horizon, number: Math.max(horizon.number, above.number) + 1, isApplied: false };
 }
@@ -120,9 +123,9 @@ export function beginRenewal(
 }
 
 /**
- * For when shards refuse a manifest that has not changed, because a failover lost a deletion or a rename that they
- * have seen. A key at rest gets its shards back if they all still exist. Otherwise the deletion is repeated.
- * Resolves to false if that is not what happened.
+ * Recovers from a deletion or a rename whose swap a failover has lost. Call it when shards refuse a manifest that has
+ * not changed. A key at rest gets its shards back if they all still exist. Otherwise the deletion is repeated. Resolves
+ * to false if no shard shows such a deletion or rename.
  */
 export async function recoverLostSwitch(layout: Layout): Promise<boolean> {
   const { key, manifest } = layout;
@@ -195,7 +198,10 @@ export function onComeback(manifest: Common, { type, until }: Remains): Partial<
   return { type, horizon, remains: null, ended: [], lastShards: null };
 }
 
-/** For a generation that a switch has just filled. No client writes to it before the switch has ended, so this is exact. */
+/**
+ * Whether a generation that a switch has just filled is empty. No client writes to it until the switch ends, so this is
+ * exact.
+ */
 async function isEmpty(key: StoredKey, generation: Generation): Promise<boolean> {
   const exists = (shard: number): Promise<number> =>
     key.connection.call('EXISTS', key.names.shard(generation, shard).data);
@@ -217,10 +223,11 @@ function unconfirmedAfter(manifest: Common & Switching, key: StoredKey): readonl
 }
 
 /**
- * Turns callers away from generations that have ended, frees them, and resolves to the manifest's next `dropped`.
- * One server's replicas get its writes in order, so there that is all. On a cluster a failover could lose the swap
- * alone, so the fences stay until the replicas have it. So does the data of a key that a rename replaced, which comes
- * back if the rename is undone.
+ * Turns callers away from generations that have ended, and resolves to the manifest's next `dropped`.
+ *
+ * On one server it frees them at once, since the replicas get the swap first. On a cluster a failover could lose the
+ * swap alone, so the generations are listed as dropped, and their fences stay until the replicas have the swap. If a
+ * rename has replaced the key, its data stays as long, since that comes back if the rename is undone.
  */
 async function endGenerations(
   key: StoredKey,

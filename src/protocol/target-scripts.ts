@@ -16,7 +16,10 @@ if redis.call('HEXISTS', gate, 'state') == 1 or isFence(data) then return reload
 local isReverting = #KEYS > 4
 local function hasFlag(word) return string.find(ARGV[1], word, 1, true) ~= nil end`;
 
-/** The head of a script that may write. During a revert it adopts the origin, and with it the count of what that has lost. */
+/**
+ * The head of a script that may write. During a revert it adopts the origin, and takes the number of elements that the
+ * copy freed from the origin off `count`.
+ */
 const FOR_WRITING = `${FREEZE}${OPEN_TARGET}
 if isReverting and freeze(KEYS[5], KEYS[6], KEYS[7], hasFlag('plain')) then
   if redis.call('EXISTS', KEYS[7]) == 1 then redis.call('RENAME', KEYS[7], data) end
@@ -160,7 +163,12 @@ const BATCH_REPLY = 'return { #stored, different }';
 export const copy = typedScript('grows', FOR_WRITING, STORE_BATCH, BATCH_REPLY);
 export const carry = typedScript('frees', FOR_WRITING, STORE_BATCH, READ_BACK, BATCH_REPLY);
 
-/** As `carry`, with entries in place of values. */
+/**
+ * As `carry`, with entries in place of values.
+ * KEYS: 1 data, 2 gate, 3 touched, 4 count; during a revert also the origin's 5 data, 6 gate, 7 frozen.
+ * ARGV: 1 the flags, 2 n, 3… n fields and their n entries.
+ * Reply: how many it stored, how many have another entry.
+ */
 export const carryEntries = typedScript(
   'frees',
   FOR_WRITING,

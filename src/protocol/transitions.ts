@@ -68,8 +68,9 @@ export function revertId(abortedId: string): string {
 }
 
 /**
- * Aborts a move. The new generation's id follows from the aborted one's. If a failover loses this swap after shards have
- * adopted their origin, repeating it finds the same shards again. A drain only turns round: its source has that id already.
+ * Aborts a move. The new generation's id follows from the aborted one's. So if a failover loses this swap after shards
+ * have adopted their origin, repeating it finds the same shards again. A drain only swaps its two ends, since its
+ * source has that id already.
  */
 export async function beginRevert(layout: Layout, manifest: Common & (Copying | Draining)): Promise<boolean> {
   const { source, target, drains } = manifest;
@@ -78,14 +79,18 @@ export async function beginRevert(layout: Layout, manifest: Common & (Copying | 
     return layout.key.swap(layout, revise(manifest, turned));
   }
   const { frees } = manifest;
-  // A revert's readers look at the new shards first, so no field may still pass from the old ones to those.
+  // A revert's readers look at the copy's target before its source, so no field may still be freed from the source. A
+  // field that passed across between the two reads would be missed.
   if (frees) await new Move(layout, manifest, collectionType(manifest.type)!).stopFreeing(STEPS_IN_FLIGHT);
   const back = { ...source, id: revertId(target.id) };
   const reverting: Reverting = { phase: 'reverting', origin: source, source: target, target: back, frees };
   return layout.key.swap(layout, revise(manifest, reverting));
 }
 
-/** What a manifest keeps of the generations that a move has left. If they were freed, only their gates remain, for the collector. */
+/**
+ * How the manifest lists the generations that a move has left. Normally they become old copies. If the move freed them,
+ * only their gates remain, so they are listed as dropped, for the collector.
+ */
 function afterMove(
   manifest: Manifest,
   outgoing: readonly Generation[],

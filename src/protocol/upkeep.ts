@@ -39,7 +39,7 @@ function choreCanWait(layout: Layout): boolean {
   return manifest.format > 1 && !outlivesShards(layout);
 }
 
-/** Does chores until none is left. Resolves to undefined instead if another process is at it. */
+/** Does chores until none is left. Resolves to undefined instead if another process has the key's upkeep lock. */
 function doChores(key: StoredKey): Promise<Layout | undefined> {
   return unlessLocked(key.connection, key.names.companion('upkeep'), async () => {
     for (;;) {
@@ -66,8 +66,8 @@ export async function tended(key: StoredKey): Promise<Layout> {
 }
 
 /**
- * Loads a layout for a client's calls. It tries the key's chores, but goes on without one that can wait, if another
- * process is at it or if it fails.
+ * Loads a layout for a client's calls, and tries to do the key's chores. A chore that can wait is left undone if it
+ * fails, or if another process has the upkeep lock.
  */
 export async function loadForCalls(key: StoredKey, options: LoadOptions): Promise<Layout> {
   let layout = await key.load(options);
@@ -83,12 +83,18 @@ export async function loadForCalls(key: StoredKey, options: LoadOptions): Promis
   return layout;
 }
 
-/** Whether a switch is under way that a read cannot see through. It can through the one that starts a drain. */
+/**
+ * Whether a switch is under way that keeps a read from finding the shards. The switch that starts a drain does not,
+ * since the library finds those shards under either name.
+ */
 function hidesShards({ unfinished, manifest }: Layout): boolean {
   return unfinished?.phase === 'switching' && !isDraining(manifest);
 }
 
-/** A replica does no chores. It can be read without them, unless the key is halfway through a switch or may be missing shards. */
+/**
+ * A layout for a caller who cannot do chores: a replica, or a read-only user. While the key is halfway through a switch
+ * or may be missing shards, this waits for someone else to do them, and throws if that takes too long.
+ */
 async function readableOnReplica(found: Layout): Promise<Layout> {
   const { key } = found;
   const giveUpAt = performance.now() + REPLICA_WAIT_MS;

@@ -37,8 +37,8 @@ function lastingARound(): () => boolean {
 }
 
 /**
- * One client's share in freeing what ended keys have left. It has no timer: calls drive it. Its reads leave in the
- * tick of a call, on the client's own connection, and all that follows from them goes on a second one.
+ * One client's share in freeing what ended keys have left. It has no timer: calls drive it. Its reads of the index are
+ * sent in the same tick as a call, on the client's own connection. The work that they lead to goes on a second one.
  *
  * It finds work in two ways. Entries of the index fall *due*. And a random sample of the others may turn up *suspects*:
  * keys that are gone, or that will expire sooner than their entry says.
@@ -69,7 +69,10 @@ export class Collector {
     return this.index.now;
   }
 
-  /** Starts a round if one is due. It is called with every call. `names` are keys, or starts of keys, whose indexes this client should collect. */
+  /**
+   * Starts a round if one is due. It is called with every call. `names` are keys, or starts of keys, whose indexes this
+   * client should collect.
+   */
   noteCall(names: Bytes | readonly Bytes[]): void {
     const rounds = (performance.now() - this.lastRoundAt) / ROUND_MS;
     if (rounds < 1) return;
@@ -80,7 +83,7 @@ export class Collector {
     process.nextTick(() => this.round([names].flat(), lists));
   }
 
-  /** Reads the first entry of so many `lists`, and starts on whatever is due. */
+  /** Reads the first entry of some of the index's lists, and starts on whatever is due. `lists` is how many to read. */
   round(names: readonly Bytes[], lists = LISTS_READ_A_SECOND): void {
     if (!this.connection.isReady || this.setbacks.isPaused) return;
     for (const name of names) this.index.remember(name);
@@ -91,21 +94,23 @@ export class Collector {
     );
   }
 
-  /** Lists a key that is about to be made, and collects at least as much as that adds. */
+  /** Lists a key that is about to be made. It also collects some other keys, so that freeing keeps up with creating. */
   async listNew(subject: Subject, deadline: number | null): Promise<void> {
     const listing = this.lister.write(subject, nextLook(deadline, this.now), { replaces: true });
     const collecting = listing.then(async (list) => {
       if (list) await this.collectShare(list, subject.key);
     });
     await withinACall(listing);
-    // Where garbage is known to be waiting, the caller waits a little, or it could outrun the collector.
+    // If garbage is known to be waiting, the caller waits a little. Otherwise it could make keys faster than they are
+    // freed.
     const isBehind = this.dueLists().length > 0 || performance.now() - this.foundEvictedAt < ROUND_MS;
     if (isBehind) await atMost(COLLECTING_WAIT_MS, collecting);
   }
 
   /**
-   * Runs a write that can be repeated. Evicting a key's own name frees little, so a server with a `volatile-*` policy
-   * may be full of what evicted keys have left. If it refuses the write, that is freed first.
+   * Runs a write that can be repeated. Under a `volatile-*` policy Redis evicts only the user's key, which frees
+   * little, so the server may be full of the data that such keys have left. If the write fails for lack of memory, this
+   * frees that data and tries again.
    */
   async withRoom<Result>(write: () => Promise<Result>): Promise<Result> {
     for (let attempt = 1; ; attempt++) {
@@ -117,7 +122,10 @@ export class Collector {
     }
   }
 
-  /** Resolves to whether a write is worth repeating, whose attempt of that number has failed with `error`. */
+  /**
+   * Frees memory if a write's `error` calls for that, and resolves to whether to repeat the write. `attempt` counts
+   * from 1.
+   */
   async makeRoomAfter(error: unknown, attempt: number): Promise<boolean> {
     // A string's new chunks have a TTL until they are committed, so the server evicts them before it refuses anything.
     const isForLackOfRoom = isReplyError(error, 'OOM', OOM_AT_EXEC) || hasCode(error, 'VERSION_GONE');
@@ -226,7 +234,10 @@ export class Collector {
     return mayEvictKeysWithTtl(this.connection).catch(() => false);
   }
 
-  /** Does `work` on the second connection. It never rejects, and leaves what must wait for replicas to go on by itself. */
+  /**
+   * Does `work` on the second connection, and never rejects. Looks that must wait for the replicas finish in the
+   * background.
+   */
   private async look(work: (looks: Looks) => Promise<void>): Promise<void> {
     const side = this.side.get();
     if (!side) return;

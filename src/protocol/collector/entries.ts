@@ -5,7 +5,8 @@ import type { Bytes } from '../../redis/bytes';
 // score says when to look at that key and why.
 
 /**
- * Why a key is to be looked at. The order is stored format: a score is a time, plus an eighth for each place here.
+ * Why a key is to be looked at. A score is the time, plus an eighth of the reason's index here, so the order is part of
+ * the stored format.
  * - `routine`: a day has passed.
  * - `deadline`: its TTL ends, unless it has been renewed.
  * - `overdue`: that time has come, and a collector has claimed the entry.

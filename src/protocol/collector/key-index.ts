@@ -23,27 +23,30 @@ import {
   type Subject,
 } from './entries';
 
-/** Stored format. An index is this many lists on as many slots, so that it is no big or hot key itself. */
+/**
+ * How many sorted sets, or *lists*, an index has. Each has its own slot unless the index's name has a hash tag, so that
+ * the index is no big or hot key itself. It is part of the stored format.
+ */
 export const LISTS = 8;
 export const INDEX_SUFFIX = 'index.';
 
 /** How long a claimed entry is hidden from other collectors. */
 const CLAIM_MS = 10_000;
-/** How long an index that the user had no right to is not tried again. */
+/** How long a client avoids an index after the ACL has denied it. */
 const DENIAL_MS = 600_000;
 /** How many of a name's first words are tried as the name of its index. */
 const MOST_STARTS = 8;
 const MOST_INDEXES = 1000;
-/** Entries of keys that have ended are no use as samples, so this many are drawn for each that is wanted. */
+/** A sample is of keys that are taken to exist, so this many entries are drawn for each that is wanted. */
 const DRAWN_FOR_A_SAMPLE = 8;
 
 /** Where a word of a name ends: after a character that is no letter or digit, or before a number. */
 const END_OF_WORD = /(?<=[^A-Za-z0-9])|(?<=[A-Za-z])(?=[0-9])/g;
 
 /**
- * Adds or moves an entry, with three exceptions unless it is told to replace it:
+ * Adds or moves an entry. Unless ARGV[3] says to replace the entry, there are three exceptions:
  * - A key that is gone gets no entry if it has none.
- * - A deadline gives way only to a nearer one, since the caller may not know of it yet.
+ * - An entry for a deadline gives way only to a nearer deadline, since the caller may not know of the listed one yet.
  * - A routine look is not put off by another.
  * KEYS: 1 the list.
  * ARGV: 1 the member, 2 its score, 3 '1' to replace whatever is there.
@@ -158,7 +161,7 @@ export class KeyIndex {
     this.known = other.known;
   }
 
-  /** The server's time, as of the last `readClock`. */
+  /** The server's time: the local clock, corrected by the difference that the last `readClock` found. */
   get now(): number {
     return Date.now() + this.known.clockOffsetMs;
   }
@@ -183,7 +186,10 @@ export class KeyIndex {
     if (start !== undefined && this.known.inUse.size < MOST_INDEXES) this.known.inUse.set(start, name);
   }
 
-  /** Runs `work` on the lists of the index for `name`, and again on a longer start's while the user lacks the right. */
+  /**
+   * Runs `work` on the lists of the index for `name`. If the ACL denies them, it tries the index of the next longer
+   * start.
+   */
   onLists<Result>(name: Bytes, work: (lists: Bytes[]) => Promise<Result>): Promise<Result> {
     return this.onStart(name, (start) => work(listsOf(start)));
   }

@@ -7,9 +7,15 @@ import type { KeyIndex } from './key-index';
 import { LINGER_MS } from './looks';
 import { isDenial, type Setbacks } from './setbacks';
 
-/** A key in use is listed again this often, which shows that it is in use, and mends an index that was evicted. */
+/**
+ * A key in use is listed again this often. That tells the collector that the key is not idle, and mends an evicted
+ * index.
+ */
 const RELIST_MS = 3_600_000;
-/** The index may be on another node than the key, and a call must not fail with that node. */
+/**
+ * The longest that a call waits for a listing. The index may be on another node, whose failure must not hold up the
+ * call.
+ */
 const LISTING_WAIT_MS = 250;
 const MOST_REMEMBERED = 10_000;
 
@@ -63,7 +69,7 @@ export class Lister {
     return this.sightings.has(memberOf(subject));
   }
 
-  /** As `write`, for a call: it does not wait long. */
+  /** As `write`, for use within an application's call: it waits no longer than LISTING_WAIT_MS. */
   list(subject: Subject, appointment: Appointment, replaces = false): Promise<void> {
     return withinACall(this.write(subject, appointment, { replaces }));
   }
@@ -84,7 +90,7 @@ export class Lister {
         this.unwritten.set(member, () => this.write(subject, appointment, { replaces }));
       }
       this.setbacks.note(error);
-      // A user who makes keys but may not list them leaves garbage. One who only reads does no harm, and gets no warning.
+      // A user who makes keys but may not list them leaves garbage, and is warned. One who only reads does no harm.
       if (replaces && isDenial(error)) this.setbacks.warn(error);
       return undefined;
     }

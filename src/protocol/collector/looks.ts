@@ -18,13 +18,19 @@ const SOONEST_MS = 1000;
 /** PEXPIRETIME's reply for a key that does not exist. */
 const NO_KEY = -2;
 
-/** When to look at the key again; or that this look has freed the last of it; or that it found nothing of it. */
+/**
+ * The outcome of a look: when to look again, 'freed' if it freed the last of the key, or 'not found' if nothing was
+ * there.
+ */
 export type Verdict = Appointment | 'freed' | 'not found';
 
 /** The rest of a look, which must wait until the replicas have all that was written so far. */
 export type AfterBarrier = () => Promise<Verdict>;
 
-/** Frees what is left of a key that has ended. It may be killed at any point, and may run beside itself. */
+/**
+ * Frees what is left of a key that has ended. It must be safe to kill at any point, and to run in several processes at
+ * once.
+ */
 export type Keeper = (connection: Connection, entry: Entry, now: number) => Promise<Verdict | AfterBarrier>;
 
 const keepers = new Map<string, Keeper>();
@@ -34,7 +40,10 @@ export function defineKeeper(kind: string, keeper: Keeper): void {
   keepers.set(kind, keeper);
 }
 
-/** Whether an entry that is not due deserves a look: its key is gone, or a raw command has changed its TTL for the nearer. */
+/**
+ * Whether an entry that is not due deserves a look now. It does if its key is gone, or if the key's TTL was added,
+ * removed or shortened since it was listed, as a raw command may do.
+ */
 export async function isSuspect(connection: Connection, { key, reason, at }: Entry): Promise<boolean> {
   const reply = Number(await connection.call('PEXPIRETIME', key));
   if (reply === NO_KEY) return true;
@@ -44,8 +53,8 @@ export async function isSuspect(connection: Connection, { key, reason, at }: Ent
 }
 
 /**
- * For a key that is gone and has left data: until when that stays, in case a raw DEL or RENAME was a mistake.
- * Undefined if the key has expired, may have been evicted, or has had its day.
+ * Until when to keep the data of a key that is gone, in case a raw DEL or RENAME was a mistake. Undefined if the data
+ * is to be freed now: the key has expired, may have been evicted, or has been kept for a day already.
  */
 export async function graceFor(
   connection: Connection,
@@ -57,7 +66,7 @@ export async function graceFor(
   return { at: Math.min(at, now + DAY_MS), reason: 'overdue' };
 }
 
-/** Looks at entries, and moves each on or removes it. One key's failure keeps no other from its look. */
+/** Looks at entries, and moves each on or removes it. A look that fails does not stop the others. */
 export class Looks {
   private readonly waiting = new Map<Entry, AfterBarrier>();
   private readonly failures: unknown[] = [];
@@ -71,7 +80,10 @@ export class Looks {
     await fanOutOver(entries, (entry) => this.take(entry, () => this.begin(entry)), LOOKS_AT_ONCE);
   }
 
-  /** Claims what is due in `lists`, `count` from each at a time, for as long as there is more and `mayGoOn`. */
+  /**
+   * Claims and looks at what is due in `lists`, `count` entries from each at a time, until none is left or `mayGoOn`
+   * says no.
+   */
   async atDue(
     lists: readonly Bytes[],
     mayGoOn: () => boolean | Promise<boolean>,
@@ -87,7 +99,10 @@ export class Looks {
     }
   }
 
-  /** Looks at the suspects in a sample of `list`, and resolves to whether there were any. `newKey` may not exist yet. */
+  /**
+   * Looks at the suspects in a sample of `list`, and resolves to whether there were any. It skips `newKey`, which may
+   * not exist yet.
+   */
   async atSample(list: Bytes, count: number, newKey?: Bytes): Promise<boolean> {
     const { connection } = this;
     const drawn = await indexOf(connection).sample(list, count);
@@ -133,7 +148,10 @@ export class Looks {
     return keeper(this.connection, entry, this.now);
   }
 
-  /** Nothing of a key that cannot be read is freed. `status` and `scan` report it. */
+  /**
+   * The verdict for a key that is damaged or in a newer format: free nothing, and look again in a day. `status` and
+   * `scan` report such a key.
+   */
   private passOverUnreadable(error: unknown): Verdict {
     if (!hasCode(error, 'LAYOUT_DAMAGED', 'NEWER_FORMAT')) throw error;
     return { at: this.now + DAY_MS, reason: 'routine' };

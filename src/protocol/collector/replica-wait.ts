@@ -5,7 +5,10 @@ import type { Connection } from '../../redis/connection';
 import { sharingNextRun } from '../../redis/shared-runs';
 import { Barrier } from '../barrier';
 
-/** A replica that has not answered for this long is not waited for. By default a cluster promotes none that is over about three minutes behind. */
+/**
+ * Once barriers have failed for this long, the collector goes on without the replicas. By default a cluster promotes no
+ * replica that is over about three minutes behind.
+ */
 const GIVE_UP_MS = 600_000;
 
 const passes = sharingNextRun<void>();

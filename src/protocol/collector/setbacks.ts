@@ -8,13 +8,16 @@ const PAUSE_AFTER_A_DENIAL_MS = 60_000;
 /** A replica may be a primary a moment later. */
 const PAUSE_ON_A_REPLICA_MS = 5000;
 
-/** Whether the Redis user lacks a right. Inside a script that is an ordinary error, so its words are looked at. */
+/** Whether the Redis user lacks a right. Inside a script that error has no code of its own, so it is known by its text. */
 export function isDenial(error: unknown): boolean {
   if (error instanceof NoIndex || isReplyError(error, 'NOPERM', 'NOAUTH')) return true;
   return isReplyError(error) && /ACL failure|can't (run|access)/.test(error.message);
 }
 
-/** Collecting never fails a call. A client that may not write stops trying for a while, and other failures give one warning. */
+/**
+ * Takes the collector's failures, which never fail a call. A client that may not write stops collecting for a while.
+ * Any other failure that is not transient gives one warning.
+ */
 export class Setbacks {
   private pausedUntil = 0;
   private hasWarned = false;
@@ -24,7 +27,7 @@ export class Setbacks {
   }
 
   note(error: unknown): void {
-    // That concerns one index, and the user may well have the right to others.
+    // NoIndex concerns one key's index, and the user may well have the right to others.
     if (error instanceof NoIndex) return;
     if (isDenial(error)) this.pausedUntil = performance.now() + PAUSE_AFTER_A_DENIAL_MS;
     else if (isWriteRefusal(error)) this.pausedUntil = performance.now() + PAUSE_ON_A_REPLICA_MS;

@@ -5,8 +5,9 @@ import { stopWaitingForReplicas } from './replica-wait';
 const IDLE_MS = 15_000;
 
 /**
- * A second connection, for work that goes on after the call that began it. On the application's own it could fall
- * into a MULTI, follow a SELECT, or delay calls. It is open only while there is work, and ends with its client.
+ * A second connection, for work that goes on after the call that began it. On the application's own connection such
+ * work could fall into a MULTI, follow a SELECT, or delay calls. This one is open only while there is work, and ends
+ * with its client.
  */
 export class SideConnection {
   private open: Connection | undefined;
@@ -29,7 +30,7 @@ export class SideConnection {
     return this.open;
   }
 
-  /** For a connection that has failed, and may not mend itself. The next work opens another. */
+  /** Closes a connection that has failed, since it may not reconnect by itself. The next `get` opens another. */
   discard(failed: Connection): void {
     if (failed === this.open) this.close();
   }

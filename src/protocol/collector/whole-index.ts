@@ -13,9 +13,9 @@ import { stopWaitingForReplicas } from './replica-wait';
 // For tools, which work on a whole index and wait for the result. `name` is a key, or a start of keys, in that index.
 
 export interface CollectOptions {
-  /** It may wait, or throw to stop. */
+  /** Is called between batches. It may wait, or throw to stop. */
   readonly betweenBatches?: () => Promise<void>;
-  /** Takes it to be this much later than it is. For tests, which cannot wait a day. */
+  /** Acts as if the time were this much later. It is for tests, which cannot wait a day. */
   readonly aheadMs?: number;
 }
 
@@ -62,7 +62,7 @@ export function allEntries(connection: Connection, name: Bytes): Promise<Entry[]
   });
 }
 
-/** Has the next collection look at a key whose entry is missing, or is later than its `deadline`. */
+/** Makes a key's entry due now if it is missing, or if the key has a `deadline` that the entry would miss. */
 export async function listIfUnknown(
   connection: Connection,
   subject: Subject,

@@ -99,7 +99,11 @@ const COMBINING = defineModule(
   end`,
 );
 
-/** BADOPTIONS is for a sorted-set command whose options are bad. Its words are the error and the operands, whose types Redis checks first. */
+/**
+ * The unions, intersections and differences of sets and sorted sets. BADOPTIONS stands in for such a sorted-set command
+ * whose options are bad. Its arguments are the error and the operands: Redis reports an operand of the wrong type
+ * first.
+ */
 export const ALGEBRA = defineModule(
   [COMBINING, STORING, BYTE_ORDER],
   `local function counted(words, countAt, takesScores)

@@ -9,7 +9,7 @@ import { defineModule } from './module';
 // ARGV: 1 the mode, 2 n, 3 to n + 2 each key's description, in JSON. Then the commands: for each, the number of its
 // words, and those words, as Redis would get them.
 // Reply: 1 for each command, a list that holds its reply, or else the text of its error; 2 the keys whose life has
-// changed. Or else one error, and nothing has been applied.
+// changed, as LIFE_CHANGES gives them. Or else one error, and nothing has been applied.
 //
 // request.ts writes these, and says what the modes and the descriptions are.
 
@@ -19,7 +19,10 @@ export const DENIED = 'NOPERM this user may not run a command of the transaction
 /** The error of a call that would hold the server for too long. It has applied nothing. */
 export const TOO_BIG = 'TOOBIG';
 
-/** Stands in an error between what a script or a transaction has tried, and the name of the key, in JSON. */
+/**
+ * The middle of the error for an unsupported call. Before it comes what was tried, and after it the key's name, in
+ * JSON.
+ */
 export const CANNOT_RUN_ON = ' cannot run on the sharded key ';
 
 /** Defines refusal(what, name), the error for what turns out to be unsupported only as it runs. */
@@ -38,8 +41,8 @@ export const FENCE_START = defineModule(
 );
 
 /**
- * Defines commandsFrom(at), the commands that ARGV has from there on, and isDenied(commands), whether the ACL forbids
- * any, or the server lacks it. Redis refuses a whole transaction for one such command.
+ * Defines commandsFrom(at), the commands that ARGV has from there on, and isDenied(commands), whether any of them is
+ * forbidden by the ACL or unknown to the server. Redis rejects a whole transaction for one such command.
  */
 export const COMMAND_LIST = defineModule(
   [],
@@ -131,8 +134,9 @@ export const CORE = defineModule(
 );
 
 /**
- * Defines lifeChanges(). Of each key whose life has changed it gives: its name, the start of its fence or '', 1 if it has
- * ended and is still empty, its PTTL before, its PTTL now, its PEXPIRETIME, and 1 if a field has got its first TTL.
+ * Defines lifeChanges(), which lists the keys whose fence or TTL the script may have changed. For each it gives: 1 its
+ * name, 2 the start of its fence or '', 3 1 if it has ended and is still empty, 4 its PTTL before, 5 its PTTL now, 6
+ * its PEXPIRETIME, 7 1 if a field has got the key's first per-field TTL, or else nothing.
  */
 export const LIFE_CHANGES = defineModule(
   [CORE],
@@ -161,9 +165,11 @@ export const RUN = defineModule(
 );
 
 /**
- * Defines partsOf(key): the Redis keys that hold its elements, each of which is in exactly one. During a move the
- * source's come first, so that a scan meets an element which is moved meanwhile. Also append(list, items), and LENGTH,
- * each type's command for that.
+ * Defines:
+ * - partsOf(key), the Redis keys that hold its elements. Each element is in exactly one. During a move the source's
+ *   parts come first, so that a scan still meets an element which is moved meanwhile.
+ * - append(list, items).
+ * - LENGTH, each type's command for its length, and lengthOf(key, type), the sum over all parts.
  */
 export const PARTS = defineModule(
   [CORE],
@@ -225,9 +231,9 @@ export const ALL_OR_NONE = defineModule(
 );
 
 /**
- * A sharded key *ends* by losing its elements and its TTL. Its fence stays, so that it is still sharded if it is filled
- * again, and the caller removes that if it is not. Defines endKey(key), and afterRemoval(key), which ends a key that has
- * a TTL and has just lost its last element.
+ * A sharded key *ends* by losing its elements and its TTL. Its fence stays, so that the key is still sharded if it is
+ * filled again. If it stays empty, the client removes the fence. Defines endKey(key), and afterRemoval(key), which ends
+ * a key that has a TTL and has just lost its last element.
  */
 export const ENDING = defineModule(
   [CORE],
@@ -262,8 +268,9 @@ export const MAKING_PLAIN = defineModule(
 );
 
 /**
- * Defines scratch(), the name of a key that exists only during a script, and tryOut(words, places). That runs a command
- * with this name at those places, so that the server itself judges its arguments, and fails if it does.
+ * Defines scratch(), the name of a key that exists only during a script, and tryOut(words, places). tryOut runs a
+ * command with the scratch key in place of the words at `places`, so that the server itself checks the arguments. It
+ * fails with the server's error, if there is one.
  */
 export const TRIALS = defineModule(
   [CORE],

@@ -9,15 +9,15 @@ import { FENCE_START } from './core';
 import { MURMUR3 } from './routing';
 
 // Scripts of a move in place, or *drain*. All of them run when memory is full. The source's shards are emptied in
-// order, and a key beside them counts those that are. A step writes that count with its elements, so a failover loses
-// both or neither. A *swap* is as in lifecycle-scripts.ts.
+// order, and a key beside them counts the empty ones. A step writes that count in the same script as it moves elements,
+// so a failover loses both or neither. A *swap* is as in lifecycle-scripts.ts.
 
 /** Lua's `unpack` takes only so many values, and a server may be set to return a whole shard as one page. */
 const MOST_ITEMS = 2000;
 
 /**
  * Moves a batch of elements from the source to the target.
- * KEYS: 1 the key, 2 the count of empty shards.
+ * KEYS: 1 the key, 2 the count of empty shards; on a cluster also 3 an absent key, from `keysThatWaitForTheSlot`.
  * ARGV: 1 how the key's fence must start, 2 the source's prefix, 3 its shard count, 4 the target's prefix, 5 its shard
  * count, 6 a source shard, 7 a cursor in that shard, 8 about how many elements to move,
  * 9 '1' if the elements may be large.
@@ -127,9 +127,9 @@ return 1`,
 
 /**
  * Ends a drain whose source is empty. A plain target takes the fence's place, and its TTL.
- * KEYS: 1 the key, 2 its manifest.
- * ARGV: 1-4 the swap's, 5 the source's count of empty shards, 6 what that must be, 7 the target's count, left from
- * before an abort, 8 the target's one shard if it is plain, or else ''.
+ * KEYS: 1 the key, 2 its manifest; on a cluster also 3 an absent key, from `keysThatWaitForTheSlot`.
+ * ARGV: 1-4 the swap's, 5 the name of the source's count of empty shards, 6 what that count must be, 7 the name of the
+ * target's count, left from before an abort, 8 the name of the target's one shard if it is plain, or else ''.
  * Reply: 1 if swapped, otherwise 0.
  */
 export const endDrain = defineScript(
@@ -145,8 +145,9 @@ return store(false)`,
 );
 
 /**
- * A swap that is made only if a draining key is empty. No call goes past the fence of such a key, so that is exact.
- * KEYS: 1 the key, 2 its manifest.
+ * A swap that is made only if a draining key is empty. Every call on such a key is a script that checks its fence, so
+ * no write can arrive after the swap.
+ * KEYS: 1 the key, 2 its manifest; on a cluster also 3 an absent key, from `keysThatWaitForTheSlot`.
  * ARGV: 1-4 the swap's, 5 the source's prefix, 6 its shard count, 7 the target's prefix, 8 its shard count.
  * Reply: 1 if swapped, otherwise 0.
  */

@@ -5,8 +5,8 @@ import { ROUTING } from './routing';
 // Commands that name their fields. Each field gets the command itself, on its own part.
 
 /**
- * Defines openToWrite(name, type). Redis deletes a hash whose last field has expired, and its TTL with it. Nobody has been
- * there to do that for a sharded one, so its next writer does.
+ * Defines openToWrite(name, type). Redis deletes a hash whose last field has expired, and the hash's TTL with it. A
+ * sharded hash keeps its fence and its TTL, so the next writer ends the key first.
  */
 export const OPENING_TO_WRITE = defineModule(
   [ENDING],
@@ -17,7 +17,7 @@ export const OPENING_TO_WRITE = defineModule(
   end`,
 );
 
-/** Those that write one field, or pairs of a field and a value. */
+/** The commands that write one field, or pairs of a field and a value. */
 export const FIELD_WRITES = defineModule(
   [ROUTING, EXACT_INTEGERS, OPENING_TO_WRITE],
   `local function writeOne(type, fieldAt)
@@ -87,7 +87,10 @@ export const FIELD_READS = defineModule(
   commands.ZMSCORE = readEach('zset', 'ZSCORE')`,
 );
 
-/** With REMOVEIFUNCHANGED, which is REMOVE_IF_UNCHANGED of collections/sorted/scripts.ts for a whole key. */
+/**
+ * HDEL, SREM, ZREM, and REMOVEIFUNCHANGED, which is REMOVE_IF_UNCHANGED of collections/sorted/scripts.ts for a whole
+ * key.
+ */
 export const FIELD_REMOVALS = defineModule(
   [ROUTING, ENDING],
   `local function removeEach(type)

@@ -4,11 +4,11 @@ import { defineModule } from './module';
 import { ROUTING } from './routing';
 
 // The hash commands that list their fields after FIELDS and a count. Servers differ in the options that they take, so
-// those go to each field's part as they were given, and the first part judges them.
+// the options go to each field's part as they were given, and the server checks them with the first field.
 
 /**
- * Defines noteFieldTtl(key), and storeField(key, field, value, deadline), where a negative deadline is none. The caller
- * hears of a key's first TTL, and puts that in the manifest.
+ * Defines noteFieldTtl(key), and storeField(key, field, value, deadline), where a negative deadline is none. The
+ * script's reply tells the client of a key's first per-field TTL, and the client notes that in the manifest.
  */
 export const STORING_FIELDS = defineModule(
   [ROUTING],
@@ -29,8 +29,12 @@ export const STORING_FIELDS = defineModule(
 );
 
 /**
- * Defines listIn(words, width), which gives the places of the first and the last word of the list of fields, or else
- * fails as the server does; and wordsFor(list, at, width), the command for the one field at that place.
+ * Defines:
+ * - listIn(words, width), which finds the list of fields, and gives the places of its first and last word. If the list
+ *   is malformed, it fails as the server does. `width` is the number of words for each field.
+ * - wordsFor(list, at, width, isLeftOut), the command for the one field at that place, without the options in the set
+ *   `isLeftOut`.
+ * - optionsOf(list), the set of the command's options, and givesTtl(options).
  */
 const FIELD_LISTS = defineModule(
   [TRIALS],

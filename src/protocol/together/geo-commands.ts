@@ -6,7 +6,7 @@ import { defineModule } from './module';
 import { BYTE_ORDER } from './order';
 import { ROUTING } from './routing';
 
-/** Defines positionOf(key, member). */
+/** GEOPOS, GEOHASH and GEODIST. It also defines positionOf(key, member). */
 export const POSITIONS = defineModule(
   [ROUTING, DISTANCES],
   `local function positionOf(key, member) return call('GEOPOS', partFor(key, member), member)[1] end

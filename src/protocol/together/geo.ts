@@ -1,7 +1,8 @@
 import { defineModule } from './module';
 
-// Searches one part of a GEO set, and says where each hit belongs among the hits of all parts. The server decides what is
-// a hit. Unless it sorts them, it lists them cell by cell of a grid, whose fineness it chooses by the size of the search.
+// Searches one part of a GEO set, and says where each hit belongs among the hits of all parts. The server decides what
+// is a hit. Without ASC or DESC, the server lists hits cell by cell of a grid, whose cell size follows from the size of
+// the search. That order is worked out again here.
 
 export const EARTH_RADIUS_METERS = 6372797.560856;
 export const MOST_LATITUDE = 85.05112878;
@@ -58,7 +59,10 @@ const AREAS = defineModule(
   end`,
 );
 
-/** Defines cellRanker(area). It gives a function that says of a place which of the nine cells around the centre has it. */
+/**
+ * Defines cellRanker(area). It gives a function from a place to the rank of its cell, in the order in which Redis
+ * searches the nine cells around the centre.
+ */
 const CELLS = defineModule(
   [],
   `local LIMITS, HALF_THE_EQUATOR = { 180, ${MOST_LATITUDE} }, 20037726.37
@@ -130,8 +134,8 @@ export const SEARCHES = defineModule(
 );
 
 /**
- * Defines addHits(hits, part, search). A *hit* is a member, its distance, its score and its position, as Redis gives them,
- * and then the rank of its cell and its exact distance. Redis's own has only four decimals.
+ * Defines addHits(hits, part, search). A *hit* is a list: 1 the member, 2 its distance, 3 its score and 4 its position,
+ * as Redis gives them, then 5 the rank of its cell and 6 its exact distance, since Redis's own has only four decimals.
  */
 export const HITS = defineModule(
   [AREAS, CELLS, SEARCHES],
@@ -152,7 +156,8 @@ export const HITS = defineModule(
 
 /**
  * Defines distanceScores(scratch, words, items): what STOREDIST would store for some hits, which are given as a score
- * and a member each. Its last digit depends on the server's build, so the server works it out, in a key of their own.
+ * and a member each. A distance's last digit depends on the server's build, so the server works it out, in the scratch
+ * key.
  */
 export const DISTANCE_SCORES = defineModule(
   [],

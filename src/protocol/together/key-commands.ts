@@ -10,7 +10,8 @@ import { defineModule } from './module';
 
 /**
  * Redis 7.0 lets a key expire between two scripts of one transaction. A key that has lost its fence that way still has
- * its elements, and gets the fence back for as long as this script runs. `revived` is the manifest for that.
+ * its elements, and gets the fence back for as long as this script runs. `revived`, in the key's description, is the
+ * manifest to put in that fence.
  */
 export const REVIVALS = defineModule(
   [CORE],
@@ -25,8 +26,8 @@ export const REVIVALS = defineModule(
 );
 
 /**
- * During a move in place, a WATCH covers only the fence, since every step of the move changes the parts. So a write to a
- * part then touches the fence too. Some commands show by a reply of 0 that they have changed nothing.
+ * During a move in place, a WATCH covers only the fence, since every step of the move changes the parts. So this module
+ * makes each write to a part rewrite the fence too, unless the command's reply of 0 shows that it changed nothing.
  */
 export const WATCHED_WRITES = defineModule(
   [CORE],
@@ -111,7 +112,10 @@ export const DELETIONS = defineModule(
   commands.UNLINK = commands.DEL`,
 );
 
-/** An arrival follows from the new name's manifest, so this refuses if that has changed. */
+/**
+ * Refuses a rename if the new name's manifest has changed, since the client made its arrivals (see RENAMES) from that
+ * manifest.
+ */
 export const ARRIVAL_CHECKS = defineModule(
   [CORE],
   `for _, key in pairs(keys) do
@@ -172,7 +176,7 @@ export const RENAMES = defineModule(
   commands.RENAMENX = commands.RENAME`,
 );
 
-/** A sharded destination of the same type stays sharded. Any other becomes a plain key. */
+/** COPY. A sharded destination of the same type stays sharded. Any other becomes a plain key. */
 export const COPIES = defineModule(
   [PARTS, BUDGET, MAKING_PLAIN, REFUSALS, STORING_FIELDS, defineModule([], DEADLINES)],
   `local function copyPart(part, type, to)

@@ -2,7 +2,10 @@ import { FENCE } from '../../layout/kinds';
 import { FENCE_START } from './core';
 import { defineModule } from './module';
 
-/** The types that a fence hides or passes for. */
+/**
+ * The types for which SCAN's TYPE filter is wrong: a fence passes for a string, and hides a hash, a set or a sorted
+ * set.
+ */
 export const TYPES_IN_DOUBT: readonly string[] = ['hash', 'set', 'zset', 'string'];
 
 /** How many keys RANDOMKEY draws before it takes the database for empty. */

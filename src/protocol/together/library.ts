@@ -11,16 +11,17 @@ import { SORTS } from './sort-commands';
 import { COUNTS, PAGES, POPS, RANGE_REMOVALS, RANGES, RANKS } from './sorted-commands';
 import { DRAWS, LENGTHS, SCANS, WHOLE_READS } from './whole-commands';
 
-/** How many shards one script visits in about a millisecond, if it only looks at each, and if it searches or changes each. */
+/** How many shards one script can visit in about a millisecond, if it only looks at each. */
 const SHARDS_LOOKED_AT = 1024;
+/** The same, if it searches or changes each. */
 const SHARDS_WORKED_ON = 256;
 
 /** Commands that one module of the library runs. */
 export interface Family {
   readonly module: Module;
-  /** Outside a transaction, a key at rest with more shards than this is left to the client. */
+  /** Outside a transaction, the client takes the steps itself for a key at rest that has more shards than this. */
   readonly mostShards: number;
-  /** Its work is bounded by its arguments and the shard count. Otherwise the script may find it too big. */
+  /** Whether its work is bounded by its arguments and the shard count. If not, the script may fail with TOOBIG. */
   readonly isBounded: boolean;
 }
 
@@ -32,7 +33,7 @@ function unbounded(module: Module, mostShards: number): Family {
   return { module, mostShards, isBounded: false };
 }
 
-/** These two are no commands, and only stand for their modules. */
+/** These two names are not commands. Passing one to `scriptFor` only adds its module to the script. */
 export const REVIVE = 'REVIVE';
 export const TOUCH_FENCES = 'TOUCHFENCES';
 
@@ -101,7 +102,7 @@ const wholeLibrary = memoized((use: MemoryUse) => scriptOf(use, [...MODULES, RUN
 
 /** The script that runs the commands with these names. */
 export function scriptFor(use: MemoryUse, names: readonly string[]): Script {
-  // Each module has one bit.
+  // The set of modules in use, with one bit for each. That allows no more than 32 families.
   let used = 0;
   for (const name of names) used |= 1 << MODULES.indexOf(LIBRARY.get(name)!.module);
   let script = scripts[use].get(used);

@@ -15,7 +15,10 @@ export function defineModule(needs: readonly Module[], lua: string): Module {
   return { needs, lua: lines.filter((line) => line !== '' && !line.startsWith('--')).join('\n') };
 }
 
-/** The Lua of `modules` in that order, each after all that it needs. Those in `included` are left out, and the rest join them. */
+/**
+ * The Lua of `modules` in that order, each after all that it needs. Modules that are in `included` already are left
+ * out, and the others are added to that set.
+ */
 export function luaOf(modules: readonly Module[], included = new Set<Module>()): string {
   const pieces: string[] = [];
   const include = (module: Module): void => {

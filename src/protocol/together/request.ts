@@ -29,7 +29,10 @@ import { REVIVE, scriptFor, TOUCH_FENCES } from './library';
  */
 export type Mode = 'CALL' | 'STEP' | 'TRANSACTION' | 'SCRIPT' | 'GUARDED';
 
-/** The layout that a key gets if a sharded key is renamed to it. `from` is how that one's fence started before any rename. */
+/**
+ * The layout that a key gets if a sharded key is renamed to it. `from` is how the renamed key's fence started, before
+ * any rename in the same script.
+ */
 export interface Arrival {
   readonly from: Bytes;
   readonly manifest: Manifest;
@@ -40,13 +43,13 @@ export interface ScriptKey {
   readonly name: Bytes;
   /** Null if it is taken to be plain. */
   readonly layout: Layout | null;
-  /** It is outside `keys`, so it counts as plain whatever it holds. */
+  /** It is outside the client's `keys` option, so it counts as plain whatever it holds. */
   readonly isUnchecked?: boolean;
   /** An earlier script of the same transaction has used it. */
   readonly wasUsed?: boolean;
   /** For a script of the user's that may scan it. */
   readonly stamps?: CursorStamps | undefined;
-  /** For the new name in a rename: what may arrive, and the manifest that those replace. */
+  /** For the new name in a rename: the layouts that it may get, and its stored manifest, which they would replace. */
   readonly renames?: { readonly stored: Bytes; readonly arrivals: readonly Arrival[] };
 }
 
@@ -125,14 +128,15 @@ function describeLayout(
   return { ...common, source, home: describeShards(names, manifest.target, declared) };
 }
 
-/** JSON keeps a byte of 128 or more as it is, so Lua reads the same bytes. */
+/** A key's description, in JSON. JSON.stringify keeps a byte of 128 or more as it is, so Lua reads the same bytes. */
 function describeKey(
   { name, layout, isUnchecked, wasUsed, stamps, renames }: ScriptKey,
   use: MemoryUse,
   declared: Bytes[],
 ): Bytes {
   const former = layout ? formerShards(layout) : undefined;
-  // If that replica has since become a primary, a write is refused, and its caller finishes the renaming first.
+  // A layout with former shards came from a replica, which may since have become a primary. A write is given no layout,
+  // so that the script refuses it, and its caller finishes the renaming first.
   const isUsable = layout && (!former || use === 'reads');
   const layouts = isUsable
     ? [describeLayout(layout.key.names, layout.manifest, layout.stored, declared, former)]
@@ -235,7 +239,7 @@ export function outcomeIn(reply: unknown): Outcome {
   };
 }
 
-/** It sends before it returns, and rejects with a refusal if a key is not as described. */
+/** Sends the request at once, before it returns. It rejects with a refusal if a key is not as described. */
 export function sendRequest(
   connection: Connection,
   { script, keys, args }: ScriptRequest,
