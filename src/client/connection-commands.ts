@@ -33,10 +33,13 @@ export const CONNECTION_COMMANDS: FrontEnd = {
     return name === 'AUTH' || name === 'RESET';
   },
 
-  /** A client does not remember a login that it was sent as a command, and keyshard's further connections need it. */
+  /**
+   * Sends the command, and records the login that it leaves in force. keyshard's further connections need that login,
+   * and a Redis client does not remember one that was sent as a command.
+   */
   async run<Raw>({ caller: { connection } }: Session<Raw>, request: Request<Raw>): Promise<Raw> {
     const reply = await request.send();
-    // On a cluster it has reached only one node.
+    // On a cluster the command has reached only one node.
     if (!connection.isCluster) connection.login = loginAfter(request);
     return reply;
   },

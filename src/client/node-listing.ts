@@ -4,7 +4,10 @@ import type { Session } from '../execute/session';
 import { passThrough } from '../redis/pass-through';
 import type { CommandWords, Interceptor, Relay, Request } from '../redis/transport';
 
-/** For the client of one node of a cluster, where an application lists keys. It takes SCAN, KEYS and RANDOMKEY alone. */
+/**
+ * Intercepts the client of one node of a cluster, which is where an application lists keys. It handles SCAN, KEYS and
+ * RANDOMKEY, and lets every other command pass.
+ */
 export class NodeListing<Raw> implements Interceptor<Raw> {
   constructor(
     private readonly session: Session<Raw>,

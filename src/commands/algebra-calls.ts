@@ -29,7 +29,9 @@ export interface Algebra {
   readonly withScores?: boolean;
 }
 
-/** Opens an operand of a command on `type`. A sorted-set command takes sets too, so it looks up which this is. */
+/**
+ * Opens an operand of a command on `type`. A sorted-set command takes sets too, so the key's real type is looked up.
+ */
 async function operandAt({ connection }: Caller, key: Bytes, type: CollectionType): Promise<Collection> {
   if (type === SET) return new Collection(connection, key, SET);
   const { manifest, keyType } = await reloadLayout(connection, key);

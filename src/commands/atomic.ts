@@ -31,10 +31,13 @@ import { RENAMES } from './command-lists';
 import { normalized } from './replies';
 import { COMMANDS, keyIndexes, typeOfCommand } from './table';
 
-// Outside a transaction, a call on shards that are together is one script of the library, and so is atomic. One that
-// would hold the server for over about a millisecond takes the steps that it would on spread shards.
+// Outside a transaction, a call on shards that are together is one script of the library, and so is atomic. A call
+// that would keep the server busy for over about a millisecond runs in steps instead, as it would on spread shards.
 
-/** A script is given the names of this many shards without a thought. It is as many as most commands may visit. */
+/**
+ * Up to this many names of shards are cheap enough to pass to any script. It is also as many shards as a command such
+ * as DEL or ZRANGE may work on in one script.
+ */
 export const FEW_NAMES = 256;
 
 /** A call, and the words that it was prepared from. */
@@ -45,7 +48,10 @@ export interface Invocation {
   readonly call: Call;
 }
 
-/** The shards that a call has to visit for one key. During a drain there is no other way, so their number does not count. */
+/**
+ * How many of a key's shards count against the limit of one script. During a drain none do, since a script is then
+ * the only way to reach the key.
+ */
 function shardsToCount(layout: Whereabouts): number {
   return !layout || isDraining(layout.manifest) ? 0 : destination(layout.manifest)!.shards;
 }
@@ -79,7 +85,10 @@ function sendScript({ caller, name, args }: Invocation, keys: readonly ScriptKey
   });
 }
 
-/** For a call on one key that fits one script, and that the script cannot find too big. It sends before it returns. */
+/**
+ * Sends a call on one key as a script, before it returns. The call must fit one script, and its work must be bounded,
+ * since nothing here handles a TOOBIG.
+ */
 export function sendAsScript(invocation: Invocation, layout: Layout): Promise<Reply> {
   return sendScript(invocation, [{ name: layout.key.name, layout }]).then((result) => {
     if (result instanceof Error) throw result;
@@ -102,7 +111,11 @@ function mustCheckType({ caller, name }: Invocation, own: Whereabouts): boolean 
   return onlyType !== undefined && !typeOfCommand(name) && own?.manifest.type !== onlyType.name;
 }
 
-/** One try at a script. Undefined if the call has to take its steps. They also put any error into the caller's terms. */
+/**
+ * Makes one try at running the call as a script, and resolves to its reply in a list. Undefined means that the call
+ * has to run in steps. That includes a command that failed in the script, since the steps word the error for the
+ * caller.
+ */
 async function tryScript(
   invocation: Invocation,
   names: Bytes[],
@@ -126,7 +139,10 @@ async function tryScript(
   return [reply];
 }
 
-/** `isStale` says that what the client knows of the keys has just been refused. */
+/**
+ * Finds where the keys are, and runs the call there: as a script if possible, and otherwise in steps. `isStale` says
+ * that the cached layouts have just led to a refusal, and must be loaded again.
+ */
 async function runWhereKeysAre(invocation: Invocation, names: Bytes[], isStale: boolean): Promise<Reply> {
   const { caller, call } = invocation;
   const { connection } = caller;
@@ -149,7 +165,7 @@ async function runWhereKeysAre(invocation: Invocation, names: Bytes[], isStale: 
   return call.run();
 }
 
-/** Runs a call that has its keys to itself: atomically if it can be, and otherwise in steps. */
+/** Runs a call atomically if it can, and otherwise in steps. No conflicting call of this client may be under way. */
 export function runAlone(invocation: Invocation): Promise<Reply> {
   const { caller, call } = invocation;
   const names = keysOf(invocation);

@@ -10,10 +10,11 @@ import { type Invocation, runAlone } from './atomic';
 import type { Waiting } from './command';
 import { normalized } from './replies';
 
-// A blocking pop. Redis itself blocks it: on its plain keys, as ever, and on each key's bell. A plain key needs one too,
-// since it may be made sharded while the client waits.
+// A blocking pop. Redis itself does the blocking, on the plain keys and on each key's bell: a sorted set that is
+// given a member when the key has something to pop. A plain key needs a bell too, since it may be split while the
+// client waits.
 
-/** One blocking command, and who rings for it. */
+/** The keys that one blocking command waits on. */
 interface Block {
   /** The user's keys that Redis pops from itself. */
   readonly plain: Bytes[];
@@ -26,8 +27,11 @@ function isPlain(connection: Connection, key: Bytes): boolean {
 }
 
 /**
- * Redis pops from the keys before the first sharded one. A later key must not be served while that one has elements.
- * One command must stay in one slot, but plain keys alone are left to Redis's own rule for that.
+ * Chooses the keys to block on. Redis may pop only from the keys before the first sharded one, since a later key must
+ * not be served while that one has elements.
+ *
+ * Where one command must stay in one slot, a key in another slot than the first key shares the first key's bell. If
+ * all the keys are plain, they are sent as they are, and Redis applies its own rule about slots.
  */
 function blockFor(connection: Connection, keys: readonly Bytes[]): Block {
   const firstSharded = keys.findIndex((key) => !isPlain(connection, key));
@@ -43,7 +47,7 @@ function blockFor(connection: Connection, keys: readonly Bytes[]): Block {
 class WaitingPop {
   private readonly connection: Connection;
   private readonly endsAt: number;
-  /** Set from when a bell has woken it until it has tried to pop. */
+  /** The bell that has woken this pop. It is kept until the pop has been tried, and the next waiter is then told. */
   private woken: { readonly lookout: Lookout; readonly bell: Bytes } | undefined;
 
   constructor(
@@ -59,14 +63,14 @@ class WaitingPop {
     const { keys } = this.waiting;
     for (;;) {
       const hasSharded = !keys.every((key) => isPlain(connection, key));
-      const popped = await (hasSharded ? runAlone(invocation) : Promise.resolve(null)).finally(() =>
-        this.passOn(),
-      );
+      const popping = hasSharded ? runAlone(invocation) : Promise.resolve(null);
+      const popped = await popping.finally(() => this.passOn());
       if (popped !== null) return popped;
       const block = blockFor(connection, keys);
       const lookout = new Lookout(connection, block.bells);
       const reply = await this.block(block, lookout);
-      // An element may have come since the last look. The client itself may have given up, on a connection that is stuck.
+      // The time is up, but an element may have come since the last look. The null may also be the Redis client's
+      // own, if it has given up on a connection that is stuck.
       if (reply === null) return hasSharded && (await lookout.findsAny()) ? runAlone(invocation) : null;
       if (reply !== 'look again') return reply;
     }
@@ -77,7 +81,10 @@ class WaitingPop {
     this.woken = undefined;
   }
 
-  /** Resolves to what Redis has popped from a plain key, or to null once the time is up. */
+  /**
+   * Blocks once. Resolves to what was popped, to null once the time is up, or to 'look again' if the keys have to be
+   * checked afresh, as after a bell has rung.
+   */
   private async block({ plain, bells }: Block, lookout: Lookout): Promise<Reply | 'look again'> {
     const { connection, invocation } = this;
     const allBells = [...new Set(bells.values())];
@@ -93,11 +100,12 @@ class WaitingPop {
       if (isReplyError(error, 'WRONGTYPE') && (await this.areAnySharded(plain))) return 'look again';
       const isAllPlain = plain.length >= bells.size;
       const mayUseBells = !isReplyError(error, 'NOPERM');
-      // A user who may not touch keyshard's keys can use no sharded one either.
+      // A user who is denied the bells cannot use a sharded key either, so the plain keys are enough.
       if (!mayUseBells && isAllPlain) return await this.send(plain);
       const hasJustLearnt = !connection.obeysSlots && connection.learnsOfSlots(error);
       if (hasJustLearnt) return 'look again';
-      // Redis refuses a fence as a key of another type, which the key may have been only a moment ago.
+      // No key is sharded now, but the WRONGTYPE may have come from a fence that was there a moment ago. A pop that
+      // does not block tells that from a key of another type.
       if (isReplyError(error, 'WRONGTYPE')) return (await runAlone(invocation)) ?? 'look again';
       throw error;
     } finally {
@@ -113,7 +121,7 @@ class WaitingPop {
     return normalized(call.shape, await this.connection.send(slotOf(keys[0]!), name, args));
   }
 
-  /** Loads the layouts of keys that are taken to be plain. */
+  /** Loads the layouts of keys that were taken to be plain, which also corrects the client's cache. */
   private async areAnySharded(keys: readonly Bytes[]): Promise<boolean> {
     const layouts = await fanOutOver(keys, (key) => reloadLayout(this.connection, key));
     return layouts.some(whereaboutsIn);

@@ -18,7 +18,7 @@ export const WITHOUT_KEYS = names(`
   SCRIPT SELECT SENTINEL SHUTDOWN SLAVEOF SLOWLOG SPUBLISH SSUBSCRIBE SUBSCRIBE SUNSUBSCRIBE SWAPDB SYNC TIME TRIMSLOTS
   UNSUBSCRIBE UNWATCH WAIT WAITAOF`);
 
-/** The commands after one of these mean something else, or are not allowed. */
+/** These change the connection's state, so that later commands mean something else, or are not allowed. */
 export const CHANGES_THE_CONNECTION = names(`
   AUTH HELLO MONITOR PSUBSCRIBE PUNSUBSCRIBE QUIT RESET SELECT SSUBSCRIBE SUBSCRIBE SUNSUBSCRIBE UNSUBSCRIBE`);
 
@@ -32,7 +32,7 @@ export const OF_ONE_NODE = union(
     (subcommand) => `CLIENT ${subcommand}`,
   ),
 );
-/** The exceptions among those. */
+/** The exceptions to OF_ONE_NODE: subcommands that any node can answer. */
 export const SUBCOMMANDS_FOR_ANY_NODE: ReadonlySet<string> = union(
   ['ACL CAT', 'ACL WHOAMI', 'CONFIG GET'],
   ['INFO', 'KEYSLOT', 'MYID', 'NODES', 'SHARDS', 'SLOTS'].map((subcommand) => `CLUSTER ${subcommand}`),
@@ -41,10 +41,10 @@ export const SUBCOMMANDS_FOR_ANY_NODE: ReadonlySet<string> = union(
 export const MAY_BLOCK = names(`
   BLMOVE BLMPOP BLPOP BRPOP BRPOPLPUSH BZMPOP BZPOPMAX BZPOPMIN WAIT WAITAOF XREAD XREADGROUP`);
 
-/** Those of them that block only with the option BLOCK. */
+/** The commands of MAY_BLOCK that block only with the option BLOCK. */
 export const BLOCKS_ONLY_IF_TOLD = names('XREAD XREADGROUP');
 
-/** Their reply can be as big as their keys. */
+/** These can read a whole key, so their reply can be as big as their keys. */
 export const READS_MANY = names(`
   HGETALL HKEYS HVALS SDIFF SINTER SMEMBERS SORT SORT_RO SUNION ZDIFF ZINTER ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZRANGESTORE
   ZREVRANGE ZREVRANGEBYLEX ZREVRANGEBYSCORE ZUNION`);
@@ -55,7 +55,7 @@ export const LOSES_LAYOUTS = names('FLUSHALL FLUSHDB SELECT SWAPDB');
 
 /** They say whether a key exists, or for how long. */
 export const READS_LIFE = names('EXISTS EXPIRETIME PEXPIRETIME PTTL TOUCH TTL');
-/** Each of their subcommands at most reads a key. The command itself has no flag that says so. */
+/** No subcommand of these changes a key. They are listed because Redis flags only the subcommands as read-only. */
 export const DESCRIBES_A_KEY = names('MEMORY OBJECT XINFO');
 export const DELETIONS = names('DEL UNLINK');
 /** They set a TTL by their second argument, which is a length of time or a point in time. */
@@ -107,9 +107,12 @@ export const NEEDS_A_STRING = union(
     STRLEN SUBSTR`),
 );
 
-/** They put a string in the place of a key of any type, or else say that they did nothing. SET has options that differ. */
+/**
+ * These replace a key of any type by a string, or else reply that they did nothing. Some options of SET are
+ * exceptions: see `setOptionsIn`.
+ */
 export const REPLACES_OUTRIGHT = names('MSET MSETNX PSETEX SET SETEX SETNX');
-/** MSETEX can also be told to replace only keys that exist. */
+/** REPLACES_OUTRIGHT and MSETEX. That one is apart because it can be told to replace only keys that exist. */
 export const REPLACES_BY_STRING = union(REPLACES_OUTRIGHT, names('MSETEX'));
 
 export const ON_STRINGS = union(NEEDS_A_STRING, REPLACES_BY_STRING, names('BITOP LCS MGET'));
@@ -123,7 +126,7 @@ export const STORES_A_RESULT = names(`
   GEORADIUS GEORADIUSBYMEMBER GEOSEARCHSTORE SDIFFSTORE SINTERSTORE SUNIONSTORE ZDIFFSTORE ZINTERSTORE ZRANGESTORE
   ZUNIONSTORE`);
 
-/** They fail on a fence and leave it as it is, but for the destination of those that store a result. */
+/** These fail on a fence and leave it as it is. The exception is the destination of a command in STORES_A_RESULT. */
 export const FAILS_ON_A_FENCE = union(
   ON_HASHES,
   ON_SETS,

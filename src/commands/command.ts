@@ -35,15 +35,24 @@ export interface Call {
   readonly whilePlain?: () => Promise<Reply>;
   readonly direct?: Direct;
   readonly staging?: Staging;
-  /** It is too big for one script outside a transaction, or some of its batches have been sent. */
+  /**
+   * The call cannot go as one script outside a transaction: it is too big, or some of its batches have been sent
+   * already.
+   */
   readonly needsBatches?: boolean;
-  /** The key that it may create, for a command on several. */
+  /** For a command on several keys: the one that it may create. */
   readonly destination?: Collection;
-  /** For a call that the library cannot take as it is. Only a transaction has it translated. */
+  /**
+   * Rewrites a call that the library cannot take as it is, such as a scan with its cursor. Only a transaction uses
+   * this.
+   */
   readonly translate?: (layout: Whereabouts) => Promise<Translation>;
-  /** For a blocking pop, whose `run` only pops what is there. */
+  /** Set for a blocking pop. Its `run` never waits, and only pops what is there. */
   readonly waiting?: Waiting;
-  /** Why the library cannot run it, for the error of a transaction: "with DB". */
+  /**
+   * Set if the library cannot run the call. It is the words that follow the command's name in a transaction's error,
+   * such as "with DB".
+   */
   readonly beyondScripts?: string;
 }
 
@@ -97,7 +106,7 @@ export interface Command {
   /** As in COMMAND INFO: the name counts, and a negative number is a minimum. */
   readonly arity: number;
   readonly effect: Effect;
-  /** Some supported servers lack it. It is a command on one hash, so it can do no harm to a fence. */
+  /** Some supported servers lack the command. Each such command is on one hash, so it can do no harm to a fence. */
   readonly isRecent?: true;
   /** Where its keys are among `args`. By default the first is the only one. */
   readonly keys?: (args: readonly Bytes[]) => number[];

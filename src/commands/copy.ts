@@ -19,8 +19,8 @@ import { type NativeForm, nativeOr } from './native-if-small';
 import { integerIn, isWord, refuse, syntaxError } from './parsing';
 
 /**
- * Copies a key that is no collection, unless the destination is sharded.
- * KEYS: 1 the source, 2 the destination.  ARGV: COPY's options.  Reply: COPY's.
+ * Copies a key that is no collection, unless either key is sharded.
+ * KEYS: 1 the source, 2 the destination.  ARGV: 1 and up, COPY's options.  Reply: COPY's, or a refusal.
  */
 const copyUnlessSharded = defineScript(
   'grows',
@@ -35,7 +35,7 @@ interface Copy {
   readonly from: LiveKey;
   readonly to: Bytes;
   readonly replaces: boolean;
-  /** Only if it is another database than the source's. */
+  /** The destination's database. Undefined if that is the source's too. */
   readonly database: number | undefined;
 }
 
@@ -80,7 +80,7 @@ async function copyCollection(
   return Number((await store(destination, fill, { ...placing, hasEntries })) > 0);
 }
 
-/** `there` leads to the destination's database. */
+/** Copies a key of any type, and resolves to COPY's reply. `there` is a connection to the destination's database. */
 async function copyOver(caller: Caller, copy: Copy, there: Connection): Promise<number> {
   const { from, to, replaces, database } = copy;
   const destination = new LiveKey(there, to);
@@ -110,7 +110,7 @@ async function copyInSteps(caller: Caller, copy: Copy): Promise<number> {
   const { connection } = caller;
   const { database, from } = copy;
   if (database === undefined) return copyOver(caller, copy, connection);
-  // The server says whether it has such a database.
+  // A COPY of a key that never exists changes nothing, but gets the server's own error if there is no such database.
   const { absent } = new KeyNames(from.name);
   await connection.call('COPY', absent, absent, 'DB', database);
   const there = connection.duplicate(database);
@@ -127,7 +127,7 @@ export const COPY: Command = {
     const run = (): Promise<number> => copyInSteps(caller, copy);
     const namesDatabase = args.slice(2).some((option) => isWord(option, 'DB'));
     if (namesDatabase) return { shape: 'integer', run, beyondScripts: 'with DB' };
-    // A wrapper has to check the type.
+    // A typed wrapper must refuse a key of another type, which a native COPY would not do.
     if (caller.onlyType) return { shape: 'integer', run };
     const form: NativeForm = { name, args, keys: args.slice(0, 2), effect: 'grow', costsLike: 'union' };
     return nativeOr(caller, form, 'integer', run);

@@ -28,7 +28,7 @@ export function onField(type: CollectionType, arity: number, shape: Shape, use: 
   };
 }
 
-/** Has a command check its increment, at `index`, first. Redis does that before it looks at the key's type. */
+/** The same command, which first checks the increment at `index`. Redis too checks that before the key's type. */
 export function withIncrement(command: Command, index: number, check: (text: Bytes) => unknown): Command {
   return {
     ...command,
@@ -61,8 +61,8 @@ export function onEachField(
 
 /**
  * What a command does with its fields. A write may 'grow' the key or only 'shrink' it. A read is given as the
- * function that makes its reply from the fields' values, for when they have to be looked up in several places. One whose
- * reply does not follow from those is given as 'read'.
+ * function that makes its reply from the fields' values, for when they have to be looked up in several places. A read
+ * whose reply cannot be made from the values, such as GEOPOS, is given as 'read'.
  */
 type Use = Effect | ((values: (Bytes | null)[]) => unknown);
 
@@ -185,7 +185,7 @@ export interface FieldList {
   argsAround(items: Bytes[]): Bytes[];
 }
 
-/** A call on a list of fields that is not all of its arguments. */
+/** A call whose fields come with other arguments, such as values or options. */
 export function onFieldList(key: Collection, command: FieldCommand, shape: Shape, list: FieldList): Call {
   const { items, width, fieldAt } = list;
   const args = list.argsAround(items);

@@ -29,13 +29,16 @@ const OPERANDS = new Map([
   ['COUNT', 1],
 ]);
 
-/** A search's options, each with the words that follow it. Of two that rule each other out, it has the later one. */
+/**
+ * A search's options, each with the words that follow it. Of two that conflict, such as ASC and DESC, the later is
+ * kept.
+ */
 type Options = Map<string, Bytes[]>;
 
 /** What a command's name settles. */
 interface Form {
   readonly arity: number;
-  /** The options that its first arguments after the source stand for. */
+  /** The options of GEOSEARCH that the command gives by position, in the arguments just after the source key. */
   readonly fixed: readonly string[];
   readonly sourceAt?: 1;
   readonly mayStore?: true;
@@ -105,25 +108,25 @@ async function searchInSteps(
   name: Keyword,
   args: Bytes[],
   form: Form,
-  places: number[],
+  keyPlaces: number[],
 ): Promise<Reply> {
   const sourceAt = form.sourceAt ?? 0;
   const set = collectionAt(caller, args[sourceAt]!, SORTED_SET);
   const options = optionsIn(args, form);
-  // The checks come in Redis's order. It looks at a member and its radius only if the key exists.
+  // The checks come in Redis's order. Redis looks at a member and its radius only if the key exists.
   const [member] = options.get('FROMMEMBER') ?? [];
   const [firstOption] = options.keys();
-  if (member !== undefined && firstOption !== 'FROMMEMBER') await tryOut(caller, name, args, places);
+  if (member !== undefined && firstOption !== 'FROMMEMBER') await tryOut(caller, name, args, keyPlaces);
   const centre = member === undefined ? options.get('FROMLONLAT') : await centreAt(set, member);
   if (member === undefined) await positionsOf(set, [NO_BYTES]);
   if (centre && form.fixed === BY_MEMBER) {
     await tryOut(caller, 'GEOSEARCH', [set.name, ...(searchIn(options, centre).area as Bytes[])]);
   }
-  await tryOut(caller, name, args, places);
+  await tryOut(caller, name, args, keyPlaces);
   const search = searchIn(options, centre);
   const hits = member !== undefined && !centre ? [] : await findHits(set, search, caller.limit.memory);
 
-  const destinationAt = places.find((place) => place !== sourceAt);
+  const destinationAt = keyPlaces.find((place) => place !== sourceAt);
   if (destinationAt === undefined) {
     caller.limit(hits.length, sum(hits.map(({ member }) => member.length)));
     return replyOf(hits, options);
@@ -141,10 +144,10 @@ function searchCommand(name: Keyword, form: Form): Command {
     effect: stores ? 'grow' : 'read',
     keys: stores ? keys : undefined,
     prepare(args, caller) {
-      const places = stores ? keys(args) : [0];
-      const inSteps = (): Promise<Reply> => searchInSteps(caller, name, args, form, places);
-      const isStored = places.length > 1;
-      const destinationFirst = form.sourceAt ? places : places.toReversed();
+      const keyPlaces = stores ? keys(args) : [0];
+      const inSteps = (): Promise<Reply> => searchInSteps(caller, name, args, form, keyPlaces);
+      const isStored = keyPlaces.length > 1;
+      const destinationFirst = form.sourceAt ? keyPlaces : keyPlaces.toReversed();
       const native: NativeForm = {
         name,
         args,

@@ -12,7 +12,7 @@ import { floatIn, refuse, syntaxError } from './parsing';
 
 const GEOADD_FLAGS: ReadonlySet<string> = new Set(['NX', 'XX', 'CH']);
 
-/** As C prints it by default. */
+/** A number as C's `%f` prints it, which is how Redis quotes a bad position. */
 function withSixDecimals(number: number): string {
   return number.toFixed(6).replace('Infinity', 'inf');
 }

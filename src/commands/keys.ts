@@ -27,7 +27,7 @@ function keyAt({ connection, onlyType }: Caller, name: Bytes): LiveKey {
   return new LiveKey(connection, name, onlyType);
 }
 
-/** Sends a command whose only argument is the key, if that is plain. */
+/** The direct form of a command whose only argument is the key. It serves only a plain key. */
 function onPlain(key: LiveKey, name: Keyword): Direct {
   return { key, worksAt: (whereabouts) => whereabouts === null, send: () => key.sendIfPlain(name) };
 }
@@ -114,8 +114,8 @@ function millisecondsIn(time: Bytes, unitMs: number, name: Keyword): number {
 }
 
 /**
- * Deletes a key that is told to expire at a time that has passed. Left to Redis, that would free a big key on the
- * main thread, and leave a sharded key's shards behind.
+ * Deletes a key that is told to expire at a time that has passed. Redis itself would free a big key on the main
+ * thread, and would leave a sharded key's shards behind.
  */
 async function expireNow(key: LiveKey, conditions: ReadonlySet<string>): Promise<number> {
   if (conditions.size > 0) {
@@ -146,7 +146,8 @@ function expiry({ unitMs, isAbsolute }: { unitMs: number; isAbsolute: boolean })
       };
       const direct: Direct = {
         key,
-        // On a sharded key, one command is enough only to renew a TTL, and for no less than a cached layout lasts.
+        // On a sharded key, one command is enough only if the key has a TTL already, and the new TTL is no shorter
+        // than the life of a cached layout.
         worksAt: (layout) => (layout ? layout.ttl !== null && leftMs >= LEASE_MS : isInFuture),
         send: (layout) => (layout ? changeFenceTtl(key, layout, change) : key.sendIfPlain(name, args)),
       };

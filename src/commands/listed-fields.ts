@@ -19,7 +19,7 @@ import { tryOut } from './trial';
 // the options that they take, and in their errors. So the options go with each batch as they were given.
 
 const GIVING_A_TTL = ['EX', 'PX', 'EXAT', 'PXAT'];
-/** Those of HSETEX that are about all its fields, or the key. No single shard can test them. */
+/** The options of HSETEX that are conditions on all its fields, or on the key. No single shard can test them. */
 const CONDITIONS = ['FNX', 'FXX', 'NX', 'XX'];
 
 /** A call's list of fields, and its options on either side of that. */
@@ -58,12 +58,16 @@ async function checkWithServer(caller: Caller, name: Keyword, args: Bytes[]): Pr
   const { connection } = caller;
   const key = new LiveKey(connection, args[0]!);
   const type = await typeOfKey(key);
-  // Whether a bad option or a wrong type comes first depends on the command. A fence has a wrong type too.
+  // Whether a bad option or a wrong type is reported first depends on the command. So a key of another type gets the
+  // real command, which cannot change it. That works for a sharded key too, since its fence is no hash.
   if (type === 'hash' || type === 'none') await tryOut(caller, name, args);
   else await connection.send(key.slot, name, args);
 }
 
-/** Has a call note in the key's manifest that a field has a TTL, once it has run. A script of the library reports that itself. */
+/**
+ * The same call, which afterwards records in the key's manifest that a field has a TTL. A call that runs as a script
+ * of the library does not need this, since the script reports such a TTL itself.
+ */
 function notingTtls(call: Call, { connection, name }: Collection): Call {
   const noting = async <Result>(running: Promise<Result>): Promise<Result> => {
     const result = await running;

@@ -20,11 +20,12 @@ const NATIVE_ELEMENTS = 2000;
 const MAX_NATIVE_ARGUMENTS = 1000;
 
 /**
- * Runs a command unless it would visit too many elements. It refuses if a key is sharded, or is absent and must exist.
- * KEYS: 1 onwards, the command's keys.
- * ARGV: 1 the operands whose size decides the cost: 'SMALLEST', 'FIRST', 'ALL' or 'NONE', 2 '1' if the first key is
- * a destination and not an operand, 3 the number of a key that must exist, or 0, 4 onwards, the command in full.
- * Reply: nil if the command was not run, and otherwise its reply in a list.
+ * Runs a command unless it would visit too many elements.
+ * KEYS: 1 and up, the command's keys.
+ * ARGV: 1 the operands whose size decides the cost: 'SMALLEST', 'FIRST', 'ALL' or 'NONE'; 2 '1' if the first key is a
+ * destination and not an operand; 3 the number of a key that must exist, or 0; 4 and up, the command in full.
+ * Reply: the command's reply in a list, or its error, or nil if it would cost too much. A refusal if a key is
+ * sharded, or is absent and must exist.
  */
 function defineRunIfSmall(use: MemoryUse): Script {
   return defineScript(
@@ -112,7 +113,7 @@ export function nativeOr(
   const { keys, destination: place } = form;
   const destination = place && collectionAt(caller, keys[place.index]!, place.type);
   const whilePlain = async (): Promise<Reply> => {
-    // Redis would create the destination plain, so one that is to be sharded must exist first.
+    // Redis would create the destination as a plain key. So if it should be created sharded, it must exist first.
     const mustExist = destination?.creation ? place!.index + 1 : 0;
     const outcome = await runIfSmall(caller, form, mustExist);
     if (!outcome) return inSteps();

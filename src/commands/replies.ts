@@ -15,7 +15,10 @@ function positionOf(reply: unknown): Reply {
   return reply === null ? null : (reply as unknown[]).map(scoreOf);
 }
 
-/** After the member comes perhaps a distance, which has a decimal point, then a score, and then a position. */
+/**
+ * One result of a geo search: a member alone, or a list of the member and any of its distance, score and position. A
+ * distance is told from a score by its decimal point.
+ */
 function hitOf(reply: unknown): Reply {
   if (!Array.isArray(reply)) return reply as Bytes;
   return (reply as unknown[]).map((item, at) => {

@@ -1,8 +1,8 @@
 import { optionAt, type Words } from '../redis/command-options';
 
 /**
- * What a SET needs of the key that it replaces. `any key` is for one that does the same whatever is there, or else
- * does nothing.
+ * What a SET needs of the key that it replaces, going by its options. With `any key` it either replaces whatever is
+ * there, or does nothing. `unknown` means that it has an option which keyshard does not know.
  */
 export type SetNeeds = 'any key' | 'a key that exists' | 'a string' | 'unknown';
 

@@ -21,7 +21,7 @@ import { tryOut } from './trial';
 
 interface Sort {
   by?: Bytes;
-  /** Some BY has a pattern that reads no key. */
+  /** Some BY has a pattern that reads no key, such as `BY nosort`. Redis then does not sort. */
   isUnsorted: boolean;
   gets: Bytes[];
   offset: number;
@@ -60,7 +60,10 @@ function sortIn(args: Bytes[]): Sort {
 /** Gives the value that a pattern leads to, for each element. */
 type LookUp = (pattern: Bytes, elements: Bytes[]) => Promise<(Bytes | null)[]>;
 
-/** All that it looks up counts as memory, on top of the key's own elements. */
+/**
+ * Makes the LookUp for one sort. The values that it reads count against the caller's memory, on top of `ofKey`, the
+ * key's own elements.
+ */
 function lookingUp({ connection, limit: { memory } }: Caller, ofKey: Bytes[]): LookUp {
   let count = ofKey.length;
   let bytes = bytesOf(ofKey);
@@ -84,7 +87,10 @@ function numberIn(value: Bytes | null): number {
   return Number.isNaN(number) ? refuse(NOT_A_NUMBER) : number;
 }
 
-/** Each text's place in the order. A missing one comes first. A result that is stored is ordered by bytes. */
+/**
+ * The rank of each value in an ALPHA sort. A missing value comes first. As in Redis, a result that is stored is
+ * ordered by bytes, and any other by the server's collation.
+ */
 async function ranksOf(
   { connection, name }: LiveKey,
   values: (Bytes | null)[],
@@ -113,7 +119,10 @@ async function sorted(key: LiveKey, elements: Bytes[], sort: Sort, lookUp: LookU
   return places.map((place) => elements[place]!);
 }
 
-/** A set has no order to keep, and Redis sorts its members as texts if they are to be stored. */
+/**
+ * Puts the elements in the order of the reply. Even with `BY nosort`, Redis sorts a set's members as texts if they
+ * are to be stored, since a set has no order of its own.
+ */
 function inOrder(
   key: LiveKey,
   type: string,
@@ -173,7 +182,8 @@ function sortCommand(effect: 'read' | 'grow'): Command {
       const names = keys(args).map((at) => args[at]!);
       const shape = names.length > 1 ? 'integer' : 'texts';
       const run = (): Promise<Reply> => sortInSteps(caller, name, args);
-      // Redis itself would take a sharded hash that a pattern leads to for a missing one. And a wrapper has to check the type.
+      // A native SORT will not do in two cases. It would take a sharded hash behind a pattern for a missing one, and
+      // it would not refuse a key of another type for a typed wrapper.
       if (sortPatternsIn(args).length > 0 || caller.onlyType) return { shape, run };
       const form: NativeForm = { name, args, keys: names, effect, costsLike: 'union' };
       return nativeOr(caller, form, shape, run);

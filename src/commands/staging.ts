@@ -65,7 +65,7 @@ export function ttlStaging(key: LiveKey, change: TtlChange, replyIfAbsent: numbe
     const layout = whereabouts!;
     const finish = async ([outcome]: Reply[]): Promise<Reply> => {
       const numbers = (outcome as Reply[]).map(Number);
-      // The transaction has been applied, so it must not fail now. The key's next user repeats this step.
+      // The transaction has been applied, so it must not fail now. If this step does, the key's next user repeats it.
       await followTtlChange(key, layout, numbers).catch(() => undefined);
       return (await replyAfterUpgrade(layout, change.name)) ?? numbers[0]!;
     };

@@ -30,7 +30,10 @@ import {
 } from './command-lists';
 import { COMMANDS, typeOfCommand } from './table';
 
-/** How keyshard learns that a key which it took to be plain is a fence, without letting a command change the fence. */
+/**
+ * How keyshard learns that a key which it took to be plain is a fence, without letting a command change the fence. A
+ * *look* is a separate read that asks whether the keys are fences.
+ */
 export type Guard =
   /** A fence makes it fail. */
   | 'error'
@@ -60,12 +63,15 @@ export type EffectOnFence = 'reads' | 'sets a TTL' | 'replaces' | 'deletes';
 
 /** The facts about a command, by its name. */
 export interface Traits {
-  /** If not, `keys` is a guess that serves only to pick a node. See `UnknownCommands`. */
+  /**
+   * The command is in keyshard's lists. If not, `keys` is a guess that serves only to pick a node. See
+   * `UnknownCommands`.
+   */
   readonly isKnown: boolean;
   /** Where its keys are among its arguments. Undefined if it has none. */
   readonly keys: KeyFinder | undefined;
   readonly writes: boolean;
-  /** See `reachOf` for that of one call. */
+  /** The command's usual reach. `reachOf` gives that of one call, which may depend on its options. */
   readonly reach: Reach;
   readonly guard: Guard;
   readonly onFence: EffectOnFence | undefined;
@@ -74,7 +80,7 @@ export interface Traits {
   readonly type: CollectionType | undefined;
   /** It will still work after a split: a sharded key answers it as a plain one would. */
   readonly survives: boolean;
-  /** An empty sharded key is deleted to make way for it. */
+  /** If the command meets a sharded key that is empty, that key is deleted first, so that the command finds no key. */
   readonly takesEmptyName: boolean;
   /** What it does to the connection's WATCHes. */
   readonly watches: 'begins' | 'ends' | undefined;
@@ -82,7 +88,7 @@ export interface Traits {
   readonly isAlwaysTaken: boolean;
   /** It may read keys that it does not name, through patterns. */
   readonly isSort: boolean;
-  /** It runs a script, or is about the server's cache of those. */
+  /** It is EVAL or one of its relatives, or SCRIPT. */
   readonly concernsScripts: boolean;
 }
 

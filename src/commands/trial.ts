@@ -5,8 +5,8 @@ import { relaying, relayScript } from '../redis/script';
 import type { Caller } from './command';
 
 /**
- * Runs a command on a key that exists only during the script.
- * KEYS: 1 that key.  ARGV: the command in full.  Reply: the command's error, or nil.
+ * Runs a command on a scratch key, which is deleted again before the script ends.
+ * KEYS: 1 the scratch key.  ARGV: 1 and up, the command in full.  Reply: the command's error, or nil.
  */
 const runOnScratch = relayScript(
   `local reply = redis.pcall(unpack(ARGV))

@@ -86,7 +86,10 @@ function scanOptionsIn(words: Bytes[], { onlyFields }: CollectionType): ScanOpti
   return options;
 }
 
-/** Rejects with the error that the first part which exists gives for these options. */
+/**
+ * Gets the server's own error for a scan's bad options. Redis reads the options only if the key exists, so each part
+ * is tried in turn.
+ */
 async function rejectionOfScan(placement: Placement, options: Bytes[]): Promise<void> {
   for (let part = 0; part < placement.parts; part++) {
     await placement.query(part, placement.type.scan, [START, ...options]);
@@ -227,7 +230,10 @@ export function popCall(
   return nativeIfSmall(caller, { name, args, effect: 'shrink' }, shape, inSteps);
 }
 
-/** Throws if a pop would return more than the caller's limit. It comes first, so that such a pop removes nothing. */
+/**
+ * Throws if a pop would return more than the caller's limit. Call it before the pop, so that such a pop removes
+ * nothing.
+ */
 export async function checkPopSize(collection: Collection, count: number, { limit }: Caller): Promise<void> {
   if (count <= 1) return;
   const elements = count > SMALL_KEY ? Math.min(count, await collection.length()) : 0;

@@ -15,9 +15,10 @@ import type { CommandWords, Request } from '../redis/transport';
 import { liveManifestIn, manifestsBeside, manifestsInFences } from './fence-checks';
 import type { Session } from './session';
 
-// Some commands do no harm to a fence: only the key itself has a TTL, and what a deleted key leaves is collected. So
-// they go to a key that is taken to be plain as they are, with a check beside them. If the check finds the key
-// sharded, what the command did to the fence is then carried through to the shards.
+// Some commands, such as TTL, EXPIRE, SET and DEL, do no harm to a fence: a sharded key's TTL is the fence's own, and
+// the collector frees the shards of a key whose fence is gone. So on a key that is taken to be plain they are sent
+// unchanged, with a check in the same round trip. If the check finds the key sharded, what the command did to the
+// fence is then carried through to the shards.
 
 /** A key that a command found sharded, and its manifest at that moment. */
 interface Met {
@@ -25,7 +26,10 @@ interface Met {
   readonly manifest: StoredManifest;
 }
 
-/** Other clients go by a cached TTL for up to LEASE_MS, so a shorter one has to be announced to them first. */
+/**
+ * False for a command that sets a TTL of under LEASE_MS. Other clients may use a cached layout for that long, so such
+ * a TTL has to be announced to them first.
+ */
 function outlastsLeases({ name, args }: CommandWords): boolean {
   const expiry = EXPIRIES.get(name);
   if (!expiry) return true;
@@ -33,7 +37,10 @@ function outlastsLeases({ name, args }: CommandWords): boolean {
   return (expiry.isAbsolute ? ms - Date.now() : ms) >= LEASE_MS;
 }
 
-/** Whether this call may be sent as itself, if no earlier one on its keys could still be refused. */
+/**
+ * Whether a call may be sent unchanged. The caller must also make sure that no earlier call on its keys could still
+ * be refused.
+ */
 export function maySendAsItself(connection: Connection, command: CommandWords, { onFence }: Traits): boolean {
   switch (onFence) {
     case 'reads':
@@ -64,7 +71,8 @@ export function sendAsItself<Raw>(
     const note = (found: (Bytes | null)[]): void => {
       manifests = found;
     };
-    // Without the check it is a raw command, which is safe.
+    // If the check fails, the command counts as one that did not go through keyshard, which is safe for these
+    // commands.
     const checking = check(connection, keys).then(note, () => note([]));
     const judge = (reply: Raw): Raw | Promise<Raw> => {
       // The check's reply has usually come first.
@@ -102,7 +110,10 @@ async function followUp<Raw>(
   return emptyKeys === 0 ? reply : replies.encode(Math.max(0, Number(outcome) - emptyKeys), 'integer');
 }
 
-/** A manifest that cannot be read fails a read. A write has been applied by now, and counts as a raw command. */
+/**
+ * The keys that the check found sharded. If a manifest cannot be read, a read fails. A write does not, since it has
+ * been applied by now: it counts as a command that did not go through keyshard.
+ */
 function keysMet(
   connection: Connection,
   keys: readonly Bytes[],
@@ -126,13 +137,19 @@ async function isAnySharded(met: readonly Met[]): Promise<boolean> {
   return layouts.some(whereaboutsIn);
 }
 
-/** A key with no elements takes no TTL. Loading the layout also tells the collector of the new one. */
+/**
+ * Deletes a sharded key that has just been given a TTL but is empty, and resolves to whether it did. To Redis such a
+ * key would not exist. Loading the layout also tells the collector of the new TTL.
+ */
 async function deleteIfOnlyFence(met: Met): Promise<boolean> {
   const layout = await reloadLayout(met.key.connection, met.key.name);
   return whereaboutsIn(layout) !== null && layout.ttl !== null && deleteInsteadOfExpiring(met.key);
 }
 
-/** For a key whose fence has just been deleted. Only one at rest can have been empty for longer than a moment. */
+/**
+ * Whether a key whose fence has just been deleted was empty, in which case DEL must not count it. Only a key at rest
+ * can have been empty for longer than a moment.
+ */
 async function hadNoElements({ key, manifest }: Met): Promise<boolean> {
   if (manifest.phase !== 'rest') return false;
   // The fence is gone, so the layout cannot be loaded. The manifest from the check is enough to find the shards.

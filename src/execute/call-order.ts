@@ -13,7 +13,10 @@ export interface Ordering {
   /** All its keys, in scope or not, each once. */
   readonly keys: readonly Bytes[];
   readonly reach: Reach;
-  /** A call that may send an EXEC uses the application's WATCHes, since it would end them. */
+  /**
+   * What the call does to the application's WATCHes. One that may send an EXEC 'uses' them, since that would end
+   * them.
+   */
   readonly watches?: 'uses' | 'begins' | 'ends' | undefined;
   /** The pipeline or proxy client that it comes from. */
   readonly sequence?: Sequence | undefined;
@@ -25,9 +28,12 @@ export class CallOrder {
   /** The connection's database, user and mode. Every call uses them. */
   private readonly settings = new SharedState();
   private readonly watches = new SharedState();
-  /** Used by the writes that could not be sent at once. A listing of keys waits for those. */
+  /** Tracks the writes that could not be sent at once. A listing of keys, such as SCAN, waits for them. */
   private readonly unsentWrites = new SharedState();
-  /** On a cluster: used by every call that is sure to end. One that may block waits for those, and nothing waits for it. */
+  /**
+   * On a cluster, tracks every call that cannot block. A call that may block waits for them, since they could still
+   * need its connection. It is not tracked itself, since it may never end.
+   */
   private readonly nodes = new SharedState();
   private watchesToBegin = 0;
 
@@ -43,12 +49,12 @@ export class CallOrder {
     return this.watches.isChanging;
   }
 
-  /** A WATCH has been made, and has not had its turn. */
+  /** The application has called WATCH, and that call has not ended yet. */
   get isWatchComing(): boolean {
     return this.watchesToBegin > 0;
   }
 
-  /** Only one server can keep an order across keys. */
+  /** Undefined on a cluster, since only a single server can keep an order across keys. */
   newSequence(): Sequence | undefined {
     const { connection } = this;
     return connection.isCluster ? undefined : new Sequence((keys) => confirmLayouts(connection, keys));
@@ -69,12 +75,17 @@ export class CallOrder {
     if (task.writes && ordering.reach === 'keys' && !turn.isOnItsWay) this.unsentWrites.usedBy(turn);
   }
 
-  /** For calls that came together, so that a sequence sees them all before the first one starts. */
+  /**
+   * Runs `step`, and starts none of its calls before it has made them all. A sequence then sees them all in advance.
+   */
   together(step: () => void): void {
     this.scheduler.together(step);
   }
 
-  /** On one server, the calls after a blocking one would wait for it in any case. */
+  /**
+   * Whether a call waits for all earlier calls, and all later ones wait for it. On one server that goes for a
+   * blocking call too, since Redis would keep the later ones waiting in any case.
+   */
   private isAlone(reach: Reach): boolean {
     return reach === 'connection' || (reach === 'blocks' && !this.connection.isCluster);
   }

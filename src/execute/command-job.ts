@@ -55,7 +55,7 @@ export class CommandJob<Raw> implements Job {
   private hasAskedServer = false;
   private expectsKey = false;
 
-  /** `keys` are those in scope. */
+  /** `keys` are the command's keys that are in scope, and `allKeys` also has the others. */
   constructor(
     private readonly session: Session<Raw>,
     private readonly request: Request<Raw>,
@@ -83,7 +83,12 @@ export class CommandJob<Raw> implements Job {
     return undefined;
   }
 
-  /** The table creates a key sharded, knows the cursors that it gave while the key was, and hears of a key that is made sharded during a wait. */
+  /**
+   * Hands the command to the command table, even though its keys are plain, in three cases:
+   * - It is a scan with a cursor that keyshard gave out while the key was sharded.
+   * - It is a blocking pop, which has to notice if a key is split during the wait.
+   * - It may create a key that should be created sharded.
+   */
   taskOnPlain(): Task | undefined {
     const { name, args } = this.request;
     const isOwnScan = SCANS_A_KEY.has(name) && isOwnCursor(String(args[1]));
@@ -113,7 +118,7 @@ export class CommandJob<Raw> implements Job {
       return withNote(session, request, keys, 'no shards', unguarded);
     }
     const { survival } = this;
-    // A server that lacks the command would quote its spelling.
+    // An unknown command is not marked, since a server that lacks it would quote the marked spelling in its error.
     if (traits.isKnown) request.markSurviving(survival);
     return withNote(session, request, keys, survival, this.listing() ?? this.attemptOnPlain(turn, survival));
   }
@@ -132,7 +137,7 @@ export class CommandJob<Raw> implements Job {
     if (this.keys.length === 0) return false;
     // A script may have written before its own WRONGTYPE, and must not run again.
     if (guard === 'error' ? isRefusal(error) : isReplyError(error, RELOAD)) return true;
-    // A sharded key's commands may span slots.
+    // A command on keys in several slots fails on plain keys, but may work if one of them is sharded.
     if (command) return /CROSSSLOT|same slot/.test(messageOf(error));
     // INCR and the like take a fence's text for a bad number.
     return guard === 'error' && isReplyError(error, 'ERR value is not');
@@ -146,7 +151,7 @@ export class CommandJob<Raw> implements Job {
     reportIfRefusal(this.session, [this.request], error, () => this.request.answer(error as Error));
   }
 
-  /** For a script that lists keys, while its own are plain. */
+  /** The attempt for a script that lists keys, which is wrapped even while its keys are plain. Otherwise undefined. */
   private listing(): Attempt | undefined {
     if (!this.traits.concernsScripts) return undefined;
     const call = ScriptCall.ifListing(this.session, this.request);
@@ -165,7 +170,7 @@ export class CommandJob<Raw> implements Job {
     return { plan: ALONE, run: send };
   }
 
-  /** For what only shards that are together take. */
+  /** The attempt for WATCH or a script, which work only on shards that are together. Undefined for other commands. */
   private onTogether(places: Places, layouts: readonly Layout[]): Attempt | undefined {
     const { session, request } = this;
     if (request.name === 'WATCH') {
@@ -194,13 +199,17 @@ export class CommandJob<Raw> implements Job {
   }
 
   /**
-   * Undefined if it needs a guard. A fence does not refuse a command that is sent as itself, so that must not overlap
-   * with an earlier call, which the fence may refuse. Nor may a write follow a DEL: it would make the key again, plain.
+   * The plan for sending the command unchanged: see as-itself.ts. Undefined if it needs a guard instead.
+   *
+   * A fence does not refuse such a command. So it must not overlap with an earlier call, which the fence may refuse,
+   * and which would then be repeated after it. A DEL must not be followed by a write either, since that would create
+   * the key again as a plain one.
    */
   private planAsItself(turn: TurnControl): Plan | undefined {
     const { request, traits } = this;
     if (!maySendAsItself(this.session.caller.connection, request, traits)) return undefined;
-    // Its only other guard is a WATCH of each key, which takes Redis quadratic time.
+    // The command is too long for a script. The only guard left is a WATCH of each key, which takes Redis quadratic
+    // time.
     if (request.args.length > MAX_SCRIPT_ARGUMENTS) return ALONE;
     if (!turn.isFirst) return undefined;
     if (traits.onFence !== 'deletes') return this.planOnPlain();
@@ -210,7 +219,8 @@ export class CommandJob<Raw> implements Job {
   private planOnPlain(): Plan {
     const { request, traits, keys, allKeys } = this;
     if (allKeys.length <= 1 || traits.guard !== 'error') return planOnPlain(keys, allKeys.length);
-    // SMOVE or ZMPOP may answer without a look at each key, so only the very same command is sure to be refused alike.
+    // SMOVE or ZMPOP may answer without looking at every key, and so miss a fence that refuses another command. Only
+    // the same command on the same keys may therefore overlap with this one.
     return { leads: groupOf([request.name, ...allKeys]) };
   }
 

@@ -27,9 +27,11 @@ function endingSpan(endSpan: EndSpan, resolve: Resolve, reject: Reject): [Resolv
 }
 
 /**
- * Runs a command of the table, after the calls that this client has already made on its keys. It rejects as
- * Redis would, or with a KeyshardError for what Redis has no word for. Arguments that are not `ready` yet keep
- * the call's place; `args` then has at least its keys.
+ * Runs a command of the table, after the calls that this client has already made on its keys. It rejects as Redis
+ * would, or with a KeyshardError for what Redis has no word for.
+ *
+ * If the arguments are still being encoded, `ready` resolves to them, and the call keeps its place in the order
+ * meanwhile. `args` must then have at least the keys.
  */
 export function submit(
   caller: Caller,

@@ -12,7 +12,10 @@ import { slotOf } from '../redis/slots';
 // Cheap ways to learn whether keys that are taken to be plain are sharded. Each sends all its commands before it
 // returns, so they go ahead of whatever the caller sends next.
 
-/** KEYS: 1 and up, the user's keys.  Reply: for each, the manifest in its fence, or nil if it is no fence. */
+/**
+ * Reads the manifests that fences hold.
+ * KEYS: 1 and up, the user's keys.  Reply: for each, the manifest in its fence, or nil if it is no fence.
+ */
 const readFences = defineScript(
   'reads',
   `${KEY_FENCE}
@@ -23,7 +26,7 @@ return manifests`,
 
 type Found = (Bytes | null)[];
 
-function forEachKey(
+function readInBatches(
   connection: Connection,
   keys: readonly Bytes[],
   read: (batch: readonly Bytes[], slot: number) => Promise<Found>,
@@ -41,17 +44,20 @@ function forEachKey(
   );
 }
 
-/** Each key's stored manifest, or null. A key that has one is sharded, or has been. It is the cheaper check. */
+/**
+ * Each key's stored manifest, or null. This is cheaper than `manifestsInFences` but not exact, since a key that was
+ * once sharded may still have a manifest.
+ */
 export function manifestsBeside(connection: Connection, keys: readonly Bytes[]): Promise<Found> {
-  return forEachKey(connection, keys, (batch, slot) => {
+  return readInBatches(connection, keys, (batch, slot) => {
     const names = batch.map((key) => new KeyNames(key).manifest);
     return connection.send(slot, 'MGET', names);
   });
 }
 
-/** The manifest in each key's fence, or null. It is the exact check. */
+/** The manifest in each key's fence, or null. This is exact: only a key that is a fence right now gives one. */
 export function manifestsInFences(connection: Connection, keys: readonly Bytes[]): Promise<Found> {
-  return forEachKey(connection, keys, (batch, slot) => connection.run(readFences, slot, [...batch]));
+  return readInBatches(connection, keys, (batch, slot) => connection.run(readFences, slot, [...batch]));
 }
 
 /** Makes the client's cache right about each key. That takes one round trip, unless a key is newly found sharded. */
@@ -60,12 +66,18 @@ export async function confirmLayouts(connection: Connection, keys: readonly Byte
     fanOutOver(names, (key) => reloadLayout(connection, key), BATCH_ELEMENTS);
   const plain: Bytes[] = [];
   const others: Bytes[] = [];
-  for (const key of keys) (peekLayout(connection, key) === null ? plain : others).push(key);
+  for (const key of keys) {
+    if (peekLayout(connection, key) === null) plain.push(key);
+    else others.push(key);
+  }
   const [manifests] = await Promise.all([manifestsBeside(connection, plain), reloadAll(others)]);
   await reloadAll(plain.filter((key, at) => liveManifestIn(manifests[at]!, key)));
 }
 
-/** A stored manifest, unless it says that its key is plain. It throws for one of a later release. */
+/**
+ * Decodes a stored manifest. Undefined if there is none, or it says that the key is plain. It throws for a manifest
+ * that a later release wrote.
+ */
 export function liveManifestIn(stored: Bytes | null, key: Bytes): StoredManifest | undefined {
   const manifest = stored === null ? undefined : decodeManifest(stored, key);
   return manifest && !restsOnPlain(manifest) ? manifest : undefined;

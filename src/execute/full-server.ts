@@ -4,8 +4,9 @@ import { countRetry } from '../redis/counters';
 import type { TurnControl } from './scheduler/task';
 
 /**
- * For an attempt that failed and applied nothing. If the server was full of what evicted keys have left, this frees
- * that, and resolves to whether to repeat the call. One that a later call has followed cannot be.
+ * Resolves to whether to repeat a call whose attempt failed with `error` and applied nothing. If the server was out
+ * of memory, this first frees what evicted keys have left behind. A call is not repeated once a later call has
+ * started, since the two would change places.
  */
 export async function mayRepeatWithRoom(
   connection: Connection,

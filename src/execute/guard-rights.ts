@@ -5,11 +5,12 @@ import type { Scope } from './scope';
 const MOST_REMEMBERED = 1000;
 
 /**
- * For which keys the Redis user has been seen to be allowed a transaction's guard. That is a script which writes, so a
- * user who may only read a key is denied it, and the transaction behind it runs all the same.
+ * Remembers the keys on which the Redis user has been allowed to run a transaction's guard. The guard is a script
+ * that writes, so it is denied on a key that the user may only read, and the transaction behind it would then run
+ * unguarded.
  */
 export class GuardRights {
-  /** By the keys' likeness, since rights are given by patterns. */
+  /** Keyed by likeness, such as cart:* for cart:1, since an ACL gives rights by patterns. */
   private allowed: LRUCache<Bytes, true> | undefined;
 
   constructor(private readonly scope: Scope) {}

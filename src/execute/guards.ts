@@ -21,12 +21,16 @@ import { argumentsOf, type Session } from './session';
 // A guard keeps a command from acting on a fence as if that were the user's own string. These scripts have no
 // shebang, so that a replica or a full server takes them whenever it would take the command itself.
 
-/** Starts a script that runs a command of the application's. By this a rehearsal knows to name the command inside. */
+/**
+ * The first line of a script that runs a command of the application's. A rehearsal that sees it reports the command
+ * inside the script.
+ */
 export const GUARD_MARK = '-- keyshard';
 
 /**
  * Runs a command unless one of its keys is a fence.
- * KEYS: 1 and up, the command's.  ARGV: 1 the command's name, 2 and up its arguments.  Reply: the command's.
+ * KEYS: 1 and up, the command's.  ARGV: 1 the command's name, 2 and up its arguments.
+ * Reply: the command's, or a refusal.
  */
 const UNLESS_FENCED = `${GUARD_MARK}
 ${FENCE_START.lua}
@@ -36,12 +40,14 @@ end
 return redis.pcall(unpack(ARGV))` as Bytes;
 
 /**
- * Aborts the transaction that follows, by touching a key that it watches, unless every key is as expected and the user
- * may run every command. The first DEL is there because a script that has made any write may go on when memory is full.
- * KEYS: 1 the key to touch, 2 to n + 1 the user's keys, then some of their manifests.
- * ARGV: 1 n, 2 to n + 1 how the fence of each of the user's keys must start, or '' for no fence. Then what each of those
- * manifests must be. Then the commands that Redis cannot check itself, since they are in scripts.
- * Reply: 1 if all is as expected, 0 if a key is not, and -1 if a command is denied.
+ * The guard of a transaction. Unless every key is as expected and the user may run every command, it aborts the
+ * transaction that follows, by touching the *tripwire*: a scratch key that the client has just watched. The first DEL
+ * lets the SET run when memory is full, since Redis lets a script go on once it has made any write.
+ * KEYS: 1 the tripwire; 2 to n + 1 the user's keys; then the manifests of some of those keys.
+ * ARGV: 1 n; 2 to n + 1 how the fence of each of the user's keys must start, or '' for no fence; then what each
+ * manifest in KEYS must be; then the commands that Redis cannot check itself because they are inside scripts, as
+ * `commandList` writes them.
+ * Reply: 1 if all is as expected, 0 if a key is not, and otherwise -1 if a command is denied.
  */
 const TRIP_UNLESS_EXPECTED = `${FENCE_START.lua}
 ${COMMAND_LIST.lua}
@@ -57,10 +63,10 @@ if verdict ~= 1 then
 end
 return verdict` as Bytes;
 
-/** Redis's reply to the EXEC of a transaction that it has refused a command of. */
+/** Redis's reply to EXEC after it has refused to queue one of the transaction's commands. */
 export const ABORTED = 'EXECABORT Transaction discarded because of previous errors.';
 
-/** As many of a command's words as show its keys to the ACL, in all but the longest. */
+/** A guard checks only this many words of a command against the ACL. They include the keys of all but the longest. */
 const WORDS_FOR_THE_ACL = 16;
 
 /** What a guard makes sure of. */
@@ -78,7 +84,7 @@ let tripwiresMade = 0;
 /** A script's errors for a command that cannot run at all. */
 const CANNOT_RUN = /^ERR (Wrong number of args|Unknown (Redis |Valkey )?command)/;
 
-/** Lua cannot pass on many more. */
+/** The most arguments of a command that is run inside a script. Lua's `unpack` cannot pass on many more. */
 export const MAX_SCRIPT_ARGUMENTS = 3000;
 
 /** Sends a command inside a script that looks at its keys first. It rejects with a refusal if one is a fence. */
@@ -94,7 +100,7 @@ export function sendUnlessFenced<Raw>(
     return relay.prepare(name, args, { key: keys[0], spelling, inPlaceOf: request }).send();
   };
   return caller.connection.sendScript({ onlyReads: !traitsOf(request.name).writes }, send, (error) => {
-    // By itself it gets the error in the usual words.
+    // A script words these errors in its own way. Sent by itself, the command gets Redis's usual error.
     if (CANNOT_RUN.test(messageOf(error))) return request.send();
     throw error;
   });
@@ -124,9 +130,12 @@ async function assertAsExpected(connection: Connection, expected: Expectation): 
 }
 
 /**
- * Does a guard's work with reads alone, ahead of the transaction: it watches the keys' manifests, and then looks at the
- * keys. No other EXEC may come before the transaction's own. It resolves to `expected`, with the manifests as they were
- * before the WATCH, so that any change which aborts the transaction shows afterwards.
+ * Does a guard's work with reads alone, for a user who may be denied the guard's script. It watches the keys'
+ * manifests, and then looks at the keys. No other EXEC may come before the transaction's own, since it would end that
+ * WATCH.
+ *
+ * It resolves to `expected` with the manifests as they were just before the WATCH. If the transaction is aborted, a
+ * comparison with those shows whether a manifest was the cause.
  */
 async function watchAndLook<Raw>(
   { relay, caller }: Session<Raw>,
@@ -140,7 +149,7 @@ async function watchAndLook<Raw>(
       keys[0],
     );
     await unlessBlocked(assertAsExpected(caller.connection, expected));
-    // What has turned the MGET down is for the transaction itself to meet.
+    // If the MGET has failed, the transaction goes ahead, and is left to meet the cause itself.
     if (read instanceof Error) return expected;
     const stored = relay.replies.decode(read!) as (Bytes | null)[];
     return { ...expected, manifests: new Map(keys.map((key, at) => [key, stored[at] ?? NO_BYTES])) };
@@ -156,11 +165,11 @@ function onlyReads(transaction: readonly Outgoing<unknown>[]): boolean {
 }
 
 interface GuardedReplies<Raw> {
-  /** The guard's own. */
+  /** The reply of the guard's script. */
   readonly verdict: Raw | Error;
-  /** On a cluster, that of a command which shows whether the transaction's slot is migrating. */
+  /** On a cluster, the reply to an extra command in the transaction, which fails if the slot is migrating. */
   readonly probe: Raw | Error | undefined;
-  /** Those of the transaction, from its MULTI to its EXEC. */
+  /** The replies to the transaction, from its MULTI to its EXEC. */
   readonly replies: (Raw | Error)[];
 }
 
@@ -175,7 +184,8 @@ async function sendWithTripwire<Raw>(
   tripwiresMade++;
   const tripwire = names[0]!.companion(TRIPWIRE + String(tripwiresMade));
   const starts = [...places.values()].map((layout) => (layout ? fenceStartOf(layout) : NO_BYTES));
-  // Redis may read all this in pieces, and run a step of a move between the guard and the EXEC.
+  // The manifests are watched too, since Redis may read these commands in pieces, and run a step of a move between
+  // the guard and the EXEC.
   const watch = relay.prepare('WATCH', [tripwire, ...names.map(({ manifest }) => manifest)]);
   const guardKeys = [tripwire, ...keys, ...Array.from(manifests.keys(), (key) => new KeyNames(key).manifest)];
   const commands = commandList(inScripts.map((words) => words.slice(0, WORDS_FOR_THE_ACL)));
@@ -187,7 +197,8 @@ async function sendWithTripwire<Raw>(
     return { verdict: verdict as Raw | Error, probe: undefined, replies };
   }
 
-  // A slot that is migrating turns the guard away. With the probe, it turns the transaction away too.
+  // A slot that is migrating turns the guard away, and the transaction must not run without it. So the transaction
+  // gets a probe, a read of the absent tripwire, which such a slot turns away too.
   const probed = transaction.toSpliced(1, 0, relay.prepare('EXISTS', [tripwire]));
   const [, verdict, ...replies] = await relay.sendTogether([watch, guard, ...probed], keys[0]);
   const [probe] = replies.splice(1, 1);
@@ -205,9 +216,12 @@ export function resultsIn<Raw>(relay: Relay<Raw>, replies: readonly (Raw | Error
 interface Circumstances {
   /** The application has a WATCH of its own in force. */
   readonly isUnderWatch?: boolean;
-  /** The keys that a transaction which writes may only be reading. See `GuardRights`. */
+  /** For a transaction that writes: the keys that the user may have no right to write. See `GuardRights`. */
   readonly keysRead?: readonly Bytes[];
-  /** The user may be denied the guard for those. The transaction is then sent only after a round trip. */
+  /**
+   * The user may be denied the guard on `keysRead`. So the keys are watched and looked at first, and the transaction
+   * waits for that.
+   */
   readonly looksAhead?: boolean;
 }
 
@@ -230,7 +244,7 @@ export async function sendIfExpected<Raw>(
   // On a replica the guard cannot touch its key. The transaction has then run, but can only have read.
   if (isReplyError(verdict, 'READONLY')) throw staleLayout();
   if (resultsIn(relay, replies)) {
-    // Nor can it for a user who may only read. The keys are then looked at afterwards, if the user may do that much.
+    // The guard also fails for a user who may only read. The keys are then checked afterwards, if the ACL permits.
     const mayHaveMetFence = verdict instanceof Error && onlyReads(transaction);
     if (mayHaveMetFence && (await unlessBlocked(hasChanged(connection, expected)))) throw staleLayout();
     return replies;
@@ -251,7 +265,8 @@ export async function sendIfExpected<Raw>(
   const found = verdict instanceof Error ? undefined : Number(relay.replies.decode(verdict));
   if (found === -1) return replies.with(-1, new CommandError(ABORTED));
   const hasTripped = found === 0;
-  // If no key has changed either, it was a WATCH on the original client that aborted it, and that must stand.
+  // An abort that the guard did not cause may come from a change of a manifest, and is then a refusal. If no key has
+  // changed, it came from a WATCH on the unwrapped client, and must stand.
   const wasAborted = !(ofExec instanceof Error) && !isUnderWatch;
   if (hasTripped || (wasAborted && (await hasChanged(connection, seen)))) throw staleLayout();
   return replies;

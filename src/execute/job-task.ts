@@ -23,7 +23,7 @@ import {
 } from './scheduler/task';
 
 const LOADS_IN_FLIGHT = 256;
-/** A command on more keys than this has no group. Its name would take long to compare. */
+/** A command on more keys than this gets no group (see `Plan`), since the group's name would take long to compare. */
 const MOST_KEYS_IN_A_GROUP = 64;
 
 /** Where each of a job's keys is. */
@@ -44,13 +44,18 @@ export interface Job {
   readonly writes: boolean;
   /** Its keys that are in scope. */
   readonly keys: readonly Bytes[];
-  /** What has to be learned before anything else. It is asked for until it gives undefined. */
+  /**
+   * A step that must run before any attempt, such as asking the server about a command. This is called again after
+   * each step, until it gives undefined.
+   */
   preparation(): (() => Promise<unknown>) | undefined;
-  /** For when all its keys are taken to be plain. */
+  /** The attempt to make while all its keys are taken to be plain. */
   onPlain(turn: TurnControl): Attempt;
-  /** For when some are not. It may give another task, which takes over from here on. */
+  /**
+   * The attempt to make when some of its keys are sharded. It may instead give a task, which takes over from here on.
+   */
   onSharded(places: Places): Attempt | Task;
-  /** A task that takes over while its keys are plain. */
+  /** A task that takes over from the job even though its keys are plain, if the job needs one. */
   taskOnPlain?(): Task | undefined;
   /** Whether the failure of an attempt on plain keys may be a fence's doing. */
   mayBeFence(error: unknown): boolean;
@@ -65,8 +70,9 @@ export function groupOf(words: readonly string[]): string | undefined {
 }
 
 /**
- * The plan for a guarded command on plain keys. With several keys it may be refused for one of them, and must not be
- * overtaken on another. So only commands with the same keys in scope may follow it, since they are refused too.
+ * The plan for a guarded command on plain keys. A command on several keys may be refused because of one of them, and
+ * a later call on another must not overtake it then. So only commands with the same keys in scope may follow it
+ * before its reply, since they would be refused too.
  */
 export function planOnPlain(keysInScope: readonly Bytes[], keyCount: number): Plan {
   if (keyCount <= 1 || keysInScope.length === 0) return ON_A_PLAIN_KEY;
@@ -79,7 +85,10 @@ export class JobTask implements Task {
   private successor: Task | undefined = undefined;
   private attempt: Attempt | undefined = undefined;
   private isOnPlain = true;
-  /** Loaded for the next attempt. The cache may not have room for all the keys of one command. */
+  /**
+   * The layouts that were loaded for the next attempt. They are kept here because the cache may not have room for all
+   * the keys of one command.
+   */
   private loaded: Layout[] | undefined = undefined;
   /** What the last attempt on plain keys failed with, and how many in a row have. */
   private refusal: unknown = undefined;
@@ -143,8 +152,12 @@ export class JobTask implements Task {
   }
 
   /**
-   * For keys that refused the job and then turned out to be plain. One that has ever been sharded may have been a
-   * fence a moment ago, so it gets one more try, unless a later call has been applied meanwhile.
+   * Decides about a job whose keys refused it and then turned out to be plain. It gives an attempt that fails with
+   * the same error, or undefined if the job should be tried again:
+   * - A job that a later call has overtaken always fails, since a repeat would be out of order.
+   * - After RELOAD, which only keyshard gives, the job is tried again.
+   * - Any other error may be Redis's own. The job gets one more try only if a key has ever been sharded, since that
+   * key may have been a fence a moment ago.
    */
   private finalRefusal(turn: TurnControl): Attempt | undefined {
     const { refusal, loaded } = this;
@@ -186,7 +199,7 @@ export class JobTask implements Task {
   }
 
   private fail(turn: TurnControl, error: unknown): void {
-    // On plain keys an error may be that of the application's own script.
+    // On plain keys the error is not reworded, since it may come from the application's own script.
     this.job.fail(this.isOnPlain ? error : asRedisWould(error));
     turn.end();
   }

@@ -11,7 +11,10 @@ import { argumentsOf, type Session } from './session';
 
 const TYPES_IN_FLIGHT = 256;
 
-/** KEYS: none.  ARGV: 1 and up, a SCAN or a RANDOMKEY in full.  Reply: the command's. */
+/**
+ * Lists keys as if none were sharded.
+ * KEYS: none.  ARGV: 1 and up, a SCAN or a RANDOMKEY in full.  Reply: the command's.
+ */
 const LIST_AS_PLAIN = `${luaOf([KEY_LISTINGS])}
 return listKeys(ARGV, function() return false end)` as Bytes;
 
@@ -20,7 +23,10 @@ function isOwn(name: Bytes): boolean {
   return name.includes(':ks') && parseCompanion(name)?.suffix.startsWith('aside.') === false;
 }
 
-/** Leaves out keyshard's own keys, and sharded keys that are empty. With a `type`, it leaves out every key of another. */
+/**
+ * Leaves out keyshard's own keys, and sharded keys that are empty. With a `type`, it keeps only the keys of that
+ * type.
+ */
 async function visible({ caller, scope }: Session<unknown>, names: Bytes[], type?: string): Promise<Bytes[]> {
   const { connection } = caller;
   const isShown = async (name: Bytes): Promise<boolean> => {
@@ -35,7 +41,7 @@ async function visible({ caller, scope }: Session<unknown>, names: Bytes[], type
   return candidates.filter((_, at) => shown[at]);
 }
 
-async function keys<Raw>(
+async function matchingKeys<Raw>(
   session: Session<Raw>,
   request: Request<Raw>,
   { replies }: Relay<Raw>,
@@ -44,7 +50,10 @@ async function keys<Raw>(
   return replies.encode(await visible(session, names), 'texts');
 }
 
-/** Drawing one of keyshard's keys counts as drawing the key that it belongs to, since those can be most of all. */
+/**
+ * RANDOMKEY. Drawing one of keyshard's own keys counts as drawing the user's key that it belongs to, since most keys
+ * in the database may be keyshard's.
+ */
 async function randomKey<Raw>(
   session: Session<Raw>,
   request: Request<Raw>,
@@ -61,7 +70,7 @@ async function randomKey<Raw>(
   return replies.encode(null, 'text');
 }
 
-/** Where the arguments of a SCAN have a filter by a type that is in doubt, or -1. */
+/** The index of a SCAN's TYPE option, if it names a type that a fence hides or passes for. Otherwise -1. */
 function typeFilterIn(args: Bytes[]): number {
   return args.findIndex(
     (word, at) =>
@@ -69,7 +78,7 @@ function typeFilterIn(args: Bytes[]): number {
   );
 }
 
-/** The server takes a fence for a string, so a filter by such a TYPE is applied here in its place. */
+/** SCAN. The server takes a fence for a string, so a TYPE filter that this would mislead is applied here instead. */
 async function scan<Raw>(session: Session<Raw>, request: Request<Raw>, relay: Relay<Raw>): Promise<Raw> {
   const args = argumentsOf(request);
   const typeAt = typeFilterIn(args);
@@ -80,7 +89,10 @@ async function scan<Raw>(session: Session<Raw>, request: Request<Raw>, relay: Re
   return relay.replies.encode([cursor, shown], 'page');
 }
 
-/** The script that stands for a command of a transaction, if it is a listing whose reply could not be mended afterwards. */
+/**
+ * The script to send in place of a RANDOMKEY, or a SCAN by type, inside a transaction. The replies to those two could
+ * not be corrected afterwards. Undefined for any other command.
+ */
 export function listingScript<Raw>(
   { relay, caller }: Session<Raw>,
   command: CommandWords,
@@ -94,8 +106,8 @@ export function listingScript<Raw>(
 }
 
 /**
- * The result of SCAN or KEYS in a transaction, without keyshard's own keys. Nothing more can be asked about the
- * others, since the rest of the transaction may have changed them.
+ * The result of SCAN or KEYS in a transaction, without keyshard's own keys. Sharded keys that are empty stay in it:
+ * Redis cannot be asked about them afterwards, since the rest of the transaction may have changed them.
  */
 export function withoutOwnKeys<Raw>({ replies }: Relay<Raw>, { name }: CommandWords, result: Raw): Raw {
   const reply = replies.decode(result);
@@ -111,6 +123,6 @@ export function listKeysAsPlain<Raw>(
   request: Request<Raw>,
   relay = session.relay,
 ): Promise<Raw> {
-  if (request.name === 'KEYS') return keys(session, request, relay);
+  if (request.name === 'KEYS') return matchingKeys(session, request, relay);
   return request.name === 'RANDOMKEY' ? randomKey(session, request, relay) : scan(session, request, relay);
 }

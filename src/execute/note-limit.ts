@@ -1,7 +1,10 @@
 import { LRUCache } from 'lru-cache';
 
 const MOST_REMEMBERED = 10_000;
-/** Keys that are all unlike each other, or scripts that are made for each call, must not cost a note for each. */
+/**
+ * Caps the notes across all subjects. Otherwise keys that are all unlike each other, or scripts that are generated
+ * for each call, would cost a note for each call.
+ */
 const MOST_A_SECOND = 50;
 
 /**
@@ -22,7 +25,7 @@ export class NoteLimit {
     return performance.now() >= (this.dueAt.get(subject) ?? -Infinity);
   }
 
-  /** Whether this subject is to be noted now. If so, it is not again for `restMs`. */
+  /** Whether this subject is to be noted now. If so, it is not admitted again for `restMs`. */
   admits(subject: string, restMs: number): boolean {
     if (!this.isDue(subject)) return false;
     const now = performance.now();

@@ -18,8 +18,9 @@ import type { TurnControl } from './scheduler/task';
 import { peekScript } from './scripts/user-script';
 import type { Session } from './session';
 
-// Tells the operator's tools of calls that a sharded key would refuse, or has refused. No call fails for this. The one
-// call in a long while that leads to a note waits for it, or a job that then quits would leave none.
+// Writes *notes*: records in Redis that tell the operator's tools of calls which a sharded key would refuse, or has
+// refused. A note that cannot be written never fails the call. Few calls lead to a note, and the reply to such a call
+// waits briefly for it, since a process that quits right afterwards would otherwise leave none.
 
 const RENEW_NOTE_MS = 600_000;
 const RENEW_REFUSAL_MS = 10_000;
@@ -53,7 +54,7 @@ interface Sighting {
   readonly renamedTo?: string | undefined;
 }
 
-async function completed({ relay, caller }: Session<unknown>, sighting: Sighting): Promise<NotedCall> {
+async function notedCallFor({ relay, caller }: Session<unknown>, sighting: Sighting): Promise<NotedCall> {
   const { key, command, needs, scriptId, renamedTo } = sighting;
   const script = scriptId && (relay.definedScript?.(scriptId)?.name ?? scriptId);
   return {
@@ -66,7 +67,10 @@ async function completed({ relay, caller }: Session<unknown>, sighting: Sighting
   };
 }
 
-/** See `NoteLimit`. A name such as cart:count may be of another type than cart:1, and must not stand in for it. */
+/**
+ * The subject of a note: see `NoteLimit`. It includes `isSure`, because a name such as cart:count may be of another
+ * type than cart:1, and must not use up that one's note.
+ */
 function subjectOf(
   { caller }: Session<unknown>,
   { command, needs, scriptId }: Omit<Sighting, 'key'>,
@@ -75,7 +79,7 @@ function subjectOf(
   return `${caller.connection.database} ${command} ${needs} ${scriptId} ${isSure} ${like}`;
 }
 
-/** The key's type before the call, or else after it. */
+/** The key's type before the call. If it had none, the type after the call, which may have created the key. */
 async function typeAround(key: StoredKey): Promise<string> {
   const before = typeNameOf(await key.load());
   return before === 'none' ? typeNameOf(await key.load()) : before;
@@ -90,7 +94,7 @@ async function writeIfCollection(
   const { connection } = session.caller;
   const { database } = connection;
   const key = new StoredKey(connection, sighting.key);
-  const [found, call] = await Promise.all([typeAround(key), completed(session, sighting)]);
+  const [found, call] = await Promise.all([typeAround(key), notedCallFor(session, sighting)]);
   const type = found === 'none' && isSure ? ANY_TYPE : collectionType(found)?.name;
   if (type === undefined || connection.database !== database) return false;
   await writeNote(key, { type, like }, call);
@@ -98,8 +102,8 @@ async function writeIfCollection(
 }
 
 /**
- * Call it just before `command` is sent to `keys`. It leaves a note if some sharded key would refuse that. It then gives a
- * promise, which never rejects, and which the call's reply has to wait for.
+ * Leaves a note if some layout of `keys` would refuse `command`. Call it just before the command is sent. If it
+ * writes a note, it gives a promise that the call's reply has to wait for. That promise never rejects.
  */
 export function noteUnlessItSurvives(
   session: Session<unknown>,
@@ -168,13 +172,15 @@ export function withNote(
   return { plan: attempt.plan, run };
 }
 
-/** Records it beside the key, and as a note, so that keys like it are not split in the same way. */
+/**
+ * Records an unsupported call beside its key, and also as a note, so that keys like it are not split in the same way.
+ */
 async function recordRefusal(session: Session<unknown>, sighting: Sighting): Promise<void> {
   const { connection } = session.caller;
   const { database } = connection;
   const [layout, call] = await Promise.all([
     reloadLayout(connection, sighting.key),
-    completed(session, sighting),
+    notedCallFor(session, sighting),
   ]);
   if (!whereaboutsIn(layout) || connection.database !== database) return;
   const { like } = session.scope.likenessOf(sighting.key);
@@ -185,8 +191,8 @@ async function recordRefusal(session: Session<unknown>, sighting: Sighting): Pro
 }
 
 /**
- * For the error that a call has failed with. `commands` are the call's one command, or those of its transaction. `answer`
- * is called at once, or when the refusal has been recorded.
+ * Counts and records a call's error, if keyshard itself turned the call down. `commands` are the call's one command,
+ * or those of its transaction. `answer` is called at once, or after a short wait for the record to be written.
  */
 export function reportIfRefusal(
   session: Session<unknown>,
@@ -200,15 +206,18 @@ export function reportIfRefusal(
   else answer?.();
 }
 
-/** It gives a promise if it writes a record. That never rejects. */
+/**
+ * Makes an unsupported call known to a running move, and records it unless that was done lately. It gives a promise,
+ * which never rejects, only if it writes a record.
+ */
 function tellOfRefusal(
   session: Session<unknown>,
   commands: readonly CommandWords[],
   { key, commandName: command, needs }: Unsupported,
 ): Promise<void> | undefined {
   const { connection } = session.caller;
-  // A move watches the server's count of WRONGTYPE errors for callers that it breaks. The server has seen nothing of
-  // this call, so the fence is made to give one.
+  // A move watches the server's count of WRONGTYPE errors, to find callers that it breaks. This call never reached
+  // the server, so an HEXISTS on the fence causes such an error, and names the call in its field.
   connection
     .call('HEXISTS', key, toBytes(REFUSAL_MARK + command + NEEDS_MARK + needs))
     .catch(() => undefined);

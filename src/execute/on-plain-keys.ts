@@ -11,8 +11,9 @@ import type { Session } from './session';
 // Sends a command of the application's to keys that are taken to be plain, in such a way that a fence refuses it.
 
 /**
- * After these errors, which applied nothing, a command goes again by itself. A full server refuses in a transaction
- * what it would take alone, and ioredis's `reconnectOnError` hears of a READONLY only as a command's own reply.
+ * After one of these errors, which applied nothing, the command is sent again outside the transaction that guarded
+ * it. A full server refuses in a transaction what it would take alone, and ioredis's `reconnectOnError` hears of a
+ * READONLY only as a command's own reply.
  */
 const WORTH_SENDING_ALONE = [
   'OOM command not allowed',
@@ -29,7 +30,10 @@ function usualGuard(session: Session<unknown>, command: CommandWords, { guard, i
   return isTooLongForLua ? 'transaction' : guard;
 }
 
-/** The guard for a command that is sent now. A transaction of keyshard's would end the application's WATCH. */
+/**
+ * The guard for a command that is about to be sent. While the application has a WATCH, a look takes the place of a
+ * transaction, whose EXEC would end that WATCH.
+ */
 export function guardFor(session: Session<unknown>, command: CommandWords, traits: Traits): Guard {
   const guard = usualGuard(session, command, traits);
   return guard === 'transaction' && session.watches.isAny ? 'look' : guard;
@@ -112,7 +116,8 @@ async function sendInTransaction<Raw>(
   if (ofMulti instanceof Error) return ofCommand as Raw | Error;
   const failure = [ofCommand, ofExec].find((reply) => reply instanceof Error);
   const reply = failure ?? resultsIn(relay, replies)?.[0];
-  // ioredis itself, or the application on the original client, had left a WATCH in force.
+  // The EXEC was aborted by a WATCH that ioredis itself, or the application on the unwrapped client, had left in
+  // force.
   if (reply === undefined) throw staleLayout();
   if (isReplyError(reply, ...WORTH_SENDING_ALONE)) return sendAgainAlone(request);
   if (failure) throw failure;

@@ -29,12 +29,14 @@ import { argumentsOf, type Session } from './session';
 
 // What a command of the application's does on a sharded key, where the command table does not say.
 
-/** Whether it renames a key to a name that is not in scope. Nobody could read a sharded key there. */
+/**
+ * Whether a command renames a key to a name that is not in scope, where the application could not read a sharded key.
+ */
 export function leavesScope({ name, args }: CommandWords, scope: Scope): boolean {
   return RENAMES.has(name) && args.length === 2 && !scope.includes(toBytes(args[1]!));
 }
 
-/** The error for such a rename of a sharded key. */
+/** The error for renaming a sharded key to a name that is not in scope. `outcome` ends the reason in its message. */
 export function leavingScope(rename: CommandWords, outcome = ''): Unsupported {
   const [from, to] = argumentsOf(rename) as [Bytes, Bytes];
   const why = `would give it the name ${quoted(to)}, which is not among the keys that may be sharded${outcome}`;
@@ -81,7 +83,10 @@ async function wayFor(key: StoredKey, traits: Traits): Promise<Way> {
   return { layout: await reloadLayout(key.connection, key.name), countsAsAbsent: false };
 }
 
-/** Whether a read's reply is the same for any absent key. A script sees the name, and a read that waits or watches keeps it. */
+/**
+ * Whether a read may be sent with another absent key's name in place of its own. A script may not, since it sees the
+ * name. Nor may a read that blocks or watches, since it has to notice later changes of the real key.
+ */
 function readsOnlyValues(command: CommandWords, traits: Traits): boolean {
   return (
     traits.isKnown && !SCRIPTS.has(command.name) && !traits.watches && reachOf(command, traits) === 'keys'
@@ -121,7 +126,10 @@ async function renameOutOfScope<Raw>({ caller, relay }: Session<Raw>, request: R
   return relay.replies.encode(await call.run(), call.shape);
 }
 
-/** The fence is the key, so it meets NX, XX and KEEPTTL as the collection would. */
+/**
+ * Runs SET or the like on sharded keys, and then frees their shards. The fence has the key's name and TTL, so NX, XX
+ * and KEEPTTL act on it as they would on the collection.
+ */
 async function replaceByString<Raw>(request: Request<Raw>, sharded: readonly Layout[]): Promise<Raw> {
   const needs = request.name === 'SET' ? setOptionsIn(request.args) : 'any key';
   if (needs === 'a string') throw new CommandError(WRONG_TYPE);

@@ -20,12 +20,12 @@ import { argumentsOf, type Session } from './session';
 // error. Which keys it reads depends on the elements, so it runs in a script that looks at each of them first.
 
 /**
- * Runs a SORT unless it would meet a fence. An error in listing the elements lists none, and the SORT then fails too,
- * in its own words. TYPE fails for a key on another node of a cluster, which SORT does not read either.
+ * Runs a SORT unless it would meet a fence. It ignores two errors. If listing the elements fails, the SORT fails too,
+ * in its own words. And TYPE fails for a key on another node of a cluster, which SORT does not read either.
  * KEYS: 1 and up, the command's.
- * ARGV: 1 to s, the SORT in full, with s = 0 for a look alone; the next n, a SORT that lists the elements; then the
- * start and the end of each pattern; and the last two, s and n.
- * Reply: the SORT's, or else a mark and the name of a key that is a fence.
+ * ARGV: 1 to s, the SORT in full, with s = 0 to look without sorting; the next n, a SORT that lists the elements;
+ * then the start and the end of each pattern; and the last two, s and n.
+ * Reply: REFUSAL_MARK and the key's name if it meets a fence. Otherwise the SORT's reply, or 0 if s = 0.
  */
 const SORT_UNLESS_FENCED = `${GUARD_MARK}
 ${FENCE_START.lua}
@@ -85,7 +85,7 @@ export function sortScript<Raw>(
   const listing = [sort.name, ...listingOf(args, patterns)];
   const ends = patterns.flatMap(({ start, end }) => [start, end]);
   const scriptArgs = [...command, ...listing, ...ends, command.length, listing.length];
-  // A split would break a sort of a transaction.
+  // The spelling tells a rehearsal whether the sort will work after a split. Inside a transaction it will not.
   const spelling =
     task === 'look' ? undefined : survivingSpelling(name, task === 'sort' ? 'any shards' : 'no shards');
   return relay.prepare(name, [SORT_UNLESS_FENCED, keys.length, ...keys, ...scriptArgs], {
@@ -138,11 +138,14 @@ export async function assertSortMayRun<Raw>(session: Session<Raw>, sort: Command
   });
 }
 
-/** A sort's result in a transaction, from that of its script. The commands before it may have given it new elements. */
+/**
+ * A sort's result in a transaction, from that of its script. The script may meet a fence even after
+ * `assertSortMayRun`, since earlier commands of the transaction may have added elements.
+ */
 export function sortResult<Raw>(session: Session<Raw>, sort: CommandWords, result: Raw | Error): Raw | Error {
   const key = fencedKeyIn(session, result) ?? refusedInLua(result)?.key;
   if (key === undefined) return result;
-  const refusal = new Unsupported(sort.name, key, CANNOT_READ, REMEDY);
-  reportIfRefusal(session, [sort], refusal);
-  return refusal;
+  const unsupported = new Unsupported(sort.name, key, CANNOT_READ, REMEDY);
+  reportIfRefusal(session, [sort], unsupported);
+  return unsupported;
 }

@@ -6,8 +6,8 @@ import { peekScript } from './scripts/user-script';
 import { argumentsOf, type Session } from './session';
 
 /**
- * Keys in scope that a command reaches without naming them as keys, and could not if they were sharded. They are those
- * that a script does not declare, and in a transaction those behind the patterns of a SORT.
+ * The keys in scope that a command uses without naming them as keys, and that it could not use if they were sharded.
+ * They are a script's undeclared keys, and in a transaction the hashes behind the patterns of a SORT.
  */
 export function keysReachedBy(
   { relay, scope }: Session<unknown>,

@@ -12,7 +12,10 @@ import { CommandError, ErrorInScript, isReplyError, isUnknownCommand } from '../
 import { commandLine, quoted } from '../redis/quoting';
 import { slotOf } from '../redis/slots';
 
-/** By this a move, which reads MONITOR, knows of a call that keyshard refused. The command's name follows it, and then what the call needs. */
+/**
+ * Marks a call that keyshard turned down, for a move that reads MONITOR. It is followed by the command's name,
+ * NEEDS_MARK, and what the call needs.
+ */
 export const REFUSAL_MARK = 'keyshard:refused:';
 export const NEEDS_MARK = ':needs:';
 
@@ -27,8 +30,9 @@ export function asRedisWould(error: unknown): unknown {
 }
 
 /**
- * For a command that some servers lack, and that has failed with `met`. That error may speak of a shard or a script, or of a
- * key's type. If this server lacks the command, it resolves to the server's own error for the call instead.
+ * The error to report for a command that some servers lack, and that has failed with `met`. On a server that lacks
+ * it, `met` may speak of a shard, a script or a key's type, so this resolves to the server's own error for the call
+ * instead. On any other server it resolves to `met`.
  */
 export async function errorOfRecent(
   connection: Connection,
@@ -77,7 +81,9 @@ export class Unsupported extends CommandError {
 
 const REFUSAL_IN_LUA = new RegExp(`^ERR (.+?)${CANNOT_RUN_ON}("(?:[^"\\\\]|\\\\.)*")`);
 
-/** What the library has turned down as it ran, and on which key, if that is what `result` says. */
+/**
+ * If `result` is the library's error for something unsupported that it met while running: what that was, and the key.
+ */
 export function refusedInLua(result: unknown): { what: string; key: Bytes } | undefined {
   const [, what, key] = (result instanceof Error && REFUSAL_IN_LUA.exec(result.message)) || [];
   return what === undefined ? undefined : { what, key: toBytes(JSON.parse(key!) as string) };
@@ -87,7 +93,7 @@ export function refusedInLua(result: unknown): { what: string; key: Bytes } | un
 export function needsThemTogether(name: string, { key, manifest }: Layout, why: string): Unsupported {
   const flags = `--shards ${destination(manifest)!.shards} --together`;
   const remedy = `Bring its shards together with \`${commandLine('split', key.name, flags)}\``;
-  const refusal = new Unsupported(name, key.name, why, remedy);
-  refusal.needs = 'together';
-  return refusal;
+  const unsupported = new Unsupported(name, key.name, why, remedy);
+  unsupported.needs = 'together';
+  return unsupported;
 }

@@ -30,7 +30,7 @@ function distinct(keys: Bytes[]): Bytes[] {
 
 /**
  * Takes the commands of one drop-in client, or of one client of the proxy. A command that names no key in scope goes
- * straight through, unless it has to wait for an earlier one. For any other it makes a task, and gives that its turn.
+ * straight through, unless it has to wait for an earlier one. Any other command becomes a task for the scheduler.
  */
 export class Router<Raw> implements Interceptor<Raw> {
   readonly session: Session<Raw>;
@@ -97,7 +97,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     return this.order.newSequence();
   }
 
-  /** With a `sequence`, they take effect in order, after the earlier commands of that sequence. */
+  /** Takes requests that came together. With a `sequence`, they take effect in order, after its earlier commands. */
   routeAll(requests: readonly Request<Raw>[], sequence: Sequence | undefined): void {
     const lastExecAt = requests.findLastIndex(({ name }) => name === 'EXEC');
     const routeEach = (): void => {
@@ -121,7 +121,10 @@ export class Router<Raw> implements Interceptor<Raw> {
     });
   }
 
-  /** A command that changes the connection always takes a turn here, since later ones may have to wait for its reply. */
+  /**
+   * Sends a request straight through if it may go so, and says whether it did. A command that changes the connection
+   * never does, since later commands may have to wait for its reply.
+   */
   private passesAtOnce(request: Request<Raw>, sequence: Sequence | undefined): boolean {
     const mayPass = sequence?.isIdle !== false && traitsOf(request.name).reach !== 'connection';
     if (!mayPass || !this.letsPass(request)) return false;
@@ -131,7 +134,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     return true;
   }
 
-  /** `isExecAhead` says that an EXEC has come together with it. */
+  /** `isExecAhead` says that an EXEC follows the request among those that came together with it. */
   private route(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): void {
     const traits = traitsOf(request.name);
     if (traits.concernsScripts) {
@@ -147,7 +150,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const keys = distinct(session.scope.possibleKeysOf(request, traits));
     const inScope = keys.filter((key) => session.scope.includes(key));
     if (traits.isSort && isPatternSort(request, session.scope)) {
-      // It may read the key of any other call.
+      // The sort's patterns may lead to the key of any other call, so it runs alone.
       const sort = answering(request, () => runPatternSort(session, request));
       this.order.run(sort, { keys, reach: 'connection', sequence });
       return;
@@ -179,7 +182,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     });
   }
 
-  /** For a command on no key in scope. It gives a promise if later commands must wait for that. */
+  /** Sends a command that names no key in scope. It gives a promise if later commands must wait for the reply. */
   private sendOn(request: Request<Raw>): Promise<void> | undefined {
     const { session } = this;
     const { frontEnd } = session;
@@ -196,13 +199,20 @@ export class Router<Raw> implements Interceptor<Raw> {
     return isListingScript(this.session, script) || isNoteOfReachedKeysDue(this.session, script);
   }
 
-  /** For a command of the table on one key. The table is right for it whatever becomes of the key before its turn. */
+  /**
+   * Whether a command of the table is on one key that is not taken to be plain. It then needs no job: a table call is
+   * right whatever becomes of the key before its turn.
+   */
   private isKnownSharded({ command }: Traits, keys: Bytes[]): boolean {
     if (!command || command.keys || this.order.isChangingSettings) return false;
     return peekLayout(this.session.caller.connection, keys[0]!) !== null;
   }
 
-  /** Calls drive the collector. One that changes the connection does not, since its commands might not be allowed next, and nor might a guard. */
+  /**
+   * Lets the collector start a round, since calls are what drives it. A command that changes the connection starts
+   * none, because the collector's commands may not be allowed after it. The same goes for a guard, so the rights that
+   * were seen for guards are forgotten.
+   */
   private noteCall({ reach }: Traits): void {
     const { caller, scope, guardRights } = this.session;
     if (reach === 'connection') guardRights.forget();

@@ -29,7 +29,7 @@ const WILDCARD = /[*?[\\]/;
 /** A pattern such as `cart:*`, which needs no regular expression. */
 const START_AND_STAR = /^[^*?[\\]*\*$/;
 
-/** Which keys may be sharded, and on what terms. */
+/** Which keys may be sharded, and on what terms. A key is *in scope* if it matches the option `keys`. */
 export class Scope {
   readonly creation: Creation | undefined;
   readonly moveWaitMs: number;
@@ -38,7 +38,7 @@ export class Scope {
   /** How the names that match each of `keys` begin. */
   readonly literalStarts: readonly Bytes[];
   private readonly names: Set<Bytes>;
-  /** Of the patterns that end in their only wildcard, a star. */
+  /** For each pattern whose only wildcard is a final star, the text before that star. */
   private readonly starts: Bytes[];
   private readonly patterns: RegExp[];
   /** `keys`, where a pattern with a wildcard other than the star is cut down to its start and a star. */
@@ -84,12 +84,12 @@ export class Scope {
     return this.names.has(key);
   }
 
-  /** Which keys are like this one, which is in scope. */
+  /** The pattern, such as cart:*, of the keys that differ from this one only in an id. `key` must be in scope. */
   likenessOf(key: Bytes): Likeness {
     return likenessOf(key, this.starGlobs, this.prefix);
   }
 
-  /** False only if no key in scope starts so. */
+  /** False only if no key in scope can start with `text`. */
   mayHaveKeyThatStarts(text: Bytes): boolean {
     return this.literalStarts.some((start) => start.startsWith(text) || text.startsWith(start));
   }

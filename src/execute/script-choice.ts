@@ -9,11 +9,11 @@ import { LENGTHS } from '../protocol/together/whole-commands';
 import type { Reply } from '../redis/replies';
 import type { Plan } from './scheduler/task';
 
-// Whether a call on one sharded key goes straight to a shard, or as a script of the library.
+// Chooses whether a call on one sharded key goes straight to a shard, or as a script of the library.
 //
-// A script is refused once the fence has changed, and a native command only once its shard has. So a native command
-// must not follow a script that is still under way. In a mixed run of calls, waiting would cost a round trip each time,
-// so the first few calls after a script go as scripts too.
+// A script is refused once the fence has changed, but a native command only once its shard has. So a native command
+// could overtake a script that is refused, and must wait for the script's reply. In a mixed run of calls that would
+// cost a round trip each time, so the first few calls after a script go as scripts too.
 
 const CALLS_THAT_FOLLOW_A_SCRIPT = 8;
 
@@ -28,18 +28,24 @@ interface LastScript {
 
 const lastScripts = new WeakMap<Layout, LastScript>();
 
-/** The last script of this tick, which has not left yet. */
+/** The layout's last script, if it was made in this tick and so has not been written to the socket yet. */
 function unsentScript(layout: Layout): LastScript | undefined {
   const last = lastScripts.get(layout);
   return last?.tick === layout.key.connection.ticks ? last : undefined;
 }
 
-/** Scripts on one layout may follow each other, and its native commands. */
+/**
+ * A script may start while other scripts or native commands on its layout are under way. A native command may not
+ * start behind a script, since the two lead different groups.
+ */
 export function planForScript({ stored, manifest }: Layout): Plan {
   return { follows: stored, leads: manifest };
 }
 
-/** A removal, or the expiry of fields, may end a key that has a TTL, which only a script can do in the same step. */
+/**
+ * Whether native commands on shards cannot do the call atomically. That includes a write to a key with a TTL that a
+ * removal, or the expiry of fields, may leave empty: only a script can end the key in the same step.
+ */
 function needsScript({ name }: Invocation, direct: Direct, layout: Layout): boolean {
   if (direct.isCompound || isDraining(layout.manifest)) return true;
   if (mayHaveExpiredAway(layout) && COMMANDS.get(name)!.effect !== 'read') return true;
@@ -56,12 +62,15 @@ export function goesAsScript(invocation: Invocation, direct: Direct, layout: Lay
   return LIBRARY.get(invocation.name)!.isBounded && fitsOneScript(invocation, [layout]);
 }
 
-/** A length visits every shard, so callers that ask for it one after the other share a script. */
+/**
+ * Whether a call such as HLEN directly follows the same call, and can share its reply. That spares a visit to every
+ * shard.
+ */
 function repeatsLength({ invocation, followers }: LastScript, { name }: Invocation): boolean {
   return followers === 0 && invocation.name === name && LIBRARY.get(name)!.module === LENGTHS;
 }
 
-/** For a call that `goesAsScript`. It sends before it returns. */
+/** Sends a call for which `goesAsScript` is true, before it returns. */
 export function sendScriptOn(invocation: Invocation, direct: Direct, layout: Layout): Promise<Reply> {
   const last = unsentScript(layout);
   if (last && repeatsLength(last, invocation)) return last.reply;
@@ -71,7 +80,10 @@ export function sendScriptOn(invocation: Invocation, direct: Direct, layout: Lay
   return reply;
 }
 
-/** For a transaction that has been sent on this layout. No later call may share the reply to an earlier one. */
+/**
+ * Records that a transaction or a user's script has been sent on this layout. It may change the key, so no later call
+ * may share the reply to an earlier one.
+ */
 export function noteTransactionOn(layout: Layout): void {
   lastScripts.delete(layout);
 }

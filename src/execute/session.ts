@@ -5,7 +5,7 @@ import type { GuardRights } from './guard-rights';
 import type { Scope } from './scope';
 import type { Watches } from './watches';
 
-/** The commands with no key that a front end does not want sent as they are. */
+/** How a front end handles the commands with no key that it does not want sent as they are. */
 export interface FrontEnd {
   refusalOf(command: CommandWords): Error | undefined;
   /** Whether `run` sends it, outside a transaction. */

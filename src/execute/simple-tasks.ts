@@ -3,7 +3,10 @@ import { ALONE, ON_A_PLAIN_KEY, type Task } from './scheduler/task';
 
 // Tasks that take one attempt.
 
-/** For a step that sends at most one thing at once. The turn ends with the step, or with the promise that it gives. */
+/**
+ * A task that runs `step`, which sends at most one command, and does so at once. The turn ends when the step returns,
+ * or when the promise that it gives has settled.
+ */
 export function sending(step: () => Promise<unknown> | undefined | void): Task {
   return {
     writes: true,
@@ -17,7 +20,7 @@ export function sending(step: () => Promise<unknown> | undefined | void): Task {
   };
 }
 
-/** For work that has its keys to itself, and whose outcome is the answer to `request`. */
+/** A task that runs `work` with no other call on its keys, and answers `request` with the outcome. */
 export function answering<Raw>(request: Request<Raw>, work: () => Promise<Raw>): Task {
   return {
     writes: true,

@@ -30,13 +30,16 @@ import {
 import { goesAsScript, planForScript, sendScriptOn } from './script-choice';
 
 const CREATING = Symbol('creating');
-/** A write to a plain key that is refused if the key is absent, where a later call of another kind would go through. */
+/**
+ * The plan for a write to a plain key that should be created sharded. The write is refused if the key is absent,
+ * while a later call of another kind would go through, so such writes are a group of their own.
+ */
 const IF_KEY_EXISTS: Plan = { follows: CREATING, leads: CREATING };
 
 /**
  * A call of a command in the table. If it has a direct form, calls that were made for the same layout follow each
  * other without waiting: a shard that refuses one refuses all the later ones too, and they are repeated in order.
- * So do scripts. Any other call runs alone.
+ * Calls that go as scripts follow each other in the same way. Any other call runs alone.
  */
 export class TableCall implements Task {
   readonly writes: boolean;
@@ -44,7 +47,7 @@ export class TableCall implements Task {
   private invocation: Invocation | undefined = undefined;
   /** Set for a call of a drop-in client, which may be part of a sequence. */
   keysInDoubt?: readonly Bytes[];
-  /** Its key was found or made a moment ago. */
+  /** Its key was found or created a moment ago, so a write should not be refused for want of the key. */
   expectsKey = false;
   private planned: Plan = ALONE;
   private isScript = false;
@@ -67,7 +70,7 @@ export class TableCall implements Task {
     this.invocation = { caller, name, args, call: prepare(caller, name, args, command) };
   }
 
-  /** For arguments that turn out to be bad after it has its turn. */
+  /** Makes the call fail with `error` when its turn comes, for arguments that could not be prepared. */
   failWith(error: unknown): void {
     this.failure = { error };
   }
@@ -107,8 +110,12 @@ export class TableCall implements Task {
   }
 
   /**
-   * A removal may end a key that has a TTL, and that must come before a later write. So removals are a group apart. So are
-   * the writes that first look whether the key has expired away.
+   * The group of a direct call on a sharded key. The values serve only as distinct names. Without a TTL on the key,
+   * all calls share one group. With one, two kinds of call each get a group of their own:
+   * - Removals, since they may leave the key empty, and it must then be deleted before a later write.
+   * - Writes that first look whether all the key's fields have expired.
+   *
+   * A call of both kinds has no group.
    */
   private groupOn(layout: Layout, { mayEmpty }: Direct): unknown {
     if (!layout.ttl) return layout.stored;
@@ -152,7 +159,11 @@ export class TableCall implements Task {
     if (this.takesOneRoundTrip) turn.sent();
   }
 
-  /** During a move, and just after one or after a rename, a shard has to be seen to before it gets the command. */
+  /**
+   * Whether the command is sent at once, with no other step. It is not during a move, or just after a move or a
+   * rename, when a shard needs work first. Nor is a write that may have to create its key, or to look whether it is
+   * empty.
+   */
   private get takesOneRoundTrip(): boolean {
     const manifest = this.whereabouts?.manifest;
     if (!manifest) return this.planned !== IF_KEY_EXISTS || this.expectsKey;
@@ -164,7 +175,8 @@ export class TableCall implements Task {
     const { whereabouts: refused, planned } = this;
     turn.lead(undefined);
     await key.afterRefusal(refused, this.effect);
-    // Only a plain key can take a call after refusing one. It held something else then, so the refusal stands.
+    // The call is repeated unless a later one has overtaken it. Only a plain key can take a call after refusing one,
+    // and that key held something else at the time, so the refusal stands.
     if (refused || !turn.wasOvertaken) {
       countRetry('layout');
       return;

@@ -6,7 +6,7 @@ import type { Plan, Task, TurnControl } from './scheduler/task';
 /** Calls may overlap if none of them writes, or if they are of one group and so keep their order by themselves. */
 export interface Manner {
   readonly writes: boolean;
-  /** It is read when the call's turn comes. */
+  /** See `Plan`. It is read only when the call's turn comes, so it may be a getter. */
   readonly group?: unknown;
 }
 

@@ -20,7 +20,7 @@ type CommandInfo = [
 
 interface Description {
   readonly keys: KeyFinder;
-  /** It does inside a transaction what it does outside, and `keys` gives nothing but its keys. */
+  /** The command can be guarded by a transaction: it acts the same inside one, and `keys` gives exactly its keys. */
   readonly fitsTransaction: boolean;
 }
 
@@ -53,7 +53,10 @@ export class UnknownCommands {
     return this.described.get(name) ?? ANY_ARGUMENT_MAY_BE_A_KEY;
   }
 
-  /** Asks the node of `key`. It never rejects. A refusal is not remembered, since the proxy's next client may have more rights. */
+  /**
+   * Asks the node of `key` about a command, and never rejects. A failure is not remembered, since the proxy's next
+   * client may have more rights.
+   */
   async ask(connection: Connection, key: Bytes, name: Keyword): Promise<void> {
     const reply = await connection
       .send<(CommandInfo | null)[]>(slotOf(key), 'COMMAND', ['INFO', name])

@@ -5,7 +5,7 @@ import type { Relay } from '../redis/transport';
 /** The application's own WATCHes. Any EXEC on the same node would end them. */
 export class Watches {
   private readonly keysByNode = new Map<unknown, Set<Bytes>>();
-  /** By a watched key: what has to be done before the EXEC, since Redis cannot see all of its changes. */
+  /** For each watched key whose changes Redis cannot all see: a check to run just before the EXEC. */
   private readonly lastSteps = new Map<Bytes, () => Promise<void>>();
 
   constructor(private readonly relay: Relay<unknown>) {}
@@ -18,24 +18,31 @@ export class Watches {
     for (const key of keys) {
       const node = this.relay.nodeOf(key);
       const watched = this.keysByNode.get(node) ?? new Set<Bytes>();
-      this.keysByNode.set(node, watched.add(key));
+      watched.add(key);
+      this.keysByNode.set(node, watched);
     }
   }
 
-  /** Sends a WATCH together with a check of its keys. If that finds one changed, a first WATCH is taken back. */
+  /**
+   * Runs `send`, which sends a WATCH together with a check of its keys. If the check finds a layout out of date, the
+   * WATCH is taken back, unless the application had an earlier one, which UNWATCH would end too.
+   */
   async begin<Result>(keys: readonly Bytes[], send: () => Promise<Result>): Promise<Result> {
     const wasWatching = this.isAny;
     this.add(keys);
     try {
       return await send();
     } catch (error) {
-      // Or a change to the fence would abort a later transaction.
+      // If the WATCH stayed, a change to the fence would abort a later transaction.
       if (!wasWatching && isRefusal(error)) await this.unwatch();
       throw error;
     }
   }
 
-  /** For an EXEC whose transaction names `key`, or none. It gives the keys whose WATCH that ends. */
+  /**
+   * Forgets the WATCHes that an EXEC ends, and gives their keys. `key` is one of the transaction's keys, and says
+   * which node gets the EXEC. Without one, the WATCHes on all nodes count as ended.
+   */
   endAt(key: Bytes | undefined): Bytes[] {
     const { keysByNode } = this;
     if (keysByNode.size === 0) return [];
@@ -45,19 +52,22 @@ export class Watches {
     return ended;
   }
 
-  /** The step of a key's first WATCH stands, as that WATCH does. */
+  /**
+   * Adds a check to run before the EXEC. If a key is watched twice the first check stays, as Redis keeps the first
+   * WATCH.
+   */
   addLastStep(key: Bytes, step: () => Promise<void>): void {
     if (!this.lastSteps.has(key)) this.lastSteps.set(key, step);
   }
 
-  /** For the keys that `endAt` has given. */
+  /** Removes and gives the checks of `keys`, which are those that `endAt` has given. */
   takeLastSteps(keys: readonly Bytes[]): (() => Promise<void>)[] {
     const steps = keys.flatMap((key) => this.lastSteps.get(key) ?? []);
     for (const key of keys) this.lastSteps.delete(key);
     return steps;
   }
 
-  /** For when the server ends them all. */
+  /** Forgets every WATCH, for when the server has ended them all. */
   forget(): void {
     this.lastSteps.clear();
     this.keysByNode.clear();

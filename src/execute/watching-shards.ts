@@ -16,7 +16,10 @@ import type { Session } from './session';
 // only the fence, which every write then touches. So the steps of the move abort no transaction. A field that expires
 // does not touch the fence, but it shortens the hash, so the length is compared before the EXEC.
 
-/** Redis compares each new key with all that the connection watches already. This many take it about a millisecond. */
+/**
+ * Bounds the work of one WATCH. Redis compares each new key with every key that the connection watches already, and
+ * this many comparisons take it about a millisecond.
+ */
 const COMPARISONS_AT_ONCE = 200_000;
 const MOST_KEYS_AT_ONCE = 500;
 
@@ -46,7 +49,7 @@ async function watchForExpiries(
 ): Promise<void> {
   if (manifest.phase === 'rest' || !manifest.fieldTtls) return;
   const args = [key.name];
-  // It fails for a key that has been replaced, which has broken the WATCH already.
+  // HLEN fails for a key that has been replaced. That is ignored, since the replacement has broken the WATCH already.
   const readLength = (): Promise<unknown> =>
     runAlone({ caller, name: 'HLEN', args, call: prepare(caller, 'HLEN', args) }).catch(() => undefined);
   const length = await readLength();
@@ -55,7 +58,10 @@ async function watchForExpiries(
   });
 }
 
-/** Resolves to the reply. It rejects with a refusal if a key has changed. */
+/**
+ * Runs a WATCH on keys of which some are sharded, and resolves to its reply. It rejects with a refusal if a key has
+ * changed.
+ */
 export async function watchShards<Raw>(
   session: Session<Raw>,
   request: Request<Raw>,

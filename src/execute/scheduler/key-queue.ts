@@ -10,7 +10,7 @@ export interface Queued {
 
 /** The calls of one connection on one key: those under way, and those that wait behind them. */
 export class KeyQueue<Call extends Queued> {
-  /** The numbers of the latest call that was made, that was started, that was applied, and that was applied and wrote. */
+  /** The highest number among the calls that were made, started, applied, and applied as writes, in that order. */
   latest = 0;
   latestStarted = 0;
   latestApplied = 0;

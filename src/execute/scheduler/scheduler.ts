@@ -12,7 +12,7 @@ import { type Starter, Turn } from './turn';
  */
 export class Scheduler implements Starter {
   private readonly queues = new Map<Bytes, KeyQueue<Turn>>();
-  /** The newest queue stays while it is idle: a Map is slow to lose and regain an entry with each call on one key. */
+  /** This queue is kept even while idle, since deleting and adding a Map's entry for each call on one key is slow. */
   private newestQueue: KeyQueue<Turn> | undefined;
   private turnsMade = 0;
   /** Turns that may be able to start. They are tried in a loop, so that a long queue does not make a deep stack. */

@@ -9,17 +9,24 @@ export type Confirm = (keys: Bytes[]) => Promise<void>;
 
 /**
  * The commands of one pipeline, or of one client of the proxy, which must take effect in order whatever their keys.
- * Each waits until the ones before it have been sent for good. A command on a key that may be sharded could still be
- * refused, so it counts as sent only if its key was confirmed just before. Otherwise it is waited for until it ends.
+ * Each waits until the ones before it have been *sent for good*, which means that they can no longer be refused. A
+ * command on a key that may be sharded is sent for good only if that key's layout was confirmed just before.
+ * Otherwise later commands wait until it ends.
  */
 export class Sequence implements Watcher {
-  /** The latest turns, if they are on one key and so keep their order by its queue. Each leaves when it is sent for good. */
+  /**
+   * The latest *run*: one turn, or consecutive turns on one key, whose queue keeps them in order. A turn leaves the
+   * set when it has been sent for good.
+   */
   private readonly latestRun = new Set<Turn>();
   private latestKey: Bytes | undefined;
   private latest: Turn | undefined;
-  /** Turns that have not started and not been confirmed, in order. True for one past which no confirmation would hold. */
+  /** The turns that have neither started nor been confirmed, in order, each with its `endsConfirmation`. */
   private readonly unconfirmed = new Map<Turn, boolean>();
-  /** Those of them whose reply a later turn would wait for. In `HSET a, HSET b, PUBLISH` that is each HSET. */
+  /**
+   * The unconfirmed turns whose reply a later turn would have to wait for. In `HSET a, HSET b, PUBLISH` that is each
+   * HSET.
+   */
   private readonly costly = new Set<Turn>();
 
   constructor(private readonly confirm: Confirm) {}
@@ -29,13 +36,19 @@ export class Sequence implements Watcher {
     return this.latestRun.size === 0;
   }
 
-  /** For a command that goes without a turn, while the sequence is idle. */
+  /**
+   * Records that a later command need not wait for the latest turn, as when it is sent without a turn of its own. The
+   * sequence must be idle.
+   */
   notePassed(): void {
     this.latest?.noteFollowed();
     this.latest = undefined;
   }
 
-  /** `endsConfirmation` is for a command that may change the database, or wait for any length of time. */
+  /**
+   * `endsConfirmation` is for a command that may change the database, or wait for any length of time. A confirmation
+   * made before such a command says nothing about the commands after it.
+   */
   add(turn: Turn, endsConfirmation: boolean): void {
     const key = turn.queues.length === 1 ? turn.queues[0]!.key : undefined;
     if (key === undefined || key !== this.latestKey) this.startRun(turn);
@@ -46,7 +59,7 @@ export class Sequence implements Watcher {
     turn.watchedBy(this);
   }
 
-  /** One round trip confirms all the waiting turns, so it is worth it if it saves two. */
+  /** Confirms the waiting turns if at least two are costly. That takes one round trip, and saves one for each. */
   beforeStart(turn: Turn): void {
     const isInDoubt = (turn.task.keysInDoubt?.length ?? 0) > 0;
     if (isInDoubt && this.costly.size >= 2 && this.unconfirmed.get(turn) === false) this.confirmAhead(turn);
@@ -91,10 +104,14 @@ export class Sequence implements Watcher {
   }
 }
 
-/** Creating a sharded key takes several round trips. An empty one looks like none, so all can be made at once. */
+/**
+ * Creates, all at once, the sharded keys that `turns` would create one by one at several round trips each. Doing so
+ * early changes no reply, since an empty sharded key looks like no key.
+ */
 async function createKeysAhead(turns: readonly Turn[]): Promise<void> {
   const creations: Promise<void>[] = [];
-  // Even a read may delete an empty key, if it is for another type.
+  // A key that an earlier turn uses is not created ahead, since that turn could delete it again. Even a read deletes
+  // an empty sharded key of another type.
   const mayBeDeleted = new Set<Bytes>();
   for (const { task } of turns) {
     const keys = task.keysInDoubt ?? [];

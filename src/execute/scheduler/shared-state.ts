@@ -1,10 +1,10 @@
 import type { Turn, Watcher } from './turn';
 
-/** Turns that were made one after another, with no turn between them that waits for them all. */
+/** A batch of turns that use a shared state, which other turns can wait for as a whole. */
 class Cohort implements Watcher {
-  /** Its turns that have not ended, and one more while the cohort before it has any. */
+  /** How many of its turns have not ended, plus one until the cohort before it has ended. */
   left = 0;
-  /** Turns that wait for it. Once there are any, it takes no more of its own. */
+  /** The turns that wait for this cohort to end. Once there are any, later users go into a new cohort. */
   readonly waiting: Turn[] = [];
   next: Cohort | undefined = undefined;
 

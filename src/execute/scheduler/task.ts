@@ -10,7 +10,10 @@ import type { Bytes } from '../../redis/bytes';
 export interface Plan {
   /** It may start while attempts of this group are still under way. */
   readonly follows?: unknown;
-  /** The group that it is of. With none, later calls wait until it ends. Reads overlap with reads in any case. */
+  /**
+   * The group that the attempt belongs to. With none, later calls wait until it ends. Reads overlap with reads in any
+   * case.
+   */
   readonly leads?: unknown;
 }
 
@@ -36,7 +39,9 @@ export interface Task {
   start(turn: TurnControl): void;
   /** Its keys in scope, which could turn out to be sharded and refuse it. A sequence confirms their layouts ahead of it. */
   readonly keysInDoubt?: readonly Bytes[];
-  /** For a sequence: if the call would have to create its key first, this does that now. Otherwise it gives undefined. */
+  /**
+   * If the call would have to create its key first, this does that now, for a sequence. Otherwise it gives undefined.
+   */
   createKeyAhead?(): Promise<void> | undefined;
 }
 
@@ -52,16 +57,19 @@ export interface TurnControl {
   readonly wasOvertaken: boolean;
 
   /**
-   * Says that all which the attempt applies is on its way. The rest of its sequence may then go on, but only if its
-   * keys have been confirmed: otherwise it could still be refused.
+   * Says that the attempt has sent everything that it will apply. The rest of its sequence may then go on, but only
+   * if its keys have been confirmed: otherwise the attempt could still be refused.
    */
   sent(): void;
   /** Changes the group of an attempt that is under way. With undefined, no more calls follow it. */
   lead(group: unknown): void;
   /** For an attempt that applied nothing. The call starts again in its old place, once those beside it have ended. */
   repeat(): void;
-  /** `wasApplied` is for a command that a plain key took. That may have overtaken one which the key had refused. */
+  /**
+   * Ends the call. `wasApplied` says that a plain key took the command. An earlier call that the key refused has then
+   * been overtaken: see `wasOvertaken`.
+   */
   end(wasApplied?: boolean): void;
-  /** For a call that has become ready. */
+  /** Has the scheduler plan the call again, now that it is ready. */
   reconsider(): void;
 }

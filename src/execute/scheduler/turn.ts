@@ -20,11 +20,11 @@ export interface Watcher {
 /** A call's place in the order. It waits for earlier calls on its keys, and for any other earlier call that it is told to. */
 export class Turn implements TurnControl {
   readonly writes: boolean;
-  /** Its keys were confirmed, just before it, to be where the client takes them to be. */
+  /** Just before this turn, its sequence confirmed that the cached layouts of its keys are right. */
   isConfirmed = false;
   /** It has ended, or has sent all that it applies. */
   isOnItsWay = false;
-  /** The queue that last kept it from starting. No change in another can help until that one gives way. */
+  /** The queue that last kept the turn from starting. Until that queue gives way, no change in another can help. */
   private obstacle: KeyQueue<Turn> | undefined = undefined;
   /** Its latest plan. Undefined while an earlier call waits ahead of it, since it is not planned until then. */
   private plan: Plan | undefined = undefined;
@@ -68,14 +68,14 @@ export class Turn implements TurnControl {
     this.watchers.push(watcher);
   }
 
-  /** `earlier` has not ended. */
+  /** Puts this turn off until `earlier` ends, which it must not have done yet. */
   waitUntilEnd(earlier: Turn): void {
     earlier.untilEnd ??= [];
     earlier.untilEnd.push(this);
     this.delay();
   }
 
-  /** `earlier` has neither ended nor been sent for good. */
+  /** Puts this turn off until `earlier` has ended or been sent for good. Neither may have happened yet. */
   waitUntilSent(earlier: Turn): void {
     earlier.untilSent ??= [];
     earlier.untilSent.push(this);
@@ -99,13 +99,13 @@ export class Turn implements TurnControl {
     return true;
   }
 
-  /** For a new turn that has not started. */
+  /** Queues a new turn that could not start at once. */
   joinQueues(): void {
     this.isWaiting = true;
     for (const queue of this.queues) queue.addWaiting(this);
   }
 
-  /** For a turn in its queues. */
+  /** Starts a turn that is waiting in its queues, if nothing is in its way any more. */
   startIfFree(): void {
     if (!this.isWaiting || this.delays > 0 || this.isStillObstructed) return;
     this.plan = undefined;
@@ -155,7 +155,10 @@ export class Turn implements TurnControl {
     this.hasLetOthersGo = true;
   }
 
-  /** It spares a call on several keys a look at all of them. A call on one key is always planned afresh. */
+  /**
+   * Whether the last obstacle is still in the way, which spares a call on several keys a look at all its queues. It
+   * is always false for a call on one key, which is planned afresh each time.
+   */
   private get isStillObstructed(): boolean {
     const { obstacle, plan } = this;
     if (!obstacle || this.queues.length === 1) return false;
@@ -172,8 +175,8 @@ export class Turn implements TurnControl {
   }
 
   /**
-   * Of several obstacles it keeps a random one. A call on thousands of keys is then looked at only a few times, in
-   * whatever order they come free.
+   * Whether any queue is in the way. Of several, a random one is kept as the obstacle. A call on thousands of keys is
+   * then looked at only a few times, in whatever order its keys come free.
    */
   private findsObstacle(isInTheWay: (queue: KeyQueue<Turn>) => boolean): boolean {
     this.obstacle = undefined;

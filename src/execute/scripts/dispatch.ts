@@ -10,12 +10,16 @@ import { defineModule } from '../../protocol/together/module';
 import { effectOf } from '../../redis/command-keys';
 import { NUMBERS, RESP2, RESP3 } from './replies';
 
-// Runs any command that a user's script calls on a sharded key. No client has checked these, so the server itself does.
+// The Lua that runs any command which a user's script calls on a sharded key. No client has checked the arguments of
+// such a command, so the server is made to check them, in a trial on a scratch key.
 
 /** The commands of other types. On a sharded key they do what they would on the collection, which mostly is to fail. */
 export const ON_OTHER_TYPES: ReadonlySet<string> = new Set([...ON_STRINGS, ...ON_UNSHARDED_TYPES]);
 
-/** Lua that says whether `name` is among some names. It needs no table, which would have to be built in each run. */
+/**
+ * A Lua expression for whether the Lua variable `name` is one of `names`. It searches a string, since a table would
+ * have to be built in each run.
+ */
 export function isAmong(names: Iterable<string>): string {
   return `string.find(' ${[...names].join(' ')} ', ' ' .. name .. ' ', 1, true)`;
 }
@@ -64,9 +68,9 @@ const PLACES = defineModule(
 );
 
 /**
- * Defines ofOtherType(words, places, sharded), where `sharded` is the command's first sharded key. A command that needs
- * another type gets a part in place of the key, and fails on that as it would on the whole. One that replaces a key of any
- * type gets the fence.
+ * Defines ofOtherType(words, places, sharded), which runs a command that is not in the library. `sharded` is the
+ * command's first sharded key. A command that needs another type is given a shard in place of the key, and fails on
+ * the shard as it would on the whole key. A command that replaces a key of any type is run on the fence.
  */
 const OTHER_TYPES = defineModule(
   [PARTS, MAKING_PLAIN, REFUSALS, TRIALS],
@@ -109,7 +113,10 @@ const OTHER_TYPES = defineModule(
   end`,
 );
 
-/** Defines scanWithStamps(words, stamps), whose cursors are those that the client hands out. One that is no longer good starts the scan again. */
+/**
+ * Defines scanWithStamps(words, stamps), a scan of a sharded key that takes and gives the same cursors as the
+ * client's scans. A cursor that is no longer good starts the scan again.
+ */
 const CURSORS = defineModule(
   [],
   `local function scanWithStamps(words, stamps)

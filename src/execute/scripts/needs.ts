@@ -34,7 +34,7 @@ export interface Keys {
   isInScope(key: Bytes): boolean;
 }
 
-/** An argument's text, where that is known. */
+/** One argument of a call in a script: its text where that is known, and otherwise as in `Operand`. */
 type Word = { readonly text: Bytes } | 'built' | 'unknown';
 
 export const NO_NEEDS: Needs = { renames: [], scans: false };
@@ -49,7 +49,10 @@ function textOf(word: Word | undefined): Bytes {
   return typeof word === 'object' ? word.text : NO_BYTES;
 }
 
-/** The library runs these on any key, with nothing made ready. */
+/**
+ * Whether a script may call this command on any key, with nothing made ready. Any other command is *delicate*: it
+ * needs preparation, or may be unable to run on a sharded key.
+ */
 function isOrdinary(name: string): boolean {
   const isDelicate = RENAMES.has(name) || SCANS_A_KEY.has(name) || LOSES_LAYOUTS.has(name) || name === 'COPY';
   return (
@@ -64,7 +67,10 @@ function mayBeDelicate([name]: readonly Operand[]): boolean {
 
 const delicateCalls = new WeakMap<Reading, (readonly Operand[])[]>();
 
-/** The calls that are worth a look. A string that may be a command counts as a call of it on any keys. */
+/**
+ * The calls that may be delicate. If the script calls a command whose name cannot be read from the text, each string
+ * that names a command counts as a call of it on any keys.
+ */
 function delicateCallsIn(reading: Reading): (readonly Operand[])[] {
   if (!delicateCalls.has(reading)) {
     const named = new Set(
@@ -95,7 +101,10 @@ function obstacleTo(name: string, args: Word[], lists: Lists, keys: Keys): Obsta
     : undefined;
 }
 
-/** The renames that may carry a sharded key, or the first that would take one out of reach. */
+/**
+ * The script's renames that may move a sharded key. It gives an obstacle instead if one of them could lead to a name
+ * that is undeclared or out of scope.
+ */
 function renamesAmong(calls: Word[][], lists: Lists, keys: Keys): Rename[] | Obstacle {
   const renames: Rename[] = [];
   const carriers = new Set(lists.KEYS.filter((key) => keys.isSharded(key)));

@@ -10,7 +10,7 @@ export type Operand =
   /** `unpack` of that list, from `index` on. */
   | { readonly allOf: 'KEYS' | 'ARGV'; readonly index: number }
   | { readonly text: Bytes }
-  /** It is joined from several texts, so as a key it is none of those that the script declares. */
+  /** It is joined from several texts with `..`. As a key, it is taken to be none of those that the script declares. */
   | 'built'
   | 'unknown';
 
@@ -19,15 +19,15 @@ export interface Reading {
   readonly calls: readonly (readonly Operand[])[];
   /** The same, with each argument cut into the pieces that `..` joins. */
   readonly callsInPieces: readonly (readonly (readonly Operand[])[])[];
-  /** Given only if some call's command cannot be told: the strings in the text that may name one. */
+  /** The strings in the text that may name a command. It is set only if the command of some call cannot be told. */
   readonly strings?: readonly Bytes[];
-  /** A name by which it could reach Redis other than through `redis`. */
+  /** A name in the text, such as `_G`, by which the script could reach Redis other than through `redis`. */
   readonly backDoor?: string | undefined;
 }
 
 const REDIS_NAMES = new Set(['redis', 'server']);
 const BACK_DOORS = new Set(['_G', 'getfenv', 'load', 'loadstring']);
-/** What stands for a variable that is bound more than once. */
+/** Stands for the value of a variable that cannot be told, as when it is bound more than once. */
 const AMBIGUOUS = null;
 
 type Call = Pick<CallExpression, 'base' | 'arguments'>;
@@ -70,7 +70,7 @@ class Reader {
     const direct = allCalls.filter(({ base }) => this.isRedisCall(base));
     const calls = direct.map((call) => call.arguments.map((argument) => this.operandOf(argument)));
     const callsInPieces = direct.map((call) => call.arguments.map((argument) => this.piecesOf(argument)));
-    const isPlain =
+    const areAllCommandsKnown =
       calls.every(([name]) => typeof name === 'object') && !this.escapes(direct.map(({ base }) => base));
     const data = this.dataIn(allCalls);
     const literals = nodes.filter((node) => node.type === 'StringLiteral').filter((node) => !data.has(node));
@@ -78,7 +78,7 @@ class Reader {
     const backDoor = this.variables.find(
       ({ name }) => BACK_DOORS.has(name) && !this.bindings.has(name),
     )?.name;
-    return { calls, callsInPieces, strings: isPlain ? undefined : strings, backDoor };
+    return { calls, callsInPieces, strings: areAllCommandsKnown ? undefined : strings, backDoor };
   }
 
   /** `pcall(f, x)` is a call of `f`. */
@@ -122,7 +122,10 @@ class Reader {
     return [...this.variables, ...members].some((node) => isSuspect(node) && !understood.has(node));
   }
 
-  /** The expression that a variable stands for, if it is bound once. The depth ends a circle such as `local redis = redis`. */
+  /**
+   * The expression that a variable stands for, if it is bound once. `depth` stops a cycle such as `local redis =
+   * redis`.
+   */
   private resolved(expression: Expression, depth = 8): Expression {
     const value =
       expression.type === 'Identifier' && depth > 0 ? this.bindings.get(expression.name) : undefined;
@@ -150,7 +153,7 @@ class Reader {
     return name === 'KEYS' || name === 'ARGV' ? name : undefined;
   }
 
-  /** The depth ends a circle such as `local name = name .. 'x'`. */
+  /** The pieces that `..` joins into an expression. `depth` stops a cycle such as `local name = name .. 'x'`. */
   private piecesOf(expression: Expression, depth = 8): Operand[] {
     const node = this.resolved(expression);
     const isJoined = node.type === 'BinaryExpression' && node.operator === '..';

@@ -11,7 +11,7 @@ export const NUMBERS = defineModule(
   end`,
 );
 
-/** Defines inResp2(words, reply). */
+/** Defines inResp2(words, reply), which turns a reply of the library's into what `redis.call` gives under RESP2. */
 export const RESP2 = defineModule(
   [NUMBERS],
   `local function inResp2(words, reply)
@@ -25,7 +25,7 @@ export const RESP2 = defineModule(
   end`,
 );
 
-/** Defines inResp3(words, reply), for a reply in RESP2 that is not false. */
+/** Defines inResp3(words, reply), which turns such a RESP2 reply into its RESP3 form. `reply` must not be false. */
 export const RESP3 = defineModule(
   [],
   `local function double(text) return text and { double = tonumber(text) } or nil end

@@ -25,7 +25,7 @@ import { peekScript, scriptOf, type UserScript } from './user-script';
 
 const NO_SUCH_SHA = '0'.repeat(40) as Bytes;
 
-/** Undefined if Redis would refuse its count of keys. */
+/** The KEYS and ARGV of an EVAL or the like. Undefined if Redis would refuse its count of keys. */
 function listsIn(command: CommandWords): Lists | undefined {
   const [, count = '', ...words] = argumentsOf(command);
   const isSound = /^(0|[1-9]\d*)$/.test(count) && Number(count) <= words.length;
@@ -37,14 +37,16 @@ export function isScriptThatSurvives({ relay, scope }: Session<unknown>, command
   if (!EVALS.has(command.name)) return false;
   const lists = listsIn(command);
   const isInScope = (key: Bytes): boolean => scope.includes(key);
-  // For a text that is not known, the client will be asked once the key is sharded.
+  // A script whose text is not known counts as surviving: once the key is sharded, a NOSCRIPT makes the application
+  // send the text.
   const reading = scriptOf(relay, command)?.reading;
   return !lists || !('why' in needsOf(reading, lists, { isSharded: isInScope, isInScope }));
 }
 
 /**
- * Whether a command is a script that lists keys, and so is wrapped even if none of its own is sharded. On a cluster, one
- * with no key is left to go to whichever node the client picks.
+ * Whether a command is a script that calls SCAN, KEYS or RANDOMKEY. Such a script is wrapped even if none of its keys
+ * is sharded, so that it sees no shards. On a cluster, a script with no key is not wrapped, and goes to whichever
+ * node the client picks.
  */
 export function isListingScript({ relay }: Session<unknown>, command: CommandWords): boolean {
   const lists = peekScript(relay, command)?.listsKeys ? listsIn(command) : undefined;
@@ -61,7 +63,11 @@ export function withStamps(connection: Connection, keys: readonly ScriptKey[]): 
   });
 }
 
-/** Rejects with `error`, unless one of the keys turns out to have changed, or to be empty. Deleting that one may clear the way. */
+/**
+ * Rejects with `error`, which says that a script cannot run on its sharded keys. But first it deletes those that are
+ * empty, which may clear the way. If any key has changed by then, it rejects with a refusal instead, so that the call
+ * starts again.
+ */
 export async function refuseUnlessGone(places: Places, error: unknown): Promise<never> {
   const layouts = [...places.values()].filter((layout) => layout !== null);
   const now = await fanOutOver(layouts, ({ key }) => makeWay(key, { writes: false }));
@@ -77,7 +83,10 @@ export class ScriptCall<Raw> {
     readonly lists: Lists,
   ) {}
 
-  /** Or else a command that fails without running anything: the call itself if it is malformed, or one that gets NOSCRIPT. */
+  /**
+   * The call to wrap. If there can be none, it gives a command to send instead, which fails without running anything:
+   * the request itself if it is malformed, or one that gets NOSCRIPT if the script's text is not known.
+   */
   static of<Raw>(session: Session<Raw>, request: Request<Raw>): ScriptCall<Raw> | Outgoing<Raw> {
     const lists = listsIn(request);
     if (!lists) return request;
@@ -93,7 +102,10 @@ export class ScriptCall<Raw> {
     return call instanceof ScriptCall ? call : undefined;
   }
 
-  /** It throws if the script cannot run. `outcome` ends the reason in that error. */
+  /**
+   * What has to be made ready for the script. It throws if the script cannot run, and `outcome` ends the reason in
+   * that error.
+   */
   needs(isSharded: (key: Bytes) => boolean, outcome = ''): Needs {
     if (!this.lists.KEYS.some(isSharded)) return NO_NEEDS;
     const { scope } = this.session;
@@ -112,14 +124,17 @@ export class ScriptCall<Raw> {
     );
   }
 
-  /** `keys` has an entry for each of the script's KEYS. */
+  /**
+   * The command that runs the wrapped script: by its text if `isWhole`, and otherwise by its SHA1. `keys` has an
+   * entry for each of the script's KEYS.
+   */
   outgoing(mode: Mode, keys: readonly ScriptKey[], { isWhole }: { isWhole: boolean }): Outgoing<Raw> {
     const { session, script } = this;
     const described = describeKeys(session.caller.connection, { mode, use: 'reads' }, keys);
     const name =
       `${isWhole ? 'EVAL' : 'EVALSHA'}${this.command.name.endsWith('_RO') ? '_RO' : ''}` as Keyword;
-    const source = isWhole ? script.wrappedText : script.wrappedSha;
-    const args = [source, described.keys.length, ...described.keys, ...described.args, ...this.lists.ARGV];
+    const textOrSha = isWhole ? script.wrappedText : script.wrappedSha;
+    const args = [textOrSha, described.keys.length, ...described.keys, ...described.args, ...this.lists.ARGV];
     const spelling = survivingSpelling(name, 'shards that are together');
     return session.relay.prepare(name, args, { key: keys[0]?.name, spelling, inPlaceOf: this.command });
   }
@@ -133,7 +148,7 @@ export class ScriptCall<Raw> {
     return changes.length === 0 ? result : followChanges(caller.connection, keys, changes).then(() => result);
   }
 
-  /** For a transaction in which none of its keys is sharded. */
+  /** The command that runs the wrapped script inside a transaction, when none of its keys is sharded. */
   outgoingOnPlain(): Outgoing<Raw> {
     const keys = this.lists.KEYS.map((name) => ({ name, layout: null, isUnchecked: true }));
     return this.outgoing('GUARDED', keys, { isWhole: true });
@@ -148,8 +163,9 @@ export class ScriptCall<Raw> {
   }
 
   /**
-   * The way to run it outside a transaction. It goes by its SHA1, so Redis may refuse it as forgotten. Only calls of the
-   * same script are sure to be refused alike, and so may follow it before its reply.
+   * The attempt that runs the script outside a transaction. It usually goes by its SHA1, so Redis may answer
+   * NOSCRIPT. Only calls of the same script are sure to get that answer too, so only they may follow it before its
+   * reply.
    */
   attemptOn(places: Places): Attempt {
     const { script, lists } = this;
@@ -190,9 +206,9 @@ export class ScriptCall<Raw> {
     const refused = refusedInLua(error);
     if (!refused) return new CommandError(error.message.replace(script.wrappedSha, script.sha));
     const why = `cannot use ${refused.what} on it. It has stopped at that call, and its earlier writes stay`;
-    const refusal = new Unsupported(command.name, refused.key, why, 'Change the script', 'a script');
-    reportIfRefusal(session, [command], refusal);
-    return refusal;
+    const unsupported = new Unsupported(command.name, refused.key, why, 'Change the script', 'a script');
+    reportIfRefusal(session, [command], unsupported);
+    return unsupported;
   }
 
   private async madeReady(keys: ScriptKey[], { renames, scans }: Needs): Promise<ScriptKey[]> {
@@ -209,7 +225,8 @@ export class ScriptCall<Raw> {
     for (const { layout } of keys) if (layout) noteTransactionOn(layout);
     const send = (): Promise<Raw> => this.outgoing('SCRIPT', keys, { isWhole }).send();
     const onError = (error: unknown): Raw | Error | Promise<Raw | Error> | typeof AGAIN => {
-      // The script's own error may read like any of those below. Redis adds the script's name to it.
+      // The script's own error could look like any of those below. It is told apart by the script's SHA1, which Redis
+      // adds to it.
       if (isReplyError(error) && error.message.includes(this.script.wrappedSha)) {
         return this.resultOf(error, keys);
       }

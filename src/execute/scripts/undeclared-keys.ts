@@ -7,8 +7,9 @@ import { keywordOf } from '../../redis/spelling';
 import type { Scope } from '../scope';
 import type { Operand, Reading } from './reading';
 
-// A script reaches a sharded key only if that is among its KEYS. This finds the others, as far as its text and its
-// arguments show them: a name in the text or in ARGV, or one that is joined from those and an id.
+// A script can use a sharded key only if the key is among its KEYS. This file finds the keys that a script uses
+// without declaring them, as far as its text and arguments show: a name in the text or in ARGV, or a name that is
+// joined from those and an id.
 
 /** Where the KEYS of an EVAL begin among its arguments. */
 const KEYS_START = 2;
@@ -16,7 +17,10 @@ const KEYS_START = 2;
 /** The pieces that a key's name is joined from. */
 type Recipe = readonly Operand[];
 
-/** A fence answers the commands of other types, and those on a key's life, much as the key did. */
+/**
+ * Whether a command would break if its undeclared key were split. Commands of other types would not, nor would those
+ * on a key's existence or TTL, since a fence answers them much as the key did.
+ */
 function failsOnFence({ isKnown, command, onFence, survives }: Traits): boolean {
   return command ? onFence === undefined : isKnown && !survives;
 }
@@ -48,14 +52,20 @@ function isDeclared(piece: Operand | undefined): boolean {
   return typeof piece === 'object' && 'from' in piece && piece.from === 'KEYS';
 }
 
-/** Nothing can be said of a name whose start is not known, nor of a declared one with an unknown ending. */
+/**
+ * Whether a recipe says enough about a name. It does not if the start is unknown, or if it is a declared key, alone
+ * or followed by something unknown.
+ */
 function isTelling([first, second]: Recipe): boolean {
   return typeof first === 'object' && (!isDeclared(first) || typeof second === 'object');
 }
 
 const recipesByReading = new WeakMap<Reading, Recipe[]>();
 
-/** They are worked out once for each script. Most scripts have none. */
+/**
+ * The recipes of the keys that a script may use undeclared. They are worked out once for each script, and most have
+ * none.
+ */
 function recipesOf(reading: Reading): Recipe[] {
   let recipes = recipesByReading.get(reading);
   if (!recipes) {

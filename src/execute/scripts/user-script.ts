@@ -8,8 +8,9 @@ import type { CommandWords, Relay, Request } from '../../redis/transport';
 import { type Reading, readScript } from './reading';
 import { wrapped } from './wrapper';
 
-// keyshard needs a script's text to run it on a sharded key, and Redis does not give that back. So the process remembers
-// the texts that pass through it. For any other, it answers as Redis does for a script that it has forgotten.
+// keyshard needs a script's text to run it on a sharded key, and Redis does not give that back. So the process
+// remembers the texts that pass through it. An EVALSHA of any other script on a sharded key gets NOSCRIPT, as if
+// Redis had forgotten the script.
 
 const MOST_BYTES_REMEMBERED = 32_000_000;
 /** About what a script takes here, beside its text. */
@@ -82,7 +83,7 @@ function scriptWithSha(relay: Relay<unknown>, sha: string | Buffer): UserScript 
   return text === undefined ? undefined : remembered(text);
 }
 
-/** Keeps track of a command that concerns scripts. */
+/** Remembers the text in an EVAL or a SCRIPT LOAD, and forgets all texts at a SCRIPT FLUSH. */
 export function noteScripts({ name, args }: CommandWords): void {
   const subcommand = name === 'SCRIPT' ? optionAt(args, 0) : undefined;
   if (subcommand === 'FLUSH') byText.clear();
@@ -93,7 +94,10 @@ export function noteScripts({ name, args }: CommandWords): void {
 
 const scriptsByRequest = new WeakMap<CommandWords, UserScript | undefined>();
 
-/** As `scriptOf`, but it keeps no answer. That is cheaper for a command that is about to go straight through. */
+/**
+ * As `scriptOf`, but it does not record its answer for the request. That is cheaper for a command that goes straight
+ * through.
+ */
 export function peekScript(relay: Relay<unknown>, request: CommandWords): UserScript | undefined {
   const { name, args } = request;
   if (!EVALS.has(name) || args.length === 0) return undefined;
@@ -102,8 +106,8 @@ export function peekScript(relay: Relay<unknown>, request: CommandWords): UserSc
 }
 
 /**
- * The script that a command of the EVAL family runs, if its text is known. The first answer stands, since ioredis swaps a
- * script's SHA1 and its text as it sends them.
+ * The script that a command of the EVAL family runs, if its text is known. The first answer for a request is kept,
+ * since ioredis may swap the request's SHA1 and text as it sends it.
  */
 export function scriptOf(relay: Relay<unknown>, request: CommandWords): UserScript | undefined {
   const script = peekScript(relay, request);
@@ -115,7 +119,10 @@ export function isScriptExists({ name, args }: CommandWords): boolean {
   return name === 'SCRIPT' && optionAt(args, 0) === 'EXISTS';
 }
 
-/** SCRIPT EXISTS, for which a script exists only if its text is known here too. A client that asks first would otherwise never send it. */
+/**
+ * Answers SCRIPT EXISTS. A script counts as existing only if its text is known here too, since a client that asks
+ * first would otherwise never send the text.
+ */
 export async function askWhichExist<Raw>(relay: Relay<Raw>, request: Request<Raw>): Promise<Raw> {
   const { replies } = relay;
   const areKnown = request.args.slice(1).map((sha) => scriptWithSha(relay, sha) !== undefined);

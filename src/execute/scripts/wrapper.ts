@@ -9,20 +9,23 @@ import type { Bytes } from '../../redis/bytes';
 import { DISPATCH, isAmong } from './dispatch';
 import type { Reading } from './reading';
 
-// Wraps a user's script so that it runs on sharded keys. Its text becomes a function, on the lines that it had, which is
-// given a `redis` of keyshard's. That sends the commands on sharded keys to the library.
+// Wraps a user's script so that it runs on sharded keys. The text becomes the body of a function, and keeps its line
+// numbers. That function is given a `redis` of keyshard's, which sends the commands on sharded keys to the library.
 //
-// KEYS: the script's own, and then those that their descriptions refer to.
-// ARGV: as for any script of the library, with the script's own ARGV in place of the commands.
+// KEYS: 1 to n, the script's own; then any other keys that their descriptions refer to.
+// ARGV: 1 the mode, 2 n, 3 to n + 2 each key's description, as for any script of the library; then the script's own.
 // Reply: 1 the keys whose life has changed, 2 the script's reply, if it gave one.
 
 /** The error of a script that Redis can compile, and keyshard cannot read. */
 export const UNREADABLE = 'ERR keyshard cannot read this script, so it cannot run on a sharded key';
 
-/** They run before the script does, and so may refuse it. What they define is shared by all that follows. */
+/** The modules that run before the user's script, and so may refuse it. All later modules share what they define. */
 const AHEAD = [ROUTING, LIFE_CHANGES, REFUSALS, REVIVALS, ARRIVAL_CHECKS];
 
-/** Defines attempt(...), which is `redis.pcall` for the script. Most scripts call only these commands, and need no more of the library. */
+/**
+ * Defines attempt(...), which is `redis.pcall` for the script. It sends the common commands on one field straight to
+ * their shard. Most scripts call no others, so the rest of the library is set up only when a call needs it.
+ */
 const CALLS = defineModule(
   [],
   `local protocol, dispatch = 2, nil
@@ -77,8 +80,9 @@ const CALLS_ON_THE_DATABASE = defineModule(
 );
 
 /**
- * Runs the script. Redis adds to an error the line that threw it, which has to be the script's own. A call in a `return`
- * leaves no trace of its line, so the line is also noted where the script looks up the function.
+ * Runs the script. Redis adds a line number to an error, and that has to be the line of the user's call. A tail call,
+ * as in `return redis.call(...)`, leaves no trace of its line, so the line is also noted each time that the script
+ * looks up `redis.call`.
  */
 const RUN_SCRIPT = defineModule(
   [CALLS],
@@ -114,7 +118,10 @@ function callsOf({ calls, strings }: Reading): (command: string) => boolean {
   return (command) => mayCallAny || names.includes(command);
 }
 
-/** A text that is not Lua is left to Redis's compiler, and never runs. */
+/**
+ * The text that runs a user's script on sharded keys. If keyshard cannot parse the script, the text still includes
+ * it, so that Redis's compiler reports its errors, but returns UNREADABLE before running any of it.
+ */
 export function wrapped(text: Bytes, reading: Reading | undefined): Bytes {
   const shebang = /^#![^\n]*\n?/.exec(text)?.[0] ?? '';
   const body = text.slice(shebang.length);

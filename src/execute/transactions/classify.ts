@@ -24,7 +24,10 @@ import { isMalformed, NOTHING_APPLIED, refused, refusedAsSpread, type Step } fro
 
 const NOT_IN_A_TRANSACTION = 'cannot be part of a transaction on it';
 
-/** A command, with its keys that are in scope. If it is of the table and names one, `call` is it or the error in its arguments. */
+/**
+ * A command of a transaction, with its keys that are in scope. `call` is set only for a command of the table that
+ * names such a key: it is the prepared call, or the error in the arguments.
+ */
 export interface Examined<Raw> {
   readonly request: Request<Raw>;
   readonly keys: Bytes[];
@@ -49,14 +52,21 @@ function isStageable({ call }: Examined<unknown>, layout: Layout): boolean {
   return call instanceof Error || (call?.staging !== undefined && !call.direct?.key.isOtherType(layout));
 }
 
-/** Spread shards on one server are within a script's reach too. But many names are passed only if there is no other way. */
+/**
+ * Whether the library runs the transaction's commands on this key. On one server a script can reach spread shards
+ * too, but has to be passed their names. If those are many, it is used only when some command cannot be staged.
+ */
 function needsLibrary(layout: Layout, body: readonly Examined<unknown>[]): boolean {
   if (!isTogether(layout)) return false;
   if (namesToPass(layout) <= FEW_NAMES) return true;
   return body.some((command) => command.keys.includes(layout.key.name) && !isStageable(command, layout));
 }
 
-/** The error for a command that a sharded key does not take in a transaction, unless the key turns out not to be one. */
+/**
+ * The error for a command that a sharded key does not take in a transaction. The key is loaded again first, and
+ * deleted if it is empty and in the command's way. If it has changed, the error is a refusal, and the transaction
+ * starts again.
+ */
 async function whyNot({ name }: CommandWords, layout: Layout): Promise<Error> {
   const { key, manifest, stored } = layout;
   const { command, type, takesEmptyName } = traitsOf(name);
@@ -143,7 +153,10 @@ export async function stepsOf<Raw>(
   return steps;
 }
 
-/** The fields that a command names, if it could be part of a transaction on spread shards. One that fails on any key has none. */
+/**
+ * The fields that a command names. Undefined if it could not be part of a transaction on spread shards. A command
+ * with bad arguments fails on any layout, and so counts as naming none.
+ */
 function stageableFields({ call }: Examined<unknown>): readonly Bytes[] | undefined {
   return call instanceof Error ? [] : call?.staging?.fields;
 }
@@ -157,7 +170,10 @@ function survivalUnlessSpread(session: Session<unknown>, command: Examined<unkno
   return survivesTogether(session, command) ? 'shards that are together' : 'no shards';
 }
 
-/** Marks each command with the shards that would take it, for a rehearsal. It leaves a note of those that some would refuse, and resolves once it has. */
+/**
+ * Marks each command with the layouts that would take it, for a rehearsal. It also leaves a note of each command that
+ * some layout would refuse, and resolves once the notes are written.
+ */
 export function markSurvivors<Raw>(
   session: Session<Raw>,
   body: readonly Examined<Raw>[],

@@ -27,7 +27,10 @@ import type { Portion, StepOf } from './steps';
 type ScriptStep<Raw> = StepOf<Raw, 'in a script'>;
 type WrappedStep<Raw> = StepOf<Raw, 'wrapped'>;
 
-/** Redis refuses a whole transaction for one command that needs memory, or that writes on a replica. */
+/**
+ * The memory use to declare for a script of these commands, which is that of the most demanding one. Redis likewise
+ * refuses a whole transaction for one command that needs memory, or that writes on a replica.
+ */
 export function memoryUseOf(commands: readonly CommandWords[]): MemoryUse {
   const effects = commands.map(({ name }): Effect => traitsOf(name).command!.effect);
   if (effects.includes('grow')) return MEMORY_USE.grow;
@@ -99,7 +102,10 @@ export class Scripts<Raw> {
     this.keys = new Map(keys.map((key) => [key.name, key]));
   }
 
-  /** As `portionFor`. It is sent whole, since the rest of the transaction would run even if Redis had forgotten it. */
+  /**
+   * As `portionFor`, for a script of the user's. Its whole text is sent, since the rest of the transaction would run
+   * even after a NOSCRIPT.
+   */
   portionForWrapped(step: WrappedStep<Raw>): Portion<Raw> {
     const keys = this.take(step.keys);
     return {
@@ -109,7 +115,10 @@ export class Scripts<Raw> {
     };
   }
 
-  /** It must be called for each of the transaction's scripts in order. */
+  /**
+   * The script that runs `steps`. Call this for each of the transaction's scripts in order, since a script is told
+   * which of its keys an earlier one has used.
+   */
   portionFor(steps: readonly ScriptStep<Raw>[], mode: Mode): Portion<Raw> {
     const { relay, caller } = this.session;
     const keys = this.take([...new Set(steps.flatMap((step) => step.keys))]);

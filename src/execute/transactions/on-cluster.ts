@@ -14,8 +14,9 @@ import { isMalformed, refusedAsSpread, sharedOut, type Step } from './steps';
 // A transaction on spread shards where a MULTI must stay in one slot.
 
 /**
- * Whether a cluster takes such commands: those on one field, next to each other, and TTL commands around them. Each
- * list has the fields of one command, which for a TTL command are none. Undefined stands for any other command.
+ * Whether spread shards on a cluster can take a transaction. They can if its commands on fields all name the same one
+ * field and stand next to each other, with only TTL commands before and after. Each of `fieldLists` has the fields of
+ * one command: none for a TTL command, and undefined for a command that cannot be staged.
  */
 export function isOnOneField(fieldLists: (readonly Bytes[] | undefined)[]): boolean {
   if (fieldLists.includes(undefined)) return false;
@@ -24,8 +25,8 @@ export function isOnOneField(fieldLists: (readonly Bytes[] | undefined)[]): bool
   return fromFirstToLast.every(Boolean) && new Set(fieldLists.flat()).size <= 1;
 }
 
-/** The error for a transaction that cannot run on a cluster. `staged` are those of its steps that are. */
-function refusalOf<Raw>(
+/** The error for a transaction that cannot run on a cluster, or undefined if it can. `staged` are its staged steps. */
+function errorOnCluster<Raw>(
   steps: Step<Raw>[],
   staged: StagedStep<Raw>[],
   isUnderWatch: boolean,
@@ -49,11 +50,11 @@ export async function runOnCluster<Raw>(
   isUnderWatch: boolean,
 ): Promise<(Raw | Error)[]> {
   const staged = steps.filter((step) => step.kind === 'staged');
-  const refusal = refusalOf(steps, staged, isUnderWatch);
-  if (refusal) {
-    // A plain key would have taken it, and the layouts may be out of date.
+  const error = errorOnCluster(steps, staged, isUnderWatch);
+  if (error) {
+    // The error stands only if the layouts are current, since a key that is plain by now would take the transaction.
     await Promise.all(layouts.map(assertCurrent));
-    throw refusal;
+    throw error;
   }
 
   const onField = staged.filter((step) => fieldsOfStep(step).length > 0);
@@ -68,7 +69,10 @@ export async function runOnCluster<Raw>(
   return results;
 }
 
-/** Whether a key that `was` sharded is now a plain key of another type. Its WRONGTYPE is then the reply, and no refusal. */
+/**
+ * Whether a key that `was` sharded is now a plain key of another type. A WRONGTYPE is then the command's real reply,
+ * and no sign of a stale layout.
+ */
 async function isPlainOfOtherType(key: LiveKey, was: Layout): Promise<boolean> {
   const { manifest, keyType } = await key.reload();
   return restsOnPlain(manifest) && keyType !== 'none' && keyType !== was.manifest.type;
@@ -81,7 +85,8 @@ function runOnOneShard<Raw>(
 ): Promise<(Raw | Error)[]> {
   const key = new LiveKey(caller.connection, steps[0]!.layout.key.name);
   return key.follow('grow', async (layout) => {
-    // Staging may drop the key's TTL, which an attempt that has been given up must not go on to do.
+    // Both are awaited even if one fails. Staging may drop the key's TTL, and must not do so after the attempt has
+    // been given up.
     const [staged] = await allEnded([stageAll(relay, steps, () => layout), layout && assertCurrent(layout)]);
     const portions = steps.map((step) => staged.get(step)!);
     const commands = portions.flatMap((portion) => portion.commands);

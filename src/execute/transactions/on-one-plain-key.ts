@@ -18,7 +18,9 @@ import { encodedResults, memoryUseOf } from './in-scripts';
 
 /**
  * Runs commands on a key, unless it is a fence.
- * KEYS: 1 the key.  ARGV: the commands, as the library takes them.  Reply: as the library's.
+ * KEYS: 1 the key.  ARGV: 1 and up, the commands, as `commandList` writes them.
+ * Reply: as the library's: 1 for each command, a list that holds its reply, or else the text of its error; 2 an empty
+ * list. Or else a refusal or DENIED, and nothing has been applied.
  */
 const RUN_UNLESS_FENCED = defineModule(
   [FENCE_START, COMMAND_LIST, EXACT_INTEGERS],

@@ -11,13 +11,14 @@ import type { Transaction } from './transaction';
 export interface Contents<Raw> {
   readonly steps: readonly Step<Raw>[];
   readonly portions: readonly Portion<Raw>[];
-  /** What a guard has to make sure of. Undefined if all is one script, which does that itself. */
+  /** What a guard has to make sure of. Undefined if the whole transaction is one script, which checks its own keys. */
   readonly expectation: Expectation | undefined;
 }
 
 /**
- * The steps in runs, each of which is one portion. Commands on sharded keys alone join the script before them, since no
- * command in between can name those keys. So Redis 7.0, which lets a key expire between two scripts, seldom gets two.
+ * Groups the steps into runs, each of which is sent as one portion. A command whose keys are all sharded joins the
+ * last script even across other commands, since none of those can name its keys. Fewer scripts are better, because
+ * Redis 7.0 lets a key expire between two scripts of a transaction.
  */
 function inRuns<Raw>(steps: readonly Step<Raw>[], places: Places): Step<Raw>[][] {
   const runs: Step<Raw>[][] = [];

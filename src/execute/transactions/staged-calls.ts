@@ -23,8 +23,9 @@ import { asRedisWould } from '../refusals';
 import { argumentsOf } from '../session';
 import type { Portion, StepOf } from './steps';
 
-// A transaction on spread shards. Its commands on fields, and its TTL commands, are *staged*: each becomes commands on
-// single shards, or on the fence. None of those can see whether the key is empty, so a look goes ahead of them.
+// A transaction on spread shards. Its commands on fields, and its TTL commands, are *staged*: each becomes commands
+// on single shards, or on the fence. A staged command cannot see whether the whole key is empty, so where that
+// matters the client finds out before the transaction.
 
 export type StagedStep<Raw> = StepOf<Raw, 'staged'>;
 
@@ -34,7 +35,7 @@ const GROUP_WIDTHS: Partial<Record<string, number>> = { GEOADD: 3, HSETEX: 2, ZA
 
 const PERSIST = { name: 'PERSIST', args: [] } as const;
 
-/** A TTL command has none. */
+/** The fields that a step names. A TTL command has none. */
 export function fieldsOfStep({ call }: StagedStep<unknown>): readonly Bytes[] {
   return call.staging!.fields;
 }
@@ -63,8 +64,11 @@ async function hasOnly(layout: Layout, fields: Set<Bytes>): Promise<boolean> {
   return true;
 }
 
-/** Redis deletes a key the moment it is empty, and its TTL with it. These are the steps on one key that would notice. */
-async function findingEmpty<Raw>(layout: Layout, steps: StagedStep<Raw>[]): Promise<Set<StagedStep<Raw>>> {
+/**
+ * The steps on one key that will find it empty, and that this affects. Redis deletes a key the moment it is empty,
+ * and its TTL with it. That affects a TTL command, and a write that fills the key again after removals.
+ */
+async function stepsOnEmptyKey<Raw>(layout: Layout, steps: StagedStep<Raw>[]): Promise<Set<StagedStep<Raw>>> {
   const found = new Set<StagedStep<Raw>>();
   const added = new Set<Bytes>();
   const removed = new Set<Bytes>();
@@ -84,7 +88,10 @@ async function findingEmpty<Raw>(layout: Layout, steps: StagedStep<Raw>[]): Prom
   return found;
 }
 
-/** For a step on a key that the transaction has emptied. A TTL command does nothing, and a write starts the key again with no TTL. */
+/**
+ * Stages a step that will find its key empty. A TTL command does nothing, and a write starts the key again with no
+ * TTL.
+ */
 async function stageOnEmptyKey({ call }: StagedStep<unknown>, layout: Layout): Promise<Staged> {
   const staging = call.staging!;
   const { replyIfAbsent } = staging;
@@ -123,7 +130,7 @@ export async function stageAll<Raw>(
   const portions = new Map<StagedStep<Raw>, StagedPortion<Raw>>();
   const stageOnOneKey = async (own: StagedStep<Raw>[]): Promise<void> => {
     const place = placeOf(own[0]!);
-    const onEmptyKey = place && (await findingEmpty(place, own));
+    const onEmptyKey = place && (await stepsOnEmptyKey(place, own));
     const stage = async (step: StagedStep<Raw>): Promise<void> => {
       const staged = await (onEmptyKey?.has(step)
         ? stageOnEmptyKey(step, place!)
@@ -153,8 +160,9 @@ export function runByItself<Raw>(replies: RawReplies<Raw>, { call }: StagedStep<
 }
 
 /**
- * The staged steps whose work counts for nothing, because their key expired or was deleted by a raw command after the
- * guard had run. Only a TTL command notices that. A key cannot expire during a transaction, so all its steps are lost.
+ * The staged steps whose work is lost, because their key expired or was deleted by a raw command after the guard had
+ * run. Only a TTL command notices that, by being refused. A key cannot expire during a transaction, so all the steps
+ * on that key are lost.
  */
 export async function lostWithTheirKey<Raw>(
   portions: readonly Portion<Raw>[],

@@ -24,7 +24,7 @@ export type Step<Raw> = { readonly request: Request<Raw> } & (
       readonly needs: Needs;
       readonly keys: readonly Bytes[];
     }
-  /** On spread shards it becomes commands on those. */
+  /** Its key has spread shards, and it becomes commands on single shards or on the fence. */
   | { readonly kind: 'staged'; readonly call: Call; readonly layout: Layout }
 );
 

@@ -32,7 +32,10 @@ function ignoreWrongType(error: unknown): void {
   if (!hasCode(error, 'WRONG_TYPE')) throw error;
 }
 
-/** The command that Redis would have refused to queue, in place of a portion's. That is one that needs memory, or else one that writes. */
+/**
+ * Which of the application's commands gets the error when Redis refuses to queue a portion. It is the one that Redis
+ * would have refused: the first that needs memory, or else the first that writes.
+ */
 function blamedIn<Raw>({ steps }: Portion<Raw>): Request<Raw> {
   const requests = steps.map(({ request }) => request);
   const growing = requests.find(({ name }) => traitsOf(name).command?.effect === 'grow');
@@ -43,7 +46,10 @@ function blamedIn<Raw>({ steps }: Portion<Raw>): Request<Raw> {
 export class TransactionJob<Raw> implements Job {
   readonly writes = true;
   keys: readonly Bytes[];
-  /** Its guard may be denied, so it makes a WATCH a round trip ahead, and needs the connection's WATCHes to itself. */
+  /**
+   * The user may be denied the guard. The job then sends a WATCH of its own ahead of the transaction, so no other
+   * call may send an EXEC meanwhile.
+   */
   readonly looksAhead: boolean;
   private readonly keysRead: readonly Bytes[];
   /** The keys on which the application's own WATCH is in force. They are known once its turn has come. */
@@ -54,7 +60,10 @@ export class TransactionJob<Raw> implements Job {
   /** The notes that are being written. The application's answer waits for them. */
   private readonly notes: Promise<unknown>[] = [];
 
-  /** `allKeys` are in scope or not. Each of `verdicts` is true if the server has refused to queue a command. */
+  /**
+   * `allKeys` are all the transaction's keys, in scope or not. Each of `verdicts` resolves to true if a command was
+   * refused as it was queued, which dooms the transaction.
+   */
   constructor(
     private readonly session: Session<Raw>,
     private readonly transaction: Transaction<Raw>,
@@ -103,7 +112,7 @@ export class TransactionJob<Raw> implements Job {
   }
 
   mayBeFence(error: unknown): boolean {
-    // A sharded key's commands may span slots.
+    // A transaction on keys in several slots fails on plain keys, but may work if one of them is sharded.
     return this.keys.length > 0 && (isRefusal(error) || messageOf(error).includes('same slot'));
   }
 
@@ -145,7 +154,10 @@ export class TransactionJob<Raw> implements Job {
     for (const sort of transaction.sorts) await assertSortMayRun(session, sort);
   }
 
-  /** Redis may have a reason of its own to refuse the EXEC, such as a script that keeps it busy. That comes first. */
+  /**
+   * The error for the EXEC of a doomed transaction. An empty transaction is sent to find it, since Redis may have a
+   * reason of its own that comes first, such as a script that keeps it busy.
+   */
   private async errorOfDoomed(): Promise<Error> {
     const { relay } = this.session;
     const [, ofExec] = await relay.sendTogether(
@@ -155,7 +167,10 @@ export class TransactionJob<Raw> implements Job {
     return isReplyError(ofExec, 'EXECABORT') ? ofExec : new CommandError(ABORTED);
   }
 
-  /** Makes the keys that it would create, and that should be created sharded. Doing that to a watched key would abort it. */
+  /**
+   * An attempt that first creates the keys which the transaction would create, and which should be created sharded.
+   * Undefined if there are none. Watched keys are left out, since creating one would abort the transaction.
+   */
   private creatingKeys(places?: Places): Attempt | undefined {
     if (this.hasCreatedKeys) return undefined;
     const { caller, scope } = this.session;
@@ -170,7 +185,7 @@ export class TransactionJob<Raw> implements Job {
     return toCreate.length > 0 ? { plan: ALONE, run: () => this.create(toCreate) } : undefined;
   }
 
-  /** It is done only once: a command of another type in the transaction would delete the empty key again. */
+  /** Runs only once for a transaction: a command of another type in it would delete the empty key again each time. */
   private async create(collections: Collection[]): Promise<typeof AGAIN> {
     this.hasCreatedKeys = true;
     await fanOutOver(collections, (collection) =>
@@ -189,7 +204,8 @@ export class TransactionJob<Raw> implements Job {
     if (!replies) return;
     const [reply] = resultsIn(session.relay, replies) ?? [];
     const hasRun = reply !== undefined && !(reply instanceof Error);
-    // Where the script was turned down, Redis says best which command it objects to. A WATCH is used up by now.
+    // If Redis turned the script down, the commands are sent as they are, so that Redis says which one it objects to.
+    // Under a WATCH that cannot be done, since the first EXEC has used the WATCH up.
     const wasTurnedDown = replies[1] instanceof Error || reply instanceof Error;
     if (hasRun) transaction.finishWith(script.resultsFrom(reply));
     else if (wasTurnedDown && !this.isUnderWatch) await this.sendAsItIs(body);
@@ -223,7 +239,10 @@ export class TransactionJob<Raw> implements Job {
     if (replies) transaction.answerEach(replies);
   }
 
-  /** If it is one script, later scripts of `group` may follow it as soon as it has been sent. */
+  /**
+   * Runs the transaction on keys of which some are sharded. If it goes as one script, later scripts of `group` may
+   * follow as soon as it has been sent.
+   */
   private async runOnShards(turn: TurnControl, places: Places, group: unknown): Promise<typeof AGAIN | void> {
     const { session, transaction } = this;
     const { relay, caller } = session;
@@ -281,8 +300,9 @@ export class TransactionJob<Raw> implements Job {
   }
 
   /**
-   * Sends `commands` between the MULTI and the EXEC, behind a guard, or else as the one script that they are. Resolves to
-   * the server's replies, or to undefined if the application has had its answer.
+   * Sends `commands` between the MULTI and the EXEC. With an `expectation` they go behind a guard. Without one they
+   * must be a single script, which checks its own keys. Resolves to the server's replies, or to undefined if the
+   * application has been answered already.
    */
   private async send(
     commands: readonly Outgoing<Raw>[],

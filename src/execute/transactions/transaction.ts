@@ -26,7 +26,10 @@ export class Transaction<Raw> {
     this.sorts = new Set(body.filter((request) => isPatternSort(request, session.scope)));
   }
 
-  /** If it writes: those of its keys in scope for which that does not prove that the user may write them. */
+  /**
+   * The keys in scope that the user may have no right to write, since no command of the transaction is sure to write
+   * them. It gives none for a transaction that only reads. See `GuardRights`.
+   */
   keysRead(keys: readonly Bytes[]): Bytes[] {
     const inScope = keys.filter((key) => this.session.scope.includes(key));
     const writes = inScope.length > 0 ? this.body.filter(({ name }) => traitsOf(name).writes) : [];
@@ -52,7 +55,10 @@ export class Transaction<Raw> {
     return call.outgoingOnPlain();
   }
 
-  /** For a transaction that was sent command for command. `replies` are the server's, from MULTI to EXEC. */
+  /**
+   * Answers a transaction that was sent as one command for each of the application's. `replies` are the server's,
+   * from MULTI to EXEC.
+   */
   answerEach(replies: readonly (Raw | Error)[]): void {
     this.multi.answer(replies[0]!);
     this.body.forEach((request, at) => request.answer(replies[at + 1]!));

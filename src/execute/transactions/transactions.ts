@@ -15,7 +15,7 @@ const EXEC_WITH_ARGUMENTS =
 interface OpenTransaction<Raw> {
   readonly multi: Request<Raw>;
   readonly body: Request<Raw>[];
-  /** What the server has said of its commands so far. True for one that it refused. */
+  /** The verdicts on its commands so far. True means that a command was refused, which dooms the transaction. */
   readonly verdicts: Promise<boolean>[];
   readonly sequence: Sequence | undefined;
 }
@@ -23,7 +23,7 @@ interface OpenTransaction<Raw> {
 /** How to ask the server what it makes of one command inside a transaction. */
 interface Trial<Raw> {
   readonly ending: 'DISCARD' | 'EXEC';
-  /** It gets the replies to the MULTI, the command and the ending. */
+  /** Whether the command dooms the transaction, going by the replies to the MULTI, the command and the ending. */
   readonly isDoomedBy: (replies: (Raw | Error)[]) => boolean;
   /** The answer while the application has a WATCH, which a trial would end. */
   readonly underWatch: Raw | Error;
@@ -54,8 +54,9 @@ export class Transactions<Raw> {
   }
 
   /**
-   * False for a command that is no part of a transaction. With `isExecAhead`, the application does not wait for this
-   * command's answer before its EXEC, so the server need not be asked about it now.
+   * Takes a command that begins, belongs to or ends a transaction, and returns false for any other. With
+   * `isExecAhead`, the application does not wait for this command's answer before its EXEC, so the server need not be
+   * asked about it now.
    */
   takes(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): boolean {
     const { name, args } = request;
@@ -105,13 +106,17 @@ export class Transactions<Raw> {
       request.answer(queued);
       return;
     }
-    // A user who may not send MULTI has just had the command run, as in Redis. It must not run again.
+    // If the user may not send MULTI, the trial has really run the command, as Redis would have. The transaction is
+    // then doomed, so that the command does not run again.
     const isDoomedBy = ([ofMulti, reply]: (Raw | Error)[]): boolean =>
       ofMulti instanceof Error || reply instanceof Error;
     this.askServer(open, request, { ending: 'DISCARD', isDoomedBy, underWatch: queued });
   }
 
-  /** Redis goes on with the transaction, and Valkey dooms it. */
+  /**
+   * Answers a MULTI or a WATCH inside a transaction. The server is asked, since Redis goes on with the transaction
+   * after that error, and Valkey dooms it.
+   */
   private refuseInside(open: OpenTransaction<Raw>, request: Request<Raw>): void {
     const reason =
       request.name === 'MULTI' ? 'MULTI calls can not be nested' : 'WATCH inside MULTI is not allowed';
