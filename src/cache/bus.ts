@@ -16,6 +16,8 @@ interface Channel {
   readonly listeners: Set<WeakRef<Listener>>;
   subscribing?: Promise<void>;
   isLive: boolean;
+  /** When the ACL last denied the subscription. */
+  deniedAt?: number;
 }
 
 const RETRY_MS = 250;
@@ -62,16 +64,25 @@ export class Bus {
   subscribe(name: Bytes): Promise<void> | undefined {
     const channel = this.channels.get(name);
     if (!channel || channel.subscribing) return channel?.subscribing;
-    if (performance.now() - this.lostAt < RETRY_MS || this.connection.hasEnded) return undefined;
+    const failedAt = Math.max(this.lostAt, channel.deniedAt ?? -Infinity);
+    if (performance.now() - failedAt < RETRY_MS || this.connection.hasEnded) return undefined;
     this.subscriber ??= this.connect();
     const { subscriber } = this;
     if (!subscriber) return undefined;
+    let isDenied = false;
     const request = subscriber.subscribe(name).catch((error: Error) => {
       if (isReplyError(error)) for (const listener of channel.listeners) listener.deref()?.onRefused(error);
-      throw error;
+      // A denial concerns this channel alone, so the connection stays open for the others.
+      isDenied = isReplyError(error, 'NOPERM');
+      if (!isDenied) throw error;
     });
     channel.subscribing = this.answered(subscriber, request).then(() => {
       if (this.subscriber !== subscriber) return;
+      if (isDenied) {
+        channel.deniedAt = performance.now();
+        channel.subscribing = undefined;
+        return;
+      }
       channel.isLive = true;
       for (const listener of channel.listeners) listener.deref()?.onGap();
     });

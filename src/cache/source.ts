@@ -111,7 +111,10 @@ export class Source {
 
     const lease = copyOrLease;
     if (lease === token) {
-      return joined(this.underLease, token, () => this.loadAndStore(id, token, fetchOptions));
+      // The lease's owner always loads. Another caller may have seen the lease first, and be polling for this very load.
+      const loading = this.loadAndStore(id, token, fetchOptions);
+      joined(this.underLease, token, () => loading).catch(() => undefined);
+      return loading;
     }
     // Readers share one series of polls. Background work polls by itself, since it may be stopped.
     const isPolling = lease === awaited?.lease;

@@ -77,9 +77,10 @@ function untilLoaded(child: ChildProcess, path: string, signal: AbortSignal): Pr
     };
     child.stdout!.on('data', onOutput);
     child.stderr!.on('data', onOutput);
-    signal.addEventListener('abort', () =>
-      reject(new KeyshardError('INTERRUPTED', 'Interrupted. There is no report.')),
-    );
+    const interrupt = (): void =>
+      reject(new KeyshardError('INTERRUPTED', 'Interrupted. There is no report.'));
+    if (signal.aborted) interrupt();
+    signal.addEventListener('abort', interrupt);
     child.once('close', () => {
       const version = /version=([\d.]+)/.exec(log)?.[1] ?? 'of unknown version';
       const isNewer = /Can't handle RDB format version|Wrong signature/.test(log);

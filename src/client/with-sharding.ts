@@ -1,7 +1,7 @@
 import { ioredisTransportOf } from '../adapters/connection-of';
 import { standInFor } from '../adapters/ioredis/stand-in';
 import { interceptNodeRedis } from '../adapters/node-redis/intercept';
-import { type AnyClient, isNodeRedis } from '../adapters/node-redis/internals';
+import { type AnyClient, isNodeRedis, keyPrefixOf } from '../adapters/node-redis/internals';
 import { invalidArgument } from '../arguments';
 import { Router } from '../execute/router';
 import { Scope, type ShardingOptions } from '../execute/scope';
@@ -23,7 +23,7 @@ function wrapIoredis(client: RedisClient, options: ShardingOptions): unknown {
 }
 
 function wrapNodeRedis(client: AnyClient, options: ShardingOptions): unknown {
-  const scope = new Scope(options, toBytes(client._keyPrefix ?? ''));
+  const scope = new Scope(options, toBytes(keyPrefixOf(client)));
   return interceptNodeRedis(client, {
     interceptorOn: (relay) => new Router(relay, scope, CONNECTION_COMMANDS),
     wrapAnother: (another) => wrapNodeRedis(another, options),

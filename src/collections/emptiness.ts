@@ -28,6 +28,7 @@ import { HomeShards } from './home-shards';
 import { reloadLayout } from './layout-cache';
 import { MovingParts } from './moving-parts';
 import type { Effect } from './placement';
+import { unlessRefused } from './refused-layout';
 
 // Redis deletes a key when its last element goes. A sharded key's fence outlives its elements, so keyshard has to
 // delete the key itself.
@@ -65,7 +66,9 @@ async function stepToRest(layout: Layout, manifest: MovingManifest | (Common & C
 
 async function attemptDeletion(layout: Layout): Promise<'done' | 'again'> {
   const { key, manifest } = layout;
-  if (!(await looksEmpty(layout))) return 'done';
+  const mayBeEmpty = await unlessRefused(layout, looksEmpty(layout));
+  if (mayBeEmpty === undefined) return 'again';
+  if (!mayBeEmpty) return 'done';
   if (isDraining(manifest)) {
     if (!(await beginDeletionIfEmpty(layout, manifest))) return 'again';
   } else if (manifest.phase === 'rest') {
@@ -151,13 +154,9 @@ export async function makeWay(key: StoredKey, { writes }: { writes: boolean }): 
     if (writes || !isWriteRefusal(error)) throw error;
   }
   const layout = await reloadLayout(key.connection, key.name);
-  try {
-    const countsAsAbsent = !restsOnPlain(layout.manifest) && (await partsOf(layout).length()) === 0;
-    return { layout, countsAsAbsent };
-  } catch (error) {
-    if (!isRefusal(error)) throw error;
-    return makeWay(key, { writes });
-  }
+  if (restsOnPlain(layout.manifest)) return { layout, countsAsAbsent: false };
+  const length = await unlessRefused(layout, partsOf(layout).length());
+  return length === undefined ? makeWay(key, { writes }) : { layout, countsAsAbsent: length === 0 };
 }
 
 /**

@@ -3,7 +3,7 @@ import type { Layout, StoredKey } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
 import { markFieldTtls } from '../protocol/field-ttls';
 import { noteLayout } from '../protocol/listing';
-import { isRefusal, Move, staleLayout } from '../protocol/move';
+import { Move, staleLayout } from '../protocol/move';
 import { replyAfterUpgrade } from '../protocol/old-expiry';
 import { onFence } from '../protocol/resting-scripts';
 import { beginDeletion, beginRenewal } from '../protocol/switching';
@@ -16,6 +16,7 @@ import { deleteInsteadOfExpiring } from './emptiness';
 import { LEASE_MS, NOT_LOADED, peekLayout, reloadLayout } from './layout-cache';
 import type { LiveKey } from './live-key';
 import { placementOf } from './placement-of';
+import { unlessRefused } from './refused-layout';
 
 // Whether a key exists, and for how long.
 
@@ -91,14 +92,8 @@ export function removeKey(key: LiveKey): Promise<number> {
 /** Fences every shard that the key had before its move. Resolves to false if the move has gone on to another phase. */
 async function fenceOldShards(layout: Layout, manifest: MovingManifest): Promise<boolean> {
   const move = new Move(layout, manifest, collectionType(manifest.type)!);
-  try {
-    if (move.isReverting) await move.tallies();
-    else await move.sourceSizes();
-    return true;
-  } catch (error) {
-    if (isRefusal(error)) return false;
-    throw error;
-  }
+  const visit: Promise<unknown> = move.isReverting ? move.tallies() : move.sourceSizes();
+  return (await unlessRefused(layout, visit)) !== undefined;
 }
 
 /**
@@ -162,16 +157,6 @@ export async function noteFieldTtls(key: StoredKey): Promise<void> {
 export async function changeFenceTtl(key: LiveKey, layout: Layout, change: TtlChange): Promise<number> {
   const outcome = await runOnFence(layout, change);
   return (await followTtlChange(key, layout, outcome)) ? outcome[0]! : 0;
-}
-
-/** Follows a command such as SET that overwrote a sharded key's fence on purpose. Its shards go at once, with no day for undoing that. */
-export async function freeIfReplaced(key: StoredKey): Promise<void> {
-  const layout = await key.load();
-  const { unfinished } = layout;
-  if (unfinished && unfinished.phase !== 'switching') {
-    await beginDeletion({ ...layout, manifest: unfinished });
-  }
-  await reloadLayout(key.connection, key.name);
 }
 
 /** Runs a TTL command on a key in any layout, and resolves to its reply. */

@@ -4,7 +4,6 @@ import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { isRefusal } from '../protocol/move';
 import { unlessFence, unlessOtherType } from '../protocol/resting-scripts';
-import { recoverLostSwitch } from '../protocol/switching';
 import type { Bytes } from '../redis/bytes';
 import type { Arg, Keyword } from '../redis/command';
 import type { Connection } from '../redis/connection';
@@ -24,6 +23,7 @@ import {
   whereaboutsIn,
 } from './layout-cache';
 import type { Effect } from './placement';
+import { recoverIfUnchanged } from './refused-layout';
 
 const creations = joiningRuns<void>();
 
@@ -99,12 +99,9 @@ export class LiveKey {
   async afterRefusal(refused: Whereabouts, effect: Effect): Promise<Whereabouts> {
     const { connection, name, expected } = this;
     const layout = await this.reload();
-    const { key, stored, keyType } = layout;
-    if (!restsOnPlain(layout.manifest)) {
-      if (stored !== refused?.stored) return layout;
-      if (await recoverLostSwitch(layout)) return whereaboutsIn(await this.reload());
-      throw key.damaged('its shards are ahead of its manifest, as after a failover');
-    }
+    const { key, keyType } = layout;
+    if (await recoverIfUnchanged(layout, refused)) return whereaboutsIn(await this.reload());
+    if (!restsOnPlain(layout.manifest)) return layout;
     if (!expected || keyType === expected.name) return null;
     if (keyType !== 'none') throw wrongType(name, keyType, expected.noun);
 

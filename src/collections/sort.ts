@@ -16,26 +16,29 @@ import { readRange } from './sorted/ranges';
 
 // What a SORT reads: the elements of its key, and the values that its patterns lead to.
 
+/**
+ * Reads a list in one command, as SORT itself does. Pages would miss or repeat elements if the list changed between
+ * them. The first page only shows how much memory the whole will need.
+ */
 async function readList({ connection, name }: LiveKey, limit: ReadLimit): Promise<Bytes[]> {
-  const elements: Bytes[] = [];
-  let bytes = 0;
-  for (let isDone = false; !isDone;) {
-    const page = await connection.call<Bytes[]>(
-      'LRANGE',
-      name,
-      elements.length,
-      elements.length + BATCH_ELEMENTS - 1,
-    );
-    elements.push(...page);
-    bytes += bytesOf(page);
-    limit(elements.length, 0);
-    await limit.memory?.reserve(elements.length, bytes);
-    isDone = page.length < BATCH_ELEMENTS;
+  const [length, firstPage] = await Promise.all([
+    connection.call('LLEN', name).then(Number),
+    connection.call<Bytes[]>('LRANGE', name, 0, BATCH_ELEMENTS - 1),
+  ]);
+  const reserve = async (count: number, bytes: number): Promise<void> => {
+    limit(count, 0);
+    await limit.memory?.reserve(count, bytes);
+  };
+  let elements = firstPage;
+  if (firstPage.length === BATCH_ELEMENTS) {
+    await reserve(length, Math.ceil((bytesOf(firstPage) * length) / BATCH_ELEMENTS));
+    elements = await connection.call<Bytes[]>('LRANGE', name, 0, -1);
   }
+  await reserve(elements.length, bytesOf(elements));
   return elements;
 }
 
-/** The elements of a key of that `type`, in pages, and in the key's own order if it has one. */
+/** The elements of a key of that `type`, in the key's own order if it has one. */
 export function elementsToSort(key: LiveKey, type: string, limit: ReadLimit): Promise<Bytes[]> {
   if (type === 'list') return readList(key, limit);
   const collection = new Collection(

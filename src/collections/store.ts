@@ -56,8 +56,12 @@ async function replaceWithDraft(destination: Collection, draft: Draft, placing: 
   else if (isSharded) await removeKey(key);
 
   const becomesSharded = !isSharded && keyType === 'none' && destination.creation !== undefined;
-  const outcome = staysSharded || becomesSharded ? 'sharded' : await draft.putInPlace(placing);
-  if (outcome !== 'sharded') return outcome === 'placed';
+  if (!staysSharded && !becomesSharded) {
+    const outcome = await draft.putInPlace(placing);
+    // Another client has made the destination sharded since it was looked at.
+    if (outcome === 'sharded') return replaceWithDraft(destination, draft, placing);
+    return outcome === 'placed';
+  }
   await copyDraft(draft, destination);
   if (placing.deadline !== undefined) {
     await changeTtl(key, { name: 'PEXPIREAT', args: [String(placing.deadline) as Bytes] });

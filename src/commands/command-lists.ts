@@ -68,7 +68,14 @@ export const EXPIRIES: ReadonlyMap<string, { unitMs: number; isAbsolute: boolean
 
 /** They run a script, by its text or its SHA1. */
 export const EVALS = names('EVAL EVALSHA EVALSHA_RO EVAL_RO');
-export const SCRIPTS = union(EVALS, names('FCALL FCALL_RO'));
+export const READ_ONLY_EVALS = names('EVALSHA_RO EVAL_RO');
+/** For each command that takes a script's SHA1, the one that takes its text. */
+export const EVAL_OF_TEXT: ReadonlyMap<string, string> = new Map([
+  ['EVALSHA', 'EVAL'],
+  ['EVALSHA_RO', 'EVAL_RO'],
+]);
+export const FUNCTION_CALLS = names('FCALL FCALL_RO');
+export const SCRIPTS = union(EVALS, FUNCTION_CALLS);
 export const SORTS = names('SORT SORT_RO');
 export const RENAMES = names('RENAME RENAMENX');
 export const SCANS_A_KEY = names('HSCAN SSCAN ZSCAN');

@@ -242,7 +242,12 @@ export async function sendIfExpected<Raw>(
   if (verdict instanceof Error) guardRights.forget();
   else if (looksAhead) guardRights.noteAllowed(keysRead);
   // On a replica the guard cannot touch its key. The transaction has then run, but can only have read.
-  if (isReplyError(verdict, 'READONLY')) throw staleLayout();
+  if (isReplyError(verdict, 'READONLY')) {
+    // If every key is as expected, the guard must have found a command that is denied.
+    const isDenied = Boolean(expected.inScripts?.length) && !(await hasChanged(connection, expected));
+    if (isDenied) return replies.with(-1, new CommandError(ABORTED));
+    throw staleLayout();
+  }
   if (resultsIn(relay, replies)) {
     // The guard also fails for a user who may only read. The keys are then checked afterwards, if the ACL permits.
     const mayHaveMetFence = verdict instanceof Error && onlyReads(transaction);

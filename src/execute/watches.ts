@@ -1,4 +1,3 @@
-import { isRefusal } from '../protocol/move';
 import type { Bytes } from '../redis/bytes';
 import type { Relay } from '../redis/transport';
 
@@ -24,7 +23,7 @@ export class Watches {
   }
 
   /**
-   * Runs `send`, which sends a WATCH together with a check of its keys. If the check finds a layout out of date, the
+   * Runs `send`, which sends a WATCH together with a check of its keys. If either of them fails, the
    * WATCH is taken back, unless the application had an earlier one, which UNWATCH would end too.
    */
   async begin<Result>(keys: readonly Bytes[], send: () => Promise<Result>): Promise<Result> {
@@ -34,7 +33,7 @@ export class Watches {
       return await send();
     } catch (error) {
       // If the WATCH stayed, a change to the fence would abort a later transaction.
-      if (!wasWatching && isRefusal(error)) await this.unwatch();
+      if (!wasWatching) await this.unwatch();
       throw error;
     }
   }
@@ -73,8 +72,16 @@ export class Watches {
     this.keysByNode.clear();
   }
 
+  /** Ends every WATCH. It never rejects. */
   async unwatch(): Promise<void> {
+    const oneKeyOfEachNode = Array.from(this.keysByNode.values(), ([key]) => key!);
     this.forget();
-    await this.relay.prepare('UNWATCH', []).send();
+    await Promise.all(oneKeyOfEachNode.map((key) => this.unwatchAt(key)));
+  }
+
+  /** Sends an UNWATCH to the node of `key`. It never rejects: a connection that fails loses its WATCHes anyway. */
+  async unwatchAt(key: Bytes): Promise<void> {
+    const unwatch = this.relay.prepare('UNWATCH', [], { key });
+    await unwatch.send().catch(() => undefined);
   }
 }

@@ -94,11 +94,20 @@ async function watch(connection: Connection, nodes: PrimaryInfo[], settings: Set
     fanOutOver(nodes, (node) => orNoReport(visit(node), node));
   const startedAt = performance.now();
   const trackingEnds = await onNodes((node) => trackHotKeys(connection, node, top, monitorMs ?? windowMs));
-  const samples =
-    monitorMs === undefined ? [] : await onNodes((node) => sampleNode(connection, node, monitorMs, signal));
+  const endTracking = (): Promise<Tracked | undefined>[] => trackingEnds.map(async (end) => end?.());
+  let samples: Watched['samples'] = [];
+  try {
+    if (monitorMs !== undefined) {
+      samples = await onNodes((node) => sampleNode(connection, node, monitorMs, signal));
+    }
+  } catch (error) {
+    // A HOTKEYS run that was left behind would later pass for someone else's.
+    await Promise.allSettled(endTracking());
+    throw error;
+  }
   if (!samples.some(Boolean)) await sleep(windowMs, undefined, { signal }).catch(() => undefined);
   const windowSeconds = (performance.now() - startedAt) / 1000;
-  const tracked = await Promise.all(trackingEnds.map(async (end) => end?.()));
+  const tracked = await Promise.all(endTracking());
   return { windowSeconds, tracked, samples };
 }
 

@@ -124,5 +124,5 @@ export async function diagnosed(connection: Connection, row: KeyRow, templates: 
     remedyFor(connection, row, templates),
   ]);
   const ttlMs = Number(ttl) >= 0 ? Number(ttl) : null;
-  return { ...row, ttlMs, remedy, template: toName(templates.templateOf(key)) };
+  return { ...row, ...(ttl !== undefined && { ttlMs }), remedy, template: toName(templates.templateOf(key)) };
 }

@@ -47,7 +47,8 @@ export interface KeyRow extends Size {
   fullestShard?: Size;
   /** The fullest shard's elements over the mean: 1 is even. */
   balance?: number;
-  /** `ttlMs`, `remedy` and `template` are set only for a key that is over a limit. */
+  // The next three are set only for a key that is over a limit.
+  /** Null if the key has no TTL. It is left out for a family, and where PTTL is blocked. */
   ttlMs?: number | null;
   remedy?: Remedy;
   template?: string | Buffer;

@@ -5,12 +5,19 @@ import { BATCH_ELEMENTS } from '../redis/batches';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { CursorWalk } from '../redis/cursor-walk';
+import { defineScript } from '../redis/script';
 
 /**
  * How many hashes a journal is spread over: a pattern may match a million keys, and the journal must not become a big
  * key itself. The number is a part of the stored format.
  */
 const BUCKETS = 128;
+
+/**
+ * Writes a note even on a server that is full, since the migration may be about to free memory.
+ * KEYS: 1 the bucket.  ARGV: 1 the user's key, 2 its note.
+ */
+const setNote = defineScript('frees', `redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])`);
 
 /**
  * The list, in Redis, of the keys that a migration has changed. Each key has a note: a short text with what `down`
@@ -37,7 +44,8 @@ export class Journal {
   }
 
   async set(key: Bytes, text: string): Promise<void> {
-    await this.connection.call('HSET', this.bucket(shardOf(key, BUCKETS)), key, text as Bytes);
+    const bucket = this.bucket(shardOf(key, BUCKETS));
+    await this.connection.run(setNote, this.ledger.slot, [bucket], [key, text as Bytes]);
   }
 
   /**

@@ -114,7 +114,7 @@ async function search(
 ): Promise<void> {
   let searched = 0;
   for await (const page of new KeyspaceWalk(connection, {}).pages()) {
-    await pacer.untilDue(0, checkpoint);
+    await pacer.untilDue(0, checkpoint, 'none');
     visit(page.filter((name) => name !== ledgerKey && !parseCompanion(name)));
     searched += page.length;
     if (searched > MAX_KEYS_SEARCHED) return;

@@ -63,12 +63,13 @@ export async function* companionsMatching(
   }
 }
 
+/** A walk takes no memory, so it goes on while a server is full. What it finds may well free some. */
 async function* paced(
   { connection, pacer, checkpoint, isPlan }: MigrationContext,
   match: Bytes,
 ): AsyncGenerator<Bytes[]> {
   for await (const page of new KeyspaceWalk(connection, { match, onlyOnce: isPlan }).pages()) {
-    await pacer.untilDue(0, checkpoint);
+    await pacer.untilDue(0, checkpoint, 'none');
     yield [...new Set(page)];
   }
 }

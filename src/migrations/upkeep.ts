@@ -11,6 +11,7 @@ import { readRecord } from '../protocol/progress-record';
 import type { Bytes } from '../redis/bytes';
 import { fanOutOver } from '../redis/fan-out';
 import { serverTime } from '../redis/nodes';
+import { defineScript } from '../redis/script';
 import type { Journal } from './journal';
 import type { MigrationContext } from './migration';
 
@@ -45,6 +46,15 @@ export async function finishAbandoned(
 }
 
 /**
+ * Notes when a key's old copies were first seen, even on a server that is full.
+ * KEYS: 1 the note.  ARGV: 1 the time now, 2 the note's TTL in milliseconds.  Reply: the time of an earlier note, or nil.
+ */
+const noteFirstSeen = defineScript(
+  'frees',
+  `return redis.call('SET', KEYS[1], ARGV[1], 'NX', 'GET', 'PX', ARGV[2])`,
+);
+
+/**
  * Frees a key's old copies once they have been kept for `retentionMs`, and resolves to their size in bytes, or to
  * undefined if none is due. A manifest does not say when a move ended, so the time counts from the first call that saw
  * the copies.
@@ -61,7 +71,12 @@ export async function freeWhenDue(
   const firstSeenKey = names.companion(`kept.${newest.id}`);
   const now = await serverTime(connection, names.slot);
   const ttlMs = retentionMs + WEEK_MS;
-  const firstSeen = await connection.call<Bytes | null>('SET', firstSeenKey, now, 'NX', 'GET', 'PX', ttlMs);
+  const firstSeen = await connection.run<Bytes | null>(
+    noteFirstSeen,
+    names.slot,
+    [firstSeenKey],
+    [now, ttlMs],
+  );
   const keptMs = firstSeen === null ? 0 : now - Number(firstSeen);
   if (keptMs < retentionMs) return undefined;
   const { bytesFreed } = await cleanupStoredKey(key);
@@ -80,7 +95,7 @@ export async function keepListed({ key, manifest, ttl }: Layout): Promise<void> 
 
 /** Runs the collector on the index of the keys whose names begin with `start`. The client's keyPrefix is added here. */
 export function collectFor({ connection, pacer, checkpoint }: MigrationContext, start: Bytes): Promise<void> {
-  const betweenBatches = (): Promise<void> => pacer.untilDue(0, checkpoint);
+  const betweenBatches = (): Promise<void> => pacer.untilDue(0, checkpoint, 'none');
   return collectDue(connection, (connection.prefix + start) as Bytes, { betweenBatches });
 }
 

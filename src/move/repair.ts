@@ -232,7 +232,7 @@ export function repairKey(
   return onKey(client, key, (stored) => repairStoredKey(stored, options));
 }
 
-export async function repairStoredKey(
+async function repairStoredKey(
   key: StoredKey,
   { choice, ...observers }: RepairOptions,
 ): Promise<RepairResult> {

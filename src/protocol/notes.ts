@@ -108,7 +108,8 @@ function decodeNote(hash: Bytes, field: Bytes, value: Bytes): StoredNote[] {
       ...(string | null)[],
     ];
     const texts = [command, client, script ?? '', renamedTo ?? '', ...about];
-    if (!Number.isSafeInteger(at) || texts.some((text) => typeof text !== 'string')) return [];
+    const isTime = Number.isSafeInteger(at) && !Number.isNaN(new Date(at).getTime());
+    if (!isTime || texts.some((text) => typeof text !== 'string')) return [];
     const call = {
       command: toText(command),
       needs,

@@ -34,7 +34,8 @@ export class Muting {
     const { mode } = this;
     if (newMode === undefined) {
       if (mode === 'SKIP' || name === 'RESET') this.mode = 'ON';
-      return mode !== 'ON';
+      // RESET ends OFF before its own reply. A SKIP has been spent on it by then.
+      return mode === 'SKIP' || this.mode === 'OFF';
     }
     if (newMode !== 'SKIP' || mode !== 'OFF') this.mode = newMode;
     return newMode !== 'ON';

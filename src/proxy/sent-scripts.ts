@@ -1,4 +1,4 @@
-import { EVALS } from '../commands/command-lists';
+import { EVAL_OF_TEXT, EVALS } from '../commands/command-lists';
 import { scriptOf, type UserScript } from '../execute/scripts/user-script';
 import { toBuffer } from '../redis/bytes';
 import type { Relay } from '../redis/transport';
@@ -20,10 +20,10 @@ export class SentScripts {
     const args = frame.words.slice(1);
     const script = scriptOf(this.relay, { name, args });
     if (!script) return frame;
-    const isBySha = name.startsWith('EVALSHA');
-    if (!isBySha) this.sent.add(script);
-    if (!isBySha || !this.sent.has(script)) return frame;
-    const words = [Buffer.from(name.replace('SHA', '')), toBuffer(script.text), ...args.slice(1)];
+    const evalOfText = EVAL_OF_TEXT.get(name);
+    if (!evalOfText) this.sent.add(script);
+    if (!evalOfText || !this.sent.has(script)) return frame;
+    const words = [Buffer.from(evalOfText), toBuffer(script.text), ...args.slice(1)];
     return frameOf(words);
   }
 }

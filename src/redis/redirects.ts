@@ -14,3 +14,12 @@ export function redirectIn(reply: unknown): Redirect | undefined {
   const [, kind, slot, address] = /^(MOVED|ASK) (\d+) (\S+)$/.exec(reply.message) ?? [];
   return kind ? { slot: Number(slot), address: address!, isAsk: kind === 'ASK' } : undefined;
 }
+
+/**
+ * Where the MULTI is among commands that are sent together, or their count if they have none. After an ASK, it and each
+ * command before it need an ASKING. That of the MULTI holds for all that is inside.
+ */
+export function indexOfMulti(commands: readonly { readonly name: string }[]): number {
+  const multiAt = commands.findIndex(({ name }) => name === 'MULTI');
+  return multiAt < 0 ? commands.length : multiAt;
+}

@@ -288,6 +288,34 @@ suite('HotCache', (test) => {
   );
 
   test.standalone(
+    'a batch that wins a lease loads, though a lone read has seen that lease first',
+    async (deployment) => {
+      const loadMany = (ids: string[]) => new Map(ids.map((id) => [id, id]));
+      const cache = new HotCache<string>(deployment.redis, 'product', { loadMany, ...PATIENT });
+      await cache.get('warm');
+      const calls = await commandsDuring(deployment, () =>
+        Promise.all([cache.getMany(['x']), cache.get('x', { fresh: true })]),
+      );
+      // Waiting for the lease to lapse would take over thirty polls.
+      assert.ok(calls.eval! < 15, `${calls.eval} scripts`);
+    },
+  );
+
+  test.standalone(
+    "a channel that the user is denied costs the client's other caches nothing",
+    async (deployment) => {
+      const redis = await deployment.connectAs('~* +@all resetchannels &*:product');
+      const allowed = cacheOver(redis, { 1: 1 });
+      assert.deepEqual(await tiersOf(allowed, '1', '1'), ['loader', 'local']);
+      const denied = new HotCache(redis, 'other', { load: () => 1, onProblem() {}, ...PATIENT });
+      assert.deepEqual(await tiersOf(denied, '1', '1'), ['loader', 'primary']);
+      assert.deepEqual(await tiersOf(allowed, '1'), ['local']);
+      await deployment.redis.call('ACL', 'SETUSER', redis.options.username!, '&*');
+      await until('the other has subscribed', async () => (await denied.getAnswer(1)).tier === 'local');
+    },
+  );
+
+  test.standalone(
     'an entry that cannot be decoded is a miss, and a failing listener is harmless',
     async ({ redis }) => {
       await cacheOver(redis, {}).set(1, { old: true });

@@ -144,6 +144,21 @@ suite('a user who may only read keys', (test) => {
     }
   });
 
+  test.cluster('on node-redis it runs where its keys have migrated to', async (deployment) => {
+    await fill(deployment);
+    await deployment.redis.set('{k}log', 0);
+    const finish = await beginSlotMigration(deployment, slotOf('{k}' as any), 1);
+    try {
+      const client = withSharding(
+        await deployment.open(nodeRedisFor(deployment.site, NODE_REDIS.newest)),
+        KEYS,
+      );
+      assert.deepEqual(await client.multi().hGet('{k}:h', 'f1').incr('{k}log').exec(), ['v1', 1]);
+    } finally {
+      await finish();
+    }
+  });
+
   test.standalone('such a transaction runs through the proxy, and on node-redis', async (deployment) => {
     await fill(deployment);
     await split(deployment.redis, '{k}:h', 4);

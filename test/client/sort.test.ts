@@ -5,6 +5,7 @@ import { CLIENTS } from '../support/clients';
 import { digest, heldSplit, split } from '../support/data';
 import { type Deployment, startCluster } from '../support/deployment';
 import { withProxy } from '../support/keyshard-proxy';
+import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 
 const KEYS = { keys: ['{t}cart:*'] };
@@ -136,5 +137,25 @@ suite('SORT with patterns', (test) => {
         );
       }
     });
+  });
+
+  test.standalone('it sees a long list as it was at one instant', async (deployment) => {
+    const { redis } = deployment;
+    await fillCarts(redis);
+    await split(redis, '{t}cart:9', 4);
+    const ids = Array.from({ length: 1200 }, (_, at) => String(at));
+    await redis.del(IDS);
+    await redis.rpush(IDS, ...ids);
+    const sorting = new Stepper(deployment.connect(), (client) =>
+      withSharding(client, KEYS).sort(IDS, 'GET', '#', 'GET', TOTAL),
+    );
+    // A rotation keeps the elements, and shifts them all.
+    for (let step = 0; step < 40; step++)
+      await sorting.step().then(() => redis.lmove(IDS, IDS, 'LEFT', 'RIGHT'));
+    const sorted = (await sorting.finish()) as string[];
+    assert.deepEqual(
+      sorted.filter((_, at) => at % 2 === 0),
+      ids,
+    );
   });
 });

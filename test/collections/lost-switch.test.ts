@@ -1,7 +1,8 @@
 import assert from 'node:assert/strict';
 import { diagnoseKey, ShardedHash, ShardedSet } from '../../src';
+import { Outage } from '../../src/protocol/collector/replica-wait';
 import { collectForDays, dataLeft, isIndex, leftovers, neverCollecting } from '../support/collecting';
-import { commandsDuring, fields, fillHash, halfSplit } from '../support/data';
+import { commandsDuring, fields, fillHash, halfSplit, heldSplit } from '../support/data';
 import { type Deployment, startCluster, startStandalone } from '../support/deployment';
 import type { Server } from '../support/server';
 import { suite } from '../support/suite';
@@ -103,7 +104,38 @@ async function switchEveryWay(client: any) {
   assert.deepEqual([await b.srem('m'), await client.exists(B)], [1, 0]);
 }
 
+suite('a failover that loses the start of a move', (test) => {
+  test.cluster(
+    'a removal that empties a shard ends, though other shards refuse the manifest',
+    async (deployment) => {
+      const { redis } = deployment;
+      const hash = new ShardedHash(redis, A, { shards: 6 });
+      await hash.hset(fields(60));
+      await hash.expire(600);
+      const node = await nodeOfKey(deployment);
+      await losingOn(deployment, node, (client) =>
+        heldSplit(deployment, A, 2).then((runner) =>
+          runner.stepUntil(async () => (await deployment.keys('*:frozen')).length >= 4).then(() => client),
+        ),
+      );
+      const outcomes = await Promise.all(
+        Object.keys(fields(60)).map((field) => hash.hdel(field).catch((error) => error.code)),
+      );
+      assert.deepEqual(new Set(outcomes), new Set([1, 'LAYOUT_DAMAGED']));
+    },
+  );
+});
+
 suite('no caller waits for a disk or a replica', (test) => {
+  test('the collector gives up on a replica only after ten minutes of failures in a row', () => {
+    const outage = new Outage();
+    const minutes = [0, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31];
+    assert.deepEqual(
+      minutes.filter((minute) => outage.isLongAfterFailure(minute * 60_000)),
+      [30, 31],
+    );
+  });
+
   test.newer(
     'Redis 8',
     'on one server, nothing waits at all',

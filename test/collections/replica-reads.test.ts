@@ -366,6 +366,21 @@ suite('reads on a replica', (test) => {
     },
   );
 
+  test.on(
+    startWithReplica,
+    'a transaction with a command that the user is denied is aborted',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, KEY, SIZE);
+      await split(redis, KEY, 2);
+      await redis.wait(1, 0);
+      const replica = connectToReplica(deployment);
+      await replica.call('ACL', 'SETUSER', 'default', '-hstrlen');
+      const reader = withSharding(replica, { keys: [KEY] });
+      await assert.rejects(reader.multi().hstrlen(KEY, 'f1').get('other').exec(), /EXECABORT/);
+    },
+  );
+
   test.on(startWithReplica, 'an emptied key is absent to a read of another type', async (deployment) => {
     const { redis } = deployment;
     const reads: Read[] = [

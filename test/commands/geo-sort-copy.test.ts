@@ -5,6 +5,7 @@ import { json, ShardedSet, ShardedSortedSet, withSharding } from '../../src';
 import { commandsDuring, fillHash, halfSplit, SPREAD, split } from '../support/data';
 import type { Deployment } from '../support/deployment';
 import { SEED } from '../support/properties';
+import { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 import { atRest, fillSet, halfMoved, type Layout, SHARDED, Twins } from '../together/twins';
 
@@ -209,4 +210,27 @@ suite('COPY', (test) => {
     await assert.rejects(client.copy(key, key, 'DB', 99), /out of range/);
     await assert.rejects(client.multi().copy(key, key, 'DB', 3).exec(), { code: 'UNSUPPORTED' });
   });
+
+  test.standalone(
+    'it leaves alone a destination that is created sharded at the last moment',
+    async (deployment) => {
+      const { redis } = deployment;
+      for (let steps = 0, isLate = false; !isLate; steps++) {
+        await redis.flushall();
+        await fillSet(700)(redis, 'from');
+        await split(redis, 'from', 2);
+        const copying = new Stepper(deployment.connect(), (client) =>
+          new ShardedSet(client, 'from').copy('to'),
+        );
+        await copying.step(steps);
+        isLate = (await redis.exists('to')) === 1;
+        const theirs = new ShardedSet(deployment.connect(), 'to', { shards: 2 });
+        await theirs.sadd('theirs');
+        assert.deepEqual(
+          [steps, await copying.finish(), await theirs.sismember('theirs')],
+          [steps, Number(isLate), 1],
+        );
+      }
+    },
+  );
 });

@@ -229,6 +229,13 @@ suite('keyshard scan', (test) => {
     assert.match((await cli(deployment.url, 'scan')).stdout, /B \([4-6]% of maxmemory\)/);
   });
 
+  test.standalone('does not say that a key has no TTL unless it has read that', async (deployment) => {
+    await fillHash(deployment.redis, 'big', 50);
+    const ttlAs = async (rules: string) =>
+      (await scanKeys(await deployment.connectAs(rules), { maxElements: 10 })).bigKeys[0]!.ttlMs;
+    assert.deepEqual([await ttlAs('~* +@all'), await ttlAs('~* +@all -pttl')], [null, undefined]);
+  });
+
   test.on(startCluster, 'an unreachable node is an error', async ({ url, servers }) => {
     await servers[2]!.crash();
     for (const command of ['scan', 'hot', 'scan', 'hot']) {

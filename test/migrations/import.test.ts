@@ -63,6 +63,20 @@ suite('importShards', (test) => {
     },
   );
 
+  test.standalone('a write to the new key meanwhile fails it, and is kept', async (deployment) => {
+    const [hash, dir] = [new ShardedHash(deployment.redis, 'key'), migrationFolder(IMPORT)];
+    await shardByHand(deployment);
+    const run = new Stepper(deployment.connect(), (client) => migrator(client, dir).up());
+    await run.stepUntil(async () => (await hash.hlen()) > 200);
+    await hash.hset('theirs', 1);
+    await rejects(run.finish(), 'MOVE_STOPPED', /something else is writing/);
+    await rejects(migrator(deployment.redis, dir).up(), 'IRREVERSIBLE', /written to since.*--purge/);
+    assert.equal(await hash.hget('theirs'), '1');
+    await deleteKey(deployment.redis, 'key', { purge: true });
+    await migrator(deployment.redis, dir).up();
+    assert.equal(await hash.hlen(), 600);
+  });
+
   test.standalone('never removes the only copy', async (deployment) => {
     const { redis } = deployment;
     await shardByHand(deployment);

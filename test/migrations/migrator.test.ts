@@ -1,11 +1,14 @@
 import assert from 'node:assert/strict';
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
 import { appendFileSync, mkdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { keyStatus, ShardedHash } from '../../src';
-import { kill, scratchFolder } from '../support/children';
+import { adopt, kill, scratchFolder } from '../support/children';
 import { cli, startCli } from '../support/cli';
 import { elementsMoved, digest, fillHash, rejects } from '../support/data';
 import { migrationFolder, migrator, sourceOf } from '../support/migrations';
+import { compiled } from '../support/paths';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
@@ -220,5 +223,55 @@ suite('migrations', (test) => {
     ]);
     await redis.hset('keyshard:migrations', '1', `{"format":2,${entry}}`);
     await rejects(migrator(redis, dir).status(), 'NEWER_FORMAT');
+  });
+
+  test.standalone('those that free memory run on a server that refuses writes', async (deployment) => {
+    const { redis } = deployment;
+    await fillHash(redis, 'a', 50);
+    await Promise.all([
+      redis.rpush('log', 1, 2, 3),
+      ...[1, 2, 3].map((n) => redis.xadd('events', '*', 'n', n)),
+    ]);
+    const calls = [
+      "shardHash({ match: 'a*', shards: 2, together: false })",
+      "trimStream({ key: 'events', maxLength: 1 })",
+      "boundList({ key: 'log', max: 1, keep: 'head' })",
+    ];
+    const migrations = migrator(redis, migrationFolder(...calls));
+    await migrations.up({ step: 1 });
+    await deployment.configure('maxmemory', 1);
+    await migrations.up();
+    await migrations.maintain({ retentionMs: 0 });
+    assert.deepEqual(
+      [
+        await redis.xlen('events'),
+        await redis.llen('log'),
+        (await keyStatus(redis, 'a')).copiesAwaitingCleanup,
+      ],
+      [1, 1, 0],
+    );
+  });
+
+  test.standalone('down reverts nothing that came after its question', async ({ redis, url }) => {
+    const dir = migrationFolder(shard('a'), shard('b'));
+    await migrator(redis, dir).up({ step: 1 });
+    const inTerminal = [
+      '-c',
+      'import pty, sys; pty.spawn(sys.argv[1:])',
+      process.execPath,
+      compiled('src/cli/main'),
+    ];
+    const child = adopt(spawn('python3', [...inTerminal, 'migrate', 'down', '--dir', dir, '--url', url]));
+    let output = '';
+    child.stdout.on('data', (chunk) => (output += String(chunk)));
+    await until('it asks', () => output.includes('Go ahead?'));
+    await migrator(redis, dir).up();
+    child.stdin.write('y\n');
+    await once(child, 'close');
+    assert.match(output, /Another run has changed the ledger.*Nothing was changed/);
+    assert.deepEqual(
+      (await migrator(redis, dir).status()).map(({ state }) => state),
+      ['applied', 'applied'],
+    );
   });
 });

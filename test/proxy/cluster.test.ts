@@ -156,6 +156,14 @@ suite('the proxy in front of a cluster', (test) => {
     }),
   );
 
+  test.cluster('a WATCH that fails ties no later transaction to its slot', ({ url }) =>
+    withProxy(url, BIG, async (proxy) => {
+      const client = proxy.bare();
+      assert.match((await client.ask('WATCH a b'))[0]!, /^-CROSSSLOT/);
+      assert.equal((await client.ask('MULTI', 'INCR c', 'EXEC'))[2], '*1\r\n:1\r\n');
+    }),
+  );
+
   test.cluster("SCAN takes a cursor that is made from a node's longest", ({ url }) =>
     withProxy(url, BIG, async (proxy) => {
       const replies = await proxy.bare().ask('SCAN 18446744073709551615001', 'SCAN 18446744073709551615003');

@@ -205,6 +205,16 @@ suite('keyshard proxy', (test) => {
     }),
   );
 
+  test.standalone('RESET is answered after CLIENT REPLY OFF, and not after SKIP', ({ url, site }) =>
+    withProxy(url, BIG, async (proxy) => {
+      const play = (client: BareClient) => {
+        client.write('CLIENT REPLY OFF', 'RESET', 'ECHO a', 'CLIENT REPLY SKIP', 'RESET', 'ECHO b', 'QUIT');
+        return client.read(Infinity);
+      };
+      assert.deepEqual(await play(proxy.bare()), await play(new BareClient(site.ports[0]!)));
+    }),
+  );
+
   test.standalone('each client has its own database, and MONITOR works', ({ url, redis }) =>
     withProxy(url, BIG, async (proxy) => {
       await fillHash(redis, 'big', 50);

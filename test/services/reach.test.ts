@@ -166,6 +166,19 @@ suite('addresses, replicas and databases', (test) => {
     },
   );
 
+  test.newer('Redis 8', 'hot removes its HOTKEYS run when it fails', async (deployment) => {
+    const { redis, servers } = deployment;
+    const looking = findHotKeys(deployment.connect(), { monitorMs: 10_000 });
+    const failure = rejects(looking, 'UNAVAILABLE');
+    const monitorId = await until(
+      'it monitors',
+      async () => /^id=(\d+).* cmd=monitor/m.exec(String(await redis.client('LIST')))?.[1],
+    );
+    await servers[0]!.admin.call('CLIENT', 'KILL', 'ID', monitorId);
+    await failure;
+    assert.equal(await redis.call('HOTKEYS', 'GET'), null);
+  });
+
   test.newer('Redis 8', "hot uses HOTKEYS, and leaves another's run alone", async (deployment) => {
     const { redis } = deployment;
     const look = () =>

@@ -102,4 +102,32 @@ suite('WATCH on shards that are together', (test) => {
       assert.equal(await client.multi().hset('cart', field, 'mine').exec(), null);
     }
   });
+
+  test.cluster(
+    'a transaction that is refused or discarded ends the WATCH on its own node',
+    async (deployment) => {
+      const { redis } = deployment;
+      const client = withSharding(deployment.connect(), { keys: ['*:big'] });
+      const endings = [
+        (tag: string) =>
+          assert.rejects(client.multi().hset(`${tag}:big`, 'f1', 1).hlen(`${tag}:big`).exec(), {
+            code: 'UNSUPPORTED',
+          }),
+        () => Promise.all([client.multi({ pipeline: false }), client.discard()]),
+      ];
+      // One tag for each node.
+      for (const tag of ['{a}', '{b}', '{c}']) {
+        await fillHash(redis, `${tag}:big`, 10);
+        await split(redis, `${tag}:big`, 2, { together: false });
+        await client.hlen(`${tag}:big`);
+        for (const end of endings) {
+          await client.watch(`${tag}:watched`);
+          await end(tag);
+          await client.exists(`${tag}:big`);
+          await redis.incr(`${tag}:watched`);
+          assert.deepEqual(await client.multi().set(`${tag}:other`, 1).exec(), [[null, 'OK']], tag);
+        }
+      }
+    },
+  );
 });

@@ -34,6 +34,9 @@ export interface CommandClasses {
   readonly Forwarded: new (sender: Sender, original: Command, spelling: string) => Command;
 }
 
+/** The names that ioredis gives to a command from `defineCommand`. */
+const OF_A_DEFINED_SCRIPT = new Set(['eval', 'evalsha']);
+
 const REPLY_AS_BYTES = { replyEncoding: 'latin1' };
 
 function extend(Base: CommandClass): CommandClasses {
@@ -107,7 +110,7 @@ function extend(Base: CommandClass): CommandClasses {
     override toWritable(socket: Writable): string | Buffer {
       const { original, spelling } = this;
       const { name, reject } = original;
-      const mayRenameItself = name.startsWith('eval');
+      const mayRenameItself = OF_A_DEFINED_SCRIPT.has(name);
       const isRespelt = spelling !== this.name && !mayRenameItself;
       if (isRespelt) original.name = spelling;
       original.reject = this.reject;

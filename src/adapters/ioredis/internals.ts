@@ -117,7 +117,7 @@ const OF_A_COMMAND = [
 ];
 
 /** The last of an object's prototypes that has `method`: ioredis's own, whatever overrides it. */
-export function basePrototypeWith(method: string, object: object): object {
+function basePrototypeWith(method: string, object: object): object {
   const parent = Object.getPrototypeOf(object) as object | null;
   return parent && method in parent ? basePrototypeWith(method, parent) : object;
 }

@@ -2,6 +2,7 @@ import type { TLSSocket } from 'node:tls';
 import { memoized } from '../../memoized';
 import { type Bytes, toBytes, toName } from '../../redis/bytes';
 import type { Arg, Delivery, Keyword, Socket } from '../../redis/command';
+import { indexOfMulti } from '../../redis/redirects';
 import { slotOf, tagFor } from '../../redis/slots';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
@@ -162,7 +163,7 @@ export class IoredisTransport implements Relay<unknown>, Sender {
   sendTogether(given: readonly Outgoing<unknown>[], key: Bytes | undefined): Promise<unknown[]> {
     const outgoing = given as IoredisOutgoing[];
     const commands = outgoing.map((each) => each.makeCommand());
-    const multiAt = outgoing.findIndex(({ name }) => name === 'MULTI');
+    const multiAt = indexOfMulti(outgoing);
     commands.forEach((command, at) => {
       command.pipelineIndex = at;
       command.inTransaction = at >= multiAt && at < commands.length - 1;

@@ -161,6 +161,10 @@ const KINDS: readonly [kind: Kind, method: string, members: string[]][] = [
 
 const OF_A_QUEUE = ['addCommand', 'pendingCount', 'decoder', 'reset', 'extendPubSubListeners'];
 
+export function keyPrefixOf(client: AnyClient): Word {
+  return client._keyPrefix ?? '';
+}
+
 /** Whether it comes from node-redis, in any version. No other library spells its methods both ways. */
 export function isNodeRedis(value: unknown): value is AnyClient {
   const methods = value as Record<string, unknown> | null | undefined;

@@ -1,7 +1,7 @@
 import { type Bytes, isAscii, toBuffer, toBytes, toName } from '../../redis/bytes';
 import type { Arg, Delivery, Keyword, Socket } from '../../redis/command';
 import { CommandError, unreachableNode } from '../../redis/failures';
-import { IN_SEVERAL_SLOTS, redirectIn } from '../../redis/redirects';
+import { IN_SEVERAL_SLOTS, indexOfMulti, redirectIn } from '../../redis/redirects';
 import { slotOf } from '../../redis/slots';
 import { ownSpelling } from '../../redis/spelling';
 import { Traffic } from '../../redis/traffic';
@@ -83,8 +83,7 @@ async function writeTogether(
   call: CommandOptions | undefined,
   isAsking: boolean,
 ): Promise<unknown[]> {
-  const multiAt = commands.findIndex(({ name }) => name === 'MULTI');
-  // An ASKING before the MULTI holds for all that is inside.
+  const multiAt = indexOfMulti(commands);
   const written = commands.flatMap(({ words }, at) =>
     isAsking && at <= multiAt ? [ASKING, words] : [words],
   );
@@ -150,14 +149,14 @@ export class NodeRedisTransport implements Relay<unknown> {
       words: wordsOf(options.spelling ?? ownSpelling(name), args),
       key: options.key,
       origin: (options.inPlaceOf as NodeRedisOutgoing | undefined)?.origin,
-      send: () => (name === 'UNWATCH' ? this.sendToAll(outgoing) : this.sendAlone(outgoing)),
+      send: () => this.sendAlone(outgoing),
     };
     return outgoing;
   }
 
-  sendAlone(outgoing: NodeRedisOutgoing, destination = this.destinationOf(outgoing)): Promise<unknown> {
+  sendAlone(outgoing: NodeRedisOutgoing): Promise<unknown> {
     const ofCall = outgoing.origin?.options;
-    return this.servers.reach(destination, (link, isAsking) => {
+    return this.servers.reach(this.destinationOf(outgoing), (link, isAsking) => {
       if (isAsking) sendAsking(link);
       return link.send(outgoing.words, readableMapping(ofCall), ofCall).then(
         (reply) => withOwnErrors(reply, link),
@@ -259,12 +258,5 @@ export class NodeRedisTransport implements Relay<unknown> {
     if (!this.isCluster) return 0;
     if (key === undefined) return origin?.link ?? 0;
     return origin?.link.client.options.readonly ? origin.link : slotOf(key);
-  }
-
-  /** Sends an UNWATCH to every connected node, since on a cluster any of them may have the WATCH. */
-  private async sendToAll(outgoing: NodeRedisOutgoing): Promise<unknown> {
-    const links = this.servers.connectedLinks?.().map(([, link]) => link) ?? [0];
-    const [reply] = await Promise.all(links.map((link) => this.sendAlone(outgoing, link)));
-    return reply;
   }
 }

@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import { titleOf } from '../../redis/command-options';
 import { CommandError, unreachableNode } from '../../redis/failures';
-import { IN_SEVERAL_SLOTS, redirectIn } from '../../redis/redirects';
+import { IN_SEVERAL_SLOTS, indexOfMulti, redirectIn } from '../../redis/redirects';
 import { slotOf } from '../../redis/slots';
 import type { CommandWords, Endpoint, Target } from '../../redis/transport';
 import { atMost } from '../../waiting';
@@ -56,9 +56,9 @@ function endingIn(replies: (Buffer | Error)[], ofExec: Buffer | Error): (Buffer 
   return [...beforeExec, ofExec];
 }
 
-/** Sends a transaction, and what goes ahead of it. An ASKING before the MULTI holds for all that is inside. */
+/** Sends a transaction, and what goes ahead of it. */
 function askTogether(link: Link, commands: readonly Framed[], isAsking = false): Promise<(Buffer | Error)[]> {
-  const multiAt = commands.findIndex(({ name }) => name === 'MULTI');
+  const multiAt = indexOfMulti(commands);
   const ask = ({ bytes }: Framed, at: number): Promise<Buffer | Error> => {
     if (isAsking && at <= multiAt) link.write(ASKING, ignoring());
     return link.ask(bytes);
@@ -104,11 +104,8 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
       queueMicrotask(() => receiver.onReply(encodeError(acrossSlots())));
       return;
     }
-    const writing: Writing = (link) => {
-      if (name === 'WATCH') this.watch = { slot, link };
-      return command.bytes;
-    };
-    this.follow({ node: this.servers.ownerOf(slot) }, writing, receiver);
+    if (name === 'WATCH') this.forwardWatch(command, slot, receiver);
+    else this.follow({ node: this.servers.ownerOf(slot) }, () => command.bytes, receiver);
   }
 
   /**
@@ -307,6 +304,25 @@ export class ClusterUpstream extends Upstream implements ClusterLinks {
     if (!this.events?.isEmpty) return;
     this.events.close();
     this.events = undefined;
+  }
+
+  /** A WATCH counts from when it is written, since a transaction may follow at once. If it fails, it counts no longer. */
+  private forwardWatch({ bytes }: Framed, slot: number, receiver: Receiver): void {
+    const earlier = this.watch;
+    let written: typeof earlier;
+    const writing: Writing = (link) => {
+      written = { slot, link };
+      this.watch = written;
+      return bytes;
+    };
+    const onReply = (frame: Buffer): void => {
+      if (orError(frame) !== frame && this.watch === written) this.watch = earlier;
+      receiver.onReply(frame);
+    };
+    this.follow({ node: this.servers.ownerOf(slot) }, writing, {
+      onReply,
+      onLoss: (error) => receiver.onLoss(error),
+    });
   }
 
   private unwatch(): void {

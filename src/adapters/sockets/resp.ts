@@ -13,7 +13,7 @@ const MINUS = '-'.charCodeAt(0);
 const ZERO = '0'.charCodeAt(0);
 
 /** An error as the server sent it. */
-export class ServerError extends Error {
+class ServerError extends Error {
   override readonly name = 'ReplyError';
 
   constructor(readonly frame: Buffer) {

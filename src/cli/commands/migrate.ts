@@ -65,6 +65,16 @@ function assertNoCallerBreaks(intended: MigrationOutcome[]): void {
   throw new KeyshardError('MOVE_REFUSED', `${refused.name}: ${reasons.join(' ')}`);
 }
 
+/** Refuses the run if it would now take a migration that the operator was not asked about. */
+function assertAllAgreed(due: MigrationOutcome[], intended: MigrationOutcome[]): void {
+  const added = due.find(({ name }) => !intended.some((other) => other.name === name));
+  if (!added) return;
+  throw new KeyshardError(
+    'MOVE_REFUSED',
+    `Another run has changed the ledger, so this one would take ${added.name} too. Nothing was changed.`,
+  );
+}
+
 /** Works out what would be done, asks the operator, and does it. */
 async function runDirection(context: Context<Flags>, direction: Direction): Promise<void> {
   const totals = new Map<string, number>();
@@ -85,7 +95,9 @@ async function runDirection(context: Context<Flags>, direction: Direction): Prom
   const intent = intended.flatMap((outcome) => describeIntent(direction, outcome));
   await context.confirm(last ? intent : ['Record the edited files as they are now.']);
   // The run stops at the last migration that the operator agreed to, even if another run has changed the ledger since.
-  const migrations = await migrator[direction](last ? { to: last.name } : range);
+  const agreed = last ? { to: last.name } : range;
+  assertAllAgreed(await migrator.preview(direction, agreed), intended);
+  const migrations = await migrator[direction](agreed);
   context.result({ migrations }, describeResults(direction, migrations));
 }
 

@@ -51,7 +51,7 @@ function growthOf({ growth }: KeyRow): string {
 }
 
 function ttlOf({ ttlMs }: KeyRow): string {
-  return ttlMs === null || ttlMs === undefined ? 'none' : formatDuration(ttlMs);
+  return ttlMs === null ? 'none' : orDash(ttlMs, formatDuration);
 }
 
 function keyTable(report: ScanReport, keys: KeyRow[], { areFindings = false } = {}): string[][] {

@@ -2,6 +2,7 @@ import {
   ON_STRINGS,
   ON_UNSHARDED_TYPES,
   REPLACES_BY_STRING,
+  SCANS_A_KEY,
   WITHOUT_KEYS,
 } from '../../commands/command-lists';
 import { OWN_CURSOR, STAMPS } from '../../protocol/cursors';
@@ -148,7 +149,8 @@ export const DISPATCH = defineModule(
   end
   local function inLibrary(words, places)
     if not needsNoTrial(words) then tryOut(words, places) end
-    local stamps = string.sub(words[1], 2) == 'SCAN' and keys[words[2]].stamps
+    local name = words[1]
+    local stamps = ${isAmong(SCANS_A_KEY)} and keys[words[2]].stamps
     if stamps then return scanWithStamps(words, stamps) end
     return inResp2(words, commands[words[1]]({ unpack(words) }))
   end

@@ -3,7 +3,7 @@ import { makeWay } from '../../collections/emptiness';
 import { followChanges } from '../../collections/life-changes';
 import { placementOf } from '../../collections/placement-of';
 import { cursorStamps } from '../../collections/scan';
-import { EVALS } from '../../commands/command-lists';
+import { EVALS, READ_ONLY_EVALS } from '../../commands/command-lists';
 import { staleLayout } from '../../protocol/move';
 import { changesIn, describeKeys, type Mode, type ScriptKey } from '../../protocol/together/request';
 import type { Bytes } from '../../redis/bytes';
@@ -132,7 +132,7 @@ export class ScriptCall<Raw> {
     const { session, script } = this;
     const described = describeKeys(session.caller.connection, { mode, use: 'reads' }, keys);
     const name =
-      `${isWhole ? 'EVAL' : 'EVALSHA'}${this.command.name.endsWith('_RO') ? '_RO' : ''}` as Keyword;
+      `${isWhole ? 'EVAL' : 'EVALSHA'}${READ_ONLY_EVALS.has(this.command.name) ? '_RO' : ''}` as Keyword;
     const textOrSha = isWhole ? script.wrappedText : script.wrappedSha;
     const args = [textOrSha, described.keys.length, ...described.keys, ...described.args, ...this.lists.ARGV];
     const spelling = survivingSpelling(name, 'shards that are together');

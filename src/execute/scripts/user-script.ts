@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
-import { EVALS, LISTS_KEYS } from '../../commands/command-lists';
+import { EVAL_OF_TEXT, EVALS, LISTS_KEYS } from '../../commands/command-lists';
 import { type Bytes, toBytes } from '../../redis/bytes';
 import { optionAt } from '../../redis/command-options';
 import type { Connection } from '../../redis/connection';
@@ -102,7 +102,7 @@ export function peekScript(relay: Relay<unknown>, request: CommandWords): UserSc
   const { name, args } = request;
   if (!EVALS.has(name) || args.length === 0) return undefined;
   if (scriptsByRequest.has(request)) return scriptsByRequest.get(request);
-  return name.startsWith('EVALSHA') ? scriptWithSha(relay, args[0]!) : remembered(toBytes(args[0]!));
+  return EVAL_OF_TEXT.has(name) ? scriptWithSha(relay, args[0]!) : remembered(toBytes(args[0]!));
 }
 
 /**

@@ -17,7 +17,7 @@ import type { Reading } from './reading';
 // Reply: 1 the keys whose life has changed, 2 the script's reply, if it gave one.
 
 /** The error of a script that Redis can compile, and keyshard cannot read. */
-export const UNREADABLE = 'ERR keyshard cannot read this script, so it cannot run on a sharded key';
+const UNREADABLE = 'ERR keyshard cannot read this script, so it cannot run on a sharded key';
 
 /** The modules that run before the user's script, and so may refuse it. All later modules share what they define. */
 const AHEAD = [ROUTING, LIFE_CHANGES, REFUSALS, REVIVALS, ARRIVAL_CHECKS];
@@ -29,7 +29,11 @@ const AHEAD = [ROUTING, LIFE_CHANGES, REFUSALS, REVIVALS, ARRIVAL_CHECKS];
 const CALLS = defineModule(
   [],
   `local protocol, dispatch = 2, nil
-  local WORDS = { HEXISTS = 3, HGET = 3, HINCRBY = 4, HSET = 4, HSETNX = 4, SADD = 3, SISMEMBER = 3, ZADD = 4, ZINCRBY = 4, ZSCORE = 3 }
+  local WORDS = {
+    hash = { HEXISTS = 3, HGET = 3, HINCRBY = 4, HSET = 4, HSETNX = 4 },
+    set = { SADD = 3, SISMEMBER = 3 },
+    zset = { ZADD = 4, ZINCRBY = 4, ZSCORE = 3 },
+  }
   local function layoutOf(word)
     local key = rawget(keys, type(word) == 'number' and tostring(word) or word or '')
     return key and key.layout, key
@@ -38,10 +42,9 @@ const CALLS = defineModule(
     local words, count = { ... }, select('#', ...)
     local name = string.upper(tostring(words[1]))
     local layout, key = layoutOf(words[2])
-    if layout and WORDS[name] == count and not layout.source and not layout.fieldTtls then
+    if layout and WORDS[layout.type][name] == count and not layout.source and not layout.fieldTtls then
       local field = words[layout.type == 'zset' and count or 3]
-      -- Each of these commands has the initial of its type.
-      if type(field) == 'string' and string.byte(name) + 32 == string.byte(layout.type) then
+      if type(field) == 'string' then
         words[2] = partFor(key, field)
         return redis.pcall(unpack(words, 1, count))
       end

@@ -118,8 +118,7 @@ export class TransactionJob<Raw> implements Job {
 
   fail(error: unknown): void {
     // As after any EXEC, no WATCH stays in force.
-    const unwatch = this.isUnderWatch ? this.session.relay.prepare('UNWATCH', []) : undefined;
-    unwatch?.send().catch(() => undefined);
+    if (this.isUnderWatch) void this.session.watches.unwatchAt(this.watched![0]!);
     reportIfRefusal(this.session, this.transaction.body, error, () =>
       this.transaction.finish(error as Error),
     );

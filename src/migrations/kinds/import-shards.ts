@@ -371,10 +371,13 @@ class ImportShards implements Migration {
         `${plural(whole.count - imported.count, type.elementNoun)} appeared in more than one old key${this.options.cache ? ', or were evicted from the new one' : ''}. Remove the copies that are out of date.`,
       );
     }
+    // From here on, a new key that differs from this note has writes of its own, and is not removed.
+    await context.journal.set(key.name, String(whole));
     if (String(imported) !== String(whole)) {
-      throw stop('the new key differs from the old ones, so something else is writing to it.');
+      throw stop(
+        `the new key differs from the old ones, so something else is writing to it. It is kept for those writes: to give them up, run ${key.command('delete', '--purge')}.`,
+      );
     }
-    await context.journal.set(key.name, String(imported));
   }
 }
 

@@ -1,4 +1,4 @@
-import { EVALS, ON_A_WHOLE_VALUE, SORTS } from '../../commands/command-lists';
+import { EVALS, FUNCTION_CALLS, ON_A_WHOLE_VALUE, SORTS } from '../../commands/command-lists';
 import { IN_MULTI } from '../../execute/note-taking';
 import { plural } from '../../quantities';
 import { toBytes } from '../../redis/bytes';
@@ -26,7 +26,7 @@ function remedyFor({ command, upgraded, needs, renamedTo }: DirectCaller): strin
     ];
   }
   if (command.endsWith(UNDECLARED)) return ['A script has to name a sharded key among its KEYS.'];
-  if (command.startsWith('FCALL')) {
+  if (FUNCTION_CALLS.has(nameIn(command))) {
     return ['Even through keyshard, a sharded key takes no function. Send its body as a script.'];
   }
   if (!upgraded && ON_A_WHOLE_VALUE.has(nameIn(command))) {

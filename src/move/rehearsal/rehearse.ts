@@ -10,7 +10,7 @@ import { slotOf } from '../../redis/slots';
 import { describeCallers } from './advice';
 import { type DirectCaller, DirectCalls, type Watched } from './direct-calls';
 
-export const DEFAULT_REHEARSAL_MS = 3000;
+const DEFAULT_REHEARSAL_MS = 3000;
 
 /** MONITOR costs a server about as much as the commands themselves, so it is stopped after this much in each period. */
 const MOST_PER_PERIOD = { commands: 2500, bytes: 2_000_000 };

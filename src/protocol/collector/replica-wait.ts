@@ -11,8 +11,24 @@ import { Barrier } from '../barrier';
  */
 const GIVE_UP_MS = 600_000;
 
+/** A failure that comes this long after the last one starts the count again: the replicas may have caught up between. */
+const LONGEST_GAP_MS = 120_000;
+
+/** A run of failed barriers. */
+export class Outage {
+  private startedAt = 0;
+  private lastFailedAt = -Infinity;
+
+  /** Takes in a failure at the time `now`, and says whether they have gone on for long enough to give up. */
+  isLongAfterFailure(now: number): boolean {
+    if (now - this.lastFailedAt > LONGEST_GAP_MS) this.startedAt = now;
+    this.lastFailedAt = now;
+    return now - this.startedAt >= GIVE_UP_MS;
+  }
+}
+
 const passes = sharingNextRun<void>();
-const stateOf = perClient((): { last?: Barrier; failingSince?: number } => ({}));
+const stateOf = perClient((): { last?: Barrier; outage?: Outage } => ({}));
 
 /** Waits until the replicas have all that was written before this call. `anyKey` is one that the user has the right to. */
 export function waitForReplicas(connection: Connection, anyKey: Bytes): Promise<void> {
@@ -21,10 +37,10 @@ export function waitForReplicas(connection: Connection, anyKey: Bytes): Promise<
     const barrier = new Barrier(new StoredKey(connection, anyKey)).countingStandbys();
     try {
       await barrier.after(() => Promise.resolve());
-      state.failingSince = undefined;
+      state.outage = undefined;
     } catch (error) {
-      state.failingSince ??= performance.now();
-      if (performance.now() - state.failingSince < GIVE_UP_MS) throw error;
+      state.outage ??= new Outage();
+      if (!state.outage.isLongAfterFailure(performance.now())) throw error;
     } finally {
       // The newest barrier is left open, so that the next one finds its connection ready.
       state.last?.close();

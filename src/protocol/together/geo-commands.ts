@@ -88,7 +88,7 @@ export const GEO_SEARCHES = defineModule(
   -- The older commands have their centre and their radius at fixed places. The checks come in Redis's order.
   local function searchOf(words, key)
     local name = words[1]
-    local optionsAt = ({ GEOSEARCH = 3, GEOSEARCHSTORE = 4 })[name] or (string.find(name, 'BYMEMBER') and 6 or 7)
+    local optionsAt = ({ GEOSEARCH = 3, GEOSEARCHSTORE = 4, GEORADIUSBYMEMBER = 6, GEORADIUSBYMEMBER_RO = 6 })[name] or 7
     local places = name == 'GEOSEARCHSTORE' and { 2, 3 } or { 2 }
     for at = optionsAt, optionsAt > 4 and #words - 1 or 0 do
       local word = string.upper(words[at])

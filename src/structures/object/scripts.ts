@@ -8,7 +8,7 @@ import { defineScript } from '../../redis/script';
 // The field with the empty name is a part's *note*. In a part with a TTL of its own it holds that deadline. In the cold
 // part it holds the deadline with which the object is listed in the collector's index.
 
-export const MAX_OLD_HASH_FIELDS = 10_000;
+const MAX_OLD_HASH_FIELDS = 10_000;
 /** Starts the digest of a hash with per-field TTLs, so that one which gains such a TTL has changed. */
 export const FIELD_TTLS = 'ttl ';
 

@@ -1,7 +1,7 @@
 import { KeyshardError } from '../../errors';
 import { formatBytes } from '../../quantities';
 
-export const MAX_STRING_BYTES = 512 * 1024 * 1024;
+const MAX_STRING_BYTES = 512 * 1024 * 1024;
 
 export type Source = Iterable<Uint8Array> | AsyncIterable<Uint8Array>;
 
