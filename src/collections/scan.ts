@@ -43,8 +43,9 @@ async function nextPage(placement: Placement, walk: CursorWalk, wanted: number):
 
 /** A scan that follows the layout: it starts again whenever that changes, so it may repeat elements but misses none. */
 export class Scan {
-  /** Set once the scan has started again, after which elements may have come twice. */
+  /** Set if the scan has started again after it had given elements, so that some may have come twice. */
   hasStartedAgain = false;
+  private hasGivenElements = false;
   private walk: CursorWalk | undefined;
   private tag: string | undefined;
 
@@ -54,7 +55,7 @@ export class Scan {
     while (!this.walk?.isDone) {
       const walkBefore = this.walk;
       const positionBefore = this.walk?.position;
-      yield await this.collection.runWhole('read', async (placement) => {
+      const elements = await this.collection.runWhole('read', async (placement) => {
         const walk = this.walkOver(placement);
         // An attempt that was refused may have moved the walk on, though its page went to nobody.
         walk.position = walk === walkBefore ? positionBefore! : { shard: 0, cursor: START };
@@ -62,13 +63,15 @@ export class Scan {
         this.hasStartedAgain ||= walk.restarts > 0;
         return page;
       });
+      this.hasGivenElements ||= elements.length > 0;
+      yield elements;
     }
   }
 
   /** The walk under way, or a new one if the key's parts have changed. */
   private walkOver(placement: Placement): CursorWalk {
     if (this.walk && placement.tag === this.tag) return this.walk;
-    this.hasStartedAgain ||= this.walk !== undefined;
+    this.hasStartedAgain ||= this.hasGivenElements;
     this.tag = placement.tag;
     this.walk = startWalk(placement);
     return this.walk;

@@ -41,6 +41,9 @@ export const SUBCOMMANDS_FOR_ANY_NODE: ReadonlySet<string> = union(
 export const MAY_BLOCK = names(`
   BLMOVE BLMPOP BLPOP BRPOP BRPOPLPUSH BZMPOP BZPOPMAX BZPOPMIN WAIT WAITAOF XREAD XREADGROUP`);
 
+/** The commands of MAY_BLOCK that wait for earlier writes to become durable. */
+export const AWAITS_WRITES = names('WAIT WAITAOF');
+
 /** The commands of MAY_BLOCK that block only with the option BLOCK. */
 export const BLOCKS_ONLY_IF_TOLD = names('XREAD XREADGROUP');
 

@@ -7,6 +7,7 @@ import { optionAt, type Words } from '../redis/command-options';
 import type { CommandWords } from '../redis/transport';
 import type { Command } from './command';
 import {
+  AWAITS_WRITES,
   BLOCKS_ONLY_IF_TOLD,
   CHANGES_THE_CONNECTION,
   DELETIONS,
@@ -55,6 +56,8 @@ export type Reach =
   | 'all keys'
   /** It may block its connection, which earlier calls could still need. */
   | 'blocks'
+  /** It blocks its connection until the earlier writes are durable, which is usually brief. */
+  | 'earlier writes'
   /** It changes the connection or the whole database, so later calls wait for it too. */
   | 'connection';
 
@@ -111,6 +114,7 @@ function effectOnFence(name: string): EffectOnFence | undefined {
 
 function usualReachOf(name: string): Reach {
   if (CHANGES_THE_CONNECTION.has(name) || LOSES_LAYOUTS.has(name)) return 'connection';
+  if (AWAITS_WRITES.has(name)) return 'earlier writes';
   if (MAY_BLOCK.has(name)) return 'blocks';
   return LISTS_KEYS.has(name) ? 'all keys' : 'keys';
 }

@@ -22,6 +22,10 @@ export interface Ordering {
   readonly sequence?: Sequence | undefined;
 }
 
+function mayBlock(reach: Reach): boolean {
+  return reach === 'blocks' || reach === 'earlier writes';
+}
+
 /** Tells the scheduler what each call of one drop-in client, or of one client of the proxy, has to wait for. */
 export class CallOrder {
   private readonly scheduler: Scheduler;
@@ -31,10 +35,10 @@ export class CallOrder {
   /** Tracks the writes that could not be sent at once. A listing of keys, such as SCAN, waits for them. */
   private readonly unsentWrites = new SharedState();
   /**
-   * On a cluster, tracks every call that cannot block. A call that may block waits for them, since they could still
-   * need its connection. It is not tracked itself, since it may never end.
+   * Tracks every call that cannot block. A call that may block waits for them, since they could still need its
+   * connection. It is not tracked itself, since it may never end.
    */
-  private readonly nodes = new SharedState();
+  private readonly finiteCalls = new SharedState();
   private watchesToBegin = 0;
 
   constructor(private readonly connection: Connection) {
@@ -63,7 +67,7 @@ export class CallOrder {
   /** Whether a call with this reach would have to wait for nothing, as long as none of its keys is busy. */
   isClearFor(reach: Reach): boolean {
     if (this.isAlone(reach)) return this.settings.isIdle;
-    return !this.settings.isChanging && (reach !== 'blocks' || this.nodes.isIdle);
+    return !this.settings.isChanging && (!mayBlock(reach) || this.finiteCalls.isIdle);
   }
 
   isBusy(key: Bytes): boolean {
@@ -84,7 +88,7 @@ export class CallOrder {
 
   /**
    * Whether a call waits for all earlier calls, and all later ones wait for it. On one server that goes for a
-   * blocking call too, since Redis would keep the later ones waiting in any case.
+   * blocking pop or read too, since Redis would keep the later ones waiting in any case.
    */
   private isAlone(reach: Reach): boolean {
     return reach === 'connection' || (reach === 'blocks' && !this.connection.isCluster);
@@ -95,12 +99,12 @@ export class CallOrder {
     if (isAlone) this.settings.changedBy(turn);
     else this.settings.usedBy(turn);
     if (reach === 'all keys') this.unsentWrites.awaitedBy(turn);
-    if (reach === 'blocks') this.nodes.awaitedBy(turn);
-    else if (this.connection.isCluster) this.nodes.usedBy(turn);
+    if (mayBlock(reach)) this.finiteCalls.awaitedBy(turn);
+    else this.finiteCalls.usedBy(turn);
     if (watches === 'uses') this.watches.usedBy(turn);
     else if (watches) this.watches.changedBy(turn);
     if (watches === 'begins') this.countWatch(turn);
-    sequence?.add(turn, isAlone);
+    sequence?.add(turn, isAlone || mayBlock(reach));
   }
 
   private countWatch(turn: Turn): void {

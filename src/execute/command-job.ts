@@ -114,13 +114,19 @@ export class CommandJob<Raw> implements Job {
   onPlain(turn: TurnControl): Attempt {
     const { session, request, traits, keys } = this;
     if (keys.length === 0) {
-      const unguarded = this.listing() ?? this.sendingAtOnce(() => request.send());
+      const unguarded = this.wrappedScript() ?? this.sendingAtOnce(() => request.send());
       return withNote(session, request, keys, 'no shards', unguarded);
     }
     const { survival } = this;
     // An unknown command is not marked, since a server that lacks it would quote the marked spelling in its error.
     if (traits.isKnown) request.markSurviving(survival);
-    return withNote(session, request, keys, survival, this.listing() ?? this.attemptOnPlain(turn, survival));
+    return withNote(
+      session,
+      request,
+      keys,
+      survival,
+      this.wrappedScript() ?? this.attemptOnPlain(turn, survival),
+    );
   }
 
   onSharded(places: Places): Attempt | Task {
@@ -151,10 +157,10 @@ export class CommandJob<Raw> implements Job {
     reportIfRefusal(this.session, [this.request], error, () => this.request.answer(error as Error));
   }
 
-  /** The attempt for a script that lists keys, which is wrapped even while its keys are plain. Otherwise undefined. */
-  private listing(): Attempt | undefined {
+  /** The attempt for a script that is wrapped even while its keys are plain. Otherwise undefined. */
+  private wrappedScript(): Attempt | undefined {
     if (!this.traits.concernsScripts) return undefined;
-    const call = ScriptCall.ifListing(this.session, this.request);
+    const call = ScriptCall.onPlainKeys(this.session, this.request, this.keys.length);
     return call?.attemptOn(new Map(this.keys.map((key) => [key, null])));
   }
 

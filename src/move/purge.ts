@@ -2,12 +2,14 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { connectionOf } from '../adapters/connection-of';
 import { LEASE_MS } from '../collections/layout-cache';
 import { hasCode, KeyshardError } from '../errors';
-import { FENCE } from '../layout/kinds';
+import { FENCE, kindOf } from '../layout/kinds';
 import { restsOnPlain } from '../layout/manifest';
 import { parseCompanion } from '../layout/names';
 import { type Layout, namesNothing, StoredKey } from '../layout/stored-key';
 import { Pacer, stopOn } from '../pacing/pacer';
+import type { Entry } from '../protocol/collector/entries';
 import { indexOf } from '../protocol/collector/key-index';
+import { allEntries } from '../protocol/collector/whole-index';
 import { leftoversOf, lifeOf } from '../protocol/listing';
 import { NOTES_SUFFIX } from '../protocol/notes';
 import { sum } from '../quantities';
@@ -19,6 +21,7 @@ import { fanOutOver } from '../redis/fan-out';
 import { escapeGlob, KeyspaceWalk } from '../redis/keyspace';
 import { defineScript } from '../redis/script';
 import { slotOf } from '../redis/slots';
+import { FORM_SUFFIX } from '../structures/rollout';
 import { cleanupStoredKey } from './cleanup';
 
 // Removes what keyshard still keeps for keys that are plain again. Left alone, all of it expires within a week.
@@ -33,6 +36,8 @@ export interface PurgeResult {
 }
 
 const KEYS_AT_ONCE = 16;
+/** What a split object or a chunked string is once it has been converted back. */
+const NATIVE_FORMS = ['string', 'hash'];
 /** A shard's own name. It is a fence once the shard has been moved away. */
 const SHARD = /^[0-9a-f]{12}r?:\d+$/;
 /** The keys that never hold an element. */
@@ -65,6 +70,10 @@ interface Found {
   /** By the user's key: the names of its shards and its bookkeeping, each with its suffix. */
   readonly byKey: Map<Bytes, Map<Bytes, string>>;
   readonly notes: Set<Bytes>;
+  /** The keys that say which form new objects and strings get. */
+  readonly forms: Set<Bytes>;
+  /** The user's keys that have anything else beside them. */
+  readonly owners: Set<Bytes>;
 }
 
 async function findCompanions(
@@ -72,7 +81,7 @@ async function findCompanions(
   start: Bytes,
   signal: AbortSignal | undefined,
 ): Promise<Found> {
-  const found: Found = { byKey: new Map(), notes: new Set() };
+  const found: Found = { byKey: new Map(), notes: new Set(), forms: new Set(), owners: new Set() };
   const pacer = new Pacer(connection, { onlyReads: true });
   const checkpoint = stopOn(signal, 'Run the same command again.');
   // A companion's name has a tag before the key's first brace.
@@ -84,6 +93,8 @@ async function findCompanions(
       if (!companion?.key.startsWith(start)) continue;
       const { key, suffix } = companion;
       if (suffix === NOTES_SUFFIX) found.notes.add(name);
+      else if (suffix === FORM_SUFFIX) found.forms.add(name);
+      else found.owners.add(key);
       if (!SHARD.test(suffix) && !BOOKKEEPING.test(suffix)) continue;
       found.byKey.set(key, (found.byKey.get(key) ?? new Map<Bytes, string>()).set(name, suffix));
     }
@@ -143,6 +154,23 @@ async function unlistIfPlain(key: StoredKey): Promise<void> {
   for (const subject of [lifeOf(key), leftoversOf(key)]) await indexOf(key.connection).remove(subject);
 }
 
+/**
+ * Removes what belongs to no one key: the notes, the forms that a reverted migration has set, and the index's entries
+ * for keys that were converted back. Resolves to how many notes and forms it removed.
+ */
+async function removeShared(connection: Connection, { notes, forms, owners }: Found): Promise<number> {
+  const remove = async (name: Bytes): Promise<number> => {
+    const isInUse = forms.has(name) && (await connection.call('GET', name)) === 'new';
+    return isInUse ? 0 : Number((await unlessBlocked(connection.call('UNLINK', name))) ?? 0);
+  };
+  const unlistIfNative = async (entry: Entry): Promise<void> => {
+    const isNative = !owners.has(entry.key) && NATIVE_FORMS.includes(await kindOf(connection, entry.key));
+    if (isNative) await indexOf(connection).remove(entry);
+  };
+  await fanOutOver(await allEntries(connection, connection.prefix), unlistIfNative, KEYS_AT_ONCE);
+  return sum(await fanOutOver([...notes, ...forms], remove));
+}
+
 async function purge(
   connection: Connection,
   only: Bytes | undefined,
@@ -160,9 +188,9 @@ async function purge(
 
   // The fences must stay while a client may still go by the old layout, which is for one lease at most.
   if (layouts.some(Boolean)) await sleep(LEASE_MS);
-  const { byKey, notes } = await findCompanions(connection, start, signal);
+  const found = await findCompanions(connection, start, signal);
   const purgeOne = async (layout: Layout): Promise<void> => {
-    const removed = await removeCompanions(layout, byKey.get(layout.key.name) ?? new Map());
+    const removed = await removeCompanions(layout, found.byKey.get(layout.key.name) ?? new Map());
     if (removed === undefined) result.left.push(toName(layout.key.name));
     else result.removed += removed;
   };
@@ -171,10 +199,7 @@ async function purge(
     purgeOne,
     KEYS_AT_ONCE,
   );
-  if (only === undefined && result.left.length === 0) {
-    const removed = await fanOutOver([...notes], (name) => unlessBlocked(connection.call('UNLINK', name)));
-    result.removed += sum(removed.map((count) => Number(count ?? 0)));
-  }
+  if (only === undefined && result.left.length === 0) result.removed += await removeShared(connection, found);
   return result;
 }
 

@@ -39,6 +39,9 @@ export interface Siblings {
   readonly search?: { readonly glob: Bytes; includes(key: Bytes): boolean };
 }
 
+/** Ends the name of the key that has a verdict. */
+export const FORM_SUFFIX = 'form';
+
 /** A survey leaves a node after this many pages of SCAN, or once it has enough keys from it. */
 const PAGES_PER_NODE = 20;
 const ENOUGH_KEYS = 25;
@@ -110,7 +113,7 @@ export class Rollout {
     private readonly connection: Connection,
     private readonly siblings: Siblings,
   ) {
-    this.key = new KeyNames(siblings.name).companion('form');
+    this.key = new KeyNames(siblings.name).companion(FORM_SUFFIX);
   }
 
   /** Whether this client has just learnt that new keys get the new form. */

@@ -39,6 +39,18 @@ suite('the ioredis adapter', (test) => {
     });
   }
 
+  test.standalone(
+    'an ioredis whose commands are not told their socket, as in version 4, is refused',
+    async (deployment) => {
+      const client = deployment.connect({ lazyConnect: true });
+      const { toWritable } = Command.prototype as any;
+      Command.prototype.toWritable = () => '';
+      const refusal = rejects(() => withSharding(client, KEYS), 'UNSUPPORTED_CLIENT', /Use ioredis 5/);
+      Command.prototype.toWritable = toWritable;
+      await refusal;
+    },
+  );
+
   test.both('a reply transformer that throws rejects the call', async (deployment) => {
     const play = async (client: any) => {
       await client.del('doc').then(() => client.hset('doc', 'body', 'text'));

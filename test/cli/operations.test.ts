@@ -227,7 +227,13 @@ suite('running it in production', (test) => {
         deployment,
         `shardHash({ match: 'cart:*', shards: 4 })`,
         `shardHash({ key: 'cart:2', shards: 8 })`,
+        `splitObjects({ prefix: 'product', hot: ['price'] })`,
+        `chunkString({ key: 'page' })`,
       );
+      await Promise.all([
+        redis.set('product:1', '{"price":1,"name":"a"}'),
+        redis.set('page', 'x'.repeat(2e6)),
+      ]);
       await Promise.all(keys.map((key) => fillHash(redis, key, 200)));
       await migrator(redis, join(site.cwd, 'migrations')).up();
       await split(redis, 'user:online', 4, SPREAD);
@@ -239,7 +245,7 @@ suite('running it in production', (test) => {
       const { code, stderr } = await site.start(`set -e\n${blocksUnder('Removing keyshard', 'sh').join('')}`)
         .result;
       assert.equal(code, 0, stderr);
-      assert.deepEqual((await deployment.keys()).sort(), keys);
+      assert.deepEqual(await deployment.keys(), [...keys, 'page', 'product:1'].sort());
       for (const key of keys) assert.deepEqual(await redis.hgetall(key), fields(200));
     },
   );

@@ -189,6 +189,44 @@ suite('order across keys on one server', (test) => {
   }
 
   test.standalone(
+    'an auto-pipelined call holds up neither the calls beside it nor later ones',
+    async (deployment) => {
+      await fillHash(deployment.redis, 'in:moving', 600);
+      const runner = await halfSplit(deployment, 'in:moving', 2, SPREAD);
+      const client = withSharding(deployment.connect({ enableAutoPipelining: true }), {
+        ...KEYS,
+        moveWaitMs: 600_000,
+      });
+      const stuck = client.rename('in:moving', 'in:moved');
+      const [beside, failing] = await Promise.allSettled([
+        client.set('outside', 'x'),
+        client.incr('outside'),
+      ]);
+      assert.deepEqual([beside, failing.status], [{ status: 'fulfilled', value: 'OK' }, 'rejected']);
+      assert.equal(await client.get('outside'), 'x');
+      await runner.finish();
+      assert.equal(await stuck, 'OK');
+    },
+  );
+
+  test.standalone(
+    'a WAIT comes after the writes before it, and holds up no other caller',
+    async (deployment) => {
+      const { redis } = deployment;
+      await fillHash(redis, 'in:moving', 600);
+      const runner = await halfSplit(deployment, 'in:moving', 2, SPREAD);
+      const client = withSharding(deployment.connect(), { ...KEYS, moveWaitMs: 600_000 });
+      const stuck = Promise.all([
+        client.rename('in:moving', 'in:moved'),
+        client.wait(0, 0).then(() => redis.exists('in:moved')),
+      ]);
+      assert.deepEqual([await client.set('outside', 1), await client.hset('in:plain', 'a', 1)], ['OK', 1]);
+      await runner.finish();
+      assert.deepEqual(await stuck, ['OK', 1]);
+    },
+  );
+
+  test.standalone(
     'a read ahead of a key that the pipeline creates does not let the rest overtake',
     async (deployment) => {
       const client = withSharding(deployment.connect(), { ...KEYS, shards: 2 });
@@ -277,4 +315,20 @@ suite('order across keys on one server', (test) => {
     // A WATCH of so many keys would stall the server.
     assert.deepEqual([calls.mset, calls.del, calls.watch], [1, 1, undefined]);
   });
+
+  test.standalone(
+    'a script on thousands of keys needs no WATCH, and still meets no fence',
+    async (deployment) => {
+      const { redis } = deployment;
+      const keys = Array.from({ length: 20_000 }, (_, id) => `in:${id}`);
+      const lua =
+        "local sum = 0 for _, key in ipairs(KEYS) do sum = sum + redis.call('HLEN', key) end return sum";
+      await Promise.all([fillHash(redis, 'in:7', 10), fillHash(redis, 'in:19999', 20)]);
+      const count = () => withSharding(deployment.connect(), KEYS).eval(lua, keys.length, keys as any);
+      const calls = await commandsDuring(deployment, async () => assert.equal(await count(), 30));
+      assert.equal(calls.watch, undefined);
+      await split(redis, 'in:19999', 2);
+      assert.equal(await count(), 30);
+    },
+  );
 });

@@ -77,6 +77,14 @@ suite('importShards', (test) => {
     assert.equal(await hash.hlen(), 600);
   });
 
+  test.standalone('a client that has not met the new key can revert it', async (deployment) => {
+    await shardByHand(deployment);
+    const dir = migrationFolder(IMPORT);
+    await migrator(deployment.redis, dir).up();
+    await migrator(deployment.connect(), dir).down();
+    assert.equal(await deployment.redis.exists('key'), 0);
+  });
+
   test.standalone('never removes the only copy', async (deployment) => {
     const { redis } = deployment;
     await shardByHand(deployment);

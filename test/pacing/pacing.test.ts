@@ -13,6 +13,7 @@ import {
   SPREAD,
 } from '../support/data';
 import { startSentinel } from '../support/deployment';
+import { migrationFolder, migrator } from '../support/migrations';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
@@ -36,6 +37,18 @@ suite('pacing', (test) => {
         sizer.record(sizer.size, sizer.size * msEach + (batch % 3 === 0 ? 0 : 20));
       assert.ok(Math.abs(sizer.size - due) <= 1, `${sizer.size} for ${due}`);
     }
+  });
+
+  test.standalone('a rate holds over many small keys, each of which moves in one step', async ({ redis }) => {
+    for (let id = 0; id < 6; id++) await fillHash(redis, `h:${id}`, 300);
+    const migrations = migrator(redis, migrationFolder("shardHash({ match: 'h:*', shards: 2 })"), {
+      rate: 1000,
+    });
+    await migrations.status();
+    const startedAt = performance.now();
+    await migrations.up();
+    // The first key goes at once, and a tenth of a second may be made up.
+    assert.ok(performance.now() - startedAt >= 1400);
   });
 
   test.standalone('a rate is a ceiling', async ({ redis }) => {

@@ -167,6 +167,8 @@ export function checkInternals(client: Client): void {
   if (!client.isCluster && client.status === 'ready') {
     missing.push(...missingFrom(client, 'Redis', ['stream']));
   }
+  // ioredis 4 has this method too, but does not tell it the socket.
+  if (sampleCommand(client).toWritable?.length === 0) missing.push('Command.toWritable(socket)');
   if (missing.length === 0) return;
   throw new KeyshardError(
     'UNSUPPORTED_CLIENT',

@@ -1,6 +1,7 @@
 import type { Words } from '../../redis/command-options';
 import { keywordOf } from '../../redis/spelling';
 import type { CommandWords, Interceptor } from '../../redis/transport';
+import { AutoPipelines } from './auto-pipelines';
 import type { Client, Command, Pipeline } from './internals';
 import { IoredisRequest } from './ioredis-request';
 import type { IoredisTransport } from './ioredis-transport';
@@ -19,7 +20,7 @@ function spansNodes(client: Client, commands: readonly Command[]): boolean {
 /** Hands the commands of a client's pipelines to an interceptor, unless it has no interest in any of them. */
 export class PipelineInterception {
   /** Pipelines that ioredis has made of separate calls, under `enableAutoPipelining`. */
-  readonly automatic = new WeakSet<Pipeline>();
+  readonly automatic = new AutoPipelines();
 
   constructor(
     private readonly transport: IoredisTransport,
@@ -78,6 +79,6 @@ export class PipelineInterception {
   private handOver(pipeline: Pipeline, requests: IoredisRequest[]): void {
     if (requests.length === 0) return;
     this.transport.gather();
-    this.interceptor.takeAll(requests, this.automatic.has(pipeline) ? 'separate calls' : 'one pipeline');
+    this.interceptor.takeAll(requests, this.automatic.separate(pipeline) ? 'separate calls' : 'one pipeline');
   }
 }

@@ -19,21 +19,6 @@ export interface StandInHooks {
   wrapNode?(node: Client): unknown;
 }
 
-/**
- * Replaces the map in which ioredis keeps the pipelines that it is filling with separate calls. It adds each such
- * pipeline to `automatic`.
- */
-class AutoPipelines extends Map<string, Pipeline> {
-  constructor(private readonly automatic: WeakSet<Pipeline>) {
-    super();
-  }
-
-  override set(node: string, pipeline: Pipeline): this {
-    this.automatic.add(pipeline);
-    return super.set(node, pipeline);
-  }
-}
-
 function methodOf(client: Client, name: string): Method {
   return (client as unknown as Record<string, Method>)[name]!;
 }
@@ -94,8 +79,8 @@ export function standInFor(
       return hooks.wrapDuplicate?.(copy) ?? copy;
     },
     // Each auto-pipeline belongs to the client that began it.
-    _autoPipelines: new AutoPipelines(pipelines.automatic),
-    _runningAutoPipelines: new Set(),
+    _autoPipelines: pipelines.automatic,
+    _runningAutoPipelines: pipelines.automatic.busyNodes,
   };
   if (client.isCluster) Object.assign(overrides, clusterOverrides(client as Cluster, interceptor, hooks));
   for (const name of ON_THE_ORIGINAL.filter((method) => method in client)) {

@@ -23,6 +23,9 @@ import { argumentsOf, type Session } from '../session';
 import { type Lists, type Needs, needsOf, NO_NEEDS, type Obstacle } from './needs';
 import { peekScript, scriptOf, type UserScript } from './user-script';
 
+/** The usual guard of a script takes Redis quadratic time in its keys: about 4 ms for this many. */
+const MOST_KEYS_GUARDED = 1000;
+
 const NO_SUCH_SHA = '0'.repeat(40) as Bytes;
 
 /** The KEYS and ARGV of an EVAL or the like. Undefined if Redis would refuse its count of keys. */
@@ -100,6 +103,20 @@ export class ScriptCall<Raw> {
   static ifListing<Raw>(session: Session<Raw>, request: Request<Raw>): ScriptCall<Raw> | undefined {
     const call = isListingScript(session, request) ? ScriptCall.of(session, request) : undefined;
     return call instanceof ScriptCall ? call : undefined;
+  }
+
+  /**
+   * The call to wrap though its keys in scope, which are `keyCount`, are all plain. That is for a script that lists keys,
+   * and for one with too many keys for a guard, whose work the wrapper then does. Undefined for any other.
+   */
+  static onPlainKeys<Raw>(
+    session: Session<Raw>,
+    request: Request<Raw>,
+    keyCount: number,
+  ): ScriptCall<Raw> | undefined {
+    const hasManyKeys = keyCount > MOST_KEYS_GUARDED && EVALS.has(request.name);
+    const call = hasManyKeys ? ScriptCall.of(session, request) : ScriptCall.ifListing(session, request);
+    return call instanceof ScriptCall && call.script.isTransparent ? call : undefined;
   }
 
   /**

@@ -38,11 +38,15 @@ export class UserScript {
     return this.read.reading;
   }
 
+  /** Whether a wrapper would see every command that it runs. */
+  get isTransparent(): boolean {
+    return this.reading !== undefined && this.reading.backDoor === undefined;
+  }
+
   /** Whether its text has a call of SCAN, KEYS or RANDOMKEY, which a wrapper could intercept. */
   get listsKeys(): boolean {
-    const { reading } = this;
-    if (!reading || reading.backDoor !== undefined) return false;
-    this.isListing ??= reading.calls.some(
+    if (!this.isTransparent) return false;
+    this.isListing ??= this.reading!.calls.some(
       ([name]) => typeof name === 'object' && 'text' in name && LISTS_KEYS.has(name.text.toUpperCase()),
     );
     return this.isListing;

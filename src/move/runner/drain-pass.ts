@@ -14,6 +14,9 @@ import type { Meter } from './meter';
 import { needOfMove } from './pacing';
 import { queueFor } from './wave-writer';
 
+/** By default, Redis packs no collection that has more elements than this. */
+const MOST_PACKED_ELEMENTS = 512;
+
 /**
  * During an abort, the pacer reads the servers' health again after this many elements. No plan has made sure of room
  * for an abort, and it may fill a server between two of the pacer's usual readings.
@@ -48,10 +51,14 @@ export class DrainPass {
     let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
     // A step moves only about as many elements as it was asked to. The next one makes up the difference against the rate.
     let overshoot = 0;
+    // Redis scans a small shard in one go, so a step takes all of it, however little it was asked for.
+    const perShard = Math.ceil(left / manifest.source.shards);
+    const wholeShard = perShard <= MOST_PACKED_ELEMENTS ? perShard : 0;
     let sinceLook = 0;
     while (last.position.shard < manifest.source.shards) {
       const count = floor.isProbing ? 1 : pacer.sizeFrom(sizer);
-      await pacer.untilDue(count + overshoot, checkpoint, needOfMove(manifest));
+      const expected = Math.max(count, wholeShard);
+      await pacer.untilDue(expected + overshoot, checkpoint, needOfMove(manifest));
       const mayBeLarge = last.bytes >= BATCH_BYTES;
       const step = { from: last.position, count, mayBeLarge };
       const send = (): Promise<DrainStep> => takeStep(layout, manifest, type, step);
@@ -59,7 +66,7 @@ export class DrainPass {
       const load = { elements: count, bytes: Math.min(last.bytes, BATCH_BYTES) };
       const timed = (): Promise<DrainStep> => pacer.timed(sizer, send, (taken) => taken.moved, checkpoint);
       last = await (manifest.cache ? timed() : pacer.sendWhenItFits(load, checkpoint, timed));
-      overshoot = last.moved - count;
+      overshoot = last.moved - expected;
       meter.add(last.moved);
       if (floor.isProbing) floor.noteProbe();
       sinceLook += last.moved;
