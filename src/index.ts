@@ -30,7 +30,7 @@ export type { Forecast, NodeForecast, OldCopy } from './move/plan/forecast';
 export type { SplitPlan } from './move/plan/plan';
 export type { DirectCaller } from './move/rehearsal/direct-calls';
 export type { Rehearsal } from './move/rehearsal/rehearse';
-export type { Refusal } from './move/plan/noted-needs';
+export type { RefusedCall } from './move/plan/noted-needs';
 export type { Note, NotedCall } from './protocol/notes';
 export type { PurgeResult } from './move/purge';
 export type { Progress } from './protocol/progress-record';

@@ -24,7 +24,7 @@ function loginAfter(command: CommandWords): Credentials | undefined {
 
 /** What `withSharding` has to do about commands that change the application's connection. */
 export const CONNECTION_COMMANDS: FrontEnd = {
-  refusalOf(command: CommandWords): Error | undefined {
+  objectionTo(command: CommandWords): Error | undefined {
     return trackingSwitchIn(command) === 'ON' ? new TrackingRefused() : undefined;
   },
 

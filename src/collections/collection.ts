@@ -5,14 +5,14 @@ import { Barrier } from '../protocol/barrier';
 import type { CollectionType } from '../protocol/collection-types';
 import { finishRevert } from '../protocol/finish';
 import { Move } from '../protocol/move';
-import { isWriteRefusal } from '../protocol/read-only';
+import { isReadOnlyError } from '../protocol/read-only';
 import type { Bytes } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { allEnded } from '../redis/fan-out';
 import { joiningRuns, sharingNextRun } from '../redis/shared-runs';
 import { assertCurrent } from './checks';
 import type { Creation } from './creation';
-import { deleteIfEmptied } from './emptiness';
+import { deleteAfterLastRemoval } from './emptiness';
 import { NOT_LOADED, type Whereabouts } from './layout-cache';
 import { LiveKey } from './live-key';
 import type { Effect, Placement } from './placement';
@@ -89,10 +89,10 @@ export class Collection extends LiveKey {
    * Deletes the key if it has a TTL and is now empty. Call it after removing elements by a placement's `send`. A
    * placement's `apply` sees to this itself.
    */
-  async deleteIfEmptied(): Promise<void> {
+  async deleteAfterLastRemoval(): Promise<void> {
     const known = this.peek();
     if (known === null) return;
-    await deleteIfEmptied(known === NOT_LOADED ? await this.reload() : known);
+    await deleteAfterLastRemoval(known === NOT_LOADED ? await this.reload() : known);
   }
 
   /**
@@ -108,7 +108,7 @@ export class Collection extends LiveKey {
     try {
       await reverts(this.connection, this.name, () => this.helpRevert(layout));
     } catch (error) {
-      if (effect !== 'read' || !isWriteRefusal(error)) throw error;
+      if (effect !== 'read' || !isReadOnlyError(error)) throw error;
       return attemptIfCurrent(layout, effect, attempt);
     }
     return this.runWhole(effect, attempt, { fresh: true });

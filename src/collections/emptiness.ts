@@ -16,7 +16,7 @@ import { finishClosing, finishRevert } from '../protocol/finish';
 import { finishFreeingRevert } from '../protocol/freeing';
 import { isRefusal, Move } from '../protocol/move';
 import { MoveReader } from '../protocol/move-reader';
-import { isWriteRefusal } from '../protocol/read-only';
+import { isReadOnlyError } from '../protocol/read-only';
 import { beginRenewal } from '../protocol/switching';
 import { beginRevert } from '../protocol/transitions';
 import { tended } from '../protocol/upkeep';
@@ -106,7 +106,7 @@ export function deleteIfEmpty(key: StoredKey, { onlyWithTtl = false } = {}): Pro
  * Deletes the key if it has a TTL and a removal has just taken its last element. It never rejects, because that removal
  * has been applied.
  */
-export async function deleteIfEmptied(layout: Layout): Promise<void> {
+export async function deleteAfterLastRemoval(layout: Layout): Promise<void> {
   const { key, manifest } = layout;
   if (restsOnPlain(manifest)) return;
   const leftMs = await key.connection.call<number>('PTTL', key.name).catch(() => 0);
@@ -129,7 +129,7 @@ export function mayHaveExpiredAway({ manifest, ttl }: Layout): boolean {
  */
 export function deletingIfExpiredAway(layout: Layout, effect: Effect): Promise<void> | undefined {
   if (effect !== 'grow' || !mayHaveExpiredAway(layout)) return undefined;
-  return looksBeforeWrites(layout.key.connection, layout.key.name, () => deleteIfEmptied(layout));
+  return looksBeforeWrites(layout.key.connection, layout.key.name, () => deleteAfterLastRemoval(layout));
 }
 
 /** For a key that has just been given a TTL. Resolves to whether it was empty, and so has been deleted instead. */
@@ -151,7 +151,7 @@ export async function makeWay(key: StoredKey, { writes }: { writes: boolean }): 
   try {
     return { layout: await deleteIfEmpty(key), countsAsAbsent: false };
   } catch (error) {
-    if (writes || !isWriteRefusal(error)) throw error;
+    if (writes || !isReadOnlyError(error)) throw error;
   }
   const layout = await reloadLayout(key.connection, key.name);
   if (restsOnPlain(layout.manifest)) return { layout, countsAsAbsent: false };

@@ -1,7 +1,7 @@
 import { amend, awaitsReplicas, generationsInUse, type Manifest, restsOnPlain } from '../layout/manifest';
 import { DAY_MS } from '../layout/manifest-scripts';
 import { type Layout, namesNothing, StoredKey } from '../layout/stored-key';
-import { type Entry, nextLook } from '../protocol/collector/entries';
+import { type IndexEntry, nextLook } from '../protocol/collector/entries';
 import { indexOf } from '../protocol/collector/key-index';
 import { type AfterBarrier, defineKeeper, LINGER_MS, type Verdict } from '../protocol/collector/looks';
 import { confirmLeftovers } from '../protocol/leftovers';
@@ -70,7 +70,7 @@ async function isEmptyAtRest(layout: Layout): Promise<boolean> {
  * The first look that finds such a key empty notes 'empty' in the index. A client that uses the key lists it again each
  * hour, which clears that note. So if the note is still there a day later, the key is idle.
  */
-async function verdictOnLife(layout: Layout, entry: Entry, now: number): Promise<Verdict> {
+async function verdictOnLife(layout: Layout, entry: IndexEntry, now: number): Promise<Verdict> {
   const { key, manifest, ttl } = layout;
   const leftoversDue = whenLeftoversAreDue(layout);
   if (leftoversDue) await indexOf(key.connection).put(leftoversOf(key), leftoversDue);
@@ -82,7 +82,7 @@ async function verdictOnLife(layout: Layout, entry: Entry, now: number): Promise
   return { at: now + LINGER_MS, reason: 'gone' };
 }
 
-async function look(connection: Connection, entry: Entry, now: number): Promise<Verdict | AfterBarrier> {
+async function look(connection: Connection, entry: IndexEntry, now: number): Promise<Verdict | AfterBarrier> {
   const key = new StoredKey(connection, entry.key);
   const found = await key.load();
   const conclude = async (layout: Layout): Promise<Verdict> => {

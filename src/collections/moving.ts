@@ -3,12 +3,12 @@ import type { Layout } from '../layout/stored-key';
 import type { CollectionType } from '../protocol/collection-types';
 import { Move, type UserWrite } from '../protocol/move';
 import { MoveReader } from '../protocol/move-reader';
-import { isWriteRefusal } from '../protocol/read-only';
+import { isReadOnlyError } from '../protocol/read-only';
 import type { Bytes } from '../redis/bytes';
 import type { Arg } from '../redis/command';
 import type { Piece } from '../redis/script';
 import { assertPassed, TickChecks } from './checks';
-import { deleteIfEmptied, deletingIfExpiredAway } from './emptiness';
+import { deleteAfterLastRemoval, deletingIfExpiredAway } from './emptiness';
 import { MovingParts } from './moving-parts';
 import type { FieldCommand, Placement } from './placement';
 
@@ -50,7 +50,7 @@ export class Moving extends MovingParts implements Placement {
       );
     if (command.effect === 'grow') return deletingIfExpiredAway(this.layout, 'grow')?.then(write) ?? write();
     return write().then(async (reply) => {
-      await deleteIfEmptied(this.layout);
+      await deleteAfterLastRemoval(this.layout);
       return reply;
     });
   }
@@ -66,7 +66,7 @@ export class Moving extends MovingParts implements Placement {
       return move.stageWrite(await move.answer(fields), asUserWrite(command), args);
     }
     const answers = await move.answer(fields).catch((error: unknown) => {
-      if (!isWriteRefusal(error)) throw error;
+      if (!isReadOnlyError(error)) throw error;
       return reader.answer(fields);
     });
     if (!command.replyFrom) return reader.stageAskTarget(await reader.askSource(fields, command.name, args));

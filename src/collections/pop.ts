@@ -66,7 +66,7 @@ async function popAtRest(
     }
   });
   const hasEmptiedAShard = shares.some((share, shard) => share > 0 && share === lengths[shard]);
-  if (hasEmptiedAShard) await set.deleteIfEmptied();
+  if (hasEmptiedAShard) await set.deleteAfterLastRemoval();
   return sum(shares) > 0;
 }
 

@@ -9,7 +9,7 @@ import type { Arg } from '../redis/command';
 import { outcomeUnknown } from '../redis/failures';
 import type { Piece } from '../redis/script';
 import { assertPassed, type Check, TickChecks } from './checks';
-import { deleteIfEmptied, deletingIfExpiredAway } from './emptiness';
+import { deleteAfterLastRemoval, deletingIfExpiredAway } from './emptiness';
 import { HomeShards } from './home-shards';
 import { LEASE_MS, reloadLayout } from './layout-cache';
 import type { Effect, FieldCommand } from './placement';
@@ -74,7 +74,7 @@ export class Sharded extends HomeShards {
     const { slot, data } = this.address(shard);
     const shardExists = this.connection.send<number>(slot, 'EXISTS', [data]).catch(() => 0);
     const reply = await removal;
-    if (!isMiss(reply) && Number(await shardExists) === 0) await deleteIfEmptied(this.layout);
+    if (!isMiss(reply) && Number(await shardExists) === 0) await deleteAfterLastRemoval(this.layout);
     return reply;
   }
 

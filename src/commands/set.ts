@@ -2,7 +2,7 @@ import type { Operation } from '../collections/algebra';
 import { fieldOf } from '../collections/placement';
 import { popRandom } from '../collections/pop';
 import { readAll, readAllOfPlain } from '../collections/read-all';
-import { transfer } from '../collections/transfer';
+import { moveMember } from '../collections/move-member';
 import { SET } from '../protocol/collection-types';
 import type { Reply } from '../redis/replies';
 import { type Algebra, countCall, readCall, storeCall } from './algebra-calls';
@@ -58,7 +58,7 @@ const SMOVE: Command = {
     const keys = args.slice(0, 2);
     const from = collectionAt(caller, args[0]!, SET);
     const to = collectionAt(caller, args[1]!, SET);
-    const inSteps = (): Promise<Reply> => transfer(from, to, args[2]!);
+    const inSteps = (): Promise<Reply> => moveMember(from, to, args[2]!);
     const form: NativeForm = { name, args, keys, effect: 'shrink', destination: { index: 1, type: SET } };
     return nativeOr(caller, form, 'integer', inSteps);
   },

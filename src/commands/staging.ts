@@ -1,6 +1,6 @@
 import { fenceStartOf } from '../collections/checks';
 import type { Collection } from '../collections/collection';
-import { deleteIfEmptied } from '../collections/emptiness';
+import { deleteAfterLastRemoval } from '../collections/emptiness';
 import type { FieldRequest } from '../collections/fields';
 import type { Whereabouts } from '../collections/layout-cache';
 import { followTtlChange, type TtlChange } from '../collections/life';
@@ -51,7 +51,7 @@ export function fieldStaging(
         const reply = piece.replyFrom ? piece.replyFrom(replies[at]!) : replies[at];
         return normalized(shape, reply);
       });
-      if (command.effect === 'shrink' && whereabouts) await deleteIfEmptied(whereabouts);
+      if (command.effect === 'shrink' && whereabouts) await deleteAfterLastRemoval(whereabouts);
       return joinReplies(shape, batches, batchReplies);
     };
     return { pieces, finish };

@@ -82,8 +82,8 @@ export class CallOrder {
   /**
    * Runs `step`, and starts none of its calls before it has made them all. A sequence then sees them all in advance.
    */
-  together(step: () => void): void {
-    this.scheduler.together(step);
+  asOneBatch(step: () => void): void {
+    this.scheduler.asOneBatch(step);
   }
 
   /**
@@ -112,6 +112,6 @@ export class CallOrder {
       this.watchesToBegin--;
     };
     this.watchesToBegin++;
-    turn.watchedBy({ onEnd });
+    turn.observedBy({ onEnd });
   }
 }

@@ -15,7 +15,7 @@ import type { Request } from '../redis/transport';
 import { maySendAsItself, sendAsItself } from './as-itself';
 import { MAX_SCRIPT_ARGUMENTS } from './guards';
 import { type Attempt, groupOf, type Job, type Places, planOnPlain } from './job-task';
-import { reportIfRefusal, withNote } from './note-taking';
+import { reportIfUnsupported, withNote } from './note-taking';
 import { guardFor, sendGuarded } from './on-plain-keys';
 import { leavesScope, runOnSharded } from './on-sharded-keys';
 import { ALONE, type Plan, type Task, type TurnControl } from './scheduler/task';
@@ -154,7 +154,7 @@ export class CommandJob<Raw> implements Job {
   }
 
   fail(error: unknown): void {
-    reportIfRefusal(this.session, [this.request], error, () => this.request.answer(error as Error));
+    reportIfUnsupported(this.session, [this.request], error, () => this.request.answer(error as Error));
   }
 
   /** The attempt for a script that is wrapped even while its keys are plain. Otherwise undefined. */

@@ -12,7 +12,7 @@ import type { Connection } from '../redis/connection';
 import { countRetry } from '../redis/counters';
 import { isReplyError } from '../redis/failures';
 import { fanOutOver } from '../redis/fan-out';
-import { asRedisWould } from './refusals';
+import { asRedisWould } from './unsupported';
 import {
   ALONE,
   ON_A_PLAIN_KEY,

@@ -3,7 +3,7 @@ import { EVALS, RENAMES, SCRIPTS } from '../commands/command-lists';
 import type { Likeness } from '../layout/likeness';
 import { StoredKey, typeNameOf } from '../layout/stored-key';
 import { collectionType } from '../protocol/collection-types';
-import { ANY_TYPE, type Need, type NotedCall, writeNote, writeRefusal } from '../protocol/notes';
+import { ANY_TYPE, type Need, type NotedCall, writeNote, writeRefusedCall } from '../protocol/notes';
 import { type Bytes, toBytes, toText } from '../redis/bytes';
 import type { Connection } from '../redis/connection';
 import { isConnectionFailure } from '../redis/failures';
@@ -13,7 +13,7 @@ import type { CommandWords } from '../redis/transport';
 import { atMost } from '../waiting';
 import type { Attempt } from './job-task';
 import { keysReachedBy } from './reached-keys';
-import { countIfRefusal, NEEDS_MARK, REFUSAL_MARK, Unsupported } from './refusals';
+import { countIfUnsupported, NEEDS_MARK, UNSUPPORTED_MARK, Unsupported } from './unsupported';
 import type { TurnControl } from './scheduler/task';
 import { peekScript } from './scripts/user-script';
 import type { Session } from './session';
@@ -185,7 +185,7 @@ async function recordRefusal(session: Session<unknown>, sighting: Sighting): Pro
   if (!whereaboutsIn(layout) || connection.database !== database) return;
   const { like } = session.scope.likenessOf(sighting.key);
   await Promise.all([
-    writeRefusal(layout, call),
+    writeRefusedCall(layout, call),
     writeNote(layout.key, { type: layout.manifest.type!, like }, call),
   ]);
 }
@@ -194,13 +194,13 @@ async function recordRefusal(session: Session<unknown>, sighting: Sighting): Pro
  * Counts and records a call's error, if keyshard itself turned the call down. `commands` are the call's one command,
  * or those of its transaction. `answer` is called at once, or after a short wait for the record to be written.
  */
-export function reportIfRefusal(
+export function reportIfUnsupported(
   session: Session<unknown>,
   commands: readonly CommandWords[],
   error: unknown,
   answer?: () => void,
 ): void {
-  countIfRefusal(commands.length === 1 ? commands[0]!.name : 'EXEC', error);
+  countIfUnsupported(commands.length === 1 ? commands[0]!.name : 'EXEC', error);
   const recording = error instanceof Unsupported ? tellOfRefusal(session, commands, error) : undefined;
   if (recording) void atMost(LONGEST_WAIT_MS, recording).then(answer);
   else answer?.();
@@ -219,7 +219,7 @@ function tellOfRefusal(
   // A move watches the server's count of WRONGTYPE errors, to find callers that it breaks. This call never reached
   // the server, so an HEXISTS on the fence causes such an error, and names the call in its field.
   connection
-    .call('HEXISTS', key, toBytes(REFUSAL_MARK + command + NEEDS_MARK + needs))
+    .call('HEXISTS', key, toBytes(UNSUPPORTED_MARK + command + NEEDS_MARK + needs))
     .catch(() => undefined);
 
   const subject = `${connection.database} refused ${command} ${key}`;

@@ -23,7 +23,7 @@ import { fanOutOver } from '../redis/fan-out';
 import { quoted } from '../redis/quoting';
 import type { CommandWords, Request } from '../redis/transport';
 import { fencesAmong } from './on-plain-keys';
-import { needsThemTogether, Unsupported } from './refusals';
+import { needsThemTogether, Unsupported } from './unsupported';
 import type { Scope } from './scope';
 import { argumentsOf, type Session } from './session';
 

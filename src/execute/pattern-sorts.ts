@@ -11,8 +11,8 @@ import { isReplyError } from '../redis/failures';
 import { survivingSpelling } from '../redis/spelling';
 import type { CommandWords, Outgoing, Request } from '../redis/transport';
 import { GUARD_MARK } from './guards';
-import { reportIfRefusal } from './note-taking';
-import { asRedisWould, REFUSAL_MARK, refusedInLua, Unsupported } from './refusals';
+import { reportIfUnsupported } from './note-taking';
+import { asRedisWould, UNSUPPORTED_MARK, unsupportedInLua, Unsupported } from './unsupported';
 import type { Scope } from './scope';
 import { argumentsOf, type Session } from './session';
 
@@ -25,21 +25,21 @@ import { argumentsOf, type Session } from './session';
  * KEYS: 1 and up, the command's.
  * ARGV: 1 to s, the SORT in full, with s = 0 to look without sorting; the next n, a SORT that lists the elements;
  * then the start and the end of each pattern; and the last two, s and n.
- * Reply: REFUSAL_MARK and the key's name if it meets a fence. Otherwise the SORT's reply, or 0 if s = 0.
+ * Reply: UNSUPPORTED_MARK and the key's name if it meets a fence. Otherwise the SORT's reply, or 0 if s = 0.
  */
 const SORT_UNLESS_FENCED = `${GUARD_MARK}
 ${FENCE_START.lua}
 local sortEnd = tonumber(ARGV[#ARGV - 1])
 local listingEnd = sortEnd + tonumber(ARGV[#ARGV])
 for _, key in ipairs(sortEnd > 0 and KEYS or {}) do
-  if fenceStart(key) ~= '' then return '${REFUSAL_MARK}' .. key end
+  if fenceStart(key) ~= '' then return '${UNSUPPORTED_MARK}' .. key end
 end
 local elements = redis.pcall(unpack(ARGV, sortEnd + 1, listingEnd))
 for at = listingEnd + 1, #ARGV - 2, 2 do
   for _, element in ipairs(elements) do
     local key = ARGV[at] .. element .. ARGV[at + 1]
     local isString = redis.pcall('TYPE', key).ok == 'string'
-    if isString and fenceStart(key) ~= '' then return '${REFUSAL_MARK}' .. key end
+    if isString and fenceStart(key) ~= '' then return '${UNSUPPORTED_MARK}' .. key end
   end
 end
 if sortEnd == 0 then return 0 end
@@ -102,8 +102,8 @@ function sendSortScript<Raw>(session: Session<Raw>, sort: CommandWords, task: So
 }
 
 function fencedKeyIn<Raw>({ relay: { replies } }: Session<Raw>, reply: Raw | Error): Bytes | undefined {
-  if (reply instanceof Error || !replies.startsWith(reply, REFUSAL_MARK)) return undefined;
-  return (replies.decode(reply) as Bytes).slice(REFUSAL_MARK.length) as Bytes;
+  if (reply instanceof Error || !replies.startsWith(reply, UNSUPPORTED_MARK)) return undefined;
+  return (replies.decode(reply) as Bytes).slice(UNSUPPORTED_MARK.length) as Bytes;
 }
 
 /** Resolves to Redis's reply. A sort that would meet a sharded key is left to the command table. */
@@ -143,9 +143,9 @@ export async function assertSortMayRun<Raw>(session: Session<Raw>, sort: Command
  * `assertSortMayRun`, since earlier commands of the transaction may have added elements.
  */
 export function sortResult<Raw>(session: Session<Raw>, sort: CommandWords, result: Raw | Error): Raw | Error {
-  const key = fencedKeyIn(session, result) ?? refusedInLua(result)?.key;
+  const key = fencedKeyIn(session, result) ?? unsupportedInLua(result)?.key;
   if (key === undefined) return result;
   const unsupported = new Unsupported(sort.name, key, CANNOT_READ, REMEDY);
-  reportIfRefusal(session, [sort], unsupported);
+  reportIfUnsupported(session, [sort], unsupported);
   return unsupported;
 }

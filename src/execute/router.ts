@@ -55,7 +55,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const { order } = this;
     const { scope, frontEnd } = this.session;
     const traits = traitsOf(command.name);
-    if (!traits.keys && (frontEnd?.refusalOf(command) || frontEnd?.runs(command))) return false;
+    if (!traits.keys && (frontEnd?.objectionTo(command) || frontEnd?.runs(command))) return false;
     if (traits.concernsScripts) {
       noteScripts(command);
       if (isScriptExists(command) || this.reachesUndeclaredKeys(command)) return false;
@@ -86,11 +86,11 @@ export class Router<Raw> implements Interceptor<Raw> {
   }
 
   take(request: Request<Raw>): void {
-    this.route(request, undefined, false);
+    this.admit(request, undefined, false);
   }
 
   takeAll(requests: readonly Request<Raw>[], origin: 'one pipeline' | 'separate calls'): void {
-    this.routeAll(requests, origin === 'one pipeline' ? this.newSequence() : undefined);
+    this.admitAll(requests, origin === 'one pipeline' ? this.newSequence() : undefined);
   }
 
   newSequence(): Sequence | undefined {
@@ -98,14 +98,14 @@ export class Router<Raw> implements Interceptor<Raw> {
   }
 
   /** Takes requests that came together. With a `sequence`, they take effect in order, after its earlier commands. */
-  routeAll(requests: readonly Request<Raw>[], sequence: Sequence | undefined): void {
+  admitAll(requests: readonly Request<Raw>[], sequence: Sequence | undefined): void {
     const lastExecAt = requests.findLastIndex(({ name }) => name === 'EXEC');
     const routeEach = (): void => {
       requests.forEach((request, at) => {
-        if (!this.passesAtOnce(request, sequence)) this.route(request, sequence, at < lastExecAt);
+        if (!this.passesAtOnce(request, sequence)) this.admit(request, sequence, at < lastExecAt);
       });
     };
-    if (sequence) this.order.together(routeEach);
+    if (sequence) this.order.asOneBatch(routeEach);
     else routeEach();
   }
 
@@ -135,7 +135,7 @@ export class Router<Raw> implements Interceptor<Raw> {
   }
 
   /** `isExecAhead` says that an EXEC follows the request among those that came together with it. */
-  private route(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): void {
+  private admit(request: Request<Raw>, sequence: Sequence | undefined, isExecAhead: boolean): void {
     const traits = traitsOf(request.name);
     if (traits.concernsScripts) {
       noteScripts(request);
@@ -188,7 +188,7 @@ export class Router<Raw> implements Interceptor<Raw> {
     const { frontEnd } = session;
     const answer = (reply: Raw | Error): void => request.answer(reply);
     if (frontEnd?.runs(request)) return frontEnd.run(session, request).then(answer, answer);
-    const refusal = frontEnd?.refusalOf(request);
+    const refusal = frontEnd?.objectionTo(request);
     if (!refusal) return passThrough(request);
     answer(refusal);
     return undefined;

@@ -7,7 +7,7 @@ import type { Watches } from './watches';
 
 /** How a front end handles the commands with no key that it does not want sent as they are. */
 export interface FrontEnd {
-  refusalOf(command: CommandWords): Error | undefined;
+  objectionTo(command: CommandWords): Error | undefined;
   /** Whether `run` sends it, outside a transaction. */
   runs(command: CommandWords): boolean;
   run<Raw>(session: Session<Raw>, request: Request<Raw>): Promise<Raw>;

@@ -18,7 +18,7 @@ import { isReplyError } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import type { Reply, Shape } from '../redis/replies';
 import { mayRepeatWithRoom } from './full-server';
-import { asRedisWould, countIfRefusal, errorOfRecent } from './refusals';
+import { asRedisWould, countIfUnsupported, errorOfRecent } from './unsupported';
 import {
   ALONE,
   ON_A_PLAIN_KEY,
@@ -206,7 +206,7 @@ export class TableCall implements Task {
     turn.end();
     const { invocation } = this;
     const failure = asRedisWould(error);
-    if (invocation) countIfRefusal(invocation.name, failure);
+    if (invocation) countIfUnsupported(invocation.name, failure);
     if (invocation && COMMANDS.get(invocation.name)!.isRecent) {
       const { caller, name, args } = invocation;
       void errorOfRecent(caller.connection, name, args, failure).then(this.reject);

@@ -8,7 +8,7 @@ import {
   mentions,
 } from '../layout/manifest';
 import { type Layout, StoredKey } from '../layout/stored-key';
-import { refusalsWithRemedies } from '../move/plan/noted-needs';
+import { refusedCallsWithRemedies } from '../move/plan/noted-needs';
 import { assertNoShardMissing } from '../protocol/missing-shards';
 import { sum } from '../quantities';
 import { type Bytes, toName } from '../redis/bytes';
@@ -95,7 +95,7 @@ class RowMaker implements GroupedRows {
       if (byGeneration.size === 0 && !byKind.has('manifest')) return;
       const layout = await key.load();
       this.addSharded(layout, companions);
-      const [refused] = await refusalsWithRemedies(layout);
+      const [refused] = await refusedCallsWithRemedies(layout);
       if (refused) this.refusing.push({ database: this.connection.database, key: toName(name), ...refused });
       await assertNoShardMissing(layout);
       // Shards that no manifest names are damage only if they have no TTL. With one, they expire by themselves.

@@ -1,4 +1,4 @@
-import type { Refusal } from '../move/plan/noted-needs';
+import type { RefusedCall } from '../move/plan/noted-needs';
 import type { TemplateRow } from './templates';
 
 export interface Limits {
@@ -96,7 +96,7 @@ export interface ScanReport {
   /** Keys that cannot be read as they are, and so have no size here. */
   damagedKeys: { database: number; key: string | Buffer; problem: string }[];
   /** Sharded keys that have refused a call in the last week, each with its newest refusal. */
-  refusingKeys: ({ database: number; key: string | Buffer } & Refusal)[];
+  refusingKeys: ({ database: number; key: string | Buffer } & RefusedCall)[];
   noticeKeys: KeyRow[];
   noticeCount: number;
   topByBytes: KeyRow[];

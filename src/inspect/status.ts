@@ -14,7 +14,7 @@ import { parseCompanion } from '../layout/names';
 import { type Layout, StoredKey } from '../layout/stored-key';
 import { onKey } from '../move/on-key';
 import type { OldCopy } from '../move/plan/forecast';
-import { type Refusal, refusalsWithRemedies } from '../move/plan/noted-needs';
+import { type RefusedCall, refusedCallsWithRemedies } from '../move/plan/noted-needs';
 import { missingKey, oldCopyOf } from '../move/plan/plan';
 import { hasRemains } from '../move/remains';
 import { collectionType } from '../protocol/collection-types';
@@ -69,7 +69,7 @@ export interface KeyStatus {
    */
   restorable?: true;
   /** Only if there are any: the calls that its shards have refused in the last week, newest first. */
-  refusals?: Refusal[];
+  refusals?: RefusedCall[];
   /**
    * The calls that clients have noted on keys like this one, and that some sharded keys would refuse. Only `keyStatus`
    * gives them, and only for a plain key.
@@ -115,7 +115,7 @@ async function statusOf(key: StoredKey): Promise<KeyStatus> {
   if (!structure && isAbsent(layout) && copiesAwaitingCleanup === 0) throw missingKey(key);
   await assertNoShardMissing(layout);
   const missingShards = await countEvictedShards(layout);
-  const refusals = await refusalsWithRemedies(layout);
+  const refusals = await refusedCallsWithRemedies(layout);
   const deadline = deadlineOf(layout);
   const home = destination(manifest);
   const type = structure?.type ?? typeOf(layout);

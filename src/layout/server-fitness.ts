@@ -12,7 +12,7 @@ import type { Layout, StoredKey } from './stored-key';
 // Two things make a server unfit for spreading data over several keys: a search index over them, and Active-Active.
 
 /** Data that is about to be spread over several keys. */
-export interface Spread {
+export interface DataToDivide {
   readonly label: string;
   /** Whether the data is, or would be, in hashes whose names start with `prefix`. Absent if it uses no hashes. */
   readonly hasHashesUnder?: (prefix: Bytes) => boolean;
@@ -44,7 +44,7 @@ async function readFacts(connection: Connection): Promise<Facts> {
 }
 
 /** The error to refuse the data with, if the server is unfit for it. */
-function objectionTo({ label, hasHashesUnder }: Spread, facts: Facts): KeyshardError | undefined {
+function objectionTo({ label, hasHashesUnder }: DataToDivide, facts: Facts): KeyshardError | undefined {
   if (facts.isActiveActive) {
     return new KeyshardError(
       'UNSUPPORTED_SERVER',
@@ -61,7 +61,7 @@ function objectionTo({ label, hasHashesUnder }: Spread, facts: Facts): KeyshardE
 }
 
 /** Throws if the server is unfit. Resolves to notices of what could not be checked. */
-export async function refuseUnfitServer(connection: Connection, spread: Spread): Promise<string[]> {
+export async function refuseUnfitServer(connection: Connection, spread: DataToDivide): Promise<string[]> {
   const known = lastRead(connection);
   const isStale = performance.now() - known.at >= FACTS_FRESH_MS;
   // Cached facts that would give an error are read again, so that a corrected server counts at once.
@@ -86,7 +86,10 @@ export function refuseUnfitSharding(key: StoredKey, type: string, example: Shard
     const exampleNames = key.names.dataKeys(example);
     return exampleNames.some((name) => name.startsWith(prefix));
   };
-  const spread: Spread = { label: key.label, hasHashesUnder: type === 'hash' ? hasHashesUnder : undefined };
+  const spread: DataToDivide = {
+    label: key.label,
+    hasHashesUnder: type === 'hash' ? hasHashesUnder : undefined,
+  };
   return refuseUnfitServer(key.connection, spread);
 }
 

@@ -17,7 +17,7 @@ const LOCK_MS = 3000;
 const RENEW_MS = 500;
 
 /** What the ledger stores of one migration. */
-export interface Entry {
+export interface LedgerEntry {
   readonly format: number;
   readonly kind: string;
   readonly checksum: string;
@@ -112,10 +112,10 @@ export class Ledger {
     return new Journal(this.connection, this.names, migrationId(name));
   }
 
-  async entries(): Promise<Map<string, Entry>> {
+  async entries(): Promise<Map<string, LedgerEntry>> {
     const flat = await this.connection.run<Bytes[] | null>(readAll, this.names.slot, [this.key]);
     if (!flat) throw notALedger(this.key);
-    const entries = new Map<string, Entry>();
+    const entries = new Map<string, LedgerEntry>();
     for (const [name, json] of elementsOf(flat, 2)) {
       const entry = parseRecord('ledger', toText(json), 'The migration ledger', isEntry);
       if (!entry) throw notALedger(this.key);
@@ -136,7 +136,7 @@ export class Ledger {
     if (!(await this.locked('KEEP', LOCK_MS))) throw lockLost();
   }
 
-  async write(name: string, entry: Omit<Entry, 'format'> | null): Promise<void> {
+  async write(name: string, entry: Omit<LedgerEntry, 'format'> | null): Promise<void> {
     const text = entry ? toBytes(JSON.stringify({ ...entry, format: FORMATS.ledger })) : '';
     if (!(await this.locked('KEEP', LOCK_MS, toBytes(name), text))) throw lockLost();
   }
@@ -161,7 +161,7 @@ export class Ledger {
   }
 }
 
-function isEntry({ kind, state }: Entry): boolean {
+function isEntry({ kind, state }: LedgerEntry): boolean {
   return typeof kind === 'string' && STATES.includes(state);
 }
 

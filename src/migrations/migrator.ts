@@ -11,7 +11,7 @@ import { explain, explained } from '../redis/failures';
 import { quoted } from '../redis/quoting';
 import { type Details, type Effects, noEffects } from './effects';
 import { DEFAULT_FOLDER, loadMigrations, type MigrationFile } from './files';
-import { type Entry, Ledger } from './ledger';
+import { type LedgerEntry, Ledger } from './ledger';
 import { maintainAll } from './maintain-all';
 import { addAction, DEFAULT_RETENTION_MS, emptyReport, type MaintenanceReport } from './maintenance';
 import { checkMigratorOptions, type MaintainOptions, type MigratorOptions } from './options';
@@ -52,7 +52,7 @@ export type Direction = 'up' | 'down' | 'cleanup';
 
 /** Writes a migration's new state to the ledger. Null removes its entry. */
 type RecordState = (
-  change: Pick<Entry, 'state' | 'cleanup' | 'isFinal' | 'keptNothing'> | null,
+  change: Pick<LedgerEntry, 'state' | 'cleanup' | 'isFinal' | 'keptNothing'> | null,
 ) => Promise<void>;
 
 /** Takes one migration in one direction, and keeps its entry in the ledger true at every moment. */

@@ -1,7 +1,7 @@
 import { invalidArgument, wholeNumber } from '../arguments';
 import { KeyshardError } from '../errors';
 import { type MigrationFile, nameOf } from './files';
-import type { Entry } from './ledger';
+import type { LedgerEntry } from './ledger';
 import type { Migration } from './migration';
 
 // Which migrations a command takes, given the files and the ledger.
@@ -31,7 +31,7 @@ export interface MigrationStatus {
 export interface Known {
   readonly name: string;
   readonly file?: MigrationFile;
-  readonly entry?: Entry;
+  readonly entry?: LedgerEntry;
   /** The applied migrations that come before it. */
   readonly earlier: readonly Migration[];
 }
@@ -39,7 +39,7 @@ export interface Known {
 export type Runnable = Known & { readonly file: MigrationFile };
 
 /** Pairs the files with the ledger's entries, in the order of their names. */
-export function combine(files: MigrationFile[], entries: Map<string, Entry>): Known[] {
+export function combine(files: MigrationFile[], entries: Map<string, LedgerEntry>): Known[] {
   const known: Known[] = files.map((file, index) => ({
     name: file.name,
     file,
@@ -58,7 +58,7 @@ export function combine(files: MigrationFile[], entries: Map<string, Entry>): Kn
   return known;
 }
 
-function isCleanupDue(entry: Entry | undefined): boolean {
+function isCleanupDue(entry: LedgerEntry | undefined): boolean {
   return (entry?.state === 'applied' || entry?.state === 'reverted') && entry.cleanup !== 'done';
 }
 

@@ -23,7 +23,7 @@ import { fanOut } from '../redis/fan-out';
 import { structureOf } from '../structures/structure-of';
 import { abortStoredKey } from './abort';
 import { cleanupStoredKey, dataKeysOf } from './cleanup';
-import { drain } from './drain';
+import { deleteInBatches } from './batched-deletion';
 import { onKey } from './on-key';
 
 export interface DeleteOptions {
@@ -65,7 +65,9 @@ export async function deleteStoredKey(
   const pacer = new Pacer(key.connection, { rate, ignoreMemory: true });
   const checkpoint = stopOn(signal, `${key.label} is partly deleted; run the same command again.`);
   const emptyInBatches: Emptier | undefined =
-    batches || rate !== undefined ? (name) => drain(key.connection, name, pacer, checkpoint) : undefined;
+    batches || rate !== undefined
+      ? (name) => deleteInBatches(key.connection, name, pacer, checkpoint)
+      : undefined;
 
   const { stored, inFence, keyType } = await key.snapshot();
   const manifestText = stored ?? inFence;

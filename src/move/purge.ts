@@ -7,7 +7,7 @@ import { restsOnPlain } from '../layout/manifest';
 import { parseCompanion } from '../layout/names';
 import { type Layout, namesNothing, StoredKey } from '../layout/stored-key';
 import { Pacer, stopOn } from '../pacing/pacer';
-import type { Entry } from '../protocol/collector/entries';
+import type { IndexEntry } from '../protocol/collector/entries';
 import { indexOf } from '../protocol/collector/key-index';
 import { allEntries } from '../protocol/collector/whole-index';
 import { leftoversOf, lifeOf } from '../protocol/listing';
@@ -163,7 +163,7 @@ async function removeShared(connection: Connection, { notes, forms, owners }: Fo
     const isInUse = forms.has(name) && (await connection.call('GET', name)) === 'new';
     return isInUse ? 0 : Number((await unlessBlocked(connection.call('UNLINK', name))) ?? 0);
   };
-  const unlistIfNative = async (entry: Entry): Promise<void> => {
+  const unlistIfNative = async (entry: IndexEntry): Promise<void> => {
     const isNative = !owners.has(entry.key) && NATIVE_FORMS.includes(await kindOf(connection, entry.key));
     if (isNative) await indexOf(connection).remove(entry);
   };

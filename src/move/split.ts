@@ -23,7 +23,7 @@ import {
   type SplitPlan,
   typeOfLayout,
 } from './plan/plan';
-import { checkNotRebalancing, explainDenial, refusal } from './plan/preflight';
+import { checkNotRebalancing, explainDenial, moveRefused } from './plan/preflight';
 import { tryOnScratchKey } from './plan/trial';
 import { watchedKey } from './rehearsal/direct-calls';
 import { refuseCallers, rehearsalMs, type RehearsalOptions, rehearse } from './rehearsal/rehearse';
@@ -236,7 +236,7 @@ export class Split {
       if (isPublished) this.moveId = target.id;
     } catch (error) {
       if (!isReplyError(error, 'OOM')) throw error;
-      throw refusal(key, "the server's memory is full. Free some, or raise maxmemory.");
+      throw moveRefused(key, "the server's memory is full. Free some, or raise maxmemory.");
     }
   }
 

@@ -15,9 +15,9 @@ export const CEILING_IF_FREEING = 0.97;
  * The share of maxmemory above which a move that frees its source waits. Waiting frees nothing, so this lies above the
  * planned ceiling, and is reached only if the forecast was wrong.
  */
-export const WAITS_AT = 0.99;
+export const MOVE_MEMORY_CEILING = 0.99;
 /**
- * Even above WAITS_AT such a move goes on, while memory has grown by no more than this share of maxmemory since the
+ * Even above MOVE_MEMORY_CEILING such a move goes on, while memory has grown by no more than this share of maxmemory since the
  * first reading.
  */
 export const DRIFT_IF_FREEING = 0.01;
@@ -37,7 +37,7 @@ const IDLE_BYTES_PER_SECOND = 20_000;
 /**
  * What a batch does to memory, which decides when it must wait:
  * - `adds data`: it needs new memory, and waits above MEMORY_CEILING.
- * - `moves data`: it takes data out of one key and puts it in another, and waits above WAITS_AT.
+ * - `moves data`: it takes data out of one key and puts it in another, and waits above MOVE_MEMORY_CEILING.
  * - `may evict`: it moves the data of a cache, for which Redis may evict keys to make room.
  * - `none`: it never waits for memory.
  */
@@ -51,7 +51,7 @@ export interface Concerns {
 }
 
 function ceilingOfCache(node: PrimaryInfo): number {
-  return evicts(node, true) ? CEILING_OF_A_CACHE : WAITS_AT;
+  return evicts(node, true) ? CEILING_OF_A_CACHE : MOVE_MEMORY_CEILING;
 }
 
 /** Watches the primaries for a reason to stop adding load. */
@@ -104,7 +104,7 @@ export class Health {
   private memoryConcerns(node: PrimaryInfo): Partial<Record<MemoryNeed, string>> {
     return {
       'adds data': this.memoryPressure(node),
-      'moves data': this.memoryGrowth(node, WAITS_AT),
+      'moves data': this.memoryGrowth(node, MOVE_MEMORY_CEILING),
       'may evict': this.memoryGrowth(node, ceilingOfCache(node)),
     };
   }

@@ -137,7 +137,7 @@ export class Pacer {
     try {
       return await send();
     } finally {
-      this.room.settle(load);
+      this.room.noteAnswered(load);
     }
   }
 

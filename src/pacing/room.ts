@@ -110,7 +110,7 @@ export class Room {
   }
 
   /** Redis has answered the batch, so later readings include what it took. */
-  settle(load: Load): void {
+  noteAnswered(load: Load): void {
     this.answered += costOf(load);
   }
 

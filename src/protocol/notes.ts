@@ -203,13 +203,13 @@ export async function notesOn(key: StoredKey, type: string): Promise<Note[]> {
  * Records a call that a sharded key has rejected. The record counts only while the key has the same generation of
  * shards.
  */
-export async function writeRefusal({ key, manifest }: Layout, call: NotedCall): Promise<void> {
+export async function writeRefusedCall({ key, manifest }: Layout, call: NotedCall): Promise<void> {
   const about = [destination(manifest)!.id as Bytes];
   await storeNote(key.connection, { hash: key.names.refused, about, call }, REFUSAL_MS);
 }
 
 /** The calls that the key has rejected since it got its present shards, newest first. */
-export async function refusalsBy({ key, manifest }: Layout): Promise<NotedCall[]> {
+export async function refusedCallsOf({ key, manifest }: Layout): Promise<NotedCall[]> {
   const home = destination(manifest);
   if (!home || home.plain) return [];
   const { stored } = await notesIn(key.connection, [key.names.refused], REFUSAL_MS);

@@ -1,7 +1,7 @@
 import { isReplyError } from '../redis/failures';
 
 /** Whether a write failed because the server is a replica or the user may only read. Nothing was applied. */
-export function isWriteRefusal(error: unknown): boolean {
+export function isReadOnlyError(error: unknown): boolean {
   return isReplyError(error, 'READONLY', 'NOPERM');
 }
 
@@ -10,5 +10,5 @@ export function isWriteRefusal(error: unknown): boolean {
  * it.
  */
 export function ignoreIfReadOnly(error: unknown): void {
-  if (!isWriteRefusal(error)) throw error;
+  if (!isReadOnlyError(error)) throw error;
 }

@@ -6,7 +6,7 @@ import { unlessLocked } from '../pacing/lock';
 import { bury } from './burial';
 import { openGates } from './gates';
 import { liftHorizon, mayHaveLostShards, outlivesShards, upgradeDeadline } from './old-expiry';
-import { isWriteRefusal } from './read-only';
+import { isReadOnlyError } from './read-only';
 import { beginDeletion, finishSwitch } from './switching';
 
 // A raw command, an expiry, an earlier release or a killed process may leave a key with work to be done: a *chore*.
@@ -76,7 +76,7 @@ export async function loadForCalls(key: StoredKey, options: LoadOptions): Promis
     try {
       layout = (await doChores(key)) ?? (await key.load());
     } catch (error) {
-      if (!isWriteRefusal(error)) throw error;
+      if (!isReadOnlyError(error)) throw error;
       return readableOnReplica(layout);
     }
   }

@@ -9,7 +9,7 @@ import { type Frame, frameOf } from './request-framer';
  * would lead the client past the proxy. The word becomes `none`, since Valkey ignores a capability that it does not
  * know.
  */
-export function withoutRedirects(frame: Frame): Frame {
+export function withoutRedirectCapability(frame: Frame): Frame {
   const { name, words } = frame;
   if (name !== 'CLIENT' || optionAt(words, 1) !== 'CAPA') return frame;
   const kept = words.map((word, at) => (optionAt(words, at) === 'REDIRECT' ? Buffer.from('none') : word));

@@ -15,7 +15,7 @@ import type { Request } from '../redis/transport';
 import { encodeInSlices, isLongList, sizeOfList } from './long-reply';
 import type { Outbox, ReplyPlace } from './outbox';
 import { ReadClaim } from './read-claim';
-import { errorIfNotOfferedInMulti, withoutRedirect } from './refusals';
+import { errorIfNotOfferedInMulti, withoutRedirect } from './not-offered';
 import type { ClientMemory } from './reply-memory';
 import type { Frame } from './request-framer';
 import type { Tally } from './tally';

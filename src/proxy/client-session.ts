@@ -15,11 +15,11 @@ import type { Keyword } from '../redis/command';
 import { Connection } from '../redis/connection';
 import { CommandError, isReplyError } from '../redis/failures';
 import type { Endpoint } from '../redis/transport';
-import { Muting, replyModeIn, withoutRedirects } from './client-commands';
+import { Muting, replyModeIn, withoutRedirectCapability } from './client-commands';
 import { ClientRequest, type Host, NOTHING } from './client-request';
 import type { Collectors } from './collectors';
 import { Outbox, ReplyPlace } from './outbox';
-import { errorIfNotOffered } from './refusals';
+import { errorIfNotOffered } from './not-offered';
 import { ClientMemory, type ReplyMemory } from './reply-memory';
 import { type Frame, ProtocolError, RequestFramer } from './request-framer';
 import { SentScripts } from './sent-scripts';
@@ -262,7 +262,7 @@ export class ClientSession implements Host, Downstream {
       if (!(error instanceof ProtocolError)) throw error;
       this.refuseInput(error);
     }
-    if (requests.length > 0) this.router.routeAll(requests, this.sequence);
+    if (requests.length > 0) this.router.admitAll(requests, this.sequence);
     if (framer.needsTrust) this.probe(framer.needsTrust);
     return isDry;
   }
@@ -279,7 +279,12 @@ export class ClientSession implements Host, Downstream {
     const writes = this.isWrite(name);
     if (name === 'MULTI') this.hasWrittenSinceMulti = false;
     else if (writes) this.hasWrittenSinceMulti = true;
-    const request = new ClientRequest(this, withoutRedirects(frame), this.outbox.reserve(place), writes);
+    const request = new ClientRequest(
+      this,
+      withoutRedirectCapability(frame),
+      this.outbox.reserve(place),
+      writes,
+    );
     const postscript = this.tracking?.postscriptFor(request);
     // RESP2 has no way to push a message.
     if (postscript) place.postscript = () => (this.upstream.protocol === 3 ? postscript() : undefined);

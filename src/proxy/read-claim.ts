@@ -12,7 +12,7 @@ const SMALL_READ_BYTES = 2_000_000;
  * How long a read keeps a place that all clients share. It then lets the next read in, since it may be waiting for a
  * node that hangs.
  */
-const TURN_MS = 5000;
+const ADMISSION_MS = 5000;
 /** How long a big read waits for other clients to take their replies. */
 const ROOM_WAIT_MS = 10_000;
 const LOOK_AGAIN_MS = 20;
@@ -28,7 +28,7 @@ export class ReadClaim implements ReadMemory {
   private held = 0;
   private placeInClient: Promise<Leave> | undefined;
   private placeToBegin: Promise<Leave> | undefined;
-  private turn: Promise<Leave> | undefined;
+  private admission: Promise<Leave> | undefined;
   private isQueued = false;
   private isReleased = false;
 
@@ -43,7 +43,7 @@ export class ReadClaim implements ReadMemory {
    * the room that the first of them needs.
    */
   async begin(elements: number): Promise<void> {
-    if (elements * BYTES_PER_ELEMENT <= SMALL_READ_BYTES && !this.turn) {
+    if (elements * BYTES_PER_ELEMENT <= SMALL_READ_BYTES && !this.admission) {
       await this.reserve(0, 0);
       if (this.isReleased) return;
       this.placeToBegin ??= this.enter(this.client.shared.begunReads);
@@ -62,9 +62,9 @@ export class ReadClaim implements ReadMemory {
     await this.placeInClient;
     if (total > SMALL_READ_BYTES && !this.isReleased) {
       // The bytes have been read already, and stay in memory during the wait.
-      if (!this.turn) this.count(bytes);
-      this.turn ??= this.waitForTurn();
-      await this.turn;
+      if (!this.admission) this.count(bytes);
+      this.admission ??= this.waitForAdmission();
+      await this.admission;
       await this.waitForRoom(total);
     }
     this.take(elements, bytes);
@@ -84,7 +84,7 @@ export class ReadClaim implements ReadMemory {
     this.held = 0;
     giveBack(this.placeInClient);
     giveBack(this.placeToBegin);
-    giveBack(this.turn);
+    giveBack(this.admission);
   }
 
   private get isAbandoned(): boolean {
@@ -102,7 +102,7 @@ export class ReadClaim implements ReadMemory {
     return isFree ? undefined : this.client.errorIfOverLimit(total, total - this.held);
   }
 
-  private async waitForTurn(): Promise<Leave> {
+  private async waitForAdmission(): Promise<Leave> {
     const leave = await this.enter(this.client.shared.bigReads);
     giveBack(this.placeToBegin);
     return leave;
@@ -124,7 +124,7 @@ export class ReadClaim implements ReadMemory {
   }
 
   /**
-   * Makes sure that a place is given back after TURN_MS. That is put off while this read is queued for its next place.
+   * Makes sure that a place is given back after ADMISSION_MS. That is put off while this read is queued for its next place.
    */
   private leavingInTime(leave: Leave): Leave {
     const leaveNow = (): void => {
@@ -133,7 +133,7 @@ export class ReadClaim implements ReadMemory {
     };
     const timer = setInterval(() => {
       if (!this.isQueued) leaveNow();
-    }, TURN_MS);
+    }, ADMISSION_MS);
     return leaveNow;
   }
 

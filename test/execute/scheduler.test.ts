@@ -71,7 +71,7 @@ suite('the scheduler', (test) => {
     const started: TurnControl[] = [];
     const start = (turn: TurnControl) => void started.push(turn);
     scheduler.run({ writes: true, plan: () => ALONE, start }, keys);
-    scheduler.together(() => {
+    scheduler.asOneBatch(() => {
       for (let call = 0; call < 5; call++)
         scheduler.run({ writes: true, plan: () => ON_A_PLAIN_KEY, start }, keys);
     });

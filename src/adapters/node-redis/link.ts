@@ -130,7 +130,7 @@ export class Link {
     limits: CommandOptions = this.client._commandOptions ?? NO_LIMITS,
     chainId?: symbol,
   ): Promise<unknown> {
-    if (this.wouldRefuse) return this.refusal();
+    if (this.wouldRefuse) return this.errorOfClosedClient();
     const { timeout, abortSignal, rejectInFlight } = limits;
     const reply = this.enqueue(args, { typeMapping, timeout, abortSignal, rejectInFlight, chainId });
     void this.client.extendPubSubListeners(ONLY_WRITE);
@@ -183,7 +183,7 @@ export class Link {
   }
 
   /** The client's own error for a command that it will not queue. */
-  private refusal(): Promise<unknown> {
+  private errorOfClosedClient(): Promise<unknown> {
     return outsideAnyRequest(() => this.client.sendCommand(['PING']));
   }
 

@@ -4,7 +4,7 @@ import { readReport, withGrowth } from '../../inspect/growth';
 import { scanKeys, type ScanOptions } from '../../inspect/scan';
 import type { Limits, ScanReport } from '../../inspect/scan-report';
 import { emitMigrations, type Emitted } from '../../migrations/emit';
-import { describeRefusal } from '../../move/plan/noted-needs';
+import { describeRefusedCall } from '../../move/plan/noted-needs';
 import { formatCount } from '../../quantities';
 import type { RedisClient } from '../../redis/client';
 import { withBackup } from '../backup-server';
@@ -112,7 +112,7 @@ function print(context: Context<Flags>, { report, migrations }: Outcome): void {
   process.stdout.write(csv ? scanCsv(report) : scanPrometheus(report));
   // CSV and Prometheus text have no place for sentences, so these go to stderr.
   const problems = report.damagedKeys.map(({ problem }) => problem);
-  const refusals = report.refusingKeys.map((row) => `${show(row.key)} refused ${describeRefusal(row)}`);
+  const refusals = report.refusingKeys.map((row) => `${show(row.key)} refused ${describeRefusedCall(row)}`);
   printLines(process.stderr, [...problems, ...refusals, ...report.notices, ...emitted]);
 }
 

@@ -6,7 +6,7 @@ import {
   listKeys,
   type UnreadableKey,
 } from '../../inspect/status';
-import { describeNotes, describeRefusal } from '../../move/plan/noted-needs';
+import { describeNotes, describeRefusedCall } from '../../move/plan/noted-needs';
 import { describeCall } from '../../protocol/notes';
 import { formatBytes, formatCount, plural } from '../../quantities';
 import { type Context, defineAction } from '../context';
@@ -88,7 +88,7 @@ function moveFacts({ key, phase, shards, move }: KeyStatus): Fact[] {
 function callFacts({ refusals = [], notes = [] }: KeyStatus): Fact[] {
   const meaning = { together: 'needs shards that are together', plain: 'needs a plain key' };
   return [
-    ...refusals.map((refused): Fact => ['refused', describeRefusal(refused)]),
+    ...refusals.map((refused): Fact => ['refused', describeRefusedCall(refused)]),
     ...notes.map((note): Fact => ['note', `${describeNotes([note])}, which ${meaning[note.needs]}`]),
   ];
 }

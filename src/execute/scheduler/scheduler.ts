@@ -47,7 +47,7 @@ export class Scheduler implements Starter {
   }
 
   /** Runs `step`, and starts none of the turns that it makes until it has made them all. */
-  together(step: () => void): void {
+  asOneBatch(step: () => void): void {
     const wasStarting = this.isStarting;
     this.isStarting = true;
     try {

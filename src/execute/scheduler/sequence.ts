@@ -1,5 +1,5 @@
 import type { Bytes } from '../../redis/bytes';
-import type { Turn, Watcher } from './turn';
+import type { Turn, TurnObserver } from './turn';
 
 /** The client's cache of layouts must have room for all that is confirmed. */
 const MOST_CONFIRMED_AT_ONCE = 5000;
@@ -13,7 +13,7 @@ export type Confirm = (keys: Bytes[]) => Promise<void>;
  * command on a key that may be sharded is sent for good only if that key's layout was confirmed just before.
  * Otherwise later commands wait until it ends.
  */
-export class Sequence implements Watcher {
+export class Sequence implements TurnObserver {
   /**
    * The latest *run*: one turn, or consecutive turns on one key, whose queue keeps them in order. A turn leaves the
    * set when it has been sent for good.
@@ -56,7 +56,7 @@ export class Sequence implements Watcher {
     this.latest = turn;
     this.latestRun.add(turn);
     this.unconfirmed.set(turn, endsConfirmation);
-    turn.watchedBy(this);
+    turn.observedBy(this);
   }
 
   /** Confirms the waiting turns if at least two are costly. That takes one round trip, and saves one for each. */

@@ -1,7 +1,7 @@
-import type { Turn, Watcher } from './turn';
+import type { Turn, TurnObserver } from './turn';
 
 /** A batch of turns that use a shared state, which other turns can wait for as a whole. */
-class Cohort implements Watcher {
+class Cohort implements TurnObserver {
   /** How many of its turns have not ended, plus one until the cohort before it has ended. */
   left = 0;
   /** The turns that wait for this cohort to end. Once there are any, later users go into a new cohort. */
@@ -28,7 +28,7 @@ class Cohort implements Watcher {
  * Something about a connection that many calls rely on and a few change, such as its database. A call that changes
  * it waits for those before it, and those after it wait for that call. Calls that only use it do not wait for each other.
  */
-export class SharedState implements Watcher {
+export class SharedState implements TurnObserver {
   private changer: Turn | undefined;
   private users = new Cohort();
 
@@ -44,14 +44,14 @@ export class SharedState implements Watcher {
     if (this.changer) turn.waitUntilEnd(this.changer);
     if (this.users.waiting.length > 0) this.beginCohort();
     this.users.left++;
-    turn.watchedBy(this.users);
+    turn.observedBy(this.users);
   }
 
   changedBy(turn: Turn): void {
     if (this.changer) turn.waitUntilEnd(this.changer);
     this.awaitedBy(turn);
     this.changer = turn;
-    turn.watchedBy(this);
+    turn.observedBy(this);
   }
 
   /** Makes `turn` wait for every present user. Later users do not wait for it. */

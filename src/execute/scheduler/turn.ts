@@ -10,7 +10,7 @@ export interface Starter {
 }
 
 /** Orders turns by something other than their keys, and so has to hear what becomes of them. */
-export interface Watcher {
+export interface TurnObserver {
   /** Just before a turn is planned. It may put the turn off, by `delay`. */
   beforeStart?(turn: Turn): void;
   onSent?(turn: Turn): void;
@@ -32,7 +32,7 @@ export class Turn implements TurnControl {
   private delays = 0;
   /** Later calls have been allowed to go on without waiting for its reply. */
   private hasLetOthersGo = false;
-  private watchers: Watcher[] | undefined = undefined;
+  private observers: TurnObserver[] | undefined = undefined;
   private untilSent: Turn[] | undefined = undefined;
   private untilEnd: Turn[] | undefined = undefined;
 
@@ -63,9 +63,9 @@ export class Turn implements TurnControl {
     return this.queues.some((queue) => (writes ? queue.latestApplied : queue.latestAppliedWrite) > number);
   }
 
-  watchedBy(watcher: Watcher): void {
-    this.watchers ??= [];
-    this.watchers.push(watcher);
+  observedBy(observer: TurnObserver): void {
+    this.observers ??= [];
+    this.observers.push(observer);
   }
 
   /** Puts this turn off until `earlier` ends, which it must not have done yet. */
@@ -119,8 +119,8 @@ export class Turn implements TurnControl {
   sent(): void {
     this.isOnItsWay = true;
     const mayStillBeRefused = !this.isConfirmed && (this.task.keysInDoubt?.length ?? 0) > 0;
-    if (mayStillBeRefused || !this.watchers) return;
-    for (const watcher of this.watchers) watcher.onSent?.(this);
+    if (mayStillBeRefused || !this.observers) return;
+    for (const observer of this.observers) observer.onSent?.(this);
     this.releaseUntilSent();
   }
 
@@ -140,7 +140,7 @@ export class Turn implements TurnControl {
   end(wasApplied = false): void {
     this.isOnItsWay = true;
     for (const queue of this.queues) queue.end(this, wasApplied);
-    if (this.watchers) for (const watcher of this.watchers) watcher.onEnd(this);
+    if (this.observers) for (const observer of this.observers) observer.onEnd(this);
     this.advanceQueues();
     this.releaseUntilSent();
     if (this.untilEnd) for (const later of this.untilEnd) later.resume();
@@ -167,7 +167,7 @@ export class Turn implements TurnControl {
 
   /** True if the task is ready, and its plan lets it run beside the calls that are under way. */
   private choosePlan(): boolean {
-    if (this.watchers) for (const watcher of this.watchers) watcher.beforeStart?.(this);
+    if (this.observers) for (const observer of this.observers) observer.beforeStart?.(this);
     const plan = this.delays === 0 ? this.task.plan(this) : undefined;
     if (!plan) return false;
     this.plan = plan;

@@ -6,7 +6,7 @@ import {
   WITHOUT_KEYS,
 } from '../../commands/command-lists';
 import { OWN_CURSOR, STAMPS } from '../../protocol/cursors';
-import { MAKING_PLAIN, PARTS, REFUSALS, TRIALS } from '../../protocol/together/core';
+import { MAKING_PLAIN, PARTS, UNSUPPORTED_CALLS, TRIALS } from '../../protocol/together/core';
 import { defineModule } from '../../protocol/together/module';
 import { effectOf } from '../../redis/command-keys';
 import { NUMBERS, RESP2, RESP3 } from './replies';
@@ -74,7 +74,7 @@ const PLACES = defineModule(
  * the shard as it would on the whole key. A command that replaces a key of any type is run on the fence.
  */
 const OTHER_TYPES = defineModule(
-  [PARTS, MAKING_PLAIN, REFUSALS, TRIALS],
+  [PARTS, MAKING_PLAIN, UNSUPPORTED_CALLS, TRIALS],
   `local function replacesKeyAt(words, at)
     local name = words[1]
     for index = 4, name == 'SET' and #words or 0 do

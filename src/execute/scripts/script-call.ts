@@ -15,8 +15,8 @@ import { serverAt } from '../../redis/server-identity';
 import { survivingSpelling } from '../../redis/spelling';
 import type { CommandWords, Outgoing, Request } from '../../redis/transport';
 import { AGAIN, type Attempt, groupOf, type Places } from '../job-task';
-import { reportIfRefusal } from '../note-taking';
-import { refusedInLua, Unsupported } from '../refusals';
+import { reportIfUnsupported } from '../note-taking';
+import { unsupportedInLua, Unsupported } from '../unsupported';
 import { ALONE, type Plan } from '../scheduler/task';
 import { noteTransactionOn } from '../script-choice';
 import { argumentsOf, type Session } from '../session';
@@ -220,11 +220,11 @@ export class ScriptCall<Raw> {
 
   private ownError(error: Error): Error {
     const { session, command, script } = this;
-    const refused = refusedInLua(error);
+    const refused = unsupportedInLua(error);
     if (!refused) return new CommandError(error.message.replace(script.wrappedSha, script.sha));
     const why = `cannot use ${refused.what} on it. It has stopped at that call, and its earlier writes stay`;
     const unsupported = new Unsupported(command.name, refused.key, why, 'Change the script', 'a script');
-    reportIfRefusal(session, [command], unsupported);
+    reportIfUnsupported(session, [command], unsupported);
     return unsupported;
   }
 

@@ -1,5 +1,5 @@
 import { LISTS_KEYS, LOSES_LAYOUTS } from '../../commands/command-lists';
-import { LIFE_CHANGES, REFUSALS } from '../../protocol/together/core';
+import { LIFE_CHANGES, UNSUPPORTED_CALLS } from '../../protocol/together/core';
 import { ARRIVAL_CHECKS, REVIVALS, WATCHED_WRITES } from '../../protocol/together/key-commands';
 import { KEY_LISTINGS } from '../../protocol/together/key-listings';
 import { LIBRARY } from '../../protocol/together/library';
@@ -20,7 +20,7 @@ import type { Reading } from './reading';
 const UNREADABLE = 'ERR keyshard cannot read this script, so it cannot run on a sharded key';
 
 /** The modules that run before the user's script, and so may refuse it. All later modules share what they define. */
-const AHEAD = [ROUTING, LIFE_CHANGES, REFUSALS, REVIVALS, ARRIVAL_CHECKS];
+const AHEAD = [ROUTING, LIFE_CHANGES, UNSUPPORTED_CALLS, REVIVALS, ARRIVAL_CHECKS];
 
 /**
  * Defines attempt(...), which is `redis.pcall` for the script. It sends the common commands on one field straight to
@@ -64,7 +64,7 @@ const CALLS = defineModule(
  * shards would lead to keys that nobody reads.
  */
 const CALLS_ON_THE_DATABASE = defineModule(
-  [CALLS, KEY_LISTINGS, REFUSALS],
+  [CALLS, KEY_LISTINGS, UNSUPPORTED_CALLS],
   `local attemptOnKeys = attempt
   local function isGone(name)
     local layout, key = layoutOf(name)

@@ -19,7 +19,7 @@ import { START } from '../../redis/cursor-walk';
 import { isReplyError } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import type { RawReplies, Relay } from '../../redis/transport';
-import { asRedisWould } from '../refusals';
+import { asRedisWould } from '../unsupported';
 import { argumentsOf } from '../session';
 import type { Portion, StepOf } from './steps';
 

@@ -4,7 +4,7 @@ import { traitsOf } from '../../commands/traits';
 import type { Layout } from '../../layout/stored-key';
 import type { Bytes } from '../../redis/bytes';
 import type { CommandWords, Outgoing, Request } from '../../redis/transport';
-import { needsThemTogether, Unsupported } from '../refusals';
+import { needsThemTogether, Unsupported } from '../unsupported';
 import type { Needs } from '../scripts/needs';
 import type { ScriptCall } from '../scripts/script-call';
 

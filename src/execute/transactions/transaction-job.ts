@@ -16,7 +16,7 @@ import type { Outgoing, Request } from '../../redis/transport';
 import { mayRepeatWithRoom } from '../full-server';
 import { ABORTED, type Expectation, resultsIn, sendIfExpected } from '../guards';
 import { AGAIN, type Attempt, type Job, type Places, planOnPlain } from '../job-task';
-import { noteReachedKeys, reportIfRefusal } from '../note-taking';
+import { noteReachedKeys, reportIfUnsupported } from '../note-taking';
 import { assertSortMayRun } from '../pattern-sorts';
 import { ALONE, type TurnControl } from '../scheduler/task';
 import { noteTransactionOn, planForScript } from '../script-choice';
@@ -119,7 +119,7 @@ export class TransactionJob<Raw> implements Job {
   fail(error: unknown): void {
     // As after any EXEC, no WATCH stays in force.
     if (this.isUnderWatch) void this.session.watches.unwatchAt(this.watched![0]!);
-    reportIfRefusal(this.session, this.transaction.body, error, () =>
+    reportIfUnsupported(this.session, this.transaction.body, error, () =>
       this.transaction.finish(error as Error),
     );
   }

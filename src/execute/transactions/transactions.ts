@@ -89,7 +89,7 @@ export class Transactions<Raw> {
   }
 
   private queue(open: OpenTransaction<Raw>, request: Request<Raw>, isExecAhead: boolean): void {
-    const refusal = request.errorInTransaction?.() ?? this.session.frontEnd?.refusalOf(request);
+    const refusal = request.errorInTransaction?.() ?? this.session.frontEnd?.objectionTo(request);
     if (refusal) {
       request.answer(refusal);
       open.verdicts.push(Promise.resolve(true));

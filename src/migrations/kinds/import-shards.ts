@@ -14,8 +14,8 @@ import { type Layout, StoredKey } from '../../layout/stored-key';
 import { deleteStoredKey } from '../../move/delete';
 import { hasFieldTtls, mayHaveFieldTtls } from '../../move/plan/field-ttls';
 import { forecastBytes, fullestShard } from '../../move/plan/memory-model';
-import { checkShardCount, generationFor, placementFor, typeOfLayout } from '../../move/plan/plan';
-import { refusal, shardsOn, worstShortage } from '../../move/plan/preflight';
+import { checkShardCount, generationFor, decideOnSlots, typeOfLayout } from '../../move/plan/plan';
+import { moveRefused, shardsOn, worstShortage } from '../../move/plan/preflight';
 import { isShardRule, recommendShards, type ShardRule } from '../../move/plan/shard-count';
 import { packingLimits, type SurveyedShape, surveyKeys } from '../../move/plan/survey';
 import type { Load } from '../../pacing/room';
@@ -83,7 +83,7 @@ function commonType(key: StoredKey, typeNames: string[]): CollectionType {
   const distinct = [...new Set(typeNames)].filter((name) => name !== 'none');
   const type = distinct.length === 1 ? collectionType(distinct[0]!) : undefined;
   if (type) return type;
-  throw refusal(
+  throw moveRefused(
     key,
     `the old keys must be all hashes, all sets or all sorted sets, and they are: ${distinct.join(', ')}.`,
   );
@@ -248,11 +248,11 @@ class ImportShards implements Migration {
     const { connection, journal } = context;
     const key = this.targetKey(context);
     if (!isAbsent(await key.load()) && !(await journal.get(key.name))) {
-      throw refusal(key, 'it already exists. Import into a new key.');
+      throw moveRefused(key, 'it already exists. Import into a new key.');
     }
     const ttls = await fanOutOver(present, (name) => connection.call<number>('PTTL', name));
     if (ttls.some((ttl) => ttl >= 0)) {
-      throw refusal(key, 'some old keys have a TTL, which an import cannot keep.');
+      throw moveRefused(key, 'some old keys have a TTL, which an import cannot keep.');
     }
 
     const { count } = this.options;
@@ -260,7 +260,7 @@ class ImportShards implements Migration {
     // Check that `count` is not too low. The first old key's name ends in :0, so this is the name after the last.
     const next = (connection.prefix + this.sources[0]!.replace(/0$/, String(count))) as Bytes;
     if (Number(await connection.call('EXISTS', next)) === 1) {
-      throw refusal(key, `${quoted(next)} exists too. Raise count.`);
+      throw moveRefused(key, `${quoted(next)} exists too. Raise count.`);
     }
   }
 
@@ -282,7 +282,7 @@ class ImportShards implements Migration {
       : this.options.shards;
     const bytes = forecastBytes(shape, shards, limits);
     const { allowDirectCalls } = context.runnerOptions(key.name);
-    const { together } = await placementFor(key, type, null, { ...this.options, shards, allowDirectCalls });
+    const { together } = await decideOnSlots(key, type, null, { ...this.options, shards, allowDirectCalls });
     const example = generationFor({ shards, together });
     for (const notice of await refuseUnfitSharding(key, type.name, example)) context.notice(notice);
     await this.checkServers(key, example, bytes, largestPage(shape, bytes));
@@ -306,7 +306,7 @@ class ImportShards implements Migration {
     if (evicting && shards > 1 && !this.options.cache) {
       throw mayEvict(evicting, key.label, '`cache: true`', shortage);
     }
-    if (shortage) throw refusal(key, shortage);
+    if (shortage) throw moveRefused(key, shortage);
   }
 
   /**
@@ -321,7 +321,7 @@ class ImportShards implements Migration {
       if (
         await hasFieldTtls(new StoredKey(connection, name), new Plain(connection, type, name), beforePage)
       ) {
-        throw refusal(
+        throw moveRefused(
           this.targetKey(context),
           `${quoted(name)} has per-field TTLs, which an import cannot keep.`,
         );

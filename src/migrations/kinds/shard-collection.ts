@@ -11,7 +11,7 @@ import {
   checkShardCount,
   generationFor,
   type Goal,
-  placementFor,
+  decideOnSlots,
   type SplitPlan,
 } from '../../move/plan/plan';
 import { isRefusedByNotes } from '../../move/plan/noted-needs';
@@ -197,7 +197,7 @@ class ShardCollection implements Migration {
     if (this.options.match !== undefined || !isAbsent(layout)) return undefined;
     // An empty key needs only one shard by either rule, and one shard is a plain key.
     if (isShardRule(shards) || shards === 1) return undefined;
-    const { together } = await placementFor(layout.key, this.type, null, goal);
+    const { together } = await decideOnSlots(layout.key, this.type, null, goal);
     return {
       key: toName(layout.key.name),
       type: this.type.name,

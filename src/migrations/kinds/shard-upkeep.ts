@@ -2,7 +2,7 @@ import { memoryOf } from '../../collections/memory-usage';
 import type { Generation } from '../../layout/manifest';
 import { type Layout, StoredKey, typeNameOf } from '../../layout/stored-key';
 import { fullestShard } from '../../move/plan/memory-model';
-import { describeRefusal, isRefusedByNotes, refusalsWithRemedies } from '../../move/plan/noted-needs';
+import { describeRefusedCall, isRefusedByNotes, refusedCallsWithRemedies } from '../../move/plan/noted-needs';
 import type { SplitPlan } from '../../move/plan/plan';
 import { isShardRule, MAX_SHARD_BYTES, MAX_SHARD_ELEMENTS } from '../../move/plan/shard-count';
 import { planStoredKey, raisesFence, Split } from '../../move/split';
@@ -120,10 +120,10 @@ export class ShardUpkeep {
     const { context, maintenance, sharding } = this;
     const { key, manifest } = layout;
     const isAtRestWithOurType = manifest.phase === 'rest' && manifest.type === sharding.type.name;
-    const [refused] = isAtRestWithOurType ? await refusalsWithRemedies(layout) : [];
+    const [refused] = isAtRestWithOurType ? await refusedCallsWithRemedies(layout) : [];
     if (!refused) return layout;
     if (!(await isOwnSplit(layout, context.journal))) {
-      maintenance.report(key.name, 'failed', `it refused ${describeRefusal(refused)}`);
+      maintenance.report(key.name, 'failed', `it refused ${describeRefusedCall(refused)}`);
       return layout;
     }
     await context.checkpoint(null);

@@ -3,11 +3,11 @@ import { hasCode } from '../../errors';
 import { isLike } from '../../layout/likeness';
 import { destination } from '../../layout/manifest';
 import type { Layout, StoredKey } from '../../layout/stored-key';
-import { describeCall, type Note, type NotedCall, refusalsBy } from '../../protocol/notes';
+import { describeCall, type Note, type NotedCall, refusedCallsOf } from '../../protocol/notes';
 import { toBytes } from '../../redis/bytes';
 import { commandLine, quoted } from '../../redis/quoting';
 import { adviceOnRename } from '../rehearsal/advice';
-import { refusal } from './preflight';
+import { moveRefused } from './preflight';
 
 // What the notes that clients have left mean for a split.
 
@@ -55,24 +55,24 @@ export function refuseIfNoted(
   const needPlain = isPlainNow ? notes.filter(({ needs }) => needs === 'plain') : [];
   if (needPlain.length > 0) {
     const why = `${describeNotes(needPlain)}. ${adviceOn(needPlain[0]!)} ${howToForget(key, needPlain[0]!)}`;
-    throw Object.assign(refusal(key, why), { notes: needPlain });
+    throw Object.assign(moveRefused(key, why), { notes: needPlain });
   }
   const needTogether = together ? [] : notes.filter(({ needs }) => needs === 'together');
   if (needTogether.length > 0) {
     const why = `${describeNotes(needTogether)}. Spread shards would refuse that, so leave out --spread, or \`together: false\`. ${howToForget(key, needTogether[0]!)}`;
-    throw Object.assign(refusal(key, why), { notes: needTogether });
+    throw Object.assign(moveRefused(key, why), { notes: needTogether });
   }
 }
 
 /** A call that a key's shards have refused. */
-export interface Refusal extends NotedCall {
+export interface RefusedCall extends NotedCall {
   remedy: string;
 }
 
 /** The calls that the key's present shards have refused, newest first. */
-export async function refusalsWithRemedies(layout: Layout): Promise<Refusal[]> {
+export async function refusedCallsWithRemedies(layout: Layout): Promise<RefusedCall[]> {
   const { key, manifest } = layout;
-  return (await refusalsBy(layout)).map((call) => {
+  return (await refusedCallsOf(layout)).map((call) => {
     const flags =
       call.needs === 'together' ? `--shards ${destination(manifest)!.shards} --together` : '--shards 1';
     const remedy = `Run ${key.command('split', flags)}; or change the call, and then run ${key.command('forget')}.`;
@@ -81,6 +81,6 @@ export async function refusalsWithRemedies(layout: Layout): Promise<Refusal[]> {
 }
 
 /** Such as: DUMP, by api at 2027-01-05T09:30:00Z. Then the remedy. */
-export function describeRefusal(refused: Refusal): string {
+export function describeRefusedCall(refused: RefusedCall): string {
   return `${describeCall(refused)}. ${refused.remedy}`;
 }

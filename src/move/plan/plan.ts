@@ -28,7 +28,14 @@ import { hasFieldTtls } from './field-ttls';
 import { type Forecast, forecastOf, type OldCopy, type Outlook, shortageOf } from './forecast';
 import { forecastBytes } from './memory-model';
 import { describeNotes, refuseIfNoted } from './noted-needs';
-import { checkNotRebalancing, checkRights, memoryNotice, missingRight, refusal, shardsOn } from './preflight';
+import {
+  checkNotRebalancing,
+  checkRights,
+  memoryNotice,
+  missingRight,
+  moveRefused,
+  shardsOn,
+} from './preflight';
 import { checkRoomToResume } from './resume';
 import { isShardRule, recommendShards, type ShardRule } from './shard-count';
 import { packingLimits, surveyShape } from './survey';
@@ -170,7 +177,7 @@ export interface MoveRequest extends Goal {
  * Decides where the shards of a new move from `home` go, and whether the move can be in place. Throws if the move would
  * break a noted call.
  */
-export async function placementFor(
+export async function decideOnSlots(
   key: StoredKey,
   type: CollectionType,
   home: Generation | null,
@@ -265,7 +272,7 @@ export async function planMove(
   plan.choices = { auto: choice('auto'), compact: choice('compact') };
   if (satisfies(manifest, home, { ...goal, shards: plan.shards })) return plan;
 
-  const { notices, ...placement } = await placementFor(key, type, home, { ...goal, shards: plan.shards });
+  const { notices, ...placement } = await decideOnSlots(key, type, home, { ...goal, shards: plan.shards });
   Object.assign(plan, placement);
   plan.notices.push(...notices);
   plan.notices.push(...(await refuseUnfitSharding(key, type.name, generationFor(plan))));
@@ -293,13 +300,13 @@ function chooseOldCopy(
   wanted: OldCopy | undefined,
 ): Pick<SplitPlan, 'oldCopy' | 'whyNotKept'> {
   if (outlook.inPlace && wanted === 'keep') {
-    throw refusal(
+    throw moveRefused(
       outlook.key,
       'a move of shards that are together keeps no old copy. To keep one, pass --spread too.',
     );
   }
   if (fieldTtls && wanted === 'keep') {
-    throw refusal(
+    throw moveRefused(
       outlook.key,
       'its fields have TTLs of their own, so no old copy can be kept. Leave out --old-copy.',
     );
@@ -345,7 +352,7 @@ async function checkServers(outlook: Outlook, type: CollectionType, plan: SplitP
   const shortage = shortageOf(outlook, plan.oldCopy);
   const wouldFitIfFreed = plan.oldCopy === 'keep' && shortageOf(outlook, 'free') === undefined;
   if (shortage) {
-    throw refusal(key, wouldFitIfFreed ? `${shortage} With --old-copy free it fits now.` : shortage);
+    throw moveRefused(key, wouldFitIfFreed ? `${shortage} With --old-copy free it fits now.` : shortage);
   }
 
   const notices = nodes.every(reportsEviction)

@@ -14,7 +14,7 @@ import { adviceOn, openSlots } from './open-slots';
 
 // The checks before a move. Each throws MOVE_REFUSED with a remedy, or returns a notice if it could not be made.
 
-export function refusal(key: StoredKey, reason: string): KeyshardError {
+export function moveRefused(key: StoredKey, reason: string): KeyshardError {
   return new KeyshardError('MOVE_REFUSED', `${key.label} was not moved: ${reason}`);
 }
 
@@ -102,7 +102,7 @@ export function checkMemory(
   largest?: Load,
 ): string | undefined {
   const shortage = memoryShortage(node, bytesKept, largest);
-  if (shortage) throw refusal(key, shortage);
+  if (shortage) throw moveRefused(key, shortage);
   return memoryNotice(node);
 }
 
@@ -119,7 +119,7 @@ export async function checkNotRebalancing(
   const open = all.find(({ slot }) => slot === key.names.slot) ?? (onlyOwn ? undefined : all[0]);
   if (!open) return undefined;
   const { problem, commands } = await adviceOn(key.connection, open);
-  throw Object.assign(refusal(key, `the cluster is rebalancing. ${problem}`), { commands });
+  throw Object.assign(moveRefused(key, `the cluster is rebalancing. ${problem}`), { commands });
 }
 
 /**
@@ -192,7 +192,7 @@ export function missingRight(
   name: Bytes,
   address = 'the server',
 ): KeyshardError {
-  return refusal(
+  return moveRefused(
     key,
     `this Redis user lacks a right: it may not run ${command} on ${printable(name)} at ${address}. Grant it by ACL: see docs/runbook.md.`,
   );
@@ -207,5 +207,5 @@ export function explainDenial(key: StoredKey, error: unknown): unknown {
   const isDenied = isReplyError(cause) && /^NOPERM|ACL|can't (run|access)/.test(cause.message);
   if (!isDenied) return error;
   const answer = cause.message.replace(/ script: .*/s, '');
-  return refusal(key, `this Redis user lacks a right (${answer}). Grant it by ACL: see docs/runbook.md.`);
+  return moveRefused(key, `this Redis user lacks a right (${answer}). Grant it by ACL: see docs/runbook.md.`);
 }

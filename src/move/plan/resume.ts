@@ -1,7 +1,7 @@
 import { evicts } from '../../layout/eviction';
 import type { Common, Copying, Draining } from '../../layout/manifest';
 import type { StoredKey } from '../../layout/stored-key';
-import { WAITS_AT } from '../../pacing/health';
+import { MOVE_MEMORY_CEILING } from '../../pacing/health';
 import type { CollectionType } from '../../protocol/collection-types';
 import { sum } from '../../quantities';
 import type { Bytes } from '../../redis/bytes';
@@ -9,7 +9,7 @@ import { fanOut } from '../../redis/fan-out';
 import { infoOfPrimaries, type PrimaryInfo } from '../../redis/nodes';
 import { netGainOn, type OldCopy } from './forecast';
 import { forecastBytes, tableBytesPerElement } from './memory-model';
-import { FREEING, refusal, worstShortage } from './preflight';
+import { FREEING, moveRefused, worstShortage } from './preflight';
 import { packingLimits, surveyKeys } from './survey';
 
 // Whether there is room to go on with a move that is under way, or to go back.
@@ -51,7 +51,7 @@ export async function checkRoomToResume(
       : worstShortage(atRisk, gainOn, shape.largest, FREEING);
   if (!shortage) return;
   const orFree = oldCopy === 'keep' ? ' Or pass --old-copy free.' : '';
-  throw refusal(key, `the rest of ${shortage}${orFree} Or go back, with ${key.command('abort')}.`);
+  throw moveRefused(key, `the rest of ${shortage}${orFree} Or go back, with ${key.command('abort')}.`);
 }
 
 /**
@@ -76,5 +76,9 @@ export async function shortageOfAbort(
   const gainOn = (node: PrimaryInfo): number =>
     netGainOn(node, key, { layout: source, bytes: bytesBack }, { layout: target, bytes: bytesThere });
   const gaining = nodes.filter((node) => gainOn(node) > 0 && !(cache && evicts(node, true)));
-  return worstShortage(gaining, gainOn, shape.largest, { ...FREEING, what: 'going back', ceiling: WAITS_AT });
+  return worstShortage(gaining, gainOn, shape.largest, {
+    ...FREEING,
+    what: 'going back',
+    ceiling: MOVE_MEMORY_CEILING,
+  });
 }

@@ -20,7 +20,7 @@ import { cleanupStoredKey } from '../cleanup';
 import { deleteStoredKey } from '../delete';
 import { Runner } from '../runner/runner';
 import type { SplitPlan } from './plan';
-import { refusal } from './preflight';
+import { moveRefused } from './preflight';
 
 const SCRATCH_TTL_MS = 600_000;
 /** For how long a successful trial also counts for the same client's later moves. */
@@ -131,7 +131,7 @@ async function tryKind(key: StoredKey, type: CollectionType, kind: Kind, cache: 
     byKind.delete(id);
     if (isTransient(error) || hasCode(error, 'UNSUPPORTED_SERVER')) throw error;
     const cause = neutralize(messageOf((error as Error).cause ?? error)).replace(/ script: .*/s, '');
-    throw refusal(
+    throw moveRefused(
       key,
       `this server refused a step of a trial move on a scratch key (${cause}). See docs/services.md.`,
     );

@@ -13,7 +13,7 @@ import {
 } from '../../commands/command-lists';
 import { GUARD_MARK } from '../../execute/guards';
 import { IN_MULTI, NEED_OF } from '../../execute/note-taking';
-import { NEEDS_MARK, REFUSAL_MARK } from '../../execute/refusals';
+import { NEEDS_MARK, UNSUPPORTED_MARK } from '../../execute/unsupported';
 import { kindOf } from '../../layout/kinds';
 import { parseCompanion } from '../../layout/names';
 import { StoredKey } from '../../layout/stored-key';
@@ -147,8 +147,8 @@ function commandInGuard(words: string[]): string | undefined {
  * Undefined if `field` is no such mark.
  */
 function refusedCallIn(field = ''): Breakage | undefined {
-  if (!field.startsWith(REFUSAL_MARK)) return undefined;
-  const [command, needs] = field.slice(REFUSAL_MARK.length).split(NEEDS_MARK);
+  if (!field.startsWith(UNSUPPORTED_MARK)) return undefined;
+  const [command, needs] = field.slice(UNSUPPORTED_MARK.length).split(NEEDS_MARK);
   return { command: command!, upgraded: true, needs: needs === 'together' ? needs : 'plain' };
 }
 

@@ -4,7 +4,7 @@ import type { StoredKey } from '../../layout/stored-key';
 import { Renewal } from '../../pacing/renewal';
 import { type ProgressRecord, renewLease, type Report } from '../../protocol/progress-record';
 
-const LEASE_MS = 3000;
+const RUNNER_LEASE_MS = 3000;
 const RENEW_MS = 200;
 
 /** A runner's claim on one move, renewed in the background. Two runners at once would be safe, so it only saves duplicate work. */
@@ -25,7 +25,7 @@ export class Lease {
   }
 
   async renew(): Promise<void> {
-    this.record = await renewLease(this.key, this.moveId, this.runner, LEASE_MS, this.report());
+    this.record = await renewLease(this.key, this.moveId, this.runner, RUNNER_LEASE_MS, this.report());
   }
 
   /** Lets the next runner start at once. */

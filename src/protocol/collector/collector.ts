@@ -7,7 +7,7 @@ import type { Connection } from '../../redis/connection';
 import { isConnectionFailure, isReplyError } from '../../redis/failures';
 import { fanOutOver } from '../../redis/fan-out';
 import { atMost } from '../../waiting';
-import { type Entry, nextLook, type Subject } from './entries';
+import { type IndexEntry, nextLook, type Subject } from './entries';
 import { indexOf, type KeyIndex, LISTS } from './key-index';
 import { Lister, withinACall } from './lister';
 import { isSuspect, Looks } from './looks';
@@ -49,7 +49,7 @@ export class Collector {
   private readonly side: SideConnection;
   private readonly setbacks = new Setbacks();
   /** Drawn in one round, and tested in the next. */
-  private samples: Entry[] = [];
+  private samples: IndexEntry[] = [];
   private listsRead = Math.floor(Math.random() * LISTS);
   private lastRoundAt = performance.now();
   private clockReadAt = -Infinity;
@@ -147,7 +147,7 @@ export class Collector {
   }
 
   /** Learns what is due in a few lists, and draws entries for the next round. Resolves to the last round's suspects. */
-  private async readIndex(lists: number): Promise<Entry[]> {
+  private async readIndex(lists: number): Promise<IndexEntry[]> {
     const { connection, index } = this;
     const reads: Promise<unknown>[] = [];
     if (performance.now() - this.clockReadAt > CLOCK_EVERY_MS) {
@@ -181,7 +181,7 @@ export class Collector {
   }
 
   /** Frees what is due, for about as long as a round lasts. */
-  private async work(suspects: Entry[]): Promise<void> {
+  private async work(suspects: IndexEntry[]): Promise<void> {
     const startedAt = performance.now();
     const lists = this.dueLists();
     if (lists.length === 0 && suspects.length === 0) return;

@@ -35,7 +35,7 @@ export interface Subject {
   readonly key: Bytes;
 }
 
-export interface Entry extends Subject, Appointment {
+export interface IndexEntry extends Subject, Appointment {
   /** The sorted set that holds it. */
   readonly list: Bytes;
 }
@@ -59,9 +59,9 @@ export function memberOf({ kind, key }: Subject): Bytes {
 }
 
 /** Reads members with their scores, which come flat in RESP2 and in pairs in RESP3. */
-export function entriesIn(list: Bytes, reply: unknown[]): Entry[] {
+export function indexEntriesIn(list: Bytes, reply: unknown[]): IndexEntry[] {
   const items = reply.flat() as Bytes[];
-  const entries: Entry[] = [];
+  const entries: IndexEntry[] = [];
   for (let at = 0; at < items.length; at += 2) {
     const member = items[at]!;
     const space = member.indexOf(' ');

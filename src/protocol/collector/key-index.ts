@@ -15,8 +15,8 @@ import { hashTag, slotOf } from '../../redis/slots';
 import {
   type Appointment,
   appointmentIn,
-  entriesIn,
-  type Entry,
+  indexEntriesIn,
+  type IndexEntry,
   fractionOf,
   memberOf,
   scoreOf,
@@ -244,14 +244,14 @@ export class KeyIndex {
   }
 
   /** Up to `count` random entries of keys that are taken to exist. */
-  async sample(list: Bytes, count: number): Promise<Entry[]> {
+  async sample(list: Bytes, count: number): Promise<IndexEntry[]> {
     const drawn = await this.connection.call<unknown[]>(
       'ZRANDMEMBER',
       list,
       -count * DRAWN_FOR_A_SAMPLE,
       'WITHSCORES',
     );
-    const living = entriesIn(list, drawn).filter(
+    const living = indexEntriesIn(list, drawn).filter(
       ({ reason }) => reason === 'routine' || reason === 'deadline',
     );
     const distinct = new Map(living.map((entry) => [memberOf(entry), entry]));
@@ -259,7 +259,7 @@ export class KeyIndex {
   }
 
   /** Takes up to `count` entries that are due, and hides them from other collectors for a while. */
-  async claim(list: Bytes, count: number, now = this.now): Promise<Entry[]> {
+  async claim(list: Bytes, count: number, now = this.now): Promise<IndexEntry[]> {
     const [due, first] = await this.connection.run<[Bytes[], Bytes[]]>(
       claim,
       slotOf(list),
@@ -267,11 +267,11 @@ export class KeyIndex {
       [now, now + CLAIM_MS, count],
     );
     this.noteFirst(list, first);
-    return entriesIn(list, due);
+    return indexEntriesIn(list, due);
   }
 
   /** Moves an entry on after a look, unless it has been listed again meanwhile. With no `next`, the entry goes. */
-  async moveOn(entry: Entry, next: Appointment | undefined): Promise<void> {
+  async moveOn(entry: IndexEntry, next: Appointment | undefined): Promise<void> {
     const { list } = entry;
     const args: Arg[] = [memberOf(entry), scoreOf(entry), next ? scoreOf(next) : ''];
     await this.connection.run(moveOn, slotOf(list), [list], args);
@@ -283,7 +283,7 @@ export class KeyIndex {
   }
 
   private noteFirst(list: Bytes, reply: unknown[]): void {
-    const [first] = entriesIn(list, reply);
+    const [first] = indexEntriesIn(list, reply);
     if (first) this.known.firstDue.set(list, first.at);
     else this.known.firstDue.delete(list);
   }

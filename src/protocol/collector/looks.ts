@@ -4,7 +4,7 @@ import { DAY_MS } from '../../layout/manifest-scripts';
 import type { Bytes } from '../../redis/bytes';
 import type { Connection } from '../../redis/connection';
 import { fanOutOver } from '../../redis/fan-out';
-import { type Appointment, deadlineIn, type Entry, scoreOf } from './entries';
+import { type Appointment, deadlineIn, type IndexEntry, scoreOf } from './entries';
 import { indexOf } from './key-index';
 import { waitForReplicas } from './replica-wait';
 
@@ -31,7 +31,11 @@ export type AfterBarrier = () => Promise<Verdict>;
  * Frees what is left of a key that has ended. It must be safe to kill at any point, and to run in several processes at
  * once.
  */
-export type Keeper = (connection: Connection, entry: Entry, now: number) => Promise<Verdict | AfterBarrier>;
+export type Keeper = (
+  connection: Connection,
+  entry: IndexEntry,
+  now: number,
+) => Promise<Verdict | AfterBarrier>;
 
 const keepers = new Map<string, Keeper>();
 
@@ -44,7 +48,7 @@ export function defineKeeper(kind: string, keeper: Keeper): void {
  * Whether an entry that is not due deserves a look now. It does if its key is gone, or if the key's TTL was added,
  * removed or shortened since it was listed, as a raw command may do.
  */
-export async function isSuspect(connection: Connection, { key, reason, at }: Entry): Promise<boolean> {
+export async function isSuspect(connection: Connection, { key, reason, at }: IndexEntry): Promise<boolean> {
   const reply = Number(await connection.call('PEXPIRETIME', key));
   if (reply === NO_KEY) return true;
   const deadline = deadlineIn(reply);
@@ -58,7 +62,7 @@ export async function isSuspect(connection: Connection, { key, reason, at }: Ent
  */
 export async function graceFor(
   connection: Connection,
-  { reason, at }: Entry,
+  { reason, at }: IndexEntry,
   now: number,
 ): Promise<Appointment | undefined> {
   if (reason === 'routine') return { at: now + DAY_MS, reason: 'overdue' };
@@ -68,7 +72,7 @@ export async function graceFor(
 
 /** Looks at entries, and moves each on or removes it. A look that fails does not stop the others. */
 export class Looks {
-  private readonly waiting = new Map<Entry, AfterBarrier>();
+  private readonly waiting = new Map<IndexEntry, AfterBarrier>();
   private readonly failures: unknown[] = [];
 
   constructor(
@@ -76,7 +80,7 @@ export class Looks {
     private readonly clock: () => number,
   ) {}
 
-  async at(entries: readonly Entry[]): Promise<void> {
+  async at(entries: readonly IndexEntry[]): Promise<void> {
     await fanOutOver(entries, (entry) => this.take(entry, () => this.begin(entry)), LOOKS_AT_ONCE);
   }
 
@@ -130,7 +134,7 @@ export class Looks {
   }
 
   /** Takes one step of a look, and moves the entry on unless the look has more to do after the barrier. */
-  private async take(entry: Entry, step: () => Promise<Verdict | AfterBarrier>): Promise<void> {
+  private async take(entry: IndexEntry, step: () => Promise<Verdict | AfterBarrier>): Promise<void> {
     try {
       const outcome = await step().catch((error: unknown) => this.passOverUnreadable(error));
       if (typeof outcome === 'function') this.waiting.set(entry, outcome);
@@ -140,7 +144,7 @@ export class Looks {
     }
   }
 
-  private begin(entry: Entry): Promise<Verdict | AfterBarrier> {
+  private begin(entry: IndexEntry): Promise<Verdict | AfterBarrier> {
     const [kind] = entry.kind.split(':');
     const keeper = keepers.get(kind!);
     // A later release may know of more kinds.
@@ -158,7 +162,7 @@ export class Looks {
   }
 
   /** An entry's next appointment, or undefined if it is to be removed. */
-  private nextFor({ reason }: Entry, verdict: Verdict): Appointment | undefined {
+  private nextFor({ reason }: IndexEntry, verdict: Verdict): Appointment | undefined {
     const soon: Appointment = { at: this.now + SOONEST_MS, reason: 'overdue' };
     if (verdict === 'freed') return undefined;
     // A key may outlive its deadline by our clock, if its own node has a slower one.

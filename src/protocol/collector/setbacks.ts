@@ -1,7 +1,7 @@
 import { messageOf } from '../../errors';
 import { isReplyError, isTransient } from '../../redis/failures';
 import { neutralize } from '../../redis/quoting';
-import { isWriteRefusal } from '../read-only';
+import { isReadOnlyError } from '../read-only';
 import { NoIndex } from './key-index';
 
 const PAUSE_AFTER_A_DENIAL_MS = 60_000;
@@ -30,7 +30,7 @@ export class Setbacks {
     // NoIndex concerns one key's index, and the user may well have the right to others.
     if (error instanceof NoIndex) return;
     if (isDenial(error)) this.pausedUntil = performance.now() + PAUSE_AFTER_A_DENIAL_MS;
-    else if (isWriteRefusal(error)) this.pausedUntil = performance.now() + PAUSE_ON_A_REPLICA_MS;
+    else if (isReadOnlyError(error)) this.pausedUntil = performance.now() + PAUSE_ON_A_REPLICA_MS;
     else if (!isTransient(error)) this.warn(error);
   }
 

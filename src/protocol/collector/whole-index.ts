@@ -5,7 +5,7 @@ import type { Connection } from '../../redis/connection';
 import { CursorWalk } from '../../redis/cursor-walk';
 import { fanOutOver } from '../../redis/fan-out';
 import { slotOf } from '../../redis/slots';
-import { entriesIn, type Entry, type Subject } from './entries';
+import { indexEntriesIn, type IndexEntry, type Subject } from './entries';
 import { indexOf } from './key-index';
 import { Looks } from './looks';
 import { stopWaitingForReplicas } from './replica-wait';
@@ -47,15 +47,15 @@ export async function countDue(connection: Connection, name: Bytes): Promise<num
 }
 
 /** Every entry of the index. One may come twice. */
-export function allEntries(connection: Connection, name: Bytes): Promise<Entry[]> {
+export function allEntries(connection: Connection, name: Bytes): Promise<IndexEntry[]> {
   return indexOf(connection).onLists(name, async (lists) => {
     const walk = new CursorWalk(connection, lists.length, 2, (at, cursor, count, delivery) =>
       connection.send(slotOf(lists[at]!), 'ZSCAN', [lists[at]!, cursor, 'COUNT', count], delivery),
     );
-    const entries: Entry[] = [];
+    const entries: IndexEntry[] = [];
     while (!walk.isDone) {
       for (const { shard, items } of await walk.next(BATCH_ELEMENTS)) {
-        entries.push(...entriesIn(lists[shard]!, items));
+        entries.push(...indexEntriesIn(lists[shard]!, items));
       }
     }
     return entries;

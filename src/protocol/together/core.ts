@@ -26,7 +26,7 @@ export const TOO_BIG = 'TOOBIG';
 export const CANNOT_RUN_ON = ' cannot run on the sharded key ';
 
 /** Defines refusal(what, name), the error for what turns out to be unsupported only as it runs. */
-export const REFUSALS = defineModule(
+export const UNSUPPORTED_CALLS = defineModule(
   [],
   `local function refusal(what, name) return 'ERR ' .. what .. '${CANNOT_RUN_ON}' .. cjson.encode(name) end`,
 );

@@ -2,7 +2,7 @@ import { FENCE } from '../../layout/kinds';
 import { BATCH_ELEMENTS } from '../../redis/batches';
 import { DEADLINES } from '../entries';
 import { DELETED_FENCE_MS, RELOAD } from '../lua';
-import { BUDGET, CLEARING, CORE, MAKING_PLAIN, PARTS, REFUSALS } from './core';
+import { BUDGET, CLEARING, CORE, MAKING_PLAIN, PARTS, UNSUPPORTED_CALLS } from './core';
 import { STORING_FIELDS } from './field-ttl-commands';
 import { defineModule } from './module';
 
@@ -131,7 +131,7 @@ export const ARRIVAL_CHECKS = defineModule(
  * The old name is left as an empty sharded key.
  */
 export const RENAMES = defineModule(
-  [ARRIVAL_CHECKS, CLEARING, PARTS, REFUSALS],
+  [ARRIVAL_CHECKS, CLEARING, PARTS, UNSUPPORTED_CALLS],
   `local function arrivalOf(from, to)
     for _, layout in ipairs(to.layouts) do
       if layout.from == (from.layout.from or from.layout.fence) then return layout end
@@ -178,7 +178,7 @@ export const RENAMES = defineModule(
 
 /** COPY. A sharded destination of the same type stays sharded. Any other becomes a plain key. */
 export const COPIES = defineModule(
-  [PARTS, BUDGET, MAKING_PLAIN, REFUSALS, STORING_FIELDS, defineModule([], DEADLINES)],
+  [PARTS, BUDGET, MAKING_PLAIN, UNSUPPORTED_CALLS, STORING_FIELDS, defineModule([], DEADLINES)],
   `local function copyPart(part, type, to)
     if type == 'set' then
       for _, member in ipairs(call('SMEMBERS', part)) do call('SADD', partFor(to, member), member) end

@@ -1,4 +1,4 @@
-import { BUDGET, MAKING_PLAIN, PARTS, REFUSALS, TRIALS } from './core';
+import { BUDGET, MAKING_PLAIN, PARTS, UNSUPPORTED_CALLS, TRIALS } from './core';
 import { defineModule } from './module';
 import { BYTE_ORDER, MERGING } from './order';
 
@@ -6,7 +6,7 @@ export const NOT_A_NUMBER = "One or more scores can't be converted into double";
 
 /** Defines lookUp(pattern, element), the value that a pattern of BY or GET leads to, or false. */
 const PATTERNS = defineModule(
-  [BUDGET, REFUSALS],
+  [BUDGET, UNSUPPORTED_CALLS],
   `local function lookUp(pattern, element)
     if pattern == '#' then return element end
     local start, rest = string.match(pattern, '^([^*]*)%*(.*)$')

@@ -2,7 +2,7 @@ import { KeyNames } from '../../layout/names';
 import { nextLook } from '../../protocol/collector/entries';
 import { defineKeeper, graceFor } from '../../protocol/collector/looks';
 import { convertOldCounter, freeEndedCounter } from './life';
-import { COUNTER, type CounterState, isOldForm, nextDuty, readState } from './state';
+import { COUNTER, type CounterState, hasOldFormat, nextDuty, readState } from './state';
 
 // What the collector does with a counter in its index: it frees the buckets of one that has ended. It also converts one
 // of the old form whose day of grace is over, since until then a SET of the key reaches only the first bucket.
@@ -12,7 +12,7 @@ import { COUNTER, type CounterState, isOldForm, nextDuty, readState } from './st
  * key is renamed back, the counter needs its buckets again.
  */
 function mayReturn({ record, hasEnded }: CounterState): boolean {
-  return record !== undefined && hasEnded && !record.ended && !isOldForm(record);
+  return record !== undefined && hasEnded && !record.ended && !hasOldFormat(record);
 }
 
 defineKeeper(COUNTER, async (connection, entry, now) => {

@@ -21,7 +21,7 @@ import {
   type CounterState,
   counterSubject,
   isDueForConversion,
-  isOldForm,
+  hasOldFormat,
   KEY_IS_BUCKET,
   markerText,
   nextDuty,
@@ -199,7 +199,7 @@ export async function freeBuckets(
     return connection.run(bucketScripts.release, bucket.slot, keys, [bucket.lifeId]);
   });
   const { format, slots, convertsAt } = record;
-  const isInGrace = isOldForm(record) && convertsAt !== undefined && !isDueForConversion(record);
+  const isInGrace = hasOldFormat(record) && convertsAt !== undefined && !isDueForConversion(record);
   const kept = isInGrace ? { format, slots, convertsAt } : undefined;
   const endedState = { ...state, stored: JSON.stringify(ended) as Bytes };
   await swap(connection, names, endedState, lifeScripts.retire, kept);

@@ -85,7 +85,7 @@ export function markerText(names: KeyNames, id: string, { cache = false }: { cac
 }
 
 /** A counter of 0.1.0 or 0.2.0 with several buckets, which has not been converted yet. */
-export function isOldForm({ format, slots }: CounterRecord): boolean {
+export function hasOldFormat({ format, slots }: CounterRecord): boolean {
   return format === KEY_IS_BUCKET && slots.length > 1;
 }
 
@@ -155,7 +155,7 @@ async function isKeptAlive(
   if (record.format !== KEY_IS_BUCKET) return marker?.id === record.id;
   if (atKey === 'integer') return true;
   // Meeting an old counter creates its key, so from then on an absent key has been deleted.
-  const isNewToUs = isOldForm(record) && record.convertsAt === undefined;
+  const isNewToUs = hasOldFormat(record) && record.convertsAt === undefined;
   return atKey === 'none' && isNewToUs && mayNeverHaveHadKey(connection, names, record);
 }
 

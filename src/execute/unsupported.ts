@@ -16,7 +16,7 @@ import { slotOf } from '../redis/slots';
  * Marks a call that keyshard turned down, for a move that reads MONITOR. It is followed by the command's name,
  * NEEDS_MARK, and what the call needs.
  */
-export const REFUSAL_MARK = 'keyshard:refused:';
+export const UNSUPPORTED_MARK = 'keyshard:refused:';
 export const NEEDS_MARK = ':needs:';
 
 /** What Redis adds to the error of a command that a script ran. Valkey may leave out the SHA1. */
@@ -56,7 +56,7 @@ const REFUSING_CODES = [
   'SLOT_MIGRATING',
 ] as const;
 
-export function countIfRefusal(command: string, error: unknown): void {
+export function countIfUnsupported(command: string, error: unknown): void {
   if (error instanceof Unsupported) countRefusal(error.commandName, error.code);
   else if (hasCode(error, ...REFUSING_CODES)) countRefusal(command, (error as KeyshardError).code);
 }
@@ -84,7 +84,7 @@ const REFUSAL_IN_LUA = new RegExp(`^ERR (.+?)${CANNOT_RUN_ON}("(?:[^"\\\\]|\\\\.
 /**
  * If `result` is the library's error for something unsupported that it met while running: what that was, and the key.
  */
-export function refusedInLua(result: unknown): { what: string; key: Bytes } | undefined {
+export function unsupportedInLua(result: unknown): { what: string; key: Bytes } | undefined {
   const [, what, key] = (result instanceof Error && REFUSAL_IN_LUA.exec(result.message)) || [];
   return what === undefined ? undefined : { what, key: toBytes(JSON.parse(key!) as string) };
 }

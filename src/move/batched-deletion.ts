@@ -100,7 +100,7 @@ async function removerFor(connection: Connection, name: Bytes): Promise<Remover 
 }
 
 /** Removes a key's elements in paced batches. It leaves strings, and so fences, alone. */
-export async function drain(
+export async function deleteInBatches(
   connection: Connection,
   name: Bytes,
   pacer: Pacer,

@@ -9,7 +9,7 @@ import { addElements, removeFields, valuesOf } from './fields';
  * As SMOVE. It adds before it removes, and never undoes the addition. So a caller that dies in between leaves the
  * member in both sets, and does not lose it. Callers that move the same member go one at a time.
  */
-export function transfer(from: Collection, to: Collection, member: Bytes): Promise<number> {
+export function moveMember(from: Collection, to: Collection, member: Bytes): Promise<number> {
   const attempt = async (): Promise<number> => {
     const [value] = await valuesOf(from, [member]);
     if (value === null) {
