@@ -113,11 +113,10 @@ suite('a failover that loses the start of a move', (test) => {
       await hash.hset(fields(60));
       await hash.expire(600);
       const node = await nodeOfKey(deployment);
-      await losingOn(deployment, node, (client) =>
-        heldSplit(deployment, A, 2).then((runner) =>
-          runner.stepUntil(async () => (await deployment.keys('*:frozen')).length >= 4).then(() => client),
-        ),
-      );
+      await losingOn(deployment, node, async () => {
+        const runner = await heldSplit(deployment, A, 2);
+        await runner.stepUntil(async () => (await deployment.keys('*:frozen')).length >= 4);
+      });
       const outcomes = await Promise.all(
         Object.keys(fields(60)).map((field) => hash.hdel(field).catch((error) => error.code)),
       );

@@ -6,6 +6,7 @@ import { commandsDuring, fields, fillHash, halfSplit, split, SPREAD } from '../s
 import type { Deployment } from '../support/deployment';
 import { BareClient, withProxy } from '../support/keyshard-proxy';
 import { startProxy } from '../support/proxy';
+import type { Stepper } from '../support/stepper';
 import { suite } from '../support/suite';
 import { until } from '../support/wait';
 
@@ -56,6 +57,11 @@ async function keysOfEveryKind(deployment: Deployment) {
   ];
   const finishMoves = () => Promise.all(runners.map((runner) => runner.finish()));
   return { finishMoves, keys: [...existing, 'in:absent'] };
+}
+
+/** Ends a copy that a rename is waiting for. The rename may take the key away before the runner's last look at it. */
+async function finishForRename(runner: Stepper<unknown>) {
+  await runner.finish().catch((error) => assert.equal(error.code, 'KEY_NOT_FOUND', error));
 }
 
 suite('order across keys on one server', (test) => {
@@ -181,7 +187,7 @@ suite('order across keys on one server', (test) => {
         assert.equal(await redis.get('after'), null);
         // A call on a key of that pipeline does wait.
         const after = client.get('after');
-        await runner.finish();
+        await finishForRename(runner);
         await stuck;
         assert.equal(await after, '1');
       },
@@ -204,7 +210,7 @@ suite('order across keys on one server', (test) => {
       ]);
       assert.deepEqual([beside, failing.status], [{ status: 'fulfilled', value: 'OK' }, 'rejected']);
       assert.equal(await client.get('outside'), 'x');
-      await runner.finish();
+      await finishForRename(runner);
       assert.equal(await stuck, 'OK');
     },
   );
@@ -221,7 +227,7 @@ suite('order across keys on one server', (test) => {
         client.wait(0, 0).then(() => redis.exists('in:moved')),
       ]);
       assert.deepEqual([await client.set('outside', 1), await client.hset('in:plain', 'a', 1)], ['OK', 1]);
-      await runner.finish();
+      await finishForRename(runner);
       assert.deepEqual(await stuck, ['OK', 1]);
     },
   );

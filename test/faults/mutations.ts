@@ -73,6 +73,14 @@ if (process.env.MUTATION === 'a runner frees after a refused copy') {
     prototype.copy = function (...args: unknown[]) {
       return copy.apply(this, args).catch(() => ({ missing: 0, different: 0 }));
     };
+    // On a busy machine the runner's timed checks would see the abort first, and so hide the broken rule.
+    // eslint-disable-next-line @typescript-eslint/no-require-imports
+    const pass = require('../../src/move/runner/freeing-pass').FreeingPass.prototype;
+    const { run } = pass;
+    pass.run = function (...args: unknown[]) {
+      this.pacing = { ...this.pacing, checkpoint: () => Promise.resolve() };
+      return run.apply(this, args);
+    };
   });
 }
 
