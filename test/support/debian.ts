@@ -1,5 +1,5 @@
 import { execFileSync } from 'node:child_process';
-import { mkdirSync, mkdtempSync, readdirSync, renameSync, rmSync, writeFileSync } from 'node:fs';
+import { existsSync, mkdirSync, mkdtempSync, readdirSync, renameSync, rmSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 
 /** The machine's own mirror, whatever that is. */
@@ -31,7 +31,12 @@ export function unpackDebian(folder: string, packages: string[], suites?: string
     apt('download', ...packages);
     for (const file of readdirSync(work).filter((name) => name.endsWith('.deb')))
       execFileSync('dpkg', ['-x', file, 'root'], { cwd: work });
-    renameSync(join(work, 'root'), folder);
+    try {
+      renameSync(join(work, 'root'), folder);
+    } catch (error) {
+      // Another test process has unpacked the same packages meanwhile.
+      if (!existsSync(folder)) throw error;
+    }
   } finally {
     rmSync(work, { recursive: true, force: true });
   }
