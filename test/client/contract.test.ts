@@ -222,7 +222,7 @@ suite('withSharding as an ioredis client', (test) => {
   test.both('ioredis 5 keeps its class, events and life', (deployment) => identity(deployment, v5));
   test.both('ioredis 6 keeps its class, events and life', (deployment) => identity(deployment, v6));
 
-  test.on(startSentinel, 'Sentinel', async (deployment) => {
+  test.extended.on(startSentinel, 'Sentinel', async (deployment) => {
     for (const library of [v5, v6]) {
       await contract(deployment, library, {});
       await identity(deployment, library);

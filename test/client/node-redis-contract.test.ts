@@ -222,7 +222,7 @@ suite('withSharding as a node-redis client', (test) => {
   for (const [name, library, options] of NODE_REDIS_CLIENTS)
     test.both(name, (deployment) => contract(deployment, library, options));
 
-  test.on(startSentinel, 'Sentinel', async (deployment) => {
+  test.extended.on(startSentinel, 'Sentinel', async (deployment) => {
     await contract(deployment, NODE_REDIS.oldest, { RESP: 3 });
     await contract(deployment, NODE_REDIS.newest, { keyPrefix: 'p:', masterPoolSize: 2 });
   });

@@ -88,7 +88,7 @@ suite('per-field TTLs', (test) => {
   ] as const) {
     const on = together ? 'in place' : 'by a copy';
 
-    test.newer(
+    (server === 'Redis 8' ? test : test.extended).newer(
       server,
       `a split, an abort and a merge keep each to the millisecond, ${on}`,
       async (deployment) => {
@@ -121,7 +121,7 @@ suite('per-field TTLs', (test) => {
       start,
     );
 
-    test.newer(
+    (server === 'Redis 8' ? test : test.extended).newer(
       server,
       `a hash whose last field expires loses its own TTL too, ${on}`,
       async (deployment) => {

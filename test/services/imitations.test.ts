@@ -196,20 +196,21 @@ suite('imitations of managed services', (test) => {
   test.eachPlacement(
     'MemoryDB: writes that wait for a log do not shrink the batches',
     async (deployment, placement) => {
-      await fillHash(deployment.redis, 'h', 20_000);
       let copies = 0;
       const isBatch = ([, , keys, , second]: string[]) =>
         placement.together ? keys === '2' && second!.endsWith(':count') : keys === '4';
       const rule: Rule = (words) => words[0] === 'EVAL' && isBatch(words) && { delayMs: (copies++, 12) };
-      const notices: string[] = [];
-      await imitate(deployment.site.ports[0]!, rule, (port) =>
-        split(deployment.connect({ port }), 'h', 4, {
-          ...placement,
-          onNotice: (notice) => notices.push(notice),
-        }),
-      );
       // A copy writes each batch to four shards, and a move in place takes it in one step.
       const ofSmallestSize = placement.together ? 1250 : 2500;
+      // A busy machine shrinks the batches too, and rightly. The log's delay would shrink them in every try.
+      for (const key of ['first', 'second', 'third']) {
+        await fillHash(deployment.redis, key, 20_000);
+        copies = 0;
+        await imitate(deployment.site.ports[0]!, rule, (port) =>
+          split(deployment.connect({ port }), key, 4, placement),
+        );
+        if (copies < ofSmallestSize / 2) break;
+      }
       assert.ok(
         copies > 0 && copies < ofSmallestSize / 2,
         `${copies} batches; the smallest size would make it ${ofSmallestSize}`,

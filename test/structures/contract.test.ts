@@ -169,7 +169,7 @@ suite('contract with node-redis', (test) => {
   for (const [name, library, options] of NODE_REDIS_CLIENTS)
     test.both(name, (deployment) => nodeRedisContract(deployment, library, options));
 
-  test.on(startSentinel, 'Sentinel', async (deployment) => {
+  test.extended.on(startSentinel, 'Sentinel', async (deployment) => {
     await nodeRedisContract(deployment, NODE_REDIS.newest, { keyPrefix: 'six:', replicaPoolSize: 1 });
     const ofVersion5 = nodeRedisFor(deployment.site, NODE_REDIS.oldest);
     await rejects(() => new ShardedHash(ofVersion5, 'h'), 'UNSUPPORTED_CLIENT', /Upgrade to node-redis 6/);
@@ -180,7 +180,7 @@ suite('contract with ioredis', (test) => {
   for (const [name, library, options] of CLIENTS)
     test.both(name, (deployment) => contract(deployment, library, options));
 
-  test.on(startSentinel, 'Sentinel', async (deployment) => {
+  test.extended.on(startSentinel, 'Sentinel', async (deployment) => {
     await contract(deployment, v5, { keyPrefix: 'five:' });
     await contract(deployment, v6, { keyPrefix: 'six:' });
   });
