@@ -54,30 +54,33 @@ suite('choosing a shard count', (test) => {
     );
   });
 
-  test.standalone('the memory forecast is within 15% of what Redis then uses', async (deployment) => {
-    const { redis } = deployment;
-    const used = async () => {
-      await until(
-        'freeing is over',
-        async () => (await deployment.servers[0]!.info('lazyfree_pending_objects')) === '0',
-      );
-      return Number(await deployment.servers[0]!.info('used_memory_dataset'));
-    };
-    for (const [key, valueOf] of Object.entries({
-      packed: () => 'v'.repeat(55),
-      numbers: String,
-      long: (at: number) => 'v'.repeat(70 + (at % 200)),
-    })) {
-      const before = await used();
-      await fillHash(redis, key, 100_000, valueOf);
-      const { forecast, choices } = await planSplit(redis, key, { shards: 'compact', rehearseMs: 300 });
-      assert.equal(choices!.compact.bytes, forecast!.bytesAfter);
-      await splitKey(redis, key, { shards: 'compact', allowDirectCalls: true });
-      await cleanupKey(redis, key);
-      const ratio = forecast!.bytesAfter / ((await used()) - before);
-      assert.ok(Math.abs(ratio - 1) < 0.15, `${key}: ${ratio}`);
-    }
-  });
+  test.extended.standalone(
+    'the memory forecast is within 15% of what Redis then uses',
+    async (deployment) => {
+      const { redis } = deployment;
+      const used = async () => {
+        await until(
+          'freeing is over',
+          async () => (await deployment.servers[0]!.info('lazyfree_pending_objects')) === '0',
+        );
+        return Number(await deployment.servers[0]!.info('used_memory_dataset'));
+      };
+      for (const [key, valueOf] of Object.entries({
+        packed: () => 'v'.repeat(55),
+        numbers: String,
+        long: (at: number) => 'v'.repeat(70 + (at % 200)),
+      })) {
+        const before = await used();
+        await fillHash(redis, key, 100_000, valueOf);
+        const { forecast, choices } = await planSplit(redis, key, { shards: 'compact', rehearseMs: 300 });
+        assert.equal(choices!.compact.bytes, forecast!.bytesAfter);
+        await splitKey(redis, key, { shards: 'compact', allowDirectCalls: true });
+        await cleanupKey(redis, key);
+        const ratio = forecast!.bytesAfter / ((await used()) - before);
+        assert.ok(Math.abs(ratio - 1) < 0.15, `${key}: ${ratio}`);
+      }
+    },
+  );
 });
 
 suite('keyshard bench', (test) => {

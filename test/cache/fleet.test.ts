@@ -87,7 +87,7 @@ suite('HotCache in several processes', (test) => {
     }),
   );
 
-  test.cluster(
+  test.extended.cluster(
     'a key that is hot only across the fleet spreads over the nodes, never goes back in time, and cools step by step',
     (deployment) =>
       withFleet(

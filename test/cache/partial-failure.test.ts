@@ -17,7 +17,7 @@ async function holderOf(deployment: Deployment, pattern: string) {
 }
 
 suite('HotCache and counters under strain', (test) => {
-  test.standalone('a burst of reads is no outage', async (deployment) => {
+  test.extended.standalone('a burst of reads is no outage', async (deployment) => {
     const filler = new HotCache(deployment.redis, 'c', { load: () => 'stored', localTtlMs: 0 });
     await fanOut(30_000, (id) => filler.set(id, 'stored'), 200);
     const cache = new HotCache(deployment.connect(), 'c', { load: () => 'loaded', timeoutMs: 600 });

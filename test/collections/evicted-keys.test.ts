@@ -52,7 +52,7 @@ async function restoreLimit(deployment: Deployment) {
 
 suite('under a volatile policy', (test) => {
   for (const [kind, writerFor] of Object.entries(WRITERS)) {
-    test.on(
+    test.extended.on(
       startSmallCache,
       `${kind} pass through a server that holds a fraction of them`,
       async (deployment) => {

@@ -71,7 +71,7 @@ async function halfFreed(deployment: Deployment, key: string, shards: number) {
 }
 
 suite('a move that frees its source', (test) => {
-  test.on(
+  test.extended.on(
     startCluster,
     'splits the hash that fills a node to 88%, and then reshards, aborts and merges it',
     async (deployment) => {

@@ -346,7 +346,7 @@ suite("a ShardedCounter's life", (test) => {
     },
   );
 
-  test.standalone(
+  test.extended.standalone(
     'a user who is denied any one command is told so, and changes no count',
     async (deployment) => {
       const setUps = {

@@ -105,7 +105,7 @@ suite('ShardedHash', (test) => {
     assert.deepEqual(await redis.hgetall('h'), { b: '2' });
   });
 
-  test.standalone('takes a million fields, in bounded batches', async (deployment) => {
+  test.extended.standalone('takes a million fields, in bounded batches', async (deployment) => {
     const hash = new ShardedHash(deployment.redis, 'h', { shards: 64 });
     await hash.hset('first', 1).then(() => hash.hdel('first'));
     const names = Array.from({ length: 1_000_000 }, (_, index) => `f${index}`);
