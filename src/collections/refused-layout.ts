@@ -5,9 +5,11 @@ import { recoverLostSwitch } from '../protocol/switching';
 import { reloadLayout } from './layout-cache';
 
 /**
- * Takes the layout that was loaded after shards refused a call which went by `refused`. If the two are the same, trying
- * again would never end: a failover has lost a change of the manifest. A lost switch is then recovered, and it resolves
- * to true. Any other loss rejects.
+ * Keeps a refused call from being retried for ever. `refused` is the layout that the call went by, and `layout` is the
+ * one that was loaded afterwards. If they differ, it resolves to false, and the call can simply try again.
+ *
+ * If they are the same, a failover has lost a change of the manifest. A lost deletion or rename is recovered, and it
+ * resolves to true. For any other loss it rejects with LAYOUT_DAMAGED.
  */
 export async function recoverIfUnchanged(layout: Layout, refused: Layout | null): Promise<boolean> {
   if (restsOnPlain(layout.manifest) || layout.stored !== refused?.stored) return false;

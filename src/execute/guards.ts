@@ -243,7 +243,8 @@ export async function sendIfExpected<Raw>(
   else if (looksAhead) guardRights.noteAllowed(keysRead);
   // On a replica the guard cannot touch its key. The transaction has then run, but can only have read.
   if (isReplyError(verdict, 'READONLY')) {
-    // If every key is as expected, the guard must have found a command that is denied.
+    // The guard tries to write only when it aborts: for a key that has changed, or for a command that the user may
+    // not run. A retry would never cure the second.
     const isDenied = Boolean(expected.inScripts?.length) && !(await hasChanged(connection, expected));
     if (isDenied) return replies.with(-1, new CommandError(ABORTED));
     throw staleLayout();

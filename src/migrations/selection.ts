@@ -63,7 +63,10 @@ export async function* companionsMatching(
   }
 }
 
-/** A walk takes no memory, so it goes on while a server is full. What it finds may well free some. */
+/**
+ * Pages of the names that match, at the migration's pace. It does not wait while a server is full: a scan takes no
+ * memory, and the work on the keys that it finds may free some.
+ */
 async function* paced(
   { connection, pacer, checkpoint, isPlan }: MigrationContext,
   match: Bytes,

@@ -34,7 +34,7 @@ export class Muting {
     const { mode } = this;
     if (newMode === undefined) {
       if (mode === 'SKIP' || name === 'RESET') this.mode = 'ON';
-      // RESET ends OFF before its own reply. A SKIP has been spent on it by then.
+      // As in Redis, a RESET is answered after CLIENT REPLY OFF, but not after CLIENT REPLY SKIP.
       return mode === 'SKIP' || this.mode === 'OFF';
     }
     if (newMode !== 'SKIP' || mode !== 'OFF') this.mode = newMode;

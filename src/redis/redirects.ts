@@ -16,8 +16,10 @@ export function redirectIn(reply: unknown): Redirect | undefined {
 }
 
 /**
- * Where the MULTI is among commands that are sent together, or their count if they have none. After an ASK, it and each
- * command before it need an ASKING. That of the MULTI holds for all that is inside.
+ * The index of the MULTI among commands that are sent together, or the number of commands if none is a MULTI.
+ *
+ * After an ASK redirect, each command up to this index needs its own ASKING. The commands after a MULTI need none,
+ * since the ASKING before the MULTI covers the whole transaction.
  */
 export function indexOfMulti(commands: readonly { readonly name: string }[]): number {
   const multiAt = commands.findIndex(({ name }) => name === 'MULTI');

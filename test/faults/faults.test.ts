@@ -103,8 +103,10 @@ suite('the checker', (test) => {
 suite('faults', (test) => {
   let harness: Harness | undefined;
   const count = Object.keys(FAULTS).length;
-  /** `npm test` has only these, which kill the runner in each kind of move. */
-  const usualSeeds = KINDS.map((_, at) => 2 * count * KINDS.length + at);
+  // Each turn is one fault, with a seed for each kind of move. The tests take the third round through the faults.
+  const firstTurn = count * 2;
+  // `npm test` has only the first turn, whose fault is a killed runner.
+  const usualSeeds = KINDS.map((_, at) => firstTurn * KINDS.length + at);
   const declare = (seed: number) =>
     (usualSeeds.includes(seed) ? test : test.extended)(describeScenario(scenarioOf(seed)), async () => {
       const { calls } = await (harness ??= new Harness()).run(scenarioOf(seed));
@@ -112,7 +114,7 @@ suite('faults', (test) => {
     });
   // Each fault on a copy that keeps its source, and on one of the other kinds. `npm run test:faults` tries every pair.
   const seeds = new Set(usualSeeds);
-  for (let turn = count * 2; turn < count * 3; turn++)
+  for (let turn = firstTurn; turn < firstTurn + count; turn++)
     seeds.add(turn * KINDS.length).add(turn * KINDS.length + 1 + (turn % 2));
   seeds.forEach(declare);
   test.after(() => harness?.stop());

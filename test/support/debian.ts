@@ -8,9 +8,19 @@ function mirror() {
   return /^'(\S+)(?<!-security)\/dists\//m.exec(uris)![1]!;
 }
 
+function renameUnlessTaken(from: string, to: string) {
+  try {
+    renameSync(from, to);
+    return true;
+  } catch (error) {
+    if (existsSync(to)) return false;
+    throw error;
+  }
+}
+
 /**
  * Unpacks Debian packages into `folder`, from `suites` or else from the machine's own. It needs no root:
- * the package lists are private, and nothing is installed.
+ * the package lists are private, and nothing is installed. False if another process has filled `folder` meanwhile.
  */
 export function unpackDebian(folder: string, packages: string[], suites?: string[]) {
   mkdirSync(dirname(folder), { recursive: true });
@@ -31,12 +41,7 @@ export function unpackDebian(folder: string, packages: string[], suites?: string
     apt('download', ...packages);
     for (const file of readdirSync(work).filter((name) => name.endsWith('.deb')))
       execFileSync('dpkg', ['-x', file, 'root'], { cwd: work });
-    try {
-      renameSync(join(work, 'root'), folder);
-    } catch (error) {
-      // Another test process has unpacked the same packages meanwhile.
-      if (!existsSync(folder)) throw error;
-    }
+    return renameUnlessTaken(join(work, 'root'), folder);
   } finally {
     rmSync(work, { recursive: true, force: true });
   }

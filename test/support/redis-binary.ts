@@ -23,19 +23,14 @@ function isRecentEnough(command: string, env = process.env) {
 }
 
 function unpackDebianPackages() {
-  unpackDebian(UNPACKED, DEBIAN_PACKAGES);
+  if (!unpackDebian(UNPACKED, DEBIAN_PACKAGES)) return;
   // One program, whose name selects its mode.
   symlinkSync('redis-check-rdb', join(UNPACKED, 'usr/bin/redis-server'));
 }
 
 /** A program of Debian's Redis package, unpacked if need be. */
 export function debianRedis(program: string): Binary {
-  try {
-    if (!existsSync(UNPACKED)) unpackDebianPackages();
-  } catch (error) {
-    // Another process may have got there first.
-    if (!existsSync(UNPACKED)) throw error;
-  }
+  if (!existsSync(UNPACKED)) unpackDebianPackages();
   const libraries = readdirSync(join(UNPACKED, 'usr/lib')).map((folder) => join(UNPACKED, 'usr/lib', folder));
   return {
     command: join(UNPACKED, 'usr/bin', program),

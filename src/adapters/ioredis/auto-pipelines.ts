@@ -25,18 +25,20 @@ export class AutoPipelines extends Map<string, Pipeline> {
     return super.set(node, pipeline);
   }
 
+  /** Whether ioredis made this pipeline out of separate calls. If not, the application made it. */
+  includes(pipeline: Pipeline): boolean {
+    return this.origins.has(pipeline);
+  }
+
   /**
-   * For a pipeline that keyshard has taken over. If it is made of separate calls, each is answered as soon as it ends,
-   * and later calls need not wait for them: through keyshard, one of them may take many round trips. False for a
-   * pipeline of the application's own.
+   * Undoes ioredis's batching of an auto-pipeline that keyshard has taken over, since one of its calls may now take many
+   * round trips. Each call is answered as soon as it ends, and the node's next auto-pipeline may start at once.
    */
-  separate(pipeline: Pipeline): boolean {
-    const origin = this.origins.get(pipeline);
-    if (!origin) return false;
+  answerCallsSeparately(pipeline: Pipeline): void {
+    const origin = this.origins.get(pipeline)!;
     this.busyNodes.delete(origin.node);
     origin.callbacks.forEach((callback, at) => {
       pipeline._queue[at]!.promise.then((reply) => callback(null, reply), callback);
     });
-    return true;
   }
 }

@@ -156,19 +156,20 @@ export function checkInternals(client: Client): void {
   const ofItsKind = client.isCluster ? OF_A_CLUSTER : OF_A_REDIS;
   // A Redis gets its condition as it begins to connect.
   const isDue = (member: string): boolean => member !== 'condition' || client.stream !== undefined;
+  const command = sampleCommand(client);
   const missing = [
     ...missingFrom(client, client.isCluster ? 'Cluster' : 'Redis', [
       ...OF_EVERY_CLIENT,
       ...ofItsKind.filter(isDue),
     ]),
     ...missingFrom(client.pipeline(), 'Pipeline', OF_A_PIPELINE),
-    ...missingFrom(sampleCommand(client), 'Command', OF_A_COMMAND),
+    ...missingFrom(command, 'Command', OF_A_COMMAND),
   ];
   if (!client.isCluster && client.status === 'ready') {
     missing.push(...missingFrom(client, 'Redis', ['stream']));
   }
-  // ioredis 4 has this method too, but does not tell it the socket.
-  if (sampleCommand(client).toWritable?.length === 0) missing.push('Command.toWritable(socket)');
+  // ioredis 4 has every member above, but its `toWritable` is not given the socket, which keyshard needs.
+  if (command.toWritable?.length === 0) missing.push('Command.toWritable(socket)');
   if (missing.length === 0) return;
   throw new KeyshardError(
     'UNSUPPORTED_CLIENT',

@@ -79,6 +79,8 @@ export class PipelineInterception {
   private handOver(pipeline: Pipeline, requests: IoredisRequest[]): void {
     if (requests.length === 0) return;
     this.transport.gather();
-    this.interceptor.takeAll(requests, this.automatic.separate(pipeline) ? 'separate calls' : 'one pipeline');
+    const isAutomatic = this.automatic.includes(pipeline);
+    if (isAutomatic) this.automatic.answerCallsSeparately(pipeline);
+    this.interceptor.takeAll(requests, isAutomatic ? 'separate calls' : 'one pipeline');
   }
 }

@@ -23,7 +23,10 @@ import { argumentsOf, type Session } from '../session';
 import { type Lists, type Needs, needsOf, NO_NEEDS, type Obstacle } from './needs';
 import { peekScript, scriptOf, type UserScript } from './user-script';
 
-/** The usual guard of a script takes Redis quadratic time in its keys: about 4 ms for this many. */
+/**
+ * A script on plain keys is usually guarded by a WATCH for each key, which takes Redis quadratic time: about 4 ms for
+ * this many keys.
+ */
 const MOST_KEYS_GUARDED = 1000;
 
 const NO_SUCH_SHA = '0'.repeat(40) as Bytes;
@@ -106,8 +109,10 @@ export class ScriptCall<Raw> {
   }
 
   /**
-   * The call to wrap though its keys in scope, which are `keyCount`, are all plain. That is for a script that lists keys,
-   * and for one with too many keys for a guard, whose work the wrapper then does. Undefined for any other.
+   * The wrapped call for a script whose keys are all plain, or undefined if the script can go as it is. `keyCount` is how
+   * many of its keys are in scope. Two kinds are wrapped:
+   * - a script that lists keys, so that it sees no shards;
+   * - a script with too many keys for a guard. The wrapper checks for fences itself, in linear time.
    */
   static onPlainKeys<Raw>(
     session: Session<Raw>,

@@ -49,7 +49,8 @@ export class DrainPass {
     const sizer = new BatchSizer(BATCH_ELEMENTS, queueFor(left, 'write'));
     const floor = new WriteFloor(left, [sizer]);
     let last: DrainStep = { position: START_OF_DRAIN, moved: 0, bytes: BATCH_BYTES };
-    // A step moves only about as many elements as it was asked to. The next one makes up the difference against the rate.
+    // Each step is counted against the rate in advance, by an estimate. This is how far the last step went past its
+    // estimate, and it is counted with the next step.
     let overshoot = 0;
     // Redis scans a small shard in one go, so a step takes all of it, however little it was asked for.
     const perShard = Math.ceil(left / manifest.source.shards);

@@ -11,15 +11,18 @@ import { Barrier } from '../barrier';
  */
 const GIVE_UP_MS = 600_000;
 
-/** A failure that comes this long after the last one starts the count again: the replicas may have caught up between. */
+/**
+ * If two failures are further apart than this, the replicas may have caught up in between. The second failure then
+ * starts a new outage.
+ */
 const LONGEST_GAP_MS = 120_000;
 
-/** A run of failed barriers. */
+/** A time during which every wait for the replicas has failed. */
 export class Outage {
   private startedAt = 0;
   private lastFailedAt = -Infinity;
 
-  /** Takes in a failure at the time `now`, and says whether they have gone on for long enough to give up. */
+  /** Records a failure at the time `now`, and says whether the outage has lasted for GIVE_UP_MS. */
   isLongAfterFailure(now: number): boolean {
     if (now - this.lastFailedAt > LONGEST_GAP_MS) this.startedAt = now;
     this.lastFailedAt = now;
